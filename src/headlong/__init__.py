@@ -1,0 +1,41 @@
+"""Headlong: an inference engine and server for language models. Whatever is not exported here is private."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from headlong.types.errors import EngineError, HeadlongError, ModelError, OptionError, QueueFullError, RequestError
+from headlong.types.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, Stats
+from headlong.types.requests import Request, SamplingParams
+
+if TYPE_CHECKING:
+    from headlong.api.async_llm import AsyncLLM
+    from headlong.api.executor import Executor
+    from headlong.api.llm import LLM
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "EngineError",
+    "Executor",
+    "HeadlongError",
+    "Logprob",
+    "ModelError",
+    "OptionError",
+    "QueueFullError",
+    "Request",
+    "RequestError",
+    "RequestMetrics",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+]
+
+# Imported on first use, so that `headlong --help` answers at once.
+_LAZY = {"LLM": "llm", "AsyncLLM": "async_llm", "Executor": "executor"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'headlong' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"headlong.api.{_LAZY[name]}"), name)

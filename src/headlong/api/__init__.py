@@ -1,0 +1,1 @@
+"""The Python interface: LLM, AsyncLLM and Executor."""

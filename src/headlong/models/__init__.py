@@ -1,0 +1,1 @@
+"""Model families, and reading them from a checkpoint."""

@@ -1,0 +1,1 @@
+"""Plain data shared by every other package. Nothing here imports torch."""

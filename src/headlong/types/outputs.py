@@ -1,0 +1,72 @@
+"""What a caller gets back."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's standing in the model's raw distribution, before temperature and filters."""
+
+    logprob: float
+    rank: int
+    """1 is the likeliest. Among equals, the lower id ranks first."""
+
+
+@dataclass(kw_only=True, slots=True)
+class CompletionOutput:
+    """One continuation. In a streamed update `text`, `token_ids` and `logprobs` hold only what is new."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    """Includes the EOS or stop token that ended the output."""
+    logprobs: list[dict[int, Logprob]] | None
+    """For each token: the chosen one first, then the likeliest that were asked for."""
+    cumulative_logprob: float
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+    """The stop string or `stop_token_ids` entry that matched; None for EOS."""
+
+
+@dataclass(frozen=True, slots=True)
+class RequestMetrics:
+    """Moments on the `time.monotonic()` clock; None until they have happened."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class RequestOutput:
+    request_id: int
+    client_id: Any
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+    finished: bool
+    error: str | None
+    metrics: RequestMetrics
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Stats:
+    """Counters since start-up, then gauges as of the last step."""
+
+    steps: int = 0
+    preemptions: int = 0
+    prefix_hit_tokens: int = 0
+    generated_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    """Pages held by live requests. Pages kept only for prefix reuse do not count."""
+    total_pages: int = 0
