@@ -1,0 +1,157 @@
+"""Finding a model's folder, on disk or on the Hugging Face Hub, and reading its small files."""
+
+import json
+import os
+import re
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+from headlong.types.errors import ModelError
+
+_CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+_OPTIONAL_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_TIMEOUT_SECONDS = 10
+
+
+def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights: bool) -> Path:
+    """Returns the folder of a local model, or of a Hub model once the files that Headlong reads are downloaded."""
+    name = os.fspath(model)
+    if not name:
+        raise ModelError("the model's name is empty; give a folder or a Hugging Face id")
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        if revision is not None:
+            raise ModelError(f"revision applies only to models on the Hugging Face Hub, and {name} is a local folder")
+        if not os.path.isfile(os.path.join(path, _CONFIG)):
+            raise ModelError(f"{name} has no {_CONFIG}")
+        return Path(path)
+    if name.lower().endswith(".gguf"):
+        raise ModelError(f"{name}: GGUF files are not supported yet")
+    if os.path.exists(path):
+        raise ModelError(f"{name} is a file; give the folder that holds {_CONFIG}")
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
+        raise ModelError(f"the folder {name} does not exist")
+
+    try:
+        return _download(name, revision, weights)
+    except ModelError:
+        raise
+    except Exception as error:  # The Hub client lets through the errors of its HTTP library, which varies by version.
+        if folder := _find_cached(name, revision, weights):
+            return folder
+        raise ModelError(_explain_hub_error(error, name, revision)) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise ModelError(f"{path} is missing") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} does not hold a JSON object")
+    return content
+
+
+def read_eos_ids(folder: Path) -> frozenset[int]:
+    """Every EOS id that either config names. Chat models often list their end-of-turn token in only one."""
+    eos_ids: set[int] = set()
+    for path in (folder / _CONFIG, folder / "generation_config.json"):
+        value = read_json(path).get("eos_token_id") if path.exists() else None
+        ids = [id for id in (value if isinstance(value, list) else [value]) if id is not None]
+        if any(type(id) is not int for id in ids):
+            raise ModelError(f"eos_token_id in {path} must be an integer or a list of integers, not {value!r}")
+        eos_ids.update(id for id in ids if id >= 0)  # Some configs write -1 for "none".
+    return frozenset(eos_ids)
+
+
+def _download(repo: str, revision: str | None, weights: bool) -> Path:
+    # File by file, because snapshot_download draws progress bars even when it has nothing to fetch.
+    from huggingface_hub import HfApi, hf_hub_download
+
+    info = HfApi().model_info(repo, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+    listing = {file.rfilename for file in info.siblings or ()}
+    if _CONFIG not in listing:
+        is_gguf = any(name.endswith(".gguf") for name in listing)
+        raise ModelError(f"{repo} has no {_CONFIG}" + (", and GGUF files are not supported yet" if is_gguf else ""))
+    if weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX)):
+        raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}; other weight formats are not supported")
+
+    # Asking by `revision` records its commit for offline use. Asking for the rest by that commit, which names the
+    # folder, keeps the files consistent and costs no request for those already cached.
+    folder = Path(hf_hub_download(repo, _CONFIG, revision=revision)).parent
+
+    def fetch(name: str) -> None:
+        if name not in listing:
+            raise ModelError(f"{repo} lacks {name}, which its {_WEIGHTS_INDEX} names")
+        hf_hub_download(repo, name, revision=folder.name)
+
+    for name in _OPTIONAL_FILES:
+        if name in listing:
+            fetch(name)
+    if weights:
+        if _WEIGHTS not in listing:
+            fetch(_WEIGHTS_INDEX)
+        for name in _weight_files(folder, listing):
+            fetch(name)
+    return folder
+
+
+def _find_cached(repo: str, revision: str | None, weights: bool) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        config = try_to_load_from_cache(repo, _CONFIG, revision=revision)
+    except HFValidationError:
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    if weights and not all((folder / name).exists() for name in _weight_files(folder, os.listdir(folder))):
+        return None
+    return folder
+
+
+def _weight_files(folder: Path, listing: Container[str]) -> list[str]:
+    if _WEIGHTS in listing or _WEIGHTS_INDEX not in listing:
+        return [_WEIGHTS]
+    shards = read_json(folder / _WEIGHTS_INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(str(name).endswith(".safetensors") for name in shards.values()):
+        raise ModelError(f"{folder / _WEIGHTS_INDEX} has no weight_map from tensors to safetensors files")
+    return sorted(set(shards.values()))
+
+
+def _explain_hub_error(error: Exception, repo: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    match error:
+        case errors.GatedRepoError():
+            return f"{repo} is gated: ask for access on its Hugging Face page, then set HF_TOKEN or run `hf auth login`"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return f"{repo} is neither a folder nor a model on the Hugging Face Hub (a private model needs HF_TOKEN)"
+        case errors.RevisionNotFoundError():
+            return f"{repo} has no revision {revision!r}"
+        case errors.OfflineModeIsEnabled():
+            cause = "HF_HUB_OFFLINE is set"
+        case errors.HfHubHTTPError():
+            cause = f"the Hugging Face Hub answered with status {error.response.status_code}"
+        case OSError(strerror=str(problem)):
+            cause = f"the download failed: {problem}"
+        case _:
+            cause = f"the Hugging Face Hub cannot be reached ({type(error).__name__})"
+    return f"{repo} is not a folder or a fully cached model, and {cause}"

@@ -1,0 +1,132 @@
+"""Chat templates. They are written for transformers, so they get the same Jinja dialect and variables here."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from headlong.models.files import read_json
+from headlong.types.errors import ModelError, RequestError
+
+# In transformers these are options, not template variables. Passing them on would silently ignore them.
+_UNSUPPORTED_OPTIONS = ("chat_template", "continue_final_message")
+
+
+class ChatTemplate:
+    """A model's template. If it is missing or broken, only `render` fails, so plain completions still work."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str]) -> None:
+        self._defaults = {"tools": None, "documents": None, **named_tokens}
+        self._sources: dict[str, str] = {}
+        self._why_missing = "the model has no chat template; send a plain prompt instead"
+        try:
+            self._sources = _read_sources(folder, config)
+        except ModelError as error:
+            self._why_missing = str(error)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        for option in _UNSUPPORTED_OPTIONS:
+            if variables.get(option):
+                raise RequestError(option, "is not supported")
+        context = {**self._defaults, **variables, "messages": _check_messages(messages)}
+        name = "tool_use" if context["tools"] is not None and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise RequestError("messages", f"cannot be used: {self._why_missing}")
+        try:
+            return _compile(self._sources[name]).render(context)
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"cannot be used: line {error.lineno} of the model's chat template is invalid: {error.message}"
+            raise RequestError("messages", problem) from None
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RequestError("messages", f"were refused by the model's chat template: {error}") from None
+
+
+def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    """The model's templates by name."""
+    if (path := folder / "chat_template.jinja").exists():
+        try:
+            return {"default": path.read_text(encoding="utf-8-sig")}
+        except (OSError, UnicodeDecodeError) as error:
+            raise ModelError(f"{path.name} cannot be read: {error}") from None
+    if (path := folder / "chat_template.json").exists():
+        config = read_json(path)
+    match config.get("chat_template"):
+        case None:
+            return {}
+        case str(source):
+            return {"default": source}
+        case entries:
+            try:
+                return {entry["name"]: entry["template"] for entry in entries}
+            except (KeyError, TypeError):
+                raise ModelError("the model's chat template is neither text nor a list of named templates") from None
+
+
+def _check_messages(messages: object) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages", "must be a non-empty list")
+    checked = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise RequestError("messages", f"must each be an object with a string role, and message {index} is not")
+        # Templates ask `"tool_calls" in message`, so a null field must look like an absent one.
+        fields = {name: value for name, value in message.items() if value is not None}
+        checked.append(fields | {"content": _content_text(message.get("content"), index)})
+    return checked
+
+
+def _content_text(content: object, index: int) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise RequestError("messages", f"must each have a string or a list as content, and message {index} does not")
+    texts = []
+    for part in content:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if kind != "text":
+                raise RequestError("messages", f"can hold only text, and message {index} has a part of type {kind!r}")
+            case _:
+                raise RequestError("messages", f'need parts like {{"type": "text", "text": "..."}} in message {index}')
+    return "\n".join(texts)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    return environment.from_string(source, {"raise_exception": _refuse, "strftime_now": _format_now})
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _format_now(format: str) -> str:
+    return datetime.now().strftime(format)

@@ -1,0 +1,76 @@
+"""An output's text, cut at its first stop string."""
+
+from collections.abc import Sequence
+
+from headlong.text.detokenizer import Detokenizer
+from headlong.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Releases text once it cannot be the start of a stop string.
+
+    `matched` is the stop string that completed first. Of those that end on the same character, it is the longest.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        *,
+        stop: Sequence[str],
+        include_stop: bool,
+        skip_special_tokens: bool,
+    ) -> None:
+        self.matched: str | None = None
+        self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=skip_special_tokens)
+        self._searches = [_Search(string) for string in sorted(stop, key=len, reverse=True) if string]
+        self._include_stop = include_stop
+        self._held = ""
+
+    def push(self, token_id: int) -> str:
+        """Returns the text that is now safe to release. After a match there is no more."""
+        if self.matched is not None:
+            return ""
+        piece = self._detokenizer.push(token_id)
+        if not self._searches:
+            return piece
+
+        text = self._held + piece
+        for end, char in enumerate(piece, start=len(self._held) + 1):
+            for search in self._searches:
+                if search.advance(char):
+                    self.matched = search.string
+                    return text[: end if self._include_stop else end - len(search.string)]
+        safe = len(text) - max(search.progress for search in self._searches)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """Returns what was held back, for an output that ends without a match."""
+        if self.matched is not None:
+            return ""
+        held, self._held = self._held, ""
+        return held + self._detokenizer.flush()
+
+
+class _Search:
+    """Knuth-Morris-Pratt. The table grows only as far as the text has matched, so a long string costs nothing extra."""
+
+    def __init__(self, string: str) -> None:
+        self.string = string
+        self.progress = 0  # the text so far ends with string[:progress]
+        self._borders = [0, 0]  # [n]: the length of the longest proper prefix of string[:n] that also ends it
+
+    def advance(self, char: str) -> bool:
+        """Returns whether `char` completes the string, after which the search is spent."""
+        self.progress = self._extend(self.progress, char)
+        if self.progress == len(self._borders):
+            self._borders.append(self._extend(self._borders[-1], char))
+        return self.progress == len(self.string)
+
+    def _extend(self, length: int, char: str) -> int:
+        while self.string[length] != char:
+            if length == 0:
+                return 0
+            length = self._borders[length]
+        return length + 1

@@ -1,0 +1,130 @@
+"""A model's tokenizer, as its tokenizer.json defines it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from headlong.models.files import read_json
+from headlong.text.chat import ChatTemplate
+from headlong.text.spelling import Speller
+from headlong.types.errors import ModelError, RequestError
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, chat_template: ChatTemplate, eos_token: str | None) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._chat_template = chat_template
+        self._speller = Speller(backend)
+        self._bytes: dict[int, bytes] = {}
+        self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
+        self.special_ids: frozenset[int] = frozenset(
+            id for id, token in backend.get_added_tokens_decoder().items() if token.special
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        """Returns None if the folder has no tokenizer.json."""
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            return None
+        try:
+            backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # `tokenizers` raises nothing more specific.
+            raise ModelError(f"{path} is damaged: {error}") from None
+
+        config = _read_config(folder)
+        try:
+            named_tokens = _named_tokens(config)
+            _add_missing_tokens(backend, config, named_tokens.values())
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ModelError(f"{folder / 'tokenizer_config.json'} has a malformed token: {error!r}") from None
+        return cls(backend, ChatTemplate(folder, config, named_tokens), named_tokens.get("eos_token"))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self._encode(text, add_special_tokens, field="prompt")
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **template_kwargs: Any
+    ) -> list[int]:
+        text = self._chat_template.render(messages, {"add_generation_prompt": add_generation_prompt, **template_kwargs})
+        # The template writes every special token that the model expects, BOS included.
+        return self._encode(text, add_special_tokens=False, field="messages")
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """Bytes that are not valid UTF-8 become U+FFFD, and leave the characters around them intact."""
+        shown = (id for id in ids if self.is_shown(id, skip_special_tokens=skip_special_tokens))
+        return b"".join(self.token_bytes(id, first=index == 0) for index, id in enumerate(shown)).decode(
+            errors="replace"
+        )
+
+    def is_shown(self, id: int, *, skip_special_tokens: bool) -> bool:
+        """Whether a token takes part in decoded text."""
+        return not (skip_special_tokens and id in self.special_ids) and self._token(id) is not None
+
+    def token_bytes(self, id: int, *, first: bool = False) -> bytes:
+        """What a token adds to a text; with `first`, what it gives as the text's first token."""
+        if not first and id in self._bytes:
+            return self._bytes[id]
+        if (token := self._token(id)) is None:
+            return b""
+        spelling = self._speller.spell(token, first=first)
+        if not first:
+            self._bytes[id] = spelling
+        return spelling
+
+    def _token(self, id: int) -> str | None:
+        # A model's vocabulary is often padded beyond its tokenizer's.
+        return self._backend.id_to_token(id) if 0 <= id < 2**32 else None
+
+    def _encode(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                field, f"must be valid Unicode, but has the lone surrogate {text[error.start]!a}"
+            ) from None
+        # Unlike `encode`, the batch call releases the GIL and skips the offsets.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config, token_map = (
+        read_json(path) if path.exists() else {}
+        for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json")
+    )
+    # The map has the last word only in checkpoints from before the config listed its added tokens.
+    return token_map | config if "added_tokens_decoder" in config else config | token_map
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and their like."""
+    return {
+        name: value if isinstance(value, str) else value["content"]
+        for name, value in config.items()
+        if name.endswith("_token") and value and isinstance(value, str | dict)
+    }
+
+
+def _add_missing_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], named: Iterable[str]) -> None:
+    """Fine-tuned models sometimes declare a token in the config and leave tokenizer.json as it was."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    declared = config.get("added_tokens_decoder") or {}
+    missing = {
+        fields["content"]: tokenizers.AddedToken(**fields)
+        for fields in (declared[id] for id in sorted(declared, key=int))
+        if fields["content"] not in known
+    }
+    for content in named:
+        # A name outside the vocabulary would get an id that the model has never seen.
+        if content not in known and backend.token_to_id(content) is not None:
+            missing.setdefault(content, tokenizers.AddedToken(content, special=True))
+    if missing:
+        backend.add_tokens(list(missing.values()))
