@@ -1,0 +1,95 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from headlong.text.tokenizer import Tokenizer
+from headlong.types.errors import RequestError
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CHAT = [{"role": "system", "content": "Be <brief> é"}, *HELLO, {"role": "assistant", "content": "", "tool_calls": None}]
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "<é>"}}]
+
+
+@pytest.mark.parametrize("messages", [HELLO, CHAT])
+@pytest.mark.parametrize("prompt", [True, False])
+def test_a_real_template_matches_transformers(smol, smol_oracle, messages, prompt):
+    expected = smol_oracle.apply_chat_template(messages, add_generation_prompt=prompt, return_dict=False)
+    assert smol.encode_chat(messages, add_generation_prompt=prompt) == expected
+
+
+@pytest.mark.parametrize("variables", [{}, {"tools": TOOLS, "thinking": True}])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}\n  {% if loop.last %}{% break %}{% endif %}\n{{ m.role + eos_token }}\n{% endfor %}\n",
+        "{{ messages | tojson }}{{ tools | tojson(indent=2, sort_keys=true) }}",
+        "{% set x = 1 %}{% generation %}{% set x = 2 %}{{ x }}{% endgeneration %}{{ x }}",
+        "{{ strftime_now('%Y') | length }} {{ thinking is defined }} {{ documents is none }} {{ pad_token }}",
+        [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}],
+    ],
+)
+def test_the_dialect_matches_transformers(write_pieces, template, variables):
+    folder = write_pieces(chat_template=template)
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT, return_dict=False, **variables)
+    assert Tokenizer.load(folder).encode_chat(CHAT, **variables) == expected
+
+
+def test_there_is_one_bos(write_pieces):
+    tokenizer = Tokenizer.load(write_pieces(chat_template="{{ bos_token }}{{ messages[0].content }}"))
+    assert tokenizer.encode_chat(HELLO).count(1) == tokenizer.encode("Hello").count(1) == 1
+
+
+def test_template_files_outrank_the_config(write_pieces):
+    folder = write_pieces(chat_template="config")
+    for name, content in [("json", json.dumps({"chat_template": "json"})), ("jinja", "jinja")]:
+        (folder / f"chat_template.{name}").write_text(content)
+        tokenizer = Tokenizer.load(folder)
+        assert tokenizer.decode(tokenizer.encode_chat(HELLO)) == name
+
+
+def test_text_parts_are_joined(smol):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    expected = smol.encode_chat([{"role": "user", "content": "one\ntwo"}])
+    assert smol.encode_chat([{"role": "user", "content": parts}]) == expected
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "non-empty list"),
+        ("Hello", "non-empty list"),
+        (["Hello"], "string role"),
+        ([*HELLO, {"content": "x"}], "message 1"),
+        ([{"role": "user"}], "content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
+        ([{"role": "user", "content": [{"type": "text", "text": 1}]}], "parts like"),
+        ([{"role": "user", "content": "\udc00"}], "surrogate"),
+    ],
+)
+def test_bad_messages_are_refused(smol, messages, cause):
+    with pytest.raises(RequestError, match=f"^messages .*{cause}"):
+        smol.encode_chat(messages)
+
+
+def test_an_unbuilt_option_is_refused(smol):
+    with pytest.raises(RequestError, match="continue_final_message"):
+        smol.encode_chat(HELLO, continue_final_message=True)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "no chat template"),
+        (7, "neither text nor"),
+        ("{% if %}", "line 1"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ 1 / 0 }}", "division"),
+        ("{{ messages.pop() }}", "unsafe"),
+    ],
+)
+def test_a_failing_template_stops_only_chat(write_pieces, pieces, template, cause):
+    tokenizer = Tokenizer.load(write_pieces(chat_template=template))
+    assert tokenizer.encode("the") == pieces.encode("the")
+    with pytest.raises(RequestError, match=f"^messages .*{cause}"):
+        tokenizer.encode_chat(HELLO)
