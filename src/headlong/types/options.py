@@ -73,7 +73,9 @@ class EngineOptions:
         for name, value in keywords.items():
             if name not in fields:
                 close = difflib.get_close_matches(name, fields, n=1, cutoff=0.8)
-                raise OptionError(f"{name} is not a supported option" + (f"; did you mean {close[0]}?" if close else ""))
+                raise OptionError(
+                    f"{name} is not a supported option" + (f"; did you mean {close[0]}?" if close else "")
+                )
             try:
                 checked[name] = msgspec.convert(value, fields[name].type)
             except msgspec.ValidationError as error:

@@ -1,6 +1,7 @@
 """What crosses between the scheduler and a runner. These carry changes, not histories."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -92,9 +93,8 @@ class StepResult(Struct, frozen=True):
     tokens: list[list[Token]]  # what each entry appended: nothing for a chunk that does not end its prompt
 
 
-class PendingStep(Protocol):
-    def result(self) -> StepResult:
-        """Waits for the device."""
+PendingStep: TypeAlias = Callable[[], StepResult]
+"""Calling it waits for the device."""
 
 
 class StepRunner(Protocol):

@@ -1,0 +1,110 @@
+"""Where an engine runs: a thread of the caller's process, or a process of its own."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Protocol
+
+import msgspec
+
+from headlong.api.assembly import run_engine
+from headlong.text.tokenizer import Tokenizer
+from headlong.types.messages import Command, Event, Shutdown, Stopped
+from headlong.types.options import EngineOptions
+
+_EXIT_SECONDS = 10  # how long a closed engine process may take before it is killed
+
+
+class Host(Protocol):
+    """Calls `emit` from a thread of its own, last of all with `Stopped`."""
+
+    def send(self, command: Command) -> None:
+        """Never blocks."""
+
+    def close(self) -> None:
+        """Stops the engine and waits for it."""
+
+
+class ThreadHost:
+    def __init__(
+        self, folder: Path, options: EngineOptions, tokenizer: Tokenizer | None, emit: Callable[[Event], None]
+    ) -> None:
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._thread = _start_thread("engine", lambda: run_engine(folder, options, tokenizer, self._commands, emit))
+
+    def send(self, command: Command) -> None:
+        self._commands.put(command)
+
+    def close(self) -> None:
+        self.send(Shutdown())
+        _join(self._thread)
+
+
+class ProcessHost:
+    """Keeps the step loop off the caller's GIL. Messages cross a socket pair as MessagePack, never as pickles."""
+
+    def __init__(self, folder: Path, options: EngineOptions, emit: Callable[[Event], None]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            arguments = [str(theirs.fileno()), str(folder), msgspec.json.encode(options).decode()]
+            # In a process group of its own, it outlives a Ctrl-C and lets the caller finish open requests.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "headlong.api.engine_process", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        self._connection = Connection(ours.detach())
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._writer = _start_thread("commands", self._write)
+        self._reader = _start_thread("events", lambda: self._read(emit))
+
+    def send(self, command: Command) -> None:
+        self._commands.put(command)
+
+    def close(self) -> None:
+        self.send(Shutdown())
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        _join(self._writer)
+        _join(self._reader)
+        self._connection.close()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):  # the process is gone, and the reader reports it
+            while True:
+                command = self._commands.get()
+                self._connection.send_bytes(msgspec.msgpack.encode(command))
+                if isinstance(command, Shutdown):
+                    return
+
+    def _read(self, emit: Callable[[Event], None]) -> None:
+        decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
+        while True:
+            try:
+                event = decoder.decode(self._connection.recv_bytes())
+            except (EOFError, OSError):
+                event = Stopped(f"the engine process ended with status {self._process.wait()}")
+            emit(event)
+            if isinstance(event, Stopped):
+                return
+
+
+def _start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"headlong-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def _join(thread: threading.Thread) -> None:
+    if thread is not threading.current_thread():  # the garbage collector may close a host from any thread
+        thread.join()

@@ -1,0 +1,52 @@
+"""Replay on CUDA: a captured graph for each stage, set of features and size bucket."""
+
+import gc
+from collections.abc import Callable, Hashable
+
+import torch
+
+from headlong.execution.replay import Stage
+
+
+def bucket(rows: int, capacity: int) -> int:
+    """Rounds up to 1, 2, 4, a multiple of 8, and beyond 64 to one of eight sizes in each doubling."""
+    power = 1 << (rows - 1).bit_length()
+    step = power if power <= 8 else max(8, power // 16)
+    return min(-(-rows // step) * step, capacity)
+
+
+class Graphs:
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._memory = torch.cuda.graph_pool_handle()  # shared, as no stage leaves anything in it for another
+        self._stream = torch.cuda.Stream()
+
+    def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
+        size = bucket(rows, capacity)
+        key = (stage.__name__, size, features)
+        if graph := self._graphs.get(key):
+            graph.replay()
+        else:
+            self._graphs[key] = self._run_and_capture(lambda: stage(size, *features))
+
+    def sizes(self, capacity: int) -> list[int]:
+        """Largest first, so that the smaller graphs fit in its memory."""
+        return sorted({bucket(rows, capacity) for rows in range(1, capacity + 1)}, reverse=True)
+
+    def _run_and_capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """The eager run does the work and compiles its kernels. Capturing executes nothing and waits for nothing."""
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        collecting = gc.isenabled()
+        with torch.cuda.stream(self._stream):
+            work()
+            gc.disable()  # collecting some other graph now would break the capture
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+                if collecting:
+                    gc.enable()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return graph

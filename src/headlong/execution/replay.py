@@ -1,0 +1,47 @@
+"""Runs a stage of a step without running its Python again.
+
+A stage is a function of (rows, *features) that reads and writes only tensors at fixed addresses. It must accept more
+rows than are live, and treat the rest as padding.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Protocol, TypeAlias
+
+from headlong.kernels.cpu import CpuKernels, Recording
+
+Stage: TypeAlias = Callable[..., None]
+
+
+class Replayer(Protocol):
+    def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
+        """`capacity` is the most rows that the stage is ever given."""
+
+    def sizes(self, capacity: int) -> list[int]:
+        """The row counts that are worth running once at start-up."""
+
+
+class Eager:
+    """No replay: for the reference ops, and to check the others against."""
+
+    def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
+        stage(rows, *features)
+
+    def sizes(self, capacity: int) -> list[int]:
+        return []
+
+
+class Recordings:
+    """One native recording for each stage and set of features. It serves every row count, with no padding."""
+
+    def __init__(self, kernels: CpuKernels) -> None:
+        self._kernels = kernels
+        self._recordings: dict[Hashable, Recording] = {}
+
+    def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
+        key = (stage.__name__, features)
+        if key not in self._recordings:
+            self._recordings[key] = self._kernels.record(lambda: stage(capacity, *features), capacity)
+        self._recordings[key].run(rows)
+
+    def sizes(self, capacity: int) -> list[int]:
+        return []  # recording takes milliseconds

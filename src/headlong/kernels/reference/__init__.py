@@ -1,0 +1,13 @@
+"""The ops in plain PyTorch, written to be read. They are slow, and serve as the other back ends' oracle."""
+
+import torch
+
+from headlong.kernels.reference.decoding import ReferenceDecodingOps
+from headlong.kernels.reference.model import ReferenceModelOps
+
+
+class ReferenceKernels(ReferenceModelOps, ReferenceDecodingOps):
+    def __init__(self, page_size: int = 16, dtype: torch.dtype = torch.float32) -> None:
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self.page_size = page_size

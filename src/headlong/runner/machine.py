@@ -1,0 +1,40 @@
+"""What this process may use of its machine, within any container's quotas."""
+
+import math
+import os
+import platform
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores: two threads on one core only compete for its vector units."""
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    quota, _, period = _read(_CGROUP / "cpu.max").partition(" ")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+
+
+def available_memory() -> int:
+    available: int = psutil.virtual_memory().available
+    limit = _read(_CGROUP / "memory.max")
+    return min(available, int(limit) - psutil.Process().memory_info().rss) if limit.isdigit() else available
+
+
+def processor_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
