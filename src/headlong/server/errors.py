@@ -1,0 +1,23 @@
+"""Failures that only a server has. Each protocol words them in its own way."""
+
+from headlong.types.errors import HeadlongError
+
+
+class ApiKeyError(HeadlongError):
+    """The API key is missing or wrong."""
+
+
+class BodyError(HeadlongError):
+    """The body is not a JSON object."""
+
+
+class BodyTooLargeError(HeadlongError):
+    """The body is over the server's limit."""
+
+
+class UnknownModelError(HeadlongError):
+    """The request names a model that is not served here."""
+
+
+class GenerationError(HeadlongError):
+    """One request failed inside an engine that still runs."""

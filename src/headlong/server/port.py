@@ -1,0 +1,50 @@
+"""The server's TCP port."""
+
+import contextlib
+import socket
+from collections.abc import Iterator
+
+from headlong.types.errors import OptionError
+
+
+class Port:
+    """Held from the start, so that a clash shows before the model loads. Connections are refused until `listen`."""
+
+    def __init__(self, host: str, number: int) -> None:
+        if not 0 <= number < 2**16:
+            raise OptionError(f"port must be from 0 to 65535, not {number}")
+        self._host = f"[{host}]" if ":" in host else host
+        self._number = number
+        with self._explained(), contextlib.ExitStack() as on_failure:
+            # For a name with both kinds of address, such as localhost, the least family is IPv4.
+            family, kind, protocol, _, address = min(socket.getaddrinfo(host, number, type=socket.SOCK_STREAM))
+            self._socket = on_failure.enter_context(socket.socket(family, kind, protocol))
+            self._allow_reuse(True)  # a restart need not wait for the last run's connections to expire
+            self._socket.bind(address)
+            self._allow_reuse(False)  # else a second server could bind too, as long as neither listens
+            self._number = self._socket.getsockname()[1]
+            on_failure.pop_all()
+
+    @property
+    def url(self) -> str:
+        return f"http://{self._host}:{self._number}"
+
+    def listen(self) -> socket.socket:
+        with self._explained():
+            self._allow_reuse(True)
+            self._socket.listen()
+        return self._socket
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _allow_reuse(self, allowed: bool) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allowed)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:  # the latter is for a malformed host name
+            reason = getattr(error, "strerror", error)
+            raise OptionError(f"cannot listen on {self._host}:{self._number}: {reason}") from None
