@@ -1,0 +1,1 @@
+"""Measures the whole engine: scheduling, the model, sampling and detokenizing."""

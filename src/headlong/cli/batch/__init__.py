@@ -1,0 +1,1 @@
+"""`generate --input`: a file of prompts in, a file of results out."""

@@ -1,0 +1,54 @@
+"""What one line of input asks for."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import msgspec
+
+from headlong.cli.batch.lines import Format, Line
+from headlong.text.tokenizer import Tokenizer
+from headlong.types.errors import RequestError
+from headlong.types.requests import Prompt, SamplingParams
+
+Record: TypeAlias = dict[str, Any]
+
+_SOURCES = ("prompt", "prompt_token_ids", "messages")
+_SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_FIELDS = ("id", *_SOURCES, *_SAMPLING_FIELDS)
+
+
+def parse_record(line: Line, format: Format) -> Record:
+    if not line.is_text:
+        raise RequestError("the line", "is not valid Unicode text; save the file as UTF-8")
+    if format == "text":
+        return {"prompt": line.text}
+    try:
+        record = msgspec.json.decode(line.text, type=Record)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError("the line", f"is not a JSON object: {error}") from None
+    # Exports from tables write null where a row has no value.
+    return {name: value for name, value in record.items() if value is not None}
+
+
+def read_params(record: Record, defaults: SamplingParams) -> SamplingParams:
+    for name in record:
+        if name not in _FIELDS:
+            close = difflib.get_close_matches(name.lower(), _FIELDS, n=1, cutoff=0.8)
+            raise RequestError(
+                repr(name), "is not a supported field" + (f"; did you mean {close[0]}?" if close else "")
+            )
+    return dataclasses.replace(defaults, **{name: record[name] for name in _SAMPLING_FIELDS if name in record})
+
+
+def read_prompt(record: Record, get_tokenizer: Callable[[], Tokenizer]) -> Prompt:
+    sources = [name for name in _SOURCES if name in record]
+    if len(sources) != 1:
+        raise RequestError("the line", "must have exactly one of prompt, prompt_token_ids and messages")
+    [source] = sources
+    if source == "messages":
+        return get_tokenizer().encode_chat(record[source])
+    if not isinstance(record[source], str if source == "prompt" else list):
+        raise RequestError(source, "must be a string" if source == "prompt" else "must be a list of token ids")
+    return {source: record[source]}

@@ -1,0 +1,109 @@
+"""Talk with a model in the terminal."""
+
+import argparse
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from headlong.cli.flags import add_sampling_flags, engine_keywords, sampling_params
+from headlong.cli.streaming import print_answer
+from headlong.types.errors import ModelError, RequestError
+from headlong.types.requests import Request, SamplingParams
+
+if TYPE_CHECKING:
+    from headlong.api.executor import Executor
+
+USAGE = "[--system TEXT] [options]"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="The system message that opens the conversation.")
+    add_sampling_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from headlong.api.executor import Executor
+
+    params = sampling_params(args)
+    with Executor(args.model, **engine_keywords(args)) as executor:
+        conversation = Conversation(executor, params, args.system)
+        for text in _user_lines():
+            if text == "/clear":
+                conversation.clear()
+                _note("Starting afresh.")
+            else:
+                conversation.say(text)
+    return 0
+
+
+class Conversation:
+    def __init__(self, executor: "Executor", params: SamplingParams, system: str | None) -> None:
+        self._executor = executor
+        self._tokenizer = executor.get_tokenizer()
+        self._params = params
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self.clear()
+        try:  # A template that is missing, or takes no system message, should show before anything has been typed.
+            self._tokenizer.encode_chat([*self._opening, {"role": "user", "content": "Hello"}])
+        except RequestError as error:
+            raise ModelError(f"cannot chat: {error}") from None
+
+    def clear(self) -> None:
+        self._history = self._opening
+
+    def say(self, text: str) -> None:
+        """Prints the answer. A turn that is refused leaves the history as it was."""
+        messages = [*self._history, {"role": "user", "content": text}]
+        try:
+            prompt = self._tokenizer.encode_chat(messages)
+        except RequestError as error:
+            _note(f"Not sent: {error}.")
+            return
+        context = self._executor.info.limits.max_model_len
+        if len(prompt) >= context:
+            _note(f"Not sent: {len(prompt):,} tokens leave no room in a context of {context:,}. Say less, or /clear.")
+            return
+
+        request_id = self._executor.submit(Request(prompt, self._params, streaming=True))
+        with _ctrl_c_cancels(self._executor, request_id):
+            answer = print_answer(self._executor, request_id)
+        self._history = [*messages, {"role": "assistant", "content": answer.text}]
+        if answer.finish_reason == "cancelled":
+            _note("Stopped.")
+        elif answer.finish_reason == "length" and len(prompt) + answer.num_tokens == context:
+            _note(f"The context of {context:,} tokens is full. Type /clear to start afresh.")
+        elif answer.finish_reason == "length":
+            _note("Cut off at --max-tokens.")
+
+
+@contextlib.contextmanager
+def _ctrl_c_cancels(executor: "Executor", request_id: int) -> Iterator[None]:
+    """A KeyboardInterrupt could strike between taking an update and printing it. Cancelling loses none."""
+    previous = signal.signal(signal.SIGINT, lambda *_: executor.cancel(request_id))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _user_lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives `input` line editing and recall)
+        _note("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D leaves.")
+    try:
+        while True:
+            if text := input(">>> " if interactive else "").strip():
+                yield text
+    except EOFError:
+        return
+    finally:
+        if interactive:
+            print()
+
+
+def _note(text: str) -> None:
+    print(f"[{text}]", file=sys.stderr)

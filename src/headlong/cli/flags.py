@@ -1,0 +1,88 @@
+"""Flags that several commands share. One that was not given is absent from the namespace, so defaults live once."""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from headlong.types.options import EngineOptions
+from headlong.types.requests import Request, SamplingParams
+
+_METAVARS = {int: "N", float: "X", str: "NAME"}
+_SAMPLING_FLAGS = {
+    "max_tokens": (int, "Most tokens to generate; by default the rest of the context."),
+    "temperature": (float, "0 is greedy. Default: 1."),
+    "top_k": (int, "Sample among the N likeliest tokens."),
+    "top_p": (float, "Sample among the fewest likeliest tokens whose probabilities reach this sum."),
+    "seed": (int, "Makes sampling repeatable."),
+}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine options", argument_default=argparse.SUPPRESS)
+    for field in dataclasses.fields(EngineOptions):
+        default = {True: "on", False: "off"}[field.default] if isinstance(field.default, bool) else field.default
+        text = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
+        group.add_argument(_flag(field.name), help=text.replace("%", "%%"), **_reading(field.type))
+
+
+def engine_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The engine options that were given, already checked."""
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(EngineOptions) if field.name in args}
+    EngineOptions.parse(given)
+    return given
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS)
+    for name, (kind, text) in _SAMPLING_FLAGS.items():
+        group.add_argument(_flag(name), type=kind, metavar=_METAVARS[kind], help=text)
+
+
+def sampling_params(args: argparse.Namespace) -> SamplingParams:
+    """Checked by the engine's own rules, so that a mistake shows before a model has been loaded."""
+    from headlong.api.requests import JobMaker
+
+    params = SamplingParams(**{name: getattr(args, name) for name in _SAMPLING_FLAGS if name in args})
+    JobMaker(tokenizer=None, vocab_size=1, max_model_len=2, eos_ids=frozenset()).make(0, Request([0], params))
+    return params
+
+
+def integer(low: int, high: int | None = None) -> Callable[[str], int]:
+    """An argparse `type` for whole numbers within bounds."""
+
+    def read(text: str) -> int:
+        if not text.isdecimal() or int(text) < low or (high is not None and int(text) > high):
+            bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"must be an integer {bounds}, not {text!r}")
+        return int(text)
+
+    return read
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _reading(annotation: Any) -> dict[str, Any]:
+    """How argparse reads a value of this type. Ranges are left to `EngineOptions.parse`."""
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    [kind] = [member for member in members if member is not NoneType]
+    if get_origin(kind) is Annotated:
+        kind = get_args(kind)[0]
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is Literal:
+        choices = ({"none": None} if NoneType in members else {}) | {value: value for value in get_args(kind)}
+        return {"type": _one_of(choices), "metavar": "{" + ",".join(choices) + "}"}
+    return {"type": kind, "metavar": _METAVARS[kind]}
+
+
+def _one_of(choices: dict[str, Any]) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        if text not in choices:
+            raise argparse.ArgumentTypeError(f"{text} is not supported; choose from {', '.join(choices)}")
+        return choices[text]
+
+    return read

@@ -1,0 +1,55 @@
+"""Continue one prompt, or every prompt in a file."""
+
+import argparse
+from pathlib import Path
+
+from headlong.cli.flags import add_sampling_flags, engine_keywords, sampling_params
+from headlong.cli.streaming import print_answer
+from headlong.types.errors import OptionError
+from headlong.types.requests import Request
+
+USAGE = "(--prompt TEXT | --input FILE --output FILE) [options]"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT", help="Stream this text's continuation to standard output.")
+    source.add_argument("--input", type=Path, metavar="FILE", help="One prompt a line, or JSON Lines.")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="A new file for the results, as JSON Lines.")
+    parser.add_argument(
+        "--input-format", choices=("text", "jsonl"), help="By default, told from the input's name and first line."
+    )
+    add_sampling_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.input and not args.output:
+        raise OptionError("--input needs --output")
+    if not args.input and (args.output or args.input_format):
+        raise OptionError("--output and --input-format go with --input; --prompt writes to standard output")
+    return _run_file(args) if args.input else _run_prompt(args)
+
+
+def _run_prompt(args: argparse.Namespace) -> int:
+    from headlong.api.executor import Executor
+
+    request = Request(args.prompt, sampling_params(args), streaming=True)
+    with Executor(args.model, **engine_keywords(args)) as executor:
+        print_answer(executor, executor.submit(request))
+    return 0
+
+
+def _run_file(args: argparse.Namespace) -> int:
+    from headlong.api.executor import Executor
+    from headlong.cli.batch.job import run_job
+    from headlong.cli.batch.lines import open_prompts
+    from headlong.cli.batch.results import open_results
+
+    params, keywords = sampling_params(args), engine_keywords(args)
+    with (
+        open_prompts(args.input, args.input_format) as prompts,
+        open_results(args.output, args.input) as results,
+        Executor(args.model, **keywords) as executor,
+    ):
+        failures = run_job(executor, prompts, params, results)
+    return 1 if failures else 0

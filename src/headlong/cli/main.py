@@ -1,0 +1,67 @@
+"""Picks the subcommand, and turns expected failures into one line and an exit status."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from headlong.cli import bench, chat, generate, serve
+from headlong.cli.flags import add_engine_flags
+from headlong.types.errors import HeadlongError
+
+_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "bench": bench}
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _make_parser().parse_args(argv)
+    try:
+        status: int = _COMMANDS[args.command].run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Otherwise the interpreter flushes into the same pipe as it exits, and complains.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (HeadlongError, OSError) as error:
+        print(f"headlong: {_explain(error)}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="headlong", description="Run language models on CPUs and NVIDIA GPUs.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"headlong {_version()}")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            usage=f"%(prog)s MODEL {module.USAGE}",
+            allow_abbrev=False,
+        )
+        command.add_argument("model", metavar="MODEL", help="A Hugging Face id or a folder.")
+        module.add_flags(command)
+        add_engine_flags(command)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("headlong")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)

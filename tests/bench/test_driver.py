@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from headlong import Executor, OptionError
+from headlong.bench.driver import measure
+from headlong.bench.workload import Workload
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 32,
+    "eos_token_id": list(range(32)),  # any token would end a request that heeded EOS
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 128,
+}
+
+
+class CountingExecutor(Executor):
+    num_open = most_open = 0
+
+    def submit(self, request):
+        self.num_open += 1
+        self.most_open = max(self.most_open, self.num_open)
+        return super().submit(request)
+
+    def pull(self):
+        outputs = super().pull()
+        self.num_open -= len(outputs)
+        return outputs
+
+
+@pytest.fixture
+def executor(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    with CountingExecutor(tmp_path, load_format="dummy", device="cpu", threads=1, max_queued_requests=0) as executor:
+        yield executor
+
+
+def test_all_the_work_is_done_after_the_warm_up_and_none_is_reused(executor):
+    measurement = measure(executor, Workload(input_len=100, output_len=28, num_prompts=7, concurrency=3))
+    before, after = measurement.stats_before, measurement.stats_after
+    assert before.generated_tokens > 0
+    assert after.generated_tokens - before.generated_tokens == 7 * 28
+    assert (len(measurement.timings), executor.most_open, after.prefix_hit_tokens) == (7, 3, 0)
+
+
+def test_lengths_that_do_not_fit_are_refused_not_clipped(executor):
+    with pytest.raises(OptionError, match="max_model_len=128"):
+        measure(executor, Workload(input_len=100, output_len=29, num_prompts=1, concurrency=1))
+    assert executor.most_open == 0
+
+
+def test_a_concurrency_beyond_the_queue_is_refused(executor):
+    with pytest.raises(OptionError, match="max_queued_requests"):
+        measure(executor, Workload(input_len=8, output_len=120, num_prompts=2000, concurrency=2000))

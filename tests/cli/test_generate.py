@@ -1,0 +1,139 @@
+import json
+
+import pytest
+
+from headlong import LLM, Executor, SamplingParams
+
+
+@pytest.fixture
+def llm(model):
+    with LLM(model, load_format="dummy", device="cpu", threads=1) as llm:
+        yield llm
+
+
+@pytest.fixture
+def run_file(command, tiny, tmp_path):
+    """Returns the command's outcome, and its results in input order."""
+
+    def run(lines, *flags):
+        source, target = tmp_path / "in", tmp_path / "out.jsonl"
+        source.write_text("".join((line if isinstance(line, str) else json.dumps(line)) + "\n" for line in lines))
+        outcome = command("generate", *tiny, "--input", source, "--output", target, *flags)
+        return outcome, sorted(map(json.loads, target.read_bytes().splitlines()), key=lambda result: result["line"])
+
+    return run
+
+
+def test_a_prompt_streams_what_the_library_generates(command, tiny, llm):
+    [expected] = llm.generate("Hello", SamplingParams(max_tokens=20, temperature=0.7, top_k=40, seed=3))
+    flags = ["--max-tokens", 20, "--temperature", 0.7, "--top-k", 40, "--seed", 3]
+    assert command("generate", *tiny, "--prompt", "Hello", *flags)[:2] == (0, expected.outputs[0].text + "\n")
+
+
+def test_the_result_format(run_file, llm):
+    [expected] = llm.generate("Hello", SamplingParams(max_tokens=5, seed=1))
+    outcome, results = run_file(["", "Hello"], "--max-tokens", 5, "--seed", 1)
+    text, token_ids = expected.outputs[0].text, expected.outputs[0].token_ids
+    completion = {"text": text, "token_ids": token_ids, "finish_reason": "length", "stop_reason": None}
+    assert outcome[:2] == (0, "")
+    assert results == [
+        {"version": 1, "line": 2, "id": None, "outputs": [completion], "prompt_tokens": 5, "error": None}
+    ]
+
+
+def test_three_kinds_of_prompt(run_file, llm):
+    rendered = "u:Hi;a:"
+    lines = [
+        {"id": "text", "prompt": rendered},
+        {"id": 0, "prompt_token_ids": llm.get_tokenizer().encode(rendered), "prompt": None},
+        {"id": {"a": [1]}, "messages": [{"role": "user", "content": "Hi"}]},
+    ]
+    _, results = run_file(lines, "--max-tokens", 5, "--seed", 1)
+    assert [result["id"] for result in results] == [line["id"] for line in lines]
+    assert [result["prompt_tokens"] for result in results] == [len(rendered)] * 3
+    assert results[0]["outputs"] == results[1]["outputs"] == results[2]["outputs"]
+
+
+def test_a_line_overrides_the_flags(run_file):
+    lines = [{"prompt": "a", "max_tokens": None}, {"prompt": "a", "max_tokens": 2, "logprobs": 3, "temperature": 0}]
+    _, results = run_file(lines, "--max-tokens", 4)
+    plain, own = (result["outputs"][0] for result in results)
+    assert (len(plain["token_ids"]), len(own["token_ids"])) == (4, 2)
+    assert [position[0]["token_id"] for position in own["logprobs"]] == own["token_ids"]
+    assert [entry["rank"] for entry in own["logprobs"][0]] == [1, 2, 3]
+
+
+def test_bad_lines_are_reported_and_the_rest_run(run_file):
+    bad = [
+        ('{"prompt": "a"', "not a JSON object"),
+        ('["a"]', "not a JSON object"),
+        ({"id": 7}, "exactly one of"),
+        ({"prompt": "a", "messages": []}, "exactly one of"),
+        ({"prompt": "a", "max_token": 1}, "did you mean max_tokens"),
+        ({"prompt": "a", "temperature": "hot"}, "temperature must be"),
+        ({"prompt": [1]}, "prompt must be a string"),
+        ({"prompt_token_ids": "12"}, "must be a list"),
+        ({"prompt_token_ids": [256]}, "outside the vocabulary"),
+        ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": "a" * 128}, "max_model_len=128"),
+        ({"messages": "Hi"}, "messages must be"),
+    ]
+    outcome, results = run_file([{"prompt": "a"}, *(line for line, _ in bad), {"prompt": "b"}], "--max-tokens", 1)
+    first, *refused, last = results
+    assert outcome.status == 1
+    assert (first["error"], last["error"], refused[2]["id"]) == (None, None, 7)
+    for number, (result, (_, problem)) in enumerate(zip(refused, bad, strict=True), start=2):
+        assert problem in result["error"]
+        assert f"line {number}: {result['error']}\n" in outcome.err
+    assert f"2 completed and {len(bad)} failed" in outcome.err
+
+
+@pytest.mark.parametrize("queue", [0, 1000])
+def test_a_file_longer_than_the_queue(run_file, queue):
+    flags = ["--max-tokens", 2, "--max-num-seqs", 2, "--max-queued-requests", queue]
+    outcome, results = run_file([f"prompt {number}" for number in range(100)], *flags)
+    assert outcome.status == 0
+    assert [result["line"] for result in results] == list(range(1, 101))
+
+
+def test_results_are_on_disk_before_the_file_is_read_to_its_end(run_file, monkeypatch, tmp_path):
+    submit, on_disk = Executor.submit, []
+
+    def watch(self, request):
+        on_disk.append((tmp_path / "out.jsonl").read_bytes().count(b"\n"))
+        return submit(self, request)
+
+    monkeypatch.setattr(Executor, "submit", watch)
+    run_file(["a"] * 20, "--max-tokens", 1, "--max-num-seqs", 1)
+    assert on_disk[-1] >= 15
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--input in.txt", "--input needs --output"),
+        ("--prompt a --output new.jsonl", "go with --input"),
+        ("--input absent.txt --output new.jsonl", "absent.txt: No such file"),
+        ("--input in.txt --output absent/new.jsonl", "absent/new.jsonl: No such file"),
+        ("--input in.txt --output kept.jsonl", "is not empty"),
+        ("--input in.txt --output link.txt", "is the input file"),
+        ("--input in.txt --output new.jsonl --top-p 2", "top_p must be"),
+        ("--input in.txt --output new.jsonl --threads 0", "threads=0"),
+    ],
+)
+def test_mistakes_show_before_the_model_is_looked_for(command, tmp_path, monkeypatch, flags, problem):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.txt").write_text("a\n")
+    (tmp_path / "kept.jsonl").write_text("earlier results\n")
+    (tmp_path / "link.txt").symlink_to("in.txt")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    status, _, err = command("generate", tmp_path / "no-model", *flags.split())
+    assert (status, err.count("\n")) == (1, 1)
+    assert problem in err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_empty_output_file_may_be_used(run_file, tmp_path):
+    (tmp_path / "out.jsonl").touch()
+    outcome, results = run_file(["a"], "--max-tokens", 1)
+    assert (outcome.status, len(results)) == (0, 1)

@@ -1,0 +1,103 @@
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from headlong.types.options import EngineOptions
+
+
+@pytest.fixture
+def served(monkeypatch):
+    calls = []
+    monkeypatch.setattr("headlong.server.run.serve", lambda *args, **keywords: calls.append((*args, keywords)))
+    return calls
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "headlong", "serve", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert "headlong.cli.main" in imported
+    assert imported.isdisjoint({"torch", "numpy", "tokenizers", "fastapi", "huggingface_hub", "rich"})
+
+
+@pytest.mark.parametrize("name", ["serve", "generate", "chat", "bench"])
+def test_every_engine_option_is_a_flag_with_its_help(command, name):
+    shown = " ".join(command(name, "--help").out.split())
+    for field in dataclasses.fields(EngineOptions):
+        assert f"--{field.name.replace('_', '-')}" in shown
+        assert field.metadata["help"][:20] in shown
+
+
+def test_version(command):
+    status, out, _ = command("--version")
+    assert (status, out.split()[0]) == (0, "headlong")
+
+
+def test_defaults_are_not_passed_on(command, served):
+    assert command("serve", "m").status == 0
+    assert served == [("m", {}, {"host": "127.0.0.1", "port": 8000, "api_key": None, "served_model_name": None})]
+
+
+def test_serve_passes_on_its_flags(command, served):
+    command("serve", "m", "--host", "::1", "--port", "0", "--api-key", "k", "--served-model-name", "n")
+    assert served == [("m", {}, {"host": "::1", "port": 0, "api_key": "k", "served_model_name": "n"})]
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"),
+    [
+        ("--max-model-len 64 --revision 123", {"max_model_len": 64, "revision": "123"}),
+        ("--gpu-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
+        ("--quantization int8", {"quantization": "int8"}),
+        ("--quantization none", {"quantization": None}),
+        ("--no-enable-prefix-caching --deterministic", {"enable_prefix_caching": False, "deterministic": True}),
+    ],
+)
+def test_engine_flags_become_typed_keywords(command, served, flags, keywords):
+    command("serve", "m", *flags.split())
+    assert served[0][1] == keywords
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--dtype float8", "float8 is not supported; choose from auto, float32"),
+        ("--no-such-option 2", "--no-such-option"),
+        ("--max-model 64", "--max-model"),
+        ("--port 70000", "from 0 to 65535"),
+        ("--max-num-seqs 0", "max_num_seqs=0"),
+        ("--gpu-memory-utilization nan", "gpu_memory_utilization=nan"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(command, served, flags, named):
+    status, _, err = command("serve", "m", *flags.split())
+    assert status != 0
+    assert named in err
+    assert not served
+
+
+def test_an_expected_error_is_one_line(command, tmp_path):
+    assert command("generate", tmp_path, "--prompt", "a") == (1, "", f"headlong: {tmp_path} has no config.json\n")
+
+
+def test_a_closed_pipe_ends_quietly(tiny):
+    reading, writing = os.pipe()
+    os.close(reading)
+    arguments = [sys.executable, "-m", "headlong", "generate", *tiny, "--prompt", "a"]
+    done = subprocess.run(arguments, stdout=writing, stderr=subprocess.PIPE, text=True, timeout=120)
+    os.close(writing)
+    assert done.returncode == 141
+    assert [line.split()[0] for line in done.stderr.splitlines()] == ["Loaded"]
+
+
+def test_ctrl_c_ends_quietly(command, monkeypatch, tiny):
+    monkeypatch.setattr("headlong.Executor.pull", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    status, _, err = command("generate", *tiny, "--prompt", "a")
+    assert status == 130
+    assert [line.split()[0] for line in err.splitlines()] == ["Loaded"]
