@@ -1,0 +1,84 @@
+"""Shows where a CPU engine's resident memory goes.
+
+Loading should add about the size of the weights, and the peak should show that they were never held twice. The page
+pool is reserved whole at the start, but should add only the pages that have been written. The last line holds all
+figures as JSON, in MiB.
+"""
+
+import argparse
+import importlib
+import json
+import random
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+from timing import time_batch
+
+from headlong import LLM
+from headlong.models.files import locate_model, read_json
+
+PROMPT_TOKENS = 512
+MIB = 2**20
+
+
+def resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def cache_values_per_token(folder: Path) -> int:
+    config = read_json(folder / "config.json")
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    return int(2 * config["num_hidden_layers"] * (config.get("num_key_value_heads") or heads) * head_dim)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--tokens", type=int, default=4096, help="how much of the cache to fill (default: %(default)s)")
+    args = parser.parse_args()
+
+    folder = locate_model(args.model, None, weights=True)
+    torch = importlib.import_module("torch")
+    stages = {"after importing torch": resident()}
+    with LLM(folder, device="cpu", quantization=args.quantization, enable_prefix_caching=True) as llm:
+        stages["after loading"] = resident()
+        draw, info = random.Random(0), llm.info
+
+        def fill(tokens: int) -> None:
+            """The prefix cache keeps each prompt's pages, so the next takes new ones."""
+            for start in range(0, tokens, PROMPT_TOKENS):
+                time_batch(llm, [draw.choices(range(info.vocab_size), k=min(PROMPT_TOKENS, tokens - start))], [1])
+
+        fill(PROMPT_TOKENS)  # this also touches a step's buffers, so that the next stage adds cache alone
+        stages[f"after {PROMPT_TOKENS} tokens"] = resident()
+        fill(args.tokens)
+        stages[f"after {args.tokens} more"] = resident()
+        stages["peak"] = peak_resident()
+
+    token_bytes = cache_values_per_token(folder) * getattr(torch, info.cache_dtype).itemsize
+    sizes = {
+        "weights as stored": sum(path.stat().st_size for path in folder.glob("model*.safetensors")),
+        f"cache for {args.tokens} tokens": args.tokens * token_bytes,
+        "whole page pool": info.limits.num_pages * info.limits.page_size * token_bytes,
+    }
+    print(f"{'Resident memory':28}{'MiB':>8}{'added':>8}")
+    previous = 0
+    for name, size in stages.items():
+        print(f"  {name:26}{size / MIB:8,.0f}{(size - previous) / MIB:+8,.0f}")
+        previous = size
+    print("For comparison")
+    for name, size in sizes.items():
+        print(f"  {name:26}{size / MIB:8,.0f}")
+    print(json.dumps({name: round(size / MIB) for name, size in (stages | sizes).items()}))
+
+
+if __name__ == "__main__":
+    main()

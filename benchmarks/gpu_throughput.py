@@ -1,0 +1,105 @@
+"""Measures Headlong on a GPU, with random bfloat16 weights in the shape of Llama 3.1 8B or Llama 3.2 1B.
+
+  batch_N        output tokens/s for N requests of 128 tokens in and 256 out; the median of 3 runs
+  prefill_8192   prompt tokens/s for one prompt of 8,192; the median of 3 runs
+  mixed          output tokens/s for 256 requests of 100 to 1,024 tokens each way; one run
+  start_s        seconds from before importing torch to the first token
+
+Prefix reuse is off, and so is speculation, which the repetitive output of random weights would flatter. The last line
+holds all figures as JSON.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from timing import time_batch
+
+from headlong import LLM
+
+LLAMA_3 = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128_256,
+    "bos_token_id": 128_000,
+    "eos_token_id": 128_001,
+    "max_position_embeddings": 131_072,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 500_000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+SHAPES = {
+    "8b": {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14_336, "tie_word_embeddings": False},
+    "1b": {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True},
+}
+OPTIONS = {
+    "device": "cuda",
+    "load_format": "dummy",
+    "max_model_len": 8448,
+    "enable_prefix_caching": False,
+    "speculate": "off",
+}
+
+
+class Workload(NamedTuple):
+    lengths: list[tuple[int, int]]  # (in, out) for each request
+    runs: int = 3
+    counts_prompts: bool = False
+
+
+def mixed_lengths() -> list[tuple[int, int]]:
+    draw = random.Random(0)
+    return [(draw.randint(100, 1024), draw.randint(100, 1024)) for _ in range(256)]
+
+
+WORKLOADS = {
+    **{f"batch_{size}": Workload([(128, 256)] * size) for size in (1, 16, 64, 256)},
+    "prefill_8192": Workload([(8192, 1)], counts_prompts=True),
+    "mixed": Workload(mixed_lengths(), runs=1),
+}
+
+
+def tokens_per_s(llm: LLM, workload: Workload, draw: random.Random) -> float:
+    input_lens, output_lens = zip(*workload.lengths, strict=True)
+    seconds = median(
+        time_batch(llm, [draw.choices(range(10_000), k=length) for length in input_lens], output_lens)
+        for _ in range(workload.runs)
+    )
+    return sum(input_lens if workload.counts_prompts else output_lens) / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
+    args = parser.parse_args()
+
+    draw = random.Random(1)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_3 | SHAPES[args.shape]))
+        began = time.perf_counter()
+        with LLM(folder, **OPTIONS) as llm:
+            tokens_per_s(llm, Workload([(128, 1)], runs=1), draw)
+            figures = {"start_s": round(time.perf_counter() - began, 1)}
+            for name in args.workloads:
+                figures[name] = round(tokens_per_s(llm, WORKLOADS[name], draw))
+                print(f"{name:14}{figures[name]:>9,} tokens/s", flush=True)
+    print(json.dumps({"engine": "headlong", "shape": args.shape, "hardware": llm.info.hardware, **figures}))
+
+
+if __name__ == "__main__":
+    main()
