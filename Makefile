@@ -1,0 +1,64 @@
+# Every target sets up what it needs in .venv, from Python 3.11+ and a C++ compiler.
+#
+#   make serve [MODEL=id-or-folder] [ARGS='--port 8001']
+#   make test [ARGS='-k chat']
+#   make install | lint | format
+
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# pip's arguments for PyTorch, read when .venv is made. Set it to choose another version or build.
+TORCH ?= torch==2.13.0
+TRITON ?= triton==3.6.*
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+# Without isolation the build tools keep their paths, so a rebuild compiles only what changed.
+INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable
+BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+
+.PHONY: install serve test lint format
+
+install: $(VENV)/.headlong
+
+serve: $(VENV)/.headlong
+	$(BIN)/headlong serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.headlong $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+$(VENV)/.torch:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Needs Python 3.11+: set PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $(TORCH)
+	@touch $@
+
+$(VENV)/.build-tools: pyproject.toml $(VENV)/.torch
+	$(BIN)/python -c '$(BUILD_REQUIRES)' | $(PIP) --quiet cmake ninja --requirement /dev/stdin
+	@touch $@
+
+# csrc's folders are prerequisites too, so that removing a file also rebuilds.
+$(VENV)/.headlong: $(VENV)/.build-tools CMakeLists.txt $(shell find csrc)
+	$(INSTALL) .
+	@touch $@
+
+# CUDA builds of PyTorch bring their own Triton. Elsewhere the tests run the GPU kernels in Triton's interpreter.
+$(VENV)/.dev: pyproject.toml | $(VENV)/.headlong
+ifeq ($(shell uname -s),Linux)
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) '$(TRITON)'
+endif
+	$(INSTALL) '.[dev]'
+	@touch $@
