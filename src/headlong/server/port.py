@@ -8,7 +8,7 @@ from headlong.types.errors import OptionError
 
 
 class Port:
-    """Held from the start, so that a clash shows before the model loads. Connections are refused until `listen`."""
+    """Bound from the start, so that a clash shows before the model loads. Connections are refused until `listen`."""
 
     def __init__(self, host: str, number: int) -> None:
         if not 0 <= number < 2**16:
@@ -19,9 +19,9 @@ class Port:
             # For a name with both kinds of address, such as localhost, the least family is IPv4.
             family, kind, protocol, _, address = min(socket.getaddrinfo(host, number, type=socket.SOCK_STREAM))
             self._socket = on_failure.enter_context(socket.socket(family, kind, protocol))
-            self._allow_reuse(True)  # a restart need not wait for the last run's connections to expire
+            # A restart need not wait for the last run's connections to expire.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind(address)
-            self._allow_reuse(False)  # else a second server could bind too, as long as neither listens
             self._number = self._socket.getsockname()[1]
             on_failure.pop_all()
 
@@ -30,16 +30,12 @@ class Port:
         return f"http://{self._host}:{self._number}"
 
     def listen(self) -> socket.socket:
-        with self._explained():
-            self._allow_reuse(True)
+        with self._explained():  # two servers can both bind while neither listens
             self._socket.listen()
         return self._socket
 
     def close(self) -> None:
         self._socket.close()
-
-    def _allow_reuse(self, allowed: bool) -> None:
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allowed)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,0 +1,107 @@
+"""`serve` as a process of its own."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from headlong import OptionError
+from headlong.server.port import Port
+from headlong.server.run import serve
+from tests.server.harness import CHAT, COMPLETIONS, PATIENCE, Api, refusal, wait_until
+
+SCRIPT = """
+import sys
+from headlong.server.run import serve
+options = {"device": "cpu", "load_format": "dummy", "max_num_seqs": 1, "max_queued_requests": 1, "threads": 1}
+serve(sys.argv[1], options, host="127.0.0.1", port=0, api_key=None, served_model_name="tiny")
+assert "torch" not in sys.modules
+"""
+ENDLESS = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture
+def process(tiny_folder):
+    command = [sys.executable, "-c", SCRIPT, tiny_folder]
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        yield process
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.fixture
+def remote(process):
+    greeting = next(line for line in process.stdout if line.startswith("Serving tiny at http://127.0.0.1:"))
+    with contextlib.closing(Api(greeting.split()[-1], "tiny")) as api:
+        yield api
+
+
+def assert_ends_cleanly(process, signal_number):
+    [engine] = process.children() or [None]
+    process.send_signal(signal_number)
+    assert process.wait(PATIENCE) == 0
+    assert process.stdout.read() == ""  # no traceback, and no word of any request
+    assert engine is None or not engine.is_running()
+
+
+def test_a_signal_ends_open_streams_with_an_error_and_leaves_nothing(process, remote):
+    refusal(remote.post(COMPLETIONS, prompt="a secret", top_p=-1))
+    remote.send(COMPLETIONS, prompt="a secret").close()
+    with remote.complete("a secret", stream=True, **ENDLESS) as stream, ThreadPoolExecutor() as pool:
+        reading = pool.submit(list, stream)
+        assert_ends_cleanly(process, signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="the engine was closed"):
+            reading.result()
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_loading_leaves_nothing(process, signal_number):
+    wait_until(lambda: any(child.num_threads() > 1 for child in process.children()))
+    assert_ends_cleanly(process, signal_number)
+
+
+def test_a_killed_engine_fails_open_requests_and_health(process, remote):
+    with remote.chat(stream=True, **ENDLESS) as stream, ThreadPoolExecutor() as pool:
+        # The queue has one place, so once one of these is refused the other is in it.
+        queued = [pool.submit(remote.post, COMPLETIONS) for _ in range(2)]
+        wait_until(lambda: any(future.done() for future in queued))
+        [engine] = process.children()
+        engine.kill()
+        with pytest.raises(openai.APIError, match="the engine process ended"):
+            list(stream)
+    assert sorted(future.result().status_code for future in queued) == [429, 503]
+    for response in (remote.http.get("/health"), remote.post(CHAT, stream=True)):
+        assert refusal(response, 503)["type"] == "server_error"
+    assert_ends_cleanly(process, signal.SIGINT)
+
+
+def serve_nothing(**settings):
+    """The model does not exist, so any other error shows that it came before loading."""
+    serve("./no-such-model", {}, **{"host": "127.0.0.1", "port": 0, "api_key": None} | settings, served_model_name=None)
+
+
+def test_a_port_in_use_is_reported_before_loading():
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        with pytest.raises(OptionError, match=f"cannot listen on 127.0.0.1:{port}: Address already in use"):
+            serve_nothing(port=port)
+
+
+def test_of_two_servers_loading_on_one_port_the_slower_is_told():
+    with contextlib.closing(Port("127.0.0.1", 0)) as faster, pytest.raises(OptionError, match="already in use"):
+        number = int(faster.url.rpartition(":")[2])
+        with contextlib.closing(Port("127.0.0.1", number)) as slower:
+            faster.listen()
+            slower.listen()
+
+
+@pytest.mark.parametrize(("name", "value"), [("port", -1), ("port", 65536), ("api_key", "")])
+def test_bad_settings_are_reported_before_loading(name, value):
+    with pytest.raises(OptionError, match=name):
+        serve_nothing(**{name: value})
