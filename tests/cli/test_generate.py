@@ -63,6 +63,13 @@ def test_a_line_overrides_the_flags(run_file):
     assert [entry["rank"] for entry in own["logprobs"][0]] == [1, 2, 3]
 
 
+def test_whole_numbers_may_have_a_point_unless_digits_were_lost(run_file):
+    lines = [{"prompt_token_ids": [1.0, 2.0], "max_tokens": 3.0}, {"prompt": "a", "seed": 2.0**60}]
+    _, (exact, rounded) = run_file(lines)
+    assert (exact["prompt_tokens"], len(exact["outputs"][0]["token_ids"])) == (2, 3)
+    assert "seed must be an integer" in rounded["error"]
+
+
 def test_bad_lines_are_reported_and_the_rest_run(run_file):
     bad = [
         ('{"prompt": "a"', "not a JSON object"),

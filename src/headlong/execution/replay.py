@@ -40,7 +40,7 @@ class Recordings:
     def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
         key = (stage.__name__, features)
         if key not in self._recordings:
-            self._recordings[key] = self._kernels.record(lambda: stage(capacity, *features), capacity)
+            self._recordings[key] = self._kernels.record(lambda: stage(capacity, *features))
         self._recordings[key].run(rows)
 
     def sizes(self, capacity: int) -> list[int]:

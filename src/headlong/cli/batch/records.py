@@ -28,8 +28,8 @@ def parse_record(line: Line, format: Format) -> Record:
         record = msgspec.json.decode(line.text, type=Record)
     except (msgspec.DecodeError, RecursionError) as error:
         raise RequestError("the line", f"is not a JSON object: {error}") from None
-    # Exports from tables write null where a row has no value.
-    return {name: value for name, value in record.items() if value is not None}
+    # Exports from tables write null where a row has no value, and then 16.0 for that column's 16.
+    return {name: value if name == "id" else _whole(value) for name, value in record.items() if value is not None}
 
 
 def read_params(record: Record, defaults: SamplingParams) -> SamplingParams:
@@ -52,3 +52,10 @@ def read_prompt(record: Record, get_tokenizer: Callable[[], Tokenizer]) -> Promp
     if not isinstance(record[source], str if source == "prompt" else list):
         raise RequestError(source, "must be a string" if source == "prompt" else "must be a list of token ids")
     return {source: record[source]}
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_whole(item) if isinstance(item, float) else item for item in value]
+    is_exact_integer = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_exact_integer else value

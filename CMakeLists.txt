@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18)
+project(headlong LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Bit-identical results need every rounding to be the one that the source spells out.
+set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/pool.cpp csrc/slots.cpp)
+target_compile_options(_native PRIVATE ${FLAGS})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Compiles csrc/simd for one instruction set, in a namespace of that name.
+function(add_isa name)
+  add_library(${name} OBJECT csrc/simd/attention.cpp csrc/simd/isa.cpp csrc/simd/linear.cpp csrc/simd/rowwise.cpp
+                             csrc/simd/sampling.cpp csrc/simd/weights.cpp)
+  target_include_directories(${name} PRIVATE csrc)
+  target_compile_definitions(${name} PRIVATE HEADLONG_ISA=${name})
+  target_compile_options(${name} PRIVATE ${FLAGS} ${ARGN})
+  target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+# Portable goes first: of an inline function that several objects share, the linker keeps the first copy.
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION headlong/kernels/cpu)

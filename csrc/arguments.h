@@ -1,0 +1,118 @@
+// From Python's tensors and named tuples to the plain arguments of ops.h, with their types and shapes checked.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <climits>
+#include <type_traits>
+
+#include "ops.h"
+
+namespace headlong {
+
+namespace nb = nanobind;
+using Array = nb::ndarray<nb::device::cpu>;
+
+inline Array array_of(nb::handle tensor, size_t dimensions) {
+  Array array = nb::cast<Array>(tensor, false);
+  require(array.ndim() == dimensions, "a tensor has the wrong number of dimensions");
+  for (size_t i = 0; i < dimensions; ++i) require(array.shape(i) && array.shape(i) <= INT_MAX, "a tensor is empty or too large");
+  return array;
+}
+
+// Whether the array is laid out with these strides. A dimension of one has no stride to speak of.
+inline bool has_strides(const Array& array, std::initializer_list<int64_t> strides) {
+  size_t i = array.ndim() - strides.size();
+  for (const int64_t stride : strides) {
+    if (array.shape(i) > 1 && array.stride(i) != stride) return false;
+    ++i;
+  }
+  return true;
+}
+
+inline Format format_of(const Array& array) {
+  const auto [code, bits, lanes] = array.dtype();
+  using Code = nb::dlpack::dtype_code;
+  if (Code{code} == Code::Float && bits == 32) return Format::kFloat32;
+  if (Code{code} == Code::Float && bits == 16) return Format::kFloat16;
+  if (Code{code} == Code::Bfloat && bits == 16) return Format::kBFloat16;
+  require(Code{code} == Code::Int && bits == 8, "a tensor has an unsupported type");
+  return Format::kInt8;
+}
+
+// Converts to whichever argument type is being initialized, so that a binding reads as a list of its fields.
+class Argument {
+ public:
+  Argument(nb::handle value) : value_(nb::borrow(value)) {}
+
+  template <class T>
+  operator List<T>() const {
+    const Array array = typed<T>(1);
+    return {static_cast<T*>(array.data()), static_cast<int>(array.shape(0))};
+  }
+
+  template <class T>
+  operator Table<T>() const {
+    const Array array = typed<T>(2);
+    return {static_cast<T*>(array.data()), static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1)),
+            array.stride(0)};
+  }
+
+  operator Matrix() const {
+    const Array data = array_of(value_[0], 3);
+    const Matrix matrix = {data.data(), format_of(data), nb::cast<int>(value_[1]), nb::cast<int>(value_[2])};
+    const bool int8 = matrix.format == Format::kInt8;
+    const int64_t depth = int8 ? ceil_div(matrix.in, kBlock) : matrix.in, width = int8 ? sizeof(Int8Block) : kPanel;
+    require(data.shape_ptr()[0] == ceil_div(matrix.out, kPanel) && data.shape_ptr()[1] == depth &&
+                data.shape_ptr()[2] == width && has_strides(data, {depth * width, width, 1}),
+            "a weight is not packed");
+    return matrix;
+  }
+
+  // One layer, or all layers as one.
+  Cache cache(bool layered) const {
+    const Array keys = array_of(value_[0], 4 + layered), values = array_of(value_[1], 4 + layered);
+    const int64_t *shape = keys.shape_ptr() + layered, pages = shape[0], heads = shape[1], dim = shape[3];
+    const int64_t layers = layered ? keys.shape(0) : 1, key = dim * kPanel, value = round_up(dim, kPanel) * kPanel;
+    require(std::equal(keys.shape_ptr(), shape + 4, values.shape_ptr()) && keys.dtype() == values.dtype() &&
+                format_of(keys) != Format::kInt8 && shape[2] == kPanel && layers * pages <= INT_MAX &&
+                has_strides(keys, {heads * key, key, 1, kPanel}) &&
+                has_strides(values, {heads * value, value, value / kPanel, 1}) &&
+                (layers == 1 || (keys.stride(0) == pages * heads * key && values.stride(0) == pages * heads * value)),
+            "a cache is not laid out in pages");
+    return {keys.data(), values.data(), format_of(keys), int(layers * pages), int(heads), int(dim)};
+  }
+
+  operator Slots() const { return {at(0), at(1), at(2), at(3), at(4), at(5)}; }
+  operator Settings() const { return {at(0), at(1), at(2), at(3), at(4)}; }
+  operator Entries() const { return {unchecked(0), at(1), at(2), at(3), at(4), at(5), at(6)}; }
+  operator Rows() const { return {at(0), at(1), at(2), at(3), at(4), at(5), at(6)}; }
+  operator Draws() const { return {at(0), at(1)}; }
+  operator Samples() const { return {at(0), at(1), at(2), at(3)}; }
+  operator Moves() const { return {at(0), at(1)}; }
+
+  int length() const { return static_cast<int>(nb::len(value_)); }
+
+  // A field of a named tuple, all of whose tensors must be as long as its last.
+  Argument at(int index) const {
+    require(unchecked(index).length() == unchecked(length() - 1).length(), "tensors of one group differ in length");
+    return unchecked(index);
+  }
+
+ private:
+  Argument unchecked(int index) const { return Argument(value_[index]); }
+
+  template <class T>
+  Array typed(size_t dimensions) const {
+    Array array = array_of(value_, dimensions);
+    require(array.dtype() == nb::dtype<T>(), std::is_integral_v<T> ? "a tensor is not int32" : "a tensor is not float32");
+    require(has_strides(array, {1}), "a tensor's rows are not contiguous");
+    return array;
+  }
+
+  nb::object value_;
+};
+
+}  // namespace headlong

@@ -1,0 +1,240 @@
+// The arguments of each op. They mirror headlong/kernels/data.py, which says what the tensors mean.
+//
+// An op is a function of (arguments, pool, live rows). Shapes are checked once, when the arguments are bound. Indices
+// that an op reads from memory are checked each time it runs, before it starts any task.
+#pragma once
+
+#include <cstdint>
+
+#include "pool.h"
+
+namespace headlong {
+
+// Output channels side by side in a packed weight, and tokens in a page: a page of keys is then a weight panel.
+constexpr int kPanel = 16;
+// Inputs that share a scale in int8.
+constexpr int kBlock = 32;
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+// A panel's weights for kBlock inputs, with neighbouring inputs paired for the 16-bit dot product.
+struct Int8Block {
+  int8_t values[kBlock / 2][kPanel][2];
+  Float16 scales[kPanel];
+};
+
+enum class Format { kFloat32, kBFloat16, kFloat16, kInt8 };
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// Throws std::invalid_argument unless the condition holds.
+[[noreturn]] void fail(const char* problem);
+inline void require(bool condition, const char* problem) {
+  if (!condition) fail(problem);
+}
+inline bool within(int64_t index, int64_t size) { return 0 <= index && index < size; }
+
+template <class T>
+struct List {
+  T* data;
+  int size;
+  T& operator[](int index) const { return data[index]; }
+};
+
+template <class T>
+struct Table {
+  T* data;
+  int rows, width;
+  int64_t stride;
+  T* operator[](int row) const { return data + row * stride; }
+};
+
+// Floats are [panels][in][kPanel], and int8 is Int8Block[panels][blocks]. Padding is zero.
+struct Matrix {
+  void* data;
+  Format format;
+  int out, in;
+};
+
+// One layer. A head's keys in a page are [head_dim][kPanel], and its values [kPanel][value_stride()].
+struct Cache {
+  void* keys;
+  void* values;
+  Format format;
+  int pages, heads, head_dim;
+
+  int value_stride() const { return round_up(head_dim, kPanel); }
+  template <class T>
+  T* key_page(int page, int head) const {
+    return static_cast<T*>(keys) + (int64_t{page} * heads + head) * head_dim * kPanel;
+  }
+  template <class T>
+  T* value_page(int page, int head) const {
+    return static_cast<T*>(values) + (int64_t{page} * heads + head) * value_stride() * kPanel;
+  }
+};
+
+struct Slots {
+  Table<int32_t> tokens;
+  List<int32_t> lengths, prompt_lengths;
+  Table<int32_t> page_table, draft_tokens, draft_parents;
+};
+
+struct Settings {
+  List<float> temperature;
+  List<int32_t> top_k;
+  List<float> top_p;
+  Table<int32_t> noise_key;
+  List<int32_t> num_logprobs;
+};
+
+struct Entries {
+  List<int32_t> size, slot, backlog, num_known, num_drafts, first_row, first_logit;
+};
+
+struct Rows {
+  List<int32_t> token, position, cell, entry, visible;
+  Table<int32_t> ancestors;
+  List<int32_t> logit_row;
+};
+
+struct Draws {
+  List<int32_t> slot, output_index;
+};
+
+struct Samples {
+  List<int32_t> token;
+  List<float> logprob, log_sum;
+  List<int32_t> accepted;
+};
+
+struct Moves {
+  Table<int32_t> source, target;
+};
+
+struct Pack {
+  const void* source;  // [out][in]
+  Format source_format;
+  Matrix packed;
+};
+
+struct Embed {
+  List<int32_t> tokens;
+  Matrix table;
+  Table<float> out;
+};
+
+struct Linear {
+  Table<float> x;
+  Matrix weight;
+  const float* bias;  // may be null
+  Table<float> out;   // as wide as whole panels
+};
+
+struct RmsNorm {
+  Table<float> stream, update;  // update.data may be null
+  List<float> weight;
+  float eps;
+  Table<float> out;
+};
+
+struct GatedSilu {
+  Table<float> x, out;
+};
+
+struct RotateAndCache {
+  Table<float> qkv, rotations;
+  Rows rows;
+  Cache cache;
+};
+
+struct Attention {
+  Table<float> queries;
+  Cache cache;
+  Rows rows;
+  Entries entries;
+  Table<int32_t> page_table;
+  float scale;
+  Table<float> out;
+};
+
+struct Sample {
+  Table<float> logits;
+  Draws draws;
+  Settings settings;
+  Samples out;
+};
+
+struct TopLogprobs {
+  Table<float> logits;
+  Draws draws;
+  Settings settings;
+  Samples samples;
+  List<int32_t> rank;
+  Table<int32_t> token;
+  Table<float> logprob;
+};
+
+struct Gather {
+  Slots slots;
+  Entries entries;
+  Rows rows;
+  Draws draws;
+};
+
+struct ScatterRows {
+  Table<float> x;
+  List<int32_t> targets;
+  Table<float> out;
+};
+
+struct Commit {
+  Slots slots;
+  Entries entries;
+  Samples samples;
+  Moves moves;
+};
+
+struct MoveCells {
+  Cache cache;  // all layers, as one of layers * pages pages
+  int layers;
+  Moves moves;
+  List<int32_t> num_groups;
+};
+
+template <class Arguments>
+using Op = void(const Arguments&, Pool&, int rows);
+
+// The ops that only move integers and bytes: slots.cpp.
+Op<Gather> gather;
+Op<ScatterRows> scatter_rows;
+Op<Commit> commit;
+Op<MoveCells> move_cells;
+
+// The ops that compute: simd/, compiled once for each instruction set.
+struct Isa {
+  Op<Pack>* pack;
+  Op<Embed>* embed;
+  Op<Linear>* linear;
+  Op<RmsNorm>* rms_norm;
+  Op<GatedSilu>* gated_silu;
+  Op<RotateAndCache>* rotate_and_cache;
+  Op<Attention>* attention;
+  Op<Sample>* sample;
+  Op<TopLogprobs>* top_logprobs;
+};
+
+namespace portable {
+extern const Isa isa;
+}
+namespace avx2 {
+extern const Isa isa;
+}
+
+}  // namespace headlong

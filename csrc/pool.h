@@ -1,0 +1,72 @@
+// The worker threads that kernels share their work between.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace headlong {
+
+// Memory that is kept between ops.
+class Scratch {
+ public:
+  // At least `count` values, aligned to a cache line. What an earlier call returned is lost.
+  template <class T>
+  T* get(size_t count) {
+    return static_cast<T*>(bytes(count * sizeof(T)));
+  }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  void* bytes(size_t size);
+  std::vector<Line> lines_;
+};
+
+// Threads claim tasks one at a time, and a loop ends when its tasks do, not when every thread has turned up. So a
+// thread that the system has set aside delays at most the task that it holds. Idle workers sleep.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return static_cast<int>(own_.size()); }
+  Scratch& shared() { return shared_; }
+
+  // Calls body(task, the running thread's scratch) for each task, on this thread and the workers. It must not throw.
+  template <class Body>
+  void run(int tasks, const Body& body) {
+    if (tasks == 1) return body(0, own_[0]);
+    dispatch(tasks, &body,
+             [](const void* closure, int task, Scratch& own) { (*static_cast<const Body*>(closure))(task, own); });
+  }
+
+ private:
+  using Call = void (*)(const void*, int, Scratch&);
+  void dispatch(int tasks, const void* closure, Call call);
+  void drain(Scratch& own);
+  void work(Scratch& own);
+  void stop();
+
+  // The current loop. A thread reads these only while it holds a task, and the loop cannot end before that does.
+  alignas(64) std::atomic<int> unclaimed_ = 0;
+  int tasks_ = 0;
+  const void* closure_ = nullptr;
+  Call call_ = nullptr;
+  alignas(64) std::atomic<int> unfinished_ = 0;
+
+  alignas(64) std::atomic<int> sleepers_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+
+  Scratch shared_;
+  std::vector<Scratch> own_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace headlong

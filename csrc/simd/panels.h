@@ -1,0 +1,101 @@
+// Products with panels, the inner loop of both linear layers and attention.
+//
+// Lanes run across a panel's outputs, and each output sums its inputs in order. How rows and panels are cut into
+// register tiles therefore never changes a bit of the result.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "simd/vector.h"
+
+#define HEADLONG_UNROLL _Pragma("GCC unroll 16")
+
+namespace headlong::HEADLONG_ISA {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kAccumulators = 12;  // of 16 registers; the rest hold operands
+constexpr int kTileRows = kAccumulators / kPanelVectors;
+constexpr int kTilePanels = 4;
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+// Calls body(Constant<n>) for n from 1 to Most.
+template <int Most, class Body>
+inline void with_constant(int n, const Body& body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body(Constant<Most>{});
+}
+
+// Covers rows x panels with calls of tile(Constant rows, Constant panels, first row, first panel). Few rows take
+// several panels at once, which keeps enough sums in progress and enough streams of memory open.
+template <class Tile>
+inline void for_each_tile(int rows, int panels, const Tile& tile) {
+  const auto sweep = [&]<int Rows>(Constant<Rows> height, int row, int panel, int end) {
+    constexpr int kWidth = std::min(kTilePanels, kTileRows / Rows >= 4 ? 4 : kTileRows / Rows >= 2 ? 2 : 1);
+    for (; panel + kWidth <= end; panel += kWidth) tile(height, Constant<kWidth>{}, row, panel);
+    for (; panel < end; ++panel) tile(height, Constant<1>{}, row, panel);
+  };
+  const int strips = ceil_div(rows, kTileRows);
+  const int group = strips == 1 ? panels : 1;  // with several strips, finish a panel while it is in the cache
+  for (int panel = 0; panel < panels; panel += group) {
+    for (int strip = 0, row = 0; strip < strips; ++strip) {
+      const int height = ceil_div(rows - row, strips - strip);
+      with_constant<kTileRows>(height, [&](auto constant) { sweep(constant, row, panel, panel + group); });
+      row += height;
+    }
+  }
+}
+
+template <class T>
+struct Panels {
+  const T* const* starts;  // input k of a panel is the kPanel values at start + k * stride
+  int count, depth, stride;
+};
+
+enum class Sum { kFromZero, kOntoOutput };
+
+template <int Rows, int Width, class T>
+[[gnu::noinline]] void multiply_tile(Table<const float> x, Panels<T> panels, Table<float> out, Sum sum) {
+  constexpr int kVectors = Width * kPanelVectors;
+  Floats sums[Rows][kVectors];
+  const T* weights[Width];
+  HEADLONG_UNROLL
+  for (int panel = 0; panel < Width; ++panel) weights[panel] = panels.starts[panel];
+  HEADLONG_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    HEADLONG_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[row][v] = sum == Sum::kOntoOutput ? load(out[row] + v * kLanes) : Floats{};
+  }
+  for (int64_t k = 0, at = 0; k < panels.depth; ++k, at += panels.stride) {
+    Floats w[kVectors];
+    HEADLONG_UNROLL
+    for (int v = 0; v < kVectors; ++v) w[v] = load(weights[v / kPanelVectors] + at + v % kPanelVectors * kLanes);
+    HEADLONG_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Floats input = splat(x[row][k]);
+      HEADLONG_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(input, w[v], sums[row][v]);
+    }
+  }
+  HEADLONG_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    HEADLONG_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
+  }
+}
+
+// out[row][panel * kPanel + j] = sum over k of x[row][k] * panel[k][j].
+template <class T>
+void multiply(Table<const float> x, Panels<T> panels, Table<float> out, Sum sum = Sum::kFromZero) {
+  for_each_tile(x.rows, panels.count, [&](auto rows, auto width, int row, int panel) {
+    multiply_tile<rows, width>({x[row], rows, x.width, x.stride},
+                               Panels<T>{panels.starts + panel, width, panels.depth, panels.stride},
+                               {out[row] + panel * kPanel, rows, width * kPanel, out.stride}, sum);
+  });
+}
+
+}  // namespace headlong::HEADLONG_ISA
