@@ -2,9 +2,9 @@ import json
 from typing import NamedTuple
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from headlong.cli.main import main
+from tests.tiny import save_byte_tokenizer
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -16,7 +16,6 @@ CONFIG = {
     "num_attention_heads": 2,
     "max_position_embeddings": 128,
 }
-TEMPLATE = "{% for message in messages %}{{ message.role[0] }}:{{ message.content }};{% endfor %}a:"
 
 
 class Outcome(NamedTuple):
@@ -30,14 +29,8 @@ def model(tmp_path):
     """A model without weights or an EOS, whose tokens are the 256 bytes."""
     folder = tmp_path / "model"
     folder.mkdir()
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    return folder
+    return save_byte_tokenizer(folder)
 
 
 @pytest.fixture

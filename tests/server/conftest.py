@@ -4,7 +4,6 @@ import shutil
 import pytest
 import tokenizers
 
-from headlong.models.files import locate_model
 from tests.server.harness import MODEL, serve_in_thread
 
 
@@ -16,15 +15,15 @@ def api():
 
 
 @pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
+def tiny_folder(smol_model, tmp_path_factory):
     """A one-layer model for dummy weights, with a vast context and a tokenizer that adds a BOS."""
-    source, folder = locate_model(MODEL, None, weights=False), tmp_path_factory.mktemp("tiny")
-    config = json.loads((source / "config.json").read_text())
+    folder = tmp_path_factory.mktemp("tiny")
+    config = json.loads((smol_model / "config.json").read_text())
     config |= {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 2**17}
     config |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     (folder / "config.json").write_text(json.dumps(config))
-    shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
-    tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    shutil.copyfile(smol_model / "tokenizer_config.json", folder / "tokenizer_config.json")
+    tokenizer = tokenizers.Tokenizer.from_file(str(smol_model / "tokenizer.json"))
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )

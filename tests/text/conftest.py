@@ -5,23 +5,17 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from headlong.models.files import locate_model
 from headlong.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="session")
-def smol_folder():
-    return locate_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, weights=False)
+def smol(smol_model):
+    return Tokenizer.load(smol_model)
 
 
 @pytest.fixture(scope="session")
-def smol(smol_folder):
-    return Tokenizer.load(smol_folder)
-
-
-@pytest.fixture(scope="session")
-def smol_oracle(smol_folder):
-    return AutoTokenizer.from_pretrained(smol_folder)
+def smol_oracle(smol_model):
+    return AutoTokenizer.from_pretrained(smol_model)
 
 
 @pytest.fixture(scope="session")

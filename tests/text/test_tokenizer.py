@@ -25,9 +25,9 @@ def test_encoding_and_decoding_match_transformers(pair, special):
     assert tokenizer.special_ids == {id for id, token in oracle.added_tokens_decoder.items() if token.special}
 
 
-def test_text_is_split_as_tokenizer_json_says(smol, smol_folder):
+def test_text_is_split_as_tokenizer_json_says(smol, smol_model):
     # AutoTokenizer swaps in GPT-2's pre-tokenizer, which loses SmolLM2's rule for digits.
-    backend = tokenizers.Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
+    backend = tokenizers.Tokenizer.from_file(str(smol_model / "tokenizer.json"))
     assert smol.encode("Steps:\n\n1.  2") == backend.encode("Steps:\n\n1.  2").ids
 
 

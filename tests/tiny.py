@@ -1,0 +1,51 @@
+"""Models that are small enough to make in a test."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+LLAMA = {
+    "vocab_size": 301,  # not a multiple of any vector width
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+TEMPLATE = "{% for message in messages %}{{ message.role[0] }}:{{ message.content }};{% endfor %}a:"
+
+
+def save_llama(folder, *, dtype=torch.float32, max_shard_size="1GB", **config):
+    """Saves a seeded random Llama, and returns its folder. Other keywords override `LLAMA`.
+
+    No weight keeps a neutral value, and both attention and logits are far from uniform, so that a mistake shows.
+    """
+    from transformers import LlamaConfig, LlamaForCausalLM  # takes seconds, and most tests do without it
+
+    model = LlamaForCausalLM(LlamaConfig(**LLAMA | config))
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        deviation = 1.5 * weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.2
+        weight.data.normal_(mean, deviation, generator=generator)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def save_byte_tokenizer(folder):
+    """Saves a tokenizer whose tokens are the 256 bytes. It has a chat template and no EOS."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    return folder
+
+
+def random_prompt(length, seed=0):
+    return torch.randint(LLAMA["vocab_size"], (length,), generator=torch.Generator().manual_seed(seed)).tolist()
