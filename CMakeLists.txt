@@ -31,6 +31,7 @@ endfunction()
 add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION headlong/kernels/cpu)

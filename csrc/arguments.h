@@ -18,7 +18,8 @@ using Array = nb::ndarray<nb::device::cpu>;
 inline Array array_of(nb::handle tensor, size_t dimensions) {
   Array array = nb::cast<Array>(tensor, false);
   require(array.ndim() == dimensions, "a tensor has the wrong number of dimensions");
-  for (size_t i = 0; i < dimensions; ++i) require(array.shape(i) && array.shape(i) <= INT_MAX, "a tensor is empty or too large");
+  for (size_t i = 0; i < dimensions; ++i)
+    require(array.shape(i) && array.shape(i) <= INT_MAX, "a tensor is empty or too large");
   return array;
 }
 
@@ -107,7 +108,8 @@ class Argument {
   template <class T>
   Array typed(size_t dimensions) const {
     Array array = array_of(value_, dimensions);
-    require(array.dtype() == nb::dtype<T>(), std::is_integral_v<T> ? "a tensor is not int32" : "a tensor is not float32");
+    require(array.dtype() == nb::dtype<T>(),
+            std::is_integral_v<T> ? "a tensor is not int32" : "a tensor is not float32");
     require(has_strides(array, {1}), "a tensor's rows are not contiguous");
     return array;
   }

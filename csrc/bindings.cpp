@@ -24,6 +24,10 @@ struct Program {
 std::vector<std::pair<std::string, const Isa*>> usable_isas() {
   std::vector<std::pair<std::string, const Isa*>> found;
 #if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    found.emplace_back("avx512", &avx512::isa);
+  }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &avx2::isa);
 #endif
   found.emplace_back("portable", &portable::isa);
@@ -65,7 +69,8 @@ void bind_model_ops(nb::class_<Machine>& machine) {
     const Array source = array_of(weight, 2);
     const Pack op = {source.data(), format_of(source), A(packed)};
     const Matrix& to = op.packed;
-    const bool types = op.source_format != Format::kInt8 && (to.format == op.source_format || to.format == Format::kInt8);
+    const bool types =
+        op.source_format != Format::kInt8 && (to.format == op.source_format || to.format == Format::kInt8);
     const bool shapes = source.shape_ptr()[0] == to.out && source.shape_ptr()[1] == to.in;
     return bind(m.isa->pack, op, types && shapes && has_strides(source, {to.in, 1}), {});
   });

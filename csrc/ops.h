@@ -236,5 +236,8 @@ extern const Isa isa;
 namespace avx2 {
 extern const Isa isa;
 }
+namespace avx512 {
+extern const Isa isa;
+}
 
 }  // namespace headlong

@@ -73,7 +73,8 @@ struct Partial {
       const float top = std::max(peak(query), next.peak(query));
       const Floats factors = exp(Floats{peak(query) - top, next.peak(query) - top});
       float *ours = values(query), *theirs = next.values(query);
-      for (int i = 0; i < width; i += kLanes) store(ours + i, load(ours + i) * factors[0] + load(theirs + i) * factors[1]);
+      for (int i = 0; i < width; i += kLanes)
+        store(ours + i, load(ours + i) * factors[0] + load(theirs + i) * factors[1]);
       weight(query) = weight(query) * factors[0] + next.weight(query) * factors[1];
       peak(query) = top;
     }
@@ -214,7 +215,8 @@ void attend_tiles(const Attention& op, Pool& pool, const std::vector<Tile>& tile
 }  // namespace
 
 void attention(const Attention& op, Pool& pool, int rows) {
-  const int group = op.queries.width / op.cache.head_dim / op.cache.heads, tile_rows = std::max(1, kTileQueries / group);
+  const int group = op.queries.width / op.cache.head_dim / op.cache.heads,
+            tile_rows = std::max(1, kTileQueries / group);
   const std::vector<Tile> tiles = make_tiles(op, rows, tile_rows);
   if (tiles.empty()) return;
   with_float_type(op.cache.format, [&]<class T>(T) { attend_tiles<T>(op, pool, tiles, tile_rows * group); });

@@ -50,7 +50,7 @@ template <int Rows, int Width>
       for (int row = 0; row < Rows; ++row) {
         const Ints inputs = x[row * blocks].pairs[pair] + Ints{};
         HEADLONG_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[row][v] += dot_pairs(inputs, w[v]);
+        for (int v = 0; v < kVectors; ++v) sums[row][v] = dot_pairs(inputs, w[v], sums[row][v]);
       }
     }
     HEADLONG_UNROLL
@@ -90,8 +90,8 @@ void linear_int8(const Linear& op, Pool& pool, int rows) {
   const auto* weights = static_cast<const Int8Block*>(op.weight.data);
   for_each_patch(op, pool, rows, [&](int first_row, int first_panel, Table<float> out) {
     for_each_tile(out.rows, out.width / kPanel, [&](auto height, auto width, int row, int panel) {
-      multiply_int8_tile<height, width>(x + (first_row + row) * blocks, weights + (first_panel + panel) * blocks, blocks,
-                                        out[row] + panel * kPanel, out.stride);
+      multiply_int8_tile<height, width>(x + (first_row + row) * blocks, weights + (first_panel + panel) * blocks,
+                                        blocks, out[row] + panel * kPanel, out.stride);
     });
   });
 }

@@ -14,9 +14,14 @@
 namespace headlong::HEADLONG_ISA {
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kAccumulators = 12;  // of 16 registers; the rest hold operands
-constexpr int kTileRows = kAccumulators / kPanelVectors;
+constexpr int kAccumulators = kRegisters * 3 / 4;  // the rest hold operands
+constexpr int kTileRows = std::min(6, kAccumulators / kPanelVectors);
 constexpr int kTilePanels = 4;
+
+// The panels that a tile of this height takes at once.
+constexpr int tile_width(int rows) {
+  return std::min<int>(kTilePanels, std::bit_floor<unsigned>(kAccumulators / kPanelVectors / rows));
+}
 
 template <int N>
 using Constant = std::integral_constant<int, N>;
@@ -35,16 +40,18 @@ inline void with_constant(int n, const Body& body) {
 template <class Tile>
 inline void for_each_tile(int rows, int panels, const Tile& tile) {
   const auto sweep = [&]<int Rows>(Constant<Rows> height, int row, int panel, int end) {
-    constexpr int kWidth = std::min(kTilePanels, kTileRows / Rows >= 4 ? 4 : kTileRows / Rows >= 2 ? 2 : 1);
+    constexpr int kWidth = tile_width(Rows);
     for (; panel + kWidth <= end; panel += kWidth) tile(height, Constant<kWidth>{}, row, panel);
     for (; panel < end; ++panel) tile(height, Constant<1>{}, row, panel);
   };
   const int strips = ceil_div(rows, kTileRows);
-  const int group = strips == 1 ? panels : 1;  // with several strips, finish a panel while it is in the cache
+  // With several strips, finish a tile's panels while they are in the cache.
+  const int group = strips == 1 ? panels : tile_width(kTileRows);
   for (int panel = 0; panel < panels; panel += group) {
+    const int end = std::min(panels, panel + group);
     for (int strip = 0, row = 0; strip < strips; ++strip) {
       const int height = ceil_div(rows - row, strips - strip);
-      with_constant<kTileRows>(height, [&](auto constant) { sweep(constant, row, panel, panel + group); });
+      with_constant<kTileRows>(height, [&](auto constant) { sweep(constant, row, panel, end); });
       row += height;
     }
   }

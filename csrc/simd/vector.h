@@ -13,10 +13,12 @@
 
 namespace headlong::HEADLONG_ISA {
 
-#if defined(__AVX2__)
-constexpr int kLanes = 8;
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
 #else
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -43,10 +45,24 @@ inline Floats load(const float* from) { return read<Floats>(from); }
 //   load(16-bit floats)   widens them exactly
 //   fma(a, b, c)          a * b + c, fused where the machine can
 //   load_pairs(int8)      2 * kLanes values, as the operand that dot_pairs wants
-//   dot_pairs(a, b)       for each lane, the dot product of a's and b's pairs of int16
+//   dot_pairs(a, b, c)    for each lane, the dot product of a's and b's pairs of int16, plus c
 //   any(mask)
-//   to_float16(value)     rounds to nearest even
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+
+// The masked forms, as GCC 12 warns about the undefined operand of the plain ones.
+inline Floats load(const BFloat16* from) {
+  return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(0xFFFF, read<__m256i>(from)) << 16);
+}
+inline Floats load(const Float16* from) { return _mm512_maskz_cvtph_ps(0xFFFF, read<__m256i>(from)); }
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Ints load_pairs(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from)); }
+inline Ints dot_pairs(Ints a, Ints b, Ints c) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // around the intrinsic, GCC copies every sum twice
+  return c;
+}
+inline bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+
+#elif defined(__AVX2__)
 
 inline Floats load(const BFloat16* from) {
   const __m256i to_high_halves = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
@@ -56,9 +72,8 @@ inline Floats load(const BFloat16* from) {
 inline Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Ints load_pairs(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
-inline Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+inline Ints dot_pairs(Ints a, Ints b, Ints c) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b) + c; }
 inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
-inline Float16 to_float16(float value) { return {static_cast<uint16_t>(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT))}; }
 
 #else
 
@@ -80,9 +95,15 @@ inline Ints load_pairs(const int8_t* from) {
   return (Ints) __builtin_convertvector(read<Bytes>(from), Halves);
 }
 
-inline Ints dot_pairs(Ints a, Ints b) { return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); }
+inline Ints dot_pairs(Ints a, Ints b, Ints c) { return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16) + c; }
 inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
+#endif
+
+// Rounds to nearest even.
+#if defined(__F16C__)
+inline Float16 to_float16(float value) { return {static_cast<uint16_t>(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT))}; }
+#else
 inline Float16 to_float16(float value) {
   const uint32_t bits = std::bit_cast<uint32_t>(value), sign = bits >> 16 & 0x8000, magnitude = bits & 0x7FFFFFFF;
   uint32_t half;
@@ -95,7 +116,6 @@ inline Float16 to_float16(float value) {
   }
   return {static_cast<uint16_t>(sign | half)};
 }
-
 #endif
 
 inline float widen(float value) { return value; }

@@ -50,7 +50,8 @@ void pack(const Pack& op, Pool& pool, int) {
       const T* source = static_cast<const T*>(op.source) + panel * kPanel * packed.in;
       const int channels = std::min<int>(kPanel, packed.out - panel * kPanel);
       if (packed.format == Format::kInt8) {
-        pack_int8(source, channels, packed.in, static_cast<Int8Block*>(packed.data) + panel * ceil_div(packed.in, kBlock));
+        pack_int8(source, channels, packed.in,
+                  static_cast<Int8Block*>(packed.data) + panel * ceil_div(packed.in, kBlock));
       } else {
         pack_floats(source, channels, packed.in, static_cast<T*>(packed.data) + panel * kPanel * packed.in);
       }
