@@ -54,8 +54,9 @@ class Runner:
 
     def run_largest_step(self) -> None:
         """Eagerly and on padding, to find how much memory a step needs."""
-        self._forward(self.limits.max_num_batched_tokens, True, False)
-        self._decode(self._state.max_logits, True, True, False)
+        has_drafts = self.limits.max_draft_nodes > 0
+        self._forward(self.limits.max_num_batched_tokens, True, has_drafts)
+        self._decode(self._state.max_logits, True, True, has_drafts)
 
     def _forward(self, num_rows: int, has_chunks: bool, has_drafts: bool) -> None:
         state = self._state

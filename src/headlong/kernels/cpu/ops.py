@@ -110,7 +110,9 @@ class CpuKernels(Kernels):
     def sample(self, logits: Tensor, draws: Draws, settings: Settings, out: Samples, *, filtered: bool) -> None:
         self._issue(self._machine.sample(logits, draws, settings, out), len(logits))
 
-    def top_logprobs(self, logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs) -> None:
+    def top_logprobs(
+        self, logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs
+    ) -> None:
         self._issue(self._machine.top_logprobs(logits, draws, settings, samples, out), len(logits))
 
     def commit(self, slots: Slots, entries: Entries, samples: Samples, moves: Moves) -> None:

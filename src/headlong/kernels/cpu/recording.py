@@ -35,5 +35,5 @@ class OnlyViews(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         copied = name == "__getitem__" and isinstance(result, Tensor) and result._base is None
         if copied or (name not in _VIEWS and name not in _LOOKS):
-            raise TypeError(f"{name} is a PyTorch operation, which cannot be recorded; use the ops of Kernels")
+            raise RuntimeError(f"{name} is a PyTorch operation, which cannot be recorded; use the ops of Kernels")
         return result

@@ -1,0 +1,30 @@
+"""What the Triton kernels share."""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+
+PAGE = tl.constexpr(64)  # tokens; also the keys in one step of attention
+INF = tl.constexpr(float("inf"))
+
+# A kernel's argument: a pointer, a number, or a named tuple of those. Triton's tuples have a `values` of their own, so
+# a cache is read as `cache[0]` and `cache[1]`.
+Value: TypeAlias = tl.tensor
+
+
+def padded(size: int, least: int = 1) -> int:
+    """The block that holds `size` values."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+@triton.jit
+def sort_key(x: Value) -> Value:
+    """An int32 that orders as the float32 does."""
+    bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)  # -0 equals +0
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def from_sort_key(key: Value) -> Value:
+    return (key ^ (key >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)

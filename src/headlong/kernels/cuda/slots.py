@@ -1,0 +1,142 @@
+"""The ops between the slots and a step: building its rows, and committing its tokens."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headlong.kernels.cuda.common import PAGE, Value, padded
+from headlong.kernels.data import Draws, Entries, KVCache, Moves, Rows, Samples, Slots
+
+_ROWS = tl.constexpr(128)  # gathered by one program
+
+
+class _Widths(NamedTuple):
+    """Of the slots' tables."""
+
+    tokens: tl.constexpr
+    pages: tl.constexpr
+    nodes: tl.constexpr
+
+
+def _widths(slots: Slots) -> _Widths:
+    return _Widths(*(tl.constexpr(table.stride(0)) for table in (slots.tokens, slots.page_table, slots.draft_tokens)))
+
+
+def gather(slots: Slots, entries: Entries, rows: Rows, draws: Draws) -> None:
+    count, words = rows.ancestors.shape
+    _gather[(triton.cdiv(count, _ROWS.value),)](
+        slots, entries, rows, draws, count, _widths(slots), len(entries.slot).bit_length(), words, padded(words)
+    )
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _gather(
+    slots: Value, entries: Value, rows: Value, draws: Value, num_rows: Value, widths: Value,
+    ENTRY_BITS: tl.constexpr, WORDS: tl.constexpr, BLOCK_WORDS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, size = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS), tl.load(entries.size)
+    entry = tl.zeros_like(row)  # by binary search, the last that starts at or before the row
+    for bit in tl.static_range(ENTRY_BITS - 1, -1, -1):
+        later = entry + (1 << bit)
+        entry = tl.where(tl.load(entries.first_row + later, later < size, num_rows + _ROWS) <= row, later, entry)
+    offset = row - tl.load(entries.first_row + entry)
+    node = offset - tl.load(entries.num_known + entry)
+    live = (entry < size) & (node < tl.load(entries.num_drafts + entry))
+    is_draft = live & (node >= 0)
+    slot = tl.load(entries.slot + entry, live, 0)
+    length = tl.load(slots.lengths + slot)
+    index = length - tl.load(entries.backlog + entry) + offset
+
+    word = tl.arange(0, BLOCK_WORDS)[None, :]
+    ancestors, depth = tl.zeros([_ROWS, BLOCK_WORDS], tl.int32), tl.zeros_like(row)
+    step = tl.where(is_draft, node, -1)
+    while tl.max(step) >= 0:
+        ancestors |= (step[:, None] >> 5 == word).to(tl.int32) << (step[:, None] & 31)
+        depth += (step >= 0).to(tl.int32)
+        step = tl.load(slots.draft_parents + slot * widths.nodes + step, step >= 0, -1)
+
+    known = tl.load(slots.tokens + slot * widths.tokens + index, live & (node < 0), 0)
+    guessed = tl.load(slots.draft_tokens + slot * widths.nodes + node, is_draft, 0)
+    position = tl.where(is_draft, length - 1 + depth, index)
+    first_logit = tl.load(entries.first_logit + entry)
+    logit_row = tl.where(live & (first_logit >= 0) & (node >= -1), first_logit + 1 + node, -1)
+
+    inside = row < num_rows
+    tl.store(rows.token + row, tl.where(is_draft, guessed, known), inside)
+    tl.store(rows.position + row, tl.where(live, position, 0), inside)
+    tl.store(rows.cell + row, _cell(slots, widths, slot, index, live), inside)
+    tl.store(rows.entry + row, tl.where(live, entry, -1), inside)
+    tl.store(rows.visible + row, tl.where(is_draft, length, tl.where(live, index + 1, 0)), inside)
+    tl.store(rows.ancestors + row[:, None] * WORDS + word, ancestors, inside[:, None] & (word < WORDS))
+    tl.store(rows.logit_row + row, logit_row, inside)
+    tl.store(draws.slot + logit_row, slot, logit_row >= 0)
+    tl.store(draws.output_index + logit_row, position + 1 - tl.load(slots.prompt_lengths + slot), logit_row >= 0)
+
+
+def commit(slots: Slots, entries: Entries, samples: Samples, moves: Moves) -> None:
+    block = padded(slots.draft_tokens.shape[1], 32)
+    _commit[(len(entries.slot),)](slots, entries, samples, moves, _widths(slots), block, num_warps=1)
+
+
+@triton.jit
+def _commit(slots: Value, entries: Value, samples: Value, moves: Value, widths: Value, BLOCK: tl.constexpr) -> None:
+    entry, nodes = tl.program_id(0), tl.arange(0, BLOCK)
+    if entry < tl.load(entries.size):
+        slot, root = tl.load(entries.slot + entry), tl.load(entries.first_logit + entry)
+        length = tl.load(slots.lengths + slot)
+        path = tl.full([BLOCK], -1, tl.int32)  # the accepted node at each depth
+        if root >= 0:
+            drafted = nodes < tl.load(entries.num_drafts + entry)
+            guesses = tl.load(slots.draft_tokens + slot * widths.nodes + nodes, drafted, -1)
+            parents = tl.load(slots.draft_parents + slot * widths.nodes + nodes, drafted, -1)
+            accepted, depth, node = tl.zeros_like(nodes), tl.zeros_like(root), tl.zeros_like(root) - 1
+            while node < BLOCK:
+                token = tl.load(samples.token + root + 1 + node)
+                tl.store(slots.tokens + slot * widths.tokens + length + depth, token)
+                node = tl.min(tl.where((parents == node) & (guesses == token), nodes, BLOCK))
+                accepted |= (nodes == node).to(tl.int32)
+                path = tl.where((nodes == depth) & (node < BLOCK), node, path)
+                depth += 1
+            tl.store(slots.lengths + slot, length + depth)
+            tl.store(samples.accepted + root, 1)
+            tl.store(samples.accepted + root + 1 + nodes, accepted, drafted)
+        move = entry * widths.nodes + nodes
+        tl.store(moves.source + move, _cell(slots, widths, slot, length + path, path >= 0), nodes < widths.nodes)
+        tl.store(moves.target + move, _cell(slots, widths, slot, length + nodes, path >= 0), path >= 0)
+
+
+@triton.jit
+def _cell(slots: Value, widths: Value, slot: Value, index: Value, wanted: Value) -> Value:
+    page = tl.load(slots.page_table + slot * widths.pages + index // PAGE, wanted, 0)
+    return tl.where(wanted, page * PAGE + index % PAGE, -1)
+
+
+def move_cells(cache: KVCache, moves: Moves, num_groups: Tensor) -> None:
+    (groups, width), (layers, _, heads, _, dim) = moves.source.shape, cache.keys.shape
+    _move_cells[(groups, layers)](
+        cache, moves, num_groups, cache.keys.stride(0), width, heads, dim, padded(heads * dim)
+    )
+
+
+@triton.jit
+def _move_cells(
+    cache: Value, moves: Value, num_groups: Value, layer_stride: Value,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A thread has the same part of every cell, so the moves keep their order without a barrier."""
+    group, part = tl.program_id(0), tl.arange(0, BLOCK)
+    if group < tl.load(num_groups):
+        offset = tl.program_id(1).to(tl.int64) * layer_stride + part // DIM * PAGE * DIM + part % DIM
+        inside = part < HEADS * DIM
+        move, source = tl.zeros_like(group), tl.load(moves.source + group * WIDTH).to(tl.int64)
+        while source >= 0:
+            target = tl.load(moves.target + group * WIDTH + move).to(tl.int64)
+            read = offset + (source // PAGE * HEADS * PAGE + source % PAGE) * DIM
+            write = offset + (target // PAGE * HEADS * PAGE + target % PAGE) * DIM
+            key, value = tl.load(cache[0] + read, inside), tl.load(cache[1] + read, inside)
+            tl.store(cache[0] + write, key, inside)
+            tl.store(cache[1] + write, value, inside)
+            move += 1
+            source = tl.load(moves.source + group * WIDTH + move, move < WIDTH, -1).to(tl.int64)

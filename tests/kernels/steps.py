@@ -1,0 +1,71 @@
+"""Random steps, and the copying that lets two back ends start from the same one."""
+
+import math
+import random
+
+import torch
+
+from headlong.execution.state import DeviceState
+from headlong.kernels.data import Batch
+from headlong.kernels.reference import ReferenceKernels
+from headlong.types.steps import Admission, Draft, Entry, Limits, PageWrite, Sampling, StepPlan
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+# (known tokens, backlog, tokens to run, draft nodes) of each entry.
+DECODING = [(1, 1, 1, 0), (64, 1, 1, 0), (65, 1, 1, 0), (300, 1, 1, 0)]
+MIXED = [(200, 1, 1, 0), (37, 37, 37, 0), (2, 2, 2, 0), (17, 1, 1, 0), (330, 100, 45, 0)]
+TREES = [(60, 1, 1, 70), (9, 1, 1, 0), (250, 1, 1, 9), (20, 5, 5, 0), (1, 1, 1, 3)]
+
+
+def copy_to(value, device):
+    if isinstance(value, tuple):
+        return type(value)(*(copy_to(item, device) for item in value))
+    return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def assert_close(actual, expected, dtype=torch.float32):
+    torch.testing.assert_close(copy_to(actual, "cpu"), expected, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+
+
+def random_step(entries, page_size, vocab=3, padding=3):
+    """The state after planning a step on shuffled slots and pages, and that step's rows and logit rows."""
+    draw = random.Random(0)
+    pages_each = 448 // page_size
+    pages, slots = list(range(6 * pages_each)), draw.sample(range(6), len(entries))
+    draw.shuffle(pages)
+    plan = StepPlan()
+    for slot, (length, backlog, count, nodes) in zip(slots, entries, strict=True):
+        parents = [draw.randrange(max(-1, node - 4), node) for node in range(nodes)]
+        draft = Draft(draw.choices(range(vocab), k=nodes), parents) if nodes else None
+        plan.admissions.append(Admission(slot, draw.choices(range(vocab), k=length), -(-length // 2), Sampling()))
+        plan.page_writes.append(PageWrite(slot, 0, pages[slot * pages_each : (slot + 1) * pages_each]))
+        plan.entries.append(Entry(slot, backlog, count, draft))
+    limits = Limits(
+        max_model_len=448,
+        max_num_seqs=6,
+        max_num_batched_tokens=160,
+        num_pages=len(pages),
+        page_size=page_size,
+        max_draft_nodes=70,
+    )
+    state = DeviceState(limits, torch.device("cpu"))
+    shape = state.apply(plan)
+    rows = state.rows.first(shape.num_rows + padding)
+    ReferenceKernels(page_size).gather(state.slots, state.entries, rows, state.draws)
+    return state, Batch(rows, state.entries, state.slots.page_table, shape.has_chunks, shape.has_drafts)
+
+
+def random_caches(kernels, batch, heads, head_dim, dtype, layers=1):
+    """The same cache for `kernels` and for the reference. Cells that the batch has not written hold NaN."""
+    size = kernels.page_size
+    shape = (layers, batch.page_table.numel(), heads, head_dim, dtype)
+    ours, theirs = kernels.allocate_cache(*shape), ReferenceKernels(size).allocate_cache(*shape)
+    written = torch.zeros(batch.page_table.numel() * size, dtype=torch.bool)
+    written[batch.rows.cell[batch.rows.cell >= 0]] = True
+    for entry, visible in zip(batch.rows.entry.tolist(), batch.rows.visible.tolist(), strict=True):
+        index = torch.arange(visible)
+        written[batch.page_table[batch.entries.slot[entry], index // size] * size + index % size] = True
+    for our, their in zip(ours, theirs, strict=True):
+        our.copy_(their.normal_().masked_fill_(~written.view(-1, 1, size, 1), math.nan))
+    return ours, theirs

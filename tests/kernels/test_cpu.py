@@ -1,0 +1,77 @@
+"""What the CPU kernels promise beyond agreeing with the reference."""
+
+import pytest
+import torch
+
+from headlong.kernels.cpu import CpuKernels
+from headlong.kernels.reference import ReferenceKernels
+from tests.kernels.steps import MIXED, assert_close, random_caches, random_step
+
+FORMATS = [(torch.float32, None), (torch.bfloat16, None), (torch.float16, None), (torch.bfloat16, "int8")]
+
+
+@pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
+def test_linear_multiplies_by_the_stored_weights(cpu_kernels, dtype, quantization):
+    weight, x = (torch.randn(83, 70) / 8).to(dtype), torch.randn(9, 70)
+    packed = cpu_kernels.pack(weight, quantization)
+    stored = cpu_kernels.embed(torch.arange(83).int(), packed)
+    step = weight.float().abs().max() / 127 if quantization else 0
+    assert (stored - weight).abs().max() <= 0.51 * step
+    # int8 also rounds each activation, to 16 bits.
+    torch.testing.assert_close(cpu_kernels.linear(x, packed), x @ stored.T, rtol=0, atol=3e-4 if quantization else 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
+def test_a_rows_product_has_the_same_bits_in_any_batch(cpu_kernels, dtype, quantization):
+    packed, x = cpu_kernels.pack(torch.randn(150, 100).to(dtype), quantization), torch.randn(205, 100)
+    whole, alone = cpu_kernels.linear(x, packed), CpuKernels(1, cpu_kernels.isa)
+    for size in (1, 2, 3, 4, 5, 7, 97):
+        assert torch.equal(torch.cat([alone.linear(part, packed) for part in x.split(size)]), whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_widens_exactly(cpu_kernels, dtype):
+    weight = torch.arange(-(2**15), 2**15).short().view(dtype).view(256, 256)
+    widened = cpu_kernels.embed(torch.arange(256).int(), cpu_kernels.pack(weight))
+    torch.testing.assert_close(widened, weight.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_cache_rounds_as_pytorch_does_and_is_read_back(cpu_kernels, dtype):
+    _, batch = random_step(MIXED, 16, padding=0)
+    ours, theirs = random_caches(cpu_kernels, batch, 1, 32, dtype)
+    qkv = torch.randn(len(batch.rows.cell), 96) * 10.0 ** torch.linspace(-9, 0, 96)
+    rotations = torch.cat([torch.ones(448, 16), torch.zeros(448, 16)], dim=1)
+    outputs = []
+    for kernels, cache in ((cpu_kernels, ours), (ReferenceKernels(), theirs)):
+        kernels.rotate_and_cache(qkv.clone(), rotations, batch.rows, cache.layer(0))
+        outputs.append(kernels.attention(qkv[:, 64:], cache.layer(0), batch, 0.2))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    assert_close(*outputs)
+
+
+def test_a_recording_reads_its_inputs_and_row_count_when_it_runs(cpu_kernels):
+    x, out, targets = torch.zeros(9, 32), torch.zeros(9, 16), torch.arange(9).int()
+    recording = cpu_kernels.record(lambda: cpu_kernels.scatter_rows(cpu_kernels.gated_silu(x), targets, out))
+    x.normal_()
+    recording.run(4)
+    assert torch.equal(out[:4], cpu_kernels.gated_silu(x)[:4])
+    assert not out[4:].any()
+    with pytest.raises(ValueError, match="more rows"):
+        recording.run(10)
+
+
+def test_a_recording_refuses_pytorch_operations(cpu_kernels):
+    x = torch.ones(2, 32)
+    with pytest.raises(RuntimeError, match="cannot be recorded"):
+        cpu_kernels.record(lambda: cpu_kernels.gated_silu(x * 2))
+
+
+def test_bad_shapes_types_and_indices_are_refused(cpu_kernels):
+    packed = cpu_kernels.pack(torch.randn(20, 32))
+    with pytest.raises(ValueError, match="shapes do not agree"):
+        cpu_kernels.linear(torch.ones(2, 33), packed)
+    with pytest.raises(ValueError, match="not float32"):
+        cpu_kernels.linear(torch.ones(2, 32).half(), packed)
+    with pytest.raises(ValueError, match="outside the table"):
+        cpu_kernels.embed(torch.tensor([20]).int(), packed)
