@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from headlong.models.files import locate_model
@@ -6,7 +8,7 @@ from tests.tiny import save_byte_tokenizer, save_llama
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """The folder of a random Llama with a byte tokenizer and no EOS. Copy it before you change it."""
+    """The folder of a random Llama with a byte tokenizer and no EOS."""
     return save_byte_tokenizer(save_llama(tmp_path_factory.mktemp("llama")))
 
 
@@ -14,3 +16,9 @@ def tiny_model(tmp_path_factory):
 def smol_model():
     """The folder of a real model, downloaded on first use."""
     return locate_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, weights=True)
+
+
+@pytest.fixture
+def tiny_copy(tiny_model, tmp_path):
+    """A copy of `tiny_model` that the test may change."""
+    return shutil.copytree(tiny_model, tmp_path / "llama")

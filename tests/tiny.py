@@ -1,7 +1,9 @@
 """Models that are small enough to make in a test."""
 
+import contextlib
 import json
 
+import safetensors.torch
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -16,7 +18,7 @@ LLAMA = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
-TEMPLATE = "{% for message in messages %}{{ message.role[0] }}:{{ message.content }};{% endfor %}a:"
+TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
 
 
 def save_llama(folder, *, dtype=torch.float32, max_shard_size="1GB", **config):
@@ -49,3 +51,17 @@ def save_byte_tokenizer(folder):
 
 def random_prompt(length, seed=0):
     return torch.randint(LLAMA["vocab_size"], (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def edit_json(path, drop=(), **changes):
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(kept | changes))
+
+
+@contextlib.contextmanager
+def edited_weights(folder):
+    """Yields a checkpoint's tensors by name, and then saves them."""
+    path = folder / "model.safetensors"
+    tensors = safetensors.torch.load(path.read_bytes())
+    yield tensors
+    path.write_bytes(safetensors.torch.save(tensors))

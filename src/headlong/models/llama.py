@@ -1,7 +1,8 @@
 """Llama 1 to 3, and the models that share their architecture, such as SmolLM2 and TinyLlama."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+from msgspec import Meta
 from torch import Tensor
 
 from headlong.kernels.data import Batch, KVCache
@@ -21,7 +22,7 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     hidden_act: Literal["silu", "swish"] = "silu"
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
     rope_parameters: Rope
     attention_bias: bool = False
     mlp_bias: bool = False
