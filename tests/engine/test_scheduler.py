@@ -1,0 +1,122 @@
+"""Who runs in which step. Pages hold 4 tokens, and a step is shown as {job id: rows}."""
+
+import pytest
+
+from headlong.types.steps import Draft
+from tests.engine.fake_runner import tokens_alone
+from tests.engine.rig import Rig
+
+
+def test_requests_join_and_leave_at_every_step_and_prompts_share_it_with_decoding():
+    rig = Rig(max_num_batched_tokens=8)
+    rig.submit([1] * 3, 3)
+    assert rig.step() == {0: 3}
+    rig.submit([2] * 16, 2)
+    assert rig.finish() == [{0: 1, 1: 7}, {0: 1, 1: 7}, {1: 2}, {1: 1}]
+
+
+@pytest.mark.parametrize(
+    ("policy", "steps"),
+    [
+        ("first_come_first_served", [{0: 12}, {0: 8, 1: 4}, {1: 12}, {1: 4, 2: 2}]),
+        ("equal_progress", [{0: 5, 1: 5, 2: 2}, {0: 6, 1: 6}, {0: 6, 1: 6}, {0: 3, 1: 3}]),
+    ],
+)
+def test_chunking_policies(policy, steps):
+    rig = Rig(max_num_batched_tokens=12, chunking_policy=policy)
+    for prompt in ([1] * 20, [2] * 20, [3] * 2):
+        rig.submit(prompt)
+    assert rig.finish() == steps
+
+
+@pytest.mark.parametrize(
+    ("policy", "first_step", "pauses"), [("max_utilization", {0: 4, 1: 4}, 1), ("guaranteed_no_evict", {0: 4}, 0)]
+)
+def test_two_requests_that_fit_together_only_at_first(policy, first_step, pauses):
+    rig = Rig(scheduler_policy=policy, num_pages=5, max_model_len=20)
+    rig.submit([1] * 4, 12, streaming=True)
+    rig.submit([2] * 4, 12, streaming=True)
+    assert rig.finish()[0] == first_step
+    assert rig.stats.preemptions == pauses
+    assert list(rig.endings) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("policy", "steps"),
+    [
+        ("guaranteed_no_evict", [{0: 2, 1: 2}, {1: 1, 2: 2}, {1: 1}]),
+        ("static_batch", [{0: 2, 1: 2}, {1: 1}, {1: 1}, {2: 2}]),
+    ],
+)
+def test_only_a_static_batch_leaves_a_slot_empty(policy, steps):
+    rig = Rig(scheduler_policy=policy, max_num_seqs=2)
+    for max_tokens in (1, 3, 1):
+        rig.submit([1, 2], max_tokens)
+    assert rig.finish() == steps
+
+
+def test_higher_priority_goes_first_and_ties_go_by_arrival():
+    rig = Rig(max_num_seqs=1)
+    for priority in (0.1, 0.5, 0.9, 0.5):
+        rig.submit([1], priority=priority)
+    rig.finish()
+    assert list(rig.endings) == [2, 1, 3, 0]
+
+
+@pytest.mark.parametrize("max_steps_in_flight", [1, 2])
+@pytest.mark.parametrize(
+    ("policy", "priority", "order"),
+    [("max_utilization", 0.9, [1, 0]), ("max_utilization", 0.5, [0, 1]), ("guaranteed_no_evict", 0.9, [0, 1])],
+)
+def test_only_max_utilization_pauses_for_a_higher_priority(policy, priority, order, max_steps_in_flight):
+    rig = Rig(scheduler_policy=policy, max_num_seqs=1, max_steps_in_flight=max_steps_in_flight)
+    rig.submit([1], 8, streaming=True)
+    rig.step()
+    rig.submit([2], 2, priority=priority)
+    rig.finish()
+    assert list(rig.endings) == order
+
+
+def test_a_small_request_does_not_overtake_a_large_one_that_waits_for_pages():
+    rig = Rig(num_pages=8)
+    for prompt in ([1] * 14, [2] * 25, [3]):
+        rig.submit(prompt, 2)
+    assert rig.finish() == [{0: 14}, {0: 1}, {1: 25, 2: 1}, {1: 1, 2: 1}]
+
+
+def test_the_next_step_is_launched_before_the_last_is_read():
+    rig = Rig(max_steps_in_flight=2)
+    rig.submit([1, 2], 3, streaming=True)
+    assert [(rig.step(), len(rig.streamed[0])) for _ in range(4)] == [({0: 2}, 0), ({0: 1}, 1), ({0: 1}, 2), ({}, 3)]
+
+
+def test_a_cancelled_request_keeps_its_pages_until_its_step_is_read():
+    rig = Rig(max_steps_in_flight=2)
+    rig.submit([1] * 6, 8)
+    rig.step()
+    rig.cancel(0)
+    assert (rig.pool.num_held, rig.stats.used_pages) == (2, 0)
+    assert rig.finish() == [{}]
+    assert rig.endings[0].finish_reason == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("limits", "max_tokens", "nodes"),
+    [({}, 9, 5), ({"max_draft_nodes": 2}, 9, 2), ({"max_num_batched_tokens": 4}, 9, 3), ({}, 6, 4)],
+)
+def test_a_draft_is_cut_to_fit(limits, max_tokens, nodes):
+    rig = Rig(**{"max_draft_nodes": 8} | limits)
+    rig.submit([1, 2], max_tokens)
+    rig.step()
+    rig.engine.sequences[0].draft = Draft([token.id for token in tokens_alone(rig.jobs[0])[1:6]], [-1, 0, 1, 2, 3])
+    assert rig.finish()[0] == {0: 1 + nodes}
+    assert (rig.stats.draft_tokens, rig.stats.accepted_tokens) == (nodes, nodes)
+
+
+def test_a_draft_takes_no_tokens_from_a_prompt():
+    rig = Rig(max_num_batched_tokens=8, max_draft_nodes=8)
+    rig.submit([1], 9)
+    rig.step()
+    rig.engine.sequences[0].draft = Draft([0, 1, 2, 3], [-1] * 4)
+    rig.submit([2] * 6)
+    assert rig.step() == {0: 2, 1: 6}
