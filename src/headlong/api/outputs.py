@@ -19,6 +19,7 @@ class OutputBuilder:
 
     def __init__(self, job: Job, request: Request, tokenizer: Tokenizer | None) -> None:
         self.job = job
+        self._prompt = list(job.prompt)  # the caller's to change: an engine in a thread reads the job's own
         self._client_id = request.client_id
         self._include_stop = request.params.include_stop_str_in_output
         self._text = make_text_stream(tokenizer, job, include_stop=self._include_stop) if tokenizer else None
@@ -39,7 +40,7 @@ class OutputBuilder:
         return RequestOutput(
             request_id=self.job.id,
             client_id=self._client_id,
-            prompt_token_ids=self.job.prompt,
+            prompt_token_ids=self._prompt,
             outputs=[completion],
             num_cached_tokens=update.num_cached_tokens,
             finished=update.finish_reason is not None,
