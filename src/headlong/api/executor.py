@@ -1,5 +1,8 @@
 """Submit requests and pull their outputs, while the loop runs in the background."""
 
+import math
+import numbers
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,6 +10,7 @@ from typing import Any
 from headlong.api.client import Client, ClientOwner, Model
 from headlong.api.mailbox import Mailbox
 from headlong.api.outputs import OutputBuilder
+from headlong.types.errors import RequestError
 from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request
 
@@ -45,6 +49,10 @@ class Executor(ThreadedEngine):
 
         The list is empty after `timeout` seconds or, with no timeout, as soon as there is nothing to wait for.
         """
+        if timeout is not None:
+            if not isinstance(timeout, numbers.Real) or math.isnan(timeout):
+                raise RequestError("timeout", "must be a number of seconds, or None")
+            timeout = min(float(timeout), threading.TIMEOUT_MAX)
         if request_id is None:
             return self._mailbox.take(None, timeout)
         return self._mailbox.take(set(request_id) if isinstance(request_id, Iterable) else {request_id}, timeout)

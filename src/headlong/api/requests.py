@@ -96,7 +96,9 @@ class JobMaker:
         tokens = [value if type(value) is int else _integer(field, value, 0) for value in values]
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
             bad = next(token for token in tokens if not 0 <= token < self.vocab_size)
-            raise RequestError(field, f"holds the id {bad}, which is outside the vocabulary of {self.vocab_size}")
+            raise RequestError(
+                field, f"holds the id {_brief(bad)}, which is outside the vocabulary of {self.vocab_size}"
+            )
         return tokens
 
     def _stop_strings(self, stop: Any) -> tuple[str, ...]:
