@@ -1,5 +1,7 @@
 """Engine options. Each field is at once a keyword, a command-line flag and its help text."""
 
+# ruff: noqa: RUF009 (`_option` returns a field)
+
 import dataclasses
 import difflib
 from collections.abc import Mapping
