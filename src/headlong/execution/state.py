@@ -26,7 +26,7 @@ class StepShape(NamedTuple):
 
 
 class PageCopies(NamedTuple):
-    count: Tensor  # [1]
+    size: Tensor  # [1]
     source: Tensor  # [S, page_size] cells
     target: Tensor
 
@@ -59,7 +59,7 @@ class DeviceState:
             Settings(floats(seqs), ints(seqs), floats(seqs), noise_key=ints(seqs, 2), num_logprobs=ints(seqs)),
             Entries(ints(1), *[ints(seqs)] * 6),
             PageCopies(ints(1), ints(seqs, size), ints(seqs, size)),
-            Rows(*[ints(rows)] * 5, ancestors=ints(rows, -(-nodes // 32)), logit_row=ints(rows)),
+            Rows(*[ints(rows)] * 7)._replace(ancestors=ints(rows, -(-nodes // 32))),
             Draws(ints(self.max_logits), ints(self.max_logits)),
             Moves(ints(seqs, nodes), ints(seqs, nodes)),
         )
@@ -91,7 +91,7 @@ class DeviceState:
 
     def _stage_copies(self, copies: list[tuple[int, int]]) -> None:
         size = self._page_size
-        self._arena.write(self.copies.count, [len(copies)])
+        self._arena.write(self.copies.size, [len(copies)])
         for group, (source, target) in enumerate(copies):
             self._arena.write(self.copies.source, range(source * size, (source + 1) * size), group)
             self._arena.write(self.copies.target, range(target * size, (target + 1) * size), group)

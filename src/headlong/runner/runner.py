@@ -34,7 +34,7 @@ class Runner:
         state, run = self._state, self._replayer.run
         shape = state.apply(plan)
         if plan.page_copies:
-            self._kernels.move_cells(self.cache, Moves(state.copies.source, state.copies.target), state.copies.count)
+            self._kernels.move_cells(self.cache, Moves(state.copies.source, state.copies.target), state.copies.size)
         run(self._forward, shape.num_rows, self.limits.max_num_batched_tokens, shape.has_chunks, shape.has_drafts)
         if shape.num_logits:
             run(

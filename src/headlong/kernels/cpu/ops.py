@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headlong.kernels.cpu import _native
+import headlong.kernels.cpu._native as _native
 from headlong.kernels.cpu.memory import Buffers, WeightMemory, lazy_tensor
 from headlong.kernels.cpu.recording import OnlyViews, Recording
 from headlong.kernels.data import (

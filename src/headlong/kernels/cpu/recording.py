@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from headlong.kernels.cpu import _native
+import headlong.kernels.cpu._native as _native
 
 # What may be done to a tensor without touching its values.
 _VIEWS = frozenset({"__getitem__", "view", "unflatten", "split", "chunk", "transpose"})

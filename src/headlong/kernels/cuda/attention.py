@@ -49,9 +49,10 @@ def attention(queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Te
         batch.entries, means, log_sums, out, shape, block_dim
     )
     if batch.has_chunks:
-        tile, warps, stages = (128, 8, 3) if roomy and queries.element_size() == 2 else (32, 4, 1)
+        # Five stages hold three pages: the first two go to reading the page table ahead.
+        tile, stages = (64, 5) if roomy and queries.element_size() == 2 else (32, 1)
         _attend_tiles[(triton.cdiv(rows * group, tile), kv_heads)](
-            *inputs, rows, shape, tile, block_dim, num_warps=warps, num_stages=stages
+            *inputs, rows, shape, tile, block_dim, num_stages=stages
         )
     return out
 

@@ -1,0 +1,94 @@
+"""The whole engine on a GPU. In float32, only rounding separates it from transformers and from the CPU."""
+
+import math
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from headlong import LLM, OptionError, SamplingParams
+from headlong.api.assembly import build_engine
+from headlong.execution.graphs import Graphs
+from headlong.execution.replay import Eager
+from headlong.layers.weights import Weights
+from headlong.models.checkpoint import Checkpoint
+from headlong.models.registry import read_config
+from headlong.runner.runner import Runner
+from headlong.types.messages import Submit
+from headlong.types.options import EngineOptions
+from tests.models.oracle import compare, generate
+from tests.runner.test_runner import JOBS, decode, make_runner, tree_drafter
+from tests.tiny import random_prompt, save_llama
+
+SMALL = {"device": "cuda", "kv_cache_tokens": 2048, "max_num_seqs": 8, "max_num_batched_tokens": 128}
+
+
+def gpu_runner(folder, replayer):
+    from headlong.kernels.cuda import CudaKernels
+
+    kernels, (family, config) = CudaKernels(torch.float32), read_config(folder)
+    limits = replace(make_runner(folder).limits, num_pages=9, page_size=64, max_steps_in_flight=2)
+    return Runner(family(config, Weights(Checkpoint(folder), kernels), 160), kernels, replayer, limits, torch.float32)
+
+
+def assert_same_but_for_rounding(ours, theirs):
+    assert [[token.id for token in tokens] for tokens in ours] == [[token.id for token in tokens] for tokens in theirs]
+    for our, their in zip(ours, theirs, strict=True):
+        assert [token.logprob for token in our] == pytest.approx([token.logprob for token in their], abs=2e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("float16", 0.03), ("bfloat16", 0.25)])
+def test_logprobs_agree_with_transformers(tmp_path, dtype, tolerance):
+    folder = save_llama(tmp_path, hidden_size=512, num_attention_heads=4, num_key_value_heads=1, attention_bias=True)
+    prompts = [random_prompt(length, seed=length) for length in (1, 21, 64, 150, 400)]
+    same_tokens, gap = compare(folder, generate(folder, prompts, threads=None, dtype=dtype, **SMALL))
+    print(f"{dtype}: the largest gap is {gap:.2g}")
+    assert gap < tolerance
+    assert same_tokens or dtype != "float32"
+
+
+def test_a_crowd_that_is_chunked_paused_and_cached_samples_as_the_cpu_does(tiny_model):
+    prompts = [random_prompt(128) + random_prompt(9 * i, seed=i) for i in range(8)] + [random_prompt(128)]
+    params = [
+        SamplingParams(max_tokens=150, temperature=i / 4, top_k=i % 2 * 30, top_p=1 - i % 3 / 10, seed=i)
+        for i in range(9)
+    ]
+    with LLM(tiny_model, device="cpu", dtype="float32", threads=1) as llm:
+        expected = llm.generate(prompts, params)
+    with LLM(tiny_model, **SMALL | {"kv_cache_tokens": 1024}) as llm:
+        actual, stats = llm.generate(prompts, params), llm.stats()
+    assert [out.outputs[0].token_ids for out in actual] == [out.outputs[0].token_ids for out in expected]
+    assert stats.preemptions > 0
+    assert stats.prefix_hit_tokens > 0
+
+
+@pytest.mark.parametrize("replayer", [Eager, Graphs])
+@pytest.mark.parametrize("size", [None, 6, 70])
+def test_graphs_drafts_and_junk_in_free_pages_change_nothing(tiny_model, replayer, size):
+    plain, _ = decode(make_runner(tiny_model))
+    runner = gpu_runner(tiny_model, replayer())
+    for tensor in runner.cache:
+        tensor.fill_(math.nan)
+    actual, stats = decode(runner, size and tree_drafter(plain, size))
+    assert_same_but_for_rounding(actual, plain)
+    assert not size or stats.accepted_tokens > 20
+
+
+def test_launching_a_step_never_waits_for_the_device(tiny_model):
+    runner = gpu_runner(tiny_model, Graphs())
+    decode(runner)
+    engine = build_engine(runner, EngineOptions(), None)
+    engine.handle(Submit(JOBS))
+    torch.cuda._sleep(2 * 10**9)  # cycles
+    busy = torch.cuda.Event()
+    busy.record()
+    for _ in range(2):
+        runner.launch(engine.scheduler.schedule().plan)
+    assert not busy.query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("option", [{"quantization": "int8"}, {"deterministic": True}, {"threads": 2}])
+def test_options_of_the_cpu_are_refused(tiny_model, option):
+    with pytest.raises(OptionError, match=next(iter(option))):
+        LLM(tiny_model, device="cuda", **option)
