@@ -17,10 +17,11 @@ nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/pool.cpp csrc/slots
 target_compile_options(_native PRIVATE ${FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
+file(GLOB SIMD_SOURCES CONFIGURE_DEPENDS csrc/simd/*.cpp)
+
 # Compiles csrc/simd for one instruction set, in a namespace of that name.
 function(add_isa name)
-  add_library(${name} OBJECT csrc/simd/attention.cpp csrc/simd/isa.cpp csrc/simd/linear.cpp csrc/simd/rowwise.cpp
-                             csrc/simd/sampling.cpp csrc/simd/weights.cpp)
+  add_library(${name} OBJECT ${SIMD_SOURCES})
   target_include_directories(${name} PRIVATE csrc)
   target_compile_definitions(${name} PRIVATE HEADLONG_ISA=${name})
   target_compile_options(${name} PRIVATE ${FLAGS} ${ARGN})

@@ -50,6 +50,7 @@ def main() -> None:
     stages = {"after importing torch": resident()}
     with LLM(folder, device="cpu", quantization=args.quantization, enable_prefix_caching=True) as llm:
         stages["after loading"] = resident()
+        peak = peak_resident()
         draw, info = random.Random(0), llm.info
 
         def fill(tokens: int) -> None:
@@ -61,10 +62,10 @@ def main() -> None:
         stages[f"after {PROMPT_TOKENS} tokens"] = resident()
         fill(args.tokens)
         stages[f"after {args.tokens} more"] = resident()
-        stages["peak"] = peak_resident()
 
     token_bytes = cache_values_per_token(folder) * getattr(torch, info.cache_dtype).itemsize
     sizes = {
+        "peak while loading": peak,
         "weights as stored": sum(path.stat().st_size for path in folder.glob("model*.safetensors")),
         f"cache for {args.tokens} tokens": args.tokens * token_bytes,
         "whole page pool": info.limits.num_pages * info.limits.page_size * token_bytes,

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <climits>
 #include <type_traits>
+#include <utility>
 
 #include "ops.h"
 
@@ -86,13 +87,16 @@ class Argument {
     return {keys.data(), values.data(), format_of(keys), int(layers * pages), int(heads), int(dim)};
   }
 
-  operator Slots() const { return {at(0), at(1), at(2), at(3), at(4), at(5)}; }
-  operator Settings() const { return {at(0), at(1), at(2), at(3), at(4)}; }
-  operator Entries() const { return {unchecked(0), at(1), at(2), at(3), at(4), at(5), at(6)}; }
-  operator Rows() const { return {at(0), at(1), at(2), at(3), at(4), at(5), at(6)}; }
-  operator Draws() const { return {at(0), at(1)}; }
-  operator Samples() const { return {at(0), at(1), at(2), at(3)}; }
-  operator Moves() const { return {at(0), at(1)}; }
+  operator Slots() const { return group<Slots, 7>(); }
+  operator Settings() const { return group<Settings, 10>(); }
+  operator Rules() const { return group<Rules, 17>(); }
+  operator Entries() const { return group<Entries, 8, true>(); }
+  operator Rows() const { return group<Rows, 7>(); }
+  operator Draws() const { return group<Draws, 5, true>(); }
+  operator Scores() const { return group<Scores, 4>(); }
+  operator Samples() const { return group<Samples, 4>(); }
+  operator Candidates() const { return group<Candidates, 4>(); }
+  operator Moves() const { return group<Moves, 2>(); }
 
   int length() const { return static_cast<int>(nb::len(value_)); }
 
@@ -104,6 +108,15 @@ class Argument {
 
  private:
   Argument unchecked(int index) const { return Argument(value_[index]); }
+
+  // A named tuple, field by field. If it is `Sized`, its first field is a count and not a column.
+  template <class Group, int Fields, bool Sized = false>
+  Group group() const {
+    require(length() == Fields, "a group has the wrong number of tensors");
+    return [&]<int... I>(std::integer_sequence<int, I...>) {
+      return Group{(Sized && I == 0 ? unchecked(I) : at(I))...};
+    }(std::make_integer_sequence<int, Fields>{});
+  }
 
   template <class T>
   Array typed(size_t dimensions) const {

@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <functional>
+#include <numeric>
 #include <string>
 
 #include "arguments.h"
@@ -74,9 +75,23 @@ void bind_model_ops(nb::class_<Machine>& machine) {
     const bool shapes = source.shape_ptr()[0] == to.out && source.shape_ptr()[1] == to.in;
     return bind(m.isa->pack, op, types && shapes && has_strides(source, {to.in, 1}), {});
   });
-  machine.def("embed", [](Machine& m, Value tokens, Value table, Value out) {
-    const Embed op = {A(tokens), A(table), A(out)};
-    return bind(m.isa->embed, op, op.out.width == op.table.in, {op.tokens.size, op.out.rows});
+  machine.def(
+      "embed",
+      [](Machine& m, Value tokens, Value table, Value others, Value out) {
+        Embed op = {A(tokens), A(table), A(others.is_none() ? out : others), A(out)};
+        if (others.is_none()) op.others.data = nullptr;
+        const bool agree = op.out.width == op.table.in && op.others.width == op.table.in;
+        return bind(m.isa->embed, op, agree, {op.tokens.size, op.others.rows, op.out.rows});
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  machine.def("adapt", [](Machine& m, Value x, Value out, Value adapters, int first_target, std::vector<int> widths) {
+    const auto field = [&](int index) { return A(adapters[index]); };
+    const Adapt op = {A(x), A(out), field(0), field(1), field(2), field(3), field(4), first_target, widths};
+    const bool targets = first_target >= 0 && 3 * (first_target + std::ssize(widths)) <= op.table.width &&
+                         std::ranges::all_of(widths, [](int width) { return width > 0; }) &&
+                         std::accumulate(widths.begin(), widths.end(), int64_t{0}) == op.out.width;
+    const bool tiles = op.tile_rows.rows == op.tile_adapter.size && op.tile_rows.width == kPanel;
+    return bind(m.isa->adapt, op, targets && tiles && op.table.rows == op.weights.rows, {op.x.rows, op.out.rows});
   });
   machine.def(
       "linear",
@@ -116,26 +131,57 @@ void bind_model_ops(nb::class_<Machine>& machine) {
   });
 }
 
-void bind_decoding_ops(nb::class_<Machine>& machine) {
-  machine.def("gather", [](Machine&, Value slots, Value entries, Value rows, Value draws) {
-    const Gather op = {A(slots), A(entries), A(rows), A(draws)};
-    const int nodes = op.slots.draft_tokens.width;
-    const bool agree = op.slots.draft_parents.width == nodes && op.rows.ancestors.width >= ceil_div(nodes, 32);
-    return bind(gather, op, agree, {op.rows.token.size});
+Logits logits_of(Value raw, Value draws, Value settings, Value scores) {
+  const Logits logits = {A(raw), A(draws), A(settings), A(scores)};
+  require(logits.scores.values.width == logits.vocab() && logits.scores.mask.width == ceil_div(logits.vocab(), 32) &&
+              logits.scores.band.width == 3 && logits.settings.noise_key.width == 2 &&
+              logits.raw.rows <= std::min(logits.draws.slot.size, logits.scores.top_p.size),
+          "the tensors' shapes do not agree");
+  return logits;
+}
+
+void bind_sampling_ops(nb::class_<Machine>& machine) {
+  machine.def("apply_rules",
+              [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value slots, Value rules) {
+                const ApplyRules op = {logits_of(raw, draws, settings, scores), A(slots), A(rules)};
+                const int size = op.settings.ruled.size;
+                const bool agree =
+                    op.slots.lengths.size == size && op.rules.edited.size == size && op.rules.bias.width == op.vocab();
+                return bind(m.isa->apply_rules, op, agree, {op.raw.rows});
+              });
+  machine.def("find_bands", [](Machine& m, Value raw, Value draws, Value settings, Value scores) {
+    const Logits op = logits_of(raw, draws, settings, scores);
+    return bind(m.isa->find_bands, op, true, {op.raw.rows});
   });
-  machine.def("scatter_rows", [](Machine&, Value x, Value targets, Value out) {
-    const ScatterRows op = {A(x), A(targets), A(out)};
-    return bind(scatter_rows, op, op.x.width == op.out.width, {op.x.rows, op.targets.size});
+  machine.def("sample", [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value out) {
+    const Sample op = {logits_of(raw, draws, settings, scores), A(out)};
+    return bind(m.isa->sample, op, true, {op.raw.rows, op.out.token.size});
   });
-  machine.def("sample", [](Machine& m, Value logits, Value draws, Value settings, Value out) {
-    const Sample op = {A(logits), A(draws), A(settings), A(out)};
-    const bool agree = op.settings.noise_key.width == 2;
-    return bind(m.isa->sample, op, agree, {op.logits.rows, op.draws.slot.size, op.out.token.size});
+  machine.def("list_candidates", [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value samples,
+                                    Value out) {
+    const ListCandidates op = {logits_of(raw, draws, settings, scores), A(samples), A(out)};
+    const auto& [token, score, logprob, rank] = op.out;
+    const bool agree = score.width == token.width && logprob.width == token.width && rank.width == token.width;
+    return bind(m.isa->list_candidates, op, agree, {op.raw.rows, op.sampled.token.size, token.rows});
   });
   machine.def("top_logprobs", [](Machine& m, Value logits, Value draws, Value settings, Value samples, Value out) {
     const TopLogprobs op = {A(logits), A(draws), A(settings), A(samples), A(out).at(0), A(out).at(1), A(out).at(2)};
     return bind(m.isa->top_logprobs, op, op.token.width == op.logprob.width,
                 {op.logits.rows, op.draws.slot.size, op.samples.token.size, op.rank.size});
+  });
+}
+
+void bind_slot_ops(nb::class_<Machine>& machine) {
+  machine.def("gather", [](Machine&, Value slots, Value entries, Value positions, Value rows, Value draws) {
+    const Gather op = {A(slots), A(entries), A(positions), A(rows), A(draws)};
+    const int nodes = op.slots.draft_tokens.width;
+    const bool agree = op.slots.draft_parents.width == nodes && op.draws.path.width == nodes &&
+                       op.rows.ancestors.width >= ceil_div(nodes, 32);
+    return bind(gather, op, agree, {op.positions.size, op.rows.token.size});
+  });
+  machine.def("scatter_rows", [](Machine&, Value x, Value targets, Value out) {
+    const ScatterRows op = {A(x), A(targets), A(out)};
+    return bind(scatter_rows, op, op.x.width == op.out.width, {op.x.rows, op.targets.size});
   });
   machine.def("commit", [](Machine&, Value slots, Value entries, Value samples, Value moves) {
     const Commit op = {A(slots), A(entries), A(samples), A(moves)};
@@ -166,7 +212,8 @@ NB_MODULE(_native, module) {
   nb::class_<Machine> machine(module, "Machine");
   machine.def(nb::init<int, const std::string&>()).def("run", &Machine::run);
   bind_model_ops(machine);
-  bind_decoding_ops(machine);
+  bind_sampling_ops(machine);
+  bind_slot_ops(machine);
 }
 
 }  // namespace headlong

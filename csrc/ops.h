@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "pool.h"
 
@@ -14,6 +15,7 @@ namespace headlong {
 constexpr int kPanel = 16;
 // Inputs that share a scale in int8.
 constexpr int kBlock = 32;
+constexpr float kMaxScore = 1e30f;
 
 struct BFloat16 {
   uint16_t bits;
@@ -82,20 +84,32 @@ struct Cache {
 
 struct Slots {
   Table<int32_t> tokens;
-  List<int32_t> lengths, prompt_lengths;
+  List<int32_t> lengths, prompt_lengths, position_shifts;
   Table<int32_t> page_table, draft_tokens, draft_parents;
 };
 
 struct Settings {
+  List<int32_t> ruled, filtered;
   List<float> temperature;
   List<int32_t> top_k;
-  List<float> top_p;
+  List<float> top_p, min_p, typical_p;
   Table<int32_t> noise_key;
-  List<int32_t> num_logprobs;
+  List<int32_t> num_logprobs, num_candidates;
+};
+
+struct Rules {
+  List<int32_t> edited, masked, biased;
+  Table<float> bias;
+  List<float> beam_temperature, repetition_penalty, presence_penalty, frequency_penalty;
+  List<int32_t> ngram_size;
+  Table<int32_t> word_tokens, word_starts;
+  List<int32_t> num_words, num_enders, min_tokens;
+  List<float> top_p_decay, top_p_min;
+  List<int32_t> top_p_reset_id;
 };
 
 struct Entries {
-  List<int32_t> size, slot, backlog, num_known, num_drafts, first_row, first_logit;
+  List<int32_t> size, slot, backlog, num_known, num_drafts, first_row, first_logit, first_scored;
 };
 
 struct Rows {
@@ -105,13 +119,27 @@ struct Rows {
 };
 
 struct Draws {
-  List<int32_t> slot, output_index;
+  List<int32_t> size, slot, output_index, given;
+  Table<int32_t> path;
+};
+
+struct Scores {
+  Table<float> values;
+  Table<int32_t> mask;
+  List<float> top_p;
+  Table<float> band;
 };
 
 struct Samples {
   List<int32_t> token;
   List<float> logprob, log_sum;
   List<int32_t> accepted;
+};
+
+struct Candidates {
+  Table<int32_t> token;
+  Table<float> score, logprob;
+  Table<int32_t> rank;
 };
 
 struct Moves {
@@ -127,7 +155,7 @@ struct Pack {
 struct Embed {
   List<int32_t> tokens;
   Matrix table;
-  Table<float> out;
+  Table<float> others, out;  // others.data may be null
 };
 
 struct Linear {
@@ -135,6 +163,15 @@ struct Linear {
   Matrix weight;
   const float* bias;  // may be null
   Table<float> out;   // as wide as whole panels
+};
+
+struct Adapt {
+  Table<float> x, out, weights;
+  Table<int32_t> table;
+  List<int32_t> num_tiles, tile_adapter;
+  Table<int32_t> tile_rows;
+  int first_target;
+  std::vector<int> widths;
 };
 
 struct RmsNorm {
@@ -164,11 +201,31 @@ struct Attention {
   Table<float> out;
 };
 
-struct Sample {
-  Table<float> logits;
+// What the ops between logits and tokens have in common.
+struct Logits {
+  Table<float> raw;
   Draws draws;
   Settings settings;
+  Scores scores;
+
+  int vocab() const { return raw.width; }
+  bool samples(int row) const { return draws.given[row] < 0; }
+  // The scores that a row samples from.
+  const float* source(int row) const { return settings.ruled[draws.slot[row]] ? scores.values[row] : raw[row]; }
+};
+
+struct ApplyRules : Logits {
+  Slots slots;
+  Rules rules;
+};
+
+struct Sample : Logits {
   Samples out;
+};
+
+struct ListCandidates : Logits {
+  Samples sampled;
+  Candidates out;
 };
 
 struct TopLogprobs {
@@ -184,6 +241,7 @@ struct TopLogprobs {
 struct Gather {
   Slots slots;
   Entries entries;
+  List<int32_t> positions;
   Rows rows;
   Draws draws;
 };
@@ -222,11 +280,15 @@ struct Isa {
   Op<Pack>* pack;
   Op<Embed>* embed;
   Op<Linear>* linear;
+  Op<Adapt>* adapt;
   Op<RmsNorm>* rms_norm;
   Op<GatedSilu>* gated_silu;
   Op<RotateAndCache>* rotate_and_cache;
   Op<Attention>* attention;
+  Op<ApplyRules>* apply_rules;
+  Op<Logits>* find_bands;
   Op<Sample>* sample;
+  Op<ListCandidates>* list_candidates;
   Op<TopLogprobs>* top_logprobs;
 };
 

@@ -44,7 +44,7 @@ void move_cell(const Cache& cache, int source, int target) {
 void fail(const char* problem) { throw std::invalid_argument(problem); }
 
 void gather(const Gather& op, Pool&, int num_rows) {
-  const auto& [slots, entries, rows, draws] = op;
+  const auto& [slots, entries, positions, rows, draws] = op;
   for (int row = 0; row < num_rows; ++row) {
     rows.token[row] = rows.position[row] = rows.visible[row] = 0;
     rows.cell[row] = rows.entry[row] = rows.logit_row[row] = -1;
@@ -65,12 +65,19 @@ void gather(const Gather& op, Pool&, int num_rows) {
       rows.cell[row] = cell_of(slots, slot, index);
       rows.token[row] = depth ? slots.draft_tokens[slot][node] : slots.tokens[slot][index];
       rows.visible[row] = depth ? length : index + 1;
-      rows.position[row] = depth ? length - 1 + depth : index;
-      if (entries.first_logit[entry] >= 0 && node >= -1) {
-        const int logit_row = rows.logit_row[row] = entries.first_logit[entry] + 1 + node;
-        require(logit_row < draws.slot.size, "too many logit rows");
-        draws.slot[logit_row] = slot;
-        draws.output_index[logit_row] = rows.position[row] + 1 - slots.prompt_lengths[slot];
+      const int place = depth ? length - 1 + depth : index;  // the index that it has, or would if accepted
+      rows.position[row] = positions[row] >= 0 ? positions[row] : place + slots.position_shifts[slot];
+
+      const bool samples = index >= length - 1;
+      if (!samples && entries.first_scored[entry] < 0) continue;
+      const int logit_row = samples ? entries.first_logit[entry] + 1 + node : entries.first_scored[entry] + offset;
+      require(within(logit_row, draws.slot.size), "no such logit row");
+      rows.logit_row[row] = logit_row;
+      draws.slot[logit_row] = slot;
+      draws.output_index[logit_row] = place + 1 - slots.prompt_lengths[slot];
+      draws.given[logit_row] = samples ? -1 : slots.tokens[slot][index + 1];
+      for (int level = depth, at = node; level > 0; at = slots.draft_parents[slot][at]) {
+        draws.path[logit_row][--level] = slots.draft_tokens[slot][at];
       }
     }
   }

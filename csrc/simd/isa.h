@@ -10,11 +10,15 @@ namespace headlong::HEADLONG_ISA {
 Op<Pack> pack;
 Op<Embed> embed;
 Op<Linear> linear;
+Op<Adapt> adapt;
 Op<RmsNorm> rms_norm;
 Op<GatedSilu> gated_silu;
 Op<RotateAndCache> rotate_and_cache;
 Op<Attention> attention;
+Op<ApplyRules> apply_rules;
+Op<Logits> find_bands;
 Op<Sample> sample;
+Op<ListCandidates> list_candidates;
 Op<TopLogprobs> top_logprobs;
 
 // Calls body(row), in tasks that are large enough to be worth handing to another thread.

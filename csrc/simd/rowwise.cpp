@@ -20,8 +20,12 @@ void write_cell(const Cache& cache, int cell, const float* keys, const float* va
   for (int head = 0; head < cache.heads; ++head) {
     T* key = cache.key_page<T>(page, head) + offset;
     T* value = cache.value_page<T>(page, head) + offset * cache.value_stride();
-    for (int i = 0; i < dim; ++i) narrow(keys[head * dim + i], key[i * kPanel]);
     for (int i = 0; i < dim; ++i) narrow(values[head * dim + i], value[i]);
+    Floats zeros{};  // unless a value is not finite; the padding up to whole vectors is zero
+    for (int i = 0; i < dim; i += kLanes) zeros += load(value + i) * 0;
+    const bool sound = !any(zeros != 0);
+    if (!sound) std::fill_n(value, dim, T{});
+    for (int i = 0; i < dim; ++i) narrow(sound ? keys[head * dim + i] : NAN, key[i * kPanel]);
   }
 }
 

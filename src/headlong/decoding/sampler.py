@@ -1,67 +1,92 @@
 """Sampling, which is also verifying: every logit row draws as plain decoding would, and a commit keeps one path."""
 
-from collections.abc import Callable
+from typing import NamedTuple, Self
 
-from torch import Tensor
+import numpy as np
+import torch
 
-from headlong.execution.arena import Arena, floats, ints
+from headlong.decoding.results import Results
+from headlong.decoding.tables import SamplingTables
 from headlong.execution.state import DeviceState, StepShape
-from headlong.kernels.data import KVCache, Samples, TopLogprobs
+from headlong.execution.transfers import download, upload
+from headlong.kernels.data import KVCache, Scores
 from headlong.kernels.interface import Kernels
-from headlong.types.requests import MAX_LOGPROBS
-from headlong.types.steps import Entry, StepResult, Token
+from headlong.types.sampling import Sampling
+from headlong.types.steps import Entry, Guidance, Limits, PendingStep, StepPlan
+
+
+class Needs(NamedTuple):
+    """The ops that a step runs besides the draw. Each passes over the rows that do not need it."""
+
+    rules: bool = False
+    filters: bool = False
+    logprobs: bool = False
+    candidates: bool = False
+
+    @classmethod
+    def of(cls, sampling: Sampling) -> Self:
+        logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
+        return cls(sampling.rules is not None, sampling.filtered, logprobs, sampling.num_candidates > 0)
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, state: DeviceState, cache: KVCache) -> None:
+    def __init__(self, kernels: Kernels, state: DeviceState, cache: KVCache, limits: Limits, vocab_size: int) -> None:
+        rows = limits.max_logit_rows
+        self.logits = kernels.allocate(rows, vocab_size, torch.float32)
+        self._scores = Scores(
+            values=kernels.allocate(rows, vocab_size, torch.float32),
+            mask=kernels.allocate(rows, -(-vocab_size // 32), torch.int32),
+            top_p=torch.zeros(rows, device=kernels.device),
+            band=torch.zeros(rows, 3, device=kernels.device),
+        )
         self._kernels = kernels
         self._state = state
         self._cache = cache
-        rows = state.max_logits
-        # Two arenas, so that a step without log-probs fetches none.
-        self._sample_arena = Arena(kernels.device, Samples(ints(rows), floats(rows), floats(rows), ints(rows)))
-        self._top_arena = Arena(
-            kernels.device, TopLogprobs(ints(rows), ints(rows, MAX_LOGPROBS), floats(rows, MAX_LOGPROBS))
-        )
-        self._samples: Samples = self._sample_arena.groups[0]
-        self._top: TopLogprobs = self._top_arena.groups[0]
+        self._tables = SamplingTables(limits.max_num_seqs, vocab_size, kernels.device)
+        self._results = Results(self.logits)
+        self._sampling = [Sampling()] * limits.max_num_seqs
+        self._needs = [Needs()] * limits.max_num_seqs
 
-    def __call__(self, logits: Tensor, *, filtered: bool, wants_logprobs: bool, has_drafts: bool) -> None:
+    def apply(self, plan: StepPlan) -> Needs:
+        self._tables.admit(plan.admissions)
+        for admission in plan.admissions:
+            self._sampling[admission.slot] = admission.sampling
+            self._needs[admission.slot] = Needs.of(admission.sampling)
+        kinds = {self._needs[entry.slot] for entry in plan.entries if entry.samples or entry.scored}
+        return Needs(*map(any, zip(*kinds, strict=True)))
+
+    def read_logits(self, rows: list[int]) -> list[bytes]:
+        copies = [download(self.logits[row]) for row in rows]
+        return [wait().tobytes() for wait in copies]
+
+    def guide(self, guidance: Guidance, shape: StepShape) -> None:
+        for entry, logits in guidance.logits.items():
+            upload(self._scores.values[shape.first_logits[entry]], np.frombuffer(logits, np.float32))
+        if guidance.masks:  # one copy, since a whole batch may have grammars
+            masks = {shape.first_logits[entry]: mask for entry, mask in guidance.masks.items()}
+            first, words = min(masks), self._scores.mask.shape[1]
+            block = np.zeros((max(masks) + 1 - first, words), np.int32)
+            for row, mask in masks.items():
+                block[row - first] = np.frombuffer(mask, np.int32, words)
+            upload(self._scores.mask[first : first + len(block)], block)
+
+    def __call__(self, num_rows: int, needs: Needs, has_drafts: bool) -> None:
         """Appends the step's tokens to the slots, where the next step finds them."""
-        kernels, state = self._kernels, self._state
-        kernels.sample(logits, state.draws, state.settings, self._samples, filtered=filtered)
-        if wants_logprobs:
-            kernels.top_logprobs(logits, state.draws, state.settings, self._samples, self._top)
-        kernels.commit(state.slots, state.entries, self._samples, state.moves)
+        kernels, state, results = self._kernels, self._state, self._results
+        logits, draws, settings, scores = self.logits[:num_rows], state.draws, self._tables.settings, self._scores
+        if needs.rules:
+            kernels.apply_rules(logits, state.slots, draws, settings, self._tables.rules, scores)
+        if needs.filters:
+            kernels.find_bands(logits, draws, settings, scores)
+        kernels.sample(logits, draws, settings, scores, results.samples)
+        if needs.logprobs:
+            kernels.top_logprobs(logits, draws, settings, results.samples, results.top)
+        if needs.candidates:
+            kernels.list_candidates(logits, draws, settings, scores, results.samples, results.candidates)
+        kernels.commit(state.slots, state.entries, results.samples, state.moves)
         if has_drafts:
             kernels.move_cells(self._cache, state.moves, state.entries.size)
 
-    def fetch(self, entries: list[Entry], shape: StepShape) -> Callable[[], StepResult]:
-        """Starts copying the last call's tokens to the host. Calling the result waits for them."""
-        rows = shape.num_logits
-        fetch_samples = self._sample_arena.fetch()
-        fetch_top = self._top_arena.fetch() if shape.wants_logprobs else None
-        # Taken now: a later step may give these slots to others.
-        wanted = [self._state.sampling[entry.slot].logprobs for entry in entries]
-
-        def read() -> StepResult:
-            snapshot = fetch_samples()
-            ids, logprobs, _, accepted = (snapshot.read(tensor, rows) for tensor in self._samples)
-            if fetch_top:
-                snapshot = fetch_top()
-                ranks, top_ids, top_logprobs = (snapshot.read(tensor, rows) for tensor in self._top)
-
-            def token(row: int, count: int | None) -> Token:
-                if count is None:
-                    return Token(ids[row], logprobs[row])
-                top = tuple(zip(top_ids[row][:count], top_logprobs[row][:count], strict=True))
-                return Token(ids[row], logprobs[row], ranks[row], top)
-
-            tokens, start = [], 0
-            for entry, count in zip(entries, wanted, strict=True):
-                end = start + 1 + entry.num_drafts if entry.samples else start
-                tokens.append([token(row, count) for row in range(start, end) if accepted[row]])  # parents come first
-                start = end
-            return StepResult(tokens)
-
-        return read
+    def fetch(self, entries: list[Entry], shape: StepShape, needs: Needs) -> PendingStep:
+        wanted = [self._sampling[entry.slot] for entry in entries]  # now: a later step may give the slots to others
+        return self._results.fetch(entries, wanted, shape, logprobs=needs.logprobs, candidates=needs.candidates)

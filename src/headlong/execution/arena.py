@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headlong.execution.transfers import download, to_device
+
 _LINE = 16  # words; each tensor starts on a cache line
 
 
@@ -27,11 +29,11 @@ class Snapshot:
     def __init__(self, words: NDArray[np.int32]) -> None:
         self._words = words
 
-    def read(self, tensor: Tensor, rows: int) -> Any:
-        """The first rows of one of the arena's tensors, as (nested) lists."""
+    def __getitem__(self, tensor: Tensor) -> NDArray[Any]:
+        """The values of one of the arena's tensors."""
         start = int(tensor.storage_offset())
-        words = self._words[start : start + rows * tensor.stride(0)].reshape(rows, *tensor.shape[1:])
-        return (words.view(np.float32) if tensor.is_floating_point() else words).tolist()
+        words = self._words[start : start + tensor.numel()].reshape(tensor.shape)
+        return words.view(np.float32) if tensor.is_floating_point() else words
 
 
 class Arena:
@@ -61,28 +63,17 @@ class Arena:
 
     def flush(self) -> None:
         """Applies the queued writes behind all that the device was given before, without waiting for it."""
+        if not self._values:
+            return
         changes = np.frombuffer(self._addresses + self._values, np.int32).reshape(2, -1)
         self._addresses, self._values = array("i"), array("i")
         if self._host is not None:
             self._host[changes[0]] = changes[1]
         else:
-            staged = torch.empty(changes.shape, dtype=torch.int32, pin_memory=True)
-            staged.numpy()[:] = changes
-            addresses, values = staged.to(self._words.device, non_blocking=True)
+            addresses, values = to_device(changes, self._words.device)
             self._words.index_put_((addresses,), values)
 
     def fetch(self) -> Callable[[], Snapshot]:
         """Starts a copy to the host, behind all that the device was given before. Calling the result waits for it."""
-        if self._host is not None:
-            snapshot = Snapshot(self._host.copy())
-            return lambda: snapshot
-        words = torch.empty(self._words.shape, dtype=torch.int32, pin_memory=True)
-        words.copy_(self._words, non_blocking=True)
-        copied = torch.cuda.Event()
-        copied.record()
-
-        def wait() -> Snapshot:
-            copied.synchronize()
-            return Snapshot(words.numpy())
-
-        return wait
+        words = download(self._words)
+        return lambda: Snapshot(words())

@@ -29,9 +29,9 @@ class Graphs:
         else:
             self._graphs[key] = self._run_and_capture(lambda: stage(size, *features))
 
-    def sizes(self, capacity: int) -> list[int]:
+    def sizes(self, most: int, capacity: int) -> list[int]:
         """Largest first, so that the smaller graphs fit in its memory."""
-        return sorted({bucket(rows, capacity) for rows in range(1, capacity + 1)}, reverse=True)
+        return sorted({bucket(rows, capacity) for rows in range(1, min(most, capacity) + 1)}, reverse=True)
 
     def _run_and_capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """The eager run does the work and compiles its kernels. Capturing executes nothing and waits for nothing."""

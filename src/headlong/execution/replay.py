@@ -16,8 +16,8 @@ class Replayer(Protocol):
     def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
         """`capacity` is the most rows that the stage is ever given."""
 
-    def sizes(self, capacity: int) -> list[int]:
-        """The row counts that are worth running once at start-up."""
+    def sizes(self, most: int, capacity: int) -> list[int]:
+        """The row counts that are worth running once at start-up, for steps of up to `most` rows."""
 
 
 class Eager:
@@ -26,7 +26,7 @@ class Eager:
     def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
         stage(rows, *features)
 
-    def sizes(self, capacity: int) -> list[int]:
+    def sizes(self, most: int, capacity: int) -> list[int]:
         return []
 
 
@@ -43,5 +43,5 @@ class Recordings:
             self._recordings[key] = self._kernels.record(lambda: stage(capacity, *features))
         self._recordings[key].run(rows)
 
-    def sizes(self, capacity: int) -> list[int]:
+    def sizes(self, most: int, capacity: int) -> list[int]:
         return []  # recording takes milliseconds

@@ -1,12 +1,15 @@
 """The tensors that ops share. All hold int32 unless marked.
 
-S slots, L tokens of context, D draft nodes, T token rows, R logit rows. An *index* counts a sequence's tokens from 0.
-A *cell* is a place in the cache: page * page_size + offset.
+S slots, L tokens of context, D draft nodes, T token rows, R logit rows, V tokens in the vocabulary.
+An *index* counts a sequence's tokens from 0. A *cell* is a place in the cache: page * page_size + offset.
 """
 
 from typing import NamedTuple
 
 from torch import Tensor
+
+PANEL = 16  # side by side in an adapter: ranks, outputs and the rows of a tile
+MAX_SCORE = 1e30
 
 
 class Matrix(NamedTuple):
@@ -33,6 +36,7 @@ class Slots(NamedTuple):
     tokens: Tensor  # [S, L]
     lengths: Tensor  # [S]
     prompt_lengths: Tensor  # [S]
+    position_shifts: Tensor  # [S] a token's position minus its index, unless the host gives its position
     page_table: Tensor  # [S, L / page_size]
     draft_tokens: Tensor  # [S, D]
     draft_parents: Tensor  # [S, D] an earlier node, or -1 for the last known token
@@ -41,11 +45,38 @@ class Slots(NamedTuple):
 class Settings(NamedTuple):
     """How each slot samples."""
 
+    ruled: Tensor  # [S] 1 if it samples from `Scores.values`, and its `Rules` are valid
+    filtered: Tensor  # [S] 1 if it samples within `Scores.band`
     temperature: Tensor  # [S] float32; 0 is greedy
     top_k: Tensor  # [S] 0 keeps all
     top_p: Tensor  # [S] float32
+    min_p: Tensor  # [S] float32
+    typical_p: Tensor  # [S] float32
     noise_key: Tensor  # [S, 2]
     num_logprobs: Tensor  # [S] -1 for none
+    num_candidates: Tensor  # [S]
+
+
+class Rules(NamedTuple):
+    """Each slot's `types.sampling.Rules`. They hold no state: a row's history says all that they need."""
+
+    edited: Tensor  # [S] 1 if the host has put the row's logits in `Scores.values`
+    masked: Tensor  # [S] 1 if the host has filled the row's `Scores.mask`
+    biased: Tensor  # [S]
+    bias: Tensor  # [S, V] float32
+    beam_temperature: Tensor  # [S] float32
+    repetition_penalty: Tensor  # [S] float32
+    presence_penalty: Tensor  # [S] float32
+    frequency_penalty: Tensor  # [S] float32
+    ngram_size: Tensor  # [S]
+    word_tokens: Tensor  # [S, MAX_WORD_TOKENS] the banned words, end to end
+    word_starts: Tensor  # [S, MAX_WORD_TOKENS + 1]
+    num_words: Tensor  # [S]
+    num_enders: Tensor  # [S] the first words, which are banned only before `min_tokens`
+    min_tokens: Tensor  # [S]
+    top_p_decay: Tensor  # [S] float32
+    top_p_min: Tensor  # [S] float32
+    top_p_reset_id: Tensor  # [S]
 
 
 class Entries(NamedTuple):
@@ -58,6 +89,7 @@ class Entries(NamedTuple):
     num_drafts: Tensor  # [S]
     first_row: Tensor  # [S]
     first_logit: Tensor  # [S] the logit row of the last known token, followed by the drafts'; -1 if none samples
+    first_scored: Tensor  # [S] the logit row of the first known token, if every one has its own; otherwise -1
 
 
 class Rows(NamedTuple):
@@ -79,6 +111,23 @@ class Rows(NamedTuple):
         return Rows(*(tensor[:count] for tensor in self))
 
 
+class Adapters(NamedTuple):
+    """The A adapters on the device, and a step's rows in U tiles that each use one of them.
+
+    For each target, an adapter's `table` has an offset into its `weights`, a rank (0, or a multiple of PANEL), and
+    whether it is scaled. There lie, with `out` padded to whole panels:
+
+        A [rank / PANEL, in, PANEL]    B [out / PANEL, rank, PANEL]    and if scaled, gain [out] and shift [out]
+    """
+
+    weights: Tensor  # [A, capacity] of the activations' type
+    table: Tensor  # [A, 3 * targets]
+    num_tiles: Tensor  # [1]
+    tile_adapter: Tensor  # [U]
+    tile_rows: Tensor  # [U, PANEL] ending at the first -1
+    max_rank: int
+
+
 class Batch(NamedTuple):
     """All that a model needs to know about a step."""
 
@@ -87,20 +136,37 @@ class Batch(NamedTuple):
     page_table: Tensor
     has_chunks: bool  # False promises that each entry has one row
     has_drafts: bool  # False promises that no bit of `ancestors` is set
+    embeddings: Tensor | None = None  # [T, hidden], for the rows whose tokens lie beyond the vocabulary
+    adapters: Adapters | None = None
 
 
 class Draws(NamedTuple):
-    """What each logit row samples for."""
+    """What each logit row samples for. Its *history* is its slot's tokens, and then its path.
 
+    Rows past `size` are stale.
+    """
+
+    size: Tensor  # [1]
     slot: Tensor  # [R]
     output_index: Tensor  # [R] how many tokens the sequence has generated before this one
+    given: Tensor  # [R] the next token, if that is known and is only to be scored; otherwise -1
+    path: Tensor  # [R, D] the draft tokens from the root down to this row's own
+
+
+class Scores(NamedTuple):
+    """What lies between a row's logits and its sample."""
+
+    values: Tensor  # [R, V] float32; -inf or at most MAX_SCORE
+    mask: Tensor  # [R, V / 32] bit t % 32 of word t // 32 allows token t
+    top_p: Tensor  # [R] float32, after its decay
+    band: Tensor  # [R, 3] float32: a score passes the filters if it is >= [0], and no further from [1] than [2]
 
 
 class Samples(NamedTuple):
     """What each logit row sampled. Log-probs are of the raw distribution."""
 
     token: Tensor  # [R] always within the vocabulary
-    logprob: Tensor  # [R] float32; NaN if the row holds a NaN or has no finite maximum
+    logprob: Tensor  # [R] float32; NaN if the row holds a NaN or has no finite maximum; +inf if all are banned
     log_sum: Tensor  # [R] float32; log(sum(exp(logits)))
     accepted: Tensor  # [R] 1 if the token was appended to its sequence
 
@@ -111,6 +177,15 @@ class TopLogprobs(NamedTuple):
     rank: Tensor  # [R] of the sampled token, from 1
     token: Tensor  # [R, MAX_LOGPROBS]
     logprob: Tensor  # [R, MAX_LOGPROBS] float32
+
+
+class Candidates(NamedTuple):
+    """A beam's best tokens by score, then by lower id. Where they run out, the score is -inf."""
+
+    token: Tensor  # [R, MAX_CANDIDATES]
+    score: Tensor  # [R, MAX_CANDIDATES] float32
+    logprob: Tensor  # [R, MAX_CANDIDATES] float32
+    rank: Tensor  # [R, MAX_CANDIDATES] only if the slot asks for log-probs
 
 
 class Moves(NamedTuple):

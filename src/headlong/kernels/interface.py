@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 
 from headlong.kernels.data import (
+    Adapters,
     Batch,
+    Candidates,
     Draws,
     Entries,
     KVCache,
     Matrix,
     Moves,
     Rows,
+    Rules,
     Samples,
+    Scores,
     Settings,
     Slots,
     TopLogprobs,
@@ -39,15 +43,26 @@ class Kernels(ABC):
         """Cells start with any bits at all, so no op may let an unwritten one reach a result."""
         return KVCache(*torch.empty(2, layers, pages, heads, self.page_size, head_dim, dtype=dtype, device=self.device))
 
+    def allocate(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Zeros that outlive a step, by default of the activations' type. `linear` can write to them."""
+        return torch.zeros(rows, width, dtype=dtype or self.dtype, device=self.device)
+
     # Models
 
     @abstractmethod
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        """The table's row for each token."""
+    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None) -> Tensor:
+        """The table's row for each token. Token i, if it lies beyond the table, gets `others[i]`."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, float32: bool = False) -> Tensor:
-        """x @ weight.T + bias. With `float32` the result is not rounded to the activations' type."""
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+        """x @ weight.T + bias. `out` is float32, and takes the result without rounding it to the activations' type."""
+
+    @abstractmethod
+    def adapt(self, x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths: tuple[int, ...]) -> None:
+        """Adds x @ A.T @ B.T to the rows of `out` that have an adapter; then, if it is scaled, out * gain + shift.
+
+        `out` holds consecutive targets side by side, with these widths.
+        """
 
     @abstractmethod
     def rms_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -62,6 +77,9 @@ class Kernels(ABC):
         """Rotates each row's queries in place, and writes its rotated keys and its values to its cell.
 
         `rotations` is float32 [positions, head_dim]: cosines, then sines. Dimension i pairs with i + head_dim / 2.
+
+        A head whose values are not all finite in the cache's type gets NaN keys and zero values. A row that sees it
+        still fails, and one that masks it can multiply it by 0.
         """
 
     @abstractmethod
@@ -71,16 +89,32 @@ class Kernels(ABC):
     # Decoding
 
     @abstractmethod
-    def gather(self, slots: Slots, entries: Entries, rows: Rows, draws: Draws) -> None:
-        """Fills `rows` and `draws` for a step from the slots."""
+    def gather(self, slots: Slots, entries: Entries, positions: Tensor, rows: Rows, draws: Draws) -> None:
+        """Fills `rows` and `draws` for a step from the slots. `positions` [T] overrides, except where it is -1."""
 
     @abstractmethod
     def scatter_rows(self, x: Tensor, targets: Tensor, out: Tensor) -> None:
         """out[targets[i]] = x[i], except where the target is -1."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws, settings: Settings, out: Samples, *, filtered: bool) -> None:
-        """Draws a token for each row of float32 logits. `filtered=False` promises that none uses top-k or top-p."""
+    def apply_rules(
+        self, logits: Tensor, slots: Slots, draws: Draws, settings: Settings, rules: Rules, scores: Scores
+    ) -> None:
+        """Fills `scores.values` and `scores.top_p` for the rows that sample under rules. Logits are float32."""
+
+    @abstractmethod
+    def find_bands(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+        """Fills `scores.band` for the rows that sample under filters."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
+        """Draws a token for each row, or takes the one that is given."""
+
+    @abstractmethod
+    def list_candidates(
+        self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
+    ) -> None:
+        """Fills `out` for the rows that sample for a beam, which always has rules."""
 
     @abstractmethod
     def top_logprobs(

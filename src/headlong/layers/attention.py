@@ -28,6 +28,6 @@ class Attention:
         self.o_proj = Linear(weights, self.query_width, {"o_proj": hidden_size}, bias=bias)
 
     def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
-        qkv = self.qkv_proj(x)
+        qkv = self.qkv_proj(x, batch)
         self.kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache)
-        return self.o_proj(self.kernels.attention(qkv[:, : self.query_width], cache, batch, self.scale))
+        return self.o_proj(self.kernels.attention(qkv[:, : self.query_width], cache, batch, self.scale), batch)

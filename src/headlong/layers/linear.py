@@ -1,10 +1,13 @@
 """Layers that are one matrix."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 from torch import Tensor
 
-from headlong.layers.weights import Weights
+from headlong.kernels.data import Batch
+from headlong.layers.weights import Projection, Weights
+from headlong.types.adapters import Target
 
 
 class Linear:
@@ -14,9 +17,16 @@ class Linear:
         self.kernels = weights.kernels
         self.weight = weights.matrix({f"{name}.weight": size for name, size in outputs.items()}, in_features)
         self.bias = weights.vector({f"{name}.bias": size for name, size in outputs.items()}) if bias else None
+        self.first_target, self.widths = len(weights.projections), tuple(outputs.values())
+        for (name, width), start in zip(outputs.items(), accumulate(self.widths, initial=0), strict=False):
+            target = Target(weights.prefix + name, in_features, width)
+            weights.projections.append(Projection(target, self.weight, self.bias, start))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.kernels.linear(x, self.weight, self.bias)
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        out = self.kernels.linear(x, self.weight, self.bias)
+        if batch.adapters:
+            self.kernels.adapt(x, out, batch.adapters, self.first_target, self.widths)
+        return out
 
 
 class Embedding:
@@ -26,8 +36,8 @@ class Embedding:
         self.kernels = weights.kernels
         self.weight = weights.matrix({"weight": vocab_size}, hidden_size)
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        return self.kernels.embed(tokens, self.weight)
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.kernels.embed(batch.rows.token, self.weight, batch.embeddings)
 
-    def logits(self, states: Tensor) -> Tensor:
-        return self.kernels.linear(states, self.weight, float32=True)
+    def logits(self, states: Tensor, out: Tensor) -> None:
+        self.kernels.linear(states, self.weight, out=out)

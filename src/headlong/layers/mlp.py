@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from headlong.kernels.data import Batch
 from headlong.layers.linear import Linear
 from headlong.layers.weights import Weights
 
@@ -12,5 +13,5 @@ class GatedMLP:
         self.gate_up_proj = Linear(weights, hidden_size, {"gate_proj": width, "up_proj": width}, bias=bias)
         self.down_proj = Linear(weights, width, {"down_proj": hidden_size}, bias=bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.kernels.gated_silu(self.gate_up_proj(x)))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.down_proj(self.kernels.gated_silu(self.gate_up_proj(x, batch)), batch)

@@ -1,7 +1,7 @@
 """Rotary position embeddings. Each kind of scaling is a class, tagged with its `rope_type`."""
 
 import math
-from typing import Annotated, TypeAlias
+from typing import Annotated, TypeAlias, get_args
 
 import torch
 from msgspec import Meta, Struct
@@ -49,3 +49,4 @@ class Llama3Rope(_Rope, frozen=True, kw_only=True, tag="llama3"):
 
 
 Rope: TypeAlias = DefaultRope | LinearRope | Llama3Rope
+ROPE_TYPES = [kind.__struct_config__.tag for kind in get_args(Rope)]

@@ -3,18 +3,31 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from headlong.kernels.data import Matrix
 from headlong.kernels.interface import Kernels
+from headlong.types.adapters import Target
 
 
 class TensorSource(Protocol):
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Raises ModelError if the tensor is missing or has another shape."""
+
+    def differs(self, name: str, other: str) -> bool:
+        """Whether the first tensor is there, and is not a copy of the second."""
+
+
+class Projection(NamedTuple):
+    """A target of adapters, and where it lies in a layer's stacked weights."""
+
+    target: Target
+    matrix: Matrix
+    bias: Tensor | None
+    first_output: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,9 @@ class Weights:
     dtype: torch.dtype | None = None  # of matrices; None keeps them as stored
     quantization: str | None = None
     prefix: str = ""
+    projections: list[Projection] = dataclasses.field(
+        default_factory=list
+    )  # shared by the whole tree; layers add theirs
 
     def __truediv__(self, name: str | int) -> "Weights":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")

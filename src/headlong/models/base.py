@@ -27,17 +27,19 @@ class Model(ABC):
 
     config_type: ClassVar[type[Config]]
 
-    config: Config
     heads: Heads
     unused: tuple[str, ...] = ()  # patterns of tensor names that a checkpoint may hold besides those that are read
 
-    @abstractmethod
-    def __init__(self, config: Config, weights: Weights, max_model_len: int) -> None: ...
+    def __init__(self, config: Config, weights: Weights, max_model_len: int) -> None:
+        self.config = config
+        self.projections = weights.projections
+        # A caller's `position_ids` may run past `max_model_len`, as far as a table of modest size allows.
+        self.num_positions = max(max_model_len, min(config.max_position_embeddings, 65536))
 
     @abstractmethod
     def __call__(self, batch: Batch, cache: KVCache) -> Tensor:
         """Final states [rows, hidden]."""
 
     @abstractmethod
-    def logits(self, states: Tensor) -> Tensor:
-        """float32 [rows, vocab]."""
+    def logits(self, states: Tensor, out: Tensor) -> None:
+        """`out` is float32 [rows, vocab]."""

@@ -45,6 +45,12 @@ class Checkpoint:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
+    def differs(self, name: str, other: str) -> bool:
+        if name not in self._headers or other not in self._headers:
+            return name in self._headers
+        shape = self._headers[other][1]
+        return not torch.equal(self.read(name, shape), self.read(other, shape))
+
     def check_all_read(self, unused: Iterable[str]) -> None:
         extra = self._unread.difference(*(fnmatch.filter(self._unread, pattern) for pattern in unused))
         if extra:
@@ -63,6 +69,9 @@ class DummyWeights:
         mean = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's gain
         tensor = torch.empty(shape, dtype=self.dtype, device=self._generator.device)
         return tensor.uniform_(mean - 0.03, mean + 0.03, generator=self._generator)
+
+    def differs(self, name: str, other: str) -> bool:
+        return False
 
 
 def _weight_files(folder: Path) -> list[Path]:

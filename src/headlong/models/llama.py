@@ -51,29 +51,30 @@ class LlamaBlock:
     def __call__(self, stream: Tensor, update: Tensor | None, batch: Batch, cache: KVCache) -> Tensor:
         """Returns this block's last update to the residual stream, which the next norm adds."""
         update = self.self_attn(self.input_layernorm(stream, update), batch, cache)
-        return self.mlp(self.post_attention_layernorm(stream, update))
+        return self.mlp(self.post_attention_layernorm(stream, update), batch)
 
 
 class Llama(Model):
     config_type = LlamaConfig
 
     def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
-        self.config = config
+        super().__init__(config, weights, max_model_len)
         self.heads = config.heads
         body, vocab, hidden = weights / "model", config.vocab_size, config.hidden_size
-        rotations = config.rope_parameters.rotations(self.heads.dim, max_model_len, weights.kernels.device)
+        rotations = config.rope_parameters.rotations(self.heads.dim, self.num_positions, weights.kernels.device)
         self.embed_tokens = Embedding(body / "embed_tokens", vocab, hidden)
         self.layers = [LlamaBlock(config, body / "layers" / i, rotations) for i in range(config.num_hidden_layers)]
         self.norm = RMSNorm(body / "norm", hidden, config.rms_norm_eps)
-        tied = config.tie_word_embeddings
+        # As in transformers, a head of its own outweighs what config.json says.
+        tied = config.tie_word_embeddings and not weights.source.differs("lm_head.weight", "model.embed_tokens.weight")
         self.lm_head = self.embed_tokens if tied else Embedding(weights / "lm_head", vocab, hidden)
-        self.unused = ("*.rotary_emb.inv_freq", "lm_head.weight")
+        self.unused = ("*.rotary_emb.inv_freq",)
 
     def __call__(self, batch: Batch, cache: KVCache) -> Tensor:
-        stream, update = self.embed_tokens(batch.rows.token), None
+        stream, update = self.embed_tokens(batch), None
         for index, layer in enumerate(self.layers):
             update = layer(stream, update, batch, cache.layer(index))
         return self.norm(stream, update)
 
-    def logits(self, states: Tensor) -> Tensor:
-        return self.lm_head.logits(states)
+    def logits(self, states: Tensor, out: Tensor) -> None:
+        self.lm_head.logits(states, out)

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from headlong.layers.rotary import ROPE_TYPES
 from headlong.models.base import Config, Model
 from headlong.models.files import read_json
 from headlong.models.llama import Llama
@@ -26,8 +27,13 @@ def read_config(folder: Path) -> tuple[type[Model], Config]:
         raise ModelError(f"{path}: the architecture {name} is not supported; Headlong runs {', '.join(FAMILIES)}")
     if raw.get("quantization_config"):
         raise ModelError(f"{path}: quantization_config is not supported; use the unquantized model")
+    settings = _respell(raw)
+    if isinstance(rope := settings["rope_parameters"], dict) and rope["rope_type"] not in ROPE_TYPES:
+        raise ModelError(
+            f"{path}: the rope_type {rope['rope_type']} is not supported; Headlong runs {', '.join(ROPE_TYPES)}"
+        )
     try:
-        return family, msgspec.convert(_respell(raw), family.config_type)
+        return family, msgspec.convert(settings, family.config_type)
     except msgspec.ValidationError as error:
         raise ModelError(f"{path} has a setting that is not supported: {error}") from None
 

@@ -2,69 +2,97 @@
 
 import torch
 
-from headlong.decoding.sampler import Sampler
+from headlong.decoding.sampler import Needs, Sampler
+from headlong.execution.adapters import AdapterPool
+from headlong.execution.prompts import PromptFeed
 from headlong.execution.replay import Replayer
-from headlong.execution.state import DeviceState
+from headlong.execution.state import DeviceState, StepShape
 from headlong.kernels.data import Batch, Moves
 from headlong.kernels.interface import Kernels
 from headlong.models.base import Model
-from headlong.types.steps import Limits, PendingStep, StepPlan
+from headlong.types.steps import Entry, Guidance, Limits, PendingStep, StepPlan
+
+_COMMON_NEEDS = (Needs(), Needs(filters=True), Needs(filters=True, logprobs=True))
 
 
 class Runner:
+    """Only `read_logits` waits for a GPU, so the next step can be launched before this one is read."""
+
+    _step: tuple[list[Entry], StepShape, Needs]  # the one between its `forward` and its `sample`
+
     def __init__(
         self, model: Model, kernels: Kernels, replayer: Replayer, limits: Limits, cache_dtype: torch.dtype
     ) -> None:
+        config = model.config
         self.limits = limits
         self.cache = kernels.allocate_cache(
-            model.config.num_hidden_layers, limits.num_pages, model.heads.key_values, model.heads.dim, cache_dtype
+            config.num_hidden_layers, limits.num_pages, model.heads.key_values, model.heads.dim, cache_dtype
         )
         self._model = model
         self._kernels = kernels
         self._replayer = replayer
         self._state = DeviceState(limits, kernels.device)
-        self._sampler = Sampler(kernels, self._state, self.cache)
-        # The final states of the rows that need logits: all that passes from one stage to the next.
-        self._states = torch.zeros(
-            self._state.max_logits, model.config.hidden_size, dtype=kernels.dtype, device=kernels.device
-        )
+        self._prompts = PromptFeed(kernels, config, limits.max_num_batched_tokens)
+        self._adapters = AdapterPool(kernels, model.projections, limits)
+        self._sampler = Sampler(kernels, self._state, self.cache, limits, config.vocab_size)
+        self._states = kernels.allocate(limits.max_logit_rows, config.hidden_size)  # of the rows that need logits
 
-    def launch(self, plan: StepPlan) -> PendingStep:
-        """Nothing here waits for a GPU, so the next step can be launched before this one is read."""
-        state, run = self._state, self._replayer.run
+    def forward(self, plan: StepPlan) -> None:
+        state, limits, run = self._state, self.limits, self._replayer.run
         shape = state.apply(plan)
+        self._prompts.apply(plan, shape.first_rows)
+        adapted = self._adapters.apply(plan, shape.first_rows)
         if plan.page_copies:
             self._kernels.move_cells(self.cache, Moves(state.copies.source, state.copies.target), state.copies.size)
-        run(self._forward, shape.num_rows, self.limits.max_num_batched_tokens, shape.has_chunks, shape.has_drafts)
+        run(self._run_model, shape.num_rows, limits.max_num_batched_tokens, shape.has_chunks, shape.has_drafts, adapted)
         if shape.num_logits:
-            run(
-                self._decode, shape.num_logits, state.max_logits, shape.filtered, shape.wants_logprobs, shape.has_drafts
-            )
-        return self._sampler.fetch(plan.entries, shape)
+            run(self._project, shape.num_logits, limits.max_logit_rows)
+        self._step = plan.entries, shape, self._sampler.apply(plan)
 
-    def warm_up(self) -> None:
+    def read_logits(self, entries: list[int]) -> list[bytes]:
+        _, shape, _ = self._step
+        return self._sampler.read_logits([shape.first_logits[entry] for entry in entries])
+
+    def sample(self, guidance: Guidance | None = None) -> PendingStep:
+        entries, shape, needs = self._step
+        if guidance:
+            self._sampler.guide(guidance, shape)
+        if shape.num_logits:
+            self._replayer.run(self._choose, shape.num_logits, self.limits.max_logit_rows, needs, shape.has_drafts)
+        return self._sampler.fetch(entries, shape, needs)
+
+    def warm_up(self, *, adapters: bool = False) -> None:
         """Runs the common stages on nothing but padding, so that no request waits for a compiler or a capture."""
-        max_rows, max_logits, replayer = self.limits.max_num_batched_tokens, self._state.max_logits, self._replayer
-        for rows in replayer.sizes(max_rows):
-            replayer.run(self._forward, rows, max_rows, True, False)
-        for rows in replayer.sizes(max_logits):
-            replayer.run(self._forward, rows, max_rows, False, False)
-            for filtered, wants_logprobs in ((False, False), (True, False), (True, True)):
-                replayer.run(self._decode, rows, max_logits, filtered, wants_logprobs, False)
+        limits, replayer = self.limits, self._replayer
+        max_rows, max_logits = limits.max_num_batched_tokens, limits.max_logit_rows
+        batch_sizes = replayer.sizes(limits.max_num_seqs, max_rows)
+        for adapted in (False, True)[: 1 + adapters]:
+            for rows in replayer.sizes(max_rows, max_rows):
+                replayer.run(self._run_model, rows, max_rows, True, False, adapted)
+            for rows in batch_sizes:
+                replayer.run(self._run_model, rows, max_rows, False, False, adapted)
+        for rows in replayer.sizes(min(limits.max_num_seqs, max_logits), max_logits):
+            replayer.run(self._project, rows, max_logits)
+            for needs in _COMMON_NEEDS:
+                replayer.run(self._choose, rows, max_logits, needs, False)
 
     def run_largest_step(self) -> None:
-        """Eagerly and on padding, to find how much memory a step needs."""
+        """Eagerly and on padding. This finds how much memory a step needs, and compiles every kernel."""
         has_drafts = self.limits.max_draft_nodes > 0
-        self._forward(self.limits.max_num_batched_tokens, True, has_drafts)
-        self._decode(self._state.max_logits, True, True, has_drafts)
+        self._run_model(self.limits.max_num_batched_tokens, True, has_drafts, True)
+        self._project(self.limits.max_logit_rows)
+        self._choose(self.limits.max_logit_rows, Needs(True, True, True, True), has_drafts)
 
-    def _forward(self, num_rows: int, has_chunks: bool, has_drafts: bool) -> None:
-        state = self._state
-        rows = state.rows.first(num_rows)
-        self._kernels.gather(state.slots, state.entries, rows, state.draws)
-        batch = Batch(rows, state.entries, state.slots.page_table, has_chunks, has_drafts)
+    def _run_model(self, num_rows: int, has_chunks: bool, has_drafts: bool, adapted: bool) -> None:
+        state, prompts = self._state, self._prompts
+        rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
+        self._kernels.gather(state.slots, state.entries, prompts.positions, rows, state.draws)
+        adapters = self._adapters.tensors if adapted else None
+        batch = Batch(rows, state.entries, state.slots.page_table, has_chunks, has_drafts, embeddings, adapters)
         self._kernels.scatter_rows(self._model(batch, self.cache), rows.logit_row, self._states)
 
-    def _decode(self, num_logits: int, filtered: bool, wants_logprobs: bool, has_drafts: bool) -> None:
-        logits = self._model.logits(self._states[:num_logits])
-        self._sampler(logits, filtered=filtered, wants_logprobs=wants_logprobs, has_drafts=has_drafts)
+    def _project(self, num_logits: int) -> None:
+        self._model.logits(self._states[:num_logits], self._sampler.logits[:num_logits])
+
+    def _choose(self, num_logits: int, needs: Needs, has_drafts: bool) -> None:
+        self._sampler(num_logits, needs, has_drafts)

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from headlong.execution.replay import Eager
 from headlong.kernels.interface import Kernels
+from headlong.layers.adapters import packed_size
 from headlong.models.base import Config, Model
 from headlong.runner.machine import available_memory
 from headlong.runner.runner import Runner
@@ -13,6 +14,8 @@ from headlong.types.options import EngineOptions
 from headlong.types.steps import Limits
 
 _CPU_CACHE_SHARE = 0.5  # of the memory that is available once the weights are loaded
+_SPARE_LOGIT_ROWS = 256  # beyond one for each sequence: for scoring prompts, and for drafts
+_CUDA_ADAPTER_SHARE = 0.01
 _CUDA_SLACK = 1 << 30  # bytes, for the graphs themselves and for libraries' workspaces
 
 
@@ -32,21 +35,28 @@ def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> L
     seqs = options.max_num_seqs or min(default_seqs, options.max_num_batched_tokens or default_seqs)
     pages = -(-options.kv_cache_tokens // page_size) if options.kv_cache_tokens else seqs * -(-length // page_size)
     tokens = options.max_num_batched_tokens or max(default_tokens, seqs)
-    if min(seqs, pages) * length >= 2**30:
+    seqs = min(seqs, pages, tokens)  # more could never run
+    if not options.max_model_len:
+        length = min(length, (2**30 - 1) // seqs)
+    if seqs * length >= 2**30:
         raise OptionError(f"max_num_seqs={seqs} times max_model_len={length} is too large; lower one of them")
+    tokens = min(tokens, seqs * length, pages * page_size)
     return Limits(
         max_model_len=length,
-        max_num_seqs=min(seqs, pages),  # more could never run, as each needs a page
-        max_num_batched_tokens=min(tokens, seqs * length, pages * page_size),
+        max_num_seqs=seqs,
+        max_num_batched_tokens=tokens,
+        max_logit_rows=min(tokens, seqs + _SPARE_LOGIT_ROWS),
         num_pages=pages,
         page_size=page_size,
         max_steps_in_flight=2 if on_gpu else 1,  # on a CPU, planning ahead would only take a core from the step
+        max_loras=options.max_loras,
     )
 
 
 def fit_to_memory(
     limits: Limits, options: EngineOptions, model: Model, kernels: Kernels, cache_dtype: torch.dtype
 ) -> Limits:
+    limits = replace(limits, max_lora_rank=_largest_rank(options, model, kernels))
     token_bytes = 2 * model.config.num_hidden_layers * model.heads.key_values * model.heads.dim * cache_dtype.itemsize
     if kernels.device.type == "cuda":
         spare = _spare_gpu_memory(Runner(model, kernels, Eager(), replace(limits, num_pages=1), cache_dtype), options)
@@ -63,6 +73,19 @@ def fit_to_memory(
     if not tokens:
         raise OptionError("the weights leave no memory for the cache; on a GPU, raise gpu_memory_utilization")
     return replace(limits, num_pages=pages, max_model_len=min(limits.max_model_len, tokens))
+
+
+def _largest_rank(options: EngineOptions, model: Model, kernels: Kernels) -> int:
+    targets = [projection.target for projection in model.projections]
+    most = 2**31 - 1  # values in one adapter, whose offsets are int32
+    if rank := options.max_lora_rank:
+        if packed_size(targets, rank) > most:
+            raise OptionError(f"max_lora_rank={rank} is too large for this model")
+        return rank
+    if kernels.device.type == "cuda":  # on a CPU, room for adapters costs nothing until it is used
+        budget = torch.cuda.get_device_properties().total_memory * _CUDA_ADAPTER_SHARE
+        most = min(most, int(budget / options.max_loras / kernels.dtype.itemsize))
+    return next((rank for rank in (256, 128, 64, 32) if packed_size(targets, rank) <= most), 16)
 
 
 def _spare_gpu_memory(probe: Runner, options: EngineOptions) -> int:

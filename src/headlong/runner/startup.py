@@ -16,7 +16,7 @@ from headlong.runner.machine import processor_name, usable_cores
 from headlong.runner.runner import Runner
 from headlong.runner.sizing import fit_to_memory, wanted_limits
 from headlong.types.errors import OptionError
-from headlong.types.messages import EngineInfo
+from headlong.types.messages import EngineInfo, ModelInfo
 from headlong.types.options import EngineOptions
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -56,8 +56,10 @@ def start_runner(folder: Path, options: EngineOptions) -> tuple[Runner, EngineIn
             source.check_all_read(model.unused)
         limits = fit_to_memory(limits, options, model, kernels, cache_dtype)
         runner = Runner(model, kernels, replayer, limits, cache_dtype)
-        runner.warm_up()
-    except torch.OutOfMemoryError:
+        runner.warm_up(adapters=bool(options.lora_modules))
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
         raise OptionError(
             f"the model and a step of {limits.max_num_batched_tokens} tokens exceed {hardware}'s memory"
         ) from None
@@ -66,7 +68,13 @@ def start_runner(folder: Path, options: EngineOptions) -> tuple[Runner, EngineIn
         hardware=hardware,
         weights_dtype=options.quantization or _name(weights_dtype or source.dtype),
         cache_dtype=_name(cache_dtype),
-        vocab_size=config.vocab_size,
+        model=ModelInfo(
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            num_positions=model.num_positions,
+            targets=[projection.target for projection in model.projections],
+            adapter_dtype=_name(kernels.dtype),
+        ),
         limits=limits,
     )
 

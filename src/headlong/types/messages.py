@@ -1,11 +1,23 @@
 """What crosses between the interface and the engine loop, whether that runs in a thread or a process."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from headlong.types.outputs import FinishReason, RequestMetrics, Stats
-from headlong.types.steps import Limits, Sampling, Token
+from headlong.types.adapters import Adapter, Target
+from headlong.types.outputs import FinishReason, Phase, RequestMetrics, Stats, StopReason
+from headlong.types.sampling import Sampling
+from headlong.types.steps import Limits, PromptInputs, Token
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    """What requests are checked against."""
+
+    vocab_size: int
+    hidden_size: int
+    num_positions: int
+    targets: list[Target] = []
+    adapter_dtype: str = "float32"
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -15,8 +27,29 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     hardware: str  # such as "NVIDIA H100 80GB HBM3"
     weights_dtype: str
     cache_dtype: str
-    vocab_size: int
+    model: ModelInfo
     limits: Limits
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.vocab_size
+
+
+class Stops(Struct, frozen=True, kw_only=True):
+    """What ends an output before `max_tokens` does."""
+
+    eos_ids: frozenset[int] = frozenset()
+    token_ids: frozenset[int] = frozenset()
+    words: tuple[list[int], ...] = ()
+    strings: tuple[str, ...] = ()
+    min_tokens: int = 0
+    skip_special_tokens: bool = True  # in the text where the strings are sought
+
+
+class BeamOptions(Struct, frozen=True, kw_only=True):
+    length_penalty: float = 1.0
+    early_stopping: Literal["at_once", "heuristic", "never"] = "heuristic"
+    diversity_rate: float = 0.0
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -26,13 +59,18 @@ class Job(Struct, frozen=True, kw_only=True):
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = Sampling()
-    eos_ids: frozenset[int] = frozenset()
-    stop_token_ids: frozenset[int] = frozenset()
-    stop: tuple[str, ...] = ()
-    skip_special_tokens: bool = True
+    stops: Stops = Stops()
+    width: int = 1  # samples or beams
+    num_outputs: int = 1  # how many of the best are returned
+    beams: BeamOptions | None = None
+    grammar: str | None = None  # in llguidance's own form
+    adapter: bytes | None = None  # its key
+    inputs: PromptInputs | None = None
+    marks: dict[int, bytes] = {}  # by prompt index, a digest of all but the id that shapes the token's cached values
     priority: float = 0.5
     streaming: bool = False
     arrival_time: float = 0.0
+    deadline: float | None = None
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -43,28 +81,95 @@ class Cancel(Struct, frozen=True, tag=True):
     id: int
 
 
+class Pause(Struct, frozen=True, tag=True):
+    id: int
+
+
+class Resume(Struct, frozen=True, tag=True):
+    id: int
+
+
+class SetPriority(Struct, frozen=True, tag=True):
+    id: int
+    priority: float
+
+
+class Inspect(Struct, frozen=True, tag=True):
+    """Answered by one `Snapshot`, in the order of asking."""
+
+    id: int
+
+
+class AddAdapter(Struct, frozen=True, tag=True):
+    adapter: Adapter
+
+
+class DropAdapter(Struct, frozen=True, tag=True):
+    """No open job names it."""
+
+    key: bytes
+
+
 class Shutdown(Struct, frozen=True, tag=True):
     pass
 
 
-Command: TypeAlias = Submit | Cancel | Shutdown
+Order: TypeAlias = Submit | Cancel | Pause | Resume | SetPriority | Inspect | AddAdapter | DropAdapter
+Command: TypeAlias = Order | Shutdown
+
+
+class Part(Struct, frozen=True, array_like=True):
+    """News of one of a job's outputs. Exactly one part of each output, its last, has a finish reason."""
+
+    index: int
+    tokens: list[Token]
+    finish_reason: FinishReason | None = None
+    stop_reason: StopReason = None
 
 
 class Update(Struct, frozen=True, kw_only=True):
-    """A job's news. Exactly one update of each job, its last, has a finish reason."""
+    """A job's news. Exactly one update of each job, its last, is `finished`."""
 
     id: int
-    tokens: list[Token]
+    parts: list[Part]
     metrics: RequestMetrics
+    finished: bool = False
     num_cached_tokens: int = 0
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
+    prompt_scores: list[Token] | None = None  # sent once: for each prompt token, the one that follows it
     error: str | None = None
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    phase: Phase
+    priority: float | None = None
+    prompt_length: int = 0
+    num_computed: int = 0  # of the prompt's tokens
+    outputs: list[list[Token]] = []
 
 
 class Report(Struct, frozen=True, tag=True):
     updates: list[Update]
     stats: Stats
+    snapshots: list[Snapshot] = []
+
+
+class Consultation(Struct, frozen=True):
+    """Logits on their way to a job's processors."""
+
+    id: int
+    tokens: list[int]
+    logits: bytes
+
+
+class Consult(Struct, frozen=True, tag=True):
+    """The engine waits for the `Advice`."""
+
+    consultations: list[Consultation]
+
+
+class Advice(Struct, frozen=True, tag=True):
+    logits: dict[int, bytes]  # by consultation
+    errors: dict[int, str]  # for the others
 
 
 class Started(Struct, frozen=True, tag=True):

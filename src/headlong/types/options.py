@@ -4,6 +4,7 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
@@ -66,6 +67,14 @@ class EngineOptions:
         None, "Require the same bits whatever the batch, chunking or cache state. CPUs always give this; CUDA refuses."
     )
     speculate: Literal["off"] = _option("off", "Source of draft tokens.")
+    lora_modules: dict[str, str] | None = _option(None, "PEFT folders to register, by the names that requests use.")
+    max_loras: Annotated[int, msgspec.Meta(gt=0, le=1024)] = _option(
+        8, "Most adapters on the device, and so in one step; requests for others wait."
+    )
+    max_lora_rank: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = _option(
+        None, "Largest rank of an adapter; by default 256, or on CUDA what fits in 1% of its memory and at least 16."
+    )
+    max_cpu_loras: Count = _option(64, "Most adapters kept in host memory, those of open requests included.")
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> Self:
@@ -78,6 +87,8 @@ class EngineOptions:
                 raise OptionError(
                     f"{name} is not a supported option" + (f"; did you mean {close[0]}?" if close else "")
                 )
+            if name == "lora_modules" and isinstance(value, Mapping):
+                value = {key: os.fspath(path) if isinstance(path, os.PathLike) else path for key, path in value.items()}
             try:
                 checked[name] = msgspec.convert(value, fields[name].type)
             except msgspec.ValidationError as error:

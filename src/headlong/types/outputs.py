@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "timeout", "error"]
+StopReason: TypeAlias = str | int | list[int] | None
+Phase: TypeAlias = Literal["waiting", "prefill", "decoding", "paused", "finished"]
+Tensor: TypeAlias = Any
+"""A `torch.Tensor` in host memory. Naming the class would import torch."""
 
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's standing in the model's raw distribution, before temperature and filters."""
+    """A token's standing in the model's raw distribution, before any rule, temperature or filter."""
 
     logprob: float
     rank: int
@@ -17,7 +21,7 @@ class Logprob:
 
 @dataclass(kw_only=True, slots=True)
 class CompletionOutput:
-    """One continuation. In a streamed update `text`, `token_ids` and `logprobs` hold only what is new."""
+    """One continuation. In a streamed update the text, tokens, log-probs and logits hold only what is new."""
 
     index: int
     text: str
@@ -27,8 +31,10 @@ class CompletionOutput:
     """For each token: the chosen one first, then the likeliest that were asked for."""
     cumulative_logprob: float
     finish_reason: FinishReason | None
-    stop_reason: str | int | None
-    """The stop string or `stop_token_ids` entry that matched; None for EOS."""
+    stop_reason: StopReason
+    """The entry of `stop`, `stop_token_ids` or `stop_words` that matched; None for EOS."""
+    generation_logits: Tensor | None = None
+    """float32 [tokens, vocab]: the raw logits from which each token was chosen."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +58,24 @@ class RequestOutput:
     finished: bool
     error: str | None
     metrics: RequestMetrics
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """For each prompt token; None for the first, and for a soft prompt's. A stream has it in its first update."""
+    context_logits: Tensor | None = None
+    """float32 [prompt, vocab]. A stream has it in its first update."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RequestState:
+    """A live request, as of the last step. Of a finished one, only `state` is known."""
+
+    state: Phase
+    priority: float | None
+    num_prompt_tokens: int
+    num_computed_prompt_tokens: int
+    token_ids: list[list[int]]
+    """The output so far, for each sample or live beam."""
+    logprobs: list[list[float]]
+    """Of those tokens."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

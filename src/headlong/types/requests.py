@@ -1,39 +1,135 @@
 """What a caller asks for. Values are checked when the request is submitted."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
+
+from headlong.types.outputs import Tensor
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+Folder: TypeAlias = str | os.PathLike[str]
 
-MAX_LOGPROBS = 20
+
+class LogitsProcessor(Protocol):
+    def __call__(self, request_id: int, logits: Tensor, token_ids: list[int], client_id: Any, /) -> Tensor | None:
+        """Edits float32 logits [vocab] in place, or returns others. `token_ids` is the prompt and the output so far."""
+
+
+BatchedLogitsProcessor: TypeAlias = Callable[[list[int], list[Tensor], list[list[int]], list[Any]], Any]
+"""As a `LogitsProcessor`, with a list for each argument."""
 
 
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """How to decode."""
 
+    # Stopping
     max_tokens: int | None = None
     """Most tokens to generate. Unset or too large, it becomes the rest of the context."""
-    temperature: float = 1.0
-    """0 is greedy."""
-    top_k: int = 0
-    """Sample among the k likeliest tokens and their ties. 0 and -1 keep all."""
-    top_p: float = 1.0
-    """After `top_k`, keep the fewest likeliest tokens whose probabilities reach this sum, and their ties."""
-    seed: int | None = None
-    """A uint64. Unset, one is drawn at submit."""
+    min_tokens: int = 0
+    """Nothing but `max_tokens` or a finished grammar ends the output within this many tokens."""
     stop: str | Sequence[str] | None = None
     """Strings that end the output. Only generated text is searched."""
     stop_token_ids: Sequence[int] | None = None
-    """Tokens that end the output, besides the model's EOS ids."""
+    """Tokens that end the output, besides EOS."""
+    stop_words: Sequence[Sequence[int]] | None = None
+    """Token sequences that end the output and stay in it. One may begin in the prompt."""
+    end_id: int | None = None
+    """The EOS token, instead of the model's own."""
+    pad_id: int | None = None
+    """Must be a token id. No output is ever padded, so it appears in none."""
     ignore_eos: bool = False
+
+    # Rules, in the order in which they apply
+    logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None = None
+    apply_batched_logits_processor: bool = False
+    """Also run the engine's `batched_logits_processor`."""
+    logit_bias: Mapping[int, float] | None = None
+    embedding_bias: Sequence[float] | None = None
+    """A tensor, array or list [vocab] that is added to the logits."""
+    repetition_penalty: float = 1.0
+    """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the output."""
+    presence_penalty: float = 0.0
+    """Subtracted from the logits of tokens in the output."""
+    frequency_penalty: float = 0.0
+    """Subtracted for each time that a token is in the output."""
+    no_repeat_ngram_size: int = 0
+    """Bans each token that would repeat a run of this many, in the prompt or the output."""
+    bad_words: Sequence[str | Sequence[int]] | None = None
+    """Bans the last token of each wherever the rest precede it. A string counts with and without a leading space."""
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    """In Lark's syntax or GBNF."""
+    choices: Sequence[str] | None = None
+
+    # Sampling. The filters apply in this order, and tokens that tie stand or fall together.
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    """Keep the k likeliest tokens. 0 and -1 keep all."""
+    top_p: float = 1.0
+    """Keep the fewest likeliest tokens whose probabilities reach this sum."""
+    top_p_decay: float = 1.0
+    """Each token multiplies `top_p` by this, down to `top_p_min`, except that `top_p_reset_id` restores it."""
+    top_p_min: float = 1e-6
+    top_p_reset_id: int | None = None
+    min_p: float = 0.0
+    """Keep the tokens that are at least this fraction as likely as the likeliest."""
+    typical_p: float = 1.0
+    """Keep the tokens whose surprise is nearest to the entropy, until their probabilities reach this sum."""
+    seed: int | None = None
+    """A uint64. Unset, one is drawn at submit."""
+
+    # Several outputs
+    n: int = 1
+    best_of: int | None = None
+    """Draw this many samples, and return the `n` with the highest cumulative log-prob."""
+    beam_width: int = 1
+    length_penalty: float = 1.0
+    """A finished beam's score is divided by its length to this power."""
+    early_stopping: bool | Literal["never"] = False
+    """Once `beam_width` beams have finished: stop, stop if no better one is likely, or stop if none is possible."""
+    beam_search_diversity_rate: float = 0.0
+    """Added to a candidate's standing for each beam that ranks above its own."""
+
+    # What is returned
+    logprobs: int | None = None
+    """Return each chosen token's log-prob, and those of this many of the likeliest tokens (0 to 20)."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens."""
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+    exclude_input_from_output: bool = True
+    """False puts the prompt before each output's text and tokens. A stream holds only what is new in any case."""
     include_stop_str_in_output: bool = False
     """Keep the text of the stop string or stop token."""
     skip_special_tokens: bool = True
-    logprobs: int | None = None
-    """Return each chosen token's log-prob, and those of this many of the likeliest tokens (0 to 20)."""
+
+
+@dataclass(frozen=True, slots=True)
+class LoRA:
+    """An adapter as tensors, in TensorRT-LLM's form. Once it is cached, its `task_id` alone will do."""
+
+    task_id: int
+    weights: Tensor | None = None
+    """A row for each row of `config`: A [rank, in], then B [out, rank] with the scaling in it, then padding."""
+    config: Tensor | None = None
+    """Rows of (module, layer, rank)."""
+
+
+@dataclass(frozen=True, slots=True)
+class LoRARequest:
+    """vLLM's way to name a PEFT folder. An adapter is known by its content, so the name and id are only labels."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: Folder
+
+
+AdapterSource: TypeAlias = Folder | LoRA | LoRARequest
 
 
 @dataclass(slots=True)
@@ -47,5 +143,15 @@ class Request:
     """Deliver an update after every step, not only at the end."""
     priority: float = 0.5
     """From 0 to 1. Higher goes first, and equal priorities go in order of arrival."""
+    timeout: float | None = None
+    """Seconds from submitting, waiting included, after which the request ends with what it has."""
     client_id: Any = None
-    """Opaque; echoed in every output."""
+    """Opaque; echoed in every output, and given to logits processors."""
+    lora: AdapterSource | None = None
+    """A registered name, a PEFT folder or tensors."""
+    prompt_embedding_table: Tensor | Folder | None = None
+    """[rows, hidden], where the prompt's id `vocab_size + i` selects row i; or a PEFT prompt-tuning folder."""
+    input_token_extra_ids: Sequence[int] | None = None
+    """A uint64 for each prompt token. Prompts share cached pages only where these agree too."""
+    position_ids: Sequence[int] | None = None
+    """One for each prompt token. The output goes on from the last."""

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import sys
 import weakref
 from collections import defaultdict
 
@@ -12,11 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _CHUNK = 256 << 20
+# Without it Linux refuses a mapping larger than its memory, however little is used. Python names it from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def reserve(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     """Zeroed bytes. Huge pages read faster, but a first write then brings in 2 MB."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     with contextlib.suppress(AttributeError, OSError):  # only advice, and only Linux takes it
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, np.uint8)

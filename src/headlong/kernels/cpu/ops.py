@@ -10,14 +10,18 @@ import headlong.kernels.cpu._native as _native
 from headlong.kernels.cpu.memory import Buffers, WeightMemory, lazy_tensor
 from headlong.kernels.cpu.recording import OnlyViews, Recording
 from headlong.kernels.data import (
+    Adapters,
     Batch,
+    Candidates,
     Draws,
     Entries,
     KVCache,
     Matrix,
     Moves,
     Rows,
+    Rules,
     Samples,
+    Scores,
     Settings,
     Slots,
     TopLogprobs,
@@ -73,15 +77,22 @@ class CpuKernels(Kernels):
         values = lazy_tensor((layers, pages, heads, _PANEL, _whole_panels(head_dim)), dtype)
         return KVCache(keys.transpose(-1, -2), values[..., :head_dim])
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+    def allocate(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return lazy_tensor((rows, _whole_panels(width)), dtype or self.dtype)[:, :width]
+
+    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None) -> Tensor:
         out = self._output(len(tokens), table.in_features)
-        self._issue(self._machine.embed(tokens, table, out), len(out))
+        self._issue(self._machine.embed(tokens, table, others, out), len(out))
         return out
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, float32: bool = False) -> Tensor:
-        out = self._output(len(x), _whole_panels(weight.out_features))
-        self._issue(self._machine.linear(x, weight, bias, out), len(x))
-        return out[:, : weight.out_features]
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+        shape = len(x), _whole_panels(weight.out_features)
+        panels = self._output(*shape) if out is None else out.as_strided(shape, out.stride())
+        self._issue(self._machine.linear(x, weight, bias, panels), len(x))
+        return panels[:, : weight.out_features]
+
+    def adapt(self, x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths: tuple[int, ...]) -> None:
+        self._issue(self._machine.adapt(x, out, adapters, first_target, list(widths)), len(x))
 
     def rms_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         out = self._output(*stream.shape)
@@ -101,14 +112,27 @@ class CpuKernels(Kernels):
         self._issue(self._machine.attention(queries, cache, batch, scale, out), len(out))
         return out
 
-    def gather(self, slots: Slots, entries: Entries, rows: Rows, draws: Draws) -> None:
-        self._issue(self._machine.gather(slots, entries, rows, draws), len(rows.token))
+    def gather(self, slots: Slots, entries: Entries, positions: Tensor, rows: Rows, draws: Draws) -> None:
+        self._issue(self._machine.gather(slots, entries, positions, rows, draws), len(rows.token))
 
     def scatter_rows(self, x: Tensor, targets: Tensor, out: Tensor) -> None:
         self._issue(self._machine.scatter_rows(x, targets, out), len(x))
 
-    def sample(self, logits: Tensor, draws: Draws, settings: Settings, out: Samples, *, filtered: bool) -> None:
-        self._issue(self._machine.sample(logits, draws, settings, out), len(logits))
+    def apply_rules(
+        self, logits: Tensor, slots: Slots, draws: Draws, settings: Settings, rules: Rules, scores: Scores
+    ) -> None:
+        self._issue(self._machine.apply_rules(logits, draws, settings, scores, slots, rules), len(logits))
+
+    def find_bands(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+        self._issue(self._machine.find_bands(logits, draws, settings, scores), len(logits))
+
+    def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
+        self._issue(self._machine.sample(logits, draws, settings, scores, out), len(logits))
+
+    def list_candidates(
+        self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
+    ) -> None:
+        self._issue(self._machine.list_candidates(logits, draws, settings, scores, samples, out), len(logits))
 
     def top_logprobs(
         self, logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs

@@ -9,7 +9,7 @@ PAGE = tl.constexpr(64)  # tokens; also the keys in one step of attention
 INF = tl.constexpr(float("inf"))
 
 # A kernel's argument: a pointer, a number, or a named tuple of those. Triton's tuples have a `values` of their own, so
-# a cache is read as `cache[0]` and `cache[1]`.
+# a field of that name is read by its index, as in `cache[1]`.
 Value: TypeAlias = tl.tensor
 
 

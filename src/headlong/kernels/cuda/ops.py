@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headlong.kernels.cuda import attention, ranking, rowwise, sampling, slots
+from headlong.kernels.cuda import adapters, attention, filters, ranking, rowwise, rules, sampling, slots
 from headlong.kernels.data import Matrix
 from headlong.kernels.interface import Kernels
 
@@ -16,15 +16,17 @@ class CudaKernels(Kernels):
         self.dtype = dtype
         self.device = torch.device(device)
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        return F.embedding(tokens, table.data)
-
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, float32: bool = False) -> Tensor:
-        if not float32 or x.dtype is torch.float32:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+        if out is None:
             return F.linear(x, weight.data, bias)
-        out = torch.mm(x, weight.data.T, out_dtype=torch.float32)
+        if x.dtype is out.dtype:
+            torch.mm(x, weight.data.T, out=out)
+        else:
+            torch.mm(x, weight.data.T, out_dtype=out.dtype, out=out)
         return out if bias is None else out.add_(bias)
 
+    embed = staticmethod(rowwise.embed)
+    adapt = staticmethod(adapters.adapt)
     rms_norm = staticmethod(rowwise.rms_norm)
     gated_silu = staticmethod(rowwise.gated_silu)
     rotate_and_cache = staticmethod(rowwise.rotate_and_cache)
@@ -33,5 +35,8 @@ class CudaKernels(Kernels):
     gather = staticmethod(slots.gather)
     commit = staticmethod(slots.commit)
     move_cells = staticmethod(slots.move_cells)
+    apply_rules = staticmethod(rules.apply_rules)
+    find_bands = staticmethod(filters.find_bands)
     sample = staticmethod(sampling.sample)
+    list_candidates = staticmethod(ranking.list_candidates)
     top_logprobs = staticmethod(ranking.top_logprobs)

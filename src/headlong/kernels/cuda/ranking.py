@@ -1,52 +1,115 @@
-"""The likeliest tokens of each row, in one pass over the vocabulary."""
+"""The best tokens of each row: by logit for log-probs, and by score for beams.
+
+One pass lays the vocabulary out in columns and keeps the leader of each. Taking a token reopens only its own column.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.common import Value, from_sort_key, padded, sort_key
-from headlong.kernels.data import Draws, Samples, Settings, TopLogprobs
+from headlong.kernels.cuda.logits import passing, samples
+from headlong.kernels.data import Candidates, Draws, Samples, Scores, Settings, TopLogprobs
 
 _LAST = tl.constexpr(-(2**63))  # a standing below every token's
 
 
-def top_logprobs(logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs) -> None:
-    rows, vocab = logits.shape
+class _Grid(NamedTuple):
+    vocab: tl.constexpr
+    columns: tl.constexpr
+    depth: tl.constexpr
+
+
+def _grid_of(logits: Tensor) -> _Grid:
+    vocab = logits.shape[1]
     columns = min(4096, padded(vocab))
-    sizes = vocab, out.token.stride(0), columns, padded(triton.cdiv(vocab, columns))
-    _top_logprobs[(rows,)](logits, draws, settings, samples, out, logits.stride(0), *sizes, num_warps=16)
+    return _Grid(*map(tl.constexpr, (vocab, columns, padded(triton.cdiv(vocab, columns)))))
+
+
+def top_logprobs(logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs) -> None:
+    _top_logprobs[(len(logits),)](
+        logits, draws, settings, samples, out, logits.stride(0), out.token.stride(0), _grid_of(logits), num_warps=16
+    )
 
 
 @triton.jit
 def _top_logprobs(
-    logits: Value, draws: Value, settings: Value, samples: Value, out: Value, stride: Value,
-    VOCAB: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Lays the vocabulary out in columns and keeps the best of each. Taking a token reopens only its own column."""
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    logits: Value, draws: Value, settings: Value, sampled: Value, out: Value, stride: Value, width: Value, grid: Value
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
     wanted = tl.load(settings.num_logprobs + tl.load(draws.slot + row))
     if wanted >= 0:
-        scores = logits + row * stride
-        chosen = _standing(scores, tl.load(samples.token + row), VOCAB)
-        leaders, ahead = tl.full([COLUMNS], _LAST, tl.int64), tl.zeros_like(column)
-        for start in range(0, VOCAB, COLUMNS):
-            standings = _standing(scores, start + column, VOCAB)
-            leaders = tl.maximum(leaders, standings)
-            ahead += (standings > chosen).to(tl.int32)
-        tl.store(out.rank + row, tl.sum(ahead) + 1)
-
-        log_sum = tl.load(samples.log_sum + row)
+        raw, log_sum = logits + row * stride, tl.load(sampled.log_sum + row)
+        tl.store(out.rank + row, _rank_of(tl.load(sampled.token + row), raw, grid))
+        leaders = _find_leaders(raw, None, grid)
         for place in range(wanted):
-            best = tl.max(leaders)
-            token = 0x7FFFFFFF - best.to(tl.int32)
-            tl.store(out.token + row * WIDTH + place, token)
-            tl.store(out.logprob + row * WIDTH + place, from_sort_key((best >> 32).to(tl.int32)) - log_sum)
-            rivals = _standing(scores, token % COLUMNS + COLUMNS * tl.arange(0, DEPTH), VOCAB)
-            leaders = tl.where(leaders == best, tl.max(tl.where(rivals < best, rivals, _LAST)), leaders)
+            token, logit, leaders = _take_best(leaders, raw, None, grid)
+            tl.store(out.token + row * width + place, token)
+            tl.store(out.logprob + row * width + place, logit - log_sum)
+
+
+def list_candidates(
+    logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
+) -> None:
+    strides = logits.stride(0), scores.values.stride(0), out.token.stride(0)
+    _list_candidates[(len(logits),)](
+        logits, draws, settings, scores, samples, out, *strides, _grid_of(logits), num_warps=16
+    )
 
 
 @triton.jit
-def _standing(scores: Value, token: Value, VOCAB: tl.constexpr) -> Value:
+def _list_candidates(
+    logits: Value, draws: Value, settings: Value, scores: Value, sampled: Value, out: Value,
+    raw_stride: Value, score_stride: Value, width: Value, grid: Value,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(draws.slot + row)
+    wanted = tl.load(settings.num_candidates + slot)
+    if samples(draws, row) & (wanted > 0):
+        raw, source, log_sum = logits + row * raw_stride, scores[0] + row * score_stride, tl.load(sampled.log_sum + row)
+        filters = (settings, scores, row, slot)
+        leaders = _find_leaders(source, filters, grid)
+        for place in range(wanted):
+            token, score, leaders = _take_best(leaders, source, filters, grid)
+            tl.store(out.token + row * width + place, token)
+            tl.store(out.score + row * width + place, score)
+            tl.store(out.logprob + row * width + place, tl.load(raw + token) - log_sum)
+            if tl.load(settings.num_logprobs + slot) >= 0:
+                tl.store(out.rank + row * width + place, _rank_of(token, raw, grid))
+
+
+@triton.jit
+def _rank_of(token: Value, raw: Value, grid: Value) -> Value:
+    own, ahead = _standing(raw, None, token, grid), tl.zeros([grid.columns], tl.int32)
+    for start in range(0, grid.vocab, grid.columns):
+        ahead += (_standing(raw, None, start + tl.arange(0, grid.columns), grid) > own).to(tl.int32)
+    return tl.sum(ahead) + 1
+
+
+@triton.jit
+def _find_leaders(source: Value, filters: Value, grid: Value) -> Value:
+    leaders = tl.full([grid.columns], _LAST, tl.int64)
+    for start in range(0, grid.vocab, grid.columns):
+        leaders = tl.maximum(leaders, _standing(source, filters, start + tl.arange(0, grid.columns), grid))
+    return leaders
+
+
+@triton.jit
+def _take_best(leaders: Value, source: Value, filters: Value, grid: Value) -> Value:
+    """The best token, its score, and the leaders without it."""
+    best = tl.max(leaders)
+    token = 0x7FFFFFFF - best.to(tl.int32)
+    rivals = _standing(source, filters, token % grid.columns + grid.columns * tl.arange(0, grid.depth), grid)
+    leaders = tl.where(leaders == best, tl.max(tl.where(rivals < best, rivals, _LAST)), leaders)
+    return token, from_sort_key((best >> 32).to(tl.int32)), leaders
+
+
+@triton.jit
+def _standing(source: Value, filters: Value, token: Value, grid: Value) -> Value:
     """An int64 that orders tokens by score, then by lower id."""
-    key = sort_key(tl.load(scores + token, token < VOCAB, 0.0))
-    return tl.where(token < VOCAB, key.to(tl.int64) << 32 | (0x7FFFFFFF - token), _LAST)
+    x = tl.load(source + token, token < grid.vocab, 0.0)
+    if filters is not None:
+        x = passing(x, filters[0], filters[1], filters[2], filters[3])
+    return tl.where(token < grid.vocab, sort_key(x).to(tl.int64) << 32 | (0x7FFFFFFF - token), _LAST)

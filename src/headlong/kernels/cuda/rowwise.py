@@ -1,4 +1,4 @@
-"""The ops that treat each row alone: norms, activations and rotations. They compute in float32."""
+"""The ops that treat each row alone: embeddings, norms, activations and rotations. They compute in float32."""
 
 import torch
 import triton
@@ -6,10 +6,34 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.common import PAGE, Value, padded
-from headlong.kernels.data import KVCache, Rows
+from headlong.kernels.data import KVCache, Matrix, Rows
 
 _BLOCK = tl.constexpr(1024)
 _ROTATED_HEADS = tl.constexpr(8)  # by one program
+
+
+def embed(tokens: Tensor, table: Matrix, others: Tensor | None = None) -> Tensor:
+    out = table.data.new_empty(len(tokens), table.in_features)
+    _embed[(len(tokens),)](tokens, table.data, others, out, *table.data.shape, padded(table.in_features))
+    return out
+
+
+@triton.jit
+def _embed(
+    tokens: Value,
+    table: Value,
+    others: Value,
+    out: Value,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.load(tokens + row).to(tl.int64)
+    x = tl.load(table + token * WIDTH + column, (column < WIDTH) & (token < VOCAB))
+    if others is not None:
+        x = tl.where(token < VOCAB, x, tl.load(others + row * WIDTH + column, (column < WIDTH) & (token >= VOCAB)))
+    tl.store(out + row * WIDTH + column, x, column < WIDTH)
 
 
 def rms_norm(stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -56,7 +80,7 @@ def _gated_silu(x: Value, out: Value, stride: Value, WIDTH: tl.constexpr) -> Non
 def rotate_and_cache(qkv: Tensor, rotations: Tensor, rows: Rows, cache: KVCache) -> None:
     _, kv_heads, _, dim = cache.keys.shape
     heads = qkv.shape[1] // dim
-    _rotate_and_cache[(len(qkv), triton.cdiv(heads, _ROTATED_HEADS.value))](
+    _rotate_and_cache[(len(qkv), triton.cdiv(heads - kv_heads, _ROTATED_HEADS.value))](
         qkv, rotations, rows, cache, qkv.stride(0), heads - 2 * kv_heads, kv_heads, dim, padded(dim // 2), num_warps=2
     )
 
@@ -67,9 +91,11 @@ def _rotate_and_cache(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * _ROTATED_HEADS + tl.arange(0, _ROTATED_HEADS)[:, None]  # queries, keys, then values
+    head = (
+        tl.program_id(1) * _ROTATED_HEADS + tl.arange(0, _ROTATED_HEADS)[:, None]
+    )  # queries, then keys with their values
     pair = tl.arange(0, BLOCK)[None, :]
-    inside = (pair < DIM // 2) & (head < HEADS + 2 * KV_HEADS)
+    inside = (pair < DIM // 2) & (head < HEADS + KV_HEADS)
     source = qkv + row * stride + head * DIM + pair
     low, high = tl.load(source, inside, 0.0), tl.load(source + DIM // 2, inside, 0.0)
 
@@ -80,13 +106,15 @@ def _rotate_and_cache(
     tl.store(source + DIM // 2, turned_high, inside & (head < HEADS))
 
     cell = tl.load(rows.cell + row).to(tl.int64)
-    target = ((cell // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + cell % PAGE) * DIM + pair
-    is_value = inside & (cell >= 0) & (head >= HEADS + KV_HEADS)
-    is_key = inside & (cell >= 0) & (head >= HEADS) & (head < HEADS + KV_HEADS)
-    tl.store(cache[0] + target, turned_low, is_key)
-    tl.store(cache[0] + target + DIM // 2, turned_high, is_key)
-    tl.store(cache[1] + target, low, is_value)
-    tl.store(cache[1] + target + DIM // 2, high, is_value)
+    target = ((cell // PAGE * KV_HEADS + head - HEADS) * PAGE + cell % PAGE) * DIM + pair
+    is_key = inside & (cell >= 0) & (head >= HEADS)
+    first = tl.load(source + KV_HEADS * DIM, is_key, 0.0).to(cache[1].dtype.element_ty)
+    second = tl.load(source + KV_HEADS * DIM + DIM // 2, is_key, 0.0).to(cache[1].dtype.element_ty)
+    poison = tl.sum(first.to(tl.float32) * 0 + second.to(tl.float32) * 0, 1, keep_dims=True)  # 0 or NaN
+    tl.store(cache[0] + target, turned_low + poison, is_key)
+    tl.store(cache[0] + target + DIM // 2, turned_high + poison, is_key)
+    tl.store(cache[1] + target, tl.where(poison == 0, first, 0.0), is_key)
+    tl.store(cache[1] + target + DIM // 2, tl.where(poison == 0, second, 0.0), is_key)
 
 
 def scatter_rows(x: Tensor, targets: Tensor, out: Tensor) -> None:

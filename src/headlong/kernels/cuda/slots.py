@@ -24,16 +24,16 @@ def _widths(slots: Slots) -> _Widths:
     return _Widths(*(tl.constexpr(table.stride(0)) for table in (slots.tokens, slots.page_table, slots.draft_tokens)))
 
 
-def gather(slots: Slots, entries: Entries, rows: Rows, draws: Draws) -> None:
-    count, words = rows.ancestors.shape
+def gather(slots: Slots, entries: Entries, positions: Tensor, rows: Rows, draws: Draws) -> None:
+    (count, words), entry_bits = rows.ancestors.shape, len(entries.slot).bit_length()
     _gather[(triton.cdiv(count, _ROWS.value),)](
-        slots, entries, rows, draws, count, _widths(slots), len(entries.slot).bit_length(), words, padded(words)
+        slots, entries, positions, rows, draws, count, _widths(slots), entry_bits, words, padded(words)
     )
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _gather(
-    slots: Value, entries: Value, rows: Value, draws: Value, num_rows: Value, widths: Value,
+    slots: Value, entries: Value, positions: Value, rows: Value, draws: Value, num_rows: Value, widths: Value,
     ENTRY_BITS: tl.constexpr, WORDS: tl.constexpr, BLOCK_WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, size = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS), tl.load(entries.size)
@@ -59,9 +59,13 @@ def _gather(
 
     known = tl.load(slots.tokens + slot * widths.tokens + index, live & (node < 0), 0)
     guessed = tl.load(slots.draft_tokens + slot * widths.nodes + node, is_draft, 0)
-    position = tl.where(is_draft, length - 1 + depth, index)
-    first_logit = tl.load(entries.first_logit + entry)
-    logit_row = tl.where(live & (first_logit >= 0) & (node >= -1), first_logit + 1 + node, -1)
+    place = tl.where(is_draft, length - 1 + depth, index)  # the index that it has, or would if accepted
+    position = tl.load(positions + row, live & (row < num_rows), -1)
+    position = tl.where(position >= 0, position, place + tl.load(slots.position_shifts + slot))
+    samples, first_scored = live & (index >= length - 1), tl.load(entries.first_scored + entry)
+    scored = live & (index < length - 1) & (first_scored >= 0)
+    logit_row = tl.where(scored, first_scored + offset, -1)
+    logit_row = tl.where(samples, tl.load(entries.first_logit + entry) + 1 + node, logit_row)
 
     inside = row < num_rows
     tl.store(rows.token + row, tl.where(is_draft, guessed, known), inside)
@@ -72,7 +76,16 @@ def _gather(
     tl.store(rows.ancestors + row[:, None] * WORDS + word, ancestors, inside[:, None] & (word < WORDS))
     tl.store(rows.logit_row + row, logit_row, inside)
     tl.store(draws.slot + logit_row, slot, logit_row >= 0)
-    tl.store(draws.output_index + logit_row, position + 1 - tl.load(slots.prompt_lengths + slot), logit_row >= 0)
+    tl.store(draws.output_index + logit_row, place + 1 - tl.load(slots.prompt_lengths + slot), logit_row >= 0)
+    tl.store(
+        draws.given + logit_row, tl.load(slots.tokens + slot * widths.tokens + index + 1, scored, -1), logit_row >= 0
+    )
+    step = tl.where(is_draft, node, -1)
+    while tl.max(step) >= 0:
+        depth -= 1
+        token = tl.load(slots.draft_tokens + slot * widths.nodes + step, step >= 0, 0)
+        tl.store(draws.path + logit_row * widths.nodes + depth, token, step >= 0)
+        step = tl.load(slots.draft_parents + slot * widths.nodes + step, step >= 0, -1)
 
 
 def commit(slots: Slots, entries: Entries, samples: Samples, moves: Moves) -> None:

@@ -4,17 +4,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headlong.kernels.data import Batch, KVCache, Matrix, Rows
+from headlong.kernels.data import PANEL, Adapters, Batch, KVCache, Matrix, Rows
 from headlong.kernels.interface import Kernels
 
 
 class ReferenceModelOps(Kernels):
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        return table.data[tokens]
+    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None) -> Tensor:
+        if others is None:
+            return table.data[tokens]
+        inside = tokens < table.out_features
+        return torch.where(inside[:, None], table.data[tokens * inside], others)
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, float32: bool = False) -> Tensor:
-        out = F.linear(x.float(), weight.data.float(), None if bias is None else bias.float())
-        return out if float32 else out.to(self.dtype)
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+        result = F.linear(x.float(), weight.data.float(), None if bias is None else bias.float())
+        return result.to(self.dtype) if out is None else out.copy_(result)
+
+    def adapt(self, x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths: tuple[int, ...]) -> None:
+        for tile in range(int(adapters.num_tiles)):
+            adapter, rows = adapters.tile_adapter[tile], adapters.tile_rows[tile]
+            rows = rows[rows >= 0]
+            for target, part in enumerate(out.split(list(widths), dim=1), start=first_target):
+                offset, rank, scaled = adapters.table[adapter].view(-1, 3)[target].tolist()
+                if not rank:
+                    continue
+                width, padded = part.shape[1], -(-part.shape[1] // PANEL) * PANEL
+                sizes = [rank * x.shape[1], padded * rank, 2 * padded * scaled]
+                a, b, scaling = adapters.weights[adapter, offset : offset + sum(sizes)].float().split(sizes)
+                a, b = (w.view(-1, depth, PANEL).mT.flatten(0, 1) for w, depth in ((a, x.shape[1]), (b, rank)))
+                result = part[rows] + x[rows].float() @ a.T @ b[:width].T
+                if scaled:
+                    gain, shift = scaling.view(2, padded)[:, :width]
+                    result += result * gain + shift
+                part[rows] = result.to(self.dtype)
 
     def rms_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if update is not None:
@@ -39,8 +60,10 @@ class ReferenceModelOps(Kernels):
         queries.copy_(rotate(queries))
         live = rows.cell >= 0
         page, offset = rows.cell[live] // page_size, rows.cell[live] % page_size
-        cache.keys[page, :, offset] = rotate(keys)[live].to(cache.keys.dtype)
-        cache.values[page, :, offset] = values[live].to(cache.values.dtype)
+        values = values.to(cache.values.dtype)
+        sound = values.isfinite().all(-1, keepdim=True)
+        cache.keys[page, :, offset] = rotate(keys).where(sound, torch.nan)[live].to(cache.keys.dtype)
+        cache.values[page, :, offset] = values.where(sound, 0)[live]
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         _, kv_heads, page_size, head_dim = cache.keys.shape

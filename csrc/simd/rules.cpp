@@ -1,0 +1,132 @@
+// Biases, penalties and bans. They keep no state: each row reads its own history.
+#include "simd/isa.h"
+#include "simd/logits.h"
+
+namespace headlong::HEADLONG_ISA {
+namespace {
+
+// A slot's tokens, and then a draft node's path.
+struct History {
+  const int32_t *tokens, *path;
+  int length, output_start, size;
+
+  History(const ApplyRules& op, int row, int slot)
+      : tokens(op.slots.tokens[slot]),
+        path(op.draws.path[row]),
+        length(op.slots.lengths[slot]),
+        output_start(op.slots.prompt_lengths[slot]),
+        size(output_start + op.draws.output_index[row]) {}
+
+  int operator[](int index) const { return index < length ? tokens[index] : path[index - length]; }
+
+  // Whether it ends with words[first], ..., words[last - 1].
+  template <class Words>
+  bool ends_with(const Words& words, int first, int last) const {
+    if (last - first > size) return false;
+    for (int back = 1; back <= last - first; ++back) {
+      if (words[last - back] != (*this)[size - back]) return false;
+    }
+    return true;
+  }
+};
+
+void start_scores(const ApplyRules& op, int row, int slot) {
+  const int vocab = op.vocab();
+  float* x = op.scores.values[row];
+  if (!op.rules.edited[slot]) std::copy_n(op.raw[row], vocab, x);
+  if (const float temperature = op.rules.beam_temperature[slot]; temperature > 0) {
+    const float peak = peak_of(op.raw[row], vocab), sharpness = 1 / temperature;
+    const float log_sum = log_sum_below(peak, op.raw[row], vocab, sharpness);
+    for (int token = 0; token < vocab; ++token) x[token] = (x[token] - peak) * sharpness - log_sum;
+  }
+  if (!op.rules.biased[slot]) return;
+  for (int token = 0; token < vocab; ++token) x[token] += op.rules.bias[slot][token];
+}
+
+void penalize(const Rules& rules, int slot, const History& history, List<float> x, Scratch& scratch) {
+  const float repetition = rules.repetition_penalty[slot];
+  const float presence = rules.presence_penalty[slot], frequency = rules.frequency_penalty[slot];
+  if (repetition == 1 && presence == 0 && frequency == 0) return;
+  int32_t* counts = scratch.get<int32_t>(x.size);  // in the output; -1 once the token is done
+  const auto for_each_token = [&](int first, const auto& body) {
+    for (int index = first; index < history.size; ++index) {
+      if (within(history[index], x.size)) body(history[index]);  // a soft prompt's ids are not
+    }
+  };
+  for_each_token(0, [&](int token) { counts[token] = 0; });
+  for_each_token(history.output_start, [&](int token) { ++counts[token]; });
+  for_each_token(0, [&](int token) {
+    if (counts[token] < 0) return;
+    x[token] = x[token] > 0 ? x[token] / repetition : x[token] * repetition;
+    if (counts[token]) x[token] -= presence + frequency * counts[token];
+    counts[token] = -1;
+  });
+}
+
+void ban(const Rules& rules, int slot, const History& history, List<float> x) {
+  const auto ban_word = [&](const auto& words, int first, int last) {
+    if (within(words[last], x.size) && history.ends_with(words, first, last)) x[words[last]] = -INFINITY;
+  };
+  const bool may_end = history.size - history.output_start >= rules.min_tokens[slot];
+  const int32_t* starts = rules.word_starts[slot];
+  for (int word = may_end ? rules.num_enders[slot] : 0; word < rules.num_words[slot]; ++word) {
+    ban_word(rules.word_tokens[slot], starts[word], starts[word + 1] - 1);
+  }
+  if (const int size = rules.ngram_size[slot]; size > 0) {
+    for (int last = size - 1; last < history.size; ++last) ban_word(history, last - size + 1, last);
+  }
+}
+
+void finish_scores(const int32_t* mask, List<float> x) {
+  for (int i = 0; i < x.size; i += kLanes) {
+    const Floats scores = load(x.data + i, x.size - i, 0);
+    Ints allowed = scores > -INFINITY;  // NaN is not
+    if (mask) allowed &= ((mask[i / 32] >> i % 32) + Ints{}) >> lane_numbers() & 1;
+    store(x.data + i, x.size - i, allowed ? (scores < kMaxScore ? scores : splat(kMaxScore)) : splat(-INFINITY));
+  }
+}
+
+float decay_top_p(const Rules& rules, int slot, const History& history, float top_p) {
+  if (rules.top_p_decay[slot] == 1) return top_p;
+  int age = 0;
+  while (age < history.size - history.output_start && history[history.size - 1 - age] != rules.top_p_reset_id[slot])
+    ++age;
+  return age ? std::max(top_p * std::pow(rules.top_p_decay[slot], float(age)), rules.top_p_min[slot]) : top_p;
+}
+
+void check_row(const ApplyRules& op, int row, int slot) {
+  const History history(op, row, slot);
+  require(within(history.length, op.slots.tokens.width + 1) && within(history.output_start, history.size + 1) &&
+              history.size - history.length <= op.draws.path.width,
+          "a row's history lies outside its slot");
+  const Rules& rules = op.rules;
+  const int words = rules.num_words[slot];
+  require(within(words, rules.word_starts.width) && within(rules.num_enders[slot], words + 1), "too many words");
+  for (int word = 0; word < words; ++word) {
+    const int start = rules.word_starts[slot][word], end = rules.word_starts[slot][word + 1];
+    require(within(start, end) && end <= rules.word_tokens.width, "a word is empty, or lies outside its table");
+  }
+}
+
+}  // namespace
+
+void apply_rules(const ApplyRules& op, Pool& pool, int rows) {
+  check_slots(op.draws, op.settings, rows);
+  const auto is_ruled = [&](int row) { return op.settings.ruled[op.draws.slot[row]] && op.samples(row); };
+  for (int row = 0; row < rows; ++row) {
+    if (is_ruled(row)) check_row(op, row, op.draws.slot[row]);
+  }
+  pool.run(rows, [&](int row, Scratch& scratch) {
+    if (!is_ruled(row)) return;
+    const int slot = op.draws.slot[row];
+    const History history(op, row, slot);
+    const List<float> x = {op.scores.values[row], op.vocab()};
+    start_scores(op, row, slot);
+    penalize(op.rules, slot, history, x, scratch);
+    ban(op.rules, slot, history, x);
+    finish_scores(op.rules.masked[slot] ? op.scores.mask[row] : nullptr, x);
+    op.scores.top_p[row] = decay_top_p(op.rules, slot, history, op.settings.top_p[slot]);
+  });
+}
+
+}  // namespace headlong::HEADLONG_ISA

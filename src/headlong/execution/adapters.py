@@ -1,0 +1,78 @@
+"""The adapters on the device, and the grouping of each step's rows by adapter."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headlong.execution.arena import Arena, ints
+from headlong.execution.transfers import to_device, upload
+from headlong.kernels.data import PANEL, Adapters
+from headlong.kernels.interface import Kernels
+from headlong.layers.adapters import Rescaler, packed_size, whole_panels
+from headlong.layers.weights import Projection
+from headlong.types.adapters import Adapter
+from headlong.types.steps import Limits, StepPlan
+
+
+class _Tables(NamedTuple):
+    table: Tensor
+    num_tiles: Tensor
+    tile_adapter: Tensor
+    tile_rows: Tensor
+
+
+class AdapterPool:
+    def __init__(self, kernels: Kernels, projections: Sequence[Projection], limits: Limits) -> None:
+        places, rank = limits.max_loras, whole_panels(limits.max_lora_rank)
+        tiles = limits.max_num_batched_tokens // PANEL + places
+        weights = kernels.allocate(places, packed_size([projection.target for projection in projections], rank))
+        self._arena = Arena(
+            kernels.device, _Tables(ints(places, 3 * len(projections)), ints(1), ints(tiles), ints(tiles, PANEL))
+        )
+        self.tensors = Adapters(weights, **self._arena.groups[0]._asdict(), max_rank=rank)
+        self._projections = projections
+        self._rescaler = Rescaler(kernels)
+        self._place_of: dict[int, int] = {}  # by slot, for those that were last given an adapter
+
+    def apply(self, plan: StepPlan, first_rows: Sequence[int]) -> bool:
+        """Returns whether any of the step's rows has an adapter."""
+        for place, adapter in plan.adapter_loads:
+            self._load(place, adapter)
+        for admission in plan.admissions:
+            self._place_of.pop(admission.slot, None)
+            if admission.adapter >= 0:
+                self._place_of[admission.slot] = admission.adapter
+        if not self._place_of:
+            return False
+        rows_of: defaultdict[int, list[int]] = defaultdict(list)
+        for entry, row in zip(plan.entries, first_rows, strict=True):
+            if entry.slot in self._place_of:
+                rows_of[self._place_of[entry.slot]].extend(range(row, row + entry.count + entry.num_drafts))
+        if rows_of:
+            self._stage_tiles(rows_of)
+        self._arena.flush()
+        return bool(rows_of)
+
+    def _load(self, place: int, adapter: Adapter) -> None:
+        weights = self.tensors.weights[place]
+        upload(weights.view(torch.uint8)[: len(adapter.weights)], np.frombuffer(adapter.weights, np.uint8))
+        self._arena.write(self.tensors.table, list(chain.from_iterable(adapter.table)), place)
+        for target, values in adapter.magnitudes.items():
+            offset, rank, _ = adapter.table[target]
+            magnitude = to_device(np.frombuffer(values, np.float32), weights.device)
+            self._rescaler.fill(self._projections[target], weights[offset:], rank, magnitude)
+
+    def _stage_tiles(self, rows_of: dict[int, list[int]]) -> None:
+        places: list[int] = []
+        cells: list[int] = []
+        for place, rows in rows_of.items():
+            places += [place] * (whole_panels(len(rows)) // PANEL)
+            cells += rows + [-1] * (-len(rows) % PANEL)
+        self._arena.write(self.tensors.num_tiles, [len(places)])
+        self._arena.write(self.tensors.tile_adapter, places)
+        self._arena.write(self.tensors.tile_rows, cells)

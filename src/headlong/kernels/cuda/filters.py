@@ -1,0 +1,88 @@
+"""Top-k, top-p, min-p and typical-p, each as a threshold that is found without sorting the vocabulary."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headlong.kernels.cuda.common import INF, Value, from_sort_key, padded, sort_key
+from headlong.kernels.cuda.logits import layout_of, load_block, peak_of, samples, source_of
+from headlong.kernels.data import Draws, Scores, Settings
+
+
+def find_bands(logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+    block = min(8192, padded(logits.shape[1]))
+    _find_bands[(len(logits),)](logits, draws, settings, scores, layout_of(logits, scores), block, num_warps=32)
+
+
+@triton.jit
+def _find_bands(
+    logits: Value, draws: Value, settings: Value, scores: Value, layout: Value, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(draws.slot + row)
+    if samples(draws, row) & (tl.load(settings.filtered + slot) != 0):
+        source = source_of(logits, settings, scores, layout, row, slot)
+        temperature, top_k = tl.load(settings.temperature + slot), tl.load(settings.top_k + slot)
+        top_p = tl.where(
+            tl.load(settings.ruled + slot) != 0, tl.load(scores.top_p + row), tl.load(settings.top_p + slot)
+        )
+        min_p, typical_p = tl.load(settings.min_p + slot), tl.load(settings.typical_p + slot)
+        peak = peak_of(source, layout, BLOCK)
+        curve = (peak, 1 / temperature)
+        floor, centre, radius = tl.full([], -INF, tl.float32), tl.zeros([], tl.float32), tl.full([], INF, tl.float32)
+        if top_k > 0:
+            floor = _find_threshold(source, floor, None, None, top_k.to(tl.float32), layout, BLOCK)
+        if top_p < 1:
+            target = top_p * _moments(source, floor, curve, layout, BLOCK)[0]
+            floor = tl.maximum(floor, _find_threshold(source, floor, curve, None, target, layout, BLOCK))
+        if min_p > 0:
+            floor = tl.maximum(floor, peak + temperature * tl.log(min_p))
+        if typical_p < 1:
+            total, moment = _moments(source, floor, curve, layout, BLOCK)
+            centre = peak + moment / total
+            radius = -_find_threshold(source, floor, curve, centre, typical_p * total, layout, BLOCK)
+        tl.store(scores.band + 3 * row, floor)
+        tl.store(scores.band + 3 * row + 1, centre)
+        tl.store(scores.band + 3 * row + 2, radius)
+
+
+@triton.jit
+def _moments(source: Value, floor: Value, curve: Value, layout: Value, BLOCK: tl.constexpr) -> Value:
+    """The sum of the weights, and their sum times the scores' distance from the peak."""
+    sums, moments = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, layout.vocab, BLOCK):
+        x = load_block(source, start, layout, BLOCK)
+        weight = _weigh(x, floor, curve)
+        sums += weight
+        moments += tl.where(weight > 0, weight * (x - curve[0]), 0.0)
+    return tl.sum(sums), tl.sum(moments)
+
+
+@triton.jit
+def _find_threshold(
+    source: Value, floor: Value, curve: Value, centre: Value, target: Value, layout: Value, BLOCK: tl.constexpr
+) -> Value:
+    """The largest key at or above which the weights reach `target`. Each pass settles two of its bits.
+
+    A token's key is its score or, given a centre, minus its distance from that.
+    """
+    found = tl.full([], -(2**31), tl.int32)
+    for turn in range(16):
+        step = (tl.full([], 1, tl.int32) << 30) >> 2 * turn
+        first, second = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+        third = tl.zeros([BLOCK], tl.float32)
+        for start in tl.range(0, layout.vocab, BLOCK, num_stages=2):
+            x = load_block(source, start, layout, BLOCK)
+            key, weight = sort_key(x if centre is None else -tl.abs(x - centre)), _weigh(x, floor, curve)
+            first += tl.where(key >= found + step, weight, 0.0)
+            second += tl.where(key >= found + step + step, weight, 0.0)
+            third += tl.where(key >= found + step + step + step, weight, 0.0)
+        found += tl.where(tl.sum(first) >= target, step, 0) + tl.where(tl.sum(second) >= target, step, 0)
+        found += tl.where(tl.sum(third) >= target, step, 0)
+    return tl.where(found > -(2**31), from_sort_key(found), -INF)
+
+
+@triton.jit
+def _weigh(x: Value, floor: Value, curve: Value) -> Value:
+    """A token's unnormalized probability under a curve of (peak, 1 / temperature) or, without one, 1."""
+    return tl.where(x >= floor, 1.0 if curve is None else tl.exp((x - curve[0]) * curve[1]), 0.0)

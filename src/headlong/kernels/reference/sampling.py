@@ -1,0 +1,147 @@
+"""From logits to tokens: rules, filters, the draw, and rankings."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from headlong.kernels.data import MAX_SCORE, Candidates, Draws, Rules, Samples, Scores, Settings, Slots, TopLogprobs
+from headlong.kernels.interface import Kernels
+
+_WORD = 0xFFFFFFFF
+
+
+class ReferenceSamplingOps(Kernels):
+    def apply_rules(
+        self, logits: Tensor, slots: Slots, draws: Draws, settings: Settings, rules: Rules, scores: Scores
+    ) -> None:
+        for row, raw in enumerate(logits):
+            slot = draws.slot[row]
+            if not settings.ruled[slot] or draws.given[row] >= 0:
+                continue
+            own, vocab, start = Rules(*(tensor[slot] for tensor in rules)), len(raw), int(slots.prompt_lengths[slot])
+            history = torch.cat([slots.tokens[slot, : slots.lengths[slot]], draws.path[row]])
+            history = history[: start + draws.output_index[row]].long()
+            output = history[start:]
+
+            x = (scores.values[row] if own.edited else raw).double()
+            if temperature := own.beam_temperature:
+                x = x / temperature - (raw.double() / temperature).logsumexp(0)
+            if own.biased:
+                x = x + own.bias
+            seen, counts = history.bincount(minlength=vocab)[:vocab] > 0, output.bincount(minlength=vocab)
+            x = torch.where(seen, torch.where(x > 0, x / own.repetition_penalty, x * own.repetition_penalty), x)
+            x = x - own.presence_penalty * (counts > 0) - own.frequency_penalty * counts
+            x[[token for token in _banned(history.tolist(), len(output), own) if token < vocab]] = -math.inf
+            if own.masked:
+                token = torch.arange(vocab)
+                x[scores.mask[row, token // 32] >> token % 32 & 1 == 0] = -math.inf
+            scores.values[row] = torch.where(x.isnan(), -math.inf, x.clamp(max=MAX_SCORE))
+
+            top_p = settings.top_p[slot]
+            for id in output:
+                decayed = max(top_p * own.top_p_decay, own.top_p_min)
+                top_p = settings.top_p[slot] if id == own.top_p_reset_id or own.top_p_decay == 1 else decayed
+            scores.top_p[row] = top_p
+
+    def find_bands(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+        """Each filter is a threshold, so ties stand or fall together and no back end has to sort."""
+        for row, raw in enumerate(logits):
+            own = Settings(*(tensor[draws.slot[row]] for tensor in settings))
+            if not own.filtered or draws.given[row] >= 0:
+                continue
+            x, top_p = (scores.values[row], scores.top_p[row]) if own.ruled else (raw, own.top_p)
+            weights = ((x.double() - x.max()) / own.temperature).exp()
+            floor, centre, radius = -math.inf, 0.0, math.inf
+            if own.top_k:
+                floor = float(x.topk(int(own.top_k)).values[-1])
+            if top_p < 1:
+                floor = _threshold(x, weights * (x >= floor), top_p)
+            if own.min_p:
+                floor = max(floor, float(x.max() + own.temperature * own.min_p.log()))
+            if own.typical_p < 1:  # a token's surprise differs from the entropy as its score does from the mean
+                weights *= x >= floor
+                centre = float((weights * x)[weights > 0].sum() / weights.sum())
+                radius = -_threshold(-(x - centre).abs(), weights, own.typical_p)
+            scores.band[row] = torch.tensor([floor, centre, radius])
+
+    def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
+        for row, raw in enumerate(logits):
+            slot = draws.slot[row]
+            if not raw.max().isfinite():
+                out.token[row], out.logprob[row], out.log_sum[row] = 0, math.nan, math.nan
+                continue
+            out.log_sum[row] = raw.logsumexp(0)
+            if draws.given[row] >= 0:
+                token = min(int(draws.given[row]), len(raw) - 1)
+            else:
+                x = _passing(raw, row, slot, settings, scores).double()
+                if x.max() == -math.inf:
+                    out.token[row], out.logprob[row] = 0, math.inf
+                    continue
+                if temperature := float(settings.temperature[slot]):
+                    x = x / temperature + gumbel_noise(settings.noise_key[slot], int(draws.output_index[row]), len(x))
+                token = int(x.argmax())
+            out.token[row], out.logprob[row] = token, raw[token] - out.log_sum[row]
+
+    def list_candidates(
+        self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
+    ) -> None:
+        for row, raw in enumerate(logits):
+            slot = draws.slot[row]
+            if (count := int(settings.num_candidates[slot])) and draws.given[row] < 0:
+                best, tokens = _passing(raw, row, slot, settings, scores).sort(descending=True, stable=True)
+                out.token[row, :count], out.score[row, :count] = tokens[:count], best[:count]
+                out.logprob[row, :count] = raw[tokens[:count]] - samples.log_sum[row]
+                if settings.num_logprobs[slot] >= 0:
+                    out.rank[row, :count] = raw.argsort(descending=True, stable=True).argsort()[tokens[:count]] + 1
+
+    def top_logprobs(
+        self, logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs
+    ) -> None:
+        for row, raw in enumerate(logits):
+            if (count := int(settings.num_logprobs[draws.slot[row]])) >= 0:
+                order = raw.argsort(descending=True, stable=True)
+                out.rank[row] = (order == samples.token[row]).nonzero()[0, 0] + 1
+                out.token[row, :count] = order[:count]
+                out.logprob[row, :count] = raw[order[:count]] - samples.log_sum[row]
+
+
+def _banned(history: list[int], num_generated: int, rules: Rules) -> list[int]:
+    """The last token of each word, and of each earlier n-gram, whose other tokens end the history."""
+    starts, size = rules.word_starts.tolist(), int(rules.ngram_size)
+    first = 0 if num_generated < rules.min_tokens else int(rules.num_enders)
+    words = [rules.word_tokens[starts[word] : starts[word + 1]].tolist() for word in range(first, int(rules.num_words))]
+    words += [history[start : start + size] for start in range(len(history) - size + 1) if size]
+    return [last for *rest, last in words if len(rest) <= len(history) and rest == history[len(history) - len(rest) :]]
+
+
+def _threshold(keys: Tensor, weights: Tensor, share: Tensor) -> float:
+    """The largest key at or above which lies this share of the weight."""
+    ordered, order = keys.sort(descending=True)
+    return float(ordered[(weights[order].cumsum(0)[:-1] < share * weights.sum()).sum()])
+
+
+def _passing(raw: Tensor, row: int, slot: Tensor, settings: Settings, scores: Scores) -> Tensor:
+    """A row's scores, with -inf for the tokens that its filters remove."""
+    x = scores.values[row] if settings.ruled[slot] else raw
+    if not settings.filtered[slot]:
+        return x
+    floor, centre, radius = scores.band[row]
+    return torch.where((x >= floor) & ((x - centre).abs() <= radius), x, -math.inf)
+
+
+def gumbel_noise(key: Tensor, output_index: int, vocab_size: int) -> Tensor:
+    """A pure function of (key, output index, token id), so there is no generator state to lose or to replay."""
+    inner, outer = _scramble(_scramble(torch.tensor(output_index)) ^ (key.long() & _WORD))
+    bits = _scramble(_scramble(torch.arange(vocab_size) ^ inner) ^ outer)
+    uniform = ((bits >> 1).double() + 0.5) / 2**31
+    # Winners have a small `uniform`, which is where float32 is finest: the rarest tokens keep their true odds.
+    return -(-torch.log1p(-uniform)).log()
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finalizer: a bijection in which each input bit flips about half of the output's."""
+    x = (x ^ x >> 16) * 0x85EBCA6B & _WORD
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD
+    return x ^ x >> 16

@@ -1,0 +1,59 @@
+"""How a sequence's tokens are chosen, as the device needs to know it. Arrays are float32 bytes."""
+
+from msgspec import Struct
+
+MAX_LOGPROBS = 20
+MAX_BEAM_WIDTH = 128
+MAX_CANDIDATES = 2 * MAX_BEAM_WIDTH
+MAX_WORD_TOKENS = 16384  # in a request's enders and bad words together
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    """What changes a sequence's logits before they are filtered and sampled, in this order."""
+
+    edited: bool = False  # by a logits processor, on the host
+    beam_temperature: float = 0.0  # if set, the rest apply to log-probs at this temperature
+    bias: dict[int, float] = {}
+    dense_bias: bytes | None = None  # [vocab]
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    ngram_size: int = 0
+    bad_words: list[list[int]] = []
+    enders: list[int] = []  # banned until there are `min_tokens`
+    min_tokens: int = 0
+    masked: bool = False  # by a grammar, on the host
+    top_p_decay: float = 1.0
+    top_p_min: float = 0.0
+    top_p_reset_id: int = -1
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    rules: Rules | None = None
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    seed: int = 0
+    num_candidates: int = 0  # a beam reports this many of its best tokens instead of a sample
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    returns_logits: bool = False
+    returns_prompt_logits: bool = False
+
+    @property
+    def filtered(self) -> bool:
+        decays = self.rules is not None and self.rules.top_p_decay < 1
+        return self.temperature > 0 and (
+            self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.typical_p < 1 or decays
+        )
+
+    @property
+    def guided(self) -> bool:
+        """Whether the host must see each token before the next can be sampled."""
+        return self.rules is not None and (self.rules.edited or self.rules.masked)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None or self.returns_prompt_logits
