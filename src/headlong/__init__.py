@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from headlong.types.errors import EngineError, HeadlongError, ModelError, OptionError, QueueFullError, RequestError
-from headlong.types.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, Stats
-from headlong.types.requests import Request, SamplingParams
+from headlong.types.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, RequestState, Stats
+from headlong.types.requests import LoRA, LoRARequest, Request, SamplingParams
 
 if TYPE_CHECKING:
     from headlong.api.async_llm import AsyncLLM
@@ -19,6 +19,8 @@ __all__ = [
     "EngineError",
     "Executor",
     "HeadlongError",
+    "LoRA",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "OptionError",
@@ -27,6 +29,7 @@ __all__ = [
     "RequestError",
     "RequestMetrics",
     "RequestOutput",
+    "RequestState",
     "SamplingParams",
     "Stats",
 ]

@@ -2,33 +2,60 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 
 from headlong.api.outputs import make_text_stream
 from headlong.engine.cache import Cache
 from headlong.engine.chunking import make_chunking
-from headlong.engine.loop import Engine
+from headlong.engine.loop import Engine, Services
+from headlong.engine.referee import Grammar, StopMatcher
+from headlong.engine.roster import Roster
 from headlong.engine.scheduler import Scheduler
-from headlong.engine.sequence import StopMatcher
+from headlong.text.grammar import Grammars
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import HeadlongError
-from headlong.types.messages import Command, Event, Job, Started, Stopped
+from headlong.types.messages import Advice, Command, Consult, Event, Job, Started, Stopped
 from headlong.types.options import EngineOptions
 from headlong.types.steps import StepRunner
 
 logger = logging.getLogger(__name__)
 
 
-def build_engine(runner: StepRunner, options: EngineOptions, tokenizer: Tokenizer | None) -> Engine:
-    def make_stop_matcher(job: Job) -> StopMatcher:
-        assert tokenizer is not None, "stop strings are refused at submit when there is no tokenizer"
-        return make_text_stream(tokenizer, job)
+@dataclass(frozen=True)
+class Caller:
+    """The engine's way back to the interface."""
 
+    emit: Callable[[Event], None]
+    consult: Callable[[Consult], Advice]
+
+
+class EngineServices:
+    """Stop strings and grammars are refused at submit when there is no tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, caller: Caller) -> None:
+        self._tokenizer = tokenizer
+        self._grammars = Grammars(tokenizer, vocab_size) if tokenizer else None
+        self._caller = caller
+
+    def stop_matcher(self, job: Job) -> StopMatcher:
+        assert self._tokenizer is not None
+        return make_text_stream(self._tokenizer, job)
+
+    def grammar(self, job: Job) -> Grammar:
+        assert self._grammars is not None and job.grammar is not None
+        return self._grammars.start(job.grammar, job.stops.eos_ids | job.stops.token_ids)
+
+    def consult(self, question: Consult) -> Advice:
+        return self._caller.consult(question)
+
+
+def build_engine(runner: StepRunner, options: EngineOptions, services: Services) -> Engine:
     limits = runner.limits
     cache = Cache(limits.num_pages, limits.page_size, reuse_prefixes=options.enable_prefix_caching)
     chunking = make_chunking(options.chunking_policy, limits.page_size)
-    return Engine(Scheduler(limits, cache, options.scheduler_policy, chunking), runner, make_stop_matcher)
+    return Engine(Scheduler(limits, Roster(limits, cache, options.scheduler_policy), chunking), runner, services)
 
 
 def run_engine(
@@ -36,7 +63,7 @@ def run_engine(
     options: EngineOptions,
     tokenizer: Tokenizer | None,
     commands: SimpleQueue[Command],
-    emit: Callable[[Event], None],
+    caller: Caller,
 ) -> None:
     """Emits `Started`, reports until shut down, and ends with `Stopped` whatever happens."""
     last_word = Stopped("the engine was closed")
@@ -44,8 +71,8 @@ def run_engine(
         from headlong.runner import startup  # imports torch, which a server's own process never needs
 
         runner, info = startup.start_runner(folder, options)
-        emit(Started(info))
-        build_engine(runner, options, tokenizer).run(commands, emit)
+        caller.emit(Started(info))
+        build_engine(runner, options, EngineServices(tokenizer, info.vocab_size, caller)).run(commands, caller.emit)
         del runner
         startup.release_memory()
     except HeadlongError as error:
@@ -54,4 +81,4 @@ def run_engine(
         logger.exception("The engine failed")
         last_word = Stopped(f"the engine failed: {type(error).__name__}: {error}")
     finally:
-        emit(last_word)
+        caller.emit(last_word)

@@ -15,6 +15,7 @@ from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request
 
 _LONG_PROMPT = 2048  # characters or tokens; checking a longer one would hold up the event loop
+_SLOW_PARAMS = ("json_schema", "regex", "grammar", "choices", "bad_words", "logit_bias", "embedding_bias", "stop_words")
 
 _Inbox: TypeAlias = asyncio.Queue[Update]
 
@@ -38,14 +39,13 @@ class AsyncLLM(ClientOwner):
 
     async def submit(self, request: Request) -> "OutputStream":
         """Like `generate`, but returns once the request is queued, so that a refusal comes before any waiting."""
-        prompt = getattr(request, "prompt", None)
-        if isinstance(prompt, str | list) and len(prompt) < _LONG_PROMPT:
-            builder = self._client.prepare(request)
+        if _is_quick_to_check(request):
+            prepared = self._client.prepare(request)
         else:
-            builder = await asyncio.to_thread(self._client.prepare, request)
-        stream = OutputStream(self._client, self._router, builder)
+            prepared = await asyncio.to_thread(self._client.prepare, request)
+        stream = OutputStream(self._client, self._router, prepared.builder)
         try:
-            self._client.submit([builder])
+            self._client.submit([prepared])
         except BaseException:
             await stream.aclose()
             raise
@@ -61,6 +61,17 @@ class AsyncLLM(ClientOwner):
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+
+def _is_quick_to_check(request: Request) -> bool:
+    if not isinstance(request, Request) or not isinstance(request.prompt, str | list):
+        return False
+    slow = [
+        request.lora,
+        request.prompt_embedding_table,
+        *(getattr(request.params, name, None) for name in _SLOW_PARAMS),
+    ]
+    return len(request.prompt) < _LONG_PROMPT and all(value is None for value in slow)
 
 
 class OutputStream:

@@ -5,21 +5,40 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeAlias
 
+from headlong.api.adapters import AdapterStore
+from headlong.api.assembly import Caller
 from headlong.api.hosts import Host, ProcessHost, ThreadHost
-from headlong.api.outputs import OutputBuilder
-from headlong.api.requests import JobMaker
+from headlong.api.params import find_signature_problem
+from headlong.api.processors import Processors
+from headlong.api.requests import JobMaker, Prepared
 from headlong.models.files import locate_model, read_eos_ids
 from headlong.text.tokenizer import Tokenizer
 from headlong.types import errors
-from headlong.types.errors import EngineError, ModelError, QueueFullError
-from headlong.types.messages import Cancel, EngineInfo, Event, Report, Started, Stopped, Submit, Update
+from headlong.types.errors import EngineError, ModelError, OptionError, QueueFullError, RequestError
+from headlong.types.messages import (
+    Cancel,
+    EngineInfo,
+    Event,
+    Inspect,
+    Job,
+    Pause,
+    Report,
+    Resume,
+    SetPriority,
+    Snapshot,
+    Started,
+    Stopped,
+    Submit,
+    Update,
+)
 from headlong.types.options import EngineOptions
 from headlong.types.outputs import RequestMetrics, Stats
-from headlong.types.requests import Request
+from headlong.types.requests import Folder, Request
 
 Model: TypeAlias = str | os.PathLike[str]
 Listener: TypeAlias = Callable[[list[Update]], None]
@@ -33,6 +52,10 @@ class Client:
 
     def __init__(self, model: Model, keywords: Mapping[str, Any], listener: Listener, *, own_process: bool) -> None:
         began = time.monotonic()
+        keywords = dict(keywords)
+        batched = keywords.pop("batched_logits_processor", None)  # the one option that stays in this process
+        if batched is not None and (problem := find_signature_problem(batched)):
+            raise OptionError(f"batched_logits_processor {problem}")
         options = EngineOptions.parse(keywords)
         self.folder = locate_model(model, options.revision, weights=options.load_format != "dummy")
         self.tokenizer = Tokenizer.load(self.folder)
@@ -42,52 +65,84 @@ class Client:
 
         self.stats = Stats()
         self.failure: str | None = None  # why the engine no longer runs
+        self.last_id = -1  # the highest that has been submitted
         self._listener = listener
         self._ids = itertools.count()
         self._lock = threading.Lock()
-        self._open: dict[int, float] = {}  # job id -> arrival time
+        self._open: dict[int, Job] = {}
+        self._inspections: deque[Future[Snapshot]] = deque()
+        self._processors = Processors(batched)
         self._started: Future[EngineInfo] = Future()
+        caller = Caller(self._receive, self._processors.consult)
         self._host: Host = (
-            ProcessHost(self.folder, options, self._receive)
+            ProcessHost(self.folder, options, caller)
             if own_process
-            else ThreadHost(self.folder, options, self.tokenizer, self._receive)
+            else ThreadHost(self.folder, options, self.tokenizer, caller)
         )
         try:
             self.info = self._started.result()
-        except BaseException:
+            self.adapters = AdapterStore(self.info, options.max_cpu_loras, self._host.send)
+            for name, path in (options.lora_modules or {}).items():
+                self.adapters.register(f"lora_modules[{name!r}]", name, path)
+        except BaseException as error:
             self._host.close()
+            if isinstance(error, RequestError):
+                raise OptionError(str(error)) from None
             raise
-        limits = self.info.limits
-        self.capacity = limits.max_num_seqs + options.max_queued_requests
-        self.jobs = JobMaker(self.tokenizer, self.info.vocab_size, limits.max_model_len, eos_ids)
+        self.capacity = self.info.limits.max_num_seqs + options.max_queued_requests
+        self.jobs = JobMaker(self.info, self.tokenizer, eos_ids, self.adapters, can_batch=batched is not None)
         print(_describe(model, self.info, time.monotonic() - began), file=sys.stderr)
 
-    def prepare(self, request: Request) -> OutputBuilder:
+    def prepare(self, request: Request) -> Prepared:
         """Checks and tokenizes a request."""
-        return OutputBuilder(self.jobs.make(next(self._ids), request), request, self.tokenizer)
+        return self.jobs.make(next(self._ids), request)
 
-    def submit(self, prepared: Sequence[OutputBuilder]) -> None:
+    def submit(self, prepared: Sequence[Prepared]) -> None:
         """Queues all of these, to be scheduled together, or none of them."""
+        claims = [each.adapter for each in prepared if each.adapter]
+        self.adapters.hold(claims)
         with self._lock:
-            if self.failure:
-                raise EngineError(self.failure)
-            if len(self._open) + len(prepared) > self.capacity:
+            if self.failure or len(self._open) + len(prepared) > self.capacity:
+                for claim in claims:
+                    self.adapters.release(claim.key)
+                if self.failure:
+                    raise EngineError(self.failure)
                 raise QueueFullError(f"the queue is full: {len(self._open)} requests are open (max_queued_requests)")
-            self._open.update((builder.job.id, builder.job.arrival_time) for builder in prepared)
-            self._host.send(Submit([builder.job for builder in prepared]))
+            for each in prepared:
+                self._open[each.job.id] = each.job
+                self.last_id = max(self.last_id, each.job.id)
+                if each.processors:
+                    self._processors.chains[each.job.id] = each.processors
+            self._host.send(Submit([each.job for each in prepared]))
 
     def cancel(self, request_id: int) -> None:
-        if request_id in self._open:
-            self._host.send(Cancel(request_id))
+        self.steer(Cancel(request_id))
+
+    def steer(self, order: Cancel | Pause | Resume | SetPriority) -> None:
+        if order.id in self._open:
+            self._host.send(order)
+
+    def inspect(self, request_id: int) -> Snapshot:
+        """Waits for the step in progress."""
+        if threading.current_thread() is self._processors.thread:
+            raise EngineError("a logits processor cannot inspect a request, as the engine is waiting for it")
+        with self._lock:
+            if self.failure or request_id not in self._open:
+                return Snapshot(phase="finished")
+            self._inspections.append(answer := Future[Snapshot]())
+            self._host.send(Inspect(request_id))
+        return answer.result()
 
     def close(self) -> None:
         self._host.close()
 
     def _receive(self, event: Event) -> None:
         match event:
-            case Report(updates, stats):
+            case Report(updates, stats, snapshots):
                 self.stats = stats
                 self._deliver(updates)
+                for snapshot in snapshots:
+                    self._inspections.popleft().set_result(snapshot)
             case Started(info):
                 self.stats = Stats(total_pages=info.limits.num_pages)
                 self._started.set_result(info)
@@ -96,21 +151,20 @@ class Client:
             case Stopped(reason):
                 with self._lock:
                     self.failure = reason
-                    metrics = {id: RequestMetrics(at, finished_time=time.monotonic()) for id, at in self._open.items()}
-                self._deliver(
-                    [
-                        Update(id=id, tokens=[], metrics=m, finish_reason="error", error=reason)
-                        for id, m in metrics.items()
-                    ]
-                )
+                    jobs = list(self._open.values())
+                self._deliver([_abandon(job, reason) for job in jobs])
+                while self._inspections:
+                    self._inspections.popleft().set_result(Snapshot(phase="finished"))
 
     def _deliver(self, updates: list[Update]) -> None:
         if not updates:
             return
         with self._lock:
             for update in updates:
-                if update.finish_reason:
-                    del self._open[update.id]
+                if update.finished:
+                    self._processors.chains.pop(update.id, None)
+                    if adapter := self._open.pop(update.id).adapter:
+                        self.adapters.release(adapter)
         self._listener(updates)
 
 
@@ -132,6 +186,17 @@ class ClientOwner:
             raise ModelError("this model has no tokenizer.json")
         return self._client.tokenizer
 
+    def load_lora(self, name: str, path: Folder) -> None:
+        """Registers a PEFT folder, in place of any other of that name. Open requests keep what they began with."""
+        self._client.adapters.register("path", name, path)
+
+    def unload_lora(self, name: str) -> None:
+        """Forgets a name. Open requests that use it still finish."""
+        self._client.adapters.unregister(name)
+
+    def list_loras(self) -> list[str]:
+        return list(self._client.adapters.names)
+
     def close(self) -> None:
         """Stops the engine and frees its memory. Open requests end with an error."""
         self._client.close()
@@ -141,6 +206,11 @@ class ClientOwner:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _abandon(job: Job, reason: str) -> Update:
+    metrics = RequestMetrics(job.arrival_time, finished_time=time.monotonic())
+    return Update(id=job.id, parts=[], metrics=metrics, finished=True, error=reason)
 
 
 def _describe(model: Model, info: EngineInfo, seconds: float) -> str:

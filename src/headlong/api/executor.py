@@ -7,11 +7,14 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from headlong.api import checks
 from headlong.api.client import Client, ClientOwner, Model
 from headlong.api.mailbox import Mailbox
-from headlong.api.outputs import OutputBuilder
+from headlong.api.outputs import make_state
+from headlong.api.requests import Prepared
 from headlong.types.errors import RequestError
-from headlong.types.outputs import RequestOutput
+from headlong.types.messages import Pause, Resume, SetPriority
+from headlong.types.outputs import RequestOutput, RequestState
 from headlong.types.requests import Request
 
 
@@ -24,14 +27,14 @@ class ThreadedEngine(ClientOwner):
         self._client = Client(model, options, self._mailbox.deliver, own_process=False)
         weakref.finalize(self, self._client.close)
 
-    def _submit(self, prepared: Sequence[OutputBuilder]) -> None:
-        for builder in prepared:
-            self._mailbox.open(builder)
+    def _submit(self, prepared: Sequence[Prepared]) -> None:
+        for each in prepared:
+            self._mailbox.open(each.builder)
         try:
             self._client.submit(prepared)
         except BaseException:
-            for builder in prepared:
-                self._mailbox.discard(builder.job.id)
+            for each in prepared:
+                self._mailbox.discard(each.job.id)
             raise
 
 
@@ -40,9 +43,9 @@ class Executor(ThreadedEngine):
 
     def submit(self, request: Request) -> int:
         """Queues a request and returns its id. Raises ValueError for a bad one, and QueueFullError."""
-        builder = self._client.prepare(request)
-        self._submit([builder])
-        return builder.job.id
+        prepared = self._client.prepare(request)
+        self._submit([prepared])
+        return prepared.job.id
 
     def pull(self, request_id: int | Iterable[int] | None = None, timeout: float | None = None) -> list[RequestOutput]:
         """Waits until an output is ready, and returns all that are: of one request, of several, or of any.
@@ -64,3 +67,23 @@ class Executor(ThreadedEngine):
     def cancel(self, request_id: int) -> None:
         """Ends a request before the next step; its last output says `cancelled`. Does nothing if it has ended."""
         self._client.cancel(request_id)
+
+    def inspect(self, request_id: int) -> RequestState:
+        """Where a request stands once the step in progress is done."""
+        return make_state(self._client.inspect(self._known(request_id)))
+
+    def pause(self, request_id: int) -> None:
+        """Sets a request aside before the next step. It gives up its slot and pages, and keeps its output."""
+        self._client.steer(Pause(self._known(request_id)))
+
+    def resume(self, request_id: int) -> None:
+        self._client.steer(Resume(self._known(request_id)))
+
+    def set_priority(self, request_id: int, priority: float) -> None:
+        self._client.steer(SetPriority(self._known(request_id), checks.number("priority", priority, 0, 1)))
+
+    def _known(self, request_id: int) -> int:
+        """One that has ended is no error, since it may do so at any moment."""
+        if checks.integer("request_id", request_id, 0) > self._client.last_id:
+            raise RequestError("request_id", f"{checks.brief(request_id)} is unknown")
+        return int(request_id)

@@ -13,16 +13,16 @@ from typing import Protocol
 
 import msgspec
 
-from headlong.api.assembly import run_engine
+from headlong.api.assembly import Caller, run_engine
 from headlong.text.tokenizer import Tokenizer
-from headlong.types.messages import Command, Event, Shutdown, Stopped
+from headlong.types.messages import Advice, Command, Consult, Event, Shutdown, Stopped
 from headlong.types.options import EngineOptions
 
 _EXIT_SECONDS = 10  # how long a closed engine process may take before it is killed
 
 
 class Host(Protocol):
-    """Calls `emit` from a thread of its own, last of all with `Stopped`."""
+    """Calls its `Caller` from a thread of its own, last of all to emit `Stopped`."""
 
     def send(self, command: Command) -> None:
         """Never blocks."""
@@ -32,11 +32,9 @@ class Host(Protocol):
 
 
 class ThreadHost:
-    def __init__(
-        self, folder: Path, options: EngineOptions, tokenizer: Tokenizer | None, emit: Callable[[Event], None]
-    ) -> None:
+    def __init__(self, folder: Path, options: EngineOptions, tokenizer: Tokenizer | None, caller: Caller) -> None:
         self._commands: SimpleQueue[Command] = SimpleQueue()
-        self._thread = _start_thread("engine", lambda: run_engine(folder, options, tokenizer, self._commands, emit))
+        self._thread = _start_thread("engine", lambda: run_engine(folder, options, tokenizer, self._commands, caller))
 
     def send(self, command: Command) -> None:
         self._commands.put(command)
@@ -49,7 +47,7 @@ class ThreadHost:
 class ProcessHost:
     """Keeps the step loop off the caller's GIL. Messages cross a socket pair as MessagePack, never as pickles."""
 
-    def __init__(self, folder: Path, options: EngineOptions, emit: Callable[[Event], None]) -> None:
+    def __init__(self, folder: Path, options: EngineOptions, caller: Caller) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = [str(theirs.fileno()), str(folder), msgspec.json.encode(options).decode()]
@@ -61,9 +59,9 @@ class ProcessHost:
                 process_group=0,
             )
         self._connection = Connection(ours.detach())
-        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._commands: SimpleQueue[Command | Advice] = SimpleQueue()
         self._writer = _start_thread("commands", self._write)
-        self._reader = _start_thread("events", lambda: self._read(emit))
+        self._reader = _start_thread("events", lambda: self._read(caller))
 
     def send(self, command: Command) -> None:
         self._commands.put(command)
@@ -87,14 +85,17 @@ class ProcessHost:
                 if isinstance(command, Shutdown):
                     return
 
-    def _read(self, emit: Callable[[Event], None]) -> None:
-        decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
+    def _read(self, caller: Caller) -> None:
+        decoder: msgspec.msgpack.Decoder[Event | Consult] = msgspec.msgpack.Decoder(Event | Consult)
         while True:
             try:
                 event = decoder.decode(self._connection.recv_bytes())
             except (EOFError, OSError):
                 event = Stopped(f"the engine process ended with status {self._process.wait()}")
-            emit(event)
+            if isinstance(event, Consult):
+                self._commands.put(caller.consult(event))
+                continue
+            caller.emit(event)
             if isinstance(event, Stopped):
                 return
 

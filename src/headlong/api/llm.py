@@ -1,6 +1,7 @@
 """Run a batch of prompts to the end."""
 
 import dataclasses
+import itertools
 import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,12 +11,13 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from headlong.api.executor import ThreadedEngine
-from headlong.api.outputs import OutputBuilder
+from headlong.api.requests import Prepared
 from headlong.types.errors import QueueFullError, RequestError
 from headlong.types.outputs import RequestOutput
-from headlong.types.requests import Prompt, Request, SamplingParams
+from headlong.types.requests import AdapterSource, Prompt, Request, SamplingParams
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Adapters: TypeAlias = AdapterSource | Sequence[AdapterSource | None] | None
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
 
@@ -26,26 +28,26 @@ class LLM(ThreadedEngine):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Returns one output for each prompt, in order. A bad prompt raises ValueError before any has run.
 
-        `sampling_params` is one for all or one for each; a `Request` brings its own. `use_tqdm` shows progress when
-        standard error is a terminal.
+        `sampling_params` and `lora_request` are one for all or one for each. A `Request` keeps its own, and takes these
+        only where it has none. `use_tqdm` shows progress when standard error is a terminal.
         """
         items = _as_list(prompts)
-        params = _one_each(sampling_params, len(items))
-        requests = [
-            dataclasses.replace(item, streaming=False) if isinstance(item, Request) else Request(item, own)
-            for item, own in zip(items, params, strict=True)
-        ]
-        prepared = [self._client.prepare(request) for request in requests]
+        params, loras = (
+            _one_each("sampling_params", sampling_params, items),
+            _one_each("lora_request", lora_request, items),
+        )
+        prepared = [self._client.prepare(_as_request(*each)) for each in zip(items, params, loras, strict=True)]
         outputs = {}
         with _progress(use_tqdm) as progress:
             task = progress.add_task("Generating", total=len(prepared))
             for output in self._run(prepared):
                 outputs[output.request_id] = output
                 progress.advance(task)
-        return [outputs[builder.job.id] for builder in prepared]
+        return [outputs[each.job.id] for each in prepared]
 
     def chat(
         self,
@@ -53,33 +55,35 @@ class LLM(ThreadedEngine):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, through the model's chat template."""
-        tokenizer = self._client.jobs.require_tokenizer("messages")
+        tokenizer = self._client.jobs.params.require_tokenizer("messages")
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
         prompts = [
             tokenizer.encode_chat(chat, add_generation_prompt=add_generation_prompt, **(chat_template_kwargs or {}))
             for chat in conversations
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
-    def _run(self, prepared: list[OutputBuilder]) -> Iterator[RequestOutput]:
+    def _run(self, prepared: list[Prepared]) -> Iterator[RequestOutput]:
         """Yields outputs as they finish, keeping the queue as full as it may be."""
         unsent = deque(prepared)
         open_ids: set[int] = set()
         try:
             while unsent or open_ids:
-                if batch := [unsent.popleft() for _ in range(min(len(unsent), self._client.capacity - len(open_ids)))]:
+                size = self._client.capacity
+                while size := min(size, len(unsent), self._client.capacity - len(open_ids)):
                     try:
-                        self._submit(batch)
-                        open_ids.update(builder.job.id for builder in batch)
-                    except QueueFullError:  # other threads hold part of the queue
-                        if not open_ids:
+                        self._submit(list(itertools.islice(unsent, size)))
+                        open_ids.update(unsent.popleft().job.id for _ in range(size))
+                    except QueueFullError:  # the adapters do not all fit, or other threads hold part of the queue
+                        if size == 1 and not open_ids:
                             raise
-                        unsent.extendleft(reversed(batch))
+                        size //= 2
                 for output in self._mailbox.take(open_ids, None):
                     open_ids.remove(output.request_id)
                     yield output
@@ -98,12 +102,29 @@ def _as_list(prompts: Any) -> list[Prompt | Request]:
     return [items] if items and isinstance(items[0], numbers.Number) else items
 
 
-def _one_each(params: Params, count: int) -> Sequence[Any]:
-    if not isinstance(params, Sequence):
-        return [SamplingParams() if params is None else params] * count
-    if len(params) != count:
-        raise RequestError("sampling_params", f"has {len(params)} entries for {count} prompts")
-    return params
+def _one_each(field: str, value: Any, items: Sequence[object]) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * len(items)
+    if len(value) != len(items):
+        raise RequestError(field, f"has {len(value)} entries for {len(items)} prompts")
+    return value
+
+
+def _as_request(item: Prompt | Request, params: SamplingParams | None, lora: AdapterSource | None) -> Request:
+    request = dataclasses.replace(item, streaming=False) if isinstance(item, Request) else Request(item)
+    if params is not None and _is_default(request.params):
+        request.params = params
+    if request.lora is None:
+        request.lora = lora
+    return request
+
+
+def _is_default(params: SamplingParams) -> bool:
+    # Field by field, as a tensor cannot be compared with ==.
+    return isinstance(params, SamplingParams) and all(
+        type(value := getattr(params, field.name)) is type(field.default) and value == field.default
+        for field in dataclasses.fields(params)
+    )
 
 
 def _progress(enabled: bool) -> Progress:

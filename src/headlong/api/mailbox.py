@@ -50,7 +50,7 @@ class Mailbox:
                 ids = [id for id in self._ready if request_ids is None or id in request_ids]
                 taken = [(self._builders[id], self._ready.pop(id)) for id in ids]
                 for builder, updates in taken:
-                    if updates[-1].finish_reason:
+                    if updates[-1].finished:
                         del self._builders[builder.job.id]
                 self._changed.notify_all()
             return [builder.build(update) for builder, updates in taken for update in updates]

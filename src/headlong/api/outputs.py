@@ -1,60 +1,123 @@
 """Turns the engine's updates into a caller's outputs. This runs in the caller's thread, off the step loop."""
 
+from dataclasses import dataclass
+
 from headlong.text.stream import TextStream
 from headlong.text.tokenizer import Tokenizer
-from headlong.types.messages import Job, Update
-from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
+from headlong.types.messages import Job, Part, Snapshot, Update
+from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput, RequestState, Tensor
 from headlong.types.requests import Request
 from headlong.types.steps import Token
 
 
 def make_text_stream(tokenizer: Tokenizer, job: Job, *, include_stop: bool = False) -> TextStream:
+    stops = job.stops
     return TextStream(
-        tokenizer, job.prompt, stop=job.stop, include_stop=include_stop, skip_special_tokens=job.skip_special_tokens
+        tokenizer,
+        job.prompt,
+        stop=stops.strings,
+        include_stop=include_stop,
+        skip_special_tokens=stops.skip_special_tokens,
+        min_tokens=stops.min_tokens,
     )
+
+
+def make_state(snapshot: Snapshot) -> RequestState:
+    return RequestState(
+        state=snapshot.phase,
+        priority=snapshot.priority,
+        num_prompt_tokens=snapshot.prompt_length,
+        num_computed_prompt_tokens=snapshot.num_computed,
+        token_ids=[[token.id for token in output] for output in snapshot.outputs],
+        logprobs=[[token.logprob for token in output] for output in snapshot.outputs],
+    )
+
+
+@dataclass
+class _Progress:
+    text: TextStream | None
+    cumulative_logprob: float = 0.0
+    ended: bool = False
 
 
 class OutputBuilder:
     """Holds what one request's outputs carry over from each update to the next."""
 
-    def __init__(self, job: Job, request: Request, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, job: Job, request: Request, tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self.job = job
         self._prompt = list(job.prompt)  # the caller's to change: an engine in a thread reads the job's own
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._client_id = request.client_id
         self._include_stop = request.params.include_stop_str_in_output
-        self._text = make_text_stream(tokenizer, job, include_stop=self._include_stop) if tokenizer else None
-        self._cumulative_logprob = 0.0
+        self._echoes = not (request.params.exclude_input_from_output or job.streaming)
+        self._unshown = frozenset() if self._include_stop else job.stops.eos_ids | job.stops.token_ids
+        self._progress: dict[int, _Progress] = {}
 
     def build(self, update: Update) -> RequestOutput:
-        for token in update.tokens:  # one at a time, so that the sum does not depend on how updates are cut
-            self._cumulative_logprob += token.logprob
-        completion = CompletionOutput(
-            index=0,
-            text=self._new_text(update),
-            token_ids=[token.id for token in update.tokens],
-            logprobs=None if self.job.sampling.logprobs is None else [_logprobs(token) for token in update.tokens],
-            cumulative_logprob=self._cumulative_logprob,
-            finish_reason=update.finish_reason,
-            stop_reason=update.stop_reason,
-        )
-        return RequestOutput(
+        # An engine that has died sends no parts.
+        parts = update.parts or [
+            Part(index, [], "error") for index in range(self.job.num_outputs) if not self._of(index).ended
+        ]
+        output = RequestOutput(
             request_id=self.job.id,
             client_id=self._client_id,
             prompt_token_ids=self._prompt,
-            outputs=[completion],
+            outputs=[self._completion(part) for part in parts],
             num_cached_tokens=update.num_cached_tokens,
-            finished=update.finish_reason is not None,
+            finished=update.finished,
             error=update.error,
             metrics=update.metrics,
         )
+        if scores := update.prompt_scores:
+            if self.job.sampling.prompt_logprobs is not None:
+                scored = zip(self.job.prompt[1:], scores, strict=False)
+                output.prompt_logprobs = [None, *(_logprobs(t) if id < self._vocab_size else None for id, t in scored)]
+            if self.job.sampling.returns_prompt_logits:
+                output.context_logits = self._logits(scores)
+        return output
 
-    def _new_text(self, update: Update) -> str:
-        if self._text is None:
-            return ""
-        ended_by_token = update.finish_reason == "stop" and not isinstance(update.stop_reason, str)
-        tokens = update.tokens[:-1] if ended_by_token and not self._include_stop else update.tokens
-        text = "".join([self._text.push(token.id) for token in tokens])
-        return text + self._text.flush() if update.finish_reason else text
+    def _completion(self, part: Part) -> CompletionOutput:
+        progress, sampling, ids = self._of(part.index), self.job.sampling, [token.id for token in part.tokens]
+        progress.ended = part.finish_reason is not None
+        for token in part.tokens:  # one at a time, so that the sum does not depend on how updates are cut
+            progress.cumulative_logprob += token.logprob
+        text = ""
+        if progress.text:
+            text = "".join([progress.text.push(id) for id in ids if id not in self._unshown])
+            text += progress.text.flush() if progress.ended else ""
+        if self._echoes:
+            ids = self.job.prompt + ids
+            if self._tokenizer:
+                text = (
+                    self._tokenizer.decode(self.job.prompt, skip_special_tokens=self.job.stops.skip_special_tokens)
+                    + text
+                )
+        return CompletionOutput(
+            index=part.index,
+            text=text,
+            token_ids=ids,
+            logprobs=None if sampling.logprobs is None else [_logprobs(token) for token in part.tokens],
+            cumulative_logprob=progress.cumulative_logprob,
+            finish_reason=part.finish_reason,
+            stop_reason=part.stop_reason,
+            generation_logits=self._logits(part.tokens) if sampling.returns_logits else None,
+        )
+
+    def _of(self, index: int) -> _Progress:
+        if index not in self._progress:
+            tokenizer, keep = self._tokenizer, self._include_stop
+            text = make_text_stream(tokenizer, self.job, include_stop=keep) if tokenizer else None
+            self._progress[index] = _Progress(text)
+        return self._progress[index]
+
+    def _logits(self, tokens: list[Token]) -> Tensor:
+        import torch  # which a server's own process never needs
+
+        if not tokens:
+            return torch.empty(0, self._vocab_size)
+        joined = bytearray().join(token.logits or b"" for token in tokens)
+        return torch.frombuffer(joined, dtype=torch.float32).view(len(tokens), self._vocab_size)
 
 
 def _logprobs(token: Token) -> dict[int, Logprob]:

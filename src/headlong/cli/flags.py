@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from headlong.types.options import EngineOptions
-from headlong.types.requests import Request, SamplingParams
+from headlong.types.requests import SamplingParams
 
 _METAVARS = {int: "N", float: "X", str: "NAME"}
 _SAMPLING_FLAGS = {
@@ -42,10 +42,14 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
     """Checked by the engine's own rules, so that a mistake shows before a model has been loaded."""
-    from headlong.api.requests import JobMaker
+    from headlong.api import checks
+    from headlong.api.params import ParamsReader
 
     params = SamplingParams(**{name: getattr(args, name) for name in _SAMPLING_FLAGS if name in args})
-    JobMaker(tokenizer=None, vocab_size=1, max_model_len=2, eos_ids=frozenset()).make(0, Request([0], params))
+    reader = ParamsReader(tokenizer=None, vocab_size=1, eos_ids=frozenset())
+    reader.sampling(params, reader.stops(params), beam_width=1, edited=False, masked=False)
+    if params.max_tokens is not None:
+        checks.integer("max_tokens", params.max_tokens, 1)
     return params
 
 
@@ -73,10 +77,24 @@ def _reading(annotation: Any) -> dict[str, Any]:
         kind = get_args(kind)[0]
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is dict:
+        return {"action": _Pairs, "nargs": "+", "metavar": "NAME=PATH"}
     if get_origin(kind) is Literal:
         choices = ({"none": None} if NoneType in members else {}) | {value: value for value in get_args(kind)}
         return {"type": _one_of(choices), "metavar": "{" + ",".join(choices) + "}"}
     return {"type": kind, "metavar": _METAVARS[kind]}
+
+
+class _Pairs(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        pairs = vars(args).setdefault(self.dest, {})
+        for text in values:
+            name, _, value = text.partition("=")
+            if not name or not value or name in pairs:
+                raise argparse.ArgumentError(self, f"takes NAME=PATH with distinct names, not {text!r}")
+            pairs[name] = value
 
 
 def _one_of(choices: dict[str, Any]) -> Callable[[str], Any]:

@@ -1,83 +1,195 @@
 """The engine loop: take commands, launch a step, read an earlier one, report."""
 
+import heapq
 import time
 from collections import deque
 from collections.abc import Callable
-from queue import SimpleQueue
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import Empty, SimpleQueue
+from typing import Protocol
 
+from headlong.engine.beams import Beams
+from headlong.engine.guide import Guide
+from headlong.engine.referee import Ending, Grammar, Referee, StopMatcher
+from headlong.engine.reports import make_snapshot, make_update
+from headlong.engine.samples import Samples
 from headlong.engine.scheduler import Scheduler, Step
-from headlong.engine.sequence import Sequence, StopMatcher
-from headlong.types.messages import Cancel, Command, Job, Report, Shutdown, Submit, Update
-from headlong.types.outputs import RequestMetrics
+from headlong.engine.sequence import Group
+from headlong.types import messages
+from headlong.types.messages import Advice, Command, Consult, Job, Order, Report, Snapshot, Update
 from headlong.types.steps import PendingStep, StepRunner
+
+_COMPILE_POLL_SECONDS = 0.001
+
+
+class Services(Protocol):
+    """What the engine is handed, so that it needs to know nothing of text or of its callers."""
+
+    def stop_matcher(self, job: Job) -> StopMatcher: ...
+
+    def grammar(self, job: Job) -> Grammar:
+        """May be slow, and is called from another thread."""
+
+    def consult(self, question: Consult) -> Advice: ...
 
 
 class Engine:
-    def __init__(
-        self, scheduler: Scheduler, runner: StepRunner, make_stop_matcher: Callable[[Job], StopMatcher]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, runner: StepRunner, services: Services) -> None:
         self.scheduler = scheduler
-        self.sequences: dict[int, Sequence] = {}  # the unfinished ones, by job id
+        self.groups: dict[int, Group] = {}  # the unfinished ones, by job id
+        self._roster = scheduler.roster
         self._runner = runner
-        self._make_stop_matcher = make_stop_matcher
+        self._services = services
+        self._guide = Guide(runner, services.consult)
+        self._compiler = ThreadPoolExecutor(2, "headlong-grammars")
+        # A request is on the roster unless it is in one of these two.
+        self._compiling: dict[int, Future[Grammar]] = {}
+        self._paused: set[int] = set()
+        self._deadlines: list[tuple[float, int]] = []  # a heap, which may name jobs that have ended
         self._in_flight: deque[tuple[Step, PendingStep]] = deque()
         self._updates: list[Update] = []
+        self._snapshots: list[Snapshot] = []
+        self._owes_report = False
 
     @property
     def idle(self) -> bool:
-        return not (self.sequences or self._in_flight or self._updates)
+        return not (self._roster.running or self._roster.waiting or self._in_flight or self._owes_report)
 
     def run(self, commands: SimpleQueue[Command], report: Callable[[Report], None]) -> None:
         """Serves until told to shut down. An idle engine sleeps on the queue."""
         while True:
             while self.idle or not commands.empty():
-                command = commands.get()
-                if isinstance(command, Shutdown):
+                try:
+                    command = commands.get(timeout=self._patience())
+                except Empty:
+                    break
+                if isinstance(command, messages.Shutdown):
                     return
                 self.handle(command)
             report(self.step())
 
-    def handle(self, command: Submit | Cancel) -> None:
-        if isinstance(command, Submit):
-            for job in command.jobs:
-                self.sequences[job.id] = Sequence(job, self._make_stop_matcher(job) if job.stop else None)
-                self.scheduler.add(self.sequences[job.id])
-        elif sequence := self.sequences.get(command.id):
-            self.scheduler.abort(sequence, "cancelled")
-            self._update(sequence, time.monotonic())
+    def handle(self, order: Order) -> None:
+        self._owes_report = True
+        match order:
+            case messages.Submit(jobs):
+                for job in jobs:
+                    self._accept(job)
+            case messages.AddAdapter(adapter):
+                self._roster.adapters.in_host[adapter.key] = adapter
+            case messages.DropAdapter(key):
+                del self._roster.adapters.in_host[key]
+            case messages.Inspect(id):
+                self._snapshots.append(make_snapshot(self.groups.get(id), paused=id in self._paused))
+            case messages.Cancel(id) if id in self.groups:
+                self._close(self.groups[id], Ending("cancelled"))
+            case messages.SetPriority(id, priority) if id in self.groups:
+                self._roster.set_priority(self.groups[id], priority)
+            case messages.Pause(id):
+                self._drain()
+                if id in self.groups:
+                    self._paused.add(id)
+                    self._roster.withdraw(self.groups[id])
+            case messages.Resume(id) if id in self._paused:
+                self._paused.remove(id)
+                self._release(id)
 
     def step(self) -> Report:
         """Launches a step if it can, and reads the oldest once no further one may or can be launched."""
+        if self._deadlines:
+            self._expire()
+        if self._compiling:
+            self._collect_grammars()
         if step := self.scheduler.schedule():
-            self._in_flight.append((step, self._runner.launch(step.plan)))
+            self._launch(step)
         if self._in_flight and (not step or len(self._in_flight) == self._runner.limits.max_steps_in_flight):
-            step, pending = self._in_flight.popleft()
-            advanced = self.scheduler.complete(step, pending())
-            now = time.monotonic()
-            for sequence in advanced:
-                if sequence.first_token_time is None:
-                    sequence.first_token_time = now
-                if sequence.job.streaming or sequence.finish_reason:
-                    self._update(sequence, now)
-        updates, self._updates = self._updates, []
-        return Report(updates, self.scheduler.stats())
+            self._read_oldest()
+        stats = self.scheduler.stats(num_withdrawn=len(self._paused.union(self._compiling)))
+        report = Report(self._updates, stats, self._snapshots)
+        self._updates, self._snapshots, self._owes_report = [], [], False
+        return report
 
-    def _update(self, sequence: Sequence, now: float) -> None:
-        job, finished = sequence.job, sequence.finish_reason is not None
-        if finished:
-            del self.sequences[job.id]
-        metrics = RequestMetrics(
-            job.arrival_time, sequence.first_scheduled_time, sequence.first_token_time, now if finished else None
+    def _launch(self, step: Step) -> None:
+        if not step.guided:
+            self._runner.forward(step.plan)
+            self._in_flight.append((step, self._runner.sample()))
+            return
+        # Masks are computed while the model runs: on a CPU from its start, and on a GPU once the last step is read.
+        masks = None if self._in_flight else self._guide.start_masks(step.guided)
+        self._runner.forward(step.plan)
+        self._drain()
+        guidance, errors = self._guide.finish(
+            step.guided, self._guide.start_masks(step.guided) if masks is None else masks
         )
-        self._updates.append(
-            Update(
-                id=job.id,
-                tokens=sequence.unsent,
-                metrics=metrics,
-                num_cached_tokens=sequence.num_cached_tokens,
-                finish_reason=sequence.finish_reason,
-                stop_reason=sequence.stop_reason,
-                error=sequence.error,
-            )
-        )
-        sequence.unsent = []
+        self._in_flight.append((step, self._runner.sample(guidance)))
+        for entry, error in errors.items():
+            if not (group := step.guided[entry].group).finished:
+                self._fail(group, error)
+
+    def _read_oldest(self) -> None:
+        step, pending = self._in_flight.popleft()
+        advanced = self.scheduler.complete(step, pending())
+        now = time.monotonic()
+        for group in advanced:
+            if group.first_token_time is None:
+                group.first_token_time = now
+            if group.job.streaming or group.finished:
+                self._report(group, now)
+
+    def _drain(self) -> None:
+        while self._in_flight:
+            self._read_oldest()
+
+    def _accept(self, job: Job) -> None:
+        referee = Referee(job, self._services.stop_matcher(job) if job.stops.strings else None)
+        self.groups[job.id] = Beams(job, referee) if job.beams else Samples(job, referee)
+        if job.grammar is not None:
+            self._compiling[job.id] = self._compiler.submit(self._services.grammar, job)
+        if job.deadline is not None:
+            if len(self._deadlines) > 2 * len(self.groups):
+                self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self.groups)
+            heapq.heappush(self._deadlines, (job.deadline, job.id))
+        self._release(job.id)
+
+    def _release(self, id: int) -> None:
+        if id not in self._compiling and id not in self._paused:
+            self._roster.add(self.groups[id])
+
+    def _collect_grammars(self) -> None:
+        for id in [id for id, task in self._compiling.items() if task.done()]:
+            group = self.groups[id]
+            try:
+                group.sequences[0].referee.grammar = self._compiling.pop(id).result()
+            except ValueError as error:
+                self._fail(group, str(error))
+            else:
+                self._release(id)
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        while self._deadlines and self._deadlines[0][0] <= now:
+            if group := self.groups.get(heapq.heappop(self._deadlines)[1]):
+                self._close(group, Ending("timeout"))
+
+    def _patience(self) -> float | None:
+        """How long an idle engine may sleep."""
+        if self._compiling:
+            return _COMPILE_POLL_SECONDS
+        return min(max(0.0, self._deadlines[0][0] - time.monotonic()), 3600) if self._deadlines else None
+
+    def _close(self, group: Group, ending: Ending) -> None:
+        group.close(ending, self._roster)
+        self._report(group, time.monotonic())
+
+    def _fail(self, group: Group, error: str) -> None:
+        group.fail(error, self._roster)
+        self._report(group, time.monotonic())
+
+    def _report(self, group: Group, now: float) -> None:
+        if update := make_update(group, now):
+            self._updates.append(update)
+        if group.finished:
+            id = group.job.id
+            del self.groups[id]
+            self._paused.discard(id)
+            if task := self._compiling.pop(id, None):
+                task.cancel()

@@ -1,77 +1,112 @@
-"""One sequence's progress, as the host knows it."""
+"""A request's sequences, as the host knows them."""
 
-import math
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import ClassVar, Protocol
 
-from headlong.types.messages import Job
-from headlong.types.outputs import FinishReason
+from headlong.engine.referee import Ending, Referee
+from headlong.types.messages import Job, Part
 from headlong.types.steps import Draft, Token
 
-
-class StopMatcher(Protocol):
-    """Watches generated tokens for stop strings."""
-
-    matched: str | None
-
-    def push(self, token_id: int, /) -> object: ...
+NOT_A_NUMBER = "the model produced NaN or infinite logits"
+NO_TOKEN_LEFT = "the request's bans, biases and grammar leave no token to choose"
 
 
 class Sequence:
     """Computed tokens catching up with known tokens.
 
     `tokens` and `num_computed` reflect the steps that have been read. `backlog` and `unconfirmed` reflect all that
-    have been launched. With no step in flight, `unconfirmed == 0` and `backlog == len(tokens) - num_computed`.
+    have been launched. With no step in flight, a running sequence has `unconfirmed == 0` and
+    `backlog == len(tokens) - num_computed`. A backlog of 0 means that it waits for its group to choose its next token.
     """
 
-    def __init__(self, job: Job, stop_matcher: StopMatcher | None = None) -> None:
+    def __init__(self, group: "Group", index: int, referee: Referee) -> None:
+        job = group.job
+        self.group = group
         self.job = job
-        self.rank = (-job.priority, job.id)  # lowest goes first
+        self.index = index
+        self.rank = (-group.priority, job.id, index)  # lowest goes first
+        self.referee = referee
         self.tokens = list(job.prompt)
-        self.max_length = len(job.prompt) + job.max_tokens
+        self.output: list[Token] = []
+        self.max_length = len(job.prompt) + max(job.max_tokens, 1)
+        self.finished = False
+
         self.num_computed = 0
         self.backlog = len(job.prompt)
         self.unconfirmed = 0  # the most tokens that the steps in flight can append
         self.steps_in_flight = 0
         self.draft: Draft | None = None  # hangs from tokens[-1]
+        self.scoring = False  # its prompt rows all need logits
+        self.spares = 0  # how many more sequences it may fork, for which room is kept
 
+        self.queued = False
         self.slot: int | None = None
         self.pages: list[int] = []
-        self.num_pages_sent = 0  # how many of them the runner knows
         self.page_keys: list[bytes] = []
         self.num_published = 0
 
-        self.num_cached_tokens = 0
-        self.first_scheduled_time: float | None = None
-        self.first_token_time: float | None = None
-        self.unsent: list[Token] = []  # emptied by each update, so that nothing is streamed twice
-        self.finish_reason: FinishReason | None = None
-        self.stop_reason: str | int | None = None
-        self.error: str | None = None
-        self._stop_matcher = stop_matcher
+        # What the runner will be told with the sequence's next entry.
+        self.admitted = False
+        self.rewrite_from: int | None = None  # the index from which the slot's tokens are wrong
+        self.num_pages_sent = 0
+        self.page_to_copy: int | None = None  # holds the computed start of its last page; retained until copied
 
     @property
     def room(self) -> int:
         """Tokens left to generate if the steps in flight accept all they can."""
         return self.max_length - len(self.tokens) - self.unconfirmed
 
-    def append(self, token: Token) -> None:
-        """Takes a generated token, and ends the sequence if the token does."""
-        if math.isnan(token.logprob):
-            self.finish_reason, self.error = "error", "the model produced NaN or infinite logits"
-            return
-        self.tokens.append(token.id)
-        self.unsent.append(token)
-        if token.id in self.job.stop_token_ids:
-            self.finish_reason, self.stop_reason = "stop", token.id
-        elif token.id in self.job.eos_ids:
-            self.finish_reason = "stop"
-        elif (matched := self._match_stop_string(token.id)) is not None:
-            self.finish_reason, self.stop_reason = "stop", matched
-        elif len(self.tokens) == self.max_length:
-            self.finish_reason = "length"
 
-    def _match_stop_string(self, token_id: int) -> str | None:
-        if self._stop_matcher is None:
-            return None
-        self._stop_matcher.push(token_id)
-        return self._stop_matcher.matched
+class Branching(Protocol):
+    """What a group may ask of the scheduler."""
+
+    def fork(self, child: Sequence, parent: Sequence, num_computed: int) -> None:
+        """Lets `child`, whose tokens start as `parent`'s do, go on from this many of its computed tokens."""
+
+    def extend(self, sequence: Sequence) -> None:
+        """Lets a sequence in lockstep go on with the token that the host has appended."""
+
+    def retire(self, sequence: Sequence) -> None: ...
+
+
+class Group(ABC):
+    """One request. Its first sequence computes the prompt, and the others are forked from that."""
+
+    lockstep: ClassVar[bool] = False  # each step's tokens are chosen on the host, from the results of all
+
+    def __init__(self, job: Job, referee: Referee) -> None:
+        self.job = job
+        self.guided = job.sampling.guided
+        self.priority = job.priority
+        first = Sequence(self, 0, referee)
+        first.scoring, first.spares = job.sampling.scores_prompt, job.width - 1
+        self.sequences = [first]  # the unfinished ones
+        self.prompt_scores: list[Token] = []
+        self.error: str | None = None
+        self.num_cached_tokens = 0
+        self.first_scheduled_time: float | None = None
+        self.first_token_time: float | None = None
+
+    @property
+    def finished(self) -> bool:
+        return not self.sequences
+
+    def fail(self, error: str, scheduler: Branching) -> None:
+        self.error = error
+        self.close(Ending("error"), scheduler)
+
+    @abstractmethod
+    def take(self, sequence: Sequence, tokens: list[Token], scheduler: Branching) -> int:
+        """Takes what a step gave one of its sequences. Returns how many tokens the request has gained."""
+
+    @abstractmethod
+    def close(self, ending: Ending, scheduler: Branching) -> None:
+        """Ends the request with what it has."""
+
+    @abstractmethod
+    def news(self) -> list[Part]:
+        """What is certain of the outputs and has not been returned before."""
+
+    @abstractmethod
+    def outputs(self) -> list[list[Token]]:
+        """Each sample or live beam as it stands."""

@@ -1,7 +1,9 @@
 """Tokens to text, one at a time."""
 
 import codecs
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 from headlong.text.tokenizer import Tokenizer
 
@@ -30,6 +32,11 @@ class Detokenizer:
     def flush(self) -> str:
         """Ends the output. An unfinished character comes out as U+FFFD."""
         return self._utf8.decode(b"", final=True)
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._utf8 = copy.copy(self._utf8)
+        return twin
 
     def _is_shown(self, token_id: int) -> bool:
         return self._tokenizer.is_shown(token_id, skip_special_tokens=self._skip_special_tokens)

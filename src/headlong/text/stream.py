@@ -1,6 +1,8 @@
 """An output's text, cut at its first stop string."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 from headlong.text.detokenizer import Detokenizer
 from headlong.text.tokenizer import Tokenizer
@@ -10,6 +12,7 @@ class TextStream:
     """Releases text once it cannot be the start of a stop string.
 
     `matched` is the stop string that completed first. Of those that end on the same character, it is the longest.
+    One that completes within the first `min_tokens` tokens does not count.
     """
 
     def __init__(
@@ -20,12 +23,14 @@ class TextStream:
         stop: Sequence[str],
         include_stop: bool,
         skip_special_tokens: bool,
+        min_tokens: int = 0,
     ) -> None:
         self.matched: str | None = None
         self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=skip_special_tokens)
         self._searches = [_Search(string) for string in sorted(stop, key=len, reverse=True) if string]
         self._include_stop = include_stop
         self._held = ""
+        self._tokens_owed = min_tokens
 
     def push(self, token_id: int) -> str:
         """Returns the text that is now safe to release. After a match there is no more."""
@@ -35,10 +40,11 @@ class TextStream:
         if not self._searches:
             return piece
 
+        self._tokens_owed -= 1
         text = self._held + piece
         for end, char in enumerate(piece, start=len(self._held) + 1):
             for search in self._searches:
-                if search.advance(char):
+                if search.advance(char) and self._tokens_owed < 0:
                     self.matched = search.string
                     return text[: end if self._include_stop else end - len(search.string)]
         safe = len(text) - max(search.progress for search in self._searches)
@@ -52,6 +58,11 @@ class TextStream:
         held, self._held = self._held, ""
         return held + self._detokenizer.flush()
 
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._detokenizer, twin._searches = self._detokenizer.copy(), [copy.copy(search) for search in self._searches]
+        return twin
+
 
 class _Search:
     """Knuth-Morris-Pratt. The table grows only as far as the text has matched, so a long string costs nothing extra."""
@@ -62,11 +73,13 @@ class _Search:
         self._borders = [0, 0]  # [n]: the length of the longest proper prefix of string[:n] that also ends it
 
     def advance(self, char: str) -> bool:
-        """Returns whether `char` completes the string, after which the search is spent."""
+        """Returns whether `char` completes the string."""
         self.progress = self._extend(self.progress, char)
         if self.progress == len(self._borders):
             self._borders.append(self._extend(self._borders[-1], char))
-        return self.progress == len(self.string)
+        if found := self.progress == len(self.string):
+            self.progress = self._borders[-1]
+        return found
 
     def _extend(self, length: int, char: str) -> int:
         while self.string[length] != char:

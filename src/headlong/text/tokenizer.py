@@ -78,6 +78,13 @@ class Tokenizer:
             self._bytes[id] = spelling
         return spelling
 
+    def describe_with(self, special_token: str) -> tuple[str, int]:
+        """The tokenizer.json of a copy that has one more token, and that token's id."""
+        copy = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        copy.add_special_tokens([special_token])
+        [id] = (id for id, token in copy.get_added_tokens_decoder().items() if token.content == special_token)
+        return copy.to_str(), id
+
     def _token(self, id: int) -> str | None:
         # A model's vocabulary is often padded beyond its tokenizer's.
         return self._backend.id_to_token(id) if 0 <= id < 2**32 else None

@@ -14,7 +14,7 @@ from headlong.server.openai.reply import Json, Reply, finite
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 from headlong.types.outputs import CompletionOutput, Logprob
-from headlong.types.requests import MAX_LOGPROBS
+from headlong.types.sampling import MAX_LOGPROBS
 
 _TEMPLATE_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 

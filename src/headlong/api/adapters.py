@@ -1,0 +1,150 @@
+"""The adapters that requests may name, and the bounded host cache that feeds the device's."""
+
+import os
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from headlong.api import checks
+from headlong.api.prompts import SoftPrompt
+from headlong.types.adapters import Adapter
+from headlong.types.errors import ModelError, QueueFullError, RequestError
+from headlong.types.messages import AddAdapter, Command, DropAdapter, EngineInfo
+from headlong.types.requests import LoRA, LoRARequest
+
+
+class Claim(NamedTuple):
+    """An adapter that has been checked, and a way to get it back if it has since left the cache."""
+
+    key: bytes
+    load: Callable[[], Adapter]
+
+
+class AdapterStore:
+    """Adapters are known by their content. They are read and packed in the caller's thread, off the step loop."""
+
+    def __init__(self, info: EngineInfo, capacity: int, send: Callable[[Command], None]) -> None:
+        self.names: dict[str, Claim | SoftPrompt] = {}
+        self._info = info
+        self._capacity = capacity
+        self._send = send
+        self._lock = threading.Lock()  # guards the rest, and is never held while reading
+        self._cache: OrderedDict[bytes, Adapter] = OrderedDict()  # least recently used first
+        self._aliases: dict[Hashable, bytes] = {}  # task ids and folders' stamps, for what is in the cache
+        self._holders: Counter[bytes] = Counter()  # open requests
+        self._sent: set[bytes] = set()  # what the engine has too
+
+    def register(self, field: str, name: str, path: Any) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise RequestError(field, f"must be a folder, not {checks.brief(path)}")
+        self.names[checks.text(field, name)] = self._open_folder(field, Path(path))
+
+    def unregister(self, name: str) -> None:
+        if self.names.pop(name, None) is None:
+            raise RequestError("name", f"{checks.brief(name)} is not a registered adapter")
+
+    def find(self, field: str, source: Any) -> Claim | SoftPrompt:
+        if isinstance(source, LoRA):
+            return self._open_task(field, source)
+        if isinstance(source, LoRARequest):
+            source = source.lora_path
+        elif isinstance(source, str) and (found := self.names.get(source)):
+            if isinstance(found, Claim) and found.key not in self._cache:
+                self._offer(found.load(), found.key)
+            return found
+        if not isinstance(source, str | os.PathLike):
+            raise RequestError(field, f"must be a registered name, a folder or a LoRA, not {checks.brief(source)}")
+        if not os.path.isdir(os.path.expanduser(source)):
+            raise RequestError(field, f"{os.fspath(source)[:200]!r} is neither a registered adapter nor a folder")
+        return self._open_folder(field, Path(source))
+
+    def hold(self, claims: Sequence[Claim]) -> None:
+        """Sees to it that the engine has all of these until each is released, or raises and holds none."""
+        if not claims:
+            return
+        distinct = {claim.key: claim for claim in claims}
+        self._check_room(distinct)
+        adapters = [self._cache.get(key) or claim.load() for key, claim in distinct.items()]
+        with self._lock:
+            self._check_room(distinct)
+            self._holders.update(claim.key for claim in claims)
+            for adapter in adapters:
+                self._insert(adapter)
+                if adapter.key not in self._sent:
+                    self._sent.add(adapter.key)
+                    self._send(AddAdapter(adapter))
+
+    def release(self, key: bytes) -> None:
+        with self._lock:
+            self._holders[key] -= 1
+            if not self._holders[key]:
+                del self._holders[key]
+
+    def _check_room(self, wanted: dict[bytes, Claim]) -> None:
+        if len(wanted.keys() | self._holders.copy()) > self._capacity:
+            raise QueueFullError(f"open requests hold all {self._capacity} adapters that fit in max_cpu_loras")
+
+    def _open_task(self, field: str, lora: LoRA) -> Claim:
+        from headlong.models.adapters import read_tensors  # imports torch
+
+        task_id = checks.integer(f"{field}.task_id", lora.task_id, 0, 2**64 - 1)
+        if lora.weights is None and lora.config is None:
+            if (adapter := self._cache.get(self._aliases.get(task_id, b""))) is None:
+                raise RequestError(
+                    field, f"has the task id {task_id}, which is not cached; send its weights and config"
+                )
+        elif lora.weights is None or lora.config is None:
+            raise RequestError(field, "must have both weights and config, or neither")
+        else:
+            try:
+                adapter = read_tensors(lora.weights, lora.config, self._info)
+            except ModelError as error:
+                raise RequestError(field, f"cannot be used: {error}") from None
+        self._offer(adapter, task_id)
+        return Claim(adapter.key, lambda: adapter)
+
+    def _open_folder(self, field: str, folder: Path) -> Claim | SoftPrompt:
+        from headlong.models.adapters import read_folder, stamp_of  # imports torch
+
+        folder = folder.expanduser().absolute()
+
+        def read() -> Adapter | SoftPrompt:
+            try:
+                found = read_folder(folder, self._info)
+            except ModelError as error:
+                raise RequestError(field, f"cannot be used: {error}") from None
+            return found if isinstance(found, Adapter) else SoftPrompt(found.numpy(), leads=True)
+
+        stamp = stamp_of(folder)
+        if isinstance(found := self._cache.get(self._aliases.get(stamp, b"")) or read(), SoftPrompt):
+            return found
+        self._offer(found, stamp)
+        key = found.key
+
+        def reload() -> Adapter:
+            if not isinstance(again := read(), Adapter) or again.key != key:
+                raise RequestError(field, f"has changed in {folder} since it was loaded; load it again")
+            return again
+
+        return Claim(key, reload)
+
+    def _offer(self, adapter: Adapter, alias: Hashable) -> None:
+        """Caches an adapter, unless open requests hold every place."""
+        with self._lock:
+            self._aliases.pop(alias, None)
+            if adapter.key in self._cache or len(self._holders) < self._capacity:
+                self._insert(adapter)
+                self._aliases[alias] = adapter.key
+
+    def _insert(self, adapter: Adapter) -> None:
+        self._cache.setdefault(adapter.key, adapter)
+        self._cache.move_to_end(adapter.key)
+        if len(self._cache) > self._capacity:
+            evicted = next(key for key in self._cache if key not in self._holders)
+            del self._cache[evicted]
+            self._aliases = {alias: key for alias, key in self._aliases.items() if key != evicted}
+            if evicted in self._sent:
+                self._sent.remove(evicted)
+                self._send(DropAdapter(evicted))

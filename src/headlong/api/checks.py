@@ -1,0 +1,89 @@
+"""Checks of a caller's values. Each returns the value in its plain form, or refuses it by the name of its field."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headlong.types.errors import RequestError
+
+
+def integer(field: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise RequestError(field, f"must be an integer{_bounds(low, high)}, not {brief(value)}")
+    return int(value)
+
+
+def number(field: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    is_number: bool = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    # Comparisons reject NaN, and unlike float() they cannot overflow on a huge integer.
+    if not is_number or not max(low, -1e308) <= value <= min(high, 1e308):
+        raise RequestError(field, f"must be a finite number{_bounds(low, high)}, not {brief(value)}")
+    return float(value)
+
+
+def positive(field: str, value: Any, high: float = math.inf) -> float:
+    if (checked := number(field, value, 0, high)) == 0:
+        raise RequestError(field, "must be above 0")
+    return checked
+
+
+def flag(field: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise RequestError(field, f"must be True or False, not {brief(value)}")
+    return value
+
+
+def text(field: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise RequestError(field, f"must hold non-empty strings, not {brief(value)}")
+    if any("\ud800" <= character <= "\udfff" for character in value):
+        raise RequestError(field, "holds a lone surrogate, which is not text")
+    return value
+
+
+def items(field: str, values: Any, kind: str) -> list[Any]:
+    """None counts as an empty list."""
+    if hasattr(values, "tolist"):  # an array or a tensor
+        values = values.tolist()
+    if values is not None and (isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)):
+        raise RequestError(field, f"must be a list of {kind}, not {type(values).__name__}")
+    return [] if values is None else list(values)
+
+
+def token_ids(field: str, values: Any, vocab_size: int, num_soft: int = 0) -> list[int]:
+    tokens = [value if type(value) is int else integer(field, value, 0) for value in items(field, values, "token ids")]
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size + num_soft:
+        bad = next(token for token in tokens if not 0 <= token < vocab_size + num_soft)
+        table = f" and the {num_soft} rows of prompt_embedding_table" if num_soft else ""
+        raise RequestError(field, f"holds the id {brief(bad)}, which is outside the vocabulary of {vocab_size}{table}")
+    return tokens
+
+
+def float_array(field: str, value: Any) -> NDArray[np.float32]:
+    """From a tensor on any device, an array or nested lists."""
+    try:
+        array = np.asarray(value.detach().float().cpu() if hasattr(value, "detach") else value)
+        if array.dtype.kind not in "fiu":
+            raise TypeError
+        with np.errstate(over="ignore"):
+            return array.astype(np.float32)
+    except (TypeError, ValueError, RuntimeError):
+        raise RequestError(field, f"must be an array of numbers, not {brief(value)}") from None
+
+
+def brief(value: Any) -> str:
+    try:
+        shown = repr(value)
+    except (ValueError, RecursionError):  # Python declines to print it
+        return f"a huge {type(value).__name__}"
+    return shown if len(shown) <= 40 else shown[:37] + "..."
+
+
+def _bounds(low: float, high: float) -> str:
+    if high == math.inf:
+        return "" if low == -math.inf else f" of at least {low}"
+    return f" from {low} to {high}"

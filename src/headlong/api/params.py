@@ -1,0 +1,224 @@
+"""Checks `SamplingParams`, and sorts them into what the device and the scheduler each need."""
+
+import inspect
+import math
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from headlong.api import checks
+from headlong.text.grammar import Grammars
+from headlong.text.tokenizer import Tokenizer
+from headlong.types.errors import RequestError
+from headlong.types.messages import BeamOptions, Stops
+from headlong.types.requests import SamplingParams
+from headlong.types.sampling import MAX_BEAM_WIDTH, MAX_CANDIDATES, MAX_LOGPROBS, MAX_WORD_TOKENS, Rules, Sampling
+
+MAX_SAMPLES = 1024
+MAX_STOPS = 256  # of strings, and of words: the step loop looks for each
+_GRAMMAR_FIELDS = ("json_schema", "regex", "grammar", "choices")
+_MAX_BIAS = 1e30
+
+
+class ParamsReader:
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = frozenset(id for id in eos_ids if id < vocab_size)
+        self._grammars = Grammars(tokenizer, vocab_size) if tokenizer else None
+
+    def require_tokenizer(self, field: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(field, "cannot be text: this model has no tokenizer.json")
+        return self._tokenizer
+
+    def stops(self, params: SamplingParams) -> Stops:
+        strings = [params.stop] if isinstance(params.stop, str) else checks.items("stop", params.stop, "strings")
+        words = checks.items("stop_words", params.stop_words, "token sequences")
+        for field, listed in (("stop", strings), ("stop_words", words)):
+            if len(listed) > MAX_STOPS:
+                raise RequestError(field, f"has {len(listed)} entries, and the limit is {MAX_STOPS}")
+        if strings:
+            self.require_tokenizer("stop")
+        self._token("pad_id", params.pad_id)
+        end_id = self._token("end_id", params.end_id)
+        eos_ids = self._eos_ids if end_id is None else frozenset({end_id})
+        return Stops(
+            eos_ids=frozenset() if checks.flag("ignore_eos", params.ignore_eos) else eos_ids,
+            token_ids=frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)),
+            words=tuple(self._word("stop_words", word) for word in words),
+            strings=tuple(checks.text("stop", string) for string in strings),
+            min_tokens=min(checks.integer("min_tokens", params.min_tokens, 0), 2**30),
+            skip_special_tokens=checks.flag("skip_special_tokens", params.skip_special_tokens),
+        )
+
+    def grammar(self, params: SamplingParams) -> str | None:
+        given = [field for field in _GRAMMAR_FIELDS if getattr(params, field) is not None]
+        if not given:
+            return None
+        if len(given) > 1:
+            raise RequestError(given[1], f"cannot be combined with {given[0]}")
+        self.require_tokenizer(given[0])
+        assert self._grammars is not None
+        return self._grammars.define(given[0], getattr(params, given[0]))
+
+    def sampling(
+        self, params: SamplingParams, stops: Stops, *, beam_width: int, edited: bool, masked: bool
+    ) -> Sampling:
+        temperature, top_k = (
+            checks.number("temperature", params.temperature, 0),
+            checks.integer("top_k", params.top_k, -1),
+        )
+        enders, beam_temperature, num_candidates = stops.eos_ids | stops.token_ids, 0.0, 0
+        if beam_width > 1:  # the temperature goes into the beams' scores, which the filters then see as they are
+            beam_temperature, temperature = temperature or 1.0, 1.0
+            num_candidates = min(beam_width + max(beam_width, len(enders)), MAX_CANDIDATES, self._vocab_size)
+        rules = self._rules(params, stops, beam_temperature, edited=edited, masked=masked)
+        return Sampling(
+            rules=None if rules == Rules() else rules,
+            temperature=temperature,
+            top_k=top_k if 0 < top_k < self._vocab_size else 0,
+            top_p=checks.positive("top_p", params.top_p, 1),
+            min_p=checks.number("min_p", params.min_p, 0, 1),
+            typical_p=checks.positive("typical_p", params.typical_p, 1),
+            seed=secrets.randbits(64) if params.seed is None else checks.integer("seed", params.seed, 0, 2**64 - 1),
+            num_candidates=num_candidates,
+            logprobs=self._logprobs("logprobs", params.logprobs),
+            prompt_logprobs=self._logprobs("prompt_logprobs", params.prompt_logprobs),
+            returns_logits=checks.flag("return_generation_logits", params.return_generation_logits),
+            returns_prompt_logits=checks.flag("return_context_logits", params.return_context_logits),
+        )
+
+    def _rules(
+        self, params: SamplingParams, stops: Stops, beam_temperature: float, *, edited: bool, masked: bool
+    ) -> Rules:
+        enders = sorted(stops.eos_ids | stops.token_ids) if stops.min_tokens else []
+        bad_words = self._bad_words(params.bad_words)
+        if (size := len(enders) + sum(map(len, bad_words))) > MAX_WORD_TOKENS:
+            field = "bad_words" if bad_words else "stop_token_ids"
+            raise RequestError(field, f"comes to {size} banned tokens, and the limit is {MAX_WORD_TOKENS}")
+        decay = checks.positive("top_p_decay", params.top_p_decay, 1)
+        least, reset_id = (
+            checks.positive("top_p_min", params.top_p_min, 1),
+            self._token("top_p_reset_id", params.top_p_reset_id),
+        )
+        return Rules(
+            edited=edited,
+            beam_temperature=beam_temperature,
+            bias=self._logit_bias(params.logit_bias),
+            dense_bias=self._embedding_bias(params.embedding_bias),
+            repetition_penalty=checks.positive("repetition_penalty", params.repetition_penalty),
+            presence_penalty=checks.number("presence_penalty", params.presence_penalty),
+            frequency_penalty=checks.number("frequency_penalty", params.frequency_penalty),
+            ngram_size=min(checks.integer("no_repeat_ngram_size", params.no_repeat_ngram_size, 0), 2**30),
+            bad_words=bad_words,
+            enders=enders,
+            min_tokens=stops.min_tokens if enders else 0,
+            masked=masked,
+            top_p_decay=decay,
+            top_p_min=least if decay < 1 else 0.0,
+            top_p_reset_id=reset_id if decay < 1 and reset_id is not None else -1,
+        )
+
+    def _logit_bias(self, bias: Any) -> dict[int, float]:
+        if bias is None:
+            return {}
+        if not isinstance(bias, Mapping):
+            raise RequestError("logit_bias", f"must map token ids to numbers, not be {checks.brief(bias)}")
+        # JSON has only strings for keys.
+        keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in bias]
+        values = [
+            -math.inf if _is_ban(value) else checks.number("logit_bias", value, -_MAX_BIAS, _MAX_BIAS)
+            for value in bias.values()
+        ]
+        return dict(zip(checks.token_ids("logit_bias", keys, self._vocab_size), values, strict=True))
+
+    def _embedding_bias(self, value: Any) -> bytes | None:
+        if value is None:
+            return None
+        bias = checks.float_array("embedding_bias", value)
+        if bias.shape not in ((self._vocab_size,), (1, self._vocab_size)):
+            raise RequestError("embedding_bias", f"must have the shape [{self._vocab_size}], not {list(bias.shape)}")
+        if not np.all(bias <= _MAX_BIAS):
+            raise RequestError("embedding_bias", f"holds NaN, or a value above {_MAX_BIAS}")
+        return bias.tobytes()
+
+    def _bad_words(self, value: Any) -> list[list[int]]:
+        listed = checks.items("bad_words", value, "strings or token sequences")
+        if len(listed) > MAX_WORD_TOKENS:
+            raise RequestError("bad_words", f"has {len(listed)} entries, and the limit is {MAX_WORD_TOKENS} tokens")
+        words: set[tuple[int, ...]] = set()
+        for word in listed:
+            if isinstance(word, str):
+                tokenizer, bare = self.require_tokenizer("bad_words"), checks.text("bad_words", word).lstrip(" ")
+                spellings = [
+                    tokenizer.encode(text, add_special_tokens=False) for text in {word, bare or word, " " + bare}
+                ]
+            else:
+                spellings = [word]
+            words.update(tuple(self._word("bad_words", spelling)) for spelling in spellings)
+        return [list(word) for word in sorted(words)]
+
+    def _word(self, field: str, value: Any) -> list[int]:
+        if not (word := checks.token_ids(field, value, self._vocab_size)):
+            raise RequestError(field, "holds an empty word")
+        return word
+
+    def _token(self, field: str, value: Any) -> int | None:
+        return None if value is None else checks.integer(field, value, 0, self._vocab_size - 1)
+
+    def _logprobs(self, field: str, value: Any) -> int | None:
+        return None if value is None else checks.integer(field, value, 0, min(MAX_LOGPROBS, self._vocab_size))
+
+
+def read_widths(params: SamplingParams) -> tuple[int, int, BeamOptions | None]:
+    """How many sequences run, how many are returned, and whether they are beams."""
+    beam_width, n = (
+        checks.integer("beam_width", params.beam_width, 1, MAX_BEAM_WIDTH),
+        checks.integer("n", params.n, 1, MAX_SAMPLES),
+    )
+    best_of = n if params.best_of is None else checks.integer("best_of", params.best_of, n, MAX_SAMPLES)
+    early_stopping: Literal["at_once", "heuristic", "never"] = "never"
+    if isinstance(params.early_stopping, bool):
+        early_stopping = "at_once" if params.early_stopping else "heuristic"
+    elif params.early_stopping != "never":
+        raise RequestError(
+            "early_stopping", f"must be True, False or 'never', not {checks.brief(params.early_stopping)}"
+        )
+    options = BeamOptions(
+        length_penalty=checks.number("length_penalty", params.length_penalty, -32, 32),  # a power that cannot overflow
+        early_stopping=early_stopping,
+        diversity_rate=checks.number("beam_search_diversity_rate", params.beam_search_diversity_rate, 0, 1e6),
+    )
+    if beam_width == 1:
+        return best_of, n, None
+    if n > beam_width:
+        raise RequestError("n", f"is {n}, but there are only beam_width={beam_width} beams to return")
+    if best_of not in (n, beam_width):
+        raise RequestError("best_of", f"is {best_of}, but with beams the best of beam_width={beam_width} are returned")
+    return beam_width, n, options
+
+
+def read_processors(params: SamplingParams) -> list[Callable[..., Any]]:
+    given = params.logits_processor
+    listed = [given] if callable(given) else checks.items("logits_processor", given, "callables")
+    for processor in listed:
+        if problem := find_signature_problem(processor):
+            raise RequestError("logits_processor", problem)
+    return listed
+
+
+def find_signature_problem(processor: Any) -> str | None:
+    try:
+        inspect.signature(processor).bind(*range(4))
+    except TypeError:
+        return f"must be callable as (request id, logits, tokens, client id), and {checks.brief(processor)} is not"
+    except ValueError:  # a native function may not say
+        pass
+    return None
+
+
+def _is_ban(value: Any) -> bool:
+    return isinstance(value, float) and value == -math.inf

@@ -1,0 +1,101 @@
+"""Checks a request's prompt, with its soft rows and positions."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headlong.api import checks
+from headlong.text.tokenizer import Tokenizer
+from headlong.types.errors import RequestError
+from headlong.types.messages import ModelInfo
+from headlong.types.requests import Request
+from headlong.types.steps import PromptInputs
+
+
+class CheckedPrompt(NamedTuple):
+    tokens: list[int]
+    room: int  # for output
+    inputs: PromptInputs | None
+    marks: dict[int, bytes]
+
+
+class SoftPrompt(NamedTuple):
+    rows: NDArray[np.float32]
+    leads: bool  # its ids go before the prompt, unless that places them itself
+
+
+class PromptReader:
+    def __init__(self, model: ModelInfo, max_model_len: int, require_tokenizer: Callable[[str], Tokenizer]) -> None:
+        self._model = model
+        self._max_model_len = max_model_len
+        self._require_tokenizer = require_tokenizer
+
+    def read(self, request: Request, soft: SoftPrompt | None) -> CheckedPrompt:
+        vocab_size, num_soft = self._model.vocab_size, len(soft.rows) if soft else 0
+        tokens = checks.token_ids("prompt", self._unwrap(request.prompt), vocab_size, num_soft)
+        if not tokens:
+            raise RequestError("prompt", "is empty")
+        if soft and max(tokens) < vocab_size:
+            if not soft.leads:
+                raise RequestError("prompt_embedding_table", f"is unused: the prompt has no id from {vocab_size} on")
+            tokens = [*range(vocab_size, vocab_size + num_soft), *tokens]
+        if (room := self._max_model_len - len(tokens)) <= 0:
+            raise RequestError(
+                "prompt",
+                f"has {len(tokens)} tokens, which leaves no room for output within max_model_len={self._max_model_len}",
+            )
+        positions = _one_for_each("position_ids", request.position_ids, tokens, self._model.num_positions - 1)
+        extra_ids = _one_for_each("input_token_extra_ids", request.input_token_extra_ids, tokens, 2**64 - 1)
+        if positions:  # the last token of an output is never run, so it needs no position
+            room = min(room, self._model.num_positions - positions[-1])
+        inputs = PromptInputs(embeddings=soft.rows.tobytes() if soft else None, positions=positions)
+        marks = self._mark(tokens, soft, positions, extra_ids) if soft or positions or extra_ids else {}
+        return CheckedPrompt(tokens, room, inputs if soft or positions else None, marks)
+
+    def read_table(self, field: str, value: Any) -> NDArray[np.float32]:
+        rows, hidden = checks.float_array(field, value), self._model.hidden_size
+        if rows.ndim == 3 and len(rows) == 1:
+            rows = rows[0]
+        if rows.ndim != 2 or rows.shape[1] != hidden or not len(rows):
+            raise RequestError(field, f"must have the shape [rows, {hidden}], not {list(rows.shape)}")
+        if not np.isfinite(rows).all():
+            raise RequestError(field, "holds NaN or infinity")
+        return rows
+
+    def _unwrap(self, prompt: Any) -> Any:
+        if isinstance(prompt, Mapping):
+            if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
+                raise RequestError("prompt", f"must have one key, prompt or prompt_token_ids, not {list(prompt)}")
+            [prompt] = prompt.values()
+        if prompt is None:
+            raise RequestError("prompt", "must be a list of token ids, not NoneType")
+        if isinstance(prompt, str):
+            # A tokenizer may add a BOS to nothing, which would hide the caller's mistake.
+            return self._require_tokenizer("prompt").encode(prompt) if prompt else []
+        return prompt
+
+    def _mark(
+        self, tokens: list[int], soft: SoftPrompt | None, positions: list[int] | None, extra_ids: list[int] | None
+    ) -> dict[int, bytes]:
+        """Positions count by their jumps, so an ordinary run of tokens has no marks and shares pages with any other."""
+        digests = [hashlib.sha256(row.tobytes()).digest() for row in soft.rows] if soft else []
+        marks = {}
+        for index, token in enumerate(tokens):
+            jump = positions[index] - (positions[index - 1] + 1 if index else 0) if positions else 0
+            extra = extra_ids[index] if extra_ids else 0
+            row = digests[token - self._model.vocab_size] if token >= self._model.vocab_size else b""
+            if jump or extra or row:
+                marks[index] = f"{jump} {extra} ".encode() + row
+        return marks
+
+
+def _one_for_each(field: str, values: Any, tokens: list[int], high: int) -> list[int] | None:
+    if values is None:
+        return None
+    listed = checks.items(field, values, "integers")
+    if len(listed) != len(tokens):
+        raise RequestError(field, f"has {len(listed)} entries for a prompt of {len(tokens)} tokens")
+    return [checks.integer(field, value, 0, high) for value in listed]

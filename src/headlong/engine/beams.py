@@ -1,0 +1,144 @@
+"""Beam search, by transformers' rules.
+
+Each beam is an ordinary sequence that reports its best candidates instead of a sample, and then waits. Once all have
+reported, the best candidates go on: a parent's first child in the parent's place, and its others as forks. The beams
+need not share a step, so they are chunked, paused and resumed as any sequence is.
+"""
+
+from typing import NamedTuple
+
+from headlong.engine.referee import Ending, Referee
+from headlong.engine.sequence import NO_TOKEN_LEFT, Branching, Group, Sequence
+from headlong.types.messages import Job, Part
+from headlong.types.steps import Token
+
+
+class _Candidate(NamedTuple):
+    parent: Sequence
+    token: Token
+    score: float
+    referee: Referee  # which has seen the token
+
+
+class _Hypothesis(NamedTuple):
+    output: list[Token]
+    ending: Ending
+    score: float  # after the length penalty
+
+
+class Beams(Group):
+    lockstep = True
+
+    def __init__(self, job: Job, referee: Referee) -> None:
+        super().__init__(job, referee)  # `sequences` are the live beams, best first
+        assert job.beams is not None
+        self._options = job.beams
+        self._scores = [0.0]  # of the live beams
+        self._reports: dict[Sequence, list[Token]] = {}
+        self._done: list[_Hypothesis] = []  # the best `width`, best first
+        self._num_made = 1
+        self._num_sent = 0
+
+    def take(self, sequence: Sequence, tokens: list[Token], scheduler: Branching) -> int:
+        self._reports[sequence] = tokens
+        if len(self._reports) < len(self.sequences):
+            return 0
+        survivors = self._choose()
+        self._reports.clear()
+        if not survivors and not self._done:
+            self.fail(NO_TOKEN_LEFT, scheduler)
+            return 0
+        self._regroup([] if self._is_settled(survivors) else survivors, scheduler)
+        return 1
+
+    def close(self, ending: Ending, scheduler: Branching) -> None:
+        """The request did not run its course, so every output says why, those that had ended too."""
+        cut = ending._replace(cut=self.job.grammar is not None)
+        for sequence, score in zip(self.sequences, self._scores, strict=True):
+            self._keep(sequence.output, cut, score)
+        self._done = [done._replace(ending=done.ending._replace(reason=ending.reason)) for done in self._done]
+        self._regroup([], scheduler)
+
+    def news(self) -> list[Part]:
+        """Only the best output is streamed: whether there will be others is not certain until the end."""
+        start = self._num_sent
+        if self.finished:
+            best = enumerate(self._done[: self.job.num_outputs])
+            return [Part(place, done.output[0 if place else start :], *done.ending[:2]) for place, done in best]
+        first, *others = [sequence.output for sequence in self.sequences] + [done.output for done in self._done]
+        # Children share their parent's very tokens, and a hypothesis that has ended shares its last with none.
+        while self._num_sent < len(first) and all(other[self._num_sent] is first[self._num_sent] for other in others):
+            self._num_sent += 1
+        return [Part(0, first[start : self._num_sent])] if self._num_sent > start else []
+
+    def outputs(self) -> list[list[Token]]:
+        return [list(sequence.output) for sequence in self.sequences]
+
+    def _choose(self) -> list[_Candidate]:
+        """Keeps the candidates that end among the best `width`, and returns the best `width` that do not."""
+        width, rate = self.job.width, self._options.diversity_rate
+        ranked = sorted(
+            (-(score + token.score + rate * place), place, order)
+            for place, (parent, score) in enumerate(zip(self.sequences, self._scores, strict=True))
+            for order, token in enumerate(self._reports[parent])
+        )
+        is_last = len(self.sequences[0].output) + 1 == self.job.max_tokens
+        survivors: list[_Candidate] = []
+        for position, (_, place, order) in enumerate(ranked):
+            # At the very end, one that satisfies the grammar is worth having from further down.
+            counts = position < width or (is_last and self.job.grammar is not None)
+            if len(survivors) == width or (is_last and not counts):
+                break
+            parent = self.sequences[place]
+            token, referee = self._reports[parent][order], parent.referee.copy()
+            score = self._scores[place] + token.score
+            if not (ending := referee.judge(parent.tokens, token.id)):
+                survivors.append(_Candidate(parent, token, score, referee))
+            elif counts:
+                self._keep([*parent.output, token], ending, score)
+        return survivors
+
+    def _keep(self, output: list[Token], ending: Ending, score: float) -> None:
+        self._done.append(_Hypothesis(output, ending, self._penalize(score, len(output))))
+        self._done.sort(key=lambda done: (done.ending.cut, -done.score))
+        del self._done[self.job.width :]
+
+    def _penalize(self, score: float, length: int) -> float:
+        return float(score / max(length, 1) ** self._options.length_penalty)
+
+    def _is_settled(self, survivors: list[_Candidate]) -> bool:
+        """Whether the search may stop although some beams could go on."""
+        options = self._options
+        if not survivors or len(self._done) < self.job.width or self._done[-1].ending.cut:
+            return False
+        if options.early_stopping == "at_once":
+            return True
+        longest = options.early_stopping == "never" and options.length_penalty > 0
+        length = self.job.max_tokens if longest else len(self.sequences[0].output) + 1
+        return self._penalize(max(survivor.score for survivor in survivors), length) <= self._done[-1].score
+
+    def _regroup(self, survivors: list[_Candidate], scheduler: Branching) -> None:
+        heirs = {survivor.parent: survivor for survivor in reversed(survivors)}
+        childless = [sequence for sequence in self.sequences if sequence not in heirs]
+        beams = []
+        for survivor in survivors:  # forks first, while the parents are as they were
+            parent = beam = survivor.parent
+            if heirs[parent] is not survivor:
+                beam = childless.pop() if childless else self._make_beam()
+                beam.tokens, beam.output = [*parent.tokens, survivor.token.id], [*parent.output, survivor.token]
+                scheduler.fork(beam, parent, len(parent.tokens))
+            beam.referee, beam.spares = survivor.referee, 0
+            beams.append(beam)
+        for parent, heir in heirs.items():
+            parent.tokens.append(heir.token.id)
+            parent.output.append(heir.token)
+            scheduler.extend(parent)
+        for sequence in childless:
+            scheduler.retire(sequence)
+        self.sequences, self._scores = beams, [survivor.score for survivor in survivors]
+        if beams:
+            beams[0].spares = self.job.width - len(beams)
+
+    def _make_beam(self) -> Sequence:
+        self._num_made += 1
+        return Sequence(self, self._num_made - 1, self.sequences[0].referee)

@@ -1,0 +1,87 @@
+"""Decides, token by token, when an output ends."""
+
+import copy
+from collections import defaultdict
+from typing import NamedTuple, Protocol, Self
+
+from headlong.types.messages import Job
+from headlong.types.outputs import FinishReason, StopReason
+
+
+class StopMatcher(Protocol):
+    """Watches generated tokens for stop strings."""
+
+    matched: str | None
+
+    def push(self, token_id: int, /) -> object: ...
+
+    def copy(self) -> Self: ...
+
+
+class Grammar(Protocol):
+    """Follows an output through its grammar. `mask` may be called from another thread."""
+
+    @property
+    def satisfied(self) -> bool:
+        """The output may end here."""
+
+    @property
+    def exhausted(self) -> bool:
+        """It must."""
+
+    def push(self, token_id: int, /) -> None: ...
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next. Raises ValueError if the grammar has outgrown its limits."""
+
+    def copy(self) -> Self: ...
+
+
+class Ending(NamedTuple):
+    reason: FinishReason
+    stop_reason: StopReason = None
+    cut: bool = False  # short of satisfying the grammar
+
+
+class Referee:
+    def __init__(self, job: Job, matcher: StopMatcher | None = None) -> None:
+        self.grammar: Grammar | None = None  # set before the first token
+        self._matcher = matcher
+        self._job = job
+        self._words_by_last: defaultdict[int, list[list[int]]] = defaultdict(list)
+        for word in job.stops.words:
+            self._words_by_last[word[-1]].append(word)
+
+    def copy(self) -> Self:
+        if self._matcher is None and self.grammar is None:
+            return self  # it has no state
+        twin = copy.copy(self)
+        twin._matcher = self._matcher and self._matcher.copy()
+        twin.grammar = self.grammar and self.grammar.copy()
+        return twin
+
+    def judge(self, history: list[int], token: int) -> Ending | None:
+        """Takes the token that follows `history`, which is the prompt and the output so far."""
+        job, stops, grammar = self._job, self._job.stops, self.grammar
+        if token in stops.token_ids:
+            return self._ending("stop", token)
+        if token in stops.eos_ids:
+            return self._ending("stop")
+        if grammar:
+            grammar.push(token)
+        if self._matcher:
+            self._matcher.push(token)
+            if self._matcher.matched is not None:
+                return self._ending("stop", self._matcher.matched)
+        count = len(history) + 1 - len(job.prompt)
+        if token in self._words_by_last and count > stops.min_tokens:
+            for word in self._words_by_last[token]:
+                if len(word) <= len(history) + 1 and history[len(history) + 1 - len(word) :] == word[:-1]:
+                    return self._ending("stop", word)
+        # A grammar that is done leaves only EOS, unless that is out of reach.
+        if grammar and grammar.exhausted and not (stops.eos_ids and stops.min_tokens <= count < job.max_tokens):
+            return Ending("stop")
+        return Ending("length", cut=grammar is not None) if count == job.max_tokens else None
+
+    def _ending(self, reason: FinishReason, stop_reason: StopReason = None) -> Ending:
+        return Ending(reason, stop_reason, cut=self.grammar is not None and not self.grammar.satisfied)

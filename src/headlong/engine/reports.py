@@ -1,0 +1,39 @@
+"""What the engine tells the interface about a request."""
+
+from headlong.engine.sequence import Group
+from headlong.types.messages import Part, Snapshot, Update
+from headlong.types.outputs import Phase, RequestMetrics
+
+
+def make_update(group: Group, now: float) -> Update | None:
+    """Hands over the request's news, if it has any."""
+    job, parts, scores = group.job, group.news(), None
+    if len(group.prompt_scores) == len(job.prompt):
+        scores, group.prompt_scores = group.prompt_scores, []
+    if not parts and not scores:
+        return None
+    finished_time = now if group.finished else None
+    return Update(
+        id=job.id,
+        parts=parts or [Part(0, [])],
+        metrics=RequestMetrics(job.arrival_time, group.first_scheduled_time, group.first_token_time, finished_time),
+        finished=group.finished,
+        num_cached_tokens=group.num_cached_tokens,
+        prompt_scores=scores,
+        error=group.error,
+    )
+
+
+def make_snapshot(group: Group | None, *, paused: bool) -> Snapshot:
+    if group is None:
+        return Snapshot(phase="finished")
+    length = len(group.job.prompt)
+    computed = [sequence.num_computed for sequence in group.sequences if sequence.slot is not None]
+    phase: Phase = "decoding" if max(computed, default=0) >= length else "prefill"
+    return Snapshot(
+        phase="paused" if paused else phase if computed else "waiting",
+        priority=group.priority,
+        prompt_length=length,
+        num_computed=min(max(computed, default=0), length),
+        outputs=group.outputs(),
+    )

@@ -1,0 +1,75 @@
+"""A request for one or more independent samples of a prompt."""
+
+import math
+
+from headlong.engine.referee import Ending, Referee
+from headlong.engine.sequence import NO_TOKEN_LEFT, NOT_A_NUMBER, Branching, Group, Sequence
+from headlong.types.messages import Job, Part
+from headlong.types.steps import Token
+
+
+class Samples(Group):
+    def __init__(self, job: Job, referee: Referee) -> None:
+        super().__init__(job, referee)
+        self._outputs = [self.sequences[0].output, *([] for _ in range(1, job.width))]
+        self._endings: dict[int, Ending] = {}
+        self._num_sent = [0] * job.width
+        self._changed: set[int] = set()
+
+    def take(self, sequence: Sequence, tokens: list[Token], scheduler: Branching) -> int:
+        if sequence.spares:
+            self._branch(sequence, scheduler)
+        self._changed.add(sequence.index)
+        for count, token in enumerate(tokens):
+            if not token.logprob < math.inf:
+                self.fail(NO_TOKEN_LEFT if token.logprob > 0 else NOT_A_NUMBER, scheduler)
+                return count
+            ending = sequence.referee.judge(sequence.tokens, token.id)
+            sequence.num_computed = len(sequence.tokens)
+            sequence.tokens.append(token.id)
+            sequence.output.append(token)
+            if ending:
+                self._endings[sequence.index] = ending
+                self.sequences.remove(sequence)
+                scheduler.retire(sequence)
+                return count + 1
+        return len(tokens)
+
+    def close(self, ending: Ending, scheduler: Branching) -> None:
+        while self.sequences:
+            scheduler.retire(self.sequences.pop())
+        for index in range(self.job.width):
+            if index not in self._endings:
+                self._endings[index] = ending
+                self._changed.add(index)
+
+    def news(self) -> list[Part]:
+        if self.job.num_outputs < self.job.width:
+            return self._best() if self.finished else []
+        parts = []
+        for index in sorted(self._changed):
+            output, sent = self._outputs[index], self._num_sent[index]
+            parts.append(Part(index, output[sent:], *self._endings.get(index, ())[:2]))
+            self._num_sent[index] = len(output)
+        self._changed.clear()
+        return parts
+
+    def outputs(self) -> list[list[Token]]:
+        return [list(output) for output in self._outputs]
+
+    def _branch(self, first: Sequence, scheduler: Branching) -> None:
+        """Each sibling runs the prompt's last token again, and so draws its first token as it draws any other."""
+        first.spares = 0
+        for index in range(1, self.job.width):
+            sibling = Sequence(self, index, first.referee.copy())
+            sibling.output = self._outputs[index]
+            self.sequences.append(sibling)
+            scheduler.fork(sibling, first, len(self.job.prompt) - 1)
+
+    def _best(self) -> list[Part]:
+        def standing(index: int) -> tuple[bool, float]:
+            output = self._outputs[index]
+            return not output or self._endings[index].cut, -sum(token.logprob for token in output)
+
+        best = sorted(range(self.job.width), key=standing)[: self.job.num_outputs]
+        return [Part(place, self._outputs[index], *self._endings[index][:2]) for place, index in enumerate(best)]
