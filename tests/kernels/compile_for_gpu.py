@@ -44,7 +44,15 @@ def main(capability, dtype):
     )
     source = SimpleNamespace(read=lambda name, shape: torch.empty(shape, device="meta"))
     limits = Limits(
-        max_model_len=2048, max_num_seqs=256, max_num_batched_tokens=512, num_pages=64, page_size=64, max_draft_nodes=64
+        max_model_len=2048,
+        max_num_seqs=256,
+        max_num_batched_tokens=512,
+        max_logit_rows=256,
+        num_pages=64,
+        page_size=64,
+        max_draft_nodes=64,
+        max_loras=8,
+        max_lora_rank=64,
     )
     Runner(Llama(config, Weights(source, kernels), 2048), kernels, Eager(), limits, kernels.dtype).run_largest_step()
 
