@@ -62,7 +62,7 @@ void pack(const Pack& op, Pool& pool, int) {
 void embed(const Embed& op, Pool& pool, int rows) {
   const Matrix& table = op.table;
   for (int row = 0; row < rows; ++row) {
-    require(within(op.tokens[row], op.others.data ? INT32_MAX : table.out), "a token is outside the table");
+    require(within(op.tokens[row], op.others.data ? INT64_MAX : table.out), "a token is outside the table");
   }
   for_each_row(pool, rows, table.in, [&](int row) {
     if (op.tokens[row] >= table.out) return void(std::copy_n(op.others[row], table.in, op.out[row]));

@@ -6,9 +6,10 @@ import random
 import torch
 
 from headlong.execution.state import DeviceState
-from headlong.kernels.data import Batch
+from headlong.kernels.data import PANEL, Adapters, Batch
 from headlong.kernels.reference import ReferenceKernels
-from headlong.types.steps import Admission, Draft, Entry, Limits, PageWrite, Sampling, StepPlan
+from headlong.types.sampling import Sampling
+from headlong.types.steps import Admission, Draft, Entry, Limits, PageWrite, StepPlan
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
@@ -18,9 +19,13 @@ MIXED = [(200, 1, 1, 0), (37, 37, 37, 0), (2, 2, 2, 0), (17, 1, 1, 0), (330, 100
 TREES = [(60, 1, 1, 70), (9, 1, 1, 0), (250, 1, 1, 9), (20, 5, 5, 0), (1, 1, 1, 3)]
 
 
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
 def copy_to(value, device):
     if isinstance(value, tuple):
-        return type(value)(*(copy_to(item, device) for item in value))
+        return getattr(value, "_make", tuple)(copy_to(item, device) for item in value)
     return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
 
@@ -28,23 +33,31 @@ def assert_close(actual, expected, dtype=torch.float32):
     torch.testing.assert_close(copy_to(actual, "cpu"), expected, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
 
 
-def random_step(entries, page_size, vocab=3, padding=3):
-    """The state after planning a step on shuffled slots and pages, and that step's rows and logit rows."""
+def activations(kernels, rows, width):
+    """For the back end, as a slice of wider rows, and for the reference."""
+    wide = torch.randn(rows, width + 8).to(kernels.dtype)
+    return copy_to(wide, kernels.device)[:, :width], wide[:, :width]
+
+
+def random_step(entries, page_size, vocab=3, padding=3, scored=()):
+    """The state after planning a step on shuffled slots and pages, and its batch. `scored` lists entries."""
     draw = random.Random(0)
     pages_each = 448 // page_size
     pages, slots = list(range(6 * pages_each)), draw.sample(range(6), len(entries))
     draw.shuffle(pages)
     plan = StepPlan()
-    for slot, (length, backlog, count, nodes) in zip(slots, entries, strict=True):
+    for entry, (slot, (length, backlog, count, nodes)) in enumerate(zip(slots, entries, strict=True)):
         parents = [draw.randrange(max(-1, node - 4), node) for node in range(nodes)]
         draft = Draft(draw.choices(range(vocab), k=nodes), parents) if nodes else None
-        plan.admissions.append(Admission(slot, draw.choices(range(vocab), k=length), -(-length // 2), Sampling()))
+        tokens = draw.choices(range(vocab), k=length)
+        plan.admissions.append(Admission(slot=slot, tokens=tokens, prompt_length=-(-length // 2), sampling=Sampling()))
         plan.page_writes.append(PageWrite(slot, 0, pages[slot * pages_each : (slot + 1) * pages_each]))
-        plan.entries.append(Entry(slot, backlog, count, draft))
+        plan.entries.append(Entry(slot, backlog, count, draft, entry in scored))
     limits = Limits(
         max_model_len=448,
         max_num_seqs=6,
         max_num_batched_tokens=160,
+        max_logit_rows=160,
         num_pages=len(pages),
         page_size=page_size,
         max_draft_nodes=70,
@@ -52,7 +65,7 @@ def random_step(entries, page_size, vocab=3, padding=3):
     state = DeviceState(limits, torch.device("cpu"))
     shape = state.apply(plan)
     rows = state.rows.first(shape.num_rows + padding)
-    ReferenceKernels(page_size).gather(state.slots, state.entries, rows, state.draws)
+    ReferenceKernels(page_size).gather(state.slots, state.entries, ints([-1] * 160), rows, state.draws)
     return state, Batch(rows, state.entries, state.slots.page_table, shape.has_chunks, shape.has_drafts)
 
 
@@ -69,3 +82,27 @@ def random_caches(kernels, batch, heads, head_dim, dtype, layers=1):
     for our, their in zip(ours, theirs, strict=True):
         our.copy_(their.normal_().masked_fill_(~written.view(-1, 1, size, 1), math.nan))
     return ours, theirs
+
+
+def random_adapters(tables, depth, widths, owners, dtype=torch.float32):
+    """`tables` has (rank, scaled) by adapter and target, and `owners` each row's adapter or -1. The rest is NaN."""
+    table, weights = [], torch.full((len(tables), 64 * (len(widths) * (depth + PANEL) + sum(widths))), math.nan)
+    for adapter, targets in enumerate(tables):
+        offset = PANEL * adapter
+        for (rank, scaled), width in zip(targets, widths, strict=True):
+            out = -(-width // PANEL) * PANEL
+            a, b = torch.randn(rank * depth) / depth**0.5, torch.randn(out * rank) / 8
+            own = torch.cat([a, b, torch.randn(2 * out * scaled) / 4])
+            weights[adapter, offset : offset + len(own)] = own
+            table += [offset, rank, scaled]
+            offset += len(own)
+    tiles = [
+        (adapter, rows.tolist() + [-1] * (PANEL - len(rows)))
+        for adapter in range(len(tables))
+        for rows in (owners == adapter).nonzero()[:, 0].split(PANEL)
+        if len(rows)
+    ]
+    tile_adapter, tile_rows = map(ints, zip(*tiles, tiles[0], strict=True))  # the last is stale
+    return Adapters(
+        weights.to(dtype), ints(table).view(len(tables), -1), ints([len(tiles)]), tile_adapter, tile_rows, 48
+    )

@@ -1,13 +1,17 @@
 import pytest
 import torch
 
-from tests.kernels.steps import DECODING, MIXED, TREES, assert_close, copy_to, random_caches, random_step
-
-
-def activations(kernels, rows, width):
-    """For the back end, as a slice of wider rows, and for the reference."""
-    wide = torch.randn(rows, width + 8).to(kernels.dtype)
-    return copy_to(wide, kernels.device)[:, :width], wide[:, :width]
+from tests.kernels.steps import (
+    DECODING,
+    MIXED,
+    TREES,
+    activations,
+    assert_close,
+    copy_to,
+    ints,
+    random_caches,
+    random_step,
+)
 
 
 def test_embed(kernels, reference):
@@ -16,12 +20,31 @@ def test_embed(kernels, reference):
     assert torch.equal(actual.cpu(), reference.embed(tokens, reference.pack(table)))
 
 
+def test_embed_takes_the_tokens_beyond_the_table_from_others(kernels, reference):
+    table, others = torch.randn(53, 40).to(kernels.dtype), torch.randn(4, 40).to(kernels.dtype)
+    for ops in (kernels, reference):
+        actual = ops.embed(ints([53, 52, 2**31 - 1, 0]).to(ops.device), ops.pack(table), others.to(ops.device))
+        assert torch.equal(actual.cpu(), torch.stack([others[0], table[52], others[2], table[0]]))
+
+
 @pytest.mark.parametrize(("rows", "out", "width"), [(1, 5, 3), (2, 64, 64), (7, 150, 70), (101, 83, 33)])
 def test_linear(kernels, reference, rows, out, width):
     weight, bias = torch.randn(out, width) / width**0.5, torch.randn(out).to(kernels.dtype)
     ours, theirs = activations(kernels, rows, width)
     actual = kernels.linear(ours, kernels.pack(weight), copy_to(bias, kernels.device))
     assert_close(actual, reference.linear(theirs, reference.pack(weight), bias), kernels.dtype)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_linear_fills_float32_rows_without_rounding(kernels, reference, biased):
+    if kernels.device.type == "cpu" and kernels.dtype != torch.float32:
+        pytest.skip("PyTorch widens a product only on a GPU")
+    weight, bias = torch.randn(83, 70) / 8, torch.randn(83).to(kernels.dtype) if biased else None
+    (ours, theirs), actual = activations(kernels, 7, 70), kernels.allocate(9, 83, torch.float32)
+    expected = reference.allocate(9, 83, torch.float32)
+    kernels.linear(ours, kernels.pack(weight), copy_to(bias, kernels.device), out=actual[:7])
+    reference.linear(theirs, reference.pack(weight), bias, out=expected[:7])
+    assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("width", [5, 64, 1100])
@@ -56,6 +79,26 @@ def test_rotate_and_cache(kernels, reference, heads, kv_heads, dim, cache_dtype)
     assert_close(ours[:, : heads * dim], theirs[:, : heads * dim], kernels.dtype)
     for our, their in zip(*caches, strict=True):
         assert_close(our.nan_to_num(9), their.nan_to_num(9), cache_dtype)
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [(119, torch.nan), (100, -torch.inf), (105, 1e6), (65, torch.inf)],
+    ids=["nan", "infinity", "overflow", "key"],
+)
+def test_a_value_that_is_not_finite_fails_only_the_heads_that_see_it(kernels, reference, column, value):
+    _, batch = random_step([(7, 7, 7, 0)], kernels.page_size, padding=0)
+    caches, rotations = random_caches(kernels, batch, 2, 20, torch.float16), torch.rand(448, 20)
+    ours, theirs = activations(kernels, 7, 120)
+    ours[4, column] = theirs[4, column] = torch.tensor(value)  # in the second head
+    for ops, qkv, cache in zip((kernels, reference), (ours, theirs), caches, strict=True):
+        own = copy_to(batch, ops.device)
+        ops.rotate_and_cache(qkv, rotations.to(ops.device), own.rows, cache.layer(0))
+        finite = ops.attention(qkv[:, :40], cache.layer(0), own, 0.2).view(7, 2, 20).isfinite()
+        assert finite[:4].all() and finite[:, 0].all()
+        assert column < 80 or not finite[4:, 1].any()  # an infinite key may only lose its own weight
+    for our, their in zip(*caches, strict=True):
+        assert_close(our.nan_to_num(9), their.nan_to_num(9), torch.float16)
 
 
 @pytest.mark.parametrize("entries", [DECODING, MIXED, TREES], ids=["decoding", "mixed", "trees"])

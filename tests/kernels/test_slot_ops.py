@@ -3,24 +3,36 @@ import torch
 
 from headlong.kernels.data import Moves, Samples
 from headlong.kernels.reference import ReferenceKernels
-from tests.kernels.steps import DECODING, MIXED, TREES, assert_close, copy_to, random_caches, random_step
+from tests.kernels.steps import DECODING, MIXED, TREES, assert_close, copy_to, ints, random_caches, random_step
 
 STEPS = pytest.mark.parametrize("entries", [[], DECODING, MIXED, TREES], ids=["empty", "decoding", "mixed", "trees"])
 
 
 @STEPS
-def test_gather(decoding_kernels, entries):
-    state, batch = random_step(entries, decoding_kernels.page_size, padding=40)
-    slots, planned, rows, draws = (
-        copy_to(group, decoding_kernels.device) for group in (state.slots, state.entries, batch.rows, state.draws)
-    )
-    for tensor in rows:
+@pytest.mark.parametrize("scored", [(), (1, 3, 4)], ids=["plain", "scored"])
+def test_gather(decoding_kernels, entries, scored):
+    state, batch = random_step(entries, decoding_kernels.page_size, vocab=1000, padding=40, scored=scored)
+    state.slots.position_shifts.copy_(ints([0, 5, -1, 300, 0, 17]))
+    positions = torch.randint(3, (len(batch.rows.token),)).int() * 21 - 21  # given as 0 or 21, or not at all
+    for tensor in (*batch.rows, *state.draws[1:]):
         tensor.fill_(77)
-    for tensor in draws:
-        tensor.zero_()
-    decoding_kernels.gather(slots, planned, rows, draws)
-    assert_close(rows, batch.rows)
-    assert_close(draws, state.draws)
+    theirs = state.slots, state.entries, positions.clamp(min=-1), batch.rows, state.draws
+    ours = copy_to(theirs, decoding_kernels.device)
+    decoding_kernels.gather(*ours)
+    ReferenceKernels(decoding_kernels.page_size).gather(*theirs)
+    assert_close(ours, theirs)
+
+
+def test_the_reference_gathers_scored_rows_and_paths():
+    state, batch = random_step([(5, 4, 2, 0), (3, 2, 2, 2)], 16, vocab=1000, padding=1, scored=(0, 1))
+    slots, draws, (first, second) = state.slots, state.draws, state.entries.slot[:2]
+    slots.position_shifts[second], slots.draft_parents[second, :2] = 10, ints([-1, 0])
+    ReferenceKernels().gather(slots, state.entries, ints([0, -1, 40, -1, -1, -1, 9]), batch.rows, draws)
+    assert batch.rows.position.tolist() == [0, 2, 40, 12, 13, 14, 0]
+    assert batch.rows.logit_row.tolist() == [0, 1, 2, 3, 4, 5, -1]
+    assert draws.given[:6].tolist() == [*slots.tokens[first, 2:4], slots.tokens[second, 2], -1, -1, -1]
+    assert draws.output_index[3:6].tolist() == [1, 2, 3]
+    assert torch.equal(draws.path[5, :2], slots.draft_tokens[second, :2])
 
 
 @STEPS
