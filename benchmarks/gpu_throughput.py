@@ -3,6 +3,8 @@
   batch_N        output tokens/s for N requests of 128 tokens in and 256 out; the median of 3 runs
   prefill_8192   prompt tokens/s for one prompt of 8,192; the median of 3 runs
   mixed          output tokens/s for 256 requests of 100 to 1,024 tokens each way; one run
+  top_p_64       as batch_64, sampling at a temperature of 0.8 with a top-p of 0.9
+  adapters_64    as batch_64, with the requests spread over 8 LoRA adapters of rank 16 on all seven projections
   start_s        seconds from before importing torch to the first token
 
 Prefix reuse is off, and so is speculation, which the repetitive output of random weights would flatter. The last line
@@ -14,13 +16,14 @@ import json
 import random
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from timing import time_batch
 
-from headlong import LLM
+from headlong import LLM, LoRA
 
 LLAMA_3 = {
     "architectures": ["LlamaForCausalLM"],
@@ -59,6 +62,8 @@ class Workload(NamedTuple):
     lengths: list[tuple[int, int]]  # (in, out) for each request
     runs: int = 3
     counts_prompts: bool = False
+    sampling: Mapping[str, float] = {}
+    adapters: int = 0
 
 
 def mixed_lengths() -> list[tuple[int, int]]:
@@ -68,15 +73,36 @@ def mixed_lengths() -> list[tuple[int, int]]:
 
 WORKLOADS = {
     **{f"batch_{size}": Workload([(128, 256)] * size) for size in (1, 16, 64, 256)},
+    "top_p_64": Workload([(128, 256)] * 64, sampling={"temperature": 0.8, "top_p": 0.9}),
+    "adapters_64": Workload([(128, 256)] * 64, adapters=8),
     "prefill_8192": Workload([(8192, 1)], counts_prompts=True),
     "mixed": Workload(mixed_lengths(), runs=1),
 }
 
 
+def cache_adapter(llm: LLM, task_id: int) -> LoRA:
+    """Runs a random adapter once, after which its task id is enough."""
+    import torch  # not before the start is timed
+
+    tensors = {}
+    for target in llm.info.model.targets:
+        tensors[f"{target.name}.lora_A.weight"] = torch.randn(16, target.in_features) / 100
+        tensors[f"{target.name}.lora_B.weight"] = torch.randn(target.out_features, 16) / 100
+    time_batch(llm, [[0]], [1], [LoRA(task_id, tensors, {"r": 16})])
+    return LoRA(task_id)
+
+
 def tokens_per_s(llm: LLM, workload: Workload, draw: random.Random) -> float:
     input_lens, output_lens = zip(*workload.lengths, strict=True)
+    loras = [cache_adapter(llm, task_id) for task_id in range(workload.adapters)]
     seconds = median(
-        time_batch(llm, [draw.choices(range(10_000), k=length) for length in input_lens], output_lens)
+        time_batch(
+            llm,
+            [draw.choices(range(10_000), k=length) for length in input_lens],
+            output_lens,
+            loras,
+            **workload.sampling,
+        )
         for _ in range(workload.runs)
     )
     return sum(input_lens if workload.counts_prompts else output_lens) / seconds

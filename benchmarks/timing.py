@@ -3,14 +3,22 @@
 import time
 from collections.abc import Sequence
 
-from headlong import LLM, SamplingParams
+from headlong import LLM, LoRA, SamplingParams
 
 
-def time_batch(llm: LLM, prompts: Sequence[list[int]], output_lens: Sequence[int]) -> float:
-    """Seconds to submit these prompts together and get exactly so many greedy tokens for each."""
-    params = [SamplingParams(max_tokens=length, temperature=0, ignore_eos=True) for length in output_lens]
+def time_batch(
+    llm: LLM, prompts: Sequence[list[int]], output_lens: Sequence[int], loras: Sequence[LoRA] = (), **sampling: float
+) -> float:
+    """Seconds to submit these prompts together and get exactly so many tokens for each, by default greedily.
+
+    The requests take the `loras` in turn.
+    """
+    params = [
+        SamplingParams(max_tokens=length, ignore_eos=True, **{"temperature": 0} | sampling) for length in output_lens
+    ]
+    adapters = [loras[index % len(loras)] for index in range(len(prompts))] if loras else None
     began = time.perf_counter()
-    results = llm.generate(prompts, params, use_tqdm=False)
+    results = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
     seconds = time.perf_counter() - began
     for result, wanted in zip(results, output_lens, strict=True):
         if (got := len(result.outputs[0].token_ids)) != wanted:

@@ -1,25 +1,10 @@
-"""A runner in plain Python, whose model is a hash.
+"""A runner in plain Python. Cells are read only through the page table, so any wrong page changes what is sampled."""
 
-A cell holds a digest of its token and of every cell that the token saw, as keys and values depend on their context.
-Cells are read only through the page table, so any wrong page changes what is sampled.
-"""
-
+import pickle
 from dataclasses import dataclass, field
 
-from headlong.types.steps import Admission, StepResult, Token
-
-VOCAB = 6  # small, so that blind drafts are accepted and stop tokens come up
-
-
-def tokens_alone(job):
-    """What a job generates with no cache, no batch and no scheduler."""
-    cells, output = [], []
-    for token in job.prompt:
-        cells.append(_encode(cells, token))
-    while len(output) < job.max_tokens and not (output and output[-1].id in job.eos_ids | job.stop_token_ids):
-        output.append(_sample(cells, job.sampling.seed, len(output)))
-        cells.append(_encode(cells, output[-1].id))
-    return output
+from headlong.types.steps import Admission, Guidance, StepResult, Token
+from tests.engine.fake_model import choose, encode, logits_of
 
 
 @dataclass
@@ -40,22 +25,38 @@ class FakeRunner:
         self._check_write = check_write
         self._slots = {}
         self._pages = [[-1] * limits.page_size for _ in range(limits.num_pages)]
-        self._written = set()
+        self._adapters = {-1: None}
 
-    def launch(self, plan):
+    def forward(self, plan):
         self.plans.append(plan)
         self.in_flight += 1
         self._check_limits(plan)
         self._on_launch(plan)
+        self._adapters |= {place: adapter.key for place, adapter in plan.adapter_loads}
         for admission in plan.admissions:
             self._slots[admission.slot] = _Slot(admission, list(admission.tokens))
+        for write in plan.token_writes:
+            self._slots[write.slot].tokens[write.start :] = write.tokens
         for write in plan.page_writes:
             self._slots[write.slot].pages[write.start :] = write.pages
         for source, target in plan.page_copies:
             self._check_write(target)
             self._pages[target] = list(self._pages[source])
-        written = self._written = set()
-        result = StepResult([self._run(entry) for entry in plan.entries])
+        self._written, self._scores = set(), {}
+        for index, entry in enumerate(plan.entries):
+            self._run(index, entry)
+
+    def read_logits(self, entries):
+        slots = [self._slots[self.plans[-1].entries[index].slot] for index in entries]
+        return [pickle.dumps(logits_of(self._read(slot, range(len(slot.tokens))))) for slot in slots]
+
+    def sample(self, guidance=None):
+        guidance, written = guidance or Guidance(), self._written
+        tokens = [
+            self._sample(index, entry, guidance) if entry.samples else []
+            for index, entry in enumerate(self.plans[-1].entries)
+        ]
+        result = StepResult(tokens, self._scores)
 
         def read():
             self.in_flight -= 1
@@ -66,40 +67,67 @@ class FakeRunner:
         return read
 
     def _check_limits(self, plan):
-        limits, slots = self.limits, [entry.slot for entry in plan.entries]
+        limits, entries = self.limits, plan.entries
+        slots = [entry.slot for entry in entries]
         assert self.in_flight <= limits.max_steps_in_flight
         assert len(set(slots)) == len(slots) and set(slots) <= set(range(limits.max_num_seqs))
-        assert 0 < sum(entry.count + entry.num_drafts for entry in plan.entries) <= limits.max_num_batched_tokens
-        for entry in plan.entries:
+        assert 0 < sum(entry.count + entry.num_drafts for entry in entries) <= limits.max_num_batched_tokens
+        assert sum((e.count if e.scored else e.samples) + e.num_drafts for e in entries) <= limits.max_logit_rows
+        assert all(place in range(limits.max_loras) for place, _ in plan.adapter_loads)
+        # The device applies each of these lists at once, in no order.
+        for written in (
+            [w.slot for w in plan.admissions + plan.token_writes],
+            [place for place, _ in plan.adapter_loads],
+        ):
+            assert len(set(written)) == len(written)
+        targets = [target for _, target in plan.page_copies]
+        assert len(set(targets)) == len(targets) <= limits.max_num_seqs
+        assert set(targets).isdisjoint(source for source, _ in plan.page_copies)
+        for entry in entries:
             assert 0 < entry.count <= entry.backlog
             assert entry.num_drafts <= (limits.max_draft_nodes if entry.samples else 0)
 
-    def _run(self, entry):
+    def _run(self, number, entry):
         slot = self._slots[entry.slot]
         length = len(slot.tokens)
         assert length + entry.num_drafts < self.limits.max_model_len
         for index in range(length - entry.backlog, length - entry.backlog + entry.count):
-            self._write(slot, index, _encode(self._read(slot, range(index)), slot.tokens[index]))
-        if not entry.samples:
-            return []
+            self._write(slot, index, self._encode(slot, range(index), slot.tokens[index]))
+            if entry.scored:
+                following = slot.tokens[min(index + 1, length - 1)]
+                logprob = logits_of(self._read(slot, range(index + 1)))[following]
+                self._scores.setdefault(number, []).append(Token(following, logprob))
+
+    def _sample(self, number, entry, guidance):
+        slot = self._slots[entry.slot]
+        length, admission = len(slot.tokens), slot.admission
+        guides = (
+            pickle.loads(guidance.logits[number]) if number in guidance.logits else None,
+            guidance.masks.get(number),
+        )
 
         # Every node is cached, at an index of its own, before any is accepted.
         seen, children = {-1: list(range(length))}, {}
         for node in range(entry.num_drafts):
             token, parent = entry.draft.tokens[node], entry.draft.parents[node]
-            self._write(slot, length + node, _encode(self._read(slot, seen[parent]), token))
+            self._write(slot, length + node, self._encode(slot, seen[parent], token))
             seen[node] = [*seen[parent], length + node]
             children.setdefault((parent, token), node)
 
-        accepted, node, admission = [], -1, slot.admission
+        accepted, node = [], -1
         while node is not None:
             cells = self._read(slot, seen[node])
-            accepted.append(_sample(cells, admission.sampling.seed, len(cells) - admission.prompt_length))
+            accepted += choose(
+                cells, admission.sampling, admission.choice, len(cells) - admission.prompt_length, *guides
+            )
+            slot.tokens.append(accepted[-1].id)
             node = children.get((node, accepted[-1].id))
         for index in range(length, len(cells)):
             self._write(slot, index, cells[index])
-        slot.tokens += [token.id for token in accepted]
         return accepted
+
+    def _encode(self, slot, seen, token):
+        return encode(self._read(slot, seen), token, self._adapters[slot.admission.adapter], slot.admission.inputs)
 
     def _read(self, slot, indices):
         size = self.limits.page_size
@@ -110,12 +138,3 @@ class FakeRunner:
         self._check_write(page)
         self._written.add(page)
         self._pages[page][index % self.limits.page_size] = cell
-
-
-def _encode(cells, token):
-    return hash((*cells, token))
-
-
-def _sample(cells, seed, output_index):
-    digest = hash((*cells, seed, output_index)) % 1_000_003
-    return Token(digest % VOCAB, -float(digest))  # the log-prob tells apart tokens that are equal by luck

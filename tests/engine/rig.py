@@ -1,14 +1,25 @@
 """An engine on a fake runner, stepped by hand, with its invariants checked after every step."""
 
-from collections import Counter
+import concurrent.futures
+from collections import Counter, defaultdict
 
 from headlong.api.assembly import build_engine
-from headlong.types.messages import Cancel, Job, Submit
+from headlong.types.adapters import Adapter
+from headlong.types.messages import AddAdapter, BeamOptions, Cancel, Job, Submit
 from headlong.types.options import EngineOptions
-from headlong.types.steps import Limits, Sampling
-from tests.engine.fake_runner import FakeRunner, tokens_alone
+from headlong.types.sampling import Rules, Sampling
+from headlong.types.steps import Limits, PromptInputs
+from tests.engine.fake_model import VOCAB, Services, parts_alone, scores_alone, tokens_alone
+from tests.engine.fake_runner import FakeRunner
 
-LIMITS = {"max_model_len": 32, "max_num_seqs": 4, "max_num_batched_tokens": 64, "num_pages": 32, "page_size": 4}
+LIMITS = {
+    "max_model_len": 32,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 64,
+    "max_logit_rows": 64,
+    "num_pages": 32,
+    "page_size": 4,
+}
 
 
 class Rig:
@@ -16,11 +27,14 @@ class Rig:
         """Takes limits and engine options."""
         limits = {name: settings.pop(name) for name in Limits.__struct_fields__ if name in settings}
         self.runner = FakeRunner(Limits(**LIMITS | limits), self._note_rows, self._check_write)
-        self.engine = build_engine(self.runner, EngineOptions(**settings), None)
+        self.services = Services()
+        self.engine = build_engine(self.runner, EngineOptions(**settings), self.services)
         self.pool = self.engine.scheduler.cache.pool
         self.jobs = []
-        self.streamed = []  # by job id
+        self.streamed = []  # by job id, then by output
         self.endings = {}  # job id -> last update, in order of ending
+        self._reasons = []  # as `streamed`
+        self._scores = {}
         self._cancelled = set()
         self._rows = {}
 
@@ -28,11 +42,32 @@ class Rig:
     def stats(self):
         return self.engine.scheduler.stats()
 
-    def submit(self, prompt, max_tokens=1, *, seed=0, **fields):
-        job = Job(id=len(self.jobs), prompt=prompt, max_tokens=max_tokens, sampling=Sampling(seed=seed), **fields)
+    @property
+    def sequences(self):
+        return [sequence for group in self.engine.groups.values() for sequence in group.sequences]
+
+    def sequence(self, id):
+        return self.engine.groups[id].sequences[0]
+
+    def submit(self, prompt, max_tokens=1, *, seed=0, beams=0, edited=False, scored=False, jump=0, **fields):
+        """`beams` is their width. With a `jump`, the positions skip that many before the prompt's last token."""
+        rules = Rules(edited=edited, masked="grammar" in fields)
+        sampling = Sampling(
+            seed=seed, rules=rules, num_candidates=min(2 * beams, VOCAB), prompt_logprobs=0 if scored else None
+        )
+        if beams:
+            fields |= {"width": beams, "beams": BeamOptions(early_stopping="at_once")}
+        if jump:
+            last = len(prompt) - 1
+            fields |= {"inputs": PromptInputs(positions=[*range(last), last + jump]), "marks": {last: bytes([jump])}}
+        job = Job(id=len(self.jobs), prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
         self.jobs.append(job)
-        self.streamed.append([])
+        self.streamed.append(defaultdict(list))
+        self._reasons.append({})
+        if job.adapter:
+            self.engine.handle(AddAdapter(Adapter(key=job.adapter, table=[], weights=b"")))
         self.engine.handle(Submit([job]))
+        concurrent.futures.wait(self.engine._compiling.values())
         return job.id
 
     def cancel(self, id):
@@ -41,7 +76,7 @@ class Rig:
 
     def step(self):
         """Returns how many rows each job has in the step that was launched, if one was."""
-        self._rows = {}
+        self._rows = Counter()
         for update in self.engine.step().updates:
             self._receive(update)
         self._check_counts()
@@ -52,43 +87,59 @@ class Rig:
         steps = []
         while not self.engine.idle:
             steps.append(self.step())
-            assert len(steps) < 5000, "the engine is stuck"
+            assert len(steps) < 20_000, "the engine is stuck"
         assert len(self.endings) == len(self.jobs)
         assert (self.stats.running, self.stats.waiting, self.stats.used_pages, self.pool.num_held) == (0, 0, 0, 0)
+        assert not self.engine.scheduler.roster.adapters._holders
         return steps
 
-    def run(self, prompt, max_tokens=1):
+    def run(self, prompt, max_tokens=1, **options):
         """Runs one job to its end, and returns how many of its tokens came from the cache."""
-        id = self.submit(prompt, max_tokens)
+        id = self.submit(prompt, max_tokens, **options)
         self.finish()
         return self.endings[id].num_cached_tokens
 
     def _receive(self, update):
-        job, streamed = self.jobs[update.id], self.streamed[update.id]
+        job, streamed, reasons = self.jobs[update.id], self.streamed[update.id], self._reasons[update.id]
         assert job.id not in self.endings
-        assert job.streaming or update.finish_reason
-        streamed += update.tokens
-        if not update.finish_reason:
+        assert job.streaming or update.finished
+        for part in update.parts:
+            assert not reasons.get(part.index)
+            streamed[part.index] += part.tokens
+            reasons[part.index] = part.finish_reason
+        if update.prompt_scores:
+            assert job.id not in self._scores
+            self._scores[job.id] = [token.logprob for token in update.prompt_scores[:-1]]
+        if not update.finished:
             return
         self.endings[job.id] = update
-        expected = tokens_alone(job)
-        if update.finish_reason == "cancelled":
+        assert all(reasons.values())
+        if "cancelled" in reasons.values():
             assert job.id in self._cancelled
-            assert streamed == expected[: len(streamed)]
-        else:
-            assert streamed == expected
-            assert update.finish_reason == ("stop" if expected[-1].id in job.eos_ids | job.stop_token_ids else "length")
+            for index, tokens in streamed.items() if job.num_outputs == job.width and not job.beams else ():
+                assert tokens == tokens_alone(job, index)[: len(tokens)]
+            return
+        assert {i: (streamed[i], reasons[i]) for i in reasons} == {
+            p.index: (p.tokens, p.finish_reason) for p in parts_alone(job)
+        }
+        assert self._scores.get(job.id) == (scores_alone(job) if job.sampling.scores_prompt else None)
+        if job.sampling.rules.edited and job.width == 1:  # once for each token, in order
+            asked = [consultation.tokens for consultation in self.services.consulted if consultation.id == job.id]
+            assert asked == [job.prompt + [token.id for token in streamed[0][:i]] for i in range(len(streamed[0]))]
 
     def _note_rows(self, plan):
-        owners = {sequence.slot: id for id, sequence in self.engine.sequences.items()}
-        self._rows = {owners[entry.slot]: entry.count + entry.num_drafts for entry in plan.entries}
+        owners = {sequence.slot: sequence.job.id for sequence in self.sequences}
+        for entry in plan.entries:
+            self._rows[owners[entry.slot]] += entry.count + entry.num_drafts
 
     def _check_write(self, page):
-        assert self.pool.counts[page] == 1, "the page is shared, or has been freed"
+        """A page may be written while forks have yet to copy the start of it."""
+        assert self.pool.counts[page] > 0, "the page has been freed"
+        assert self.pool.counts[page] == 1 or sum(page in s.pages for s in self.sequences) <= 1, "the page is shared"
         assert page not in self.pool._key_of, "the page is published"
 
     def _check_counts(self):
-        holds = Counter(page for sequence in self.engine.sequences.values() for page in sequence.pages)
+        holds = Counter(page for s in self.sequences for page in (*s.pages, s.page_to_copy) if page is not None)
         assert self.pool.num_held == sum(count > 0 for count in self.pool.counts)
         if not self.runner.in_flight:  # a step in flight may hold more
             assert self.pool.counts == [holds[page] for page in range(len(self.pool.counts))]

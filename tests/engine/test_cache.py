@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.fake_runner import tokens_alone
+from tests.engine.fake_model import tokens_alone
 from tests.engine.rig import Rig
 
 A, B, C, D = ([token] * 4 for token in range(4))
@@ -51,9 +51,9 @@ def test_a_request_that_waits_for_a_prefix_computes_it_if_its_owner_is_cancelled
 
 def test_a_shared_page_is_copied_before_it_is_written():
     rig = Rig()
-    owner = rig.engine.sequences[rig.submit(A + B, 8)]
+    owner = rig.sequence(rig.submit(A + B, 8))
     rig.step()
-    copier = rig.engine.sequences[rig.submit(A + B, 8, seed=1)]
+    copier = rig.sequence(rig.submit(A + B, 8, seed=1))
     rig.step()
     assert copier.pages[0] == owner.pages[0] and copier.pages[1] != owner.pages[1]
     assert rig.runner.plans[-1].page_copies == [(owner.pages[1], copier.pages[1])]

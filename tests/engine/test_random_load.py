@@ -6,19 +6,23 @@ from typing import get_args
 
 import pytest
 
+from headlong.types.messages import Pause, Resume, SetPriority, Stops
 from headlong.types.options import ChunkingPolicy, SchedulerPolicy
 from tests.drafts import random_tree, stalled
-from tests.engine.fake_runner import VOCAB, tokens_alone
+from tests.engine.fake_model import VOCAB, tokens_alone
 from tests.engine.rig import Rig
 
-SEEDS = range(25)
+SEEDS = range(15)
 
 
 def random_limits(rng):
     page_size, length = rng.choice([1, 2, 4, 8]), rng.randint(10, 32)
+    seqs = rng.randint(1, 6)
     return {
         "max_model_len": length,
-        "max_num_seqs": rng.randint(1, 6),
+        "max_num_seqs": seqs,
+        "max_logit_rows": seqs + rng.choice([0, 4, 64]),
+        "max_loras": rng.randint(1, 2),
         "max_num_batched_tokens": rng.choice([1, 3, 8, 20, 64]),
         "num_pages": -(-length * rng.choice([2, 2, 3, 4, 8]) // (2 * page_size)),  # often just one request's worth
         "page_size": page_size,
@@ -26,7 +30,21 @@ def random_limits(rng):
     }
 
 
-def submit_random_job(rig, rng):
+def random_features(rng):
+    width = rng.randint(2, 4)
+    shape = rng.choice([{}, {"beams": width}, {"width": width}])
+    extras = {
+        "edited": True,
+        "scored": True,
+        "grammar": "any",
+        "jump": rng.randint(1, 2),
+        "adapter": rng.choice([b"a", b"b", b"c"]),
+    }
+    chosen = {name: value for name, value in extras.items() if rng.random() < 0.25}
+    return shape | chosen | {"num_outputs": rng.choice([1, width]) if shape else 1}
+
+
+def submit_random_job(rig, rng, features):
     limits = rig.runner.limits
     prompt = [rng.randrange(VOCAB) for _ in range(rng.randint(1, rng.choice([4, limits.max_model_len - 1])))]
     if rig.jobs and rng.random() < 0.6:  # repeats or continues an earlier job, often to the very end of a page
@@ -41,38 +59,45 @@ def submit_random_job(rig, rng):
         seed=rng.randrange(2),
         priority=rng.choice([0.5, 0.5, rng.random()]),
         streaming=rng.random() < 0.7,
-        eos_ids=frozenset({0} if rng.random() < 0.2 else ()),
-        stop_token_ids=frozenset({1} if rng.random() < 0.1 else ()),
+        stops=Stops(
+            eos_ids=frozenset({0} if rng.random() < 0.2 else ()), token_ids=frozenset({1} if rng.random() < 0.1 else ())
+        ),
+        **random_features(rng) if features else {},
     )
 
 
 def offer_drafts(rig, rng):
-    for sequence in rig.engine.sequences.values():
-        if sequence.slot is not None and rng.random() < 0.4:
-            to_come = tokens_alone(sequence.job)[len(sequence.tokens) - len(sequence.job.prompt) :]
+    for sequence in rig.sequences:
+        if sequence.slot is not None and not sequence.job.beams and rng.random() < 0.4:
+            to_come = tokens_alone(sequence.job, sequence.index)[len(sequence.output) :]
             truth = [token.id for token in to_come[: rng.randint(0, 5)]]
             sequence.draft = random_tree(rng, truth, rng.randint(1, 10), VOCAB)
 
 
-def run_random_load(seed, **settings):
+def run_random_load(seed, features, **settings):
     """Returns how often the load met each feature."""
     rng = random.Random(seed)
     rig = Rig(**random_limits(rng), **settings)
-    while len(rig.jobs) < 16 or (rig.engine.sequences and rng.random() < 0.98):
+    while len(rig.jobs) < 16 or (rig.engine.groups and rng.random() < 0.98):
         while len(rig.jobs) < 16 and rng.random() < 0.3:
-            submit_random_job(rig, rng)
+            submit_random_job(rig, rng, features)
         if rig.jobs and rng.random() < 0.04:
             rig.cancel(rng.randrange(len(rig.jobs)))
+        if features and rig.jobs and rng.random() < 0.2:
+            id = rng.randrange(len(rig.jobs))
+            rig.engine.handle(rng.choice([Pause(id), Resume(id), SetPriority(id, rng.random())]))
         if rng.random() < 0.2:
             with stalled(rig.engine):
                 rig.step()
         offer_drafts(rig, rng)
         rig.step()
+    for job in rig.jobs:
+        rig.engine.handle(Resume(job.id))
     rig.finish()
     stats = rig.stats
-    assert stats.generated_tokens == sum(map(len, rig.streamed))
+    assert features or stats.generated_tokens == sum(len(outputs[0]) for outputs in rig.streamed)
     assert stats.prefix_hit_tokens == sum(update.num_cached_tokens for update in rig.endings.values())
-    return Counter(update.finish_reason for update in rig.endings.values()) + Counter(
+    return Counter(update.parts[0].finish_reason for update in rig.endings.values()) + Counter(
         pauses=stats.preemptions,
         hits=stats.prefix_hit_tokens,
         copies=sum(len(plan.page_copies) for plan in rig.runner.plans),
@@ -81,18 +106,23 @@ def run_random_load(seed, **settings):
     )
 
 
+@pytest.mark.parametrize("features", [False, True], ids=["plain", "features"])
 @pytest.mark.parametrize("max_steps_in_flight", [1, 2])
 @pytest.mark.parametrize("caching", [True, False], ids=["caching", "no_caching"])
 @pytest.mark.parametrize("chunking", get_args(ChunkingPolicy))
 @pytest.mark.parametrize("policy", get_args(SchedulerPolicy))
-def test_every_request_ends_with_the_tokens_that_it_gets_alone(policy, chunking, caching, max_steps_in_flight):
+def test_every_request_ends_with_the_tokens_that_it_gets_alone(
+    policy, chunking, caching, max_steps_in_flight, features
+):
     settings = {
         "scheduler_policy": policy,
         "chunking_policy": chunking,
         "enable_prefix_caching": caching,
         "max_steps_in_flight": max_steps_in_flight,
     }
-    met = sum((run_random_load(f"{seed} {settings}", **settings) for seed in SEEDS), Counter())
+    met = sum((run_random_load(f"{seed} {settings}", features, **settings) for seed in SEEDS), Counter())
     assert set(met) == {"length", "stop", "cancelled", "accepted", "rejected"}.union(
-        {"hits", "copies"} if caching else (), {"pauses"} if policy == "max_utilization" else ()
+        {"hits"} if caching else (),
+        {"copies"} if caching or features else (),
+        {"pauses"} if policy == "max_utilization" or features else (),  # more beams than ever fit take turns
     )

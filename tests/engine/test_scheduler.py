@@ -3,7 +3,7 @@
 import pytest
 
 from headlong.types.steps import Draft
-from tests.engine.fake_runner import tokens_alone
+from tests.engine.fake_model import tokens_alone
 from tests.engine.rig import Rig
 
 
@@ -87,7 +87,7 @@ def test_a_small_request_does_not_overtake_a_large_one_that_waits_for_pages():
 def test_the_next_step_is_launched_before_the_last_is_read():
     rig = Rig(max_steps_in_flight=2)
     rig.submit([1, 2], 3, streaming=True)
-    assert [(rig.step(), len(rig.streamed[0])) for _ in range(4)] == [({0: 2}, 0), ({0: 1}, 1), ({0: 1}, 2), ({}, 3)]
+    assert [(rig.step(), len(rig.streamed[0][0])) for _ in range(4)] == [({0: 2}, 0), ({0: 1}, 1), ({0: 1}, 2), ({}, 3)]
 
 
 def test_a_cancelled_request_keeps_its_pages_until_its_step_is_read():
@@ -97,7 +97,7 @@ def test_a_cancelled_request_keeps_its_pages_until_its_step_is_read():
     rig.cancel(0)
     assert (rig.pool.num_held, rig.stats.used_pages) == (2, 0)
     assert rig.finish() == [{}]
-    assert rig.endings[0].finish_reason == "cancelled"
+    assert rig.endings[0].parts[0].finish_reason == "cancelled"
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_draft_is_cut_to_fit(limits, max_tokens, nodes):
     rig = Rig(**{"max_draft_nodes": 8} | limits)
     rig.submit([1, 2], max_tokens)
     rig.step()
-    rig.engine.sequences[0].draft = Draft([token.id for token in tokens_alone(rig.jobs[0])[1:6]], [-1, 0, 1, 2, 3])
+    rig.sequence(0).draft = Draft([token.id for token in tokens_alone(rig.jobs[0])[1:6]], [-1, 0, 1, 2, 3])
     assert rig.finish()[0] == {0: 1 + nodes}
     assert (rig.stats.draft_tokens, rig.stats.accepted_tokens) == (nodes, nodes)
 
@@ -117,6 +117,6 @@ def test_a_draft_takes_no_tokens_from_a_prompt():
     rig = Rig(max_num_batched_tokens=8, max_draft_nodes=8)
     rig.submit([1], 9)
     rig.step()
-    rig.engine.sequences[0].draft = Draft([0, 1, 2, 3], [-1] * 4)
+    rig.sequence(0).draft = Draft([0, 1, 2, 3], [-1] * 4)
     rig.submit([2] * 6)
     assert rig.step() == {0: 2, 1: 6}

@@ -1,6 +1,7 @@
 """The whole engine on a GPU. In float32, only rounding separates it from transformers and from the CPU."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from headlong.models.registry import read_config
 from headlong.runner.runner import Runner
 from headlong.types.messages import Submit
 from headlong.types.options import EngineOptions
+from tests.every_kind import digest, every_kind, negate
 from tests.models.oracle import compare, generate
 from tests.runner.test_runner import JOBS, decode, make_runner, tree_drafter
 from tests.tiny import random_prompt, save_llama
@@ -62,6 +64,21 @@ def test_a_crowd_that_is_chunked_paused_and_cached_samples_as_the_cpu_does(tiny_
     assert stats.prefix_hit_tokens > 0
 
 
+@pytest.mark.parametrize("cache_tokens", [8192, 768])
+def test_a_batch_of_every_kind_gives_each_what_it_gets_alone_and_on_the_cpu(tiny_model, cache_tokens):
+    requests, options = every_kind(), {"dtype": "float32", "batched_logits_processor": negate, "max_loras": 2}
+    with LLM(tiny_model, device="cpu", threads=1, **options) as llm:
+        on_cpu = llm.generate(requests)
+    with LLM(tiny_model, **SMALL | options | {"kv_cache_tokens": cache_tokens, "max_num_seqs": 48}) as llm:
+        together, stats = llm.generate(requests), llm.stats()
+        alone = [llm.generate(request)[0] for request in requests]
+    for ours, *others in zip(together, alone, on_cpu, strict=True):
+        choices, numbers = digest(ours)
+        for other in others:
+            assert digest(other) == (choices, pytest.approx(numbers, abs=2e-4))
+    assert (stats.preemptions > 0) == (cache_tokens == 768)
+
+
 @pytest.mark.parametrize("replayer", [Eager, Graphs])
 @pytest.mark.parametrize("size", [None, 6, 70])
 def test_graphs_drafts_and_junk_in_free_pages_change_nothing(tiny_model, replayer, size):
@@ -77,13 +94,14 @@ def test_graphs_drafts_and_junk_in_free_pages_change_nothing(tiny_model, replaye
 def test_launching_a_step_never_waits_for_the_device(tiny_model):
     runner = gpu_runner(tiny_model, Graphs())
     decode(runner)
-    engine = build_engine(runner, EngineOptions(), None)
+    engine = build_engine(runner, EngineOptions(), mock.Mock())
     engine.handle(Submit(JOBS))
     torch.cuda._sleep(2 * 10**9)  # cycles
     busy = torch.cuda.Event()
     busy.record()
     for _ in range(2):
-        runner.launch(engine.scheduler.schedule().plan)
+        runner.forward(engine.scheduler.schedule().plan)
+        runner.sample()
     assert not busy.query()
     torch.cuda.synchronize()
 

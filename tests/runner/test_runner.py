@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,8 @@ from headlong.models.registry import read_config
 from headlong.runner.runner import Runner
 from headlong.types.messages import Job, Submit
 from headlong.types.options import EngineOptions
-from headlong.types.steps import Draft, Limits, Sampling
+from headlong.types.sampling import Rules, Sampling
+from headlong.types.steps import Draft, Limits
 from tests.drafts import random_tree, stalled
 from tests.tiny import LLAMA, edited_weights, random_prompt
 
@@ -27,7 +29,7 @@ JOBS = [
     for id, (length, max_tokens, sampling) in enumerate(
         [
             (5, 90, Sampling(logprobs=3)),
-            (62, 90, Sampling(temperature=1.0, seed=1, logprobs=0)),
+            (62, 90, Sampling(temperature=1.0, seed=1, logprobs=0, rules=Rules(frequency_penalty=0.7, ngram_size=2))),
             (17, 50, Sampling(temperature=0.8, top_k=40, top_p=0.9, seed=2)),
         ]
     )
@@ -40,6 +42,7 @@ def make_runner(folder, kernels=None, *, replay=True, quantization=None, cache_d
         max_model_len=160,
         max_num_seqs=3,
         max_num_batched_tokens=256,
+        max_logit_rows=256,
         num_pages=3 * 160 // kernels.page_size,
         page_size=kernels.page_size,
         max_draft_nodes=70,
@@ -52,15 +55,16 @@ def make_runner(folder, kernels=None, *, replay=True, quantization=None, cache_d
 
 def decode(runner, drafter=None):
     """Returns each job's tokens, and the stats. `drafter` takes a job's id and how many tokens it has generated."""
-    engine, outputs = build_engine(runner, EngineOptions(), None), {}
+    engine, outputs = build_engine(runner, EngineOptions(), mock.Mock()), {}
     engine.handle(Submit(JOBS))
     stalls = itertools.cycle([False, False, False, True])
     while not engine.idle:
-        for id, sequence in engine.sequences.items():
-            sequence.draft = drafter and drafter(id, len(sequence.tokens) - len(sequence.job.prompt))
+        for id, group in engine.groups.items():
+            [sequence] = group.sequences
+            sequence.draft = drafter and drafter(id, len(sequence.output))
         with stalled(engine) if next(stalls) else contextlib.nullcontext():
             report = engine.step()
-        outputs |= {update.id: update.tokens for update in report.updates}
+        outputs |= {update.id: update.parts[0].tokens for update in report.updates}
     return [outputs[job.id] for job in JOBS], report.stats
 
 

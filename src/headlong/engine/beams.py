@@ -53,9 +53,8 @@ class Beams(Group):
 
     def close(self, ending: Ending, scheduler: Branching) -> None:
         """The request did not run its course, so every output says why, those that had ended too."""
-        cut = ending._replace(cut=self.job.grammar is not None)
         for sequence, score in zip(self.sequences, self._scores, strict=True):
-            self._keep(sequence.output, cut, score)
+            self._keep(sequence.output, ending._replace(cut=True), score)
         self._done = [done._replace(ending=done.ending._replace(reason=ending.reason)) for done in self._done]
         self._regroup([], scheduler)
 

@@ -40,7 +40,7 @@ class Grammar(Protocol):
 class Ending(NamedTuple):
     reason: FinishReason
     stop_reason: StopReason = None
-    cut: bool = False  # short of satisfying the grammar
+    cut: bool = False  # interrupted, or short of satisfying its grammar; such outputs rank last
 
 
 class Referee:

@@ -40,8 +40,10 @@ class Samples(Group):
             scheduler.retire(self.sequences.pop())
         for index in range(self.job.width):
             if index not in self._endings:
-                self._endings[index] = ending
+                self._endings[index] = ending._replace(cut=True)
                 self._changed.add(index)
+            elif self.job.num_outputs < self.job.width:  # it may be returned as the best, of too few
+                self._endings[index] = self._endings[index]._replace(reason=ending.reason)
 
     def news(self) -> list[Part]:
         if self.job.num_outputs < self.job.width:

@@ -1,0 +1,129 @@
+"""A model that is a hash, a grammar and a logits processor to match, and what a job makes of them with no engine.
+
+A cell holds a digest of its token and of every cell that the token saw, as keys and values depend on their context.
+"""
+
+import pickle
+from dataclasses import dataclass, replace
+
+from headlong.types.messages import Advice, Part
+from headlong.types.steps import Token
+
+VOCAB = 6  # small, so that blind drafts are accepted and stop tokens come up
+
+
+def encode(cells, token, adapter, inputs):
+    positions = inputs.positions if inputs else [0]
+    position = positions[len(cells)] if len(cells) < len(positions) else positions[-1] + len(cells) + 1 - len(positions)
+    return hash((*cells, token, adapter[0] if adapter else -5, position))
+
+
+def logits_of(cells):
+    return [-(hash((*cells, token)) % 1_000_003) / 400_000 for token in range(VOCAB)]
+
+
+def choose(cells, sampling, choice, output_index, edited=None, mask=None):
+    """A sample, or a beam's candidates. A log-prob tells apart tokens that are equal by luck."""
+    raw = logits_of(cells)
+    scores = {id: score for id, score in enumerate(edited or raw) if mask is None or mask[id]}
+    if sampling.num_candidates:
+        best = sorted(scores, key=lambda id: -scores[id])[: sampling.num_candidates]
+        return [Token(id, raw[id], score=scores[id]) for id in best]
+    id = max(scores, key=lambda id: scores[id] + hash((sampling.seed, choice, output_index, id)) % 1009 / 300)
+    return [Token(id, raw[id])]
+
+
+@dataclass
+class Grammar:
+    state: int = 0
+    satisfied = True
+    exhausted = False
+
+    def push(self, token):
+        self.state = hash((self.state, token))
+
+    def mask(self):
+        return bytes(id == self.state % VOCAB or hash((self.state, id)) % 5 < 2 for id in range(VOCAB))
+
+    def copy(self):
+        return replace(self)
+
+
+def edit(logits, tokens):
+    return [logit - hash((*tokens, id)) % 7 / 5 for id, logit in enumerate(logits)]
+
+
+class Services:
+    def __init__(self):
+        self.consulted = []
+
+    def grammar(self, job):
+        return Grammar()
+
+    def consult(self, question):
+        self.consulted += question.consultations
+        rows = [pickle.dumps(edit(pickle.loads(asked.logits), asked.tokens)) for asked in question.consultations]
+        return Advice(dict(enumerate(rows)), {})
+
+
+def tokens_alone(job, choice=0):
+    output = []
+    while len(output) < job.max_tokens and not _ends(job, output):
+        output += _next(job, output, choice)[:1]
+    return output
+
+
+def parts_alone(job):
+    if job.beams:
+        outputs = _search(job)
+    else:
+        outputs = [tokens_alone(job, choice) for choice in range(job.width)]
+        if job.num_outputs < job.width:
+            outputs.sort(key=lambda output: (_is_cut(job, output), -sum(token.logprob for token in output)))
+    return [
+        Part(i, output, "stop" if _ends(job, output) else "length")
+        for i, output in enumerate(outputs[: job.num_outputs])
+    ]
+
+
+def scores_alone(job):
+    cells = _cells(job, job.prompt)
+    return [logits_of(cells[: index + 1])[token] for index, token in enumerate(job.prompt[1:])]
+
+
+def _search(job):
+    """Stops as soon as there are enough finished beams."""
+    live, done = [(0, [])], []
+    while live and not (len(done) == job.width and not _is_cut(job, done[-1][1])):
+        found = [(score + token.score, [*output, token]) for score, output in live for token in _next(job, output, 0)]
+        found.sort(key=lambda beam: -beam[0])
+        is_last = len(found[0][1]) == job.max_tokens
+        eligible = found if is_last and job.grammar else found[: job.width]
+        done += [(score / len(output), output) for score, output in eligible if is_last or _ends(job, output)]
+        done = sorted(done, key=lambda beam: (_is_cut(job, beam[1]), -beam[0]))[: job.width]
+        live = [] if is_last else [beam for beam in found if not _ends(job, beam[1])][: job.width]
+    return [output for _, output in done]
+
+
+def _next(job, output, choice):
+    tokens, rules, grammar = job.prompt + [token.id for token in output], job.sampling.rules, Grammar()
+    for token in output:
+        grammar.push(token.id)
+    cells = _cells(job, tokens)
+    edited = edit(logits_of(cells), tokens) if rules and rules.edited else None
+    return choose(cells, job.sampling, choice, len(output), edited, grammar.mask() if job.grammar else None)
+
+
+def _cells(job, tokens):
+    cells = []
+    for token in tokens:
+        cells.append(encode(cells, token, job.adapter, job.inputs))
+    return cells
+
+
+def _ends(job, output):
+    return bool(output) and output[-1].id in job.stops.eos_ids | job.stops.token_ids
+
+
+def _is_cut(job, output):
+    return job.grammar is not None and not _ends(job, output)

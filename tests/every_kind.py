@@ -1,0 +1,94 @@
+"""A request of every kind, for the tiny Llama."""
+
+import torch
+
+from headlong import LoRA, Request, SamplingParams
+from tests.tiny import LLAMA, random_prompt
+
+VOCAB, HIDDEN, WIDTH = LLAMA["vocab_size"], LLAMA["hidden_size"], LLAMA["intermediate_size"]
+
+
+def random_lora(seed, rank, *, dora=False):
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    shapes = {
+        "self_attn.q_proj": (HIDDEN, HIDDEN),
+        "self_attn.v_proj": (HIDDEN // 2, HIDDEN),
+        "mlp.up_proj": (WIDTH, HIDDEN),
+    }
+    for layer in range(LLAMA["num_hidden_layers"]):
+        for module, (out, width) in shapes.items():
+            name = f"model.layers.{layer}.{module}"
+            tensors[f"{name}.lora_A.weight"] = torch.randn(rank, width, generator=generator) / 8
+            tensors[f"{name}.lora_B.weight"] = torch.randn(out, rank, generator=generator) / 4
+            if dora:
+                tensors[f"{name}.lora_magnitude_vector"] = 1 + torch.rand(out, generator=generator)
+    return LoRA(seed, tensors, {"r": rank, "use_dora": dora})
+
+
+def favour_odd_ids(request_id, logits, tokens, client_id):
+    logits[1::2] += 1 + tokens[-1] % 3
+
+
+def negate(request_ids, logits, tokens, client_ids):
+    return [-row for row in logits]
+
+
+def every_kind():
+    """The prompts share a long start, so a prefix that is wrongly reused shows. The engine must be given `negate`."""
+    generator = torch.Generator().manual_seed(0)
+    start, table = random_prompt(130), torch.randn(5, HIDDEN, generator=generator)
+    soft = [*start[:20], *range(VOCAB, VOCAB + 5), *start[25:]]
+    first, second, third = random_lora(1, 4), random_lora(2, 20), random_lora(3, 8, dora=True)
+    schema = {
+        "type": "object",
+        "properties": {"a": {"enum": [1, "b"]}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    kinds = [
+        ({"temperature": 0}, {}),
+        ({"top_k": 30, "top_p": 0.9, "logprobs": 3}, {}),
+        ({"min_p": 0.05, "typical_p": 0.7}, {}),
+        ({"top_p": 0.9, "top_p_decay": 0.8, "top_p_min": 0.2, "top_p_reset_id": 7, "logit_bias": {7: 4}}, {}),
+        ({"repetition_penalty": 1.4, "presence_penalty": 0.5, "frequency_penalty": 0.5, "no_repeat_ngram_size": 2}, {}),
+        ({"embedding_bias": torch.randn(VOCAB, generator=generator), "bad_words": [[1], [2, 3], "a"]}, {}),
+        ({"end_id": 9, "logit_bias": {9: 50}, "min_tokens": 5}, {}),
+        ({"logit_bias": {5: 8, 6: 8}, "stop_words": [[5, 6, 6]], "stop": ["'&&&"]}, {}),
+        ({"prompt_logprobs": 2, "return_context_logits": True, "return_generation_logits": True}, {}),
+        ({"n": 3}, {}),
+        ({"n": 2, "best_of": 4, "frequency_penalty": 1}, {"lora": second}),
+        ({"beam_width": 4, "n": 2, "logprobs": 1}, {}),
+        ({"beam_width": 3, "regex": "[a-f]{2,9}", "end_id": 300, "beam_search_diversity_rate": 0.2}, {"lora": first}),
+        (
+            {"beam_width": 2, "logits_processor": favour_odd_ids, "top_k": 5},
+            {"prompt": soft, "prompt_embedding_table": table},
+        ),
+        ({"logits_processor": favour_odd_ids}, {}),
+        ({"apply_batched_logits_processor": True}, {}),
+        ({"json_schema": schema}, {}),
+        ({"choices": ["yes", "no", "perhaps"], "n": 2}, {}),
+        ({}, {"lora": first}),
+        ({"prompt_logprobs": 0}, {"lora": third}),
+        ({"n": 2}, {"prompt": soft, "prompt_embedding_table": -table}),
+        ({}, {"position_ids": [*range(40), *range(100, 190)], "input_token_extra_ids": [3] * 130}),
+    ]
+    return [
+        Request(params=SamplingParams(max_tokens=20 + 2 * seed, seed=seed, **params), **{"prompt": start} | fields)
+        for seed, (params, fields) in enumerate(kinds)
+    ]
+
+
+def digest(output):
+    """What was chosen, and then all the numbers."""
+    assert output.error is None
+    choices = [(each.token_ids, each.text, each.finish_reason, each.stop_reason) for each in output.outputs]
+    tables = [
+        *(output.prompt_logprobs or [None])[1:],
+        *(table for each in output.outputs for table in each.logprobs or []),
+    ]
+    logits = [output.context_logits, *(each.generation_logits for each in output.outputs)]
+    numbers = [each.cumulative_logprob / len(each.token_ids) for each in output.outputs]
+    numbers += [entry.logprob for table in tables for entry in table.values()]
+    return choices, numbers + [
+        value for rows in logits if rows is not None for value in rows[:, ::50].flatten().tolist()
+    ]
