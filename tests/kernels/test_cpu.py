@@ -1,11 +1,15 @@
 """What the CPU kernels promise beyond agreeing with the reference."""
 
+from operator import attrgetter
+
 import pytest
 import torch
 
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.reference import ReferenceKernels
-from tests.kernels.steps import MIXED, assert_close, random_caches, random_step
+from headlong.types.sampling import MAX_LOGPROBS, MAX_WORD_TOKENS, Rules, Sampling
+from tests.kernels.draws import Row, make_step, run_step
+from tests.kernels.steps import MIXED, assert_close, ints, random_adapters, random_caches, random_step
 
 FORMATS = [(torch.float32, None), (torch.bfloat16, None), (torch.float16, None), (torch.bfloat16, "int8")]
 
@@ -75,3 +79,84 @@ def test_bad_shapes_types_and_indices_are_refused(cpu_kernels):
         cpu_kernels.linear(torch.ones(2, 32).half(), packed)
     with pytest.raises(ValueError, match="outside the table"):
         cpu_kernels.embed(torch.tensor([20]).int(), packed)
+    with pytest.raises(ValueError, match="outside the table"):
+        cpu_kernels.embed(ints([-1]), packed, torch.ones(1, 32))
+    with pytest.raises(ValueError, match="more rows"):
+        cpu_kernels.embed(ints([0, 20]), packed, torch.ones(1, 32))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "problem"),
+    [
+        ("draws.slot", 1, "no such slot"),
+        ("draws.slot", -1, "no such slot"),
+        ("draws.output_index", 4, "history lies outside"),
+        ("draws.output_index", -1, "history lies outside"),
+        ("slots.lengths", 4, "history lies outside"),
+        ("slots.prompt_lengths", -1, "history lies outside"),
+        ("rules.num_words", MAX_WORD_TOKENS + 1, "too many words"),
+        ("rules.num_enders", 2, "too many words"),
+        ("rules.word_starts", [0, 0], "word is empty"),
+        ("rules.word_starts", [-1, 1], "outside its table"),
+        ("rules.word_starts", [0, MAX_WORD_TOKENS + 1], "outside its table"),
+        ("settings.temperature", 0, "greedy slot has filters"),
+        ("settings.temperature", -1, "temperature is negative"),
+        ("settings.num_logprobs", MAX_LOGPROBS + 1, "too many log-probs"),
+        ("settings.num_candidates", 31, "too many candidates"),
+    ],
+)
+def test_the_sampling_ops_refuse_what_is_out_of_range(cpu_kernels, field, value, problem):
+    sampling = Sampling(rules=Rules(bad_words=[[3]]), temperature=1, top_k=4)
+    step = make_step(torch.randn(1, 30), [Row(sampling, output=[2])])
+    overwrite(step, field, value)
+    with pytest.raises(ValueError, match=problem):
+        run_step(cpu_kernels, step)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "problem"),
+    [
+        ("num_tiles", 3, "too many tiles"),
+        ("tile_adapter", 1, "no such adapter"),
+        ("tile_adapter", -1, "no such adapter"),
+        ("tile_rows", 2, "past the step's rows"),
+        ("table", -16, "outside its weights"),
+        ("table", 2**31 - 16, "outside its weights"),
+        ("table", [0, 8], "outside its weights"),
+        ("table", [0, 2**30], "outside its weights"),
+    ],
+)
+def test_adapt_refuses_what_is_out_of_range(cpu_kernels, field, value, problem):
+    adapters = random_adapters([[(16, 1)]], 8, (8,), torch.zeros(2))
+    x, out = torch.ones(2, 8), torch.ones(2, 8)
+    for first, widths in ((1, (8,)), (-1, (8,)), (0, (9,))):
+        with pytest.raises(ValueError, match="shapes do not agree"):
+            cpu_kernels.adapt(x, out, adapters, first, widths)
+    overwrite(adapters, field, value)
+    with pytest.raises(ValueError, match=problem):
+        cpu_kernels.adapt(x, out, adapters, 0, (8,))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "problem"),
+    [
+        ("entries.size", 7, "more entries"),
+        ("entries.slot", 6, "no such slot"),
+        ("entries.backlog", 10, "does not hold"),
+        ("entries.num_drafts", 71, "too many draft nodes"),
+        ("entries.first_row", 1, "past the step's rows"),
+        ("entries.first_logit", 159, "no such logit row"),
+        ("entries.first_scored", 160, "no such logit row"),
+    ],
+)
+def test_gather_refuses_what_is_out_of_range(cpu_kernels, field, value, problem):
+    state, batch = random_step([(9, 3, 3, 2)], 16, padding=0)
+    overwrite(state, field, value)
+    with pytest.raises(ValueError, match=problem):
+        cpu_kernels.gather(state.slots, state.entries, ints([-1] * 5), batch.rows, state.draws)
+
+
+def overwrite(group, field, values):
+    """Sets a tensor's first value, or its first few."""
+    values = torch.tensor(values).view(-1)
+    attrgetter(field)(group).view(-1)[: len(values)] = values
