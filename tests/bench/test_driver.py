@@ -5,6 +5,7 @@ import pytest
 from headlong import Executor, OptionError
 from headlong.bench.driver import measure
 from headlong.bench.workload import Workload
+from tests.cli.adapters import save_adapter, save_virtual_tokens
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -46,6 +47,19 @@ def test_all_the_work_is_done_after_the_warm_up_and_none_is_reused(executor):
     assert before.generated_tokens > 0
     assert after.generated_tokens - before.generated_tokens == 7 * 28
     assert (len(measurement.timings), executor.most_open, after.prefix_hit_tokens) == (7, 3, 0)
+
+
+def test_requests_take_the_adapters_in_turn(executor, tmp_path, monkeypatch):
+    submit, used = executor.submit, []
+    monkeypatch.setattr(executor, "submit", lambda request: (used.append(request.lora), submit(request)))
+    for seed, name in enumerate("ab"):
+        executor.load_lora(name, save_adapter(tmp_path / name, 64, seed))
+    workload = Workload(input_len=8, output_len=2, num_prompts=3, concurrency=3)
+    measure(executor, workload)
+    assert used == [*"ab", *"aba"]
+    executor.load_lora("soft", save_virtual_tokens(tmp_path / "soft", 64))
+    with pytest.raises(OptionError, match="soft prompt"):
+        measure(executor, workload)
 
 
 def test_lengths_that_do_not_fit_are_refused_not_clipped(executor):

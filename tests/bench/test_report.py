@@ -4,12 +4,15 @@ from headlong import Stats
 from headlong.bench.driver import Measurement, Timing
 from headlong.bench.report import Latency, format_report, make_report
 from headlong.bench.workload import Workload
-from headlong.types.messages import EngineInfo
+from headlong.types.messages import EngineInfo, ModelInfo
 from headlong.types.steps import Limits
 
-LIMITS = Limits(max_model_len=512, max_num_seqs=2, max_num_batched_tokens=64, num_pages=32, page_size=32)
+LIMITS = Limits(
+    max_model_len=512, max_num_seqs=2, max_num_batched_tokens=64, max_logit_rows=64, num_pages=32, page_size=32
+)
+MODEL = ModelInfo(vocab_size=100, hidden_size=64, num_positions=512, targets=[], adapter_dtype="float32")
 INFO = EngineInfo(
-    device="cpu", hardware="an abacus", weights_dtype="int8", cache_dtype="float16", vocab_size=10, limits=LIMITS
+    device="cpu", hardware="an abacus", weights_dtype="int8", cache_dtype="float16", model=MODEL, limits=LIMITS
 )
 
 

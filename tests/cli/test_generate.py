@@ -1,8 +1,11 @@
+import dataclasses
+import io
 import json
 
 import pytest
 
 from headlong import LLM, Executor, SamplingParams
+from tests.cli.adapters import save_adapter
 
 
 @pytest.fixture
@@ -63,6 +66,62 @@ def test_a_line_overrides_the_flags(run_file):
     assert [entry["rank"] for entry in own["logprobs"][0]] == [1, 2, 3]
 
 
+def test_each_option_gives_what_the_library_gives(run_file, llm):
+    options = [
+        {"n": 3},
+        {"n": 2, "best_of": 5},
+        {"n": 2, "beam_width": 3, "length_penalty": 2.0, "early_stopping": "never"},
+        {"logit_bias": {"7": 50}, "no_repeat_ngram_size": 2},
+        {"logit_bias": {"7": 50, "8": 40}, "bad_words": [[7, 7]], "stop_words": [[8, 7]]},
+        {"embedding_bias": [50.0, *[0] * 255], "end_id": 0, "min_tokens": 2},
+        {"repetition_penalty": 0.01, "presence_penalty": -9, "frequency_penalty": -9},
+        {"json_schema": {"const": 1.5}},
+        {"regex": "[0-9]+"},
+        {"grammar": 'start: "ab"'},
+        {"choices": ["yes", "no"]},
+        {"exclude_input_from_output": False, "return_context_logits": False},
+        {},
+    ]
+    outcome, results = run_file([{"prompt": "Hi", **each} for each in options], "--max-tokens", 6, "--seed", 1)
+    expected = llm.generate(["Hi"] * len(options), [SamplingParams(max_tokens=6, seed=1, **each) for each in options])
+    written = [[output["token_ids"] for output in result["outputs"]] for result in results]
+    assert outcome.status == 0
+    assert written == [[output.token_ids for output in result.outputs] for result in expected]
+    assert len(set(map(str, written))) == len(options)
+
+
+def test_a_prompt_can_be_scored_alone(run_file, llm):
+    _, [result] = run_file([{"prompt_token_ids": [5, 6, 7], "prompt_logprobs": 0, "max_tokens": 0}])
+    [expected] = llm.generate([5, 6, 7], SamplingParams(prompt_logprobs=0, max_tokens=0))
+    first, _, [last] = result["prompt_logprobs"]
+    assert (first, result["outputs"][0]["token_ids"]) == (None, [])
+    assert last == {"token_id": 7, **dataclasses.asdict(expected.prompt_logprobs[2][7])}
+
+
+def test_a_line_names_a_registered_adapter_and_never_a_path(run_file, llm, model, tmp_path):
+    a, b = (str(save_adapter(tmp_path / str(seed), 64, seed)) for seed in (1, 2))
+    lines = [{"prompt": "Hi", "model": name} for name in (None, "b", str(model), a)]
+    flags = ["--lora-modules", f"a={a}", f"b={b}", "--lora", "a", "--max-cpu-loras", 1]
+    _, (*results, by_path) = run_file(lines, *flags, "--max-tokens", 8, "--temperature", 0)
+    expected = llm.generate(["Hi"] * 3, SamplingParams(max_tokens=8, temperature=0), lora_request=[a, b, None])
+    written = [result["outputs"][0]["token_ids"] for result in results]
+    assert written == [result.outputs[0].token_ids for result in expected]
+    assert len(set(map(tuple, written))) == 3
+    assert by_path["error"].startswith("model must be")
+
+
+@pytest.mark.parametrize("arguments", [("generate", "--prompt", "Hi"), ("chat",)])
+def test_the_lora_flag_chooses_an_adapter(command, tiny, tmp_path, monkeypatch, arguments):
+    def answer(*flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+        return command(*arguments, *tiny, "--max-tokens", 16, "--temperature", 0, *flags)[:2]
+
+    modules = ["--lora-modules", f"a={save_adapter(tmp_path / 'a', 64)}"]
+    plain, adapted = answer(), answer(*modules, "--lora", "a")
+    assert answer(*modules) == plain != adapted
+    assert adapted[0] == 0
+
+
 def test_whole_numbers_may_have_a_point_unless_digits_were_lost(run_file):
     lines = [{"prompt_token_ids": [1.0, 2.0], "max_tokens": 3.0}, {"prompt": "a", "seed": 2.0**60}]
     _, (exact, rounded) = run_file(lines)
@@ -84,6 +143,13 @@ def test_bad_lines_are_reported_and_the_rest_run(run_file):
         ({"prompt": ""}, "prompt is empty"),
         ({"prompt": "a" * 128}, "max_model_len=128"),
         ({"messages": "Hi"}, "messages must be"),
+        ({"prompt": "a", "regex": "("}, "regex does not compile"),
+        ({"prompt": "a", "model": ["x"]}, "model must be"),
+        ({"prompt": "a", "lora": "x"}, "'lora' is not a supported field"),
+        ({"prompt": "a", "logits_processor": []}, "logits_processor is supported only in Python"),
+        ({"prompt": "a", "apply_batched_logits_processor": True}, "processor is supported only in Python"),
+        ({"prompt": "a", "return_context_logits": True}, "return_context_logits is supported only"),
+        ({"prompt": "a", "return_generation_logits": True}, "return_generation_logits is supported only"),
     ]
     outcome, results = run_file([{"prompt": "a"}, *(line for line, _ in bad), {"prompt": "b"}], "--max-tokens", 1)
     first, *refused, last = results
@@ -125,6 +191,7 @@ def test_results_are_on_disk_before_the_file_is_read_to_its_end(run_file, monkey
         ("--input in.txt --output kept.jsonl", "is not empty"),
         ("--input in.txt --output link.txt", "is the input file"),
         ("--input in.txt --output new.jsonl --top-p 2", "top_p must be"),
+        ("--input in.txt --output new.jsonl --lora a", "--lora a is not one of"),
         ("--input in.txt --output new.jsonl --threads 0", "threads=0"),
     ],
 )

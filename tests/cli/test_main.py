@@ -54,6 +54,8 @@ def test_serve_passes_on_its_flags(command, served):
     [
         ("--max-model-len 64 --revision 123", {"max_model_len": 64, "revision": "123"}),
         ("--gpu-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
+        ("--lora-modules a=x b=y=z --lora-modules c=x", {"lora_modules": {"a": "x", "b": "y=z", "c": "x"}}),
+        ("--max-loras 2 --max-lora-rank 8 --max-cpu-loras 4", {"max_loras": 2, "max_lora_rank": 8, "max_cpu_loras": 4}),
         ("--quantization int8", {"quantization": "int8"}),
         ("--quantization none", {"quantization": None}),
         ("--no-enable-prefix-caching --deterministic", {"enable_prefix_caching": False, "deterministic": True}),
@@ -70,6 +72,8 @@ def test_engine_flags_become_typed_keywords(command, served, flags, keywords):
         ("--dtype float8", "float8 is not supported; choose from auto, float32"),
         ("--no-such-option 2", "--no-such-option"),
         ("--max-model 64", "--max-model"),
+        ("--lora-modules folder", "NAME=PATH"),
+        ("--lora-modules a=x a=y", "distinct names"),
         ("--port 70000", "from 0 to 65535"),
         ("--max-num-seqs 0", "max_num_seqs=0"),
         ("--gpu-memory-utilization nan", "gpu_memory_utilization=nan"),

@@ -1,5 +1,6 @@
 """Runs a workload in a closed loop: as one request ends, the next is submitted."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -39,7 +40,10 @@ def measure(executor: Executor, workload: Workload, on_finish: Callable[[], None
     warm_up, *prompts = distinct_prompts(
         workload.num_prompts + 1, workload.input_len, executor.info.vocab_size, workload.seed
     )
-    list(_run(executor, [warm_up], min(workload.output_len, _WARM_UP_TOKENS), concurrency=1))
+    warm_ups = [warm_up] * (len(executor.list_loras()) or 1)
+    outputs = list(_run(executor, warm_ups, min(workload.output_len, _WARM_UP_TOKENS), concurrency=1))
+    if any(output.prompt_token_ids != warm_up for output in outputs):
+        raise OptionError("lora_modules holds a soft prompt, which would change input_len and spoil the figures")
 
     timings = []
     stats_before, began = executor.stats(), time.perf_counter()
@@ -50,16 +54,16 @@ def measure(executor: Executor, workload: Workload, on_finish: Callable[[], None
 
 
 def _run(executor: Executor, prompts: list[list[int]], output_len: int, concurrency: int) -> Iterator[RequestOutput]:
+    """Requests take the registered adapters in turn."""
+    loras = itertools.cycle(executor.list_loras() or [None])
     params = SamplingParams(max_tokens=output_len, temperature=0, ignore_eos=True)
     unsent, num_open = deque(prompts), 0
     while unsent or num_open:
         while unsent and num_open < concurrency:
             try:
-                executor.submit(Request(unsent.popleft(), params))
-            except QueueFullError:
-                raise OptionError(
-                    f"concurrency={concurrency} overfills the queue; lower it, or raise max_queued_requests"
-                ) from None
+                executor.submit(Request(unsent.popleft(), params, lora=next(loras)))
+            except QueueFullError as error:
+                raise OptionError(f"concurrency={concurrency} is too high; {error}") from None
             num_open += 1
         for output in executor.pull():
             if output.error:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from headlong.cli.flags import add_sampling_flags, engine_keywords, sampling_params
+from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, sampling_params
 from headlong.cli.streaming import print_answer
 from headlong.types.errors import ModelError, RequestError
 from headlong.types.requests import Request, SamplingParams
@@ -20,15 +20,16 @@ USAGE = "[--system TEXT] [options]"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="The system message that opens the conversation.")
+    add_lora_flag(parser)
     add_sampling_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from headlong.api.executor import Executor
 
-    params = sampling_params(args)
+    params, lora = sampling_params(args), chosen_lora(args)
     with Executor(args.model, **engine_keywords(args)) as executor:
-        conversation = Conversation(executor, params, args.system)
+        conversation = Conversation(executor, params, lora, args.system)
         for text in _user_lines():
             if text == "/clear":
                 conversation.clear()
@@ -39,10 +40,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 class Conversation:
-    def __init__(self, executor: "Executor", params: SamplingParams, system: str | None) -> None:
+    def __init__(self, executor: "Executor", params: SamplingParams, lora: str | None, system: str | None) -> None:
         self._executor = executor
         self._tokenizer = executor.get_tokenizer()
         self._params = params
+        self._lora = lora
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.clear()
         try:  # A template that is missing, or takes no system message, should show before anything has been typed.
@@ -66,13 +68,17 @@ class Conversation:
             _note(f"Not sent: {len(prompt):,} tokens leave no room in a context of {context:,}. Say less, or /clear.")
             return
 
-        request_id = self._executor.submit(Request(prompt, self._params, streaming=True))
+        try:
+            request_id = self._executor.submit(Request(prompt, self._params, streaming=True, lora=self._lora))
+        except RequestError as error:  # a soft prompt takes room too
+            _note(f"Not sent: {error}.")
+            return
         with _ctrl_c_cancels(self._executor, request_id):
             answer = print_answer(self._executor, request_id)
         self._history = [*messages, {"role": "assistant", "content": answer.text}]
         if answer.finish_reason == "cancelled":
             _note("Stopped.")
-        elif answer.finish_reason == "length" and len(prompt) + answer.num_tokens == context:
+        elif answer.finish_reason == "length" and answer.total_tokens == context:
             _note(f"The context of {context:,} tokens is full. Type /clear to start afresh.")
         elif answer.finish_reason == "length":
             _note("Cut off at --max-tokens.")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from headlong.types.errors import OptionError
 from headlong.types.options import EngineOptions
 from headlong.types.requests import SamplingParams
 
@@ -51,6 +52,17 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
     if params.max_tokens is not None:
         checks.integer("max_tokens", params.max_tokens, 1)
     return params
+
+
+def add_lora_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--lora", metavar="NAME", help="Use this one of the --lora-modules.")
+
+
+def chosen_lora(args: argparse.Namespace) -> str | None:
+    name: str | None = args.lora
+    if name is not None and name not in getattr(args, "lora_modules", {}):
+        raise OptionError(f"--lora {name} is not one of the names in --lora-modules")
+    return name
 
 
 def integer(low: int, high: int | None = None) -> Callable[[str], int]:

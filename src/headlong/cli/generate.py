@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from headlong.cli.flags import add_sampling_flags, engine_keywords, sampling_params
+from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, sampling_params
 from headlong.cli.streaming import print_answer
 from headlong.types.errors import OptionError
 from headlong.types.requests import Request
@@ -19,6 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--input-format", choices=("text", "jsonl"), help="By default, told from the input's name and first line."
     )
+    add_lora_flag(parser)
     add_sampling_flags(parser)
 
 
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 def _run_prompt(args: argparse.Namespace) -> int:
     from headlong.api.executor import Executor
 
-    request = Request(args.prompt, sampling_params(args), streaming=True)
+    request = Request(args.prompt, sampling_params(args), streaming=True, lora=chosen_lora(args))
     with Executor(args.model, **engine_keywords(args)) as executor:
         print_answer(executor, executor.submit(request))
     return 0
@@ -43,13 +44,14 @@ def _run_file(args: argparse.Namespace) -> int:
     from headlong.api.executor import Executor
     from headlong.cli.batch.job import run_job
     from headlong.cli.batch.lines import open_prompts
+    from headlong.cli.batch.records import Defaults
     from headlong.cli.batch.results import open_results
 
-    params, keywords = sampling_params(args), engine_keywords(args)
+    defaults, keywords = Defaults(args.model, chosen_lora(args), sampling_params(args)), engine_keywords(args)
     with (
         open_prompts(args.input, args.input_format) as prompts,
         open_results(args.output, args.input) as results,
         Executor(args.model, **keywords) as executor,
     ):
-        failures = run_job(executor, prompts, params, results)
+        failures = run_job(executor, prompts, defaults, results)
     return 1 if failures else 0

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 class Answer(NamedTuple):
     text: str
-    num_tokens: int
+    total_tokens: int  # the prompt's too
     finish_reason: FinishReason
 
 
@@ -26,4 +26,4 @@ def print_answer(executor: "Executor", request_id: int) -> Answer:
             if update.error:
                 raise EngineError(update.error)
             if piece.finish_reason:
-                return Answer(text, num_tokens, piece.finish_reason)
+                return Answer(text, len(update.prompt_token_ids) + num_tokens, piece.finish_reason)

@@ -5,17 +5,17 @@ import time
 
 from headlong.api.executor import Executor
 from headlong.cli.batch.lines import Line, PromptFile
-from headlong.cli.batch.records import parse_record, read_params, read_prompt
+from headlong.cli.batch.records import Defaults, parse_record, read_lora, read_params, read_prompt
 from headlong.cli.batch.results import Origin, ResultFile
 from headlong.cli.progress import Progress
 from headlong.types.errors import ModelError, QueueFullError, RequestError
-from headlong.types.requests import Request, SamplingParams
+from headlong.types.requests import Request
 
 # Open requests for each one that can run: enough that the batch never waits for the file, and no more, to save memory.
 _READ_AHEAD = 4
 
 
-def run_job(executor: Executor, prompts: PromptFile, defaults: SamplingParams, results: ResultFile) -> int:
+def run_job(executor: Executor, prompts: PromptFile, defaults: Defaults, results: ResultFile) -> int:
     """Returns how many lines failed."""
     began = time.monotonic()
     with Progress("Generating", prompts.count) as progress:
@@ -31,7 +31,7 @@ def run_job(executor: Executor, prompts: PromptFile, defaults: SamplingParams, r
 
 class _Job:
     def __init__(
-        self, executor: Executor, prompts: PromptFile, defaults: SamplingParams, results: ResultFile, progress: Progress
+        self, executor: Executor, prompts: PromptFile, defaults: Defaults, results: ResultFile, progress: Progress
     ) -> None:
         self.completed = 0
         self.failed = 0
@@ -55,8 +55,10 @@ class _Job:
         try:
             record = parse_record(line, self._prompts.format)
             origin = Origin(line.number, record.get("id"))
-            params = read_params(record, self._defaults)
-            self._submit(Request(read_prompt(record, self._executor.get_tokenizer), params, client_id=origin))
+            params = read_params(record, self._defaults.params)
+            lora = read_lora(record, self._defaults, self._executor.list_loras())
+            prompt = read_prompt(record, self._executor.get_tokenizer)
+            self._submit(Request(prompt, params, lora=lora, client_id=origin))
         except (RequestError, ModelError) as error:
             self._results.write_refusal(origin, str(error))
             self._count(origin, str(error))

@@ -2,11 +2,12 @@
 
 import dataclasses
 import difflib
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from headlong.api.checks import brief
 from headlong.cli.batch.lines import Format, Line
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
@@ -16,7 +17,21 @@ Record: TypeAlias = dict[str, Any]
 
 _SOURCES = ("prompt", "prompt_token_ids", "messages")
 _SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
-_FIELDS = ("id", *_SOURCES, *_SAMPLING_FIELDS)
+_FIELDS = ("id", "model", *_SOURCES, *_SAMPLING_FIELDS)
+_PYTHON_ONLY = (
+    "logits_processor",
+    "apply_batched_logits_processor",
+    "return_context_logits",
+    "return_generation_logits",
+)
+
+
+class Defaults(NamedTuple):
+    """What the command line says."""
+
+    model: str
+    lora: str | None
+    params: SamplingParams
 
 
 def parse_record(line: Line, format: Format) -> Record:
@@ -34,12 +49,27 @@ def parse_record(line: Line, format: Format) -> Record:
 
 def read_params(record: Record, defaults: SamplingParams) -> SamplingParams:
     for name in record:
+        if name in _PYTHON_ONLY and record[name] is not False:
+            raise RequestError(name, "is supported only in Python, not in files")
         if name not in _FIELDS:
             close = difflib.get_close_matches(name.lower(), _FIELDS, n=1, cutoff=0.8)
             raise RequestError(
                 repr(name), "is not a supported field" + (f"; did you mean {close[0]}?" if close else "")
             )
     return dataclasses.replace(defaults, **{name: record[name] for name in _SAMPLING_FIELDS if name in record})
+
+
+def read_lora(record: Record, defaults: Defaults, registered: Sequence[str]) -> str | None:
+    """Only a registered name gets through, since the engine would read any other string as a path."""
+    if "model" not in record:
+        return defaults.lora
+    if record["model"] in registered:
+        return str(record["model"])
+    if record["model"] != defaults.model:
+        raise RequestError(
+            "model", f"must be {defaults.model} or a name in --lora-modules, not {brief(record['model'])}"
+        )
+    return None
 
 
 def read_prompt(record: Record, get_tokenizer: Callable[[], Tokenizer]) -> Prompt:

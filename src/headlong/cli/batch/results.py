@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 
 from headlong.types.errors import OptionError
-from headlong.types.outputs import CompletionOutput, RequestOutput
+from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 
 VERSION = 1
 
@@ -26,8 +26,10 @@ class ResultFile:
         self._file = file
 
     def write_output(self, origin: Origin, output: RequestOutput) -> None:
-        completions = [_completion(completion) for completion in output.outputs]
-        self._write(origin, outputs=completions, prompt_tokens=len(output.prompt_token_ids), error=output.error)
+        fields: dict[str, Any] = {"outputs": [_completion(completion) for completion in output.outputs]}
+        if output.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [position and _logprobs(position) for position in output.prompt_logprobs]
+        self._write(origin, **fields, prompt_tokens=len(output.prompt_token_ids), error=output.error)
 
     def write_refusal(self, origin: Origin, problem: str) -> None:
         self._write(origin, outputs=[], prompt_tokens=None, error=problem)
@@ -55,8 +57,9 @@ def _completion(output: CompletionOutput) -> dict[str, Any]:
         "stop_reason": output.stop_reason,
     }
     if output.logprobs is not None:
-        fields["logprobs"] = [
-            [{"token_id": id, "logprob": entry.logprob, "rank": entry.rank} for id, entry in position.items()]
-            for position in output.logprobs
-        ]
+        fields["logprobs"] = [_logprobs(position) for position in output.logprobs]
     return fields
+
+
+def _logprobs(position: dict[int, Logprob]) -> list[dict[str, Any]]:
+    return [{"token_id": id, "logprob": entry.logprob, "rank": entry.rank} for id, entry in position.items()]
