@@ -33,8 +33,11 @@ def serve(
     """Returns after SIGINT or SIGTERM. Call it from the main thread. Port 0 takes any free port."""
     if api_key is not None and not api_key.strip():
         raise OptionError("api_key is empty; leave it out to serve without a key")
+    name = served_model_name or model
+    if name in (engine_options.get("lora_modules") or {}):
+        raise OptionError(f"lora_modules names {name!r}, which is the model's own name; requests could not choose")
     with _ended_by_signals(), contextlib.closing(Port(host, port)) as held, AsyncLLM(model, **engine_options) as llm:
-        Server(llm, held, model_name=served_model_name or model, api_key=api_key).run([held.listen()])
+        Server(llm, held, model_name=name, api_key=api_key).run([held.listen()])
 
 
 class Server(uvicorn.Server):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from headlong.server.body import Fields, plain_fields
 from headlong.types.errors import RequestError
@@ -11,26 +11,19 @@ from headlong.types.requests import Prompt, Request, SamplingParams
 # Plain data, but no reply has a place for what they ask for.
 _PYTHON_ONLY = {
     "apply_batched_logits_processor",
+    "exclude_input_from_output",
     "prompt_logprobs",
     "return_context_logits",
-    "return_encoder_output",
     "return_generation_logits",
 }
 _PARAMS = {name: kind for name, kind in plain_fields(SamplingParams).items() if name not in _PYTHON_ONLY}
 # Listed by hand: a request can hold things, such as paths, that a remote caller must not choose.
-_REQUEST_OPTIONS = {"priority": float}
+_REQUEST_OPTIONS = {"priority": float, "timeout": float}
 _METADATA = {"user": str, "safety_identifier": str, "prompt_cache_key": str, "metadata": dict[str, Any]}
 
-# What clients send by default for features that are not built. An entry is moot once `SamplingParams` has its name.
+# What clients send by default for features that are not built.
 _NEUTRAL: dict[str, Collection[Any]] = {
-    "n": [1],
-    "best_of": [1],
-    "presence_penalty": [0],
-    "frequency_penalty": [0],
-    "repetition_penalty": [1],
-    "min_p": [0],
-    "min_tokens": [0],
-    "logit_bias": [{}],
+    "exclude_input_from_output": [True],
     "echo": [False],
     "suffix": [""],
     "response_format": [{"type": "text"}],
@@ -46,17 +39,23 @@ _NEUTRAL: dict[str, Collection[Any]] = {
 }
 
 
+class ServedModel(NamedTuple):
+    name: str
+    lora: str | None  # must be a registered name: the engine would read any other string as a path
+
+
 @dataclass(frozen=True, kw_only=True)
 class Call:
     """Types are checked here. Ranges are left to the engine, which checks them at submit."""
 
+    model: ServedModel
     params: dict[str, Any]
     request_options: Mapping[str, Any]
     stream: bool
     include_usage: bool
 
     @classmethod
-    def parse(cls, fields: Fields) -> Self:
+    def parse(cls, model: ServedModel, fields: Fields) -> Self:
         """Takes all that is left in `fields`, so a route takes its own first."""
         params = fields.take_each(_PARAMS)
         if -(2**63) <= params.get("seed", 0) < 0:  # OpenAI's seed is signed
@@ -70,11 +69,14 @@ class Call:
         stream_options.refuse_rest({"include_obfuscation": [False]})
         fields.take_each(_METADATA)
         fields.refuse_rest(_NEUTRAL)
-        return cls(params=params, request_options=request_options, stream=stream, include_usage=include_usage)
+        return cls(
+            model=model, params=params, request_options=request_options, stream=stream, include_usage=include_usage
+        )
 
     @property
     def choices_per_prompt(self) -> int:
         return int(self.params.get("n", 1))
 
     def request(self, prompt: Prompt) -> Request:
-        return Request(prompt, SamplingParams(**self.params), streaming=self.stream, **self.request_options)
+        params = SamplingParams(**self.params)
+        return Request(prompt, params, streaming=self.stream, lora=self.model.lora, **self.request_options)

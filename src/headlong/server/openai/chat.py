@@ -9,7 +9,7 @@ import msgspec
 from headlong.api.async_llm import AsyncLLM
 from headlong.server.body import Fields
 from headlong.server.generation import Generation
-from headlong.server.openai.call import Call
+from headlong.server.openai.call import Call, ServedModel
 from headlong.server.openai.reply import Json, Reply, finite
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
@@ -19,11 +19,11 @@ from headlong.types.sampling import MAX_LOGPROBS
 _TEMPLATE_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
-async def start_chat(llm: AsyncLLM, model: str, fields: Fields) -> Reply:
+async def start_chat(llm: AsyncLLM, model: ServedModel, fields: Fields) -> Reply:
     messages = fields.require("messages", list[dict[str, Any]])
     top_logprobs = _take_top_logprobs(fields)
     limit = fields.take("max_completion_tokens", Annotated[int, msgspec.Meta(ge=1)])
-    call = Call.parse(fields)
+    call = Call.parse(model, fields)
     call.params["logprobs"] = top_logprobs
     if limit is not None:
         call.params["max_tokens"] = min(limit, call.params.get("max_tokens", limit))
@@ -36,7 +36,7 @@ async def start_chat(llm: AsyncLLM, model: str, fields: Fields) -> Reply:
         if error.field == "prompt":
             raise RequestError("messages", f"make a prompt that {error.problem}") from None
         raise
-    return Reply(generation, _ChatFormat(tokenizer, top_logprobs or 0), call, model)
+    return Reply(generation, _ChatFormat(tokenizer, top_logprobs or 0), call)
 
 
 def _take_top_logprobs(fields: Fields) -> int | None:

@@ -8,7 +8,7 @@ import msgspec
 from headlong.api.async_llm import AsyncLLM
 from headlong.server.body import Fields
 from headlong.server.generation import Generation
-from headlong.server.openai.call import Call
+from headlong.server.openai.call import Call, ServedModel
 from headlong.server.openai.reply import Json, Reply, finite
 from headlong.text.detokenizer import Detokenizer
 from headlong.text.tokenizer import Tokenizer
@@ -20,14 +20,14 @@ MAX_PROMPTS = 2048
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route only
 
 
-async def start_completion(llm: AsyncLLM, model: str, fields: Fields) -> Reply:
+async def start_completion(llm: AsyncLLM, model: ServedModel, fields: Fields) -> Reply:
     prompts = _split_prompts(fields.require("prompt", str | list[Any]))
-    call = Call.parse(fields)
+    call = Call.parse(model, fields)
     call.params.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
     requests = [call.request(prompt) for prompt in prompts]
     params = requests[0].params
     format = _CompletionFormat(None if params.logprobs is None else llm.get_tokenizer(), params.skip_special_tokens)
-    return Reply(await Generation.start(llm, requests), format, call, model)
+    return Reply(await Generation.start(llm, requests), format, call)
 
 
 def _split_prompts(prompt: str | list[Any]) -> list[Prompt]:

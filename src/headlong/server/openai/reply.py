@@ -34,7 +34,7 @@ class Format(Protocol):
 
 
 class Reply:
-    def __init__(self, generation: Generation, format: Format, call: Call, model: str) -> None:
+    def __init__(self, generation: Generation, format: Format, call: Call) -> None:
         self._generation = generation
         self._format = format
         self._call = call
@@ -43,7 +43,7 @@ class Reply:
             "id": f"{format.id_prefix}-{secrets.token_hex(16)}",
             "object": format.chunk_object if call.stream else format.object,
             "created": int(time.time()),
-            "model": model,
+            "model": call.model.name,
         }
 
     async def respond(self) -> Response:

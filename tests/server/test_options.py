@@ -1,0 +1,93 @@
+import collections
+import json
+import re
+
+import pytest
+
+from tests.server.harness import CHAT, COMPLETIONS, FRANCE, events
+
+ROUTES = pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
+
+
+def whole(api, route, **fields):
+    """Each choice's text and finish reason."""
+    choices = api.post(route, **fields).raise_for_status().json()["choices"]
+    assert [choice["index"] for choice in choices] == list(range(len(choices)))
+    return [
+        (choice.get("message", {}).get("content", choice.get("text")), choice["finish_reason"]) for choice in choices
+    ]
+
+
+def streamed(api, route, **fields):
+    texts, reasons = collections.defaultdict(str), {}
+    for chunk in events(api.post(route, stream=True, **fields)):
+        [choice] = chunk["choices"]
+        assert reasons.get(choice["index"]) is None
+        texts[choice["index"]] += choice["delta"].get("content", "") if route == CHAT else choice["text"]
+        reasons[choice["index"]] = choice["finish_reason"]
+    return [(texts[index], reasons[index]) for index in range(len(texts))]
+
+
+@ROUTES
+@pytest.mark.parametrize("fields", [{}, {"best_of": 4}, {"beam_width": 3}], ids=str)
+def test_several_choices_whole_and_streamed(api, route, fields):
+    fields = fields | {"n": 2, "temperature": 1.5, "seed": 1, "logprobs": route == CHAT or 1}
+    choices = whole(api, route, **fields)
+    assert len(choices) == len(set(choices)) == 2
+    assert streamed(api, route, **fields) == choices
+
+
+@pytest.mark.parametrize("fields", [{"n": 2, "temperature": 1.5, "seed": 1}, {"n": 2, "beam_width": 3}], ids=str)
+def test_choices_are_numbered_prompt_by_prompt(api, fields):
+    prompts = [FRANCE, "Once upon a time"]
+    expected = [choice for prompt in prompts for choice in whole(api, COMPLETIONS, prompt=prompt, **fields)]
+    assert whole(api, COMPLETIONS, prompt=prompts, **fields) == expected
+    assert streamed(api, COMPLETIONS, prompt=prompts, **fields) == expected
+    usage = api.complete(prompts, extra_body=fields).usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (5 + 4, 2 * 2 * 4)
+
+
+def test_best_of_returns_the_likeliest_sample(api):
+    def scores(**fields):
+        choices = api.complete(temperature=1.5, seed=1, logprobs=0, **fields).choices
+        return [sum(choice.logprobs.token_logprobs) for choice in choices]
+
+    assert scores(n=2, best_of=4) == sorted(scores(n=4), reverse=True)[:2]
+
+
+@ROUTES
+def test_a_bias_has_string_keys_and_penalties_outweigh_it(api, route):
+    [cat] = api.llm.get_tokenizer().encode(" cat")
+    for fields, count in [({}, 4), ({"presence_penalty": 200}, 1), ({"frequency_penalty": 60}, 2)]:
+        [(text, _)] = whole(api, route, logit_bias={str(cat): 100}, **fields)
+        assert text.count(" cat") == count
+
+
+@pytest.mark.parametrize(
+    "fields", [{"repetition_penalty": 5}, {"no_repeat_ngram_size": 2}, {"bad_words": ["cat"]}], ids=str
+)
+def test_bans_break_a_loop(api, fields):
+    loop = {"prompt": "dog cat " * 4 + "dog", "max_tokens": 1}
+    assert whole(api, COMPLETIONS, **loop) == [(" cat", "length")] != whole(api, COMPLETIONS, **loop, **fields)
+
+
+@ROUTES
+def test_structured_output(api, route):
+    def text(**fields):
+        [(text, reason)] = streamed(api, route, max_tokens=40, **fields)
+        assert reason == "stop"
+        return text
+
+    schema = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": False}
+    assert json.loads(text(json_schema=schema)) == {"a": 7}
+    assert re.fullmatch(r"\d{3}", text(regex="[0-9]{3}"))
+    assert text(choices=["Oslo", "Lima"]) in ("Oslo", "Lima")
+    assert text(grammar='start: "a" "b"') == "ab"
+
+
+@ROUTES
+@pytest.mark.parametrize("read", [whole, streamed])
+@pytest.mark.parametrize("timeout", [1e-9, 0.2])
+def test_a_timeout_ends_every_choice(api, route, read, timeout):
+    choices = read(api, route, n=2, max_tokens=8000, ignore_eos=True, timeout=timeout)
+    assert [reason for _, reason in choices] == ["timeout"] * 2
