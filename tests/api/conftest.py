@@ -18,9 +18,9 @@ def gate(monkeypatch):
     gate = threading.Semaphore(0)
 
     class GatedRunner(Runner):
-        def launch(self, plan):
+        def forward(self, plan):
             assert gate.acquire(timeout=60), "the test never let this step run"
-            return super().launch(plan)
+            super().forward(plan)
 
     monkeypatch.setattr("headlong.runner.startup.Runner", GatedRunner)
     return gate

@@ -69,6 +69,12 @@ def test_a_bad_request_field(llm, field, value):
     assert_refused(llm, Request("a", **{field: value}), field)
 
 
+@pytest.mark.parametrize(("field", "entry"), [("stop", "xyz"), ("stop_words", [1, 2, 3])])
+def test_too_many_stops(llm, field, entry):
+    assert_refused(llm, Request("a", SamplingParams(**{field: [entry] * 257})), field, "257", "256")
+    assert llm.generate("a", SamplingParams(max_tokens=1, **{field: [entry] * 256}))[0].error is None
+
+
 def test_too_few_sampling_params(llm):
     with pytest.raises(RequestError, match="sampling_params has 1 entries for 2 prompts"):
         llm.generate(["a", "b"], [SHORT])
@@ -129,3 +135,22 @@ def test_a_request_that_meets_nan_fails_alone(tiny_copy, quantization, poison):
         # This leaves NaN in every page, and the next requests must reuse them.
         assert llm.generate((doomed * 4)[:127], SHORT)[0].num_cached_tokens == 0
         assert [output.outputs for output in llm.generate(healthy, SHORT)] == expected
+
+
+@pytest.mark.parametrize("chunk", [20, 32, 64])
+def test_nan_just_after_a_shared_page_does_not_spoil_the_page(tiny_copy, chunk):
+    """A chunk that does not end its prompt has no logits to check, so its pages are offered for reuse unseen."""
+    options = {"device": "cpu", "threads": 1, "max_num_batched_tokens": chunk}
+    healthy = random_prompt(20, seed=1)
+    with LLM(tiny_copy, **options) as llm:
+        [expected] = llm.generate(healthy, SHORT)
+    poisoned = min(set(range(301)) - {*healthy, *expected.outputs[0].token_ids})
+    with edited_weights(tiny_copy) as tensors:
+        tensors["model.embed_tokens.weight"][poisoned, 5] = math.nan
+
+    with LLM(tiny_copy, **options) as llm:
+        doomed, beside = llm.generate([[*healthy[:16], poisoned, *random_prompt(150)], healthy], SHORT)
+        [after] = llm.generate(healthy, SHORT)
+    assert "NaN" in doomed.error
+    for output in (beside, after):
+        assert (output.num_cached_tokens, output.outputs) == (16, expected.outputs)

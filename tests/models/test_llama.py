@@ -56,6 +56,11 @@ def test_the_spellings_of_transformers_4(tmp_path, scaling):
     assert_matches_transformers(tmp_path)
 
 
+def test_a_stored_head_outweighs_a_config_that_says_tied(tiny_copy):
+    edit_json(tiny_copy / "config.json", tie_word_embeddings=True)
+    assert_matches_transformers(tiny_copy)
+
+
 def test_a_sharded_checkpoint(tmp_path):
     save_llama(tmp_path, max_shard_size="30KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 4
