@@ -1,6 +1,7 @@
 """Models that are small enough to make in a test."""
 
 import contextlib
+import copy
 import json
 
 import safetensors.torch
@@ -47,6 +48,37 @@ def save_byte_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     return folder
+
+
+def save_lora(model, folder, *, seed=0, deviation=0.1, **settings):
+    """Saves a seeded random LoRA for a transformers model. Returns a copy of the model on which PEFT runs it."""
+    from peft import LoraConfig
+
+    config = LoraConfig(
+        **{"task_type": "CAUSAL_LM", "r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    )
+    return _save_adapter(model, folder, config, seed, deviation)
+
+
+def save_soft_prompt(model, folder, *, seed=0, deviation=0.1, rows=5):
+    """The same for prompt tuning."""
+    from peft import PromptTuningConfig
+
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=rows)
+    return _save_adapter(model, folder, config, seed, deviation)
+
+
+def _save_adapter(model, folder, config, seed, deviation):
+    from peft import get_peft_model
+
+    tuned, generator = get_peft_model(copy.deepcopy(model), config), torch.Generator().manual_seed(seed)
+    for name, weight in tuned.named_parameters():
+        if "magnitude" in name:
+            weight.data *= 0.7 + 0.6 * torch.rand(weight.shape, generator=generator)
+        elif weight.requires_grad:
+            weight.data.normal_(0, deviation, generator=generator)
+    tuned.save_pretrained(folder, save_embedding_layers=False)
+    return tuned.eval()
 
 
 def random_prompt(length, seed=0):
