@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headlong.api import checks
-from headlong.types.messages import Advice, Consult
+from headlong.types.messages import Advice, Consult, Consultation
 from headlong.types.outputs import Tensor
 from headlong.types.requests import BatchedLogitsProcessor
 
@@ -45,7 +45,7 @@ class Processors:
                 with _blaming("logits_processor", [index], errors):
                     for processor in chain.own:
                         _adopt(processor(consultation.id, row, consultation.tokens, chain.client_id), row)
-                    _check(row)
+                    _check(row, consultation)
             if self._batched and (batch := [i for i, chain in enumerate(chains) if chain.batched and i not in errors]):
                 with _blaming("batched_logits_processor", batch, errors):
                     given = [rows[i] for i in batch]
@@ -58,7 +58,7 @@ class Processors:
                     for index, row in zip(batch, given if returned is None else returned, strict=True):
                         with _blaming("batched_logits_processor", [index], errors):
                             _adopt(row, rows[index])
-                            _check(rows[index])
+                            _check(rows[index], asked[index])
         logits: Mapping[int, Tensor] = {i: row for i, row in enumerate(rows) if i not in errors}
         return Advice({index: row.numpy().tobytes() for index, row in logits.items()}, errors)
 
@@ -81,6 +81,8 @@ def _adopt(returned: Any, row: Tensor) -> None:
         row.numpy()[:] = values.reshape(-1)
 
 
-def _check(row: Tensor) -> None:
+def _check(row: Tensor, consultation: Consultation) -> None:
+    if row.numpy().dtype != np.float32 or row.numpy().nbytes != len(consultation.logits):
+        raise ValueError(f"it left the logits as {row.dtype} of the shape {list(row.shape)}")
     if np.isnan(row.numpy()).any():
         raise ValueError("the logits hold NaN")

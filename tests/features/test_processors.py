@@ -1,0 +1,116 @@
+"""Logits processors, with the engine in a thread and in a process of its own."""
+
+import asyncio
+import math
+import sys
+from collections import defaultdict
+
+import pytest
+import torch
+
+from headlong import LLM, AsyncLLM, Request
+from tests.features.oracle import EXACT, complete, greedy
+from tests.tiny import random_prompt
+
+
+def batched(ids, logits, tokens, clients):
+    """Each request brings what is to be done for it as its client id."""
+    for id, row, history, client in zip(ids, logits, tokens, clients, strict=True):
+        client(id, row, history, len(ids))
+
+
+@pytest.fixture(scope="module", params=[LLM, AsyncLLM])
+def run(request, tiny_model):
+    """Runs requests together, on an engine that must chunk and pause them."""
+
+    async def gather(requests):
+        streams = [await engine.submit(each) for each in requests]
+        return [await asyncio.wait_for(anext(stream), 60) for stream in streams]
+
+    options = {"batched_logits_processor": batched, "max_num_batched_tokens": 12, "kv_cache_tokens": 128}
+    with request.param(tiny_model, **options, **EXACT) as engine:
+        yield engine.generate if request.param is LLM else lambda requests: asyncio.run(gather(requests))
+
+
+def count_up(id, logits, tokens, client_id):
+    logits[tokens[-1] + 1] = 1e4
+
+
+def test_one_call_for_each_token_in_order(run):
+    calls, sizes = defaultdict(list), set()
+
+    def own(id, logits, tokens, client_id):
+        calls[id, "own"].append((tokens, logits.tolist()))
+        assert client_id is shared
+
+    def shared(id, logits, tokens, size):
+        calls[id, "batched"].append((tokens, logits.tolist()))
+        sizes.add(size)
+
+    kinds = [(own, False), (None, True), (own, True), (None, False)]
+    params = [
+        greedy(
+            40, logits_processor=p, apply_batched_logits_processor=b, return_generation_logits=True, prompt_logprobs=0
+        )
+        for p, b in kinds
+    ]
+    outputs = run([Request(random_prompt(20, seed), each, client_id=shared) for seed, each in enumerate(params)])
+    for output, asked in zip(outputs, kinds, strict=True):
+        [choice] = output.outputs
+        seen = [
+            (output.prompt_token_ids + choice.token_ids[:i], choice.generation_logits[i].tolist()) for i in range(40)
+        ]
+        assert [calls[output.request_id, kind] for kind in ("own", "batched")] == [seen if a else [] for a in asked]
+    assert max(sizes) == 2
+
+
+def test_edits_apply_in_order_and_before_the_rules(run):
+    def shift(id, logits, tokens, client_id):
+        return logits.roll(10)
+
+    def roll_in_place(id, logits, tokens, size):
+        logits.copy_(logits.roll(100))
+
+    params = [
+        greedy(3, logits_processor=count_up),
+        greedy(3, logits_processor=[count_up, shift]),
+        greedy(2, logits_processor=count_up, apply_batched_logits_processor=True),
+        greedy(3, logits_processor=lambda *_: -torch.arange(301), no_repeat_ngram_size=1),
+        greedy(3, logits_processor=count_up, beam_width=2),
+    ]
+    outputs = run([Request([1], each, client_id=roll_in_place) for each in params])
+    assert [o.outputs[0].token_ids for o in outputs] == [[2, 3, 4], [12, 23, 34], [102, 203], [0, 2, 3], [2, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "cause"),
+    [
+        (lambda logits: 1 / 0, "ZeroDivisionError"),
+        (lambda logits: sys.exit(), "SystemExit"),
+        (lambda logits: logits[:5], "shape [5]"),
+        (lambda logits: logits.resize_(5), "shape [5]"),
+        (lambda logits: logits.expand(2, -1), "shape [2, 301]"),
+        (lambda logits: logits.fill_(math.nan), "NaN"),
+        (lambda logits: logits.fill_(-math.inf), "no token"),
+    ],
+    ids=["raises", "exits", "returns too few", "shrinks", "returns too many", "nan", "bans all"],
+)
+def test_one_that_fails_ends_only_its_own_request(run, llm, misdeed, cause):
+    failing = greedy(logits_processor=lambda id, logits, tokens, _: misdeed(logits) if len(tokens) == 4 else None)
+    failed, guided, plain = run([Request([1], each) for each in (failing, greedy(logits_processor=count_up), greedy())])
+    assert cause in failed.error
+    assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", plain.outputs[0].token_ids[:3])
+    assert guided.outputs[0].token_ids == list(range(2, 10))
+    assert plain.outputs == complete(llm, [1], greedy())
+
+
+def test_a_batched_one_that_raises_ends_only_the_requests_that_asked_for_it(run):
+    params = [greedy(apply_batched_logits_processor=True, beam_width=2), greedy(logits_processor=count_up)]
+    failed, spared = run([Request([1], each, client_id=lambda *_: 1 / 0) for each in params])
+    assert "batched_logits_processor failed: ZeroDivisionError" in failed.error
+    assert spared.outputs[0].token_ids == list(range(2, 10))
+
+
+def test_one_that_inspects_fails_instead_of_hanging(executor):
+    id = executor.submit(Request([1], greedy(logits_processor=lambda id, *_: executor.inspect(id))))
+    assert "cannot inspect" in executor.pull(id, timeout=60)[0].error
