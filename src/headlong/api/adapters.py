@@ -20,6 +20,7 @@ class Claim(NamedTuple):
 
     key: bytes
     load: Callable[[], Adapter]
+    task_id: int | None = None  # that came with its weights, and goes back into the cache with them
 
 
 class AdapterStore:
@@ -39,7 +40,9 @@ class AdapterStore:
     def register(self, field: str, name: str, path: Any) -> None:
         if not isinstance(path, str | os.PathLike):
             raise RequestError(field, f"must be a folder, not {checks.brief(path)}")
-        self.names[checks.text(field, name)] = self._open_folder(field, Path(path))
+        if not os.path.isdir(os.path.expanduser(path)):
+            raise RequestError(field, f"{os.fspath(path)[:200]!r} is not a folder")
+        self.names[name] = self._open_folder(field, Path(path))
 
     def unregister(self, name: str) -> None:
         if self.names.pop(name, None) is None:
@@ -75,6 +78,7 @@ class AdapterStore:
                 if adapter.key not in self._sent:
                     self._sent.add(adapter.key)
                     self._send(AddAdapter(adapter))
+            self._aliases.update((claim.task_id, claim.key) for claim in claims if claim.task_id is not None)
 
     def release(self, key: bytes) -> None:
         with self._lock:
@@ -103,7 +107,7 @@ class AdapterStore:
             except ModelError as error:
                 raise RequestError(field, f"cannot be used: {error}") from None
         self._offer(adapter, task_id)
-        return Claim(adapter.key, lambda: adapter)
+        return Claim(adapter.key, lambda: adapter, None if lora.weights is None else task_id)
 
     def _open_folder(self, field: str, folder: Path) -> Claim | SoftPrompt:
         from headlong.models.adapters import read_folder, stamp_of  # imports torch

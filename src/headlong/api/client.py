@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeAlias
 
+from headlong.api import checks
 from headlong.api.adapters import AdapterStore
 from headlong.api.assembly import Caller
 from headlong.api.hosts import Host, ProcessHost, ThreadHost
@@ -83,7 +84,7 @@ class Client:
             self.info = self._started.result()
             self.adapters = AdapterStore(self.info, options.max_cpu_loras, self._host.send)
             for name, path in (options.lora_modules or {}).items():
-                self.adapters.register(f"lora_modules[{name!r}]", name, path)
+                self.adapters.register(f"lora_modules[{name!r}]", checks.text("lora_modules", name), path)
         except BaseException as error:
             self._host.close()
             if isinstance(error, RequestError):
@@ -188,7 +189,7 @@ class ClientOwner:
 
     def load_lora(self, name: str, path: Folder) -> None:
         """Registers a PEFT folder, in place of any other of that name. Open requests keep what they began with."""
-        self._client.adapters.register("path", name, path)
+        self._client.adapters.register("path", checks.text("name", name), path)
 
     def unload_lora(self, name: str) -> None:
         """Forgets a name. Open requests that use it still finish."""

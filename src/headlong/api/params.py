@@ -183,7 +183,7 @@ def read_widths(params: SamplingParams) -> tuple[int, int, BeamOptions | None]:
     early_stopping: Literal["at_once", "heuristic", "never"] = "never"
     if isinstance(params.early_stopping, bool):
         early_stopping = "at_once" if params.early_stopping else "heuristic"
-    elif params.early_stopping != "never":
+    elif not isinstance(params.early_stopping, str) or params.early_stopping != "never":
         raise RequestError(
             "early_stopping", f"must be True, False or 'never', not {checks.brief(params.early_stopping)}"
         )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 import safetensors.torch
@@ -17,6 +17,7 @@ from headlong.types.options import Count
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+Alpha: TypeAlias = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]  # so neither NaN nor infinite
 
 # Settings that bear only on training, or whose effect shows in the tensors' names. Any other must be unset.
 _HARMLESS = frozenset(
@@ -29,9 +30,9 @@ _HARMLESS = frozenset(
 class Settings(msgspec.Struct, frozen=True):
     peft_type: Literal["LORA"] = "LORA"
     r: Count = 8
-    lora_alpha: float = 8
+    lora_alpha: Alpha = 8
     rank_pattern: dict[str, Count] | None = None
-    alpha_pattern: dict[str, float] | None = None
+    alpha_pattern: dict[str, Alpha] | None = None
     use_rslora: bool = False
     use_dora: bool = False
     bias: Literal["none"] = "none"
