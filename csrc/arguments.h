@@ -88,8 +88,8 @@ class Argument {
   }
 
   operator Slots() const { return group<Slots, 7>(); }
-  operator Settings() const { return group<Settings, 10>(); }
-  operator Rules() const { return group<Rules, 17>(); }
+  operator Settings() const { return group<Settings, 11>(); }
+  operator Rules() const { return group<Rules, 18>(); }
   operator Entries() const { return group<Entries, 8, true>(); }
   operator Rows() const { return group<Rows, 7>(); }
   operator Draws() const { return group<Draws, 5, true>(); }

@@ -153,6 +153,10 @@ void bind_sampling_ops(nb::class_<Machine>& machine) {
     const Logits op = logits_of(raw, draws, settings, scores);
     return bind(m.isa->find_bands, op, true, {op.raw.rows});
   });
+  machine.def("expose_scores", [](Machine& m, Value raw, Value draws, Value settings, Value scores) {
+    const Logits op = logits_of(raw, draws, settings, scores);
+    return bind(m.isa->expose_scores, op, true, {op.raw.rows});
+  });
   machine.def("sample", [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value out) {
     const Sample op = {logits_of(raw, draws, settings, scores), A(out)};
     return bind(m.isa->sample, op, true, {op.raw.rows, op.out.token.size});

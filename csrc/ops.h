@@ -89,7 +89,7 @@ struct Slots {
 };
 
 struct Settings {
-  List<int32_t> ruled, filtered;
+  List<int32_t> ruled, filtered, exposed;
   List<float> temperature;
   List<int32_t> top_k;
   List<float> top_p, min_p, typical_p;
@@ -101,7 +101,7 @@ struct Rules {
   List<int32_t> edited, masked, biased;
   Table<float> bias;
   List<float> beam_temperature, repetition_penalty, presence_penalty, frequency_penalty;
-  List<int32_t> ngram_size;
+  List<int32_t> relative_frequency, ngram_size;
   Table<int32_t> word_tokens, word_starts;
   List<int32_t> num_words, num_enders, min_tokens;
   List<float> top_p_decay, top_p_min;
@@ -287,6 +287,7 @@ struct Isa {
   Op<Attention>* attention;
   Op<ApplyRules>* apply_rules;
   Op<Logits>* find_bands;
+  Op<Logits>* expose_scores;
   Op<Sample>* sample;
   Op<ListCandidates>* list_candidates;
   Op<TopLogprobs>* top_logprobs;

@@ -92,4 +92,17 @@ void find_bands(const Logits& op, Pool& pool, int rows) {
   });
 }
 
+void expose_scores(const Logits& op, Pool& pool, int rows) {
+  check_slots(op.draws, op.settings, rows);
+  pool.run(rows, [&](int row, Scratch&) {
+    const int slot = op.draws.slot[row];
+    if (!op.settings.exposed[slot] || !op.samples(row)) return;
+    const float temperature = op.settings.temperature[slot] > 0 ? op.settings.temperature[slot] : 1;
+    const Band band = band_of(op, row);
+    for (int token = 0; token < op.vocab(); ++token) {
+      op.raw[row][token] = std::min(band.keep(op.scores.values[row][token]) / temperature, kMaxScore);
+    }
+  });
+}
+
 }  // namespace headlong::HEADLONG_ISA

@@ -17,6 +17,7 @@ Op<RotateAndCache> rotate_and_cache;
 Op<Attention> attention;
 Op<ApplyRules> apply_rules;
 Op<Logits> find_bands;
+Op<Logits> expose_scores;
 Op<Sample> sample;
 Op<ListCandidates> list_candidates;
 Op<TopLogprobs> top_logprobs;

@@ -47,19 +47,25 @@ void penalize(const Rules& rules, int slot, const History& history, List<float> 
   const float repetition = rules.repetition_penalty[slot];
   const float presence = rules.presence_penalty[slot], frequency = rules.frequency_penalty[slot];
   if (repetition == 1 && presence == 0 && frequency == 0) return;
-  int32_t* counts = scratch.get<int32_t>(x.size);  // in the output; -1 once the token is done
-  const auto for_each_token = [&](int first, const auto& body) {
-    for (int index = first; index < history.size; ++index) {
-      if (within(history[index], x.size)) body(history[index]);  // a soft prompt's ids are not
+  const bool relative = rules.relative_frequency[slot];
+  struct Tally {
+    int prompt, output;
+  }* tallies = scratch.get<Tally>(x.size);
+  const auto for_each_token = [&](const auto& body) {
+    for (int index = 0; index < history.size; ++index) {
+      if (const int token = history[index]; within(token, x.size))
+        body(index, x[token], tallies[token]);  // not soft ids
     }
   };
-  for_each_token(0, [&](int token) { counts[token] = 0; });
-  for_each_token(history.output_start, [&](int token) { ++counts[token]; });
-  for_each_token(0, [&](int token) {
-    if (counts[token] < 0) return;
-    x[token] = x[token] > 0 ? x[token] / repetition : x[token] * repetition;
-    if (counts[token]) x[token] -= presence + frequency * counts[token];
-    counts[token] = -1;
+  for_each_token([&](int, float&, Tally& tally) { tally = {}; });
+  for_each_token(
+      [&](int index, float&, Tally& tally) { ++(index < history.output_start ? tally.prompt : tally.output); });
+  for_each_token([&](int, float& score, Tally& tally) {
+    const int count = tally.prompt + tally.output;
+    if (!count) return;
+    score = score > 0 ? score / repetition : score * repetition;
+    score -= (tally.output ? presence : 0) + (relative ? frequency / history.size * count : frequency * tally.output);
+    tally = {};  // done
   });
 }
 

@@ -74,6 +74,7 @@ def run_step(kernels, step):
     logits, scores = _spread(logits, 3), scores._replace(values=_spread(scores.values, 5))
     kernels.apply_rules(logits, slots, draws, settings, rules, scores)
     kernels.find_bands(logits, draws, settings, scores)
+    kernels.expose_scores(logits, draws, settings, scores)
     kernels.sample(logits, draws, settings, scores, samples)
     kernels.top_logprobs(logits, draws, settings, samples, top)
     kernels.list_candidates(logits, draws, settings, scores, samples, candidates)

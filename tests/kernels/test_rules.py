@@ -18,6 +18,8 @@ RULES = {
     "repetition": {"repetition_penalty": 1.7},
     "presence": {"presence_penalty": -0.6},
     "frequency": {"frequency_penalty": 0.03},
+    "relative": {"frequency_penalty": 1.5, "relative_frequency": True},
+    "exposed": {"presence_penalty": 2.0, "exposed": True},
     "ngrams": {"ngram_size": 3},
     "words": {"bad_words": [[9], [1, 10], [2, 11], [0, 1, 12], [4, 0, 1, 13], [2, 0, 1, 14], [0] * 30]},
     "enders": {"enders": [20, 21], "min_tokens": 4},
@@ -71,6 +73,13 @@ def test_top_p_decays_to_its_least_and_is_reset_by_output_alone(decoding_kernels
     rows = [Row(Sampling(rules=rules, temperature=1, top_p=0.8), *history) for history in histories]
     step = check(decoding_kernels, torch.randn(len(rows), VOCAB), rows)
     assert step.scores.top_p.tolist() == pytest.approx([0.8, 0.4, 0.2, 0.07, 0.8, 0.4, 0.2], rel=1e-5)
+
+
+def test_exposed_logprobs_are_of_the_distribution_that_was_sampled(decoding_kernels):
+    sampling = Sampling(rules=Rules(bias={0: 3.0}, exposed=True), temperature=0.5, top_k=2, logprobs=3)
+    step = check(decoding_kernels, torch.tensor([[-1.0, 1.0, 0.0, 0.5]]), [Row(sampling)])
+    assert step.top.token[0, :2].tolist() == [0, 1]
+    assert step.top.logprob[0, :3].tolist() == pytest.approx([*torch.tensor([4.0, 2.0]).log_softmax(0), -math.inf])
 
 
 def test_scores_are_never_nan_or_above_the_largest(decoding_kernels):

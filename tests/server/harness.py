@@ -12,8 +12,10 @@ import httpx
 import openai
 
 from headlong import AsyncLLM
+from headlong.server.options import ServerOptions
 from headlong.server.port import Port
 from headlong.server.run import Server
+from headlong.server.service import Service
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEY = "open-sesame"
@@ -79,8 +81,10 @@ class LocalApi(Api):
 
 @contextlib.contextmanager
 def serve_in_thread(model, **options):
+    """Takes the options of the engine and of the server."""
+    own = {"api_key": KEY} | {name: options.pop(name) for name in ServerOptions.__annotations__ if name in options}
     with contextlib.closing(Port("127.0.0.1", 0)) as port, AsyncLLM(model, device="cpu", **options) as llm:
-        server = Server(llm, port, model_name=MODEL, api_key=KEY)
+        server = Server(Service(llm, ServerOptions.parse(own), MODEL), port)
         thread = threading.Thread(target=server.run, args=([port.listen()],))
         thread.start()
         try:

@@ -1,6 +1,7 @@
 """`serve` as a process of its own."""
 
 import contextlib
+import json
 import signal
 import socket
 import subprocess
@@ -18,9 +19,10 @@ from tests.server.harness import CHAT, COMPLETIONS, PATIENCE, Api, refusal, wait
 
 SCRIPT = """
 import sys
+from headlong.server.options import ServerOptions
 from headlong.server.run import serve
 options = {"device": "cpu", "load_format": "dummy", "max_num_seqs": 1, "max_queued_requests": 1, "threads": 1}
-serve(sys.argv[1], options, host="127.0.0.1", port=0, api_key=None, served_model_name="tiny")
+serve(sys.argv[1], options, ServerOptions(port=0, served_model_name="tiny", drain_seconds=2))
 assert "torch" not in sys.modules
 """
 ENDLESS = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}}
@@ -37,8 +39,8 @@ def process(tiny_folder):
 
 @pytest.fixture
 def remote(process):
-    greeting = next(line for line in process.stdout if line.startswith("Serving tiny at http://127.0.0.1:"))
-    with contextlib.closing(Api(greeting.split()[-1], "tiny")) as api:
+    greeting = next(json.loads(line) for line in process.stdout if "Serving tiny at http://127.0.0.1:" in line)
+    with contextlib.closing(Api(greeting["url"], "tiny")) as api:
         yield api
 
 
@@ -46,7 +48,9 @@ def assert_ends_cleanly(process, signal_number):
     [engine] = process.children() or [None]
     process.send_signal(signal_number)
     assert process.wait(PATIENCE) == 0
-    assert process.stdout.read() == ""  # no traceback, and no word of any request
+    log = process.stdout.read()
+    assert {json.loads(line)["level"] for line in log.splitlines()} <= {"info"}
+    assert "secret" not in log
     assert engine is None or not engine.is_running()
 
 

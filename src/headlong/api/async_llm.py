@@ -2,22 +2,22 @@
 
 import asyncio
 import contextlib
+import math
 import weakref
 from collections import defaultdict
-from collections.abc import AsyncGenerator
-from typing import Any, Self, TypeAlias
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Self
 
 from headlong.api.client import Client, ClientOwner, Model
-from headlong.api.outputs import OutputBuilder
+from headlong.api.outputs import OutputBuilder, merge_updates
 from headlong.types.errors import EngineError
-from headlong.types.messages import Update
+from headlong.types.messages import Pause, Resume, StepTiming, Update
 from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request
 
 _LONG_PROMPT = 2048  # characters or tokens; checking a longer one would hold up the event loop
 _SLOW_PARAMS = ("json_schema", "regex", "grammar", "choices", "bad_words", "logit_bias", "embedding_bias", "stop_words")
-
-_Inbox: TypeAlias = asyncio.Queue[Update]
+_MAX_UNREAD = 512  # updates of one stream
 
 
 class AsyncLLM(ClientOwner):
@@ -37,13 +37,16 @@ class AsyncLLM(ClientOwner):
             async for output in updates:
                 yield output
 
-    async def submit(self, request: Request) -> "OutputStream":
-        """Like `generate`, but returns once the request is queued, so that a refusal comes before any waiting."""
+    async def submit(self, request: Request, *, coalesce: bool = False) -> "OutputStream":
+        """Like `generate`, but returns once the request is queued, so that a refusal comes before any waiting.
+
+        With `coalesce`, updates that have piled up are yielded as one, so a busy reader falls no further behind.
+        """
         if _is_quick_to_check(request):
             prepared = self._client.prepare(request)
         else:
             prepared = await asyncio.to_thread(self._client.prepare, request)
-        stream = OutputStream(self._client, self._router, prepared.builder)
+        stream = OutputStream(self._client, self._router, prepared.builder, coalesce=coalesce)
         try:
             self._client.submit([prepared])
         except BaseException:
@@ -51,10 +54,16 @@ class AsyncLLM(ClientOwner):
             raise
         return stream
 
-    def check_health(self) -> None:
-        """Raises EngineError if the engine has stopped."""
+    def check_health(self, stall_seconds: float = math.inf) -> None:
+        """Raises EngineError if the engine has stopped, or has had work for this long without finishing a step."""
         if self._client.failure:
             raise EngineError(self._client.failure)
+        if (seconds := self._client.silent_seconds) > stall_seconds:
+            raise EngineError(f"the engine has not finished a step for {seconds:.0f} s")
+
+    def watch_steps(self, watcher: Callable[[StepTiming], None]) -> None:
+        """`watcher` is called from a background thread after each step, and must be quick."""
+        self._client.step_watchers.append(watcher)
 
     async def __aenter__(self) -> Self:
         return self
@@ -75,15 +84,23 @@ def _is_quick_to_check(request: Request) -> bool:
 
 
 class OutputStream:
-    """One request's updates. `aclose` cancels the request if it has not ended."""
+    """One request's updates. `aclose` cancels the request if it has not ended.
 
-    def __init__(self, client: Client, router: "_Router", builder: OutputBuilder) -> None:
+    While too many are unread, the request is paused.
+    """
+
+    def __init__(self, client: Client, router: "_Router", builder: OutputBuilder, *, coalesce: bool) -> None:
         self.request_id = builder.job.id
+        self.loop = asyncio.get_running_loop()
         self._client = client
         self._router = router
         self._builder = builder
-        self._inbox = router.open(self.request_id)
+        self._coalesce = coalesce
+        self._held_back = False
+        self._unread: list[Update] = []
+        self._arrived = asyncio.Event()
         self._closed = False
+        router.streams[self.request_id] = self
 
     def __aiter__(self) -> Self:
         return self
@@ -91,41 +108,49 @@ class OutputStream:
     async def __anext__(self) -> RequestOutput:
         if self._closed:
             raise StopAsyncIteration
-        output = self._builder.build(await self._inbox.get())
+        await self._arrived.wait()
+        # An error comes alone, so that a reader who stops at it has seen all that came before.
+        count = max(1, len(self._unread) - (self._unread[-1].error is not None)) if self._coalesce else 1
+        updates, self._unread = self._unread[:count], self._unread[count:]
+        if not self._unread:
+            self._arrived.clear()
+            if self._held_back:
+                self._held_back = False
+                self._client.steer(Resume(self.request_id))
+        output = self._builder.build(merge_updates(updates))
         if output.finished:
             await self.aclose()
         return output
 
     async def aclose(self) -> None:
         self._closed = True
-        self._router.close(self.request_id)
+        self._router.streams.pop(self.request_id, None)
         self._client.cancel(self.request_id)
+
+    def receive(self, update: Update) -> None:
+        self._unread.append(update)
+        self._arrived.set()
+        if len(self._unread) >= _MAX_UNREAD and not self._held_back:
+            self._held_back = True
+            self._client.steer(Pause(self.request_id))
 
 
 class _Router:
     """Carries updates from the host's thread to the event loops that wait for them, one wake-up for each step."""
 
     def __init__(self) -> None:
-        self._inboxes: dict[int, tuple[asyncio.AbstractEventLoop, _Inbox]] = {}
-
-    def open(self, request_id: int) -> _Inbox:
-        inbox: _Inbox = asyncio.Queue()
-        self._inboxes[request_id] = (asyncio.get_running_loop(), inbox)
-        return inbox
-
-    def close(self, request_id: int) -> None:
-        self._inboxes.pop(request_id, None)
+        self.streams: dict[int, OutputStream] = {}
 
     def deliver(self, updates: list[Update]) -> None:
         by_loop = defaultdict(list)
         for update in updates:
-            if route := self._inboxes.get(update.id):
-                by_loop[route[0]].append((route[1], update))
+            if stream := self.streams.get(update.id):
+                by_loop[stream.loop].append((stream, update))
         for loop, deliveries in by_loop.items():
             with contextlib.suppress(RuntimeError):  # that loop has closed
                 loop.call_soon_threadsafe(self._fill, deliveries)
 
     @staticmethod
-    def _fill(deliveries: list[tuple[_Inbox, Update]]) -> None:
-        for inbox, update in deliveries:
-            inbox.put_nowait(update)
+    def _fill(deliveries: list[tuple[OutputStream, Update]]) -> None:
+        for stream, update in deliveries:
+            stream.receive(update)

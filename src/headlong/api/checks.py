@@ -37,6 +37,12 @@ def flag(field: str, value: Any) -> bool:
     return value
 
 
+def one_of(field: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise RequestError(field, f"must be one of {', '.join(choices)}, not {brief(value)}")
+    return value
+
+
 def text(field: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise RequestError(field, f"must hold non-empty strings, not {brief(value)}")

@@ -33,6 +33,7 @@ from headlong.types.messages import (
     SetPriority,
     Snapshot,
     Started,
+    StepTiming,
     Stopped,
     Submit,
     Update,
@@ -67,6 +68,8 @@ class Client:
         self.stats = Stats()
         self.failure: str | None = None  # why the engine no longer runs
         self.last_id = -1  # the highest that has been submitted
+        self.step_watchers: list[Callable[[StepTiming], None]] = []
+        self._owed_since: float | None = None  # since when the engine has had work, and not reported
         self._listener = listener
         self._ids = itertools.count()
         self._lock = threading.Lock()
@@ -114,6 +117,7 @@ class Client:
                 self.last_id = max(self.last_id, each.job.id)
                 if each.processors:
                     self._processors.chains[each.job.id] = each.processors
+            self._owed_since = self._owed_since or time.monotonic()
             self._host.send(Submit([each.job for each in prepared]))
 
     def cancel(self, request_id: int) -> None:
@@ -134,13 +138,20 @@ class Client:
             self._host.send(Inspect(request_id))
         return answer.result()
 
+    @property
+    def silent_seconds(self) -> float:
+        since = self._owed_since
+        return 0.0 if since is None else time.monotonic() - since
+
     def close(self) -> None:
         self._host.close()
 
     def _receive(self, event: Event) -> None:
         match event:
-            case Report(updates, stats, snapshots):
-                self.stats = stats
+            case Report(updates, stats, snapshots, steps):
+                self.stats, self._owed_since = stats, time.monotonic() if stats.running else None
+                for step, watcher in itertools.product(steps, self.step_watchers):
+                    watcher(step)
                 self._deliver(updates)
                 for snapshot in snapshots:
                     self._inspections.popleft().set_result(snapshot)

@@ -1,6 +1,9 @@
 """Turns the engine's updates into a caller's outputs. This runs in the caller's thread, off the step loop."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from headlong.text.stream import TextStream
 from headlong.text.tokenizer import Tokenizer
@@ -20,6 +23,19 @@ def make_text_stream(tokenizer: Tokenizer, job: Job, *, include_stop: bool = Fal
         skip_special_tokens=stops.skip_special_tokens,
         min_tokens=stops.min_tokens,
     )
+
+
+def merge_updates(updates: list[Update]) -> Update:
+    if len(updates) == 1:
+        return updates[0]
+    pieces = defaultdict(list)
+    for update in updates:
+        for part in update.parts:
+            pieces[part.index].append(part)
+    parts = [
+        replace(own[-1], tokens=[token for part in own for token in part.tokens]) for _, own in sorted(pieces.items())
+    ]
+    return replace(updates[-1], parts=parts, prompt_scores=updates[0].prompt_scores)
 
 
 def make_state(snapshot: Snapshot) -> RequestState:

@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from headlong.types.errors import OptionError
-from headlong.types.options import EngineOptions
+from headlong.types.options import EngineOptions, Options
 from headlong.types.requests import SamplingParams
 
 _METAVARS = {int: "N", float: "X", str: "NAME"}
@@ -20,18 +20,25 @@ _SAMPLING_FLAGS = {
 }
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("engine options", argument_default=argparse.SUPPRESS)
-    for field in dataclasses.fields(EngineOptions):
+def add_option_flags(parser: argparse.ArgumentParser, title: str, options: type[Options]) -> None:
+    group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
+    for field in dataclasses.fields(options):
         default = {True: "on", False: "off"}[field.default] if isinstance(field.default, bool) else field.default
         text = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
         group.add_argument(_flag(field.name), help=text.replace("%", "%%"), **_reading(field.type))
 
 
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add_option_flags(parser, "engine options", EngineOptions)
+
+
+def given_options(args: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
+    return {field.name: getattr(args, field.name) for field in dataclasses.fields(options) if field.name in args}
+
+
 def engine_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The engine options that were given, already checked."""
-    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(EngineOptions) if field.name in args}
-    EngineOptions.parse(given)
+    EngineOptions.parse(given := given_options(args, EngineOptions))
     return given
 
 
@@ -82,13 +89,15 @@ def _flag(name: str) -> str:
 
 
 def _reading(annotation: Any) -> dict[str, Any]:
-    """How argparse reads a value of this type. Ranges are left to `EngineOptions.parse`."""
+    """How argparse reads a value of this type. Ranges are left to `Options.parse`."""
     members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     [kind] = [member for member in members if member is not NoneType]
     if get_origin(kind) is Annotated:
         kind = get_args(kind)[0]
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is list:
+        return {"nargs": "+", "metavar": "NAME"}
     if get_origin(kind) is dict:
         return {"action": _Pairs, "nargs": "+", "metavar": "NAME=PATH"}
     if get_origin(kind) is Literal:

@@ -22,11 +22,13 @@ class Needs(NamedTuple):
     filters: bool = False
     logprobs: bool = False
     candidates: bool = False
+    exposure: bool = False
 
     @classmethod
     def of(cls, sampling: Sampling) -> Self:
         logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
-        return cls(sampling.rules is not None, sampling.filtered, logprobs, sampling.num_candidates > 0)
+        exposure = sampling.rules is not None and sampling.rules.exposed
+        return cls(sampling.rules is not None, sampling.filtered, logprobs, sampling.num_candidates > 0, exposure)
 
 
 class Sampler:
@@ -78,6 +80,8 @@ class Sampler:
             kernels.apply_rules(logits, state.slots, draws, settings, self._tables.rules, scores)
         if needs.filters:
             kernels.find_bands(logits, draws, settings, scores)
+        if needs.exposure:
+            kernels.expose_scores(logits, draws, settings, scores)
         kernels.sample(logits, draws, settings, scores, results.samples)
         if needs.logprobs:
             kernels.top_logprobs(logits, draws, settings, results.samples, results.top)

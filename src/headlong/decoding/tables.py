@@ -26,13 +26,13 @@ class SamplingTables:
         self._arena = Arena(
             device,
             Settings(
-                **dict.fromkeys(("ruled", "filtered", "top_k", "num_logprobs", "num_candidates"), whole),
+                **dict.fromkeys(("ruled", "filtered", "exposed", "top_k", "num_logprobs", "num_candidates"), whole),
                 **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p"), real),
                 noise_key=ints(seqs, 2),
             ),
             Rules(
                 **dict.fromkeys(("edited", "masked", "biased", "ngram_size", "top_p_reset_id"), whole),
-                **dict.fromkeys(("num_words", "num_enders", "min_tokens"), whole),
+                **dict.fromkeys(("num_words", "num_enders", "min_tokens", "relative_frequency"), whole),
                 **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), real),
                 **dict.fromkeys(("beam_temperature", "top_p_decay", "top_p_min"), real),
                 word_tokens=ints(seqs, MAX_WORD_TOKENS),
@@ -55,6 +55,7 @@ class SamplingTables:
             slot,
             ruled=wanted.rules is not None,
             filtered=wanted.filtered,
+            exposed=wanted.rules is not None and wanted.rules.exposed,
             temperature=_held(wanted.temperature),
             top_k=wanted.top_k,
             top_p=_held(wanted.top_p),
@@ -79,6 +80,7 @@ class SamplingTables:
             repetition_penalty=_held(wanted.repetition_penalty),
             presence_penalty=_held(wanted.presence_penalty),
             frequency_penalty=_held(wanted.frequency_penalty),
+            relative_frequency=wanted.relative_frequency,
             ngram_size=wanted.ngram_size,
             num_words=len(words),
             num_enders=len(wanted.enders),

@@ -65,8 +65,9 @@ class Beams(Group):
             best = enumerate(self._done[: self.job.num_outputs])
             return [Part(place, done.output[0 if place else start :], *done.ending[:2]) for place, done in best]
         first, *others = [sequence.output for sequence in self.sequences] + [done.output for done in self._done]
-        # Children share their parent's very tokens, and a hypothesis that has ended shares its last with none.
-        while self._num_sent < len(first) and all(other[self._num_sent] is first[self._num_sent] for other in others):
+        while self._num_sent < len(first) and all(
+            other[self._num_sent : self._num_sent + 1] == first[self._num_sent : self._num_sent + 1] for other in others
+        ):
             self._num_sent += 1
         return [Part(0, first[start : self._num_sent])] if self._num_sent > start else []
 
@@ -81,6 +82,9 @@ class Beams(Group):
             for place, (parent, score) in enumerate(zip(self.sequences, self._scores, strict=True))
             for order, token in enumerate(self._reports[parent])
         )
+        for beam, score in zip(self.sequences, self._scores, strict=True):
+            if not self._reports[beam] and (dead_end := beam.referee.judge_dead_end()):
+                self._keep(beam.output, dead_end, score)
         is_last = len(self.sequences[0].output) + 1 == self.job.max_tokens
         survivors: list[_Candidate] = []
         for position, (_, place, order) in enumerate(ranked):

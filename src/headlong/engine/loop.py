@@ -16,7 +16,7 @@ from headlong.engine.samples import Samples
 from headlong.engine.scheduler import Scheduler, Step
 from headlong.engine.sequence import Group
 from headlong.types import messages
-from headlong.types.messages import Advice, Command, Consult, Job, Order, Report, Snapshot, Update
+from headlong.types.messages import Advice, Command, Consult, Job, Order, Report, Snapshot, StepTiming, Update
 from headlong.types.steps import PendingStep, StepRunner
 
 _COMPILE_POLL_SECONDS = 0.001
@@ -49,6 +49,8 @@ class Engine:
         self._in_flight: deque[tuple[Step, PendingStep]] = deque()
         self._updates: list[Update] = []
         self._snapshots: list[Snapshot] = []
+        self._timings: list[StepTiming] = []
+        self._oldest_since = 0.0  # when the oldest step in flight became that
         self._owes_report = False
 
     @property
@@ -104,11 +106,13 @@ class Engine:
         if self._in_flight and (not step or len(self._in_flight) == self._runner.limits.max_steps_in_flight):
             self._read_oldest()
         stats = self.scheduler.stats(num_withdrawn=len(self._paused.union(self._compiling)))
-        report = Report(self._updates, stats, self._snapshots)
-        self._updates, self._snapshots, self._owes_report = [], [], False
+        report = Report(self._updates, stats, self._snapshots, self._timings)
+        self._updates, self._snapshots, self._timings, self._owes_report = [], [], [], False
         return report
 
     def _launch(self, step: Step) -> None:
+        if not self._in_flight:
+            self._oldest_since = time.monotonic()
         if not step.guided:
             self._runner.forward(step.plan)
             self._in_flight.append((step, self._runner.sample()))
@@ -127,9 +131,12 @@ class Engine:
 
     def _read_oldest(self) -> None:
         step, pending = self._in_flight.popleft()
-        advanced = self.scheduler.complete(step, pending())
-        now = time.monotonic()
-        for group in advanced:
+        result, now = pending(), time.monotonic()
+        self._timings.append(
+            StepTiming(now - self._oldest_since, len(step.sequences), len(step.plan.admissions), step.has_prompts)
+        )
+        self._oldest_since = now
+        for group in self.scheduler.complete(step, result):
             if group.first_token_time is None:
                 group.first_token_time = now
             if group.job.streaming or group.finished:

@@ -83,5 +83,9 @@ class Referee:
             return Ending("stop")
         return Ending("length", cut=grammar is not None) if count == job.max_tokens else None
 
+    def judge_dead_end(self) -> Ending | None:
+        """No token is left to choose. That is no error where a grammar is content, and has no EOS to say so."""
+        return Ending("stop") if self.grammar is not None and self.grammar.satisfied else None
+
     def _ending(self, reason: FinishReason, stop_reason: StopReason = None) -> Ending:
         return Ending(reason, stop_reason, cut=self.grammar is not None and not self.grammar.satisfied)

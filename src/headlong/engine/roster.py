@@ -162,6 +162,7 @@ class Roster:
         if (group := sequence.group).first_scheduled_time is None:
             group.first_scheduled_time = time.monotonic()
             group.num_cached_tokens = hit.num_tokens
+            self.counters["prompt_tokens"] += len(sequence.job.prompt)
             self.counters["prefix_hit_tokens"] += hit.num_tokens
 
     def _seat(self, sequence: Sequence) -> None:

@@ -20,20 +20,22 @@ class Samples(Group):
         if sequence.spares:
             self._branch(sequence, scheduler)
         self._changed.add(sequence.index)
-        for count, token in enumerate(tokens):
-            if not token.logprob < math.inf:
-                self.fail(NO_TOKEN_LEFT if token.logprob > 0 else NOT_A_NUMBER, scheduler)
-                return count
-            ending = sequence.referee.judge(sequence.tokens, token.id)
-            sequence.num_computed = len(sequence.tokens)
-            sequence.tokens.append(token.id)
-            sequence.output.append(token)
+        before = len(sequence.output)
+        for token in tokens:
+            if token.logprob < math.inf:
+                ending = sequence.referee.judge(sequence.tokens, token.id)
+                sequence.num_computed = len(sequence.tokens)
+                sequence.tokens.append(token.id)
+                sequence.output.append(token)
+            elif math.isnan(token.logprob) or not (ending := sequence.referee.judge_dead_end()):
+                self.fail(NOT_A_NUMBER if math.isnan(token.logprob) else NO_TOKEN_LEFT, scheduler)
+                break
             if ending:
                 self._endings[sequence.index] = ending
                 self.sequences.remove(sequence)
                 scheduler.retire(sequence)
-                return count + 1
-        return len(tokens)
+                break
+        return len(sequence.output) - before
 
     def close(self, ending: Ending, scheduler: Branching) -> None:
         while self.sequences:

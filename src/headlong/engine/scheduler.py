@@ -21,6 +21,7 @@ class Step:
     sequences: list[Sequence] = field(default_factory=list)  # one for each of the plan's entries
     guided: dict[int, Sequence] = field(default_factory=dict)  # by entry, those that need the host to sample
     num_in_lockstep: int = 0
+    has_prompts: bool = False
 
 
 class Scheduler:
@@ -124,6 +125,7 @@ class Scheduler:
             self._enter(step, sequence, 1, draft)
         for sequence, count in zip(prompts, counts, strict=True):
             if count:
+                step.has_prompts = True
                 self._enter(step, sequence, count, None)
         return step
 

@@ -55,7 +55,7 @@ class DeviceState:
             Entries(ints(1), *[ints(seqs)] * 7),
             PageCopies(ints(1), ints(seqs, size), ints(seqs, size)),
             Rows(*[ints(rows)] * 7)._replace(ancestors=ints(rows, -(-nodes // 32))),
-            Draws(ints(1), *[ints(limits.max_logit_rows)] * 3, ints(limits.max_logit_rows, nodes)),
+            Draws(ints(1), *[ints(limits.max_logit_rows)] * 4)._replace(path=ints(limits.max_logit_rows, nodes)),
             Moves(ints(seqs, nodes), ints(seqs, nodes)),
         )
         self.slots, self.entries, self.copies, self.rows, self.draws, self.moves = self._arena.groups

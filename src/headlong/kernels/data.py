@@ -47,6 +47,7 @@ class Settings(NamedTuple):
 
     ruled: Tensor  # [S] 1 if it samples from `Scores.values`, and its `Rules` are valid
     filtered: Tensor  # [S] 1 if it samples within `Scores.band`
+    exposed: Tensor  # [S] 1 if its log-probs are of what it samples from; it must then be ruled
     temperature: Tensor  # [S] float32; 0 is greedy
     top_k: Tensor  # [S] 0 keeps all
     top_p: Tensor  # [S] float32
@@ -68,6 +69,7 @@ class Rules(NamedTuple):
     repetition_penalty: Tensor  # [S] float32
     presence_penalty: Tensor  # [S] float32
     frequency_penalty: Tensor  # [S] float32
+    relative_frequency: Tensor  # [S]
     ngram_size: Tensor  # [S]
     word_tokens: Tensor  # [S, MAX_WORD_TOKENS] the banned words, end to end
     word_starts: Tensor  # [S, MAX_WORD_TOKENS + 1]
@@ -163,7 +165,7 @@ class Scores(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """What each logit row sampled. Log-probs are of the raw distribution."""
+    """What each logit row sampled. Log-probs are of the logits."""
 
     token: Tensor  # [R] always within the vocabulary
     logprob: Tensor  # [R] float32; NaN if the row holds a NaN or has no finite maximum; +inf if all are banned

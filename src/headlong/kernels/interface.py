@@ -107,6 +107,10 @@ class Kernels(ABC):
         """Fills `scores.band` for the rows that sample under filters."""
 
     @abstractmethod
+    def expose_scores(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+        """Overwrites the logits of exposed slots with their scores, filtered and divided by any temperature."""
+
+    @abstractmethod
     def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
         """Draws a token for each row, or takes the one that is given."""
 

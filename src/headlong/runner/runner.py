@@ -81,7 +81,7 @@ class Runner:
         has_drafts = self.limits.max_draft_nodes > 0
         self._run_model(self.limits.max_num_batched_tokens, True, has_drafts, True)
         self._project(self.limits.max_logit_rows)
-        self._choose(self.limits.max_logit_rows, Needs(True, True, True, True), has_drafts)
+        self._choose(self.limits.max_logit_rows, Needs(*[True] * len(Needs._fields)), has_drafts)
 
     def _run_model(self, num_rows: int, has_chunks: bool, has_drafts: bool, adapted: bool) -> None:
         state, prompts = self._state, self._prompts

@@ -1,36 +1,57 @@
 """Puts the routes behind the guards."""
 
+import logging
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 
-from headlong.api.async_llm import AsyncLLM
-from headlong.server.guards import CancelOnDisconnect, LimitBody, RequireKey
-from headlong.server.openai.errors import error_response
-from headlong.server.openai.routes import create_router
-from headlong.server.responses import JsonResponse
+from headlong.server import operations
+from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, LimitBody, RequireKey
+from headlong.server.openai import errors as openai_errors
+from headlong.server.openai import routes as openai_routes
+from headlong.server.service import Service
+from headlong.server.tracing import Tracing, current_trace
 from headlong.types.errors import HeadlongError
 
-MAX_BODY_BYTES = 8 * 2**20  # about a million tokens, as text or as ids
+logger = logging.getLogger(__name__)
+
+# Probes and scrapers seldom carry a key, and these say nothing of any request.
+_OPEN_PAGES = (*operations.PROBES, "/metrics")
 
 
-def create_app(llm: AsyncLLM, *, model_name: str, api_key: str | None) -> FastAPI:
-    guards = [Middleware(LimitBody, MAX_BODY_BYTES, error_response), Middleware(CancelOnDisconnect)]
-    if api_key is not None:
-        guards.insert(0, Middleware(RequireKey, api_key, {"/health"}, error_response))
+def create_app(service: Service) -> FastAPI:
+    options = service.options
+    guards = [Middleware(Tracing, service.observers)]  # outermost first
+    if origins := options.allowed_origins:
+        anything = ["*"]
+        guards.append(
+            Middleware(
+                CORSMiddleware, origins, allow_methods=["GET", "POST"], allow_headers=anything, expose_headers=anything
+            )
+        )
+    guards.append(Middleware(Explain, _explain))
+    if options.api_key is not None:
+        guards.append(Middleware(RequireKey, options.api_key, _OPEN_PAGES))
+    guards.append(Middleware(LimitBody, options.max_body_bytes))
+    guards.append(Middleware(DropSlowReaders, options.slow_reader_seconds))
+    guards.append(Middleware(CancelOnDisconnect))
     app = FastAPI(openapi_url=None, middleware=guards)
-    app.include_router(create_router(llm, model_name))
+    app.include_router(operations.create_router(service))
+    app.include_router(openai_routes.create_router(service))
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        llm.check_health()
-        return JsonResponse({"status": "ok"})
-
-    # Only what reaches the last of these is a bug, and is logged.
-    @app.exception_handler(HeadlongError)
     @app.exception_handler(HTTPException)
-    @app.exception_handler(Exception)
-    async def explain(request: Request, error: Exception) -> Response:
-        return error_response(error)
+    async def no_such_route(request: Request, error: Exception) -> Response:
+        return _explain(request.url.path, error)
 
     return app
+
+
+def _explain(path: str, error: Exception) -> Response:
+    """In the words of the protocol that was spoken."""
+    trace = current_trace()
+    trace.error = error
+    if not isinstance(error, HeadlongError | HTTPException):
+        logger.error("A request failed", exc_info=error, extra={"fields": {"request_id": trace.id}})
+    return openai_errors.error_response(error)

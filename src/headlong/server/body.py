@@ -7,6 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from headlong.server.errors import BodyError
+from headlong.server.limits import check_nesting
 from headlong.types.errors import RequestError
 
 
@@ -18,13 +19,19 @@ class Fields:
         self._prefix = prefix
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes, max_nesting: int) -> Self:
         try:
-            return cls(msgspec.json.decode(body, type=dict[str, Any]))
+            values = msgspec.json.decode(body, type=dict[str, Any])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise BodyError(f"the body must be a JSON object: {error}") from None
         except RecursionError:
-            raise BodyError("the body is nested too deeply") from None
+            raise BodyError(f"the body is nested more than {max_nesting} deep") from None
+        if body.count(b"{") + body.count(b"[") > max_nesting:
+            check_nesting(values, max_nesting)
+        return cls(values)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
 
     def take(self, name: str, kind: Any, default: Any = None) -> Any:
         if name not in self._values:

@@ -15,6 +15,10 @@ class BodyTooLargeError(HeadlongError):
     """The body is over the server's limit."""
 
 
+class SlowReaderError(HeadlongError):
+    """The client has stopped reading its reply."""
+
+
 class UnknownModelError(HeadlongError):
     """The request names a model that is not served here."""
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from headlong.api.async_llm import AsyncLLM, OutputStream
 from headlong.server.errors import GenerationError
+from headlong.server.tracing import Outcome, current_trace
 from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request
 
@@ -13,22 +14,26 @@ from headlong.types.requests import Request
 class Generation:
     """Yields each update with the index of its request, and raises if one fails. It must be closed."""
 
-    def __init__(self, llm: AsyncLLM) -> None:
+    def __init__(self, llm: AsyncLLM, requests: Sequence[Request]) -> None:
         self._llm = llm
+        self._requests = requests
+        self._trace = current_trace()
         self._streams: list[OutputStream] = []
-        self._reads: dict[asyncio.Future[RequestOutput], int] = {}  # at most one for each stream
+        self._num_open = len(requests)
+        self._num_tokens = [0] * len(requests)
+        self._reads: dict[asyncio.Future[RequestOutput], int] = {}  # with several streams, at most one for each
         self._arrived: asyncio.Queue[asyncio.Future[RequestOutput]] = asyncio.Queue()
 
     @classmethod
     async def start(cls, llm: AsyncLLM, requests: Sequence[Request]) -> Self:
         """Returns once all are queued. If one is refused, those before it are cancelled."""
-        generation = cls(llm)
+        generation = cls(llm, requests)
         try:
             for index, request in enumerate(requests):
                 if index:
                     await asyncio.sleep(0)  # short prompts are tokenized in place, and there may be many
-                generation._streams.append(await llm.submit(request))
-                generation._read(index)
+                generation._streams.append(await llm.submit(request, coalesce=True))
+                generation._read_ahead(index)
         except BaseException:
             await generation.aclose()
             raise
@@ -38,25 +43,47 @@ class Generation:
         return self
 
     async def __anext__(self) -> tuple[int, RequestOutput]:
-        if not self._reads:
+        if not self._num_open:
             raise StopAsyncIteration
-        read = await self._arrived.get()
-        index, output = self._reads.pop(read), read.result()
+        if len(self._requests) == 1:
+            index, output = 0, await anext(self._streams[0])
+        else:
+            read = await self._arrived.get()
+            index, output = self._reads.pop(read), read.result()
         if output.error is not None:
             self._llm.check_health()
             raise GenerationError(output.error)
-        if not output.finished:
-            self._read(index)
+        self._num_tokens[index] += sum(len(completion.token_ids) for completion in output.outputs)
+        if output.finished:
+            self._finish(index, output)
+        else:
+            self._read_ahead(index)
         return index, output
 
     async def aclose(self) -> None:
         for read in self._reads:
             read.cancel()
         self._reads.clear()
+        self._num_open = 0
         for stream in self._streams:
             await stream.aclose()
 
-    def _read(self, index: int) -> None:
-        read = asyncio.ensure_future(anext(self._streams[index]))
-        read.add_done_callback(self._arrived.put_nowait)
-        self._reads[read] = index
+    def _read_ahead(self, index: int) -> None:
+        if len(self._requests) > 1:  # a task for each update costs too much for the common case of one stream
+            read = asyncio.ensure_future(anext(self._streams[index]))
+            read.add_done_callback(self._arrived.put_nowait)
+            self._reads[read] = index
+
+    def _finish(self, index: int, output: RequestOutput) -> None:
+        params, prompt_tokens = self._requests[index].params, len(output.prompt_token_ids)
+        self._num_open -= 1
+        self._trace.outcomes.append(
+            Outcome(
+                output.metrics,
+                prompt_tokens,
+                output.num_cached_tokens,
+                self._num_tokens[index],
+                params.n,
+                params.max_tokens,
+            )
+        )

@@ -2,31 +2,44 @@
 
 import asyncio
 import hmac
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headlong.server.errors import ApiKeyError, BodyTooLargeError
+from headlong.server.errors import ApiKeyError, BodyTooLargeError, SlowReaderError
+from headlong.server.tracing import current_trace
 
-Refusal: TypeAlias = Callable[[Exception], ASGIApp]
+
+@dataclass(frozen=True)
+class Explain:
+    """Turns an error into a response, unless one has begun. `explain` takes the path and the error."""
+
+    app: ASGIApp
+    explain: Callable[[str, Exception], ASGIApp]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self.app(scope, receive, send)
+        except Exception as error:
+            response = self.explain(scope["path"], error)
+            if current_trace().status is None:
+                await response(scope, receive, send)
 
 
 @dataclass(frozen=True, repr=False)
 class RequireKey:
     app: ASGIApp
     key: str
-    open_paths: Collection[str]
-    refuse: Refusal
+    open_pages: Collection[str]  # for GET
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in self.open_paths or self._has_key(Headers(scope=scope)):
-            await self.app(scope, receive, send)
-        else:
-            error = ApiKeyError("the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
-            await self.refuse(error)(scope, receive, send)
+        is_open = scope["type"] != "http" or (scope["method"] in ("GET", "HEAD") and scope["path"] in self.open_pages)
+        if not is_open and not self._has_key(Headers(scope=scope)):
+            raise ApiKeyError("the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
+        await self.app(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, offered = headers.get("authorization", "").encode("latin-1").partition(b" ")
@@ -39,7 +52,6 @@ class LimitBody:
 
     app: ASGIApp
     max_bytes: int
-    refuse: Refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -53,9 +65,46 @@ class LimitBody:
             body += message.get("body", b"")
             more = message.get("more_body", False)
         if max(declared, len(body)) > self.max_bytes:
-            error = BodyTooLargeError(f"the body is over the limit of {self.max_bytes} bytes")
-            return await self.refuse(error)(scope, receive, send)
+            raise BodyTooLargeError(f"the body is over the limit of {self.max_bytes} bytes")
         return await self.app(scope, _prepend({"type": "http.request", "body": bytes(body)}, receive), send)
+
+
+@dataclass(frozen=True)
+class DropSlowReaders:
+    """Ends a reply that has been stuck in one write for too long. It has one timer, since writes are many."""
+
+    app: ASGIApp
+    seconds: float
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop, writing_since = asyncio.get_running_loop(), None
+
+        async def send_timed(message: Message) -> None:
+            nonlocal writing_since
+            writing_since = time.monotonic()
+            await send(message)
+            writing_since = None
+
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            waited = 0 if writing_since is None else time.monotonic() - writing_since
+            if waited >= self.seconds:
+                deadline.reschedule(loop.time())
+            else:
+                timer = loop.call_later(self.seconds - waited, check)
+
+        timer = loop.call_later(self.seconds, check)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                await self.app(scope, receive, send_timed)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise SlowReaderError(f"the client read nothing for {self.seconds:g} s") from None
+        finally:
+            timer.cancel()
 
 
 @dataclass(frozen=True)

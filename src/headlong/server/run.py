@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
+import math
 import signal
 import socket
-import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -13,60 +14,62 @@ import uvicorn
 
 from headlong.api.async_llm import AsyncLLM
 from headlong.server.app import create_app
+from headlong.server.logs import log_as_json
+from headlong.server.options import ServerOptions
 from headlong.server.port import Port
+from headlong.server.service import Service
 from headlong.types.errors import OptionError
 
-_GRACE_SECONDS = 3  # for open requests to finish after a signal
-_FAREWELL_SECONDS = 5  # then, for clients to read the error that ends the rest
+logger = logging.getLogger(__name__)
+
+_FAREWELL_SECONDS = 5  # after the drain, for clients to read the error that ends the rest
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 
 
-def serve(
-    model: str,
-    engine_options: Mapping[str, Any],
-    *,
-    host: str,
-    port: int,
-    api_key: str | None,
-    served_model_name: str | None,
-) -> None:
-    """Returns after SIGINT or SIGTERM. Call it from the main thread. Port 0 takes any free port."""
-    if api_key is not None and not api_key.strip():
-        raise OptionError("api_key is empty; leave it out to serve without a key")
-    name = served_model_name or model
+def serve(model: str, engine_options: Mapping[str, Any], options: ServerOptions) -> None:
+    """Returns after SIGINT or SIGTERM. Call it from the main thread."""
+    name = options.served_model_name or model
     if name in (engine_options.get("lora_modules") or {}):
         raise OptionError(f"lora_modules names {name!r}, which is the model's own name; requests could not choose")
-    with _ended_by_signals(), contextlib.closing(Port(host, port)) as held, AsyncLLM(model, **engine_options) as llm:
-        Server(llm, held, model_name=name, api_key=api_key).run([held.listen()])
+    log_as_json(options.log_level)
+    with (
+        _ended_by_signals(),
+        contextlib.closing(Port(options.host, options.port)) as port,
+        AsyncLLM(model, **engine_options) as llm,
+    ):
+        Server(Service(llm, options, name), port).run([port.listen()])
 
 
 class Server(uvicorn.Server):
-    def __init__(self, llm: AsyncLLM, port: Port, *, model_name: str, api_key: str | None) -> None:
+    def __init__(self, service: Service, port: Port) -> None:
         config = uvicorn.Config(
-            create_app(llm, model_name=model_name, api_key=api_key),
+            create_app(service),
             lifespan="off",
             ws="none",
+            log_config=None,
             log_level="warning",
             access_log=False,  # a URL may hold a user's text
+            proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_GRACE_SECONDS + _FAREWELL_SECONDS,
+            timeout_graceful_shutdown=math.ceil(service.options.drain_seconds) + _FAREWELL_SECONDS,
         )
         super().__init__(config)
-        self._llm = llm
-        self._greeting = f"Serving {model_name} at {port.url}"
+        self._service = service
+        self._url = port.url
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        print(self._greeting, file=sys.stderr, flush=True)
+        logger.info("Serving %s at %s", self._service.model_name, self._url, extra={"fields": {"url": self._url}})
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=_GRACE_SECONDS)
-        await asyncio.to_thread(self._llm.close)  # requests still open end with an error, not with a cut connection
+        await asyncio.wait([draining], timeout=self._service.options.drain_seconds)
+        # Requests still open end with an error, not with a cut connection.
+        await asyncio.to_thread(self._service.llm.close)
         await draining
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second signal skips the grace period. Unlike uvicorn's handler, this one does not raise it again later."""
+        """A second signal skips the drain. Unlike uvicorn's handler, this one does not raise it again later."""
         self.force_exit = self.should_exit
         self.should_exit = True
 

@@ -147,10 +147,18 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     outputs: list[list[Token]] = []
 
 
+class StepTiming(Struct, frozen=True, array_like=True):
+    seconds: float  # for which it was the oldest step in flight
+    num_sequences: int
+    num_started: int  # sequences that joined the batch
+    has_prompts: bool
+
+
 class Report(Struct, frozen=True, tag=True):
     updates: list[Update]
     stats: Stats
     snapshots: list[Snapshot] = []
+    steps: list[StepTiming] = []
 
 
 class Consultation(Struct, frozen=True):

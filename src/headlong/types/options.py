@@ -1,6 +1,6 @@
 """Engine options. Each field is at once a keyword, a command-line flag and its help text."""
 
-# ruff: noqa: RUF009 (`_option` returns a field)
+# ruff: noqa: RUF009 (`option` returns a field)
 
 import dataclasses
 import difflib
@@ -21,64 +21,15 @@ SchedulerPolicy: TypeAlias = Literal["max_utilization", "guaranteed_no_evict", "
 ChunkingPolicy: TypeAlias = Literal["first_come_first_served", "equal_progress"]
 
 
-def _option(default: T, help: str) -> T:
+def option(default: T, help: str) -> T:
     return dataclasses.field(default=default, metadata={"help": help})
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions:
-    device: Literal["auto", "cpu", "cuda"] = _option("auto", "Where the model runs; auto takes a GPU if there is one.")
-    dtype: DType = _option(
-        "auto",
-        "Precision of weights and cache; auto follows the checkpoint. A CPU always computes in float32, "
-        "and with auto it caches in float16.",
-    )
-    quantization: Literal["int8"] | None = _option(None, "Quantize the weights while loading (CPU only).")
-    load_format: Literal["auto", "dummy"] = _option(
-        "auto", "dummy makes seeded random weights from config.json alone, and needs no tokenizer."
-    )
-    revision: str | None = _option(None, "Branch, tag or commit of a model on the Hugging Face Hub.")
-    threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = _option(
-        None, "Threads for the CPU kernels; by default the physical cores that the process may use."
-    )
-    gpu_memory_utilization: Share = _option(0.9, "Share of the GPU's memory that weights, steps and cache may fill.")
-    kv_cache_dtype: DType = _option("auto", "Precision of the cache; auto follows dtype.")
-    max_model_len: Count | None = _option(
-        None, "Most tokens in a prompt and its output together; by default the model's context, or what fits."
-    )
-    max_num_seqs: Count | None = _option(None, "Most sequences running at once; by default 64 on CPU and 256 on CUDA.")
-    max_num_batched_tokens: Count | None = _option(
-        None, "Most tokens in one step; by default 512 on CPU and 8192 on CUDA."
-    )
-    kv_cache_tokens: Count | None = _option(None, "Size of the page pool in tokens; by default what fits.")
-    max_queued_requests: Annotated[int, msgspec.Meta(ge=0)] = _option(
-        16384, "Most requests open beyond max_num_seqs; further ones are refused until some finish."
-    )
-    enable_prefix_caching: bool = _option(True, "Reuse the cached pages of a prefix that was computed before.")
-    scheduler_policy: SchedulerPolicy = _option(
-        "max_utilization",
-        "max_utilization admits what fits now and pauses requests when pages run out; guaranteed_no_evict admits "
-        "what fits to its end; static_batch also waits for the whole batch to finish.",
-    )
-    chunking_policy: ChunkingPolicy = _option(
-        "first_come_first_served", "Whether prompts take a step's tokens in turn or share them equally."
-    )
-    deterministic: bool | None = _option(
-        None, "Require the same bits whatever the batch, chunking or cache state. CPUs always give this; CUDA refuses."
-    )
-    speculate: Literal["off"] = _option("off", "Source of draft tokens.")
-    lora_modules: dict[str, str] | None = _option(None, "PEFT folders to register, by the names that requests use.")
-    max_loras: Annotated[int, msgspec.Meta(gt=0, le=1024)] = _option(
-        8, "Most adapters on the device, and so in one step; requests for others wait."
-    )
-    max_lora_rank: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = _option(
-        None, "Largest rank of an adapter; by default 256, or on CUDA what fits in 1% of its memory and at least 16."
-    )
-    max_cpu_loras: Count = _option(64, "Most adapters kept in host memory, those of open requests included.")
-
+class Options:
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> Self:
-        """Checks a caller's keywords against the annotations above."""
+        """Checks a caller's keywords against the fields' annotations."""
         fields = {field.name: field for field in dataclasses.fields(cls)}
         checked = {}
         for name, value in keywords.items():
@@ -87,10 +38,62 @@ class EngineOptions:
                 raise OptionError(
                     f"{name} is not a supported option" + (f"; did you mean {close[0]}?" if close else "")
                 )
-            if name == "lora_modules" and isinstance(value, Mapping):
+            if isinstance(value, Mapping):
                 value = {key: os.fspath(path) if isinstance(path, os.PathLike) else path for key, path in value.items()}
             try:
                 checked[name] = msgspec.convert(value, fields[name].type)
             except msgspec.ValidationError as error:
                 raise OptionError(f"{name}={value!r} is not supported: {error}") from None
         return cls(**checked)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where the model runs; auto takes a GPU if there is one.")
+    dtype: DType = option(
+        "auto",
+        "Precision of weights and cache; auto follows the checkpoint. A CPU always computes in float32, "
+        "and with auto it caches in float16.",
+    )
+    quantization: Literal["int8"] | None = option(None, "Quantize the weights while loading (CPU only).")
+    load_format: Literal["auto", "dummy"] = option(
+        "auto", "dummy makes seeded random weights from config.json alone, and needs no tokenizer."
+    )
+    revision: str | None = option(None, "Branch, tag or commit of a model on the Hugging Face Hub.")
+    threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
+        None, "Threads for the CPU kernels; by default the physical cores that the process may use."
+    )
+    gpu_memory_utilization: Share = option(0.9, "Share of the GPU's memory that weights, steps and cache may fill.")
+    kv_cache_dtype: DType = option("auto", "Precision of the cache; auto follows dtype.")
+    max_model_len: Count | None = option(
+        None, "Most tokens in a prompt and its output together; by default the model's context, or what fits."
+    )
+    max_num_seqs: Count | None = option(None, "Most sequences running at once; by default 64 on CPU and 256 on CUDA.")
+    max_num_batched_tokens: Count | None = option(
+        None, "Most tokens in one step; by default 512 on CPU and 8192 on CUDA."
+    )
+    kv_cache_tokens: Count | None = option(None, "Size of the page pool in tokens; by default what fits.")
+    max_queued_requests: Annotated[int, msgspec.Meta(ge=0)] = option(
+        16384, "Most requests open beyond max_num_seqs; further ones are refused until some finish."
+    )
+    enable_prefix_caching: bool = option(True, "Reuse the cached pages of a prefix that was computed before.")
+    scheduler_policy: SchedulerPolicy = option(
+        "max_utilization",
+        "max_utilization admits what fits now and pauses requests when pages run out; guaranteed_no_evict admits "
+        "what fits to its end; static_batch also waits for the whole batch to finish.",
+    )
+    chunking_policy: ChunkingPolicy = option(
+        "first_come_first_served", "Whether prompts take a step's tokens in turn or share them equally."
+    )
+    deterministic: bool | None = option(
+        None, "Require the same bits whatever the batch, chunking or cache state. CPUs always give this; CUDA refuses."
+    )
+    speculate: Literal["off"] = option("off", "Source of draft tokens.")
+    lora_modules: dict[str, str] | None = option(None, "PEFT folders to register, by the names that requests use.")
+    max_loras: Annotated[int, msgspec.Meta(gt=0, le=1024)] = option(
+        8, "Most adapters on the device, and so in one step; requests for others wait."
+    )
+    max_lora_rank: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
+        None, "Largest rank of an adapter; by default 256, or on CUDA what fits in 1% of its memory and at least 16."
+    )
+    max_cpu_loras: Count = option(64, "Most adapters kept in host memory, those of open requests included.")

@@ -1,6 +1,6 @@
 """What a caller gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "timeout", "error"]
@@ -12,7 +12,7 @@ Tensor: TypeAlias = Any
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's standing in the model's raw distribution, before any rule, temperature or filter."""
+    """A token's standing in the model's raw distribution, unless `logprobs_mode` says otherwise."""
 
     logprob: float
     rank: int
@@ -78,19 +78,27 @@ class RequestState:
     """Of those tokens."""
 
 
+def _counter(help: str) -> int:
+    return field(default=0, metadata={"kind": "counter", "help": help})
+
+
+def _gauge(help: str) -> int:
+    return field(default=0, metadata={"kind": "gauge", "help": help})
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Stats:
     """Counters since start-up, then gauges as of the last step."""
 
-    steps: int = 0
-    preemptions: int = 0
-    prefix_hit_tokens: int = 0
-    generated_tokens: int = 0
-    draft_tokens: int = 0
-    accepted_tokens: int = 0
+    steps: int = _counter("Steps of the engine.")
+    preemptions: int = _counter("Times that a sequence was paused to make room.")
+    prompt_tokens: int = _counter("Prompt tokens of the requests that have started.")
+    prefix_hit_tokens: int = _counter("Of those, the ones that came from the prefix cache.")
+    generated_tokens: int = _counter("Tokens generated. A step of a beam search counts as one.")
+    draft_tokens: int = _counter("Draft tokens that were checked.")
+    accepted_tokens: int = _counter("Of those, the ones that were right.")
 
-    running: int = 0
-    waiting: int = 0
-    used_pages: int = 0
-    """Pages held by live requests. Pages kept only for prefix reuse do not count."""
-    total_pages: int = 0
+    running: int = _gauge("Sequences in the batch.")
+    waiting: int = _gauge("Sequences outside it: queued or paused.")
+    used_pages: int = _gauge("Cache pages held by live requests. Those kept only for prefix reuse do not count.")
+    total_pages: int = _gauge("Cache pages in all.")

@@ -55,6 +55,8 @@ class SamplingParams:
     """Subtracted from the logits of tokens in the output."""
     frequency_penalty: float = 0.0
     """Subtracted for each time that a token is in the output."""
+    relative_frequency_penalty: bool = False
+    """As in TGI: `frequency_penalty` is multiplied by the token's share of the prompt and the output instead."""
     no_repeat_ngram_size: int = 0
     """Bans each token that would repeat a run of this many, in the prompt or the output."""
     bad_words: Sequence[str | Sequence[int]] | None = None
@@ -98,6 +100,8 @@ class SamplingParams:
     # What is returned
     logprobs: int | None = None
     """Return each chosen token's log-prob, and those of this many of the likeliest tokens (0 to 20)."""
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    """With processed, the output's log-probs and logits are those after the rules, temperature and filters."""
     prompt_logprobs: int | None = None
     """The same for the prompt's tokens."""
     return_context_logits: bool = False

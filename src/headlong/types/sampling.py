@@ -18,6 +18,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    relative_frequency: bool = False  # a token's share of the prompt and output, instead of its count in the output
     ngram_size: int = 0
     bad_words: list[list[int]] = []
     enders: list[int] = []  # banned until there are `min_tokens`
@@ -26,6 +27,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     top_p_decay: float = 1.0
     top_p_min: float = 0.0
     top_p_reset_id: int = -1
+    exposed: bool = False  # log-probs are of the result, filters and temperature included, and not of the logits
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

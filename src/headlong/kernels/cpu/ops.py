@@ -126,6 +126,9 @@ class CpuKernels(Kernels):
     def find_bands(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
         self._issue(self._machine.find_bands(logits, draws, settings, scores), len(logits))
 
+    def expose_scores(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+        self._issue(self._machine.expose_scores(logits, draws, settings, scores), len(logits))
+
     def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
         self._issue(self._machine.sample(logits, draws, settings, scores, out), len(logits))
 

@@ -1,12 +1,18 @@
 """Top-k, top-p, min-p and typical-p, each as a threshold that is found without sorting the vocabulary."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, Value, from_sort_key, padded, sort_key
-from headlong.kernels.cuda.logits import layout_of, load_block, peak_of, samples, source_of
-from headlong.kernels.data import Draws, Scores, Settings
+from headlong.kernels.cuda.common import INF, Value, from_sort_key, padded
+from headlong.kernels.cuda.logits import layout_of, load_block, passing, peak_of, samples, source_of
+from headlong.kernels.data import MAX_SCORE, Draws, Scores, Settings
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_MAX_SCORE = tl.constexpr(MAX_SCORE)
+_PART = tl.constexpr(2048)
 
 
 def find_bands(logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
@@ -28,7 +34,7 @@ def _find_bands(
         )
         min_p, typical_p = tl.load(settings.min_p + slot), tl.load(settings.typical_p + slot)
         peak = peak_of(source, layout, BLOCK)
-        curve = (peak, 1 / temperature)
+        curve = (peak, _LOG2_E / temperature)
         floor, centre, radius = tl.full([], -INF, tl.float32), tl.zeros([], tl.float32), tl.full([], INF, tl.float32)
         if top_k > 0:
             floor = _find_threshold(source, floor, None, None, top_k.to(tl.float32), layout, BLOCK)
@@ -52,7 +58,7 @@ def _moments(source: Value, floor: Value, curve: Value, layout: Value, BLOCK: tl
     sums, moments = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, layout.vocab, BLOCK):
         x = load_block(source, start, layout, BLOCK)
-        weight = _weigh(x, floor, curve)
+        weight = tl.where(x >= floor, _weigh(x, curve), 0.0)
         sums += weight
         moments += tl.where(weight > 0, weight * (x - curve[0]), 0.0)
     return tl.sum(sums), tl.sum(moments)
@@ -69,20 +75,50 @@ def _find_threshold(
     found = tl.full([], -(2**31), tl.int32)
     for turn in range(16):
         step = (tl.full([], 1, tl.int32) << 30) >> 2 * turn
+        # The loop is bound by its arithmetic, so it compares floats, and the floor moves into the bars.
+        low, middle = _bar(found + step, floor, centre), _bar(found + step + step, floor, centre)
+        high = _bar(found + step + step + step, floor, centre)
         first, second = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
         third = tl.zeros([BLOCK], tl.float32)
-        for start in tl.range(0, layout.vocab, BLOCK, num_stages=2):
-            x = load_block(source, start, layout, BLOCK)
-            key, weight = sort_key(x if centre is None else -tl.abs(x - centre)), _weigh(x, floor, curve)
-            first += tl.where(key >= found + step, weight, 0.0)
-            second += tl.where(key >= found + step + step, weight, 0.0)
-            third += tl.where(key >= found + step + step + step, weight, 0.0)
+        for start in tl.range(0, layout.vocab, BLOCK, loop_unroll_factor=2):
+            key = load_block(source, start, layout, BLOCK)
+            weight = _weigh(key, curve)
+            if centre is not None:
+                key = tl.where(key >= floor, -tl.abs(key - centre), -INF)
+            first = tl.where(key >= low, first + weight, first)
+            second = tl.where(key >= middle, second + weight, second)
+            third = tl.where(key >= high, third + weight, third)
         found += tl.where(tl.sum(first) >= target, step, 0) + tl.where(tl.sum(second) >= target, step, 0)
         found += tl.where(tl.sum(third) >= target, step, 0)
     return tl.where(found > -(2**31), from_sort_key(found), -INF)
 
 
 @triton.jit
-def _weigh(x: Value, floor: Value, curve: Value) -> Value:
-    """A token's unnormalized probability under a curve of (peak, 1 / temperature) or, without one, 1."""
-    return tl.where(x >= floor, 1.0 if curve is None else tl.exp((x - curve[0]) * curve[1]), 0.0)
+def _bar(key: Value, floor: Value, centre: Value) -> Value:
+    """Beyond the infinities this is NaN, which nothing reaches."""
+    bar = from_sort_key(key)
+    return tl.where(bar < floor, floor, bar) if centre is None else bar
+
+
+@triton.jit
+def _weigh(x: Value, curve: Value) -> Value:
+    """A token's unnormalized probability under a curve of (peak, log2(e) / temperature) or, without one, 1."""
+    return 1.0 if curve is None else tl.exp2((x - curve[0]) * curve[1])
+
+
+def expose_scores(logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+    grid = len(logits), triton.cdiv(logits.shape[1], _PART.value)
+    _expose_scores[grid](logits, draws, settings, scores, layout_of(logits, scores))
+
+
+@triton.jit
+def _expose_scores(logits: Value, draws: Value, settings: Value, scores: Value, layout: Value) -> None:
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PART
+    slot = tl.load(draws.slot + row)
+    if samples(draws, row) & (tl.load(settings.exposed + slot) != 0):
+        x = passing(
+            load_block(scores[0] + row * layout.score_stride, start, layout, _PART), settings, scores, row, slot
+        )
+        temperature, token = tl.load(settings.temperature + slot), start + tl.arange(0, _PART)
+        x = tl.minimum(x / tl.where(temperature > 0, temperature, 1.0), _MAX_SCORE)
+        tl.store(logits + row * layout.raw_stride + token, x, token < layout.vocab)

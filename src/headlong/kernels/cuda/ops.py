@@ -37,6 +37,7 @@ class CudaKernels(Kernels):
     move_cells = staticmethod(slots.move_cells)
     apply_rules = staticmethod(rules.apply_rules)
     find_bands = staticmethod(filters.find_bands)
+    expose_scores = staticmethod(filters.expose_scores)
     sample = staticmethod(sampling.sample)
     list_candidates = staticmethod(ranking.list_candidates)
     top_logprobs = staticmethod(ranking.top_logprobs)

@@ -14,8 +14,8 @@ from headlong.kernels.data import MAX_SCORE, Draws, Rules, Scores, Settings, Slo
 _PART = tl.constexpr(2048)  # tokens that one program scores
 _WALK = tl.constexpr(512)  # words, or tokens of history, at a time
 _MAX_SCORE = tl.constexpr(MAX_SCORE)
-# A tally holds these two bits above a token's count in the output.
-_BANNED, _IN_PROMPT = tl.constexpr(1 << 30), tl.constexpr(1 << 29)
+# A tally holds these bits above a token's count.
+_BANNED, _IN_PROMPT, _IN_OUTPUT = tl.constexpr(1 << 30), tl.constexpr(1 << 29), tl.constexpr(1 << 28)
 
 
 class _Widths(NamedTuple):
@@ -32,7 +32,7 @@ def apply_rules(logits: Tensor, slots: Slots, draws: Draws, settings: Settings, 
     tables = slots.tokens, draws.path, rules.word_tokens, rules.word_starts, rules.bias, scores.mask
     widths = _Widths(*(tl.constexpr(table.stride(0)) for table in tables))
     tallies = logits.new_empty(rows, vocab, dtype=torch.int32)
-    norms = logits.new_empty(rows, 2)  # of a beam: its largest logit, and its log-sum below that
+    norms = logits.new_empty(rows, 3)  # a beam's largest logit and its log-sum below that; the penalty for one count
     inputs = logits, draws, settings, rules, scores, tallies, norms, layout, widths
     _tally[(rows,)](slots, *inputs, min(4096, padded(vocab)), num_warps=16)
     _score[(rows, triton.cdiv(vocab, _PART.value))](*inputs)
@@ -54,13 +54,15 @@ def _tally(
         output_start, generated = tl.load(slots.prompt_lengths + slot), tl.load(draws.output_index + row)
         history = (slots.tokens + slot * widths.tokens, draws.path + row * widths.path, tl.load(slots.lengths + slot))
         size, ngram_size = output_start + generated, tl.load(rules.ngram_size + slot)
+        relative = tl.load(rules.relative_frequency + slot) != 0
+        tl.store(norms + 3 * row + 2, tl.load(rules.frequency_penalty + slot) / tl.where(relative, size, 1))
         reset_id, resets = tl.load(rules.top_p_reset_id + slot), tl.zeros([_WALK], tl.int32) + output_start - 1
         for start in range(0, size, _WALK):
             index = start + tl.arange(0, _WALK)
             token = _read(history, index, index < size)
             counted = (token >= 0) & (token < layout.vocab)  # a soft prompt's ids are not
-            tl.atomic_or(tally + token, _IN_PROMPT, counted & (index < output_start), sem="relaxed")
-            tl.atomic_add(tally + token, 1, counted & (index >= output_start), sem="relaxed")
+            tl.atomic_or(tally + token, tl.where(index < output_start, _IN_PROMPT, _IN_OUTPUT), counted, sem="relaxed")
+            tl.atomic_add(tally + token, 1, counted & (relative | (index >= output_start)), sem="relaxed")
             resets = tl.maximum(resets, tl.where(counted & (token == reset_id), index, -1))
             if ngram_size > 0:
                 whole = (index < size) & (index >= ngram_size - 1)
@@ -85,8 +87,8 @@ def _tally(
             peak = peak_of(raw, layout, BLOCK)
             for start in range(0, layout.vocab, BLOCK):
                 sums += tl.exp((load_block(raw, start, layout, BLOCK) - peak) / temperature)
-            tl.store(norms + 2 * row, peak)
-            tl.store(norms + 2 * row + 1, tl.log(tl.sum(sums)))
+            tl.store(norms + 3 * row, peak)
+            tl.store(norms + 3 * row + 1, tl.log(tl.sum(sums)))
 
 
 @triton.jit
@@ -125,14 +127,16 @@ def _score(
             x = tl.load(logits + row * layout.raw_stride + token, inside, 0.0)
         temperature = tl.load(rules.beam_temperature + slot)
         if temperature > 0:
-            x = (x - tl.load(norms + 2 * row)) / temperature - tl.load(norms + 2 * row + 1)
+            x = (x - tl.load(norms + 3 * row)) / temperature - tl.load(norms + 3 * row + 1)
         x += tl.load(rules.bias + slot * widths.bias + token, inside & (tl.load(rules.biased + slot) != 0), 0.0)
 
         tally = tl.load(tallies + row * layout.vocab + token, inside, 0)
-        count, repetition = tally & (_IN_PROMPT - 1), tl.load(rules.repetition_penalty + slot)
+        count, repetition = tally & (_IN_OUTPUT - 1), tl.load(rules.repetition_penalty + slot)
         x = tl.where(tally & (_BANNED - 1) != 0, tl.where(x > 0, x / repetition, x * repetition), x)
-        penalty = tl.load(rules.presence_penalty + slot) + tl.load(rules.frequency_penalty + slot) * count
-        x -= tl.where(count > 0, penalty, 0.0)
+        x -= (
+            tl.where(tally & _IN_OUTPUT != 0, tl.load(rules.presence_penalty + slot), 0.0)
+            + tl.load(norms + 3 * row + 2) * count
+        )
 
         mask = tl.load(scores.mask + row * widths.mask + token // 32, inside & (tl.load(rules.masked + slot) != 0), -1)
         allowed = (tally < _BANNED) & (mask >> token % 32 & 1 != 0) & (x > -INF)  # NaN is not

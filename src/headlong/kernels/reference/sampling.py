@@ -31,7 +31,8 @@ class ReferenceSamplingOps(Kernels):
                 x = x + own.bias
             seen, counts = history.bincount(minlength=vocab)[:vocab] > 0, output.bincount(minlength=vocab)
             x = torch.where(seen, torch.where(x > 0, x / own.repetition_penalty, x * own.repetition_penalty), x)
-            x = x - own.presence_penalty * (counts > 0) - own.frequency_penalty * counts
+            frequencies = history.bincount(minlength=vocab)[:vocab] / len(history) if own.relative_frequency else counts
+            x = x - own.presence_penalty * (counts > 0) - own.frequency_penalty * frequencies
             x[[token for token in _banned(history.tolist(), len(output), own) if token < vocab]] = -math.inf
             if own.masked:
                 token = torch.arange(vocab)
@@ -64,6 +65,13 @@ class ReferenceSamplingOps(Kernels):
                 centre = float((weights * x)[weights > 0].sum() / weights.sum())
                 radius = -_threshold(-(x - centre).abs(), weights, own.typical_p)
             scores.band[row] = torch.tensor([floor, centre, radius])
+
+    def expose_scores(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+        for row, raw in enumerate(logits):
+            slot = draws.slot[row]
+            if settings.exposed[slot] and draws.given[row] < 0:
+                x = _passing(raw, row, slot, settings, scores) / (float(settings.temperature[slot]) or 1)
+                logits[row] = x.clamp(max=MAX_SCORE)
 
     def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
         for row, raw in enumerate(logits):

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from headlong.server.body import Fields, plain_fields
+from headlong.server.service import ServedModel
 from headlong.types.errors import RequestError
 from headlong.types.requests import Prompt, Request, SamplingParams
 
@@ -37,11 +38,6 @@ _NEUTRAL: dict[str, Collection[Any]] = {
     "store": [False],
     "use_beam_search": [False],
 }
-
-
-class ServedModel(NamedTuple):
-    name: str
-    lora: str | None  # must be a registered name: the engine would read any other string as a path
 
 
 @dataclass(frozen=True, kw_only=True)

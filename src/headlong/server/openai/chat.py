@@ -6,11 +6,10 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from headlong.api.async_llm import AsyncLLM
 from headlong.server.body import Fields
-from headlong.server.generation import Generation
-from headlong.server.openai.call import Call, ServedModel
+from headlong.server.openai.call import Call
 from headlong.server.openai.reply import Json, Reply, finite
+from headlong.server.service import Service
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 from headlong.types.outputs import CompletionOutput, Logprob
@@ -19,7 +18,8 @@ from headlong.types.sampling import MAX_LOGPROBS
 _TEMPLATE_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
-async def start_chat(llm: AsyncLLM, model: ServedModel, fields: Fields) -> Reply:
+async def start_chat(service: Service, fields: Fields) -> Reply:
+    model = service.find_model(fields.take("model", str))
     messages = fields.require("messages", list[dict[str, Any]])
     top_logprobs = _take_top_logprobs(fields)
     limit = fields.take("max_completion_tokens", Annotated[int, msgspec.Meta(ge=1)])
@@ -28,10 +28,10 @@ async def start_chat(llm: AsyncLLM, model: ServedModel, fields: Fields) -> Reply
     if limit is not None:
         call.params["max_tokens"] = min(limit, call.params.get("max_tokens", limit))
 
-    tokenizer = llm.get_tokenizer()
+    tokenizer = service.llm.get_tokenizer()
     prompt = await asyncio.to_thread(_encode, tokenizer, messages)
     try:
-        generation = await Generation.start(llm, [call.request(prompt)])
+        generation = await service.start([call.request(prompt)])
     except RequestError as error:
         if error.field == "prompt":
             raise RequestError("messages", f"make a prompt that {error.problem}") from None

@@ -5,36 +5,35 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from headlong.api.async_llm import AsyncLLM
 from headlong.server.body import Fields
-from headlong.server.generation import Generation
-from headlong.server.openai.call import Call, ServedModel
+from headlong.server.openai.call import Call
 from headlong.server.openai.reply import Json, Reply, finite
+from headlong.server.service import Service
 from headlong.text.detokenizer import Detokenizer
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 from headlong.types.outputs import CompletionOutput
 from headlong.types.requests import Prompt
 
-MAX_PROMPTS = 2048
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route only
 
 
-async def start_completion(llm: AsyncLLM, model: ServedModel, fields: Fields) -> Reply:
+async def start_completion(service: Service, fields: Fields) -> Reply:
+    model = service.find_model(fields.take("model", str))
     prompts = _split_prompts(fields.require("prompt", str | list[Any]))
     call = Call.parse(model, fields)
     call.params.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
     requests = [call.request(prompt) for prompt in prompts]
     params = requests[0].params
-    format = _CompletionFormat(None if params.logprobs is None else llm.get_tokenizer(), params.skip_special_tokens)
-    return Reply(await Generation.start(llm, requests), format, call)
+    format = _CompletionFormat(
+        None if params.logprobs is None else service.llm.get_tokenizer(), params.skip_special_tokens
+    )
+    return Reply(await service.start(requests), format, call)
 
 
 def _split_prompts(prompt: str | list[Any]) -> list[Prompt]:
     if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], str | list):
         return [prompt]
-    if len(prompt) > MAX_PROMPTS:
-        raise RequestError("prompt", f"lists {len(prompt)} prompts, and the limit is {MAX_PROMPTS}")
     try:
         prompts: list[Prompt] = msgspec.convert(prompt, list[str | list[int]])
     except msgspec.ValidationError as error:

@@ -1,7 +1,6 @@
 """The envelope around a route's choices, whole or streamed."""
 
 import contextlib
-import secrets
 import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from headlong.server.generation import Generation
 from headlong.server.openai.call import Call
 from headlong.server.openai.errors import describe
 from headlong.server.responses import EventStream, JsonResponse, event
+from headlong.server.tracing import current_trace
 from headlong.types.errors import HeadlongError
 from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 
@@ -40,7 +40,7 @@ class Reply:
         self._call = call
         self._usage = _Usage()
         self._head = {
-            "id": f"{format.id_prefix}-{secrets.token_hex(16)}",
+            "id": f"{format.id_prefix}-{current_trace().id}",
             "object": format.chunk_object if call.stream else format.object,
             "created": int(time.time()),
             "model": call.model.name,
@@ -64,6 +64,7 @@ class Reply:
             if self._call.include_usage:
                 yield event(head | {"choices": [], "usage": self._usage.to_json()})
         except HeadlongError as error:  # the status has been sent
+            current_trace().error = error
             _, body = describe(error)
             yield event(body)
         yield b"data: [DONE]\n\n"

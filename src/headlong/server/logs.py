@@ -1,0 +1,56 @@
+"""Logs, as one JSON object a line on standard error. They never hold a prompt, an output or an error's wording."""
+
+import logging
+import sys
+import traceback
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from headlong.server.tracing import Trace
+
+logger = logging.getLogger(__name__)
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage().encode(errors="replace").decode(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info and (error := record.exc_info[1]):  # its message may quote the request
+            line |= {"error": type(error).__name__, "traceback": "".join(traceback.format_tb(error.__traceback__))}
+        return msgspec.json.encode(line).decode()
+
+
+def log_as_json(level: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(level=max(logging.WARNING, getattr(logging, level.upper())), handlers=[handler], force=True)
+    logging.getLogger("headlong").setLevel(level.upper())
+    logging.captureWarnings(True)
+
+
+class RequestLog:
+    """Probes and scrapes that succeed are logged only at the debug level."""
+
+    def observe(self, trace: Trace) -> None:
+        level = logging.INFO if trace.method == "POST" or trace.error else logging.DEBUG
+        if not logger.isEnabledFor(level):
+            return
+        fields = {
+            "request_id": trace.id,
+            "method": trace.method if trace.route else None,
+            "route": trace.route,
+            "status": trace.status,
+            "seconds": round((trace.ended or trace.began) - trace.began, 4),
+            "prompt_tokens": sum(outcome.prompt_tokens for outcome in trace.outcomes),
+            "cached_tokens": sum(outcome.cached_tokens for outcome in trace.outcomes),
+            "generated_tokens": sum(outcome.generated_tokens for outcome in trace.outcomes),
+            "error": trace.error and type(trace.error).__name__,
+            "delivered": trace.delivered,
+        }
+        logger.log(level, "request", extra={"fields": fields})

@@ -1,0 +1,36 @@
+"""The routes for those who run the server."""
+
+import dataclasses
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from headlong.server.responses import JsonResponse
+from headlong.server.service import Service
+from headlong.types.errors import EngineError
+
+PROBES = ("/health", "/ping", "/")
+
+
+def create_router(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    async def health() -> Response:
+        try:
+            service.llm.check_health(stall_seconds=service.options.stall_seconds)
+        except EngineError as error:
+            return JsonResponse({"error": "unhealthy", "error_type": "healthcheck", "reason": str(error)}, 503)
+        return Response()
+
+    for path in PROBES:
+        router.add_api_route(path, health, methods=["GET", "HEAD"])
+
+    @router.get("/metrics")
+    def metrics() -> Response:  # not async, so that it runs in a thread
+        return Response(generate_latest(service.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/stats")
+    async def stats() -> Response:
+        return JsonResponse(dataclasses.asdict(service.llm.stats()))
+
+    return router

@@ -1,0 +1,39 @@
+"""A server's own options. Each field is at once a keyword, a command-line flag and its help text."""
+
+# ruff: noqa: RUF009 (`option` returns a field)
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta
+
+from headlong.types.options import Count, Options, option
+
+Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=86400)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(Options):
+    host: str = option("127.0.0.1", "Address to listen on.")
+    port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, "Port to listen on; 0 takes a free one.")
+    api_key: Annotated[str, Meta(pattern=r"\S")] | None = option(None, "Require this key as a bearer token.")
+    served_model_name: str | None = option(None, "The model's name in the API; by default MODEL.")
+    allowed_origins: list[str] | None = option(None, "Origins whose pages may call the server (CORS); * is any.")
+    log_level: Literal["debug", "info", "warning", "error"] = option(
+        "info", "info logs each request, without its text."
+    )
+    drain_seconds: Seconds = option(30, "How long open requests may take to finish after Ctrl-C or SIGTERM.")
+    stall_seconds: Seconds = option(60, "/health fails once the engine has had work for this long without a step.")
+    slow_reader_seconds: Annotated[float, Meta(gt=0, le=86400)] = option(
+        60, "A client that reads nothing of its reply for this long is dropped."
+    )
+
+    max_body_bytes: Count = option(8 * 2**20, "Largest request body.")  # about a million tokens, as text or as ids
+    max_nesting: Annotated[int, Meta(gt=0, le=400)] = option(128, "Deepest nesting of a request's JSON.")
+    max_prompts: Count = option(2048, "Most prompts in one request.")
+    max_n: Count = option(128, "Largest n and best_of.")
+    max_beam_width: Count = option(64, "Largest beam_width.")
+    max_sequences: Count = option(4096, "Most samples or beams in one request, over all of its prompts.")
+    max_stop_sequences: Count = option(64, "Most stop strings in a request.")
+    max_stop_length: Count = option(1024, "Most characters in a stop string.")
+    max_grammar_bytes: Count = option(256 * 2**10, "Largest JSON schema, regex, grammar or list of choices.")
