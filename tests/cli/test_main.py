@@ -6,13 +6,14 @@ import sys
 
 import pytest
 
+from headlong.server.options import ServerOptions
 from headlong.types.options import EngineOptions
 
 
 @pytest.fixture
 def served(monkeypatch):
     calls = []
-    monkeypatch.setattr("headlong.server.run.serve", lambda *args, **keywords: calls.append((*args, keywords)))
+    monkeypatch.setattr("headlong.server.run.serve", lambda *args: calls.append(args))
     return calls
 
 
@@ -41,12 +42,12 @@ def test_version(command):
 
 def test_defaults_are_not_passed_on(command, served):
     assert command("serve", "m").status == 0
-    assert served == [("m", {}, {"host": "127.0.0.1", "port": 8000, "api_key": None, "served_model_name": None})]
+    assert served == [("m", {}, ServerOptions(host="127.0.0.1", port=8000))]
 
 
 def test_serve_passes_on_its_flags(command, served):
     command("serve", "m", "--host", "::1", "--port", "0", "--api-key", "k", "--served-model-name", "n")
-    assert served == [("m", {}, {"host": "::1", "port": 0, "api_key": "k", "served_model_name": "n"})]
+    assert served == [("m", {}, ServerOptions(host="::1", port=0, api_key="k", served_model_name="n"))]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_engine_flags_become_typed_keywords(command, served, flags, keywords):
         ("--max-model 64", "--max-model"),
         ("--lora-modules folder", "NAME=PATH"),
         ("--lora-modules a=x a=y", "distinct names"),
-        ("--port 70000", "from 0 to 65535"),
+        ("--port 70000", "port=70000"),
         ("--max-num-seqs 0", "max_num_seqs=0"),
         ("--gpu-memory-utilization nan", "gpu_memory_utilization=nan"),
     ],

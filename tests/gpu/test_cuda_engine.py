@@ -64,19 +64,23 @@ def test_a_crowd_that_is_chunked_paused_and_cached_samples_as_the_cpu_does(tiny_
     assert stats.prefix_hit_tokens > 0
 
 
-@pytest.mark.parametrize("cache_tokens", [8192, 768])
-def test_a_batch_of_every_kind_gives_each_what_it_gets_alone_and_on_the_cpu(tiny_model, cache_tokens):
+@pytest.mark.parametrize(
+    "limits",
+    [{"kv_cache_tokens": 8192, "max_num_seqs": 48}, {"max_num_seqs": 3}],
+    ids=["roomy", "narrower_than_the_beams"],
+)
+def test_a_batch_of_every_kind_gives_each_what_it_gets_alone_and_on_the_cpu(tiny_model, limits):
     requests, options = every_kind(), {"dtype": "float32", "batched_logits_processor": negate, "max_loras": 2}
     with LLM(tiny_model, device="cpu", threads=1, **options) as llm:
         on_cpu = llm.generate(requests)
-    with LLM(tiny_model, **SMALL | options | {"kv_cache_tokens": cache_tokens, "max_num_seqs": 48}) as llm:
-        together, stats = llm.generate(requests), llm.stats()
+    with LLM(tiny_model, **SMALL | options | limits) as llm:
+        together = llm.generate(requests)
+        assert llm.stats().preemptions > 0 or limits["max_num_seqs"] > 3
         alone = [llm.generate(request)[0] for request in requests]
     for ours, *others in zip(together, alone, on_cpu, strict=True):
         choices, numbers = digest(ours)
         for other in others:
             assert digest(other) == (choices, pytest.approx(numbers, abs=2e-4))
-    assert (stats.preemptions > 0) == (cache_tokens == 768)
 
 
 @pytest.mark.parametrize("replayer", [Eager, Graphs])

@@ -20,4 +20,4 @@ class Params:
 def test_a_dataclass_gives_its_plain_fields_to_the_body():
     kinds = plain_fields(Params)
     assert list(kinds) == ["count", "bias"]
-    assert Fields.parse(b'{"bias": {"421": 100}, "count": null}').take_each(kinds) == {"bias": {421: 100.0}}
+    assert Fields.parse(b'{"bias": {"421": 100}, "count": null}', 8).take_each(kinds) == {"bias": {421: 100.0}}

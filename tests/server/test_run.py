@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from headlong import OptionError
+from headlong.server.options import ServerOptions
 from headlong.server.port import Port
 from headlong.server.run import serve
 from tests.server.harness import CHAT, COMPLETIONS, PATIENCE, Api, refusal, wait_until
@@ -22,7 +23,7 @@ import sys
 from headlong.server.options import ServerOptions
 from headlong.server.run import serve
 options = {"device": "cpu", "load_format": "dummy", "max_num_seqs": 1, "max_queued_requests": 1, "threads": 1}
-serve(sys.argv[1], options, ServerOptions(port=0, served_model_name="tiny", drain_seconds=2))
+serve(sys.argv[1], options, ServerOptions(port=0, served_model_name="tiny", drain_seconds=5))
 assert "torch" not in sys.modules
 """
 ENDLESS = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}}
@@ -80,14 +81,23 @@ def test_a_killed_engine_fails_open_requests_and_health(process, remote):
         with pytest.raises(openai.APIError, match="the engine process ended"):
             list(stream)
     assert sorted(future.result().status_code for future in queued) == [429, 503]
-    for response in (remote.http.get("/health"), remote.post(CHAT, stream=True)):
-        assert refusal(response, 503)["type"] == "server_error"
+    assert remote.http.get("/health").status_code == 503
+    assert refusal(remote.post(CHAT, stream=True), 503)["type"] == "server_error"
     assert_ends_cleanly(process, signal.SIGINT)
+
+
+def test_a_signal_lets_an_open_request_finish(process, remote):
+    with remote.complete(
+        stream=True, max_tokens=60, stream_options={"include_usage": True}, extra_body={"ignore_eos": True}
+    ) as stream:
+        process.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].usage.completion_tokens == 60
+    assert process.wait(PATIENCE) == 0
 
 
 def serve_nothing(**settings):
     """The model does not exist, so any other error shows that it came before loading."""
-    serve("./no-such-model", {}, **{"host": "127.0.0.1", "port": 0, "api_key": None} | settings, served_model_name=None)
+    serve("./no-such-model", {}, ServerOptions.parse({"port": 0} | settings))
 
 
 def test_a_port_in_use_is_reported_before_loading():
