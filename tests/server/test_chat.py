@@ -1,6 +1,7 @@
+import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.server.harness import CHAT, MODEL, events, refusal
+from tests.server.harness import CHAT, HELLO, MODEL, events, refusal
 
 
 def content(completion):
@@ -26,8 +27,9 @@ def test_a_stream_opens_with_the_role_and_joins_to_the_whole(api):
     raw = events(api.post(CHAT, stream=True, top_p=1, stream_options={"include_usage": True}))
     *chunks, last = map(ChatCompletionChunk.model_validate, raw)
     choices = [chunk.choices[0] for chunk in chunks]
-    assert [choice.delta.role for choice in choices] == ["assistant"] + [None] * 5
-    assert [choice.finish_reason for choice in choices] == [None] * 5 + ["length"]
+    others = [None] * (len(choices) - 1)
+    assert [choice.delta.role for choice in choices] == ["assistant", *others]
+    assert [choice.finish_reason for choice in choices] == [*others, "length"]
     assert "".join(choice.delta.content or "" for choice in choices) == content(whole)
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
 
@@ -80,3 +82,46 @@ def test_a_conversation_that_is_too_long_is_blamed_on_its_messages(tiny_api):
     error = refusal(tiny_api.post(CHAT, messages=[{"role": "user", "content": " ha" * 300}]))
     assert error["param"] == "messages"
     assert "max_model_len=256" in error["message"]
+
+
+def prompt_of(api, messages, **fields):
+    fields |= {"exclude_input_from_output": False, "skip_special_tokens": False, "choices": ["!"]}
+    return content(api.chat(messages, extra_body=fields)).removesuffix("!")
+
+
+def test_how_a_prompt_ends(tiny_api):
+    begun = [*HELLO, {"role": "assistant", "content": "Well"}]
+    for messages, fields, ending in [
+        (HELLO, {}, "Hi<|im_end|>\n<|im_start|>assistant\n"),
+        (HELLO, {"add_generation_prompt": False}, "Hi<|im_end|>\n"),
+        (HELLO, {"continue_final_message": True}, "user\nHi"),
+        (begun, {}, "assistant\nWell"),
+        (begun, {"continue_final_message": False}, "Well<|im_end|>\n<|im_start|>assistant\n"),
+        (begun, {"add_generation_prompt": True}, "Well<|im_end|>\n<|im_start|>assistant\n"),
+    ]:
+        assert prompt_of(tiny_api, messages, **fields).endswith(ending)
+    assert content(tiny_api.chat(begun, extra_body={"echo": True, "choices": ["!"]})) == "Well!"
+    assert prompt_of(tiny_api, HELLO, add_special_tokens=True) == "<|im_start|>" + prompt_of(tiny_api, HELLO)
+    assert prompt_of(tiny_api, HELLO, truncate_prompt_tokens=1) == "\n"
+
+
+def test_prompt_logprobs_come_once(api):
+    body = api.post(CHAT, prompt_logprobs=0).json()
+    assert [len(entries or ()) for entries in body["prompt_logprobs"]] == [0] + [1] * (
+        body["usage"]["prompt_tokens"] - 1
+    )
+    first, *rest = (chunk.get("prompt_logprobs") for chunk in events(api.post(CHAT, prompt_logprobs=0, stream=True)))
+    assert (first, any(rest)) == (body["prompt_logprobs"], False)
+
+
+@pytest.mark.parametrize("name", ["tgi", "dummy"])
+def test_tgis_names_for_the_model(api, name):
+    assert api.chat(model=name).choices == api.chat().choices
+    chunks = events(api.post(CHAT, model=name, stream=True))
+    assert {(chunk["model"], chunk["choices"][0]["delta"]["role"]) for chunk in chunks} == {(MODEL, "assistant")}
+
+
+def test_a_callers_draft_is_marked_where_it_was_right(tiny_api):
+    fields = {"logit_bias": {"421": 100}, "draft_tokens": [421, 421, 260], "speculate": "off"}
+    entries = tiny_api.chat(logprobs=True, extra_body=fields).choices[0].logprobs.content
+    assert [entry.to_dict().get("drafted") for entry in entries] == [True, True, None, None]

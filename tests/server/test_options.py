@@ -91,3 +91,57 @@ def test_structured_output(api, route):
 def test_a_timeout_ends_every_choice(api, route, read, timeout):
     choices = read(api, route, n=2, max_tokens=8000, ignore_eos=True, timeout=timeout)
     assert [reason for _, reason in choices] == ["timeout"] * 2
+
+
+SEVEN = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": False}
+
+
+@ROUTES
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": SEVEN}}},
+        {"response_format": {"type": "json_schema", "value": {"schema": SEVEN}}},
+        {"response_format": {"type": "json_object", "value": SEVEN}},
+        {"response_format": {"type": "json", "value": json.dumps(SEVEN)}},
+        {"response_format": {"type": "regex", "value": r'\{"a":7\}'}},
+        {"guided_json": SEVEN},
+        {"guided_regex": r'\{"a":7\}'},
+        {"guided_choice": ['{"a":7}']},
+        {"guided_grammar": r'root ::= "{\"a\":7}"'},
+        {"structured_outputs": {"json": SEVEN}},
+        {"structured_outputs": {"choice": ['{"a":7}']}},
+    ],
+    ids=lambda fields: str(fields)[:48],
+)
+def test_other_spellings_of_structured_output(tiny_api, route, fields):
+    [(text, reason)] = whole(tiny_api, route, max_tokens=120, **fields)
+    assert (json.loads(text), reason) == ({"a": 7}, "stop")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}]
+)
+def test_any_json_object(tiny_api, fields):
+    closing = dict.fromkeys(tiny_api.llm.get_tokenizer().encode("}", add_special_tokens=False), 100)
+    [(text, _)] = whole(tiny_api, CHAT, logit_bias=closing, max_tokens=120, **fields)
+    assert isinstance(json.loads(text), dict)
+
+
+def test_vllms_way_to_ask_for_beams(api):
+    assert whole(api, COMPLETIONS, use_beam_search=True, n=3) == whole(api, COMPLETIONS, beam_width=3, n=3)
+    assert whole(api, COMPLETIONS, use_beam_search=True, best_of=3) == whole(api, COMPLETIONS, beam_width=3)
+    assert whole(api, COMPLETIONS, use_beam_search=True, temperature=9) == whole(api, COMPLETIONS)
+
+
+def test_the_options_of_a_request(tiny_api):
+    def post(prompt=(260, 421), **fields):
+        return tiny_api.post(COMPLETIONS, prompt=prompt, logprobs=0, **fields).raise_for_status().json()
+
+    plain = post()["choices"]
+    assert post(position_ids=[0, 1], input_token_extra_ids=[1, 2])["choices"] == plain
+    assert post(position_ids=[0, 90])["choices"] != plain
+    tables = [[[(-1) ** (index // period) for index in range(128)]] for period in (1, 2)]
+    assert len({str(post([260, 49152], prompt_embedding_table=table, echo=True)["choices"]) for table in tables}) == 2
+    assert post(exclude_input_from_output=False)["choices"] == post(echo=True)["choices"] != plain
+    assert post(client_id=7)["client_id"] == 7

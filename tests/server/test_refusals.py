@@ -2,10 +2,11 @@ import httpx
 import openai
 import pytest
 
-from headlong.server.app import MAX_BODY_BYTES
-from headlong.server.openai.completions import MAX_PROMPTS
+from headlong.server.options import ServerOptions
 from tests.server.harness import CHAT, COMPLETIONS, KEY, MODEL, refusal
 
+MAX_BODY_BYTES, MAX_PROMPTS = ServerOptions.max_body_bytes, ServerOptions.max_prompts
+BROKEN_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "pattern": "("}}}
 BAD_ANYWHERE = [
     ("no_such_field", 1),
     ("lora", "/some/path"),
@@ -14,9 +15,13 @@ BAD_ANYWHERE = [
     ("apply_batched_logits_processor", True),
     ("return_context_logits", True),
     ("return_generation_logits", True),
-    ("prompt_logprobs", 1),
-    ("exclude_input_from_output", False),
-    ("use_beam_search", True),
+    ("prompt_embedding_table", [[0.5]]),
+    ("position_ids", [0]),
+    ("input_token_extra_ids", [0]),
+    ("client_id", "x" * 257),
+    ("prompt_logprobs", 21),
+    ("truncate_prompt_tokens", 0),
+    ("use_beam_search", 1),
     ("n", 0),
     ("n", True),
     ("best_of", 0),
@@ -32,11 +37,12 @@ BAD_ANYWHERE = [
     ("grammar", "start: nothing"),
     ("choices", []),
     ("timeout", 0),
-    ("echo", True),
     ("suffix", "end"),
-    ("tools", [{"type": "function", "function": {"name": "f"}}]),
     ("tool_choice", "required"),
-    ("response_format", {"type": "json_object"}),
+    ("response_format", {"type": "json_schema", "json_schema": {"name": "a", "schema": BROKEN_SCHEMA}}),
+    ("response_format", {"type": "regex", "value": "("}),
+    ("guided_json", BROKEN_SCHEMA),
+    ("structured_outputs", {"regex": "a", "choice": ["a"]}),
     ("store", True),
     ("model", 7),
     ("user", 7),
@@ -72,6 +78,10 @@ BAD_FIELDS = [
     (COMPLETIONS, "logprobs", True),
     (COMPLETIONS, "logprobs", 21),
     (COMPLETIONS, "messages", []),
+    (COMPLETIONS, "max_tokens", 0),
+    (COMPLETIONS, "tools", [{"type": "function", "function": {"name": "f"}}]),
+    (CHAT, "chat_template", "{{ 1 }}"),
+    (CHAT, "chat_template_kwargs", {"messages": []}),
     *((CHAT, "messages", messages) for messages in BAD_MESSAGES),
     (CHAT, "logprobs", 1),
     (CHAT, "top_logprobs", 1),
@@ -87,6 +97,31 @@ def test_a_bad_field_is_named_before_any_stream_starts(api, route, field, value)
         error = refusal(api.post(route, stream=stream, **{field: value}))
         assert (error["param"], error["type"]) == (field, "invalid_request_error")
         assert error["message"].startswith(field)
+
+
+@pytest.mark.parametrize(
+    ("param", "fields"),
+    [
+        ("response_format.type", {"response_format": {"type": "poem"}}),
+        ("response_format.value", {"response_format": {"type": "text", "value": "a"}}),
+        ("response_format.json_schema.schema", {"response_format": {"type": "json_schema", "json_schema": {}}}),
+        ("structured_outputs.structural_tag", {"structured_outputs": {"structural_tag": "a"}}),
+        ("response_format", {"regex": "a", "response_format": {"type": "json_object"}}),
+        ("use_beam_search", {"use_beam_search": False, "beam_width": 2}),
+        ("continue_final_message", {"continue_final_message": True, "add_generation_prompt": True}),
+        ("stop_token_ids", {"stop_token_ids": [49152], "min_tokens": 2}),
+    ],
+)
+def test_inner_fields_and_combinations(api, param, fields):
+    assert refusal(api.post(CHAT, **fields))["param"] == param
+
+
+def test_refusals_leave_a_running_stream_alone(api):
+    expected = api.complete(max_tokens=16).choices[0].text
+    stream = api.complete(max_tokens=16, stream=True)
+    for fields in ({"prompt": [49152]}, {"prompt": [-1]}, {"logit_bias": {"49152": 1}}, {"guided_json": BROKEN_SCHEMA}):
+        refusal(api.post(COMPLETIONS, **fields))
+    assert "".join(chunk.choices[0].text for chunk in stream) == expected
 
 
 def test_stream_options_are_checked_too(api):

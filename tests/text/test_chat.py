@@ -72,9 +72,20 @@ def test_bad_messages_are_refused(smol, messages, cause):
         smol.encode_chat(messages)
 
 
-def test_an_unbuilt_option_is_refused(smol):
-    with pytest.raises(RequestError, match="continue_final_message"):
-        smol.encode_chat(HELLO, continue_final_message=True)
+@pytest.mark.parametrize("option", ["chat_template", "continue_final_message"])
+def test_an_option_that_cannot_hold_is_refused(smol, option):
+    with pytest.raises(RequestError, match=f"^{option}"):
+        smol.encode_chat(HELLO, **{option: True})
+
+
+@pytest.mark.parametrize("filter", ["", "| trim"])
+@pytest.mark.parametrize("start", ["a ", "b", "Hello"])
+def test_a_continued_message_matches_transformers(write_pieces, filter, start):
+    folder = write_pieces(chat_template=f"{{% for m in messages %}}{{{{ m.content {filter} }}}}</s>b{{% endfor %}}")
+    messages = [*HELLO, {"role": "assistant", "content": start}]
+    options = {"continue_final_message": True, "add_generation_prompt": False}
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, return_dict=False, **options)
+    assert Tokenizer.load(folder).encode_chat(messages, **options) == expected
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from headlong.types.errors import ModelError
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
+_GENERATION_CONFIG = "generation_config.json"
 _OPTIONAL_FILES = (
-    "generation_config.json",
+    _GENERATION_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -22,6 +23,8 @@ _OPTIONAL_FILES = (
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_TIMEOUT_SECONDS = 10
+_SAMPLING_COUNTS = ("max_new_tokens", "top_k", "no_repeat_ngram_size")
+_SAMPLING_NUMBERS = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
 def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights: bool) -> Path:
@@ -70,13 +73,28 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_eos_ids(folder: Path) -> frozenset[int]:
     """Every EOS id that either config names. Chat models often list their end-of-turn token in only one."""
     eos_ids: set[int] = set()
-    for path in (folder / _CONFIG, folder / "generation_config.json"):
+    for path in (folder / _CONFIG, folder / _GENERATION_CONFIG):
         value = read_json(path).get("eos_token_id") if path.exists() else None
         ids = [id for id in (value if isinstance(value, list) else [value]) if id is not None]
         if any(type(id) is not int for id in ids):
             raise ModelError(f"eos_token_id in {path} must be an integer or a list of integers, not {value!r}")
         eos_ids.update(id for id in ids if id >= 0)  # Some configs write -1 for "none".
     return frozenset(eos_ids)
+
+
+def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+    """What the model's makers recommend, as fields of `SamplingParams`."""
+    path = folder / _GENERATION_CONFIG
+    config = read_json(path) if path.exists() else {}
+    defaults = {}
+    for name in (*_SAMPLING_COUNTS, *_SAMPLING_NUMBERS):
+        if (value := config.get(name)) is None:
+            continue
+        if type(value) is not int and (type(value) is not float or name in _SAMPLING_COUNTS):
+            kind = "an integer" if name in _SAMPLING_COUNTS else "a number"
+            raise ModelError(f"{name} in {path} must be {kind}, not {value!r}")
+        defaults["max_tokens" if name == "max_new_tokens" else name] = value
+    return defaults | {"temperature": 0} if config.get("do_sample") is False else defaults
 
 
 def _download(repo: str, revision: str | None, weights: bool) -> Path:

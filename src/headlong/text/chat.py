@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jinja2
 from jinja2 import nodes
@@ -16,8 +16,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from headlong.models.files import read_json
 from headlong.types.errors import ModelError, RequestError
 
-# In transformers these are options, not template variables. Passing them on would silently ignore them.
-_UNSUPPORTED_OPTIONS = ("chat_template", "continue_final_message")
+Message: TypeAlias = dict[str, Any]
+
+# Marks where a continued message ends. Its space shows whether the template trims.
+_CUT = "\ue000cut here\ue000 "
 
 
 class ChatTemplate:
@@ -32,16 +34,32 @@ class ChatTemplate:
         except ModelError as error:
             self._why_missing = str(error)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        for option in _UNSUPPORTED_OPTIONS:
-            if variables.get(option):
-                raise RequestError(option, "is not supported")
-        context = {**self._defaults, **variables, "messages": _check_messages(messages)}
-        name = "tool_use" if context["tools"] is not None and "tool_use" in self._sources else "default"
+    def source(self, *, tools: bool) -> str:
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise RequestError("messages", f"cannot be used: {self._why_missing}")
+        return self._sources[name]
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """As in transformers, `continue_final_message` among the variables leaves the last message open."""
+        if variables.get("chat_template"):  # an option in transformers; as a variable it would be silently ignored
+            raise RequestError("chat_template", "is not supported")
+        checked = check_messages(messages)
+        if not variables.get("continue_final_message"):
+            return self._run(checked, variables)
+        if variables.get("add_generation_prompt"):
+            raise RequestError("continue_final_message", "cannot be combined with add_generation_prompt")
+        checked[-1]["content"] += _CUT
+        text, found, rest = self._run(checked, variables).rpartition(_CUT.rstrip())
+        if not found:
+            raise RequestError("messages", "cannot be continued: the model's chat template leaves out the last one")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        context = {**self._defaults, **variables, "messages": messages}
+        source = self.source(tools=context["tools"] is not None)
         try:
-            return _compile(self._sources[name]).render(context)
+            return _compile(source).render(context)
         except jinja2.TemplateSyntaxError as error:
             problem = f"cannot be used: line {error.lineno} of the model's chat template is invalid: {error.message}"
             raise RequestError("messages", problem) from None
@@ -70,7 +88,8 @@ def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
                 raise ModelError("the model's chat template is neither text nor a list of named templates") from None
 
 
-def _check_messages(messages: object) -> list[dict[str, Any]]:
+def check_messages(messages: object) -> list[Message]:
+    """Returns copies, each with a string as its content."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages", "must be a non-empty list")
     checked = []
@@ -79,7 +98,8 @@ def _check_messages(messages: object) -> list[dict[str, Any]]:
             raise RequestError("messages", f"must each be an object with a string role, and message {index} is not")
         # Templates ask `"tool_calls" in message`, so a null field must look like an absent one.
         fields = {name: value for name, value in message.items() if value is not None}
-        checked.append(fields | {"content": _content_text(message.get("content"), index)})
+        content = fields.get("content", "" if fields["role"] == "assistant" else None)  # it may only call tools
+        checked.append(fields | {"content": _content_text(content, index)})
     return checked
 
 

@@ -19,13 +19,13 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
-        self._chat_template = chat_template
+        self.chat_template = chat_template
         self._speller = Speller(backend)
         self._bytes: dict[int, bytes] = {}
         self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
-        self.special_ids: frozenset[int] = frozenset(
-            id for id, token in backend.get_added_tokens_decoder().items() if token.special
-        )
+        added = backend.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
+        self.special_ids: frozenset[int] = frozenset(id for id, token in added.items() if token.special)
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
@@ -52,7 +52,7 @@ class Tokenizer:
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **template_kwargs: Any
     ) -> list[int]:
-        text = self._chat_template.render(messages, {"add_generation_prompt": add_generation_prompt, **template_kwargs})
+        text = self.chat_template.render(messages, {"add_generation_prompt": add_generation_prompt, **template_kwargs})
         # The template writes every special token that the model expects, BOS included.
         return self._encode(text, add_special_tokens=False, field="messages")
 

@@ -1,44 +1,59 @@
 """What is particular to /v1/completions."""
 
+import asyncio
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import msgspec
 
 from headlong.server.body import Fields
+from headlong.server.openai import logprobs
 from headlong.server.openai.call import Call
-from headlong.server.openai.reply import Json, Reply, finite
+from headlong.server.openai.reply import Json, Reply, Update
 from headlong.server.service import Service
 from headlong.text.detokenizer import Detokenizer
-from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
-from headlong.types.outputs import CompletionOutput
-from headlong.types.requests import Prompt
+from headlong.types.outputs import RequestOutput
+from headlong.types.sampling import MAX_LOGPROBS
+
+_Prompt: TypeAlias = str | list[int]
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route only
 
 
 async def start_completion(service: Service, fields: Fields) -> Reply:
-    model = service.find_model(fields.take("model", str))
     prompts = _split_prompts(fields.require("prompt", str | list[Any]))
-    call = Call.parse(model, fields)
-    call.params.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
-    requests = [call.request(prompt) for prompt in prompts]
-    params = requests[0].params
-    format = _CompletionFormat(
-        None if params.logprobs is None else service.llm.get_tokenizer(), params.skip_special_tokens
-    )
-    return Reply(await service.start(requests), format, call)
+    add_special_tokens = fields.take("add_special_tokens", bool, True)
+    call = Call.parse(service, fields)
+    params = call.params
+    params.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+
+    # Too many prompts are refused at the start, and are not worth tokenizing.
+    if (call.keep_last is not None or not add_special_tokens) and len(prompts) <= service.options.max_prompts:
+        prompts = await asyncio.to_thread(lambda: [_fit(service, call, p, add_special_tokens) for p in prompts])
+    format = _CompletionFormat(service, call, prompts)
+    if format.echoes and (params.get("logprobs") is not None or params["max_tokens"] == 0):
+        # One count serves both. If either is out of range, the engine must still get to name it.
+        wanted = min(max(params.get("logprobs") or 0, 0), MAX_LOGPROBS)
+        if 0 <= params.get("prompt_logprobs", 0) <= wanted:
+            params["prompt_logprobs"] = wanted
+    return Reply(await call.start(service, prompts), format, call)
 
 
-def _split_prompts(prompt: str | list[Any]) -> list[Prompt]:
+def _split_prompts(prompt: str | list[Any]) -> list[_Prompt]:
     if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], str | list):
         return [prompt]
     try:
-        prompts: list[Prompt] = msgspec.convert(prompt, list[str | list[int]])
+        prompts: list[_Prompt] = msgspec.convert(prompt, list[str | list[int]])
     except msgspec.ValidationError as error:
         raise RequestError("prompt", f"is not valid: {error}") from None
     return prompts
+
+
+def _fit(service: Service, call: Call, prompt: _Prompt, add_special_tokens: bool) -> list[int]:
+    if isinstance(prompt, str):
+        prompt = service.llm.get_tokenizer().encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
+    return call.truncate(prompt, service.llm.info.limits.max_model_len)
 
 
 class _CompletionFormat:
@@ -46,53 +61,66 @@ class _CompletionFormat:
     object: ClassVar[str] = "text_completion"
     chunk_object: ClassVar[str] = "text_completion"
 
-    def __init__(self, tokenizer: Tokenizer | None, skip_special_tokens: bool) -> None:
-        """Without a tokenizer it writes no log-probs."""
-        self._tokenizer = tokenizer
-        self._skip_special_tokens = skip_special_tokens
-        self._writers: dict[int, _LogprobWriter] = {}
+    def __init__(self, service: Service, call: Call, prompts: list[_Prompt]) -> None:
+        self.echoes = call.echo or call.include_input
+        self._prompts = prompts
+        self._logprobs: int | None = call.params.get("logprobs")
+        self._prompt_logprobs: int | None = call.params.get("prompt_logprobs")
+        self._skip_special_tokens: bool = call.params.get("skip_special_tokens", True)
+        if self.echoes or self._logprobs is not None or self._prompt_logprobs is not None:
+            self._tokenizer = service.llm.get_tokenizer()  # a model that lacks one can serve all other calls
+        self._begun: set[int] = set()
+        self._cursors: dict[int, _Cursor] = {}
 
-    def choice(self, index: int, prompt: list[int], completion: CompletionOutput) -> Json:
-        if self._tokenizer and index not in self._writers:
-            self._writers[index] = _LogprobWriter(self._tokenizer, prompt, self._skip_special_tokens)
-        return {
-            "index": index,
-            "text": completion.text,
-            "logprobs": self._writers[index].write(completion) if self._tokenizer else None,
-            "finish_reason": completion.finish_reason,
-        }
+    def preface(self, output: RequestOutput) -> Json:
+        return {}
 
-    def chunks(self, index: int, prompt: list[int], update: CompletionOutput) -> Iterator[Json]:
-        if update.text or update.logprobs or update.finish_reason:
-            yield self.choice(index, prompt, update)
+    def choice(self, update: Update) -> Json:
+        index, completion = update.index, update.completion
+        choice = {"index": index, "text": completion.text, "logprobs": None, "finish_reason": completion.finish_reason}
+        if index not in self._begun:
+            self._begun.add(index)
+            choice |= self._begin(update)
+        elif self._logprobs is not None:
+            choice["logprobs"] = self._score(update, [], [])
+        return choice
+
+    def chunks(self, update: Update) -> Iterator[Json]:
+        choice = self.choice(update)
+        if choice["text"] or choice["finish_reason"] or update.completion.logprobs or "prompt_logprobs" in choice:
+            yield choice
+
+    def _begin(self, update: Update) -> Json:
+        """The fields of a choice's first part, which also holds all that concerns the prompt."""
+        output, tokens = update.first, update.first.prompt_token_ids
+        echoed = self._prompts[update.position] if self.echoes else ""
+        if not isinstance(echoed, str):
+            echoed = self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special_tokens)
+        fields: Json = {"text": echoed + update.completion.text}
+        if self._logprobs is not None:
+            detokenizer = Detokenizer(self._tokenizer, tokens, skip_special_tokens=self._skip_special_tokens)
+            self._cursors[update.index] = _Cursor(detokenizer, len(echoed))
+            steps = logprobs.prompt_steps(output, self._logprobs) if self.echoes else []
+            offsets = list(logprobs.prompt_offsets(self._tokenizer, tokens, echoed)) if self.echoes else []
+            fields["logprobs"] = self._score(update, steps, offsets)
+        if self._prompt_logprobs is not None:
+            fields["prompt_logprobs"] = logprobs.for_prompt(self._tokenizer, output, self._prompt_logprobs)
+        return fields
+
+    def _score(self, update: Update, steps: list[logprobs.Step], offsets: list[int]) -> Json:
+        """Adds the update's tokens to those given."""
+        offsets = [*offsets, *map(self._cursors[update.index].advance, update.completion.token_ids)]
+        return logprobs.for_completion(self._tokenizer, steps + logprobs.output_steps(update.completion), offsets)
 
 
-class _LogprobWriter:
+class _Cursor:
     """Follows one choice, to know where in its text each token starts."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=skip_special_tokens)
-        self._offset = 0
+    def __init__(self, detokenizer: Detokenizer, offset: int) -> None:
+        self._detokenizer = detokenizer
+        self._offset = offset
 
-    def write(self, completion: CompletionOutput) -> Json:
-        steps = list(zip(completion.token_ids, completion.logprobs or [], strict=True))
-        return {
-            "tokens": [self._name(id) for id, _ in steps],
-            "token_logprobs": [finite(entries[id]) for id, entries in steps],
-            "top_logprobs": [{self._name(id): finite(entries[id]) for id in entries} for _, entries in steps],
-            "text_offset": [self._advance(id) for id, _ in steps],
-        }
-
-    def _name(self, token_id: int) -> str:
-        """Names are keys, so parts of characters cannot all be U+FFFD."""
-        spelling = self._tokenizer.token_bytes(token_id)
-        try:
-            return spelling.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-
-    def _advance(self, token_id: int) -> int:
+    def advance(self, token_id: int) -> int:
         start = self._offset
         self._offset += len(self._detokenizer.push(token_id))
         return start

@@ -1,6 +1,8 @@
 """The envelope around a route's choices, whole or streamed."""
 
+import asyncio
 import contextlib
+import importlib.metadata
 import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
@@ -14,11 +16,21 @@ from headlong.server.openai.errors import describe
 from headlong.server.responses import EventStream, JsonResponse, event
 from headlong.server.tracing import current_trace
 from headlong.types.errors import HeadlongError
-from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
+from headlong.types.outputs import CompletionOutput, RequestOutput
 
 Json: TypeAlias = dict[str, Any]
 
-_LEAST_LOGPROB = -9999.0  # what OpenAI writes for minus infinity, which JSON lacks
+_FINGERPRINT = f"headlong-{importlib.metadata.version('headlong')}"
+
+
+@dataclass(slots=True)
+class Update:
+    """What is new in one choice."""
+
+    index: int
+    position: int  # of its prompt
+    first: RequestOutput  # the first that came for that prompt, which holds the prompt's log-probs
+    completion: CompletionOutput
 
 
 class Format(Protocol):
@@ -28,9 +40,12 @@ class Format(Protocol):
     object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def choice(self, index: int, prompt: list[int], completion: CompletionOutput) -> Json: ...
+    def preface(self, output: RequestOutput) -> Json:
+        """Further fields for the reply, or for the first chunk of a stream."""
 
-    def chunks(self, index: int, prompt: list[int], update: CompletionOutput) -> Iterator[Json]: ...
+    def choice(self, update: Update) -> Json: ...
+
+    def chunks(self, update: Update) -> Iterator[Json]: ...
 
 
 class Reply:
@@ -39,27 +54,48 @@ class Reply:
         self._format = format
         self._call = call
         self._usage = _Usage()
-        self._head = {
+        self._firsts: dict[int, RequestOutput] = {}
+        self._head: Json = {
             "id": f"{format.id_prefix}-{current_trace().id}",
             "object": format.chunk_object if call.stream else format.object,
             "created": int(time.time()),
             "model": call.model.name,
+            "system_fingerprint": _FINGERPRINT,
         }
+        if "client_id" in call.request_options:
+            self._head["client_id"] = call.request_options["client_id"]
 
     async def respond(self) -> Response:
         """Takes over the duty to close the generation."""
         if self._call.stream:
             return EventStream(self._events(), release=self._generation.aclose)
         async with contextlib.aclosing(self._generation):
-            choices = [self._format.choice(*update) async for update in self._updates()]
-        choices.sort(key=lambda choice: choice["index"])
-        return JsonResponse(self._head | {"choices": choices, "usage": self._usage.to_json()})
+            updates = [update async for arrival in self._generation for update in self._split(*arrival)]
+        if any(update.completion.logprobs or update.first.prompt_logprobs for update in updates):
+            return await asyncio.to_thread(self._whole, updates)  # so many entries would hold up the event loop
+        return self._whole(updates)
+
+    def _whole(self, updates: list[Update]) -> Response:
+        choices = [self._format.choice(update) for update in sorted(updates, key=lambda update: update.index)]
+        body = {"choices": choices, "usage": self._usage.to_json()}
+        return JsonResponse(self._head | body | self._format.preface(updates[0].first))
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         head = self._head | ({"usage": None} if self._call.include_usage else {})
+        preface: Json | None = None
         try:
-            async for update in self._updates():
-                if events := [event(head | {"choices": [chunk]}) for chunk in self._format.chunks(*update)]:
+            async for position, output in self._generation:
+                updates = self._split(position, output)
+                if preface is None:
+                    preface = self._format.preface(output)
+                if self._call.continuous_usage:
+                    head["usage"] = self._usage.to_json()
+                events = []
+                for update in updates:
+                    for chunk in self._format.chunks(update):
+                        events.append(event({**head, "choices": [chunk], **preface}))
+                        preface = {}
+                if events:
                     yield b"".join(events)
             if self._call.include_usage:
                 yield event(head | {"choices": [], "usage": self._usage.to_json()})
@@ -69,11 +105,17 @@ class Reply:
             yield event(body)
         yield b"data: [DONE]\n\n"
 
-    async def _updates(self) -> AsyncGenerator[tuple[int, list[int], CompletionOutput], None]:
-        async for position, output in self._generation:
-            self._usage.add(output)
-            for completion in output.outputs:
-                yield position * self._call.choices_per_prompt + completion.index, output.prompt_token_ids, completion
+    def _split(self, position: int, output: RequestOutput) -> list[Update]:
+        """Also counts its tokens."""
+        if (first := self._firsts.setdefault(position, output)) is output:
+            self._usage.prompt += len(output.prompt_token_ids)
+        if output.finished:
+            self._usage.cached += output.num_cached_tokens
+        updates, base = [], position * self._call.choices_per_prompt
+        for completion in output.outputs:
+            self._usage.completion += len(completion.token_ids)
+            updates.append(Update(base + completion.index, position, first, completion))
+        return updates
 
 
 @dataclass
@@ -82,12 +124,6 @@ class _Usage:
     cached: int = 0
     completion: int = 0
 
-    def add(self, output: RequestOutput) -> None:
-        self.completion += sum(len(completion.token_ids) for completion in output.outputs)
-        if output.finished:
-            self.prompt += len(output.prompt_token_ids)
-            self.cached += output.num_cached_tokens
-
     def to_json(self) -> Json:
         return {
             "prompt_tokens": self.prompt,
@@ -95,7 +131,3 @@ class _Usage:
             "total_tokens": self.prompt + self.completion,
             "prompt_tokens_details": {"cached_tokens": self.cached},
         }
-
-
-def finite(entry: Logprob) -> float:
-    return max(entry.logprob, _LEAST_LOGPROB)

@@ -4,6 +4,7 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
+from headlong.server.openai.call import sampling_defaults
 from headlong.server.openai.chat import start_chat
 from headlong.server.openai.completions import start_completion
 from headlong.server.openai.reply import Json
@@ -14,6 +15,7 @@ from headlong.server.service import Service
 def create_router(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
     created = int(time.time())
+    sampling_defaults(service)  # so that a damaged file stops the start, not each request
 
     def card(name: str) -> Json:
         parent = service.model_name if service.find_model(name).lora else None

@@ -1,0 +1,85 @@
+"""Log-probs in their three shapes: chat's, completions', and vLLM's for a prompt."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from headlong.text.detokenizer import Detokenizer
+from headlong.text.tokenizer import Tokenizer
+from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
+
+Entries: TypeAlias = dict[int, Logprob]
+Step: TypeAlias = tuple[int, Entries | None]  # a token, and the log-probs at its place
+
+_LEAST_LOGPROB = -9999.0  # what OpenAI writes for minus infinity, which JSON lacks
+
+
+def output_steps(completion: CompletionOutput) -> list[Step]:
+    return list(zip(completion.token_ids, completion.logprobs or [], strict=True))
+
+
+def prompt_steps(output: RequestOutput, count: int) -> list[Step]:
+    """Each has the token and the `count` likeliest. A request that timed out may have scored only some, or none."""
+    scored = iter(output.prompt_logprobs or [])
+    steps: list[Step] = []
+    for token in output.prompt_token_ids:
+        entries = next(scored, None)
+        steps.append((token, entries and {id: e for id, e in entries.items() if id == token or e.rank <= count}))
+    return steps
+
+
+def for_chat(tokenizer: Tokenizer, completion: CompletionOutput, count: int) -> dict[str, Any] | None:
+    if completion.logprobs is None:
+        return None
+
+    def describe(token: int, entry: Logprob) -> dict[str, Any]:
+        spelling = tokenizer.token_bytes(token)
+        return {"token": spelling.decode(errors="backslashreplace"), "logprob": _finite(entry), "bytes": list(spelling)}
+
+    content = []
+    for token, entries in zip(completion.token_ids, completion.logprobs, strict=True):
+        likeliest = sorted(entries.items(), key=lambda item: item[1].rank)[:count]
+        chosen = describe(token, entries[token]) | {"top_logprobs": [describe(*item) for item in likeliest]}
+        content.append(chosen | {"drafted": True} if entries[token].drafted else chosen)
+    return {"content": content, "refusal": None}
+
+
+def for_completion(tokenizer: Tokenizer, steps: Sequence[Step], offsets: list[int]) -> dict[str, Any]:
+    return {
+        "tokens": [_name(tokenizer, token) for token, _ in steps],
+        "token_logprobs": [entries and _finite(entries[token]) for token, entries in steps],
+        "top_logprobs": [
+            entries and {_name(tokenizer, t): _finite(e) for t, e in entries.items()} for _, entries in steps
+        ],
+        "text_offset": offsets,
+    }
+
+
+def for_prompt(tokenizer: Tokenizer, output: RequestOutput, count: int) -> list[dict[int, Any] | None]:
+    def describe(token: int, entry: Logprob) -> dict[str, Any]:
+        return {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": _name(tokenizer, token)}
+
+    return [entries and {t: describe(t, e) for t, e in entries.items()} for _, entries in prompt_steps(output, count)]
+
+
+def prompt_offsets(tokenizer: Tokenizer, tokens: Sequence[int], text: str) -> Iterator[int]:
+    """Where each token starts in `text`, which may show some special tokens and lack others, such as an added BOS."""
+    detokenizer, offset = Detokenizer(tokenizer, [], skip_special_tokens=True), 0
+    for token in tokens:
+        yield min(offset, len(text))
+        if token not in tokenizer.special_ids:
+            offset += len(detokenizer.push(token))
+        elif text.startswith(name := _name(tokenizer, token), offset):
+            offset += len(name)
+
+
+def _name(tokenizer: Tokenizer, token: int) -> str:
+    """Names are keys, so parts of characters cannot all be U+FFFD."""
+    spelling = tokenizer.token_bytes(token)
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def _finite(entry: Logprob) -> float:
+    return max(entry.logprob, _LEAST_LOGPROB)

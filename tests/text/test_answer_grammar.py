@@ -1,0 +1,83 @@
+import pytest
+import tokenizers
+
+from headlong.text.answer_grammar import AnswerGrammar
+from headlong.text.grammar import Grammars
+from headlong.text.tokenizer import Tokenizer
+from headlong.text.tool_styles import HERMES, LLAMA, MISTRAL, MISTRAL_LIST
+
+MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
+SCHEMA = {"$defs": {"id": {"enum": [42]}}, "properties": {"id": {"$ref": "#/$defs/id"}}, "required": ["id"]}
+FUNCTIONS = [{"name": "f", "parameters": SCHEMA}, {"name": "fg", "parameters": {"properties": {}}}]
+F, G = '{"name": "f", "arguments": {"id": 42}}', '{"name": "fg", "arguments": {}}'
+ONE_AND_TWO = [
+    (HERMES, f"<tool_call>\n{F}\n</tool_call>", f"<tool_call>\n{G}\n</tool_call>\n<tool_call>\n{F}\n</tool_call>"),
+    (LLAMA, F.replace("arguments", "parameters"), None),
+    (MISTRAL_LIST, f"[TOOL_CALLS][{F}]", f"[TOOL_CALLS] [{G}, {F}]"),
+    (MISTRAL, '[TOOL_CALLS]f[ARGS]{"id":42}', "[TOOL_CALLS]fg[CALL_ID]a1b2c3d4e[ARGS]{}[TOOL_CALLS]fg[ARGS]{}"),
+]
+
+
+@pytest.fixture(scope="module", params=["text", "added", "special"])
+def allows(request, smol_model, tmp_path_factory):
+    """Models differ in what kind of token a marker is."""
+    backend, folder = tokenizers.Tokenizer.from_file(str(smol_model / "tokenizer.json")), tmp_path_factory.mktemp("t")
+    if request.param != "text":
+        backend.add_tokens([tokenizers.AddedToken(marker, special=request.param == "special") for marker in MARKERS])
+    backend.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.load(folder)
+    grammars = Grammars(tokenizer, backend.get_vocab_size())
+
+    def allows(write, text, thinking=False, may_think=False):
+        grammar = AnswerGrammar(tokenizer)
+        lark = grammar.finish([write(grammar)], thinking=thinking, may_think=may_think)
+        state = grammars.start(grammars.define("grammar", lark), set())
+        for token in tokenizer.encode(text):
+            if not state.masks(None)[-1][token // 8] >> token % 8 & 1:
+                return False
+            state.push(token)
+        return state.satisfied
+
+    return allows
+
+
+def calls(style, several=False, prose=False):
+    return lambda grammar: grammar.calls(style, FUNCTIONS, several=several, prose=prose)
+
+
+@pytest.mark.parametrize(("style", "one", "two"), ONE_AND_TWO, ids=range(4))
+def test_required_calls(allows, style, one, two):
+    assert allows(calls(style), one)
+    for wrong in ("Hello", one[:-1], one.replace("42", "43"), one.replace("42", '42, "more": 1')):
+        assert not allows(calls(style), wrong)
+    if two:
+        assert allows(calls(style, several=True), two) and not allows(calls(style), two)
+
+
+@pytest.mark.parametrize(("style", "one", "two"), ONE_AND_TWO, ids=range(4))
+def test_optional_calls(allows, style, one, two):
+    optional = calls(style, prose=True)
+    assert allows(optional, "a < b [c]") and allows(optional, one)
+    assert not allows(optional, one.replace("42", "43"))
+    if two:
+        assert allows(optional, f"Wait.\n{one}") and not allows(optional, f"Wait.\n{two}")
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "text"),
+    [
+        ("json_schema", SCHEMA, '{"id": 42}'),
+        ("json_schema", '{"const": 7}', "7"),
+        ("regex", r"\d/\d", "1/2"),
+        ("choices", ["é", '"'], "é"),
+        ("grammar", 'start: "a" b\nb: "b"', "ab"),
+        ("grammar", 'root ::= "a" [b-c]', "ab"),
+    ],
+)
+def test_a_thought_may_precede_a_constraint(allows, field, value, text):
+    def write(grammar):
+        return grammar.constrained(field, value)
+
+    assert allows(write, f"So.\n</think>\n\n{text}", thinking=True)
+    assert not allows(write, text, thinking=True) and not allows(write, "So.</think>No", thinking=True)
+    assert allows(write, text, may_think=True) and allows(write, f"<think>So.</think>{text}", may_think=True)
