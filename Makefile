@@ -2,6 +2,7 @@
 #
 #   make serve [MODEL=id-or-folder] [ARGS='--port 8001']
 #   make test [ARGS='-k chat']
+#   make test-slow
 #   make install | lint | format
 
 PYTHON ?= python3
@@ -18,7 +19,7 @@ INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable
 BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: install serve test lint format
+.PHONY: install serve test test-slow lint format
 
 install: $(VENV)/.headlong
 
@@ -27,6 +28,9 @@ serve: $(VENV)/.headlong
 
 test: $(VENV)/.headlong $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: $(VENV)/.headlong $(VENV)/.slow
+	$(BIN)/python -m pytest tests/slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -56,9 +60,15 @@ $(VENV)/.headlong: $(VENV)/.build-tools CMakeLists.txt $(shell find csrc)
 	@touch $@
 
 # CUDA builds of PyTorch bring their own Triton. Elsewhere the tests run the GPU kernels in Triton's interpreter.
+# TGI's client comes without its dependencies, since it pins an old huggingface_hub.
 $(VENV)/.dev: pyproject.toml | $(VENV)/.headlong
 ifeq ($(shell uname -s),Linux)
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) '$(TRITON)'
 endif
 	$(INSTALL) '.[dev]'
+	$(PIP) --no-deps text-generation==0.7.0
+	@touch $@
+
+$(VENV)/.slow: $(VENV)/.dev
+	$(INSTALL) '.[dev,slow]'
 	@touch $@

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from headlong.cli import bench, chat, generate, serve
+from headlong.cli import bench, chat, generate, serve, tgi
 from headlong.cli.flags import add_engine_flags
 from headlong.types.errors import HeadlongError
 
-_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "bench": bench}
+_COMMANDS = {"serve": serve, "tgi": tgi, "generate": generate, "chat": chat, "bench": bench}
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130
@@ -41,16 +41,19 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"headlong {_version()}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
     for name, module in _COMMANDS.items():
+        is_launcher = module is tgi  # which names the model, and some engine options, in TGI's way
         command = commands.add_parser(
             name,
             help=module.__doc__,
             description=module.__doc__,
-            usage=f"%(prog)s MODEL {module.USAGE}",
+            usage=f"%(prog)s {'' if is_launcher else 'MODEL '}{module.USAGE}",
             allow_abbrev=False,
+            conflict_handler="resolve" if is_launcher else "error",
         )
-        command.add_argument("model", metavar="MODEL", help="A Hugging Face id or a folder.")
         module.add_flags(command)
-        add_engine_flags(command)
+        if not is_launcher:
+            command.add_argument("model", metavar="MODEL", help="A Hugging Face id or a folder.")
+            add_engine_flags(command)
     return parser
 
 

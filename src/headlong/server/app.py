@@ -2,27 +2,39 @@
 
 import logging
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from headlong.server import operations
+from headlong.server import operations, playground
 from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, LimitBody, RequireKey
 from headlong.server.openai import errors as openai_errors
 from headlong.server.openai import routes as openai_routes
 from headlong.server.service import Service
+from headlong.server.tgi import errors as tgi_errors
+from headlong.server.tgi import routes as tgi_routes
+from headlong.server.tgi.admission import Admission
+from headlong.server.tgi.metrics import TgiMetrics
 from headlong.server.tracing import Tracing, current_trace
 from headlong.types.errors import HeadlongError
 
 logger = logging.getLogger(__name__)
 
 # Probes and scrapers seldom carry a key, and these say nothing of any request.
-_OPEN_PAGES = (*operations.PROBES, "/metrics")
+_OPEN_PAGES = (*operations.PROBES, "/metrics", *tgi_routes.PAGES, *playground.PAGES)
 
 
 def create_app(service: Service) -> FastAPI:
     options = service.options
+    admission, tgi_metrics = Admission(options.max_concurrent_requests), TgiMetrics(service)
+    service.observers += [admission, tgi_metrics]
+    service.llm.watch_steps(tgi_metrics.observe_step)
+
+    async def admit_posts(request: Request) -> None:
+        if request.method == "POST":
+            admission.admit()
+
     guards = [Middleware(Tracing, service.observers)]  # outermost first
     if origins := options.allowed_origins:
         anything = ["*"]
@@ -39,7 +51,9 @@ def create_app(service: Service) -> FastAPI:
     guards.append(Middleware(CancelOnDisconnect))
     app = FastAPI(openapi_url=None, middleware=guards)
     app.include_router(operations.create_router(service))
-    app.include_router(openai_routes.create_router(service))
+    app.include_router(openai_routes.create_router(service), dependencies=[Depends(admit_posts)])
+    app.include_router(tgi_routes.create_router(service, admission))
+    app.include_router(playground.create_router(service))
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: Exception) -> Response:
@@ -54,4 +68,5 @@ def _explain(path: str, error: Exception) -> Response:
     trace.error = error
     if not isinstance(error, HeadlongError | HTTPException):
         logger.error("A request failed", exc_info=error, extra={"fields": {"request_id": trace.id}})
-    return openai_errors.error_response(error)
+    respond = openai_errors.error_response if f"{path}/".startswith("/v1/") else tgi_errors.error_response
+    return respond(error)

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headlong.api.async_llm import AsyncLLM
 from headlong.server.app import create_app
@@ -37,13 +38,16 @@ def serve(model: str, engine_options: Mapping[str, Any], options: ServerOptions)
         contextlib.closing(Port(options.host, options.port)) as port,
         AsyncLLM(model, **engine_options) as llm,
     ):
-        Server(Service(llm, options, name), port).run([port.listen()])
+        listener = port.listen()
+        with _metrics_listener(options) as extra:
+            Server(Service(llm, options, name), port, extra).run([listener, extra] if extra else [listener])
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, port: Port) -> None:
+    def __init__(self, service: Service, port: Port, metrics_listener: socket.socket | None = None) -> None:
+        app = create_app(service)
         config = uvicorn.Config(
-            create_app(service),
+            _only_metrics_at(metrics_listener.getsockname()[1], app) if metrics_listener else app,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -72,6 +76,28 @@ class Server(uvicorn.Server):
         """A second signal skips the drain. Unlike uvicorn's handler, this one does not raise it again later."""
         self.force_exit = self.should_exit
         self.should_exit = True
+
+
+@contextlib.contextmanager
+def _metrics_listener(options: ServerOptions) -> Iterator[socket.socket | None]:
+    """A clash is only reported: servers on one host often leave this port at the same default."""
+    with contextlib.ExitStack() as stack:
+        listener = None
+        if options.metrics_port is not None:
+            try:
+                port = stack.enter_context(contextlib.closing(Port(options.host, options.metrics_port)))
+                listener = port.listen()
+                logger.info("Metrics are also at %s", port.url, extra={"fields": {"metrics_url": port.url}})
+            except OptionError as error:
+                logger.warning("Metrics are only on the main port: %s", error)
+        yield listener
+
+
+def _only_metrics_at(port_number: int, app: ASGIApp) -> ASGIApp:
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "path": "/metrics"} if scope["server"][1] == port_number else scope, receive, send)
+
+    return route
 
 
 @contextlib.contextmanager

@@ -1,0 +1,105 @@
+"""TGI's own routes. Those that it shares with OpenAI are served by that package."""
+
+import asyncio
+import dataclasses
+from importlib import metadata
+
+from fastapi import APIRouter, Request, Response
+
+from headlong.server.body import Fields
+from headlong.server.openai.chat import render_chat, start_chat
+from headlong.server.openai.completions import start_completion
+from headlong.server.responses import EventStream, JsonResponse
+from headlong.server.service import Service
+from headlong.server.tgi.admission import Admission
+from headlong.server.tgi.call import Call
+from headlong.server.tgi.limits import Limits
+from headlong.server.tgi.reply import Json, Reply, error_event
+from headlong.server.tgi.vertex import predict
+from headlong.text.offsets import locate_tokens
+from headlong.types.errors import HeadlongError
+
+PAGES = ("/info",)
+
+
+def create_router(service: Service, admission: Admission) -> APIRouter:
+    router, limits = APIRouter(), Limits.of(service)
+
+    async def start(call: Call) -> Reply:
+        admission.admit()
+        return await Reply.start(service, limits, call)
+
+    async def stream(call: Call) -> Response:
+        try:
+            return (await start(call)).stream()
+        except HeadlongError as error:
+            return Response(error_event(error), media_type=EventStream.media_type)
+
+    async def generate_either(fields: Fields) -> Response:
+        """As the Hub's text-generation pipeline answers: in a list, and by default with the prompt."""
+        call = Call.parse(fields, stream=fields.take("stream", bool, False), return_full_text=True)
+        if call.stream:
+            return await stream(call)
+        reply = await start(call)
+        return JsonResponse([await reply.result()], headers=reply.result_headers())
+
+    @router.post("/")
+    async def root(request: Request) -> Response:
+        return await generate_either(await service.read(request))
+
+    @router.post("/generate")
+    async def generate(request: Request) -> Response:
+        reply = await start(Call.parse(await service.read(request)))
+        return JsonResponse(await reply.result(), headers=reply.result_headers())
+
+    @router.post("/generate_stream")
+    async def generate_stream(request: Request) -> Response:
+        return await stream(Call.parse(await service.read(request), stream=True))
+
+    @router.post("/invocations")
+    async def invocations(request: Request) -> Response:
+        fields = await service.read(request)
+        if "inputs" in fields or not ("messages" in fields or "prompt" in fields):
+            return await generate_either(fields)
+        admission.admit()
+        reply = await (start_chat if "messages" in fields else start_completion)(service, fields)
+        return await reply.respond()
+
+    @router.post("/vertex")
+    async def vertex(request: Request) -> Response:
+        admission.admit()
+        return JsonResponse({"predictions": await predict(service, limits, await service.read(request))})
+
+    @router.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        text = (await service.read(request, generates=False)).require("inputs", str)
+        tokens = await asyncio.to_thread(locate_tokens, service.llm.get_tokenizer(), text, add_special_tokens=True)
+        return JsonResponse(tokens)
+
+    @router.post("/chat_tokenize")
+    async def chat_tokenize(request: Request) -> Response:
+        text = await asyncio.to_thread(render_chat, service, await service.read(request, generates=False))
+        tokens = await asyncio.to_thread(locate_tokens, service.llm.get_tokenizer(), text, add_special_tokens=False)
+        return JsonResponse({"tokenize_response": tokens, "templated_text": text})
+
+    @router.get("/info")
+    async def info() -> Response:
+        return JsonResponse(_describe(service) | dataclasses.asdict(limits))
+
+    return router
+
+
+def _describe(service: Service) -> Json:
+    engine = service.llm.info
+    return {
+        "model_id": service.model_name,
+        "model_sha": None,
+        "model_pipeline_tag": "text-generation",
+        "model_dtype": engine.weights_dtype,
+        "model_device_type": engine.device,
+        "router": "text-generation-router",  # by which clients recognise the protocol
+        "version": metadata.version("headlong"),
+        "sha": None,
+        "docker_label": None,
+        "validation_workers": 2,  # means nothing here, but typed clients require it
+    }

@@ -1,0 +1,120 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from headlong.server.tgi.launcher import FLAGS
+from tests.server.harness import PATIENCE
+
+
+@pytest.fixture(autouse=True)
+def bare_environment(monkeypatch):
+    for name in (*FLAGS, "log_level", "prefix_caching", "attention"):
+        monkeypatch.delenv(name.upper(), raising=False)
+
+
+@pytest.fixture
+def launch(command, monkeypatch):
+    """Returns what `serve` would have been given, and the notes."""
+
+    def run(line="", **variables):
+        calls = []
+        monkeypatch.setattr("headlong.server.run.serve", lambda *arguments: calls.append(arguments))
+        monkeypatch.setattr(os, "environ", {"MODEL_ID": "org/model", **os.environ, **variables})
+        status, _, err = command("tgi", *line.split())
+        assert status == 0, err
+        return *calls[0], err
+
+    return run
+
+
+def test_defaults_are_tgis(launch):
+    model, engine, server, notes = launch(HOSTNAME="3f2a9c1b", ENV="production", PORT="", TRUST_REMOTE_CODE="false")
+    assert (model, engine, notes) == ("org/model", {}, "")
+    assert (server.host, server.port, server.metrics_port, server.allowed_origins) == ("0.0.0.0", 3000, 9000, ["*"])
+    assert (server.max_concurrent_requests, server.max_best_of, server.max_stop_sequences) == (128, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("line", "engine"),
+    [
+        ("--max-total-tokens 64 --max-batch-size 2", {"max_model_len": 64, "max_num_seqs": 2}),
+        ("--quantize eetq --dtype float16", {"quantization": "int8", "dtype": "float16"}),
+        ("--cuda-memory-fraction 0.5", {"gpu_memory_utilization": 0.45}),
+        ("--speculate 0", {"speculate": "off"}),
+        ("--speculate 3", {"num_speculative_tokens": 3}),
+        ("--max-batch-size 2 --max-num-seqs 3 --threads 1", {"max_num_seqs": 3, "threads": 1}),
+    ],
+)
+def test_engine_options(launch, line, engine):
+    assert launch(line)[1] == engine
+
+
+def test_flags_outrank_variables(launch):
+    variables = {"PORT": "80", "MAX_INPUT_LENGTH": "9", "PREFIX_CACHING": "0", "LOG_LEVEL": "router=debug,warn"}
+    _, engine, server, _ = launch("-p 81 --cors-allow-origin a --cors-allow-origin b", HOSTNAME="::1", **variables)
+    assert engine == {"enable_prefix_caching": False}
+    assert (server.host, server.port, server.max_input_tokens) == ("::1", 81, 9)
+    assert (server.log_level, server.allowed_origins) == ("warning", ["a", "b"])
+
+
+def test_settings_without_effect_are_named_but_not_their_values(launch):
+    notes = launch("--sharded true --trust-remote-code --json-output", NGROK_AUTHTOKEN="secret")[3]
+    names = ["--sharded", "--trust-remote-code", "NGROK_AUTHTOKEN"]
+    assert notes.splitlines() == [f"headlong: {name} has no effect here" for name in names]
+
+
+def test_adapters(launch, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, revision, **_: f"/cache/{repo}/{revision}")
+    engine = launch("--lora-adapters a=/data/a,org/b@v2")[1]
+    assert engine["lora_modules"] == {"a": "/data/a", "org/b": "/cache/org/b/v2"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--rope-scaling linear",
+        "--quantize bitsandbytes-nf4",
+        "--tokenizer-config-path a.json",
+        "--max-best-of many",
+        "--port 70000",
+        "--lora-adapters a=b=c",
+        "--max-input-tokens 8 --max-total-tokens 8",
+    ],
+)
+def test_refusals_name_the_flag(command, line):
+    status, _, err = command("tgi", "--model-id", "./none", "--hostname", "127.0.0.1", "--port", 0, *line.split())
+    assert (status, err.split()[1]) == (1, line.split()[0])
+
+
+@pytest.mark.parametrize("metrics_port_is_free", [True, False])
+def test_a_real_launch(tiny, metrics_port_is_free):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        metrics_port = 0 if metrics_port_is_free else taken.getsockname()[1]
+        flags = f"--hostname 127.0.0.1 --port 0 --prometheus-port {metrics_port} --disable-grammar-support".split()
+        line = [sys.executable, "-m", "headlong", "tgi", "--model-id", *tiny, *flags]
+        with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as server, httpx.Client(trust_env=False) as http:
+            try:
+                log = {}
+                while "url" not in log:
+                    entry = next(server.stderr)
+                    log |= json.loads(entry) if entry.startswith("{") else {}
+
+                def post(url, **parameters):
+                    body = {"inputs": "a", "parameters": {"max_new_tokens": 2} | parameters}
+                    return http.post(f"{url}/generate", json=body, timeout=PATIENCE).status_code
+
+                assert post(log["url"]) == 200
+                assert post(log["url"], best_of=3, do_sample=True) == 422
+                assert post(log["url"], grammar={"type": "regex", "value": "a"}) == 422
+                assert ("metrics_url" in log) == metrics_port_is_free
+                if metrics_port_is_free:
+                    assert "\ntgi_request_success 1.0\n" in http.get(log["metrics_url"]).text
+                    assert post(log["metrics_url"]) == 405
+            finally:
+                server.terminate()
+            assert server.wait(PATIENCE) == 0
