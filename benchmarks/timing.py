@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from headlong import LLM, LoRA, SamplingParams
 
 
 def time_batch(
-    llm: LLM, prompts: Sequence[list[int]], output_lens: Sequence[int], loras: Sequence[LoRA] = (), **sampling: float
+    llm: LLM, prompts: Sequence[list[int]], output_lens: Sequence[int], loras: Sequence[LoRA] = (), **sampling: Any
 ) -> float:
     """Seconds to submit these prompts together and get exactly so many tokens for each, by default greedily.
 

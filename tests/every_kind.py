@@ -55,6 +55,18 @@ def every_kind():
         ({"end_id": 9, "logit_bias": {9: 50}, "min_tokens": 5}, {}),
         ({"logit_bias": {5: 8, 6: 8}, "stop_words": [[5, 6, 6]], "stop": ["'&&&"]}, {}),
         ({"prompt_logprobs": 2, "return_context_logits": True, "return_generation_logits": True}, {}),
+        (
+            {
+                "logprobs_mode": "processed",
+                "top_k": 9,
+                "logprobs": 2,
+                "return_context_logits": True,
+                "logits_processor": favour_odd_ids,
+            },
+            {},
+        ),
+        ({"frequency_penalty": 2, "relative_frequency_penalty": True, "logit_bias": {1: 7, 2: 7, 3: 7}}, {}),
+        ({"regex": "(ab|cd|e){30}", "stop_token_ids": [0]}, {}),
         ({"n": 3}, {}),
         ({"n": 2, "best_of": 4, "frequency_penalty": 1}, {"lora": second}),
         ({"beam_width": 4, "n": 2, "logprobs": 1}, {}),

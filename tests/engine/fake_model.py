@@ -45,6 +45,13 @@ class Grammar:
     def mask(self):
         return bytes(id == self.state % VOCAB or hash((self.state, id)) % 5 < 2 for id in range(VOCAB))
 
+    def masks(self, draft):
+        states = {-1: self}
+        for node, parent in enumerate(draft.parents if draft else []):
+            states[node] = states[parent].copy()
+            states[node].push(draft.tokens[node])
+        return {node: state.mask() for node, state in states.items()}
+
     def copy(self):
         return replace(self)
 

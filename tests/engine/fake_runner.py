@@ -42,13 +42,15 @@ class FakeRunner:
         for source, target in plan.page_copies:
             self._check_write(target)
             self._pages[target] = list(self._pages[source])
-        self._written, self._scores = set(), {}
+        self._written, self._scores, self._samples, self._seen = set(), {}, {}, {}
         for index, entry in enumerate(plan.entries):
             self._run(index, entry)
 
-    def read_logits(self, entries):
-        slots = [self._slots[self.plans[-1].entries[index].slot] for index in entries]
-        return [pickle.dumps(logits_of(self._read(slot, range(len(slot.tokens))))) for slot in slots]
+    def read_logits(self, nodes):
+        return [pickle.dumps(logits_of(self._cells(node))) for node in nodes]
+
+    def peek(self, guidance, nodes):
+        return [self._choose(node, guidance)[0].id for node in nodes]
 
     def sample(self, guidance=None):
         guidance, written = guidance or Guidance(), self._written
@@ -56,7 +58,7 @@ class FakeRunner:
             self._sample(index, entry, guidance) if entry.samples else []
             for index, entry in enumerate(self.plans[-1].entries)
         ]
-        result = StepResult(tokens, self._scores)
+        result = StepResult(tokens, self._scores, self._samples)
 
         def read():
             self.in_flight -= 1
@@ -98,33 +100,36 @@ class FakeRunner:
                 logprob = logits_of(self._read(slot, range(index + 1)))[following]
                 self._scores.setdefault(number, []).append(Token(following, logprob))
 
-    def _sample(self, number, entry, guidance):
-        slot = self._slots[entry.slot]
-        length, admission = len(slot.tokens), slot.admission
-        guides = (
-            pickle.loads(guidance.logits[number]) if number in guidance.logits else None,
-            guidance.masks.get(number),
-        )
-
         # Every node is cached, at an index of its own, before any is accepted.
-        seen, children = {-1: list(range(length))}, {}
+        self._seen[number, -1] = list(range(length))
         for node in range(entry.num_drafts):
-            token, parent = entry.draft.tokens[node], entry.draft.parents[node]
-            self._write(slot, length + node, self._encode(slot, seen[parent], token))
-            seen[node] = [*seen[parent], length + node]
-            children.setdefault((parent, token), node)
+            above = self._seen[number, entry.draft.parents[node]]
+            self._write(slot, length + node, self._encode(slot, above, entry.draft.tokens[node]))
+            self._seen[number, node] = [*above, length + node]
 
-        accepted, node = [], -1
+    def _sample(self, number, entry, guidance):
+        slot, draft = self._slots[entry.slot], entry.draft
+        length, accepted, node = len(slot.tokens), [], -1
+        children = {(draft.parents[i], draft.tokens[i]): i for i in reversed(range(entry.num_drafts))}
+        if draft and draft.probed:
+            self._samples[number] = self.peek(guidance, [(number, i) for i in range(-1, entry.num_drafts)])
         while node is not None:
-            cells = self._read(slot, seen[node])
-            accepted += choose(
-                cells, admission.sampling, admission.choice, len(cells) - admission.prompt_length, *guides
-            )
+            cells = self._cells((number, node))
+            accepted += self._choose((number, node), guidance)
             slot.tokens.append(accepted[-1].id)
             node = children.get((node, accepted[-1].id))
         for index in range(length, len(cells)):
             self._write(slot, index, cells[index])
         return accepted
+
+    def _cells(self, node):
+        return self._read(self._slots[self.plans[-1].entries[node[0]].slot], self._seen[node])
+
+    def _choose(self, node, guidance):
+        admission, cells = self._slots[self.plans[-1].entries[node[0]].slot].admission, self._cells(node)
+        edited = pickle.loads(guidance.logits[node]) if node in guidance.logits else None
+        index = len(cells) - admission.prompt_length
+        return choose(cells, admission.sampling, admission.choice, index, edited, guidance.masks.get(node))
 
     def _encode(self, slot, seen, token):
         return encode(self._read(slot, seen), token, self._adapters[slot.admission.adapter], slot.admission.inputs)

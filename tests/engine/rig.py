@@ -4,6 +4,7 @@ import concurrent.futures
 from collections import Counter, defaultdict
 
 from headlong.api.assembly import build_engine
+from headlong.drafters.model import ModelDrafter
 from headlong.types.adapters import Adapter
 from headlong.types.messages import AddAdapter, BeamOptions, Cancel, Job, Submit
 from headlong.types.options import EngineOptions
@@ -28,7 +29,10 @@ class Rig:
         limits = {name: settings.pop(name) for name in Limits.__struct_fields__ if name in settings}
         self.runner = FakeRunner(Limits(**LIMITS | limits), self._note_rows, self._check_write)
         self.services = Services()
-        self.engine = build_engine(self.runner, EngineOptions(**settings), self.services)
+        # The draft model is the model itself, so only guidance, adapters and positions make it wrong.
+        twin = FakeRunner(self.runner.limits, lambda plan: None, lambda page: None)
+        self.drafter = ModelDrafter(twin, VOCAB, reuse_prefixes=True)
+        self.engine = build_engine(self.runner, EngineOptions(**settings), self.services, self.drafter)
         self.pool = self.engine.scheduler.cache.pool
         self.jobs = []
         self.streamed = []  # by job id, then by output
@@ -91,6 +95,7 @@ class Rig:
         assert len(self.endings) == len(self.jobs)
         assert (self.stats.running, self.stats.waiting, self.stats.used_pages, self.pool.num_held) == (0, 0, 0, 0)
         assert not self.engine.scheduler.roster.adapters._holders
+        assert self.drafter.cache.pool.num_held == 0
         return steps
 
     def run(self, prompt, max_tokens=1, **options):

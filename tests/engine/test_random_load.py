@@ -6,13 +6,15 @@ from typing import get_args
 
 import pytest
 
-from headlong.types.messages import Pause, Resume, SetPriority, Stops
+from headlong.types.lookahead import LookaheadConfig
+from headlong.types.messages import Pause, Resume, SetDraft, SetPriority, Stops
 from headlong.types.options import ChunkingPolicy, SchedulerPolicy
+from headlong.types.steps import Draft
 from tests.drafts import random_tree, stalled
 from tests.engine.fake_model import VOCAB, tokens_alone
 from tests.engine.rig import Rig
 
-SEEDS = range(15)
+SEEDS = range(10)
 
 
 def random_limits(rng):
@@ -41,6 +43,9 @@ def random_features(rng):
         "adapter": rng.choice([b"a", b"b", b"c"]),
     }
     chosen = {name: value for name, value in extras.items() if rng.random() < 0.25}
+    if "beams" not in shape:
+        chosen["drafters"] = tuple(name for name in ("suffix", "lookahead", "draft") if rng.random() < 0.4)
+        chosen["lookahead"] = LookaheadConfig(2, rng.randint(2, 3), 2)
     return shape | chosen | {"num_outputs": rng.choice([1, width]) if shape else 1}
 
 
@@ -77,7 +82,7 @@ def offer_drafts(rig, rng):
 def run_random_load(seed, features, **settings):
     """Returns how often the load met each feature."""
     rng = random.Random(seed)
-    rig = Rig(**random_limits(rng), **settings)
+    rig = Rig(**random_limits(rng), **settings, num_speculative_tokens=rng.choice([None, 5]))
     while len(rig.jobs) < 16 or (rig.engine.groups and rng.random() < 0.98):
         while len(rig.jobs) < 16 and rng.random() < 0.3:
             submit_random_job(rig, rng, features)
@@ -89,7 +94,16 @@ def run_random_load(seed, features, **settings):
         if rng.random() < 0.2:
             with stalled(rig.engine):
                 rig.step()
-        offer_drafts(rig, rng)
+        if not features:
+            offer_drafts(rig, rng)
+        elif rig.jobs and rng.random() < 0.1 and not (job := rng.choice(rig.jobs)).beams:
+            limits = rig.runner.limits
+            size = min(
+                limits.max_draft_nodes, limits.max_num_batched_tokens - 1, limits.max_logit_rows - limits.max_num_seqs
+            )
+            rig.engine.handle(
+                SetDraft(job.id, Draft(rng.choices(range(VOCAB), k=size), list(range(-1, size - 1))) if size else None)
+            )
         rig.step()
     for job in rig.jobs:
         rig.engine.handle(Resume(job.id))

@@ -20,7 +20,7 @@ from headlong.types.options import EngineOptions
 from tests.every_kind import digest, every_kind, negate
 from tests.models.oracle import compare, generate
 from tests.runner.test_runner import JOBS, decode, make_runner, tree_drafter
-from tests.tiny import random_prompt, save_llama
+from tests.tiny import LLAMA, random_prompt, save_llama
 
 SMALL = {"device": "cuda", "kv_cache_tokens": 2048, "max_num_seqs": 8, "max_num_batched_tokens": 128}
 
@@ -81,6 +81,19 @@ def test_a_batch_of_every_kind_gives_each_what_it_gets_alone_and_on_the_cpu(tiny
         choices, numbers = digest(ours)
         for other in others:
             assert digest(other) == (choices, pytest.approx(numbers, abs=2e-4))
+
+
+def test_drafts_of_every_source_change_nothing(tiny_model):
+    requests, options = every_kind(), {"dtype": "float32", "batched_logits_processor": negate}
+    with LLM(tiny_model, device="cpu", threads=1, speculate="off", **options) as llm:
+        expected = [digest(output) for output in llm.generate(requests)]
+    for request, ([(tokens, *_), *_], _) in zip(requests[::2], expected[::2], strict=True):
+        request.draft_tokens = None if request.params.beam_width > 1 else [*tokens[:5], 0]
+    requests[0].draft_logits = torch.zeros(6, LLAMA["vocab_size"])  # it is greedy, so these change nothing either
+    with LLM(tiny_model, draft_model=tiny_model, num_speculative_tokens=70, **SMALL | options) as llm:
+        for output, (choices, numbers) in zip(llm.generate(requests), expected, strict=True):
+            assert digest(output) == (choices, pytest.approx(numbers, abs=2e-4))
+        assert llm.stats().accepted_tokens > 200
 
 
 @pytest.mark.parametrize("replayer", [Eager, Graphs])

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from headlong.api.assembly import build_engine
 from headlong.execution.replay import Eager, Recordings
@@ -64,7 +65,7 @@ def decode(runner, drafter=None):
             sequence.draft = drafter and drafter(id, len(sequence.output))
         with stalled(engine) if next(stalls) else contextlib.nullcontext():
             report = engine.step()
-        outputs |= {update.id: update.parts[0].tokens for update in report.updates}
+        outputs |= {update.id: [replace(t, drafted=False) for t in update.parts[0].tokens] for update in report.updates}
     return [outputs[job.id] for job in JOBS], report.stats
 
 

@@ -49,8 +49,6 @@ class AdapterStore:
             raise RequestError("name", f"{checks.brief(name)} is not a registered adapter")
 
     def find(self, field: str, source: Any) -> Claim | SoftPrompt:
-        if isinstance(source, LoRA):
-            return self._open_task(field, source)
         if isinstance(source, LoRARequest):
             source = source.lora_path
         elif isinstance(source, str) and (found := self.names.get(source)):
@@ -90,7 +88,7 @@ class AdapterStore:
         if len(wanted.keys() | self._holders.copy()) > self._capacity:
             raise QueueFullError(f"open requests hold all {self._capacity} adapters that fit in max_cpu_loras")
 
-    def _open_task(self, field: str, lora: LoRA) -> Claim:
+    def open_task(self, field: str, lora: LoRA) -> Claim:
         from headlong.models.adapters import read_tensors  # imports torch
 
         task_id = checks.integer(f"{field}.task_id", lora.task_id, 0, 2**64 - 1)

@@ -7,8 +7,13 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from headlong.api.outputs import make_text_stream
+from headlong.drafters.lookahead import LookaheadDrafter
+from headlong.drafters.model import ModelDrafter
+from headlong.drafters.suffix import SuffixDrafter
 from headlong.engine.cache import Cache
 from headlong.engine.chunking import make_chunking
+from headlong.engine.drafter import Drafter
+from headlong.engine.governor import Governor
 from headlong.engine.loop import Engine, Services
 from headlong.engine.referee import Grammar, StopMatcher
 from headlong.engine.roster import Roster
@@ -51,11 +56,22 @@ class EngineServices:
         return self._caller.consult(question)
 
 
-def build_engine(runner: StepRunner, options: EngineOptions, services: Services) -> Engine:
+def build_engine(
+    runner: StepRunner, options: EngineOptions, services: Services, draft_model: Drafter | None = None
+) -> Engine:
     limits = runner.limits
+    drafters = {
+        "suffix": SuffixDrafter(across_requests=options.suffix_across_requests),
+        "lookahead": LookaheadDrafter(),
+    }
+    governor = Governor(
+        drafters | ({"draft": draft_model} if draft_model else {}), limits, options.num_speculative_tokens
+    )
     cache = Cache(limits.num_pages, limits.page_size, reuse_prefixes=options.enable_prefix_caching)
-    chunking = make_chunking(options.chunking_policy, limits.page_size)
-    return Engine(Scheduler(limits, Roster(limits, cache, options.scheduler_policy), chunking), runner, services)
+    roster = Roster(limits, cache, options.scheduler_policy, governor.release)
+    return Engine(
+        Scheduler(limits, roster, make_chunking(options.chunking_policy, limits.page_size), governor), runner, services
+    )
 
 
 def run_engine(
@@ -70,10 +86,13 @@ def run_engine(
     try:
         from headlong.runner import startup  # imports torch, which a server's own process never needs
 
-        runner, info = startup.start_runner(folder, options)
+        runner, info, draft = startup.start_runner(folder, options)
+        drafter = ModelDrafter(draft, info.vocab_size, reuse_prefixes=options.enable_prefix_caching) if draft else None
         caller.emit(Started(info))
-        build_engine(runner, options, EngineServices(tokenizer, info.vocab_size, caller)).run(commands, caller.emit)
-        del runner
+        build_engine(runner, options, EngineServices(tokenizer, info.vocab_size, caller), drafter).run(
+            commands, caller.emit
+        )
+        del runner, draft, drafter
         startup.release_memory()
     except HeadlongError as error:
         last_word = Stopped(str(error), type(error).__name__)

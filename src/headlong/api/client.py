@@ -1,5 +1,6 @@
 """The caller's side of an engine, shared by `Executor` and `AsyncLLM`."""
 
+import dataclasses
 import itertools
 import os
 import sys
@@ -8,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from headlong.api import checks
@@ -30,6 +32,7 @@ from headlong.types.messages import (
     Pause,
     Report,
     Resume,
+    SetDraft,
     SetPriority,
     Snapshot,
     Started,
@@ -61,6 +64,8 @@ class Client:
         options = EngineOptions.parse(keywords)
         self.folder = locate_model(model, options.revision, weights=options.load_format != "dummy")
         self.tokenizer = Tokenizer.load(self.folder)
+        if options.draft_model is not None:
+            options = dataclasses.replace(options, draft_model=str(self._locate_draft_model(options)))
         eos_ids = read_eos_ids(self.folder)
         if self.tokenizer and self.tokenizer.eos_id is not None:
             eos_ids |= {self.tokenizer.eos_id}
@@ -94,7 +99,7 @@ class Client:
                 raise OptionError(str(error)) from None
             raise
         self.capacity = self.info.limits.max_num_seqs + options.max_queued_requests
-        self.jobs = JobMaker(self.info, self.tokenizer, eos_ids, self.adapters, can_batch=batched is not None)
+        self.jobs = JobMaker(self.info, options, self.tokenizer, eos_ids, self.adapters, can_batch=batched is not None)
         print(_describe(model, self.info, time.monotonic() - began), file=sys.stderr)
 
     def prepare(self, request: Request) -> Prepared:
@@ -123,9 +128,14 @@ class Client:
     def cancel(self, request_id: int) -> None:
         self.steer(Cancel(request_id))
 
-    def steer(self, order: Cancel | Pause | Resume | SetPriority) -> None:
+    def steer(self, order: Cancel | Pause | Resume | SetPriority | SetDraft) -> None:
         if order.id in self._open:
             self._host.send(order)
+
+    def set_draft(self, request_id: int, tokens: Any, logits: Any) -> None:
+        job = self._open.get(request_id)
+        draft = self.jobs.drafts.given(tokens, logits, job and job.acceptance_threshold, beams=bool(job and job.beams))
+        self.steer(SetDraft(request_id, draft))
 
     def inspect(self, request_id: int) -> Snapshot:
         """Waits for the step in progress."""
@@ -145,6 +155,17 @@ class Client:
 
     def close(self) -> None:
         self._host.close()
+
+    def _locate_draft_model(self, options: EngineOptions) -> Path:
+        assert options.draft_model is not None
+        folder = locate_model(options.draft_model, None, weights=options.load_format != "dummy")
+        if (ours := self.tokenizer) and (theirs := Tokenizer.load(folder)):
+            # Fine-tuning renames special tokens, and a draft model that knows them by other names still guesses well.
+            special = ours.special_ids | theirs.special_ids
+            for id in range(0, 2**18, 97):
+                if id not in special and ours.token_bytes(id) != theirs.token_bytes(id):
+                    raise OptionError(f"draft_model has another vocabulary than the model: they differ at the id {id}")
+        return folder
 
     def _receive(self, event: Event) -> None:
         match event:

@@ -14,7 +14,7 @@ from headlong.api.outputs import make_state
 from headlong.api.requests import Prepared
 from headlong.types.errors import RequestError
 from headlong.types.messages import Pause, Resume, SetPriority
-from headlong.types.outputs import RequestOutput, RequestState
+from headlong.types.outputs import RequestOutput, RequestState, Tensor
 from headlong.types.requests import Request
 
 
@@ -81,6 +81,10 @@ class Executor(ThreadedEngine):
 
     def set_priority(self, request_id: int, priority: float) -> None:
         self._client.steer(SetPriority(self._known(request_id), checks.number("priority", priority, 0, 1)))
+
+    def set_draft(self, request_id: int, tokens: Sequence[int], logits: Tensor | None = None) -> None:
+        """Offers a guess at the tokens that come next. To know where that is, `pause` and `inspect` first."""
+        self._client.set_draft(self._known(request_id), tokens, logits)
 
     def _known(self, request_id: int) -> int:
         """One that has ended is no error, since it may do so at any moment."""

@@ -137,7 +137,7 @@ class OutputBuilder:
 
 
 def _logprobs(token: Token) -> dict[int, Logprob]:
-    entries = {token.id: Logprob(token.logprob, token.rank)}
+    entries = {token.id: Logprob(token.logprob, token.rank, token.drafted)}
     for rank, (token_id, logprob) in enumerate(token.top, start=1):
         entries.setdefault(token_id, Logprob(logprob, rank))
     return entries

@@ -104,6 +104,8 @@ class ParamsReader:
             checks.positive("top_p_min", params.top_p_min, 1),
             self._token("top_p_reset_id", params.top_p_reset_id),
         )
+        if decay < 1 and least > checks.positive("top_p", params.top_p, 1):
+            raise RequestError("top_p_min", f"is {least}, above the top_p that decays to it")
         return Rules(
             edited=edited,
             beam_temperature=beam_temperature,
@@ -223,4 +225,4 @@ def find_signature_problem(processor: Any) -> str | None:
 
 
 def _is_ban(value: Any) -> bool:
-    return isinstance(value, float) and value == -math.inf
+    return isinstance(value, float | np.floating) and bool(value == -math.inf)

@@ -6,6 +6,7 @@ They get the logits in host memory. On a GPU, one bad index would otherwise end 
 import contextlib
 import logging
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -69,7 +70,8 @@ def _blaming(name: str, indices: list[int], errors: dict[int, str]) -> Iterator[
         yield
     except BaseException as error:  # even a call of sys.exit() must not take the engine with it
         logger.warning("A %s failed", name, exc_info=True)
-        message = f"{name} failed: {type(error).__name__}: {error}".encode(errors="replace").decode()
+        wording = traceback.format_exception_only(error)[-1].strip()  # safe even if its __str__ raises
+        message = f"{name} failed: {wording}".encode(errors="replace").decode()
         errors.update(dict.fromkeys(indices, message))
 
 

@@ -4,8 +4,11 @@ import os
 import time
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from headlong.api import checks
 from headlong.api.adapters import AdapterStore, Claim
+from headlong.api.drafts import DraftReader
 from headlong.api.outputs import OutputBuilder
 from headlong.api.params import ParamsReader, read_processors, read_widths
 from headlong.api.processors import Chain
@@ -13,7 +16,8 @@ from headlong.api.prompts import PromptReader, SoftPrompt
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo, Job
-from headlong.types.requests import Request, SamplingParams
+from headlong.types.options import EngineOptions
+from headlong.types.requests import LoRA, Request, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class JobMaker:
     def __init__(
         self,
         info: EngineInfo,
+        options: EngineOptions,
         tokenizer: Tokenizer | None,
         eos_ids: frozenset[int],
         adapters: AdapterStore,
@@ -38,6 +43,7 @@ class JobMaker:
     ) -> None:
         self.params = ParamsReader(tokenizer, info.vocab_size, eos_ids)
         self._prompts = PromptReader(info.model, info.limits.max_model_len, self.params.require_tokenizer)
+        self.drafts = DraftReader(options, info.vocab_size, info.limits.max_draft_nodes)
         self._tokenizer = tokenizer
         self._vocab_size = info.vocab_size
         self._adapters = adapters
@@ -67,6 +73,9 @@ class JobMaker:
             max_tokens = min(max_tokens, wanted)
         for field in ("include_stop_str_in_output", "exclude_input_from_output"):
             checks.flag(field, getattr(params, field))
+        drafters, lookahead = self.drafts.drafters(params)
+        threshold = request.acceptance_threshold
+        draft = self.drafts.given(request.draft_tokens, request.draft_logits, threshold, beams=beams is not None)
         job = Job(
             id=job_id,
             prompt=prompt.tokens,
@@ -77,14 +86,20 @@ class JobMaker:
             num_outputs=num_outputs,
             beams=beams,
             grammar=grammar,
-            adapter=adapter.key if adapter else None,
             inputs=prompt.inputs,
             marks=prompt.marks,
+            drafters=() if beams else drafters,
+            lookahead=lookahead,
+            draft=draft,
+            acceptance_threshold=None if threshold is None else float(threshold),
             priority=checks.number("priority", request.priority, 0, 1),
             streaming=checks.flag("streaming", request.streaming),
             arrival_time=arrival_time,
             deadline=None if request.timeout is None else arrival_time + checks.positive("timeout", request.timeout),
         )
+        if isinstance(request.lora, LoRA):  # last, so that a refused request leaves its task id as it was
+            adapter = self._adapters.open_task("lora", request.lora)
+        job = replace(job, adapter=adapter.key) if adapter else job
         return Prepared(job, OutputBuilder(job, request, self._tokenizer, self._vocab_size), adapter, processors)
 
     def _chain(self, request: Request) -> Chain | None:
@@ -97,7 +112,8 @@ class JobMaker:
     def _tuning(self, request: Request) -> tuple[Claim | None, SoftPrompt | None]:
         """A prompt-tuning folder may come in either field, and so may be combined with a LoRA."""
         field, table = "prompt_embedding_table", request.prompt_embedding_table
-        found = None if request.lora is None else self._adapters.find("lora", request.lora)
+        is_folder = request.lora is not None and not isinstance(request.lora, LoRA)
+        found = self._adapters.find("lora", request.lora) if is_folder else None
         if isinstance(found, SoftPrompt):
             if table is not None:
                 raise RequestError(field, "cannot be combined with a prompt-tuning adapter in lora")

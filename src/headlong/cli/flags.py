@@ -96,6 +96,8 @@ def _reading(annotation: Any) -> dict[str, Any]:
         kind = get_args(kind)[0]
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is tuple:
+        return {"type": int, "nargs": len(get_args(kind)), "metavar": "N"}
     if get_origin(kind) is list:
         return {"nargs": "+", "metavar": "NAME"}
     if get_origin(kind) is dict:

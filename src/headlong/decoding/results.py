@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 from numpy.typing import NDArray
@@ -15,11 +15,14 @@ from headlong.kernels.data import Candidates, Samples, TopLogprobs
 from headlong.types.sampling import MAX_CANDIDATES, MAX_LOGPROBS, Sampling
 from headlong.types.steps import Entry, PendingStep, StepResult, Token
 
+_Copies: TypeAlias = dict[int, Callable[[], NDArray[Any]]]  # by row
+
 
 class Results:
     def __init__(self, logits: Tensor) -> None:
         rows, self._logits = len(logits), logits
         listed, scored = ints(rows, MAX_CANDIDATES), floats(rows, MAX_CANDIDATES)
+        self._prompt_logits: _Copies = {}
         # An arena each, so that a step fetches only what it has filled.
         self._arenas = [
             Arena(logits.device, Samples(ints(rows), floats(rows), floats(rows), ints(rows))),
@@ -30,6 +33,10 @@ class Results:
         self.top: TopLogprobs = self._arenas[1].groups[0]
         self.candidates: Candidates = self._arenas[2].groups[0]
 
+    def keep_prompt_logits(self, rows: range) -> None:
+        """Starts their copies before the sampling, which may overwrite the last."""
+        self._prompt_logits |= {row: download(self._logits[row]) for row in rows}
+
     def fetch(
         self, entries: list[Entry], wanted: list[Sampling], shape: StepShape, *, logprobs: bool, candidates: bool
     ) -> PendingStep:
@@ -38,26 +45,30 @@ class Results:
         copies = [arena.fetch() if fetched else None for arena, fetched in zip(self._arenas, used, strict=True)]
         plan = list(zip(entries, wanted, shape.first_logits, shape.first_scored, strict=True))
         raw_rows: list[int] = []
-        for entry, sampling, root, first in plan:
+        for entry, sampling, root, _ in plan:
             if sampling.returns_logits and root >= 0:
                 raw_rows += range(root, root + 1 + entry.num_drafts)
-            if sampling.returns_prompt_logits and first >= 0:
-                raw_rows += range(first, first + entry.count)
-        logits = {row: download(self._logits[row]) for row in raw_rows}
+        logits, prompt_logits = {row: download(self._logits[row]) for row in raw_rows}, self._prompt_logits
+        self._prompt_logits = {}
 
         def read() -> StepResult:
             groups = []
             for arena, wait in zip(self._arenas, copies, strict=True):
                 snapshot = wait and wait()
                 groups.append([snapshot[tensor][: shape.num_logits] for tensor in arena.groups[0]] if snapshot else [])
-            reader = _Reader(groups[0], groups[1], groups[2], logits)
+            reader = _Reader(groups[0], groups[1], groups[2], logits, prompt_logits)
             tokens = [reader.outcome(root, entry, sampling) if root >= 0 else [] for entry, sampling, root, _ in plan]
             scores = {
                 index: reader.scores(range(first, first + entry.count), sampling)
                 for index, (entry, sampling, _, first) in enumerate(plan)
                 if first >= 0
             }
-            return StepResult(tokens, scores)
+            samples = {
+                index: reader.ids[root : root + 1 + entry.num_drafts]
+                for index, (entry, _, root, _) in enumerate(plan if shape.has_drafts else ())
+                if entry.draft and entry.draft.probed
+            }
+            return StepResult(tokens, scores, samples)
 
         return read
 
@@ -70,15 +81,17 @@ class _Reader:
         samples: list[NDArray[Any]],
         top: list[NDArray[Any]],
         candidates: list[NDArray[Any]],
-        logits: dict[int, Callable[[], NDArray[Any]]],
+        logits: _Copies,
+        prompt_logits: _Copies,
     ) -> None:
-        self._ids, self._logprobs, _, self._accepted = (values.tolist() for values in samples)
+        self.ids, self._logprobs, _, self._accepted = (values.tolist() for values in samples)
         self._top = [values.tolist() for values in top]
         self._candidates = candidates
         self._logits = logits
+        self._prompt_logits = prompt_logits
 
     def outcome(self, root: int, entry: Entry, sampling: Sampling) -> list[Token]:
-        token = self._token(root, sampling.logprobs, sampling.returns_logits)
+        token = self._token(root, sampling.logprobs, self._logits)
         if sampling.num_candidates and not math.isnan(token.logprob):
             listed = (values[root, : sampling.num_candidates].tolist() for values in self._candidates)
             return [
@@ -89,15 +102,16 @@ class _Reader:
         if entry.draft is None:
             return [token]
         path = (row for row in range(root + 1, root + 1 + entry.num_drafts) if self._accepted[row])  # parents first
-        return [token, *(self._token(row, sampling.logprobs, sampling.returns_logits) for row in path)]
+        *guessed, last = token, *(self._token(row, sampling.logprobs, self._logits) for row in path)
+        return [*(replace(token, drafted=True) for token in guessed), last]
 
     def scores(self, rows: range, sampling: Sampling) -> list[Token]:
-        return [self._token(row, sampling.prompt_logprobs, sampling.returns_prompt_logits) for row in rows]
+        return [self._token(row, sampling.prompt_logprobs, self._prompt_logits) for row in rows]
 
-    def _token(self, row: int, num_top: int | None, with_logits: bool) -> Token:
-        logits = self._logits[row]().tobytes() if with_logits else None
+    def _token(self, row: int, num_top: int | None, copies: _Copies) -> Token:
+        logits = copies[row]().tobytes() if row in copies else None
         if num_top is None:
-            return Token(self._ids[row], self._logprobs[row], logits=logits)
+            return Token(self.ids[row], self._logprobs[row], logits=logits)
         ranks, ids, logprobs = self._top
         top = tuple(zip(ids[row][:num_top], logprobs[row][:num_top], strict=True))
-        return Token(self._ids[row], self._logprobs[row], ranks[row], top, logits)
+        return Token(self.ids[row], self._logprobs[row], ranks[row], top, logits)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from headlong.decoding.rejection import resample
 from headlong.decoding.results import Results
 from headlong.decoding.tables import SamplingTables
 from headlong.execution.state import DeviceState, StepShape
@@ -12,7 +13,7 @@ from headlong.execution.transfers import download, upload
 from headlong.kernels.data import KVCache, Scores
 from headlong.kernels.interface import Kernels
 from headlong.types.sampling import Sampling
-from headlong.types.steps import Entry, Guidance, Limits, PendingStep, StepPlan
+from headlong.types.steps import Entry, Guidance, Limits, Node, PendingStep, StepPlan
 
 
 class Needs(NamedTuple):
@@ -49,32 +50,35 @@ class Sampler:
         self._sampling = [Sampling()] * limits.max_num_seqs
         self._needs = [Needs()] * limits.max_num_seqs
 
-    def apply(self, plan: StepPlan) -> Needs:
+    def apply(self, plan: StepPlan, shape: StepShape) -> Needs:
+        """Call it once the step's logits are on their way."""
         self._tables.admit(plan.admissions)
         for admission in plan.admissions:
             self._sampling[admission.slot] = admission.sampling
             self._needs[admission.slot] = Needs.of(admission.sampling)
+        for entry, first in zip(plan.entries, shape.first_scored, strict=True):
+            if first >= 0 and self._sampling[entry.slot].returns_prompt_logits:
+                self._results.keep_prompt_logits(range(first, first + entry.count))
         kinds = {self._needs[entry.slot] for entry in plan.entries if entry.samples or entry.scored}
         return Needs(*map(any, zip(*kinds, strict=True)))
 
-    def read_logits(self, rows: list[int]) -> list[bytes]:
-        copies = [download(self.logits[row]) for row in rows]
+    def read_logits(self, nodes: list[Node], shape: StepShape) -> list[bytes]:
+        copies = [download(self.logits[_row(node, shape)]) for node in nodes]
         return [wait().tobytes() for wait in copies]
 
     def guide(self, guidance: Guidance, shape: StepShape) -> None:
-        for entry, logits in guidance.logits.items():
-            upload(self._scores.values[shape.first_logits[entry]], np.frombuffer(logits, np.float32))
+        for node, logits in guidance.logits.items():
+            upload(self._scores.values[_row(node, shape)], np.frombuffer(logits, np.float32))
         if guidance.masks:  # one copy, since a whole batch may have grammars
-            masks = {shape.first_logits[entry]: mask for entry, mask in guidance.masks.items()}
+            masks = {_row(node, shape): mask for node, mask in guidance.masks.items()}
             first, words = min(masks), self._scores.mask.shape[1]
             block = np.zeros((max(masks) + 1 - first, words), np.int32)
             for row, mask in masks.items():
                 block[row - first] = np.frombuffer(mask, np.int32, words)
             upload(self._scores.mask[first : first + len(block)], block)
 
-    def __call__(self, num_rows: int, needs: Needs, has_drafts: bool) -> None:
-        """Appends the step's tokens to the slots, where the next step finds them."""
-        kernels, state, results = self._kernels, self._state, self._results
+    def draw(self, num_rows: int, needs: Needs) -> None:
+        kernels, state = self._kernels, self._state
         logits, draws, settings, scores = self.logits[:num_rows], state.draws, self._tables.settings, self._scores
         if needs.rules:
             kernels.apply_rules(logits, state.slots, draws, settings, self._tables.rules, scores)
@@ -82,11 +86,28 @@ class Sampler:
             kernels.find_bands(logits, draws, settings, scores)
         if needs.exposure:
             kernels.expose_scores(logits, draws, settings, scores)
-        kernels.sample(logits, draws, settings, scores, results.samples)
+        kernels.sample(logits, draws, settings, scores, self._results.samples)
+
+    def resample(self, entries: list[Entry], shape: StepShape) -> None:
+        """Redraws the rows of callers' drafts that ask for rejection sampling."""
+        for entry, root in zip(entries, shape.first_logits, strict=True):
+            if entry.draft and entry.draft.rejection:
+                resample(
+                    entry.draft, root, self._sampling[entry.slot], self.logits, self._scores, self._results.samples
+                )
+
+    def read_draws(self, nodes: list[Node], shape: StepShape) -> list[int | None]:
+        tokens, logprobs = (download(tensor)() for tensor in self._results.samples[:2])
+        return [int(tokens[row]) if logprobs[row] < np.inf else None for row in (_row(node, shape) for node in nodes)]
+
+    def commit(self, num_rows: int, needs: Needs, has_drafts: bool) -> None:
+        """Appends the step's tokens to the slots, where the next step finds them."""
+        kernels, state, results = self._kernels, self._state, self._results
+        logits, draws, settings = self.logits[:num_rows], state.draws, self._tables.settings
         if needs.logprobs:
             kernels.top_logprobs(logits, draws, settings, results.samples, results.top)
         if needs.candidates:
-            kernels.list_candidates(logits, draws, settings, scores, results.samples, results.candidates)
+            kernels.list_candidates(logits, draws, settings, self._scores, results.samples, results.candidates)
         kernels.commit(state.slots, state.entries, results.samples, state.moves)
         if has_drafts:
             kernels.move_cells(self._cache, state.moves, state.entries.size)
@@ -94,3 +115,8 @@ class Sampler:
     def fetch(self, entries: list[Entry], shape: StepShape, needs: Needs) -> PendingStep:
         wanted = [self._sampling[entry.slot] for entry in entries]  # now: a later step may give the slots to others
         return self._results.fetch(entries, wanted, shape, logprobs=needs.logprobs, candidates=needs.candidates)
+
+
+def _row(node: Node, shape: StepShape) -> int:
+    entry, index = node
+    return shape.first_logits[entry] + 1 + index

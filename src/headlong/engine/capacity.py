@@ -35,14 +35,14 @@ class Capacity:
         return Room(slots, pages)
 
     def to_start(self, sequence: Sequence, hit: Hit, *, alone: bool) -> Room:
-        """A sequence that is `alone` keeps nothing for its forks, since waiting would free no more."""
+        """Only beams wait for room to fork, and not if they are `alone`, when waiting would free no more."""
         cache = self._cache
         growth = self._growth(sequence, cache.pages_for(len(sequence.tokens)))
         pages = hit.num_new_pages + growth
         # A copied page's source is let go after one step, so it can count towards the growth.
         if growth and hit.num_tokens % cache.page_size and cache.pool.counts[hit.pages[-1]] == 0:
             pages -= 1
-        spares = 0 if alone else sequence.spares
+        spares = sequence.spares if sequence.group.lockstep and not alone else 0
         return Room(1 + spares, pages + spares * self.to_fork(sequence).pages)
 
     def to_fork(self, sequence: Sequence) -> Room:

@@ -91,6 +91,10 @@ class Engine:
                 if id in self.groups:
                     self._paused.add(id)
                     self._roster.withdraw(self.groups[id])
+            case messages.SetDraft(id, draft):
+                self._drain()
+                for sequence in self.groups[id].sequences if id in self.groups else ():
+                    sequence.given = draft
             case messages.Resume(id) if id in self._paused:
                 self._paused.remove(id)
                 self._release(id)
@@ -101,6 +105,8 @@ class Engine:
             self._expire()
         if self._compiling:
             self._collect_grammars()
+        if self._roster.running and not self._in_flight:
+            self.scheduler.governor.observe_wait(time.monotonic() - self._oldest_since)
         if step := self.scheduler.schedule():
             self._launch(step)
         if self._in_flight and (not step or len(self._in_flight) == self._runner.limits.max_steps_in_flight):
@@ -118,16 +124,11 @@ class Engine:
             self._in_flight.append((step, self._runner.sample()))
             return
         # Masks are computed while the model runs: on a CPU from its start, and on a GPU once the last step is read.
-        masks = None if self._in_flight else self._guide.start_masks(step.guided)
+        masks = None if self._in_flight else self._guide.start_masks(step)
         self._runner.forward(step.plan)
         self._drain()
-        guidance, errors = self._guide.finish(
-            step.guided, self._guide.start_masks(step.guided) if masks is None else masks
-        )
+        guidance = self._guide.finish(step, self._guide.start_masks(step) if masks is None else masks)
         self._in_flight.append((step, self._runner.sample(guidance)))
-        for entry, error in errors.items():
-            if not (group := step.guided[entry].group).finished:
-                self._fail(group, error)
 
     def _read_oldest(self) -> None:
         step, pending = self._in_flight.popleft()
@@ -135,6 +136,8 @@ class Engine:
         self._timings.append(
             StepTiming(now - self._oldest_since, len(step.sequences), len(step.plan.admissions), step.has_prompts)
         )
+        if not (step.has_prompts or step.guided or step.plan.adapter_loads):
+            self.scheduler.governor.costs.observe(step.num_rows, now - self._oldest_since)
         self._oldest_since = now
         for group in self.scheduler.complete(step, result):
             if group.first_token_time is None:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, Self
 
 from headlong.types.messages import Job
 from headlong.types.outputs import FinishReason, StopReason
+from headlong.types.steps import Draft
 
 
 class StopMatcher(Protocol):
@@ -19,7 +20,7 @@ class StopMatcher(Protocol):
 
 
 class Grammar(Protocol):
-    """Follows an output through its grammar. `mask` may be called from another thread."""
+    """Follows an output through its grammar. `masks` may be called from another thread."""
 
     @property
     def satisfied(self) -> bool:
@@ -31,8 +32,11 @@ class Grammar(Protocol):
 
     def push(self, token_id: int, /) -> None: ...
 
-    def mask(self) -> bytes:
-        """A bit for each token that may come next. Raises ValueError if the grammar has outgrown its limits."""
+    def masks(self, draft: Draft | None, /) -> dict[int, bytes]:
+        """A bit for each token that may come next: at the root (-1), and after each node that the grammar can reach.
+
+        Raises ValueError if the grammar has outgrown its limits.
+        """
 
     def copy(self) -> Self: ...
 
@@ -63,10 +67,10 @@ class Referee:
     def judge(self, history: list[int], token: int) -> Ending | None:
         """Takes the token that follows `history`, which is the prompt and the output so far."""
         job, stops, grammar = self._job, self._job.stops, self.grammar
-        if token in stops.token_ids:
-            return self._ending("stop", token)
-        if token in stops.eos_ids:
-            return self._ending("stop")
+        if token in stops.token_ids or token in stops.eos_ids:
+            if grammar and not grammar.satisfied:  # then it is ordinary text, which the grammar wanted
+                grammar.push(token)
+            return self._ending("stop", token if token in stops.token_ids else None)
         if grammar:
             grammar.push(token)
         if self._matcher:

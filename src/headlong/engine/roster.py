@@ -3,6 +3,7 @@
 import bisect
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from headlong.engine.adapters import AdapterPlaces
 from headlong.engine.cache import Cache, Hit
@@ -12,6 +13,8 @@ from headlong.engine.sequence import Group, Sequence
 from headlong.types.options import SchedulerPolicy
 from headlong.types.steps import Limits
 
+_MOST_DEFERRED = 256  # waiting sequences that a step looks past
+
 
 class Roster:
     """A sequence keeps its slot, pages and adapter until every step that names it is done.
@@ -19,7 +22,9 @@ class Roster:
     `max_model_len` fits the pool, so the first sequence in rank can always run, and every sequence ends.
     """
 
-    def __init__(self, limits: Limits, cache: Cache, policy: SchedulerPolicy) -> None:
+    def __init__(
+        self, limits: Limits, cache: Cache, policy: SchedulerPolicy, on_vacate: Callable[[Sequence], None]
+    ) -> None:
         self.cache = cache
         self.adapters = AdapterPlaces(limits.max_loras)
         self.running: list[Sequence] = []  # by rank
@@ -27,6 +32,7 @@ class Roster:
         self.retiring: set[Sequence] = set()  # finished, but named by a step in flight
         self.counters: Counter[str] = Counter()
         self._policy = policy
+        self._on_vacate = on_vacate
         self._capacity = Capacity(cache, policy)
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
 
@@ -86,6 +92,7 @@ class Roster:
 
     def vacate(self, sequence: Sequence) -> None:
         if sequence.slot is not None:
+            self._on_vacate(sequence)
             self.cache.detach(sequence)
             self.adapters.release(sequence.job.adapter)
             self._free_slots.append(sequence.slot)
@@ -121,7 +128,7 @@ class Roster:
         admitted: list[Sequence] = []
         deferred: list[Sequence] = []
         reserved, adapters_open = self._capacity.reserved(self.running), True
-        while self.waiting and len(deferred) < len(self._free_slots):
+        while self.waiting and self._free_slots and len(deferred) < _MOST_DEFERRED:
             sequence = self.waiting[-1]
             # A static batch is admitted whole, as it has no later chance.
             if not static and budget <= sum(chunking.claim(p.backlog) for p in prompts if p.rank < sequence.rank):

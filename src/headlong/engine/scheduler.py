@@ -2,17 +2,26 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from headlong.engine.chunking import Chunking
+from headlong.engine.governor import Governor
 from headlong.engine.referee import Ending
 from headlong.engine.roster import Roster
 from headlong.engine.sequence import NOT_A_NUMBER, Group, Sequence
 from headlong.types.outputs import Stats
-from headlong.types.steps import Admission, Draft, Entry, Limits, PageWrite, StepPlan, StepResult, Token, TokenWrite
+from headlong.types.steps import Draft, Entry, Limits, StepPlan, StepResult, Token
 
 # A beam cannot be in two steps at once. Where beams are at least this share of the batch, it is cheaper for all to wait
 # for the host than for the beams to sit out every other step.
 _LOCKSTEP_SHARE = 1 / 8
+
+
+class Failure(NamedTuple):
+    num_tokens: int  # of the step's, that came before it
+    error: str
 
 
 @dataclass
@@ -21,16 +30,19 @@ class Step:
     sequences: list[Sequence] = field(default_factory=list)  # one for each of the plan's entries
     guided: dict[int, Sequence] = field(default_factory=dict)  # by entry, those that need the host to sample
     num_in_lockstep: int = 0
+    failures: dict[int, Failure] = field(default_factory=dict)  # by entry
+    num_rows: int = 0
     has_prompts: bool = False
 
 
 class Scheduler:
     """Several steps may be in flight. Nothing is paused while one is."""
 
-    def __init__(self, limits: Limits, roster: Roster, chunking: Chunking) -> None:
+    def __init__(self, limits: Limits, roster: Roster, chunking: Chunking, governor: Governor) -> None:
         self.limits = limits
         self.roster = roster
         self.cache = roster.cache
+        self.governor = governor
         self._chunking = chunking
         self._steps_in_flight = 0
         self._lockstep_in_flight = 0
@@ -39,6 +51,8 @@ class Scheduler:
         """Plans a step. None means that nothing can run, at least until a step in flight has been read."""
         roster = self.roster
         if self._lockstep_in_flight and self._lockstep_in_flight >= _LOCKSTEP_SHARE * len(roster.running):
+            return None
+        if self._steps_in_flight and self.governor.should_wait(roster.running):
             return None
         while self._make_room():
             if (step := self._plan()).sequences:
@@ -71,7 +85,9 @@ class Scheduler:
             sequence.num_computed += entry.count
             if not entry.samples:
                 self.cache.publish(sequence)
-            elif self._book(sequence, entry, result.tokens[index]):
+                continue
+            sequence.samples = result.samples.get(index)
+            if self._book(sequence, entry, result.tokens[index], step.failures.get(index)):
                 advanced[sequence.group] = None
         return list(advanced)
 
@@ -89,6 +105,8 @@ class Scheduler:
         roster, page_size = self.roster, self.limits.page_size
         for sequence in roster.running:  # pausing shortens the list ahead of this loop
             length = len(sequence.tokens) + sequence.unconfirmed
+            if sequence.given and len(roster.running) > 1:
+                length += min(len(sequence.given.tokens), sequence.room - 1)
             if length <= len(sequence.pages) * page_size or sequence.room <= 0:
                 continue
             while sequence.slot is not None and not self.cache.grow(sequence, length):
@@ -117,36 +135,58 @@ class Scheduler:
             wanted.append(min(sequence.backlog, 1 + spare_logits) if sequence.scoring else sequence.backlog)
             spare_logits -= wanted[-1] - 1 if sequence.scoring else 0
         counts = self._chunking.share(wanted, budget)
-        budget = min(budget - sum(counts), spare_logits)
+        budget -= sum(counts)
 
-        for sequence in decoding:
-            draft = self._take_draft(sequence, budget) if sequence.draft else None
-            budget -= len(draft.tokens) if draft else 0
-            self._enter(step, sequence, 1, draft)
-        for sequence, count in zip(prompts, counts, strict=True):
+        rows = dict.fromkeys(decoding, 1) | dict(zip(prompts, counts, strict=True))
+        step.has_prompts, drafts = any(counts), {}
+        for sequence in [s for s in rows if s.given and rows[s] == s.backlog]:
+            if draft := self._take_given(sequence, min(budget, spare_logits)):
+                drafts[sequence] = draft
+                budget, spare_logits = budget - len(draft.tokens), spare_logits - len(draft.tokens)
+            elif sequence.given:  # its last token waits for a step with more room
+                rows[sequence] -= 1
+                budget, spare_logits = budget + 1, spare_logits + 1
+        budget = min(budget, spare_logits)
+        if decoding and not self._steps_in_flight:
+            self.governor.offer(decoding, sum(rows.values()), budget)
+        for sequence, count in rows.items():
+            if sequence.draft and (draft := self._take_draft(sequence, budget)):
+                drafts[sequence] = draft
+                budget -= len(draft.tokens)
             if count:
-                step.has_prompts = True
-                self._enter(step, sequence, count, None)
+                self._enter(step, sequence, count, drafts.get(sequence))
         return step
+
+    def _take_given(self, sequence: Sequence, budget: int) -> Draft | None:
+        """A caller's draft is checked whole, as far as the output may go, or it waits. Alone, it is cut to the pool."""
+        assert sequence.given is not None
+        draft, size = sequence.given, min(len(sequence.given.tokens), sequence.room - 1)
+        while len(self.roster.running) == 1 and size > 0 and not self.cache.grow(sequence, len(sequence.tokens) + size):
+            size -= 1
+        if size > budget or not self.cache.grow(sequence, len(sequence.tokens) + size):
+            return None
+        sequence.given = None
+        seed = hash((sequence.job.sampling.seed, sequence.index, len(sequence.output))) % 2**63
+        rejection = draft.rejection and replace(draft.rejection, seed=seed)
+        return Draft(draft.tokens[:size], draft.parents[:size], rejection=rejection) if size > 0 else None
 
     def _take_draft(self, sequence: Sequence, budget: int) -> Draft | None:
         """As much of a sequence's draft as fits. Drafts come last: they never delay or pause anything."""
         draft, sequence.draft = sequence.draft, None
-        if draft is None or sequence.unconfirmed:  # its root is no longer the last token
-            return None
-        if sequence.group.lockstep or sequence.group.guided:
+        if draft is None or sequence.unconfirmed or sequence.backlog != 1:  # its root is no longer the last token
             return None
         size = min(len(draft.tokens), budget, sequence.room - 1, self.limits.max_draft_nodes)
         if size <= 0 or not self.cache.grow(sequence, len(sequence.tokens) + size):
             return None
-        return Draft(draft.tokens[:size], draft.parents[:size])
+        return draft if size == len(draft.tokens) else Draft(draft.tokens[:size], draft.parents[:size])
 
     def _enter(self, step: Step, sequence: Sequence, count: int, draft: Draft | None) -> None:
-        assert sequence.slot is not None
-        self._update_slot(step.plan, sequence, sequence.slot)
-        entry = Entry(sequence.slot, sequence.backlog, count, draft, sequence.scoring)
+        adapter = -1 if sequence.admitted else self.roster.adapters.send(sequence.job.adapter, step.plan.adapter_loads)
+        slot = sequence.update_slot(step.plan, self.limits.page_size, adapter)
+        entry = Entry(slot, sequence.backlog, count, draft, sequence.scoring)
         step.plan.entries.append(entry)
         step.sequences.append(sequence)
+        step.num_rows += count + entry.num_drafts
         sequence.steps_in_flight += 1
         sequence.backlog -= count
         if sequence.backlog:
@@ -160,33 +200,7 @@ class Scheduler:
             sequence.backlog = 1
             sequence.unconfirmed += 1 + entry.num_drafts
 
-    def _update_slot(self, plan: StepPlan, sequence: Sequence, slot: int) -> None:
-        """Tells the runner of changes only now, so that a plan holds none that were undone in the meantime."""
-        if not sequence.admitted:
-            job = sequence.job
-            admission = Admission(
-                slot=slot,
-                tokens=list(sequence.tokens),
-                prompt_length=len(job.prompt),
-                sampling=job.sampling,
-                choice=sequence.index,
-                adapter=self.roster.adapters.send(job.adapter, plan.adapter_loads),
-                inputs=job.inputs,
-            )
-            plan.admissions.append(admission)
-        elif sequence.rewrite_from is not None:
-            plan.token_writes.append(TokenWrite(slot, sequence.rewrite_from, sequence.tokens[sequence.rewrite_from :]))
-        sequence.admitted, sequence.rewrite_from = True, None
-        if (sent := sequence.num_pages_sent) < len(sequence.pages):
-            plan.page_writes.append(PageWrite(slot, sent, sequence.pages[sent:]))
-            sequence.num_pages_sent = len(sequence.pages)
-        if sequence.page_to_copy is not None:
-            plan.page_copies.append(
-                (sequence.page_to_copy, sequence.pages[sequence.num_computed // self.limits.page_size])
-            )
-            sequence.page_to_copy = None
-
-    def _book(self, sequence: Sequence, entry: Entry, tokens: list[Token]) -> bool:
+    def _book(self, sequence: Sequence, entry: Entry, tokens: list[Token], failure: Failure | None) -> bool:
         group, counters = sequence.group, self.roster.counters
         sequence.draft = None  # any draft hung from an earlier token
         if not group.lockstep:
@@ -198,9 +212,12 @@ class Scheduler:
         if not group.job.max_tokens:
             group.close(Ending("length"), self.roster)
             return True
-        gained = group.take(sequence, tokens, self.roster)
+        sound = tokens[: failure.num_tokens] if failure else tokens
+        gained = group.take(sequence, sound, self.roster) if sound or not failure else 0
+        if failure and not sequence.finished:
+            group.fail(failure.error, self.roster)
         counters["generated_tokens"] += gained
         if entry.draft:
             counters["draft_tokens"] += entry.num_drafts
-            counters["accepted_tokens"] += max(gained - 1, 0)
+            counters["accepted_tokens"] += min(gained, len(tokens) - 1)
         return gained > 0 or group.finished

@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol
 
 from headlong.engine.referee import Ending, Referee
 from headlong.types.messages import Job, Part
-from headlong.types.steps import Draft, Token
+from headlong.types.steps import Admission, Draft, PageWrite, StepPlan, Token, TokenWrite
 
 NOT_A_NUMBER = "the model produced NaN or infinite logits"
 NO_TOKEN_LEFT = "the request's bans, biases and grammar leave no token to choose"
@@ -36,6 +36,8 @@ class Sequence:
         self.unconfirmed = 0  # the most tokens that the steps in flight can append
         self.steps_in_flight = 0
         self.draft: Draft | None = None  # hangs from tokens[-1]
+        self.given = job.draft  # the caller's, which does too; no token is sampled without it
+        self.samples: list[int] | None = None  # of its last probed draft
         self.scoring = False  # its prompt rows all need logits
         self.spares = 0  # how many more sequences it may fork, for which room is kept
 
@@ -55,6 +57,32 @@ class Sequence:
     def room(self) -> int:
         """Tokens left to generate if the steps in flight accept all they can."""
         return self.max_length - len(self.tokens) - self.unconfirmed
+
+    def update_slot(self, plan: StepPlan, page_size: int, adapter: int = -1) -> int:
+        """Adds its changes to a plan, only now, so that none were undone in the meantime. Returns its slot."""
+        job, slot = self.job, self.slot
+        assert slot is not None
+        if not self.admitted:
+            admission = Admission(
+                slot=slot,
+                tokens=list(self.tokens),
+                prompt_length=len(job.prompt),
+                sampling=job.sampling,
+                choice=self.index,
+                adapter=adapter,
+                inputs=job.inputs,
+            )
+            plan.admissions.append(admission)
+        elif self.rewrite_from is not None:
+            plan.token_writes.append(TokenWrite(slot, self.rewrite_from, self.tokens[self.rewrite_from :]))
+        self.admitted, self.rewrite_from = True, None
+        if self.num_pages_sent < len(self.pages):
+            plan.page_writes.append(PageWrite(slot, self.num_pages_sent, self.pages[self.num_pages_sent :]))
+            self.num_pages_sent = len(self.pages)
+        if self.page_to_copy is not None:
+            plan.page_copies.append((self.page_to_copy, self.pages[self.num_computed // page_size]))
+            self.page_to_copy = None
+        return slot
 
 
 class Branching(Protocol):

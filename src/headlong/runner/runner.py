@@ -10,13 +10,14 @@ from headlong.execution.state import DeviceState, StepShape
 from headlong.kernels.data import Batch, Moves
 from headlong.kernels.interface import Kernels
 from headlong.models.base import Model
-from headlong.types.steps import Entry, Guidance, Limits, PendingStep, StepPlan
+from headlong.types.steps import Entry, Guidance, Limits, Node, PendingStep, StepPlan
 
+_COMMON_DRAFT_ROWS = 128
 _COMMON_NEEDS = (Needs(), Needs(filters=True), Needs(filters=True, logprobs=True))
 
 
 class Runner:
-    """Only `read_logits` waits for a GPU, so the next step can be launched before this one is read."""
+    """Only `read_logits` and `peek` wait for a GPU, so the next step can be launched before this one is read."""
 
     _step: tuple[list[Entry], StepShape, Needs]  # the one between its `forward` and its `sample`
 
@@ -47,21 +48,31 @@ class Runner:
         run(self._run_model, shape.num_rows, limits.max_num_batched_tokens, shape.has_chunks, shape.has_drafts, adapted)
         if shape.num_logits:
             run(self._project, shape.num_logits, limits.max_logit_rows)
-        self._step = plan.entries, shape, self._sampler.apply(plan)
+        self._step = plan.entries, shape, self._sampler.apply(plan, shape)
 
-    def read_logits(self, entries: list[int]) -> list[bytes]:
-        _, shape, _ = self._step
-        return self._sampler.read_logits([shape.first_logits[entry] for entry in entries])
+    def read_logits(self, nodes: list[Node]) -> list[bytes]:
+        return self._sampler.read_logits(nodes, self._step[1])
+
+    def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
+        entries, shape, needs = self._step
+        self._sampler.guide(guidance, shape)
+        self._sampler.draw(shape.num_logits, needs._replace(exposure=False))  # which would spoil the logits
+        self._sampler.resample(entries, shape)
+        return self._sampler.read_draws(nodes, shape)
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
-        entries, shape, needs = self._step
+        (entries, shape, needs), sampler = self._step, self._sampler
         if guidance:
-            self._sampler.guide(guidance, shape)
-        if shape.num_logits:
+            sampler.guide(guidance, shape)
+        if shape.has_drafts and any(entry.draft and entry.draft.rejection for entry in entries):
+            sampler.draw(shape.num_logits, needs)
+            sampler.resample(entries, shape)
+            sampler.commit(shape.num_logits, needs, True)
+        elif shape.num_logits:
             self._replayer.run(self._choose, shape.num_logits, self.limits.max_logit_rows, needs, shape.has_drafts)
-        return self._sampler.fetch(entries, shape, needs)
+        return sampler.fetch(entries, shape, needs)
 
-    def warm_up(self, *, adapters: bool = False) -> None:
+    def warm_up(self, *, adapters: bool = False, drafts: bool = False) -> None:
         """Runs the common stages on nothing but padding, so that no request waits for a compiler or a capture."""
         limits, replayer = self.limits, self._replayer
         max_rows, max_logits = limits.max_num_batched_tokens, limits.max_logit_rows
@@ -75,6 +86,11 @@ class Runner:
             replayer.run(self._project, rows, max_logits)
             for needs in _COMMON_NEEDS:
                 replayer.run(self._choose, rows, max_logits, needs, False)
+        for rows in replayer.sizes(_COMMON_DRAFT_ROWS, max_logits) if drafts else ():
+            replayer.run(self._run_model, rows, max_rows, True, True, False)
+            replayer.run(self._project, rows, max_logits)
+            for needs in _COMMON_NEEDS:
+                replayer.run(self._choose, rows, max_logits, needs, True)
 
     def run_largest_step(self) -> None:
         """Eagerly and on padding. This finds how much memory a step needs, and compiles every kernel."""
@@ -95,4 +111,5 @@ class Runner:
         self._model.logits(self._states[:num_logits], self._sampler.logits[:num_logits])
 
     def _choose(self, num_logits: int, needs: Needs, has_drafts: bool) -> None:
-        self._sampler(num_logits, needs, has_drafts)
+        self._sampler.draw(num_logits, needs)
+        self._sampler.commit(num_logits, needs, has_drafts)

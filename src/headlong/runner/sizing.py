@@ -10,11 +10,13 @@ from headlong.models.base import Config, Model
 from headlong.runner.machine import available_memory
 from headlong.runner.runner import Runner
 from headlong.types.errors import OptionError
+from headlong.types.lookahead import LARGEST_LOOKAHEAD, LookaheadConfig
 from headlong.types.options import EngineOptions
 from headlong.types.steps import Limits
 
 _CPU_CACHE_SHARE = 0.5  # of the memory that is available once the weights are loaded
 _SPARE_LOGIT_ROWS = 256  # beyond one for each sequence: for scoring prompts, and for drafts
+_DRAFT_NODES = 128  # for one sequence, unless an option asks for more
 _CUDA_ADAPTER_SHARE = 0.01
 _CUDA_SLACK = 1 << 30  # bytes, for the graphs themselves and for libraries' workspaces
 
@@ -41,11 +43,15 @@ def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> L
     if seqs * length >= 2**30:
         raise OptionError(f"max_num_seqs={seqs} times max_model_len={length} is too large; lower one of them")
     tokens = min(tokens, seqs * length, pages * page_size)
+    lookahead = LookaheadConfig(*options.lookahead_config or LARGEST_LOOKAHEAD)
+    nodes = max(_DRAFT_NODES, options.num_speculative_tokens or 0, lookahead.resources.drafts)
     return Limits(
         max_model_len=length,
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,
-        max_logit_rows=min(tokens, seqs + _SPARE_LOGIT_ROWS),
+        max_logit_rows=min(tokens, seqs + max(nodes, _SPARE_LOGIT_ROWS)),
+        max_draft_nodes=min(nodes, tokens - 1),
+        balance_rows=200 if on_gpu else 5,
         num_pages=pages,
         page_size=page_size,
         max_steps_in_flight=2 if on_gpu else 1,  # on a CPU, planning ahead would only take a core from the step
@@ -53,13 +59,24 @@ def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> L
     )
 
 
+def limits_for_drafting(limits: Limits) -> Limits:
+    """A draft model mirrors the target's slots, and only ever extends chains."""
+    return replace(limits, max_logit_rows=limits.max_num_seqs, max_draft_nodes=0, max_loras=1, max_lora_rank=1)
+
+
 def fit_to_memory(
-    limits: Limits, options: EngineOptions, model: Model, kernels: Kernels, cache_dtype: torch.dtype
+    limits: Limits, options: EngineOptions, models: list[Model], kernels: Kernels, cache_dtype: torch.dtype
 ) -> Limits:
-    limits = replace(limits, max_lora_rank=_largest_rank(options, model, kernels))
-    token_bytes = 2 * model.config.num_hidden_layers * model.heads.key_values * model.heads.dim * cache_dtype.itemsize
+    """`models` are the target and any draft model. Each gets the same number of pages."""
+    limits = replace(limits, max_lora_rank=_largest_rank(options, models[0], kernels))
+    token_bytes = sum(
+        2 * m.config.num_hidden_layers * m.heads.key_values * m.heads.dim * cache_dtype.itemsize for m in models
+    )
     if kernels.device.type == "cuda":
-        spare = _spare_gpu_memory(Runner(model, kernels, Eager(), replace(limits, num_pages=1), cache_dtype), options)
+        each = zip(models, (limits, limits_for_drafting(limits)), strict=False)
+        spare = _spare_gpu_memory(
+            [Runner(m, kernels, Eager(), replace(own, num_pages=1), cache_dtype) for m, own in each], options
+        )
     else:
         spare = int(available_memory() * (1 if options.kv_cache_tokens else _CPU_CACHE_SHARE))
     pages = min(spare // token_bytes, 2**31 - 1) // limits.page_size  # cells are numbered in int32
@@ -88,13 +105,14 @@ def _largest_rank(options: EngineOptions, model: Model, kernels: Kernels) -> int
     return next((rank for rank in (256, 128, 64, 32) if packed_size(targets, rank) <= most), 16)
 
 
-def _spare_gpu_memory(probe: Runner, options: EngineOptions) -> int:
+def _spare_gpu_memory(probes: list[Runner], options: EngineOptions) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
-    probe.run_largest_step()
+    for probe in probes:
+        probe.run_largest_step()
     step_bytes = torch.cuda.max_memory_reserved() - before
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     allowed = min(free, int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved())
-    return allowed - 2 * step_bytes - _CUDA_SLACK  # once for the graphs, and once for the eager run before a capture
+    return allowed - (1 + len(probes)) * step_bytes - _CUDA_SLACK  # for each model's graphs, and an eager run

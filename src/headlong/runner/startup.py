@@ -1,7 +1,10 @@
 """From a model folder and options to a runner that is ready for its first step."""
 
+import functools
 import gc
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +17,7 @@ from headlong.models.checkpoint import Checkpoint, DummyWeights
 from headlong.models.registry import read_config
 from headlong.runner.machine import processor_name, usable_cores
 from headlong.runner.runner import Runner
-from headlong.runner.sizing import fit_to_memory, wanted_limits
+from headlong.runner.sizing import fit_to_memory, limits_for_drafting, wanted_limits
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo, ModelInfo
 from headlong.types.options import EngineOptions
@@ -22,51 +25,73 @@ from headlong.types.options import EngineOptions
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def start_runner(folder: Path, options: EngineOptions) -> tuple[Runner, EngineInfo]:
-    device = _choose_device(options)
-    family, config = read_config(folder)
-    chosen = _DTYPES.get(options.dtype)
-    source = (
-        DummyWeights(_DTYPES.get(config.dtype or "", torch.float32), device)
+class Runners(NamedTuple):
+    target: Runner
+    info: EngineInfo
+    draft: Runner | None
+
+
+def start_runner(folder: Path, options: EngineOptions) -> Runners:
+    """`options.draft_model` must be a folder."""
+    device, chosen = _choose_device(options), _DTYPES.get(options.dtype)
+    folders = [folder, *([Path(options.draft_model)] if options.draft_model else [])]
+    families, configs = zip(*map(read_config, folders), strict=True)
+    config = configs[0]
+    if configs[-1].vocab_size != config.vocab_size:
+        raise OptionError(
+            f"draft_model has a vocabulary of {configs[-1].vocab_size} tokens, and the model of {config.vocab_size}"
+        )
+    sources = [
+        DummyWeights(_DTYPES.get(own.dtype or "", torch.float32), device)
         if options.load_format == "dummy"
-        else Checkpoint(folder)
-    )
+        else Checkpoint(path)
+        for path, own in zip(folders, configs, strict=True)
+    ]
 
     kernels: Kernels
-    replayer: Replayer
+    make_replayer: Callable[[], Replayer]
     if device.type == "cuda":
         from headlong.kernels.cuda import CudaKernels  # imports Triton, which a CPU build of torch lacks
 
         release_memory()
-        kernels, replayer, hardware = CudaKernels(chosen or source.dtype), Graphs(), torch.cuda.get_device_name()
+        kernels, make_replayer, hardware = CudaKernels(chosen or sources[0].dtype), Graphs, torch.cuda.get_device_name()
         weights_dtype: torch.dtype | None = kernels.dtype
         cache_dtype = kernels.dtype
     else:
         kernels = CpuKernels(options.threads or usable_cores())
-        replayer, hardware = Recordings(kernels), f"{processor_name()} ({kernels.isa}, {kernels.threads} threads)"
+        make_replayer = functools.partial(Recordings, kernels)
+        hardware = f"{processor_name()} ({kernels.isa}, {kernels.threads} threads)"
         # Widening to float32 is exact, so the kernels do it as they read and the weights stay small.
         weights_dtype = None if chosen is torch.float32 else chosen
         cache_dtype = chosen or torch.float16
     cache_dtype = _DTYPES.get(options.kv_cache_dtype, cache_dtype)
 
-    limits = wanted_limits(options, config, kernels)
+    limits, models, draft = wanted_limits(options, config, kernels), [], None
     try:
-        model = family(config, Weights(source, kernels, weights_dtype, options.quantization), limits.max_model_len)
-        if isinstance(source, Checkpoint):
-            source.check_all_read(model.unused)
-        limits = fit_to_memory(limits, options, model, kernels, cache_dtype)
-        runner = Runner(model, kernels, replayer, limits, cache_dtype)
-        runner.warm_up(adapters=bool(options.lora_modules))
+        for family, own, source in zip(families, configs, sources, strict=True):
+            models.append(
+                family(own, Weights(source, kernels, weights_dtype, options.quantization), limits.max_model_len)
+            )
+            if isinstance(source, Checkpoint):
+                source.check_all_read(models[-1].unused)
+        model, limits = models[0], fit_to_memory(limits, options, models, kernels, cache_dtype)
+        runner = Runner(model, kernels, make_replayer(), limits, cache_dtype)
+        runner.warm_up(
+            adapters=bool(options.lora_modules), drafts=options.speculate != "off" and limits.max_draft_nodes > 0
+        )
+        if options.draft_model:
+            draft = Runner(models[1], kernels, make_replayer(), limits_for_drafting(limits), cache_dtype)
+            draft.warm_up()
     except (MemoryError, OSError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         raise OptionError(
             f"the model and a step of {limits.max_num_batched_tokens} tokens exceed {hardware}'s memory"
         ) from None
-    return runner, EngineInfo(
+    info = EngineInfo(
         device=device.type,
         hardware=hardware,
-        weights_dtype=options.quantization or _name(weights_dtype or source.dtype),
+        weights_dtype=options.quantization or _name(weights_dtype or sources[0].dtype),
         cache_dtype=_name(cache_dtype),
         model=ModelInfo(
             vocab_size=config.vocab_size,
@@ -77,6 +102,7 @@ def start_runner(folder: Path, options: EngineOptions) -> tuple[Runner, EngineIn
         ),
         limits=limits,
     )
+    return Runners(runner, info, draft)
 
 
 def release_memory() -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import defaultdict
 from collections.abc import Set
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from llguidance import LLMatcher
 
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
+from headlong.types.steps import Draft
 
 # Unbounded white space lets a model that has lost its way fill all of `max_tokens` with it.
 _JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
@@ -52,7 +54,7 @@ class Grammars:
 
 
 class GrammarState:
-    """One output's place in its grammar. The `enders` are allowed exactly where the grammar is satisfied."""
+    """One output's place in its grammar. The `enders` are also allowed wherever the grammar is satisfied."""
 
     def __init__(self, matcher: LLMatcher, phantom: int, enders: Set[int]) -> None:
         self._matcher = matcher
@@ -70,13 +72,44 @@ class GrammarState:
     def push(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)  # a failure shows in the next mask
 
-    def mask(self) -> bytes:
+    def masks(self, draft: Draft | None) -> dict[int, bytes]:
+        masks = {-1: self._mask()}
+        if draft is None:
+            return masks
+        children = defaultdict(list)
+        for node, parent in enumerate(draft.parents):
+            children[parent].append(node)
+        spare, path = None, [-1]  # depth first; the matcher has consumed the path's tokens
+        while path:
+            if not children[path[-1]]:
+                if path.pop() >= 0:
+                    self._matcher.rollback(1)
+                continue
+            node = children[path[-1]].pop()
+            token = draft.tokens[node]
+            if token in self._enders or not masks[path[-1]][token // 8] >> token % 8 & 1:
+                continue
+            spare = spare or self._matcher.deep_copy()
+            self._matcher.consume_token(token)
+            path.append(node)
+            try:
+                masks[node] = self._mask()
+            except ValueError:  # which is final for a matcher, but must matter only if this node is accepted
+                masks[node], self._matcher = bytes(len(masks[-1])), spare.deep_copy()
+                self._matcher.consume_tokens([draft.tokens[step] for step in path[1:-1]])
+                path.pop()
+        if spare and self._matcher.is_error():
+            self._matcher = spare
+        return masks
+
+    def _mask(self) -> bytes:
         mask = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
             raise ValueError(f"the grammar cannot go on: {_brief(self._matcher.get_error())}")
         may_end = mask[self._phantom // 8] >> self._phantom % 8 & 1
-        for token, allowed in ((self._phantom, 0), *((ender, may_end) for ender in self._enders)):
-            mask[token // 8] = mask[token // 8] & ~(1 << token % 8) | allowed << token % 8
+        mask[self._phantom // 8] &= ~(1 << self._phantom % 8)
+        for ender in self._enders:
+            mask[ender // 8] |= may_end << ender % 8
         return bytes(mask)
 
     def copy(self) -> Self:

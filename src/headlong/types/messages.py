@@ -5,9 +5,10 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from headlong.types.adapters import Adapter, Target
+from headlong.types.lookahead import DEFAULT_LOOKAHEAD, LookaheadConfig
 from headlong.types.outputs import FinishReason, Phase, RequestMetrics, Stats, StopReason
 from headlong.types.sampling import Sampling
-from headlong.types.steps import Limits, PromptInputs, Token
+from headlong.types.steps import Draft, Limits, PromptInputs, Token
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -67,6 +68,10 @@ class Job(Struct, frozen=True, kw_only=True):
     adapter: bytes | None = None  # its key
     inputs: PromptInputs | None = None
     marks: dict[int, bytes] = {}  # by prompt index, a digest of all but the id that shapes the token's cached values
+    drafters: tuple[str, ...] = ()
+    lookahead: LookaheadConfig = DEFAULT_LOOKAHEAD
+    draft: Draft | None = None  # the caller's, for the start of the output
+    acceptance_threshold: float | None = None  # also for its later drafts
     priority: float = 0.5
     streaming: bool = False
     arrival_time: float = 0.0
@@ -94,6 +99,11 @@ class SetPriority(Struct, frozen=True, tag=True):
     priority: float
 
 
+class SetDraft(Struct, frozen=True, tag=True):
+    id: int
+    draft: Draft | None
+
+
 class Inspect(Struct, frozen=True, tag=True):
     """Answered by one `Snapshot`, in the order of asking."""
 
@@ -114,7 +124,7 @@ class Shutdown(Struct, frozen=True, tag=True):
     pass
 
 
-Order: TypeAlias = Submit | Cancel | Pause | Resume | SetPriority | Inspect | AddAdapter | DropAdapter
+Order: TypeAlias = Submit | Cancel | Pause | Resume | SetPriority | SetDraft | Inspect | AddAdapter | DropAdapter
 Command: TypeAlias = Order | Shutdown
 
 

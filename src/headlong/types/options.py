@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 import msgspec
 
 from headlong.types.errors import OptionError
+from headlong.types.lookahead import LookaheadConfig
 
 T = TypeVar("T")
 Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -38,6 +39,8 @@ class Options:
                 raise OptionError(
                     f"{name} is not a supported option" + (f"; did you mean {close[0]}?" if close else "")
                 )
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
             if isinstance(value, Mapping):
                 value = {key: os.fspath(path) if isinstance(path, os.PathLike) else path for key, path in value.items()}
             try:
@@ -88,7 +91,19 @@ class EngineOptions(Options):
     deterministic: bool | None = option(
         None, "Require the same bits whatever the batch, chunking or cache state. CPUs always give this; CUDA refuses."
     )
-    speculate: Literal["off"] = option("off", "Source of draft tokens.")
+    speculate: Literal["auto", "off", "suffix", "lookahead", "draft"] = option(
+        "auto", "Source of draft tokens; auto uses all that are at hand. They never change the answer."
+    )
+    draft_model: str | None = option(None, "A smaller model with the same vocabulary, to draft with.")
+    num_speculative_tokens: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
+        None, "Always draft, up to this many tokens a sequence; by default only as many as pay, step by step."
+    )
+    lookahead_config: tuple[int, int, int] | None = option(
+        None, "Lookahead's window, n-gram length and guesses, which are also the most that a request may ask for."
+    )
+    suffix_across_requests: bool = option(
+        False, "Also draft from earlier requests' outputs. A request's speed can then reveal something of them."
+    )
     lora_modules: dict[str, str] | None = option(None, "PEFT folders to register, by the names that requests use.")
     max_loras: Annotated[int, msgspec.Meta(gt=0, le=1024)] = option(
         8, "Most adapters on the device, and so in one step; requests for others wait."
@@ -97,3 +112,11 @@ class EngineOptions(Options):
         None, "Largest rank of an adapter; by default 256, or on CUDA what fits in 1% of its memory and at least 16."
     )
     max_cpu_loras: Count = option(64, "Most adapters kept in host memory, those of open requests included.")
+
+    def __post_init__(self) -> None:
+        if self.speculate == "draft" and self.draft_model is None:
+            raise OptionError("speculate=draft needs a draft_model")
+        if self.lookahead_config:
+            config = LookaheadConfig(*self.lookahead_config)
+            if problem := config.problem or (config.resources.drafts > 1024 and "takes over 1024 tokens a step"):
+                raise OptionError(f"lookahead_config={self.lookahead_config} {problem}")

@@ -17,6 +17,8 @@ class Logprob:
     logprob: float
     rank: int
     """1 is the likeliest. Among equals, the lower id ranks first."""
+    drafted: bool = field(default=False, compare=False)
+    """The token was chosen, and a draft had guessed it. This tells how it was found, and is no part of the answer."""
 
 
 @dataclass(kw_only=True, slots=True)

@@ -97,6 +97,12 @@ class SamplingParams:
     beam_search_diversity_rate: float = 0.0
     """Added to a candidate's standing for each beam that ranks above its own."""
 
+    # Speed. These never change the answer, and a beam search takes no drafts.
+    speculate: Literal["auto", "off", "suffix", "lookahead", "draft"] | bool | None = None
+    """The source of this request's drafts, instead of the engine's. True and False switch them on and off."""
+    lookahead_config: tuple[int, int, int] | None = None
+    """(W, N, G), each within the engine's. Unless `speculate` is set, this chooses lookahead."""
+
     # What is returned
     logprobs: int | None = None
     """Return each chosen token's log-prob, and those of this many of the likeliest tokens (0 to 20)."""
@@ -159,3 +165,9 @@ class Request:
     """A uint64 for each prompt token. Prompts share cached pages only where these agree too."""
     position_ids: Sequence[int] | None = None
     """One for each prompt token. The output goes on from the last."""
+    draft_tokens: Sequence[int] | None = None
+    """A guess at the start of the output, which is checked in one step."""
+    draft_logits: Tensor | None = None
+    """[draft tokens, vocab], from whose softmax they were drawn. They are then judged by rejection sampling."""
+    acceptance_threshold: float | None = None
+    """Accept a caller's draft token if its probability is this fraction of the draft's. This changes the answer."""

@@ -22,6 +22,15 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_steps_in_flight: int = 1
     max_loras: int = 1
     max_lora_rank: int = 16
+    balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
+
+
+class Rejection(Struct, frozen=True):
+    """Has a chain judged by rejection sampling, and not by whether it is what would have been sampled anyway."""
+
+    logits: bytes | None  # [tokens, vocab], from which the chain was drawn; None if it was certain
+    threshold: float | None  # for the ratio of the probabilities, instead of a random number
+    seed: int = 0
 
 
 class Draft(Struct, frozen=True):
@@ -29,6 +38,12 @@ class Draft(Struct, frozen=True):
 
     tokens: list[int]
     parents: list[int]  # the index of an earlier node, or -1 for the root; so any prefix is a tree too
+    probed: bool = False  # the result is to say what every node sampled
+    rejection: Rejection | None = None
+
+
+Node: TypeAlias = tuple[int, int]
+"""An entry of a step, and a node of its draft or -1 for its last known token."""
 
 
 class PromptInputs(Struct, frozen=True, kw_only=True):
@@ -100,10 +115,10 @@ class StepPlan(Struct, frozen=True, kw_only=True):
 
 
 class Guidance(Struct, frozen=True):
-    """What the host adds to a step between its forward pass and its sampling, by entry."""
+    """What the host adds to a step between its forward pass and its sampling."""
 
-    masks: dict[int, bytes] = {}  # a bit for each token, set if it is allowed
-    logits: dict[int, bytes] = {}
+    masks: dict[Node, bytes] = {}  # a bit for each token, set if it is allowed
+    logits: dict[Node, bytes] = {}
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):
@@ -113,6 +128,7 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
     top: tuple[tuple[int, float], ...] = ()
     logits: bytes | None = None
     score: float = 0.0  # of a beam's candidate: its log-prob after the rules
+    drafted: bool = False
 
 
 class StepResult(Struct, frozen=True):
@@ -120,6 +136,8 @@ class StepResult(Struct, frozen=True):
     tokens: list[list[Token]]
     # By scored entry: for each known token, the one that follows it.
     scores: dict[int, list[Token]] = {}
+    # By probed entry: what its root sampled, and then each node.
+    samples: dict[int, list[int]] = {}
 
 
 PendingStep: TypeAlias = Callable[[], StepResult]
@@ -134,8 +152,11 @@ class StepRunner(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Starts the model."""
 
-    def read_logits(self, entries: list[int]) -> list[bytes]:
-        """Waits for the logits from which these entries are about to sample."""
+    def read_logits(self, nodes: list[Node]) -> list[bytes]:
+        """Waits for the logits from which these are about to sample."""
+
+    def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
+        """Waits for what these would sample, or None if they cannot, and commits nothing."""
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         """Starts choosing the tokens."""

@@ -1,0 +1,71 @@
+"""Measures what speculation costs on a GPU, with random bfloat16 weights in a Llama's shape.
+
+Random weights say nothing about acceptance, so these are costs and not speed-ups. Requests have 128 tokens in and 256
+out, sampled at a temperature of 1, which makes them as good as random and leaves nothing to accept.
+
+  step_ms   wall time for a step of one request, through the whole engine: plain, and with a tree of at least 16 nodes
+  kept      the share of its throughput that `auto` keeps, by batch size; the median of 3 alternating pairs of runs
+
+The last line holds all figures as JSON.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from gpu_throughput import LLAMA_3, OPTIONS, SHAPES
+from timing import time_batch
+
+from headlong import LLM
+
+OUTPUT_LEN = 256
+WINDOW_OF_17 = (9, 3, 0)  # lookahead with no guesses: the same tree in every step
+
+
+def seconds(llm: LLM, batch: int, draw: random.Random, **params: Any) -> float:
+    prompts = [draw.choices(range(10_000), k=128) for _ in range(batch)]
+    return time_batch(llm, prompts, [OUTPUT_LEN] * batch, temperature=1, **params)
+
+
+def time_steps(llm: LLM, draw: random.Random, **params: Any) -> dict[str, float]:
+    """The difference between a long run and a short one, which leaves out the prompt and the smaller first trees."""
+    prompt = draw.choices(range(10_000), k=128)
+    rounds = []
+    for _ in range(3):
+        before = llm.stats()
+        short = time_batch(llm, [prompt], [32], temperature=1, **params)
+        between = llm.stats()
+        long = time_batch(llm, [prompt], [32 + OUTPUT_LEN], temperature=1, **params)
+        after = llm.stats()
+        steps, nodes = (
+            getattr(after, n) - 2 * getattr(between, n) + getattr(before, n) for n in ("steps", "draft_tokens")
+        )
+        rounds.append((1000 * (long - short) / steps, nodes / steps))
+    return dict(zip(("ms", "nodes"), (round(median(values), 2) for values in zip(*rounds, strict=True)), strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    args = parser.parse_args()
+
+    draw, figures = random.Random(1), dict[str, Any]()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_3 | SHAPES[args.shape]))
+        with LLM(folder, **OPTIONS | {"speculate": "auto"}) as llm:
+            for batch in (1, 256):
+                pairs = [[seconds(llm, batch, draw, speculate=mode) for mode in ("off", "auto")] for _ in range(3)]
+                figures[f"kept_{batch}"] = round(median(off / auto for off, auto in pairs), 3)
+            figures["accepted_tokens"] = llm.stats().accepted_tokens
+        with LLM(folder, **OPTIONS | {"speculate": "lookahead", "num_speculative_tokens": 17}) as llm:
+            figures["plain_step"] = time_steps(llm, draw, speculate="off")
+            figures["tree_step"] = time_steps(llm, draw, lookahead_config=WINDOW_OF_17)
+    print(json.dumps({"hardware": llm.info.hardware, **figures}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Drafts from repetition: where the text's end has occurred before, what followed then may follow now."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from headlong.engine.drafter import Drafter, Market, Proposal, Wish
+from headlong.engine.sequence import Sequence
+
+# These bound the work for a token, however long and repetitive the text.
+_PLACES = 6  # the latest that are kept for each key
+_LONGEST_MATCH = 24
+_OWN_TOKENS = 2**15  # in one generation of an index
+_SHARED_TOKENS = 2**17
+_BREAK = -1  # between the texts of the shared index
+
+
+class Index:
+    """Where each token, and each run of three, has occurred. It forgets the older of two generations at a time."""
+
+    def __init__(self, generation_size: int) -> None:
+        self._size = generation_size
+        self._generations: list[tuple[list[int], dict[int | tuple[int, ...], list[int]]]] = [([], {})]
+
+    def extend(self, tokens: list[int]) -> None:
+        text, places = self._generations[-1]
+        for token in tokens[-2 * self._size :]:
+            if len(text) >= self._size + _LONGEST_MATCH:
+                self._generations = [self._generations[-1], (text[-_LONGEST_MATCH:], {})]
+                text, places = self._generations[-1]
+            end = len(text)  # a place is the index of the token that followed, so the text's own end is never found
+            for key in (text[-1], tuple(text[-3:])) if end else ():
+                if (known := places.get(key)) is None:
+                    places[key] = [end]
+                else:
+                    known.append(end)
+                    del known[:-_PLACES]
+            text.append(token)
+
+    def matches(self, tokens: list[int]) -> Iterator["Match"]:
+        for text, places in self._generations:
+            for place in {*places.get(tokens[-1], ()), *places.get(tuple(tokens[-3:]), ())}:
+                length, most = 1, min(_LONGEST_MATCH, place, len(tokens))
+                while length < most and text[place - 1 - length] == tokens[-1 - length]:
+                    length += 1
+                yield Match(text, place, length)
+
+
+class Match(NamedTuple):
+    text: list[int]
+    place: int  # of the next token
+    length: int
+
+
+class SuffixDrafter(Drafter):
+    def __init__(self, *, across_requests: bool) -> None:
+        self._own: dict[Sequence, tuple[Index, int]] = {}  # and how many tokens it holds
+        self._shared = Index(_SHARED_TOKENS) if across_requests else None
+
+    def propose(self, wishes: list[Wish], market: Market) -> list[Proposal | None]:
+        return [grow_tree(matches, wish, market) if (matches := self._find(wish.sequence)) else None for wish in wishes]
+
+    def release(self, sequence: Sequence) -> None:
+        self._own.pop(sequence, None)
+        if self._shared and sequence.finished:
+            self._shared.extend([*sequence.tokens[max(0, len(sequence.job.prompt) - _LONGEST_MATCH) :], _BREAK])
+
+    def _find(self, sequence: Sequence) -> list[Match]:
+        index, num_indexed = self._own.get(sequence) or (Index(_OWN_TOKENS), 0)
+        index.extend(sequence.tokens[num_indexed:])
+        self._own[sequence] = index, len(sequence.tokens)
+        return [*index.matches(sequence.tokens), *(self._shared.matches(sequence.tokens) if self._shared else ())]
+
+
+def grow_tree(matches: list[Match], wish: Wish, market: Market) -> Proposal:
+    """Best first. Each node stands for the matches that agree on it, and a longer match has a louder voice."""
+    proposal = Proposal()
+    frontier: list[tuple[float, int, int, float, list[Match]]] = []  # (-odds, parent, token, chance, matches)
+
+    def branch(parent: int, odds: float, matches: list[Match]) -> None:
+        by_token = defaultdict(list)
+        for text, place, length in matches:
+            if place < len(text) and text[place] != _BREAK:
+                by_token[text[place]].append(Match(text, place + 1, length + 1))
+        voices = {token: sum(match.length**3 for match in group) for token, group in by_token.items()}
+        total = sum(voices.values())
+        for token, group in by_token.items():
+            support = max(match.length for match in group) - 1 + (len(group) - 1) / 2
+            chance = voices[token] / total * support / (support + 2.5)
+            heapq.heappush(frontier, (-odds * wish.odds(chance), parent, token, chance, group))
+
+    branch(-1, 1.0, matches)
+    while frontier and len(proposal.tokens) < wish.max_nodes:
+        standing, parent, token, chance, group = heapq.heappop(frontier)
+        node = proposal.add(token, parent, chance)
+        if -standing < market.least_odds:  # it will not be run, but it will be judged, so that hope can return
+            break
+        branch(node, -standing, group)
+    return proposal

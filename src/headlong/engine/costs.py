@@ -1,0 +1,66 @@
+"""Learns how long a step takes, by its number of rows."""
+
+import bisect
+import math
+from itertools import accumulate, pairwise
+
+_KNOTS = [math.log(rows) for rows in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 2**16)]
+_WIDTHS = [high - low for low, high in pairwise(_KNOTS)]
+
+# Variances, in squared logarithms.
+_NOISE = 0.08**2  # of one timing
+_LEVEL_DRIFT = 0.02**2  # a step: the machine's speed and the contexts' lengths move every size alike
+_SLOPE_DRIFT = 0.002**2
+_SLOPE_DOUBT = 0.2**2  # before any timing
+_WARM_UP = 2  # timings that are ignored, since they include recording or capturing
+
+
+class StepCosts:
+    """A Kalman filter on log(seconds) = level + a curve that is piecewise linear in log(rows).
+
+    A machine's speed can drift by half within seconds. The level follows that, and the curve, which alone decides how
+    many rows pay, keeps what it has learned. The curve's slopes lie between 0 (rows are free) and 1.
+    """
+
+    def __init__(self, balance_rows: int) -> None:
+        """At first it believes that `balance_rows` rows take twice as long as none."""
+        middles = [math.exp((low + high) / 2) for low, high in pairwise(_KNOTS)]
+        self._state = [0.0, *(rows / (rows + balance_rows) for rows in middles)]  # the level, then the slopes
+        variances = [100.0, *[_SLOPE_DOUBT] * len(_WIDTHS)]
+        self._covariance = [[v if i == j else 0.0 for j in range(len(variances))] for i, v in enumerate(variances)]
+        self._heights: list[float] = []
+        self._num_timings = 0
+        self._refresh()
+
+    @property
+    def known(self) -> bool:
+        return self._num_timings > _WARM_UP
+
+    def __call__(self, rows: float) -> float:
+        place = math.log(rows)
+        piece = min(bisect.bisect(_KNOTS, place), len(_WIDTHS))
+        return math.exp(self._heights[piece - 1] + self._state[piece] * (place - _KNOTS[piece - 1]))
+
+    def observe(self, rows: int, seconds: float) -> None:
+        self._num_timings += 1
+        if not self.known or seconds <= 0:
+            return
+        covariance, place = self._covariance, math.log(rows)
+        covariance[0][0] += _LEVEL_DRIFT
+        for i in range(1, len(covariance)):
+            covariance[i][i] += _SLOPE_DRIFT * (covariance[i][i] < _SLOPE_DOUBT)
+        terms = [1.0, *(min(place - low, width) for low, width in zip(_KNOTS, _WIDTHS, strict=False) if low < place)]
+        pull = [math.fsum(map(float.__mul__, row, terms)) for row in covariance]
+        variance = math.fsum(map(float.__mul__, pull, terms)) + _NOISE
+        surprise = math.log(seconds / self(rows))
+        if surprise > 0:  # a stall makes a step slower, never faster, so the larger such a surprise the less it counts
+            variance = max(variance, surprise**2 / 4)
+        for i, own in enumerate(pull):
+            moved = self._state[i] + own / variance * surprise
+            self._state[i] = min(max(moved, 0.0), 1.0) if i else moved
+            covariance[i] = [value - own * other / variance for value, other in zip(covariance[i], pull, strict=True)]
+        self._refresh()
+
+    def _refresh(self) -> None:
+        rises = (slope * width for slope, width in zip(self._state[1:], _WIDTHS, strict=True))
+        self._heights = list(accumulate(rises, initial=self._state[0]))

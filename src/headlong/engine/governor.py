@@ -1,0 +1,156 @@
+"""Spends draft nodes where they pay: it picks those that give the most tokens a second, which may be none."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from headlong.engine.costs import StepCosts
+from headlong.engine.drafter import Drafter, Market, Proposal, Wish
+from headlong.engine.odds import Calibration, Odds
+from headlong.engine.sequence import Sequence
+from headlong.engine.trees import Tree
+from headlong.types.steps import Limits
+
+_MARGIN = 1.03  # the least speed-up that is worth the risk of having misjudged it
+_LEAST_ODDS = 0.03
+_MOST_NODES = 48  # for one sequence, unless the caller asks for more
+_FORECAST_SEQUENCES = 8  # looked at in each step that runs ahead; they stand for the rest
+
+
+@dataclass
+class _Track:
+    """One drafter's dealings with one sequence."""
+
+    odds: Odds
+    proposal: Proposal | None = None  # the last, until it has been judged
+    root_length: int = 0
+    probes: list[int] | None = None  # their places in the draft that ran
+
+
+class _Step(NamedTuple):
+    num_decoding: int
+    num_rows: int  # without drafts
+    budget: int
+
+
+class Governor:
+    def __init__(self, drafters: Mapping[str, Drafter], limits: Limits, fixed_nodes: int | None) -> None:
+        """`drafters` come cheapest first. With `fixed_nodes` it always drafts, up to so many nodes a sequence."""
+        self.costs = StepCosts(limits.balance_rows)
+        self._drafters = drafters
+        self._limits = limits
+        self._fixed_nodes = fixed_nodes
+        self._calibrations = {name: Calibration() for name in drafters}
+        self._tracks: dict[Sequence, dict[str, _Track]] = {}
+        self._wait_seconds = 0.0005  # for which the device idles if the host reads a step before it plans the next
+        self._waiting_pays = False
+        self._turn = 0
+
+    def offer(self, decoding: list[Sequence], num_rows: int, budget: int) -> None:
+        """Sets the drafts of a step's decoding sequences. No earlier step may be in flight."""
+        step = _Step(len(decoding), num_rows, budget)
+        trees, probes = self._gather([s for s in decoding if s.job.drafters and not s.given], step, forecast=False)
+        gain, seconds = self._choose(trees, step)
+        self._waiting_pays = self._pays(gain, seconds + self._wait_seconds, step)
+        for sequence, tree in trees.items():
+            if tree.chosen:
+                track, nodes = probes.get(sequence, (None, []))
+                sequence.draft, places = tree.draft(nodes)
+                if track:
+                    track.probes = places
+
+    def should_wait(self, running: list[Sequence]) -> bool:
+        """Whether to read the step in flight before planning the next, whose drafts need it for their roots."""
+        decoding = [s for s in running if s.backlog == 1 and s.room > 1]
+        if not (candidates := [s for s in decoding if s.job.drafters]):
+            return False
+        if self._fixed_nodes or self._waiting_pays:
+            return True
+        stride = -(-len(candidates) // _FORECAST_SEQUENCES)
+        self._turn += 1
+        sample = candidates[self._turn % stride :: stride]
+        step = _Step(len(decoding), len(decoding), (self._limits.max_logit_rows - len(decoding)) // stride)
+        trees, _ = self._gather(sample, step, forecast=True)
+        gain, seconds = self._choose(trees, step, scale=len(candidates) / len(sample))
+        return self._pays(gain, seconds + self._wait_seconds, step)
+
+    def observe_wait(self, seconds: float) -> None:
+        self._wait_seconds += 0.1 * (min(seconds, 4 * self._wait_seconds) - self._wait_seconds)
+
+    def release(self, sequence: Sequence) -> None:
+        if self._tracks.pop(sequence, None) is not None or sequence.job.drafters:
+            for name in sequence.job.drafters:
+                self._drafters[name].release(sequence)
+
+    def _gather(
+        self, sequences: list[Sequence], step: _Step, *, forecast: bool
+    ) -> tuple[dict[Sequence, Tree], dict[Sequence, tuple[_Track, list[int]]]]:
+        most = min(self._limits.max_draft_nodes, step.budget)
+        if not sequences or most <= 0 or not (self._fixed_nodes or self.costs.known):
+            return {}, {}
+        market, probes = self._market(step), {}
+        trees = {s: Tree(size) for s in sequences if (size := min(most, s.room - 1, self._most_nodes(s))) > 0}
+        for name, drafter in self._drafters.items():
+            tracks = {sequence: self._track(sequence, name) for sequence in trees if name in sequence.job.drafters}
+            if not tracks:
+                continue
+            wishes = [self._wish(sequence, track, trees[sequence]) for sequence, track in tracks.items()]
+            proposals = (drafter.forecast if forecast else drafter.propose)(wishes, market)
+            for (sequence, track), proposal in zip(tracks.items(), proposals, strict=True):
+                track.proposal, track.root_length = proposal, len(sequence.tokens)
+                if proposal and (nodes := trees[sequence].graft(proposal, track.odds)):
+                    probes[sequence] = track, nodes
+        return trees, probes
+
+    def _most_nodes(self, sequence: Sequence) -> int:
+        return self._fixed_nodes or max(_MOST_NODES, sequence.job.lookahead.resources.drafts)
+
+    def _track(self, sequence: Sequence, name: str) -> _Track:
+        tracks = self._tracks.setdefault(sequence, {})
+        return tracks.get(name) or tracks.setdefault(name, _Track(Odds(self._calibrations[name])))
+
+    def _wish(self, sequence: Sequence, track: _Track, tree: Tree) -> Wish:
+        if track.proposal:
+            track.odds.judge(track.proposal, sequence.tokens[track.root_length :])
+        samples = None
+        if track.probes is not None and sequence.samples:
+            samples = [sequence.samples[0], *(sequence.samples[1 + place] for place in track.probes)]
+            track.probes = sequence.samples = None
+        return Wish(sequence, tree.max_nodes, track.odds, tree.best_odds, samples)
+
+    def _market(self, step: _Step) -> Market:
+        if self._fixed_nodes:
+            return Market(0.0, math.inf)
+        token_seconds = self.costs(step.num_decoding) / step.num_decoding
+        row_seconds = min(self._extra_seconds(step, rows) / rows for rows in (1, 3, 7, 15))
+        return Market(max(row_seconds / token_seconds, _LEAST_ODDS), token_seconds)
+
+    def _choose(self, trees: dict[Sequence, Tree], step: _Step, scale: float = 1) -> tuple[float, float]:
+        """Takes bids in order of worth, as far as gives the best rate. Returns the tokens and seconds that they add."""
+        bids = sorted(((bid, tree) for tree in trees.values() for bid in tree.bids()), key=lambda pair: -pair[0].worth)
+        taken: list[tuple[Tree, set[int]]] = []
+        gain, rows, best_count, best = 0.0, 0, 0, (0.0, 0.0)
+        for bid, tree in bids:
+            new = set(bid.nodes) - tree.chosen
+            if len(tree.chosen) + len(new) > tree.max_nodes or rows + len(new) > step.budget:
+                continue  # where a node did not fit, its children will not either
+            tree.chosen |= new
+            taken.append((tree, new))
+            gain, rows = gain + bid.gain * scale, rows + len(new)
+            outcome = gain, self._extra_seconds(step, rows * scale)
+            if self._fixed_nodes or self._speed_up(*outcome, step) > max(self._speed_up(*best, step), _MARGIN):
+                best_count, best = len(taken), outcome
+        for tree, new in taken[best_count:]:
+            tree.chosen -= new
+        return best
+
+    def _extra_seconds(self, step: _Step, rows: float) -> float:
+        return self.costs(step.num_rows + rows) - self.costs(step.num_rows)
+
+    def _speed_up(self, gain: float, seconds: float, step: _Step) -> float:
+        """Of the decoding alone: a step's prompt rows take their time in any case."""
+        return (1 + gain / step.num_decoding) / (1 + seconds / self.costs(step.num_decoding))
+
+    def _pays(self, gain: float, seconds: float, step: _Step) -> bool:
+        return gain > 0 and self._speed_up(gain, seconds, step) > _MARGIN

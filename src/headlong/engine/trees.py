@@ -1,0 +1,53 @@
+"""The drafters' proposals for one sequence, merged into one tree from which the governor picks."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from headlong.engine.drafter import Proposal
+from headlong.types.steps import Draft
+
+
+class Bid(NamedTuple):
+    """Nodes that go together. In order of worth, a node comes after its parent."""
+
+    worth: float  # for each node
+    gain: float  # tokens
+    nodes: Iterable[int]
+
+
+class Tree:
+    def __init__(self, max_nodes: int) -> None:
+        self.max_nodes = max_nodes
+        self.chosen: set[int] = set()
+        self._nodes: dict[tuple[int, int], int] = {}  # by (parent, token), in order
+        self._odds: list[float] = []  # that the node is accepted
+        self._bundles: list[Bid] = []
+
+    @property
+    def best_odds(self) -> float:
+        return max(self._odds, default=0.0)
+
+    def graft(self, proposal: Proposal, odds: Callable[[float], float]) -> list[int]:
+        """Returns the nodes that the proposal's probes have become."""
+        nodes, own = {-1: -1}, {-1: 1.0}
+        for index, (token, parent) in enumerate(zip(proposal.tokens, proposal.parents, strict=True)):
+            node = nodes[index] = self._nodes.setdefault((nodes[parent], token), len(self._nodes))
+            if node == len(self._odds):
+                self._odds.append(0.0)
+            own[index] = own[parent] * odds(proposal.chances[index]) if index >= proposal.num_probes else 0.0
+            self._odds[node] = max(self._odds[node], own[index])
+        probes = [nodes[index] for index in range(proposal.num_probes)]
+        if proposal.bonus:
+            self._bundles.append(Bid(proposal.bonus / max(len(probes), 1), proposal.bonus, probes))
+        return probes
+
+    def bids(self) -> Iterator[Bid]:
+        yield from (Bid(odds, odds, (node,)) for node, odds in enumerate(self._odds) if odds)
+        yield from self._bundles
+
+    def draft(self, probes: list[int]) -> tuple[Draft, list[int] | None]:
+        """The chosen nodes, and where the probes are among them if all are."""
+        place = {-1: -1} | {node: index for index, node in enumerate(sorted(self.chosen))}
+        kept = [(token, place[parent]) for (parent, token), node in self._nodes.items() if node in self.chosen]
+        found = [place[node] for node in probes] if probes and self.chosen.issuperset(probes) else None
+        return Draft([token for token, _ in kept], [parent for _, parent in kept], probed=found is not None), found

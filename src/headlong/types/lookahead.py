@@ -1,0 +1,32 @@
+"""The size of lookahead decoding."""
+
+from typing import NamedTuple
+
+
+class Resources(NamedTuple):
+    tokens_per_step: int
+    new_tokens: int  # the most that a step can gain
+    drafts: int
+    accepted_drafts: int
+
+
+class LookaheadConfig(NamedTuple):
+    window: int  # W: rows of the Jacobi window
+    ngram: int  # N
+    guesses: int  # G: n-grams kept for each token
+
+    @property
+    def problem(self) -> str | None:
+        if min(self.window, self.ngram) < 1 or self.guesses < 0:
+            return "must have W and N of at least 1, and G of at least 0"
+        return "with N=1 must be (1, 1, 0), which is off" if self.ngram == 1 and self != (1, 1, 0) else None
+
+    @property
+    def resources(self) -> Resources:
+        drafts = max(self.ngram - 2, 0) + (self.window - 1 + self.guesses) * (self.ngram - 1)
+        return Resources(drafts + 1, self.ngram, drafts, self.ngram - 1)
+
+
+# What a request gets, and the most that it may ask for, on an engine without a `lookahead_config`.
+DEFAULT_LOOKAHEAD = LookaheadConfig(4, 3, 4)
+LARGEST_LOOKAHEAD = LookaheadConfig(15, 5, 15)
