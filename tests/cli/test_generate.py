@@ -1,10 +1,11 @@
-import dataclasses
 import io
 import json
+from unittest.mock import ANY
 
+import openai
 import pytest
 
-from headlong import LLM, Executor, SamplingParams
+from headlong import LLM, AsyncLLM, SamplingParams
 from tests.cli.adapters import save_adapter
 
 
@@ -39,9 +40,8 @@ def test_the_result_format(run_file, llm):
     text, token_ids = expected.outputs[0].text, expected.outputs[0].token_ids
     completion = {"text": text, "token_ids": token_ids, "finish_reason": "length", "stop_reason": None}
     assert outcome[:2] == (0, "")
-    assert results == [
-        {"version": 1, "line": 2, "id": None, "outputs": [completion], "prompt_tokens": 5, "error": None}
-    ]
+    stamp = {"version": 1, "setup": {"model": ANY, "options": ANY}, "input": ANY, "line": 2}
+    assert results == [stamp | {"id": None, "outputs": [completion], "prompt_tokens": 5, "error": None}]
 
 
 def test_three_kinds_of_prompt(run_file, llm):
@@ -95,7 +95,8 @@ def test_a_prompt_can_be_scored_alone(run_file, llm):
     [expected] = llm.generate([5, 6, 7], SamplingParams(prompt_logprobs=0, max_tokens=0))
     first, _, [last] = result["prompt_logprobs"]
     assert (first, result["outputs"][0]["token_ids"]) == (None, [])
-    assert last == {"token_id": 7, **dataclasses.asdict(expected.prompt_logprobs[2][7])}
+    entry = expected.prompt_logprobs[2][7]
+    assert last == {"token_id": 7, "logprob": entry.logprob, "rank": entry.rank}
 
 
 def test_a_line_names_a_registered_adapter_and_never_a_path(run_file, llm, model, tmp_path):
@@ -120,6 +121,56 @@ def test_the_lora_flag_chooses_an_adapter(command, tiny, tmp_path, monkeypatch, 
     plain, adapted = answer(), answer(*modules, "--lora", "a")
     assert answer(*modules) == plain != adapted
     assert adapted[0] == 0
+
+
+def openai_line(custom_id, url="/v1/completions", **body):
+    return {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
+
+
+def test_openai_lines_get_openai_results(run_file, llm, tmp_path):
+    chat, adapter = [{"role": "user", "content": "Hi"}], str(save_adapter(tmp_path / "a", 64))
+    lines = [
+        openai_line("chat", "/v1/chat/completions", model="gpt", messages=chat, max_completion_tokens=7.0),
+        openai_line("text", prompt=["u:Hi;a:"] * 3),
+        {"prompt": "u:Hi;a:"},
+    ]
+    flags = ["--served-model-name", "gpt", "--lora-modules", f"a={adapter}", "--lora", "a", "--max-tokens", 5]
+    outcome, (first, second, ours) = run_file(lines, *flags, "--temperature", 0, "--max-num-seqs", 1)
+    params = [SamplingParams(max_tokens=count, temperature=0) for count in (7, 5)]
+    plain, adapted = (
+        each.outputs[0].text for each in llm.generate(["u:Hi;a:"] * 2, params, lora_request=[None, adapter])
+    )
+    response = {"status_code": 200, "request_id": ANY, "body": ANY}
+    stamp = {"version": 1, "setup": ours["setup"], "input": ANY, "line": 1}
+    assert outcome.status == 0
+    assert first == stamp | {"id": ANY, "custom_id": "chat", "response": response, "error": None}
+    assert openai.types.chat.ChatCompletion(**first["response"]["body"]).choices[0].message.content == plain
+    assert [choice["text"] for choice in second["response"]["body"]["choices"]] == [adapted] * 3
+    assert ours["outputs"][0]["text"] == adapted
+
+
+def test_bad_openai_lines_keep_their_form(run_file):
+    good = openai_line("a", prompt="Hi")
+    bad = [
+        ('{"custom_id": "a", ', None, "not a JSON object"),
+        (good | {"custom_id": None}, None, "custom_id is required"),
+        (good | {"method": "GET"}, None, "method must be POST"),
+        (good | {"url": "/v1/embeddings"}, None, "url must be"),
+        (good | {"body": []}, None, "body must be"),
+        (good | {"max_tokens": 1}, None, "'max_tokens' is not a field"),
+        (openai_line("a", prompt="Hi", stream=True), None, "stream is not supported"),
+        (openai_line("a", prompt=["Hi"] * 4), None, "too many for --max-queued-requests"),
+        (openai_line("a", prompt=[[1], [2], [999]]), 400, "outside the vocabulary"),
+        (openai_line("a", prompt="Hi", model="gpt"), 404, "'gpt' is not served"),
+    ]
+    lines = [*(line for line, _, _ in bad[:-1]), openai_line("b", prompt=["Hi"] * 3), bad[-1][0]]
+    outcome, results = run_file(lines, "--max-num-seqs", 1, "--max-queued-requests", 2)
+    assert (outcome.status, results.pop(-2)["response"]["status_code"]) == (1, 200)
+    for result, (_, status, problem) in zip(results, bad, strict=True):
+        assert (result["response"] and result["response"]["status_code"]) == status
+        message = (result["error"] or result["response"]["body"]["error"])["message"]
+        assert problem in message
+        assert f"line {result['line']}: {message}\n" in outcome.err
 
 
 def test_whole_numbers_may_have_a_point_unless_digits_were_lost(run_file):
@@ -170,13 +221,13 @@ def test_a_file_longer_than_the_queue(run_file, queue):
 
 
 def test_results_are_on_disk_before_the_file_is_read_to_its_end(run_file, monkeypatch, tmp_path):
-    submit, on_disk = Executor.submit, []
+    submit, on_disk = AsyncLLM.submit, []
 
     def watch(self, request):
         on_disk.append((tmp_path / "out.jsonl").read_bytes().count(b"\n"))
         return submit(self, request)
 
-    monkeypatch.setattr(Executor, "submit", watch)
+    monkeypatch.setattr(AsyncLLM, "submit", watch)
     run_file(["a"] * 20, "--max-tokens", 1, "--max-num-seqs", 1)
     assert on_disk[-1] >= 15
 
@@ -192,6 +243,7 @@ def test_results_are_on_disk_before_the_file_is_read_to_its_end(run_file, monkey
         ("--input in.txt --output link.txt", "is the input file"),
         ("--input in.txt --output new.jsonl --top-p 2", "top_p must be"),
         ("--input in.txt --output new.jsonl --lora a", "--lora a is not one of"),
+        ("--input in.txt --output new.jsonl --served-model-name a --lora-modules a=b", "the model's own name"),
         ("--input in.txt --output new.jsonl --threads 0", "threads=0"),
     ],
 )

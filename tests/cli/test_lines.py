@@ -12,8 +12,8 @@ def read(tmp_path):
     def read(content, name="prompts.txt", format=None):
         (tmp_path / name).write_bytes(content)
         with open_prompts(tmp_path / name, format) as prompts:
-            lines = list(prompts.lines)
-        assert prompts.count == len(lines)
+            lines = list(prompts)
+            assert list(prompts) == lines
         return prompts.format, lines
 
     return read
@@ -73,10 +73,10 @@ def test_a_file_of_another_kind_is_refused_whole(read, content, name, problem):
         read(content, name)
 
 
-def test_a_pipe_is_read_once():
+def test_a_pipe_can_be_read_twice():
     reading, writing = os.pipe()
     os.write(writing, b"a\nb\n")
     os.close(writing)
     with open_prompts(Path(f"/dev/fd/{reading}"), None) as prompts:
-        assert (prompts.count, list(prompts.lines)) == (None, [(1, "a"), (2, "b")])
+        assert list(prompts) == list(prompts) == [(1, "a"), (2, "b")]
     os.close(reading)

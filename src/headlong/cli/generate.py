@@ -1,6 +1,7 @@
 """Continue one prompt, or every prompt in a file."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, sampling_params
@@ -14,11 +15,12 @@ USAGE = "(--prompt TEXT | --input FILE --output FILE) [options]"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="Stream this text's continuation to standard output.")
-    source.add_argument("--input", type=Path, metavar="FILE", help="One prompt a line, or JSON Lines.")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="A new file for the results, as JSON Lines.")
+    source.add_argument("--input", type=Path, metavar="FILE", help="One prompt a line, or JSON Lines (also OpenAI's).")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="For the results. An unfinished one is resumed.")
     parser.add_argument(
         "--input-format", choices=("text", "jsonl"), help="By default, told from the input's name and first line."
     )
+    parser.add_argument("--served-model-name", metavar="NAME", help="The input's name for the model; by default MODEL.")
     add_lora_flag(parser)
     add_sampling_flags(parser)
 
@@ -26,8 +28,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.input and not args.output:
         raise OptionError("--input needs --output")
-    if not args.input and (args.output or args.input_format):
-        raise OptionError("--output and --input-format go with --input; --prompt writes to standard output")
+    if not args.input and (args.output or args.input_format or args.served_model_name):
+        raise OptionError("--output, --input-format and --served-model-name go with --input, not with --prompt")
     return _run_file(args) if args.input else _run_prompt(args)
 
 
@@ -41,17 +43,16 @@ def _run_prompt(args: argparse.Namespace) -> int:
 
 
 def _run_file(args: argparse.Namespace) -> int:
-    from headlong.api.executor import Executor
     from headlong.cli.batch.job import run_job
     from headlong.cli.batch.lines import open_prompts
     from headlong.cli.batch.records import Defaults
-    from headlong.cli.batch.results import open_results
 
-    defaults, keywords = Defaults(args.model, chosen_lora(args), sampling_params(args)), engine_keywords(args)
-    with (
-        open_prompts(args.input, args.input_format) as prompts,
-        open_results(args.output, args.input) as results,
-        Executor(args.model, **keywords) as executor,
-    ):
-        failures = run_job(executor, prompts, defaults, results)
+    params, keywords = sampling_params(args), engine_keywords(args)
+    flags = vars(args).keys() - keywords  # an engine option may share a name with a sampling field
+    sampling = {name: value for name, value in dataclasses.asdict(params).items() if name in flags}
+    defaults = Defaults(args.served_model_name or args.model, chosen_lora(args), sampling)
+    if defaults.model in keywords.get("lora_modules", {}):
+        raise OptionError(f"--lora-modules names {defaults.model}, which is the model's own name")
+    with open_prompts(args.input, args.input_format) as prompts:
+        failures = run_job(args.model, keywords, defaults, prompts, args.output)
     return 1 if failures else 0

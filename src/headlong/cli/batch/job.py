@@ -1,88 +1,67 @@
-"""Feeds a file's prompts to the engine as fast as it takes them, and writes each result when it finishes."""
+"""Runs the lines that have no result yet, and writes each result when it finishes."""
 
+import asyncio
+import contextlib
 import sys
 import time
+from collections.abc import AsyncGenerator, Mapping
+from pathlib import Path
+from typing import Any
 
-from headlong.api.executor import Executor
+from headlong.api.async_llm import AsyncLLM
+from headlong.cli.batch.answers import Answers
+from headlong.cli.batch.fingerprints import Setup, identify_setup
 from headlong.cli.batch.lines import Line, PromptFile
-from headlong.cli.batch.records import Defaults, parse_record, read_lora, read_params, read_prompt
-from headlong.cli.batch.results import Origin, ResultFile
+from headlong.cli.batch.output import OutputFile, open_output
+from headlong.cli.batch.records import Defaults
+from headlong.cli.batch.results import Json, encode, find_problem
 from headlong.cli.progress import Progress
-from headlong.types.errors import ModelError, QueueFullError, RequestError
-from headlong.types.requests import Request
-
-# Open requests for each one that can run: enough that the batch never waits for the file, and no more, to save memory.
-_READ_AHEAD = 4
+from headlong.types.options import EngineOptions
 
 
-def run_job(executor: Executor, prompts: PromptFile, defaults: Defaults, results: ResultFile) -> int:
-    """Returns how many lines failed."""
-    began = time.monotonic()
-    with Progress("Generating", prompts.count) as progress:
-        job = _Job(executor, prompts, defaults, results, progress)
-        job.run()
-    print(
-        f"{job.completed:,} completed and {job.failed:,} failed in {time.monotonic() - began:.1f} s, "
-        f"with {executor.stats().generated_tokens:,} tokens generated.",
-        file=sys.stderr,
-    )
-    return job.failed
+def run_job(model: str, keywords: Mapping[str, Any], defaults: Defaults, prompts: PromptFile, target: Path) -> int:
+    """Returns how many lines failed, in this run or before it."""
+    options = EngineOptions.parse(keywords)
+    with open_output(target, prompts.path) as output:
+        earlier = output.earlier
+        earlier.check_input(prompts)
+        earlier.check_setup(setup := identify_setup(model, options, defaults, prompts.format))
+        done = len(earlier.inputs)
+        left = sum(1 for _ in prompts) - done
+        if done:
+            _say(f"{target} has {done:,} results, of which {earlier.failures:,} failed; {left:,} lines are left.")
+        if not left:
+            return earlier.failures
 
-
-class _Job:
-    def __init__(
-        self, executor: Executor, prompts: PromptFile, defaults: Defaults, results: ResultFile, progress: Progress
-    ) -> None:
-        self.completed = 0
-        self.failed = 0
-        self._executor = executor
-        self._prompts = prompts
-        self._defaults = defaults
-        self._results = results
-        self._progress = progress
-        self._open = 0
-
-    def run(self) -> None:
-        window = _READ_AHEAD * self._executor.info.limits.max_num_seqs
-        for line in self._prompts.lines:
-            self._start(line)
-            self._collect(wait=self._open >= window)
-        while self._open:
-            self._collect(wait=True)
-
-    def _start(self, line: Line) -> None:
-        origin = Origin(line.number)
-        try:
-            record = parse_record(line, self._prompts.format)
-            origin = Origin(line.number, record.get("id"))
-            params = read_params(record, self._defaults.params)
-            lora = read_lora(record, self._defaults, self._executor.list_loras())
-            prompt = read_prompt(record, self._executor.get_tokenizer)
-            self._submit(Request(prompt, params, lora=lora, client_id=origin))
-        except (RequestError, ModelError) as error:
-            self._results.write_refusal(origin, str(error))
-            self._count(origin, str(error))
-
-    def _submit(self, request: Request) -> None:
-        while True:
+        with AsyncLLM(model, **keywords) as llm, Progress("Generating", left) as progress:
+            began = time.monotonic()
+            lines = (line for line in prompts if line.number not in earlier.inputs)
+            answers = Answers(llm, prompts, defaults, options.max_queued_requests).run(lines)
             try:
-                self._executor.submit(request)
-            except QueueFullError:
-                self._collect(wait=True)
-            else:
-                self._open += 1
-                return
+                failures = asyncio.run(_write_all(answers, setup, output, prompts.path, progress))
+            except BaseException:
+                if output.can_resume:
+                    _say(f"Stopped early. The same command resumes from the results in {target}.")
+                raise
+            seconds, tokens = time.monotonic() - began, llm.stats().generated_tokens
+    _say(f"{left - failures:,} completed and {failures:,} failed in {seconds:.1f} s, with {tokens:,} tokens generated.")
+    return earlier.failures + failures
 
-    def _collect(self, *, wait: bool) -> None:
-        for output in self._executor.pull(timeout=None if wait else 0):
-            self._open -= 1
-            self._results.write_output(output.client_id, output)
-            self._count(output.client_id, output.error)
 
-    def _count(self, origin: Origin, error: str | None) -> None:
-        if error:
-            self.failed += 1
-            print(f"{self._prompts.path}, line {origin.line}: {error}", file=sys.stderr)
-        else:
-            self.completed += 1
-        self._progress.advance()
+async def _write_all(
+    answers: AsyncGenerator[tuple[Line, Json], None], setup: Setup, output: OutputFile, source: Path, progress: Progress
+) -> int:
+    failures = 0
+    async with contextlib.aclosing(answers):
+        async for line, fields in answers:
+            output.append(encode(setup, line, fields))
+            if (problem := find_problem(fields)) is not None:
+                failures += 1
+                _say(f"{source}, line {line.number}: {problem}")
+            progress.advance()
+    output.sync()
+    return failures
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -3,13 +3,14 @@
 import codecs
 import contextlib
 import io
-import itertools
 import json
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, TextIO, TypeAlias
+from typing import BinaryIO, Literal, NamedTuple, TextIO, TypeAlias
 
 from headlong.types.errors import OptionError
 
@@ -35,28 +36,42 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptFile:
+    """Yields the lines that are not blank. Each iteration starts over, and ends the one before."""
+
     path: Path
     format: Format
-    lines: Iterator[Line]  # those that are not blank
-    count: int | None  # unknown for a pipe
+    first: Line
+    _file: TextIO
+
+    def __iter__(self) -> Iterator[Line]:
+        return _lines(self._file)
 
 
 @contextlib.contextmanager
 def open_prompts(path: Path, format: Format | None) -> Iterator[PromptFile]:
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.peek(4))  # UTF-8, -16 or -32, by byte-order mark or zero bytes
+    with _open_seekable(path) as raw:
+        encoding = json.detect_encoding(raw.read(4))  # UTF-8, -16 or -32, by byte-order mark or zero bytes
         with io.TextIOWrapper(raw, encoding, errors="headlong.mark") as file:
-            count = None
-            if file.seekable():
-                count = sum(1 for _ in _lines(file))
-                file.seek(0)
-            lines = _lines(file)
-            if (first := next(lines, None)) is None:
+            if (first := next(_lines(file), None)) is None:
                 raise OptionError(f"{path} holds no prompts")
-            yield PromptFile(path, format or _detect_format(path, first), itertools.chain([first], lines), count)
+            yield PromptFile(path, format or _detect_format(path, first), first, file)
+
+
+@contextlib.contextmanager
+def _open_seekable(path: Path) -> Iterator[BinaryIO]:
+    """A pipe is copied, since all of the input is compared with earlier results before any of it runs."""
+    with path.open("rb") as file:
+        if file.seekable():
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
 
 
 def _lines(file: TextIO) -> Iterator[Line]:
+    file.seek(0)
     for number, text in enumerate(file, start=1):
         # Joining files leaves byte-order marks inside, and on Windows a Ctrl-Z at the end.
         text = text.removesuffix("\n").removesuffix("\x1a").removeprefix("\ufeff")

@@ -29,9 +29,9 @@ _PYTHON_ONLY = (
 class Defaults(NamedTuple):
     """What the command line says."""
 
-    model: str
+    model: str  # the name by which lines know it
     lora: str | None
-    params: SamplingParams
+    sampling: Record  # only the flags that were given
 
 
 def parse_record(line: Line, format: Format) -> Record:
@@ -43,11 +43,15 @@ def parse_record(line: Line, format: Format) -> Record:
         record = msgspec.json.decode(line.text, type=Record)
     except (msgspec.DecodeError, RecursionError) as error:
         raise RequestError("the line", f"is not a JSON object: {error}") from None
-    # Exports from tables write null where a row has no value, and then 16.0 for that column's 16.
+    return tidy(record)
+
+
+def tidy(record: Record) -> Record:
+    """Exports from tables write null where a row has no value, and then 16.0 for that column's 16."""
     return {name: value if name == "id" else _whole(value) for name, value in record.items() if value is not None}
 
 
-def read_params(record: Record, defaults: SamplingParams) -> SamplingParams:
+def read_params(record: Record, defaults: Defaults) -> SamplingParams:
     for name in record:
         if name in _PYTHON_ONLY and record[name] is not False:
             raise RequestError(name, "is supported only in Python, not in files")
@@ -56,7 +60,7 @@ def read_params(record: Record, defaults: SamplingParams) -> SamplingParams:
             raise RequestError(
                 repr(name), "is not a supported field" + (f"; did you mean {close[0]}?" if close else "")
             )
-    return dataclasses.replace(defaults, **{name: record[name] for name in _SAMPLING_FIELDS if name in record})
+    return SamplingParams(**defaults.sampling | {name: record[name] for name in _SAMPLING_FIELDS if name in record})
 
 
 def read_lora(record: Record, defaults: Defaults, registered: Sequence[str]) -> str | None:

@@ -1,56 +1,57 @@
-"""The output file. People keep these, so a field may be added, but changing or removing one needs a new `version`."""
+"""One line of the output. People keep these: a field may be added, but changing or removing one needs a new version."""
 
-import contextlib
-import os
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, TypeAlias
 
 import msgspec
 
-from headlong.types.errors import OptionError
+from headlong.cli.batch.fingerprints import Setup, identify_line
+from headlong.cli.batch.lines import Line
 from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 
+Json: TypeAlias = dict[str, Any]
+
 VERSION = 1
+OPENING = b'{"version":%d,"setup":{"model":"' % VERSION  # how every line begins, even one that was cut short
 
 
-class Origin(NamedTuple):
-    """Ties a result to its input, since results are written in the order in which they finish."""
-
-    line: int
-    id: Any = None
+def encode(setup: Setup, line: Line, fields: Json) -> bytes:
+    stamp = {"version": VERSION, "setup": setup, "input": identify_line(line), "line": line.number}
+    return msgspec.json.encode(stamp | fields) + b"\n"
 
 
-class ResultFile:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-
-    def write_output(self, origin: Origin, output: RequestOutput) -> None:
-        fields: dict[str, Any] = {"outputs": [_completion(completion) for completion in output.outputs]}
-        if output.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [position and _logprobs(position) for position in output.prompt_logprobs]
-        self._write(origin, **fields, prompt_tokens=len(output.prompt_token_ids), error=output.error)
-
-    def write_refusal(self, origin: Origin, problem: str) -> None:
-        self._write(origin, outputs=[], prompt_tokens=None, error=problem)
-
-    def _write(self, origin: Origin, **fields: Any) -> None:
-        self._file.write(msgspec.json.encode({"version": VERSION, **origin._asdict(), **fields}) + b"\n")
-        self._file.flush()  # a job that is killed keeps all that it had finished
+def output_fields(id: Any, output: RequestOutput) -> Json:
+    fields = {"id": id, "outputs": [_completion(completion) for completion in output.outputs]}
+    if output.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = [position and _logprobs(position) for position in output.prompt_logprobs]
+    return fields | {"prompt_tokens": len(output.prompt_token_ids), "error": output.error}
 
 
-@contextlib.contextmanager
-def open_results(path: Path, input_path: Path) -> Iterator[ResultFile]:
-    if path.exists() and path.samefile(input_path):
-        raise OptionError(f"--output {path} is the input file")
-    with path.open("ab") as file:  # appending destroys nothing, whoever else has begun to write here
-        if os.fstat(file.fileno()).st_size:
-            raise OptionError(f"--output {path} is not empty; remove it or choose another name")
-        yield ResultFile(file)
+def refusal_fields(id: Any, problem: str) -> Json:
+    return {"id": id, "outputs": [], "prompt_tokens": None, "error": problem}
 
 
-def _completion(output: CompletionOutput) -> dict[str, Any]:
-    fields: dict[str, Any] = {
+def openai_response_fields(custom_id: Any, request_id: str, status: int, body: Json) -> Json:
+    response = {"status_code": status, "request_id": request_id, "body": body}
+    return {"id": f"batch_req_{request_id}", "custom_id": custom_id, "response": response, "error": None}
+
+
+def openai_refusal_fields(custom_id: Any, request_id: str, problem: str) -> Json:
+    error = {"code": "invalid_request", "message": problem}
+    return {"id": f"batch_req_{request_id}", "custom_id": custom_id, "response": None, "error": error}
+
+
+def find_problem(fields: Json) -> str | None:
+    """Why a line of either form failed, if it did."""
+    match fields:
+        case {"error": str(problem) | {"message": str(problem)}}:
+            return problem
+        case {"response": {"body": {"error": {"message": str(problem)}}}}:
+            return problem
+    return None
+
+
+def _completion(output: CompletionOutput) -> Json:
+    fields: Json = {
         "text": output.text,
         "token_ids": output.token_ids,
         "finish_reason": output.finish_reason,
@@ -61,5 +62,5 @@ def _completion(output: CompletionOutput) -> dict[str, Any]:
     return fields
 
 
-def _logprobs(position: dict[int, Logprob]) -> list[dict[str, Any]]:
+def _logprobs(position: dict[int, Logprob]) -> list[Json]:
     return [{"token_id": id, "logprob": entry.logprob, "rank": entry.rank} for id, entry in position.items()]

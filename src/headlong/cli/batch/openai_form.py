@@ -1,0 +1,83 @@
+"""Lines in the form of OpenAI's batch API. Each goes through the server's own routes, with no socket between."""
+
+import asyncio
+import functools
+import secrets
+from typing import Any
+
+import msgspec
+
+from headlong.api.async_llm import AsyncLLM
+from headlong.cli.batch.records import Defaults, Record, tidy
+from headlong.cli.batch.results import Json, openai_refusal_fields, openai_response_fields
+from headlong.types.errors import QueueFullError, RequestError
+
+FIELDS = ("custom_id", "method", "url", "body")
+
+_URLS = ("/v1/chat/completions", "/v1/completions")
+
+
+def count_prompts(record: Record) -> int:
+    match record:
+        case {"body": {"prompt": [str() | list(), *others]}}:
+            return 1 + len(others)
+    return 1
+
+
+def refuse(record: Record, problem: str) -> Json:
+    return openai_refusal_fields(record.get("custom_id"), secrets.token_hex(16), problem)
+
+
+class OpenAiForm:
+    def __init__(self, llm: AsyncLLM, defaults: Defaults) -> None:
+        self._llm = llm
+        self._defaults = defaults
+
+    async def answer(self, record: Record) -> Json:
+        _check_envelope(record)
+        request_id = secrets.token_hex(16)
+        status, body = await self._post(record["url"], self._fill_in(tidy(record["body"])), request_id)
+        if status == 429:
+            raise QueueFullError(body["error"]["message"])
+        return openai_response_fields(record["custom_id"], request_id, status, body)
+
+    def _fill_in(self, body: Record) -> Record:
+        flags = self._defaults.sampling | {"model": self._defaults.lora}
+        if "max_completion_tokens" in body:
+            flags.pop("max_tokens", None)
+        return flags | body
+
+    async def _post(self, path: str, body: Record, request_id: str) -> tuple[int, Json]:
+        headers = [(b"content-type", b"application/json"), (b"x-request-id", request_id.encode())]
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
+        received: asyncio.Queue[Json] = asyncio.Queue()
+        received.put_nowait({"type": "http.request", "body": msgspec.json.encode(body)})
+        sent: asyncio.Queue[Json] = asyncio.Queue()
+        await self._app(scope, received.get, sent.put)
+        start, content = sent.get_nowait(), sent.get_nowait()
+        return start["status"], msgspec.json.decode(content["body"])
+
+    @functools.cached_property
+    def _app(self) -> Any:
+        from headlong.server.app import create_app  # slow to import, and most files do without it
+        from headlong.server.options import ServerOptions
+        from headlong.server.service import Service
+
+        return create_app(Service(self._llm, ServerOptions(), self._defaults.model))
+
+
+def _check_envelope(record: Record) -> None:
+    for name in record:
+        if name not in FIELDS:
+            raise RequestError(repr(name), f"is not a field of OpenAI's batch form, which has {', '.join(FIELDS)}")
+    for name in FIELDS:
+        if name not in record:
+            raise RequestError(name, "is required")
+    if record["method"] != "POST":
+        raise RequestError("method", "must be POST")
+    if record["url"] not in _URLS:
+        raise RequestError("url", f"must be {' or '.join(_URLS)}")
+    if not isinstance(record["body"], dict):
+        raise RequestError("body", "must be a JSON object")
+    if record["body"].get("stream"):
+        raise RequestError("stream", "is not supported in a batch")
