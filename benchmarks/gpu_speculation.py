@@ -23,7 +23,7 @@ from timing import time_batch
 from headlong import LLM
 
 OUTPUT_LEN = 256
-WINDOW_OF_17 = (9, 3, 0)  # lookahead with no guesses: the same tree in every step
+WINDOW = (10, 3, 0)  # lookahead with no guesses: a tree of 19 nodes in every step, less those that coincide
 
 
 def seconds(llm: LLM, batch: int, draw: random.Random, **params: Any) -> float:
@@ -61,9 +61,9 @@ def main() -> None:
                 pairs = [[seconds(llm, batch, draw, speculate=mode) for mode in ("off", "auto")] for _ in range(3)]
                 figures[f"kept_{batch}"] = round(median(off / auto for off, auto in pairs), 3)
             figures["accepted_tokens"] = llm.stats().accepted_tokens
-        with LLM(folder, **OPTIONS | {"speculate": "lookahead", "num_speculative_tokens": 17}) as llm:
+        with LLM(folder, **OPTIONS | {"speculate": "lookahead", "num_speculative_tokens": 19}) as llm:
             figures["plain_step"] = time_steps(llm, draw, speculate="off")
-            figures["tree_step"] = time_steps(llm, draw, lookahead_config=WINDOW_OF_17)
+            figures["tree_step"] = time_steps(llm, draw, lookahead_config=WINDOW)
     print(json.dumps({"hardware": llm.info.hardware, **figures}))
 
 

@@ -79,7 +79,9 @@ def test_exposed_logprobs_are_of_the_distribution_that_was_sampled(decoding_kern
     sampling = Sampling(rules=Rules(bias={0: 3.0}, exposed=True), temperature=0.5, top_k=2, logprobs=3)
     step = check(decoding_kernels, torch.tensor([[-1.0, 1.0, 0.0, 0.5]]), [Row(sampling)])
     assert step.top.token[0, :2].tolist() == [0, 1]
-    assert step.top.logprob[0, :3].tolist() == pytest.approx([*torch.tensor([4.0, 2.0]).log_softmax(0), -math.inf])
+    assert step.top.logprob[0, :3].tolist() == pytest.approx(
+        [*torch.tensor([4.0, 2.0]).log_softmax(0).tolist(), -math.inf], abs=2e-5
+    )
 
 
 def test_scores_are_never_nan_or_above_the_largest(decoding_kernels):

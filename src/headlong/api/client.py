@@ -211,6 +211,11 @@ class ClientOwner:
         """The device, precisions and limits that the engine settled on."""
         return self._client.info
 
+    @property
+    def folder(self) -> Path:
+        """Where the model's files are."""
+        return self._client.folder
+
     def stats(self) -> Stats:
         return self._client.stats
 

@@ -4,11 +4,11 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from headlong.cli import bench, chat, generate, serve, tgi
 from headlong.cli.flags import add_engine_flags
 from headlong.types.errors import HeadlongError
+from headlong.types.version import version
 
 _COMMANDS = {"serve": serve, "tgi": tgi, "generate": generate, "chat": chat, "bench": bench}
 
@@ -38,7 +38,7 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="headlong", description="Run language models on CPUs and NVIDIA GPUs.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"headlong {_version()}")
+    parser.add_argument("--version", action="version", version=f"headlong {version()}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
     for name, module in _COMMANDS.items():
         is_launcher = module is tgi  # which names the model, and some engine options, in TGI's way
@@ -55,13 +55,6 @@ def _make_parser() -> argparse.ArgumentParser:
             command.add_argument("model", metavar="MODEL", help="A Hugging Face id or a folder.")
             add_engine_flags(command)
     return parser
-
-
-def _version() -> str:
-    try:
-        return metadata.version("headlong")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _explain(error: Exception) -> str:

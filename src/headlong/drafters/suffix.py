@@ -1,6 +1,7 @@
 """Drafts from repetition: where the text's end has occurred before, what followed then may follow now."""
 
 import heapq
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,38 +10,70 @@ from headlong.engine.drafter import Drafter, Market, Proposal, Wish
 from headlong.engine.sequence import Sequence
 
 # These bound the work for a token, however long and repetitive the text.
-_PLACES = 6  # the latest that are kept for each key
+_PLACES = 6  # the latest that are looked at for each key
 _LONGEST_MATCH = 24
 _OWN_TOKENS = 2**15  # in one generation of an index
 _SHARED_TOKENS = 2**17
 _BREAK = -1  # between the texts of the shared index
 
 
+class _Generation:
+    """A text, with chains of the places where each token, and each run of three, was followed by another.
+
+    It holds only integers, so the garbage collector has nothing to scan.
+    """
+
+    def __init__(self, start: list[int]) -> None:
+        self.text = start
+        self._latest: tuple[dict[int, int], dict[int, int]] = {}, {}
+        self._earlier = array("i", [0] * len(start)), array("i", [0] * len(start))  # 0 ends a chain
+
+    def extend(self, tokens: list[int]) -> None:
+        (by_one, by_three), (before_one, before_three) = self._latest, self._earlier
+        first, second, third = [_BREAK, _BREAK, _BREAK, *self.text[-3:]][-3:]
+        for place, token in enumerate(tokens, len(self.text)):
+            key = hash((first, second, third))
+            before_one.append(by_one.get(third, 0))
+            before_three.append(by_three.get(key, 0))
+            by_one[third] = by_three[key] = place
+            first, second, third = second, third, token
+        self.text += tokens
+
+    def places(self, tokens: list[int]) -> set[int]:
+        found = set()
+        for key, latest, earlier in zip(
+            (tokens[-1], hash(tuple(tokens[-3:]))), self._latest, self._earlier, strict=True
+        ):
+            place = latest.get(key, 0)
+            for _ in range(_PLACES):
+                if not place:
+                    break
+                found.add(place)
+                place = earlier[place]
+        return found
+
+
 class Index:
-    """Where each token, and each run of three, has occurred. It forgets the older of two generations at a time."""
+    """Finds where a text's end has occurred. It forgets the older of two generations at a time."""
 
     def __init__(self, generation_size: int) -> None:
         self._size = generation_size
-        self._generations: list[tuple[list[int], dict[int | tuple[int, ...], list[int]]]] = [([], {})]
+        self._generations = [_Generation([])]
 
     def extend(self, tokens: list[int]) -> None:
-        text, places = self._generations[-1]
-        for token in tokens[-2 * self._size :]:
-            if len(text) >= self._size + _LONGEST_MATCH:
-                self._generations = [self._generations[-1], (text[-_LONGEST_MATCH:], {})]
-                text, places = self._generations[-1]
-            end = len(text)  # a place is the index of the token that followed, so the text's own end is never found
-            for key in (text[-1], tuple(text[-3:])) if end else ():
-                if (known := places.get(key)) is None:
-                    places[key] = [end]
-                else:
-                    known.append(end)
-                    del known[:-_PLACES]
-            text.append(token)
+        tokens = tokens[-2 * self._size :]
+        while tokens:
+            newest = self._generations[-1]
+            if (room := self._size + _LONGEST_MATCH - len(newest.text)) <= 0:
+                self._generations = [newest, _Generation(newest.text[-_LONGEST_MATCH:])]
+                continue
+            newest.extend(tokens[:room])
+            tokens = tokens[room:]
 
     def matches(self, tokens: list[int]) -> Iterator["Match"]:
-        for text, places in self._generations:
-            for place in {*places.get(tokens[-1], ()), *places.get(tuple(tokens[-3:]), ())}:
+        for generation in self._generations:
+            text = generation.text
+            for place in generation.places(tokens):
                 length, most = 1, min(_LONGEST_MATCH, place, len(tokens))
                 while length < most and text[place - 1 - length] == tokens[-1 - length]:
                     length += 1

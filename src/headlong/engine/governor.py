@@ -32,6 +32,8 @@ class _Step(NamedTuple):
     num_decoding: int
     num_rows: int  # without drafts
     budget: int
+    decoding_seconds: float  # if it had no prompts
+    seconds: float
 
 
 class Governor:
@@ -49,7 +51,7 @@ class Governor:
 
     def offer(self, decoding: list[Sequence], num_rows: int, budget: int) -> None:
         """Sets the drafts of a step's decoding sequences. No earlier step may be in flight."""
-        step = _Step(len(decoding), num_rows, budget)
+        step = self._describe(len(decoding), num_rows, budget)
         trees, probes = self._gather([s for s in decoding if s.job.drafters and not s.given], step, forecast=False)
         gain, seconds = self._choose(trees, step)
         self._waiting_pays = self._pays(gain, seconds + self._wait_seconds, step)
@@ -70,7 +72,7 @@ class Governor:
         stride = -(-len(candidates) // _FORECAST_SEQUENCES)
         self._turn += 1
         sample = candidates[self._turn % stride :: stride]
-        step = _Step(len(decoding), len(decoding), (self._limits.max_logit_rows - len(decoding)) // stride)
+        step = self._describe(len(decoding), len(decoding), (self._limits.max_logit_rows - len(decoding)) // stride)
         trees, _ = self._gather(sample, step, forecast=True)
         gain, seconds = self._choose(trees, step, scale=len(candidates) / len(sample))
         return self._pays(gain, seconds + self._wait_seconds, step)
@@ -79,9 +81,12 @@ class Governor:
         self._wait_seconds += 0.1 * (min(seconds, 4 * self._wait_seconds) - self._wait_seconds)
 
     def release(self, sequence: Sequence) -> None:
-        if self._tracks.pop(sequence, None) is not None or sequence.job.drafters:
-            for name in sequence.job.drafters:
-                self._drafters[name].release(sequence)
+        self._tracks.pop(sequence, None)
+        for name in sequence.job.drafters:
+            self._drafters[name].release(sequence)
+
+    def _describe(self, num_decoding: int, num_rows: int, budget: int) -> _Step:
+        return _Step(num_decoding, num_rows, budget, self.costs(num_decoding), self.costs(num_rows))
 
     def _gather(
         self, sequences: list[Sequence], step: _Step, *, forecast: bool
@@ -122,7 +127,7 @@ class Governor:
     def _market(self, step: _Step) -> Market:
         if self._fixed_nodes:
             return Market(0.0, math.inf)
-        token_seconds = self.costs(step.num_decoding) / step.num_decoding
+        token_seconds = step.decoding_seconds / step.num_decoding
         row_seconds = min(self._extra_seconds(step, rows) / rows for rows in (1, 3, 7, 15))
         return Market(max(row_seconds / token_seconds, _LEAST_ODDS), token_seconds)
 
@@ -130,7 +135,7 @@ class Governor:
         """Takes bids in order of worth, as far as gives the best rate. Returns the tokens and seconds that they add."""
         bids = sorted(((bid, tree) for tree in trees.values() for bid in tree.bids()), key=lambda pair: -pair[0].worth)
         taken: list[tuple[Tree, set[int]]] = []
-        gain, rows, best_count, best = 0.0, 0, 0, (0.0, 0.0)
+        gain, rows, best_count, best, best_speed_up = 0.0, 0, 0, (0.0, 0.0), _MARGIN
         for bid, tree in bids:
             new = set(bid.nodes) - tree.chosen
             if len(tree.chosen) + len(new) > tree.max_nodes or rows + len(new) > step.budget:
@@ -139,18 +144,18 @@ class Governor:
             taken.append((tree, new))
             gain, rows = gain + bid.gain * scale, rows + len(new)
             outcome = gain, self._extra_seconds(step, rows * scale)
-            if self._fixed_nodes or self._speed_up(*outcome, step) > max(self._speed_up(*best, step), _MARGIN):
-                best_count, best = len(taken), outcome
+            if (speed_up := self._speed_up(*outcome, step)) > best_speed_up or self._fixed_nodes:
+                best_count, best, best_speed_up = len(taken), outcome, speed_up
         for tree, new in taken[best_count:]:
             tree.chosen -= new
         return best
 
     def _extra_seconds(self, step: _Step, rows: float) -> float:
-        return self.costs(step.num_rows + rows) - self.costs(step.num_rows)
+        return self.costs(step.num_rows + rows) - step.seconds
 
     def _speed_up(self, gain: float, seconds: float, step: _Step) -> float:
         """Of the decoding alone: a step's prompt rows take their time in any case."""
-        return (1 + gain / step.num_decoding) / (1 + seconds / self.costs(step.num_decoding))
+        return (1 + gain / step.num_decoding) / (1 + seconds / step.decoding_seconds)
 
     def _pays(self, gain: float, seconds: float, step: _Step) -> bool:
         return gain > 0 and self._speed_up(gain, seconds, step) > _MARGIN

@@ -50,6 +50,7 @@ class Engine:
         self._updates: list[Update] = []
         self._snapshots: list[Snapshot] = []
         self._timings: list[StepTiming] = []
+        self._unlearned: list[tuple[int, float]] = []  # steps' rows and seconds
         self._oldest_since = 0.0  # when the oldest step in flight became that
         self._owes_report = False
 
@@ -109,6 +110,8 @@ class Engine:
             self.scheduler.governor.observe_wait(time.monotonic() - self._oldest_since)
         if step := self.scheduler.schedule():
             self._launch(step)
+            while self._unlearned:  # only now, when the device no longer waits for the host
+                self.scheduler.governor.costs.observe(*self._unlearned.pop(0))
         if self._in_flight and (not step or len(self._in_flight) == self._runner.limits.max_steps_in_flight):
             self._read_oldest()
         stats = self.scheduler.stats(num_withdrawn=len(self._paused.union(self._compiling)))
@@ -137,7 +140,7 @@ class Engine:
             StepTiming(now - self._oldest_since, len(step.sequences), len(step.plan.admissions), step.has_prompts)
         )
         if not (step.has_prompts or step.guided or step.plan.adapter_loads):
-            self.scheduler.governor.costs.observe(step.num_rows, now - self._oldest_since)
+            self._unlearned.append((step.num_rows, now - self._oldest_since))
         self._oldest_since = now
         for group in self.scheduler.complete(step, result):
             if group.first_token_time is None:

@@ -140,6 +140,7 @@ class Batch(NamedTuple):
     has_drafts: bool  # False promises that no bit of `ancestors` is set
     embeddings: Tensor | None = None  # [T, hidden], for the rows whose tokens lie beyond the vocabulary
     adapters: Adapters | None = None
+    has_singles: bool = True  # False promises that each entry has several rows
 
 
 class Draws(NamedTuple):

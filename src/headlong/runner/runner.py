@@ -1,5 +1,7 @@
 """One step on one rank: gather from the slots, run the model, sample, and commit to the slots."""
 
+from typing import NamedTuple
+
 import torch
 
 from headlong.decoding.sampler import Needs, Sampler
@@ -14,6 +16,15 @@ from headlong.types.steps import Entry, Guidance, Limits, Node, PendingStep, Ste
 
 _COMMON_DRAFT_ROWS = 128
 _COMMON_NEEDS = (Needs(), Needs(filters=True), Needs(filters=True, logprobs=True))
+
+
+class _Features(NamedTuple):
+    """Of a forward pass. Each set has graphs of its own, which leave out the kernels that it cannot need."""
+
+    chunks: bool = False
+    drafts: bool = False
+    only_trees: bool = False
+    adapters: bool = False
 
 
 class Runner:
@@ -45,7 +56,9 @@ class Runner:
         adapted = self._adapters.apply(plan, shape.first_rows)
         if plan.page_copies:
             self._kernels.move_cells(self.cache, Moves(state.copies.source, state.copies.target), state.copies.size)
-        run(self._run_model, shape.num_rows, limits.max_num_batched_tokens, shape.has_chunks, shape.has_drafts, adapted)
+        only_trees = shape.has_drafts and all(entry.draft for entry in plan.entries)
+        features = _Features(shape.has_chunks, shape.has_drafts, only_trees, adapted)
+        run(self._run_model, shape.num_rows, limits.max_num_batched_tokens, features)
         if shape.num_logits:
             run(self._project, shape.num_logits, limits.max_logit_rows)
         self._step = plan.entries, shape, self._sampler.apply(plan, shape)
@@ -79,15 +92,16 @@ class Runner:
         batch_sizes = replayer.sizes(limits.max_num_seqs, max_rows)
         for adapted in (False, True)[: 1 + adapters]:
             for rows in replayer.sizes(max_rows, max_rows):
-                replayer.run(self._run_model, rows, max_rows, True, False, adapted)
+                replayer.run(self._run_model, rows, max_rows, _Features(chunks=True, adapters=adapted))
             for rows in batch_sizes:
-                replayer.run(self._run_model, rows, max_rows, False, False, adapted)
+                replayer.run(self._run_model, rows, max_rows, _Features(adapters=adapted))
         for rows in replayer.sizes(min(limits.max_num_seqs, max_logits), max_logits):
             replayer.run(self._project, rows, max_logits)
             for needs in _COMMON_NEEDS:
                 replayer.run(self._choose, rows, max_logits, needs, False)
         for rows in replayer.sizes(_COMMON_DRAFT_ROWS, max_logits) if drafts else ():
-            replayer.run(self._run_model, rows, max_rows, True, True, False)
+            for only_trees in (False, True):
+                replayer.run(self._run_model, rows, max_rows, _Features(True, True, only_trees))
             replayer.run(self._project, rows, max_logits)
             for needs in _COMMON_NEEDS:
                 replayer.run(self._choose, rows, max_logits, needs, True)
@@ -95,16 +109,25 @@ class Runner:
     def run_largest_step(self) -> None:
         """Eagerly and on padding. This finds how much memory a step needs, and compiles every kernel."""
         has_drafts = self.limits.max_draft_nodes > 0
-        self._run_model(self.limits.max_num_batched_tokens, True, has_drafts, True)
+        self._run_model(self.limits.max_num_batched_tokens, _Features(True, has_drafts, adapters=True))
         self._project(self.limits.max_logit_rows)
         self._choose(self.limits.max_logit_rows, Needs(*[True] * len(Needs._fields)), has_drafts)
 
-    def _run_model(self, num_rows: int, has_chunks: bool, has_drafts: bool, adapted: bool) -> None:
+    def _run_model(self, num_rows: int, features: _Features) -> None:
         state, prompts = self._state, self._prompts
         rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
         self._kernels.gather(state.slots, state.entries, prompts.positions, rows, state.draws)
-        adapters = self._adapters.tensors if adapted else None
-        batch = Batch(rows, state.entries, state.slots.page_table, has_chunks, has_drafts, embeddings, adapters)
+        adapters = self._adapters.tensors if features.adapters else None
+        batch = Batch(
+            rows,
+            state.entries,
+            state.slots.page_table,
+            features.chunks,
+            features.drafts,
+            embeddings,
+            adapters,
+            not features.only_trees,
+        )
         self._kernels.scatter_rows(self._model(batch, self.cache), rows.logit_row, self._states)
 
     def _project(self, num_logits: int) -> None:

@@ -17,10 +17,8 @@ class Span(Struct, frozen=True, gc=False):
 
 
 def locate_tokens(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[Span]:
-    # The batch call releases the GIL. Its offsets count characters.
-    [encoding] = tokenizer._backend.encode_batch([text], add_special_tokens=add_special_tokens)
     bytes_before = list(itertools.accumulate((len(character.encode()) for character in text), initial=0))
     return [
         Span(id, text[start:stop], bytes_before[start], bytes_before[stop])
-        for id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+        for id, (start, stop) in tokenizer.encode_with_offsets(text, add_special_tokens=add_special_tokens)
     ]

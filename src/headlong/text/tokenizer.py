@@ -49,6 +49,11 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self._encode(text, add_special_tokens, field="prompt")
 
+    def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, tuple[int, int]]]:
+        """Each id with the range of characters that it covers."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)  # releases the GIL
+        return list(zip(encoding.ids, encoding.offsets, strict=True))
+
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **template_kwargs: Any
     ) -> list[int]:

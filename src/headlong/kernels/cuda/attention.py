@@ -37,17 +37,18 @@ def attention(queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Te
     block_dim = padded(dim, 16)
     roomy = block_dim * max(queries.element_size(), cache.keys.element_size()) <= 256  # for shared memory
 
-    entries = min(rows, len(batch.entries.slot))
-    # For each program and query head: its weighted mean of values, and the logarithm of its sum of weights.
-    means = queries.new_empty(_PROGRAMS.value, group, dim, dtype=torch.float32)
-    log_sums = queries.new_empty(_PROGRAMS.value, group, dtype=torch.float32)
-    programs = min(max(_PROGRAMS.value, entries * kv_heads), entries * kv_heads * _MAX_SPLITS.value)
-    _attend_single_rows[(programs,)](
-        *inputs, means, log_sums, shape, padded(group, 16), block_dim, num_stages=3 if roomy else 1
-    )
-    _merge_splits[(max(1, min(entries, _PROGRAMS.value // kv_heads // 2)), kv_heads * group)](
-        batch.entries, means, log_sums, out, shape, block_dim
-    )
+    if batch.has_singles:
+        entries = min(rows, len(batch.entries.slot))
+        # For each program and query head: its weighted mean of values, and the logarithm of its sum of weights.
+        means = queries.new_empty(_PROGRAMS.value, group, dim, dtype=torch.float32)
+        log_sums = queries.new_empty(_PROGRAMS.value, group, dtype=torch.float32)
+        programs = min(max(_PROGRAMS.value, entries * kv_heads), entries * kv_heads * _MAX_SPLITS.value)
+        _attend_single_rows[(programs,)](
+            *inputs, means, log_sums, shape, padded(group, 16), block_dim, num_stages=3 if roomy else 1
+        )
+        _merge_splits[(max(1, min(entries, _PROGRAMS.value // kv_heads // 2)), kv_heads * group)](
+            batch.entries, means, log_sums, out, shape, block_dim
+        )
     if batch.has_chunks:
         # Five stages hold three pages: the first two go to reading the page table ahead.
         tile, stages = (64, 5) if roomy and queries.element_size() == 2 else (32, 1)

@@ -51,7 +51,7 @@ _read_defaults = functools.cache(read_sampling_defaults)
 
 
 def sampling_defaults(service: Service) -> Mapping[str, Any]:
-    return _read_defaults(service.llm._client.folder)
+    return _read_defaults(service.llm.folder)
 
 
 @dataclass(kw_only=True)

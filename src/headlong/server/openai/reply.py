@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib.metadata
 import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
@@ -17,10 +16,11 @@ from headlong.server.responses import EventStream, JsonResponse, event
 from headlong.server.tracing import current_trace
 from headlong.types.errors import HeadlongError
 from headlong.types.outputs import CompletionOutput, RequestOutput
+from headlong.types.version import version
 
 Json: TypeAlias = dict[str, Any]
 
-_FINGERPRINT = f"headlong-{importlib.metadata.version('headlong')}"
+_FINGERPRINT = f"headlong-{version()}"
 
 
 @dataclass(slots=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-from importlib import metadata
 
 from fastapi import APIRouter, Request, Response
 
@@ -18,6 +17,7 @@ from headlong.server.tgi.reply import Json, Reply, error_event
 from headlong.server.tgi.vertex import predict
 from headlong.text.offsets import locate_tokens
 from headlong.types.errors import HeadlongError
+from headlong.types.version import version
 
 PAGES = ("/info",)
 
@@ -98,7 +98,7 @@ def _describe(service: Service) -> Json:
         "model_dtype": engine.weights_dtype,
         "model_device_type": engine.device,
         "router": "text-generation-router",  # by which clients recognise the protocol
-        "version": metadata.version("headlong"),
+        "version": version(),
         "sha": None,
         "docker_label": None,
         "validation_workers": 2,  # means nothing here, but typed clients require it

@@ -1,0 +1,10 @@
+"""Which release this is."""
+
+from importlib import metadata
+
+
+def version() -> str:
+    try:
+        return metadata.version("headlong")
+    except metadata.PackageNotFoundError:  # run from a source tree
+        return "unknown"
