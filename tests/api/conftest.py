@@ -29,6 +29,7 @@ def gate(monkeypatch):
 @pytest.fixture
 def executor(tiny_model, gate):
     """Held by `gate`, with room for two requests that run and one that waits."""
-    with Executor(tiny_model, device="cpu", threads=1, max_num_seqs=2, max_queued_requests=1) as executor:
+    options = {"max_num_seqs": 2, "max_queued_requests": 1, "speculate": "off"}  # so that a step is a token
+    with Executor(tiny_model, device="cpu", threads=1, **options) as executor:
         yield executor
         gate.release(10_000)

@@ -36,7 +36,7 @@ async def collect(updates):
 
 def test_concurrent_streams_equal_the_outputs_of_an_engine_in_a_thread(engine, llm):
     requests = [
-        Request("ab" * n, SamplingParams(max_tokens=10, seed=2**64 - n, logprobs=2), streaming=n > 1)
+        Request("ab" * n, SamplingParams(max_tokens=10, seed=2**64 - n, logprobs=2, speculate="off"), streaming=n > 1)
         for n in range(1, 7)
     ]
 

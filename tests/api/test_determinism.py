@@ -38,7 +38,7 @@ def run(request, wide_model):
 
 @pytest.fixture(scope="module")
 def alone(run):
-    outputs, stats = run(*([request] for request in REQUESTS), enable_prefix_caching=False)
+    outputs, stats = run(*([request] for request in REQUESTS), enable_prefix_caching=False, speculate="off")
     assert stats.steps == 70 * len(REQUESTS)
     return outputs
 
@@ -56,7 +56,7 @@ def test_on_two_threads(run, alone):
 
 @pytest.mark.parametrize(("tokens", "policy"), [(1, "first_come_first_served"), (37, "equal_progress")])
 def test_chunked(run, alone, tokens, policy):
-    outputs, stats = run(REQUESTS, max_num_batched_tokens=tokens, chunking_policy=policy)
+    outputs, stats = run(REQUESTS, max_num_batched_tokens=tokens, chunking_policy=policy, speculate="off")
     assert outputs == alone
     assert stats.steps >= 69 + 300 / tokens
 

@@ -56,7 +56,7 @@ def test_logprobs_hold_the_chosen_token_and_then_the_likeliest(llm):
 
 
 def test_counters_and_metrics(tiny_model):
-    with LLM(tiny_model, device="cpu", threads=1) as llm:
+    with LLM(tiny_model, device="cpu", threads=1, speculate="off") as llm:
         cold, warm = (llm.generate(random_prompt(40), GREEDY)[0] for _ in range(2))
         stats = llm.stats()
     assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 32)

@@ -18,7 +18,9 @@ INFO = EngineInfo(
 
 def report_of(timings, output_len):
     workload = Workload(input_len=100, output_len=output_len, num_prompts=len(timings), concurrency=2)
-    return make_report("m", {}, INFO, workload, Measurement(11, timings, Stats(preemptions=1), Stats(preemptions=4)))
+    before = Stats(preemptions=1, draft_tokens=5, accepted_tokens=2)
+    after = Stats(preemptions=4, draft_tokens=35, accepted_tokens=14)
+    return make_report("m", {}, INFO, workload, Measurement(11, timings, before, after))
 
 
 def test_figures_follow_their_definitions():
@@ -27,11 +29,13 @@ def test_figures_follow_their_definitions():
     assert report.decode_tokens_per_s == pytest.approx(20 / (2 + 6))
     assert report.output_tokens_per_s == pytest.approx(22 / 11)
     assert (report.request_latency_ms.p50, report.preemptions) == (6000, 3)
+    assert (report.draft_tokens, report.accepted_tokens, report.tokens_per_step) == (30, 12, 20 / 8)
+    assert format_report(report).split()[-3:] == ["30", "12", "2.50"]
 
 
 def test_one_output_token_has_no_decoding_speed():
     report = report_of([Timing(first_token=1, last_token=1)], output_len=1)
-    assert (report.decode_tokens_per_s, report.time_per_output_token_ms) == (None, None)
+    assert (report.decode_tokens_per_s, report.time_per_output_token_ms, report.tokens_per_step) == (None,) * 3
     assert "decode" not in format_report(report)
 
 

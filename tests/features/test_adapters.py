@@ -188,3 +188,11 @@ def test_an_adapter_that_overflows_fails_alone_and_caches_nothing(tiny_model, ll
             doomed, *others = small.generate([Request(random_prompt(length), LOGITS, lora=tmp_path), *healthy])
             assert "NaN" in doomed.error and doomed.num_cached_tokens == 0
             assert [output.outputs for output in others] == expected
+
+
+def test_a_refused_request_leaves_its_task_id_as_it_was(llm, several):
+    kept, other = several[0][0], several[1][0]
+    complete(llm, PROMPT, LOGITS, lora=LoRA(11, *as_arrays(kept)))
+    with pytest.raises(RequestError, match="priority"):
+        complete(llm, PROMPT, LOGITS, lora=LoRA(11, *as_arrays(other)), priority=2)
+    assert gap(llm, kept, LoRA(11)) < TINY_GAP

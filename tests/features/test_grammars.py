@@ -119,3 +119,9 @@ def test_a_real_model_fills_in_a_pydantic_model(smol, width):
     prompt = ask(smol, "What is the capital of France? Answer in JSON.")
     [output] = complete(smol, prompt, greedy(30, json_schema=Answer, beam_width=width))
     assert (Answer.model_validate_json(output.text).capital, output.token_ids[-1]) == ("Paris", 2)
+
+
+def test_a_stop_token_that_the_regex_needs_is_allowed(llm):
+    [dash] = llm.get_tokenizer().encode("-")
+    [output] = complete(llm, "a", greedy(regex="ab-c", stop_token_ids=[dash]))
+    assert (output.text, output.finish_reason, output.stop_reason) == ("ab", "stop", dash)

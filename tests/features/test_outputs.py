@@ -155,3 +155,13 @@ def test_where_a_real_output_ends(smol, params, text, stop_reason):
 
 def test_an_end_id_replaces_the_models_own(smol):
     assert complete(smol, "a", greedy(3, end_id=COMMA, logit_bias={2: 100}))[0].token_ids == [2, 2, 2]
+
+
+def test_context_logits_stay_raw_when_logprobs_are_processed(llm):
+    shared = {"max_tokens": 2, "seed": 0, "temperature": 0.5, "top_k": 3, "logit_bias": {5: 9.0}}
+    shared |= {"return_context_logits": True, "return_generation_logits": True}
+    raw, processed = llm.generate(
+        [[3, 1, 4]] * 2, [SamplingParams(logprobs_mode=m, **shared) for m in ("raw", "processed")]
+    )
+    assert processed.context_logits.equal(raw.context_logits)
+    assert processed.outputs[0].generation_logits.isfinite().sum(1).tolist() == [3, 3]

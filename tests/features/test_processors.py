@@ -32,6 +32,15 @@ def run(request, tiny_model):
         yield engine.generate if request.param is LLM else lambda requests: asyncio.run(gather(requests))
 
 
+class Unspeakable(Exception):
+    def __str__(self):
+        raise RuntimeError
+
+
+def raise_unspeakable(logits):
+    raise Unspeakable
+
+
 def count_up(id, logits, tokens, client_id):
     logits[tokens[-1] + 1] = 1e4
 
@@ -86,6 +95,7 @@ def test_edits_apply_in_order_and_before_the_rules(run):
     ("misdeed", "cause"),
     [
         (lambda logits: 1 / 0, "ZeroDivisionError"),
+        (raise_unspeakable, "Unspeakable"),
         (lambda logits: sys.exit(), "SystemExit"),
         (lambda logits: logits[:5], "shape [5]"),
         (lambda logits: logits.resize_(5), "shape [5]"),
@@ -93,7 +103,7 @@ def test_edits_apply_in_order_and_before_the_rules(run):
         (lambda logits: logits.fill_(math.nan), "NaN"),
         (lambda logits: logits.fill_(-math.inf), "no token"),
     ],
-    ids=["raises", "exits", "returns too few", "shrinks", "returns too many", "nan", "bans all"],
+    ids=["raises", "broken str", "exits", "returns too few", "shrinks", "returns too many", "nan", "bans all"],
 )
 def test_one_that_fails_ends_only_its_own_request(run, llm, misdeed, cause):
     failing = greedy(logits_processor=lambda id, logits, tokens, _: misdeed(logits) if len(tokens) == 4 else None)

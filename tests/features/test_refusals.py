@@ -201,3 +201,9 @@ def test_bad_engine_options(tiny_model, lora):
     ]:
         with pytest.raises(OptionError, match=message):
             LLM(tiny_model, **options, **EXACT)
+
+
+def test_top_p_cannot_decay_to_a_minimum_above_it(llm):
+    with pytest.raises(RequestError, match="top_p_min"):
+        complete(llm, [1], greedy(top_p=0.5, top_p_decay=0.9, top_p_min=0.6))
+    complete(llm, [1], greedy(top_p=0.5, top_p_decay=0.9, top_p_min=0.5))

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from headlong import Executor, Request, RequestError, SamplingParams
+from headlong import LLM, Executor, Request, RequestError, SamplingParams
 from tests.features.oracle import EXACT, complete, greedy, pull_to_end
 from tests.tiny import random_prompt
 
@@ -120,3 +120,9 @@ def test_a_paused_request_can_be_cancelled_and_an_ended_one_ignores_orders(execu
     with pytest.raises(RequestError, match="priority"):
         executor.set_priority(id, 1.5)
     assert executor.pull() == []
+
+
+def test_many_samples_do_not_hold_up_plain_requests_behind_a_long_one(tiny_model):
+    with LLM(tiny_model, max_num_seqs=4, speculate="off", **EXACT) as llm:
+        long, _, plain = llm.generate(["a", "b", "c"], [greedy(100), greedy(2, n=8), greedy(2)])
+    assert plain.metrics.finished_time < long.metrics.finished_time

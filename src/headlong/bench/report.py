@@ -50,6 +50,9 @@ class Report(Struct, frozen=True, kw_only=True):
     request_latency_ms: Latency
     preemptions: int
     prefix_hit_tokens: int
+    draft_tokens: int
+    accepted_tokens: int
+    tokens_per_step: float | None  # that a request gains in a step after its first; 1 without drafts
 
 
 def make_report(
@@ -57,9 +60,12 @@ def make_report(
 ) -> Report:
     timings, before, after = measurement.timings, measurement.stats_before, measurement.stats_after
     first_token = Latency.of([timing.first_token for timing in timings])
-    per_token = None
+    accepted = after.accepted_tokens - before.accepted_tokens
+    per_token = tokens_per_step = None
     if gaps := workload.output_len - 1:
         per_token = Latency.of([(timing.last_token - timing.first_token) / gaps for timing in timings])
+        decoded = gaps * len(timings)
+        tokens_per_step = decoded / (decoded - accepted)  # a step gives one token besides those that it accepts
     return Report(
         model=model,
         hardware=info.hardware,
@@ -79,6 +85,9 @@ def make_report(
         request_latency_ms=Latency.of([timing.last_token for timing in timings]),
         preemptions=after.preemptions - before.preemptions,
         prefix_hit_tokens=after.prefix_hit_tokens - before.prefix_hit_tokens,
+        draft_tokens=after.draft_tokens - before.draft_tokens,
+        accepted_tokens=accepted,
+        tokens_per_step=tokens_per_step,
     )
 
 
@@ -105,6 +114,9 @@ def format_report(report: Report) -> str:
         _heading("Latency, ms", "mean", "p50", "p90", "p99"),
         *(_row(name, ms.mean, ms.p50, ms.p90, ms.p99) for name, ms in latencies.items() if ms),
     ]
+    if report.tokens_per_step:
+        counts = f"{report.draft_tokens:,}", f"{report.accepted_tokens:,}", f"{report.tokens_per_step:.2f}"
+        lines += ["", _heading("Speculation", "drafted", "accepted", "tokens/step"), _heading("  decode", *counts)]
     return "\n".join(lines)
 
 
