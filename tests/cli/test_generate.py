@@ -183,8 +183,9 @@ def test_whole_numbers_may_have_a_point_unless_digits_were_lost(run_file):
 def test_bad_lines_are_reported_and_the_rest_run(run_file):
     bad = [
         ('{"prompt": "a"', "not a JSON object"),
-        ('["a"]', "not a JSON object"),
+        ('{"prompt": "é", "seed": NaN}', "at 'NaN}'"),
         ({"id": 7}, "exactly one of"),
+        ('["a"]', "not a JSON object"),
         ({"prompt": "a", "messages": []}, "exactly one of"),
         ({"prompt": "a", "max_token": 1}, "did you mean max_tokens"),
         ({"prompt": "a", "temperature": "hot"}, "temperature must be"),

@@ -23,7 +23,7 @@ PROMPTS = ["one", "twö", "three"]
 
 
 def result(number, setup=None):
-    fields = refusal_fields('🦒 "\n', "no") | {"error": None}
+    fields = refusal_fields(['🦒 "}\n\x01', {"a": -1.5e-30}, True], "no") | {"error": None}
     return encode(setup or Setup("m", "o"), Line(number, PROMPTS[number - 1]), fields)
 
 
@@ -69,6 +69,7 @@ def test_a_file_cut_at_any_byte_is_completed(finish, target):
         result(1) + result(3) + result(2)[:50] + b"\r\n\r\n",
         result(1) + result(3) + result(2)[:50] + b"\0" * 99,
         result(1) + result(3)[:-1] + b"\x1a",
+        result(1) + result(3).replace(b'"line":3', b'"line":3.0'),
     ],
 )
 def test_a_file_that_was_saved_again_is_resumed(finish, target, content):
@@ -82,6 +83,7 @@ def test_a_file_that_was_saved_again_is_resumed(finish, target, content):
         (b"notes", "is not empty"),
         (b'{"version":1}', "is not empty"),
         (b"\0" * 99, "not a file of results"),
+        (result(1) + result(2)[:-2] + b",}\n", "not a result at line 2"),
         (result(1) + b"notes", "not a result at line 2"),
         (result(1)[:-1] + result(2), "is not empty"),
         (result(1)[:50] + b"\n" + result(2), "damaged at line 1"),

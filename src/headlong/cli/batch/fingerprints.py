@@ -29,7 +29,7 @@ def identify_setup(model: str, options: EngineOptions, defaults: Defaults, forma
     folder = locate_model(model, options.revision, weights=has_weights)
     contents = [_digest_files(folder, (*_SETTINGS, "model*.safetensors") if has_weights else _SETTINGS)]
     for name, path in sorted((options.lora_modules or {}).items()):
-        contents += [name, _digest_files(Path(path).expanduser(), ("adapter_*", "*.npy"))]
+        contents += [name, _digest_files(Path(path).expanduser(), ["adapter_*"])]
     choices = [format, defaults.lora, defaults.sampling, options.dtype, options.quantization]
     return Setup(_digest_json(contents), _digest_json(choices))
 

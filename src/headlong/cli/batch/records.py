@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,7 +43,7 @@ def parse_record(line: Line, format: Format) -> Record:
     try:
         record = msgspec.json.decode(line.text, type=Record)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise RequestError("the line", f"is not a JSON object: {error}") from None
+        raise RequestError("the line", f"is not a JSON object: {error}{_excerpt(line, error)}") from None
     return tidy(record)
 
 
@@ -86,6 +87,13 @@ def read_prompt(record: Record, get_tokenizer: Callable[[], Tokenizer]) -> Promp
     if not isinstance(record[source], str if source == "prompt" else list):
         raise RequestError(source, "must be a string" if source == "prompt" else "must be a list of token ids")
     return {source: record[source]}
+
+
+def _excerpt(line: Line, error: Exception) -> str:
+    """Shows a NaN, a comment or whatever else is at the offset that the parser names."""
+    if not (offset := re.search(r"\(byte (\d+)\)", str(error))):
+        return ""
+    return f", at {line.text.encode()[int(offset[1]) :][:20].decode(errors='ignore')!r}"
 
 
 def _whole(value: Any) -> Any:

@@ -13,7 +13,7 @@ from headlong.cli.batch.results import OPENING, VERSION, find_problem
 from headlong.types.errors import OptionError
 
 _BLANK = b" \t\r\n\0\x1a"  # a power cut may leave zeros at the end of a file, and Windows a Ctrl-Z
-_WAY_OUT = "remove it to start over, or choose another name"
+_WAY_OUT = "choose another name, or remove it to start over"
 
 
 class _Stamp(msgspec.Struct):
@@ -64,7 +64,7 @@ def read_earlier(path: Path) -> Earlier:
                 raise OptionError(f"--output {path} is damaged at line {torn}; delete that line to have it redone")
             try:
                 fields = msgspec.json.decode(content)
-                stamp = msgspec.convert(fields, _Stamp)
+                stamp = msgspec.convert(fields, _Stamp, strict=False)  # a table may have made 3.0 of 3
             except (ValueError, RecursionError):
                 if not _is_torn(content):
                     raise OptionError(f"--output {path} {_describe(content, number, earlier)}") from None
@@ -86,8 +86,10 @@ def _is_torn(content: bytes) -> bool:
         return False
     try:
         json.JSONDecoder().raw_decode(content.decode("latin-1"))
+    except json.JSONDecodeError as error:  # a fault before the closing brace comes from an edit, not from a cut
+        return error.msg.startswith("Unterminated string") or b"}" not in content[error.pos :]
     except (ValueError, RecursionError):
-        return True
+        pass
     return False
 
 
