@@ -1,6 +1,6 @@
 """Measures each drafter on this CPU, on SmolLM2-360M-Instruct with natural prompts and greedy decoding.
 
-Each source and workload gets a fresh engine, so nothing has been learned beforehand. Every prompt runs on it and on an
+Each round of each source and workload gets a fresh engine, so nothing has been learned beforehand. Every prompt runs on it and on an
 engine without speculation, in turn, and the two must give the same tokens. Answers that loop would flatter any drafter,
 and are left out. With a batch above 1, that many prompts of the workload run together, each with a prefix of its own.
 
@@ -26,6 +26,7 @@ SOURCES: dict[str, dict[str, Any]] = {
     "auto+draft": {"speculate": "auto", "draft_model": DRAFT_MODEL},
     "off": {"speculate": "off"},  # against itself, to show the noise
 }
+ORDERS = itertools.cycle([1, -1])  # which engine goes first
 
 
 def loops(tokens: list[int]) -> bool:
@@ -36,25 +37,30 @@ def decoding_seconds(outputs: list[RequestOutput]) -> float:
     return max(out.metrics.finished_time for out in outputs) - min(out.metrics.first_token_time for out in outputs)
 
 
-def compare(plain: LLM, drafting: LLM, batches: list[list[str]], params: SamplingParams) -> str:
-    seconds, tokens, accepted, num_looping = {plain: 0.0, drafting: 0.0}, 0, 0, 0
-    for turn, texts in enumerate(batches):
+def compare(plain: LLM, drafting: LLM, batches: list[list[str]], params: SamplingParams) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for texts in batches:
         chats, before = [[{"role": "user", "content": text}] for text in texts], drafting.stats().accepted_tokens
-        runs = {llm: llm.chat(chats, params, use_tqdm=False) for llm in [plain, drafting][:: 1 if turn % 2 else -1]}
+        runs = {llm: llm.chat(chats, params, use_tqdm=False) for llm in [plain, drafting][:: next(ORDERS)]}
         answers = [output.outputs[0].token_ids for output in runs[plain]]
         if answers != [output.outputs[0].token_ids for output in runs[drafting]]:
             raise RuntimeError("speculation changed an answer")
         if any(map(loops, answers)):
-            num_looping += 1
+            totals["looping"] += 1
             continue
-        for llm, outputs in runs.items():
-            seconds[llm] += decoding_seconds(outputs)
-        tokens += sum(len(answer) - 1 for answer in answers)
-        accepted += drafting.stats().accepted_tokens - before
-    if not tokens:
+        totals.update(plain=decoding_seconds(runs[plain]), drafting=decoding_seconds(runs[drafting]))
+        totals.update(tokens=sum(len(a) - 1 for a in answers), accepted=drafting.stats().accepted_tokens - before)
+    return totals
+
+
+def summarize(totals: Counter[str]) -> str:
+    if not totals["tokens"]:
         return "every answer loops"
-    figures = f"{tokens / (tokens - accepted):11.2f}{seconds[plain] / seconds[drafting]:10.2f}"
-    return figures + (f"   ({num_looping} of {len(batches)} left out)" if num_looping else "")
+    per_step, speed_up = (
+        totals["tokens"] / (totals["tokens"] - totals["accepted"]),
+        totals["plain"] / totals["drafting"],
+    )
+    return f"{per_step:11.2f}{speed_up:10.2f}" + (f"   ({totals['looping']} left out)" if totals["looping"] else "")
 
 
 def main() -> None:
@@ -62,6 +68,7 @@ def main() -> None:
     parser.add_argument("--sources", nargs="+", choices=SOURCES, default=list(SOURCES))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--max-tokens", type=int, default=96)
     args = parser.parse_args()
@@ -78,8 +85,11 @@ def main() -> None:
             texts = WORKLOADS[workload]
             numbered = [f"Task {i + 1}. {texts[i % len(texts)]}" for i in range(args.batch)]
             batches = [[text] for text in texts] if args.batch == 1 else [numbered]
-            with LLM(MODEL, **options, **SOURCES[source]) as drafting:
-                print(f"{source:12}{workload:12}{compare(plain, drafting, batches, params)}", flush=True)
+            totals: Counter[str] = Counter()
+            for _ in range(args.rounds):
+                with LLM(MODEL, **options, **SOURCES[source]) as drafting:
+                    totals += compare(plain, drafting, batches, params)
+            print(f"{source:12}{workload:12}{summarize(totals)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -67,6 +67,10 @@ def every_kind():
         ),
         ({"frequency_penalty": 2, "relative_frequency_penalty": True, "logit_bias": {1: 7, 2: 7, 3: 7}}, {}),
         ({"regex": "(ab|cd|e){30}", "stop_token_ids": [0]}, {}),
+        (
+            {"regex": "[a-z&]{30}"},
+            {"prompt": [*soft, 64, VOCAB + 99, 65, VOCAB + 98], "prompt_embedding_table": table.repeat(20, 1)},
+        ),
         ({"n": 3}, {}),
         ({"n": 2, "best_of": 4, "frequency_penalty": 1}, {"lora": second}),
         ({"beam_width": 4, "n": 2, "logprobs": 1}, {}),

@@ -43,6 +43,8 @@ template <int Rows, int Width>
     for (int pair = 0; pair < kBlock / 2; ++pair) {
       Ints w[kVectors];
       HEADLONG_UNROLL
+      for (int panel = 0; panel < Width; ++panel) prefetch(weights[panel * blocks].values[pair]);
+      HEADLONG_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         w[v] = load_pairs(weights[v / kPanelVectors * blocks].values[pair][v % kPanelVectors * kLanes]);
       }

@@ -20,7 +20,15 @@ constexpr int kTilePanels = 4;
 
 // The panels that a tile of this height takes at once.
 constexpr int tile_width(int rows) {
-  return std::min<int>(kTilePanels, std::bit_floor<unsigned>(kAccumulators / kPanelVectors / rows));
+  // Several rows also keep each vector of weights in a register.
+  const int sums = rows == 1 ? kAccumulators : std::min(kAccumulators, (kRegisters - 1) * rows / (rows + 1));
+  return std::clamp<int>(std::bit_floor<unsigned>(sums / kPanelVectors / rows), 1, kTilePanels);
+}
+
+// With a few rows the arithmetic slows the loads enough that the processor stops reading ahead by itself, and the time
+// for memory then adds to the time for arithmetic instead of hiding behind it.
+inline void prefetch(const void* reading) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(reading) + 2048));
 }
 
 template <int N>
@@ -79,6 +87,8 @@ template <int Rows, int Width, class T>
   }
   for (int64_t k = 0, at = 0; k < panels.depth; ++k, at += panels.stride) {
     Floats w[kVectors];
+    HEADLONG_UNROLL
+    for (int panel = 0; panel < Width; ++panel) prefetch(weights[panel] + at);
     HEADLONG_UNROLL
     for (int v = 0; v < kVectors; ++v) w[v] = load(weights[v / kPanelVectors] + at + v % kPanelVectors * kLanes);
     HEADLONG_UNROLL

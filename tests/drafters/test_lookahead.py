@@ -33,7 +33,9 @@ def test_parents_follow_from_positions():
             parents_from_positions(orphan, ROOT)
 
 
-@pytest.mark.parametrize("kernels", [ReferenceKernels(32), CpuKernels(1)], ids=["reference", "cpu"])
+@pytest.mark.parametrize(
+    "make_kernels", [lambda: ReferenceKernels(32), lambda: CpuKernels(1)], ids=["reference", "cpu"]
+)
 @pytest.mark.parametrize(
     ("positions", "masks"),
     [
@@ -43,7 +45,8 @@ def test_parents_follow_from_positions():
     ],
     ids=["two guesses", "full window", "chain of 33"],
 )
-def test_packed_masks(kernels, positions, masks):
+def test_packed_masks(make_kernels, positions, masks):
+    kernels = make_kernels()
     state = DeviceState(Limits(**SIZES, page_size=kernels.page_size, max_draft_nodes=40), torch.device("cpu"))
     plan = StepPlan(
         admissions=[Admission(slot=0, tokens=[0] * (ROOT + 1), prompt_length=ROOT, sampling=Sampling())],

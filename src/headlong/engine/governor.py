@@ -15,6 +15,7 @@ from headlong.types.steps import Limits
 _MARGIN = 1.03  # the least speed-up that is worth the risk of having misjudged it
 _LEAST_ODDS = 0.03
 _MOST_NODES = 48  # for one sequence, unless the caller asks for more
+_TRIAL_PERIOD = 128  # offers, of which one runs a larger step than seems best and one no drafts, to keep the costs true
 _FORECAST_SEQUENCES = 8  # looked at in each step that runs ahead; they stand for the rest
 
 
@@ -48,12 +49,15 @@ class Governor:
         self._wait_seconds = 0.0005  # for which the device idles if the host reads a step before it plans the next
         self._waiting_pays = False
         self._turn = 0
+        self._num_offers = 0
 
     def offer(self, decoding: list[Sequence], num_rows: int, budget: int) -> None:
         """Sets the drafts of a step's decoding sequences. No earlier step may be in flight."""
         step = self._describe(len(decoding), num_rows, budget)
         trees, probes = self._gather([s for s in decoding if s.job.drafters and not s.given], step, forecast=False)
-        gain, seconds = self._choose(trees, step)
+        self._num_offers += 1
+        trial = {_TRIAL_PERIOD // 2: 0, 0: 2}.get(self._num_offers % _TRIAL_PERIOD, 1)
+        gain, seconds = self._choose(trees, step, excess=1 if self._fixed_nodes else trial)
         self._waiting_pays = self._pays(gain, seconds + self._wait_seconds, step)
         for sequence, tree in trees.items():
             if tree.chosen:
@@ -94,7 +98,7 @@ class Governor:
         most = min(self._limits.max_draft_nodes, step.budget)
         if not sequences or most <= 0 or not (self._fixed_nodes or self.costs.known):
             return {}, {}
-        market, probes = self._market(step), {}
+        market, probes, vocab_size = self._market(step), {}, self._limits.vocab_size
         trees = {s: Tree(size) for s in sequences if (size := min(most, s.room - 1, self._most_nodes(s))) > 0}
         for name, drafter in self._drafters.items():
             tracks = {sequence: self._track(sequence, name) for sequence in trees if name in sequence.job.drafters}
@@ -103,6 +107,8 @@ class Governor:
             wishes = [self._wish(sequence, track, trees[sequence]) for sequence, track in tracks.items()]
             proposals = (drafter.forecast if forecast else drafter.propose)(wishes, market)
             for (sequence, track), proposal in zip(tracks.items(), proposals, strict=True):
+                if proposal and max(proposal.tokens, default=0) >= vocab_size:  # a soft prompt's ids cannot be drafted
+                    proposal.tokens = [token if token < vocab_size else 0 for token in proposal.tokens]
                 track.proposal, track.root_length = proposal, len(sequence.tokens)
                 if proposal and (nodes := trees[sequence].graft(proposal, track.odds)):
                     probes[sequence] = track, nodes
@@ -131,8 +137,13 @@ class Governor:
         row_seconds = min(self._extra_seconds(step, rows) / rows for rows in (1, 3, 7, 15))
         return Market(max(row_seconds / token_seconds, _LEAST_ODDS), token_seconds)
 
-    def _choose(self, trees: dict[Sequence, Tree], step: _Step, scale: float = 1) -> tuple[float, float]:
-        """Takes bids in order of worth, as far as gives the best rate. Returns the tokens and seconds that they add."""
+    def _choose(
+        self, trees: dict[Sequence, Tree], step: _Step, *, scale: float = 1, excess: int = 1
+    ) -> tuple[float, float]:
+        """Takes bids in order of worth, as far as gives the best rate. Returns the tokens and seconds that they add.
+
+        It then keeps `excess` times as many.
+        """
         bids = sorted(((bid, tree) for tree in trees.values() for bid in tree.bids()), key=lambda pair: -pair[0].worth)
         taken: list[tuple[Tree, set[int]]] = []
         gain, rows, best_count, best, best_speed_up = 0.0, 0, 0, (0.0, 0.0), _MARGIN
@@ -146,7 +157,7 @@ class Governor:
             outcome = gain, self._extra_seconds(step, rows * scale)
             if (speed_up := self._speed_up(*outcome, step)) > best_speed_up or self._fixed_nodes:
                 best_count, best, best_speed_up = len(taken), outcome, speed_up
-        for tree, new in taken[best_count:]:
+        for tree, new in taken[best_count if excess == 1 else excess * (best_count + 1) :]:
             tree.chosen -= new
         return best
 

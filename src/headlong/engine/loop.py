@@ -94,8 +94,8 @@ class Engine:
                     self._roster.withdraw(self.groups[id])
             case messages.SetDraft(id, draft):
                 self._drain()
-                for sequence in self.groups[id].sequences if id in self.groups else ():
-                    sequence.given = draft
+                if group := self.groups.get(id):
+                    group.set_draft(draft)
             case messages.Resume(id) if id in self._paused:
                 self._paused.remove(id)
                 self._release(id)
@@ -139,7 +139,7 @@ class Engine:
         self._timings.append(
             StepTiming(now - self._oldest_since, len(step.sequences), len(step.plan.admissions), step.has_prompts)
         )
-        if not (step.has_prompts or step.guided or step.plan.adapter_loads):
+        if not (step.has_prompts or step.plan.adapter_loads):
             self._unlearned.append((step.num_rows, now - self._oldest_since))
         self._oldest_since = now
         for group in self.scheduler.complete(step, result):

@@ -36,7 +36,7 @@ class Sequence:
         self.unconfirmed = 0  # the most tokens that the steps in flight can append
         self.steps_in_flight = 0
         self.draft: Draft | None = None  # hangs from tokens[-1]
-        self.given = job.draft  # the caller's, which does too; no token is sampled without it
+        self.given = group.given  # the caller's, which does too; no token is sampled without it
         self.samples: list[int] | None = None  # of its last probed draft
         self.scoring = False  # its prompt rows all need logits
         self.spares = 0  # how many more sequences it may fork, for which room is kept
@@ -106,6 +106,7 @@ class Group(ABC):
         self.job = job
         self.guided = job.sampling.guided
         self.priority = job.priority
+        self.given = job.draft  # for the samples that have yet to be forked
         first = Sequence(self, 0, referee)
         first.scoring, first.spares = job.sampling.scores_prompt, job.width - 1
         self.sequences = [first]  # the unfinished ones
@@ -118,6 +119,11 @@ class Group(ABC):
     @property
     def finished(self) -> bool:
         return not self.sequences
+
+    def set_draft(self, draft: Draft | None) -> None:
+        self.given = draft
+        for sequence in self.sequences:
+            sequence.given = draft
 
     def fail(self, error: str, scheduler: Branching) -> None:
         self.error = error

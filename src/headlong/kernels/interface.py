@@ -30,6 +30,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations, norm weights and biases
     page_size: int
+    uses_promises = False  # whether it gains by those of a `Batch`; if not, one recording serves all steps
 
     # Storage
 

@@ -56,8 +56,10 @@ class Runner:
         adapted = self._adapters.apply(plan, shape.first_rows)
         if plan.page_copies:
             self._kernels.move_cells(self.cache, Moves(state.copies.source, state.copies.target), state.copies.size)
-        only_trees = shape.has_drafts and all(entry.draft for entry in plan.entries)
-        features = _Features(shape.has_chunks, shape.has_drafts, only_trees, adapted)
+        features = _Features(chunks=True, drafts=True, adapters=adapted)
+        if self._kernels.uses_promises:
+            only_trees = shape.has_drafts and all(entry.draft for entry in plan.entries)
+            features = _Features(shape.has_chunks, shape.has_drafts, only_trees, adapted)
         run(self._run_model, shape.num_rows, limits.max_num_batched_tokens, features)
         if shape.num_logits:
             run(self._project, shape.num_logits, limits.max_logit_rows)

@@ -50,8 +50,9 @@ def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> L
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,
         max_logit_rows=min(tokens, seqs + max(nodes, _SPARE_LOGIT_ROWS)),
+        vocab_size=config.vocab_size,
         max_draft_nodes=min(nodes, tokens - 1),
-        balance_rows=200 if on_gpu else 5,
+        balance_rows=200 if on_gpu else 8,
         num_pages=pages,
         page_size=page_size,
         max_steps_in_flight=2 if on_gpu else 1,  # on a CPU, planning ahead would only take a core from the step

@@ -102,7 +102,8 @@ class EngineOptions(Options):
         None, "Lookahead's window, n-gram length and guesses, which are also the most that a request may ask for."
     )
     suffix_across_requests: bool = option(
-        False, "Also draft from earlier requests' outputs. A request's speed can then reveal something of them."
+        False,
+        "Also draft from earlier outputs and their prompts' ends. A request's speed can then reveal something of them.",
     )
     lora_modules: dict[str, str] | None = option(None, "PEFT folders to register, by the names that requests use.")
     max_loras: Annotated[int, msgspec.Meta(gt=0, le=1024)] = option(

@@ -18,6 +18,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_logit_rows: int  # of a step's rows, how many may need logits; enough for every sequence to sample
     num_pages: int
     page_size: int
+    vocab_size: int = 2**31 - 1
     max_draft_nodes: int = 0
     max_steps_in_flight: int = 1
     max_loras: int = 1

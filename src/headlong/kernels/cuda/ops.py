@@ -11,6 +11,7 @@ from headlong.kernels.interface import Kernels
 
 class CudaKernels(Kernels):
     page_size = 64
+    uses_promises = True
 
     def __init__(self, dtype: torch.dtype, device: str = "cuda") -> None:
         self.dtype = dtype
