@@ -1,8 +1,8 @@
 """Measures each drafter on this CPU, on SmolLM2-360M-Instruct with natural prompts and greedy decoding.
 
-Each round of each source and workload gets a fresh engine, so nothing has been learned beforehand. Every prompt runs on it and on an
-engine without speculation, in turn, and the two must give the same tokens. Answers that loop would flatter any drafter,
-and are left out. With a batch above 1, that many prompts of the workload run together, each with a prefix of its own.
+Each round of each source and workload gets two fresh engines, one without speculation, so nothing has been learned or
+warmed beforehand. Every prompt runs on both in turn, and they must give the same tokens. Answers that loop would
+flatter any drafter, and are left out. With a batch above 1, that many of the workload's prompts run together.
 
   tokens/step   for a sequence, after its first token
   speed-up      in wall time from the first token to the last, over all of the workload's prompts
@@ -78,18 +78,15 @@ def main() -> None:
         SamplingParams(max_tokens=args.max_tokens, temperature=0),
     )
     print(f"{'':24}tokens/step  speed-up")
-    options["enable_prefix_caching"] = False  # the plain engine sees each prompt many times
-    with LLM(MODEL, speculate="off", **options) as plain:
-        plain.generate("Hello", SamplingParams(max_tokens=2))
-        for source, workload in itertools.product(args.sources, args.workloads):
-            texts = WORKLOADS[workload]
-            numbered = [f"Task {i + 1}. {texts[i % len(texts)]}" for i in range(args.batch)]
-            batches = [[text] for text in texts] if args.batch == 1 else [numbered]
-            totals: Counter[str] = Counter()
-            for _ in range(args.rounds):
-                with LLM(MODEL, **options, **SOURCES[source]) as drafting:
-                    totals += compare(plain, drafting, batches, params)
-            print(f"{source:12}{workload:12}{summarize(totals)}", flush=True)
+    for source, workload in itertools.product(args.sources, args.workloads):
+        texts = WORKLOADS[workload]
+        numbered = [f"Task {i + 1}. {texts[i % len(texts)]}" for i in range(args.batch)]
+        batches = [[text] for text in texts] if args.batch == 1 else [numbered]
+        totals: Counter[str] = Counter()
+        for _ in range(args.rounds):
+            with LLM(MODEL, speculate="off", **options) as plain, LLM(MODEL, **options, **SOURCES[source]) as drafting:
+                totals += compare(plain, drafting, batches, params)
+        print(f"{source:12}{workload:12}{summarize(totals)}", flush=True)
 
 
 if __name__ == "__main__":

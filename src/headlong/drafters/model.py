@@ -50,6 +50,7 @@ class ModelDrafter(Drafter):
         self._costs = StepCosts(limits.balance_rows)
         self._shadows: dict[Sequence, _Shadow] = {}
         self._typical = 0.65  # the odds of its next token, before that is known
+        self._needed = 0.5  # the recent share of wishes for which no cheaper drafter had as good a guess
         self._trials = _TRIAL_CALLS
         self._credit = 0.0
 
@@ -75,15 +76,18 @@ class ModelDrafter(Drafter):
 
     def _select(self, wishes: list[Wish], market: Market) -> tuple[list[Wish], float]:
         """Those that are worth drafting for, and the tokens that a step should gain net of its cost."""
-        if market.token_seconds == math.inf or self._trials:
-            return wishes, len(wishes) * self._typical
-        chosen = [wish for wish in wishes if wish.rival < self._typical]
-        if not chosen:
+        chosen = [wish for wish in wishes if wish.rival < self._typical or market.token_seconds == math.inf]
+        self._needed += 0.1 * (len(chosen) / len(wishes) - self._needed)
+        if not chosen or market.token_seconds == math.inf:
+            return chosen, 0.0
+        if self._trials and self._needed > 0.8:  # where cheaper drafters mostly do well, it is not worth finding out
+            return chosen, len(chosen) * self._typical
+        if not self._costs.known:
             return [], 0.0
         profit = self._profit([1 - wish.rival / self._typical for wish in chosen], market)
         behind = sum(self._backlog(wish.sequence) for wish in chosen)
         catching_up = (self._costs(behind) - self._costs(len(chosen))) / market.token_seconds
-        if profit * min(_HORIZON, max(wish.sequence.room for wish in chosen) / 2) > catching_up:
+        if self._needed * profit * min(_HORIZON, max(wish.sequence.room for wish in chosen) / 2) > catching_up:
             return chosen, profit
         self._credit += _TRIAL_SHARE * len(wishes)
         if self._credit > catching_up + _TRIAL_CALLS * self._costs(len(chosen)) / market.token_seconds:
