@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
 
+from headlong.text.grammar import to_lark
 from headlong.text.reasoning import END_THINK, THINK
 from headlong.text.tokenizer import Tokenizer
 from headlong.text.tool_styles import MISTRAL_ARGUMENTS, MISTRAL_ID, ToolStyle
@@ -42,8 +42,8 @@ class AnswerGrammar:
             if field == "regex":
                 return self._rule(f"/{llguidance.regex_to_lark(value, '')}/")
             if field == "grammar":
-                return self._rule(f"%lark {{\n{any_to_lark(value)}\n}}")
-        except Exception as error:  # The converter of GBNF raises nothing more specific.
+                return self._rule(f"%lark {{\n{to_lark(value)}\n}}")
+        except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(field, f"does not compile: {str(error)[:300]}") from None
         if not value:
             raise RequestError(field, "must list one or more strings")

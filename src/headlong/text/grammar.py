@@ -2,12 +2,16 @@
 
 import functools
 import json
+import re
+import threading
 from collections import defaultdict
-from collections.abc import Set
-from typing import Any, Self
+from collections.abc import Callable, Set
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
 
 import llguidance
 from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
@@ -18,6 +22,14 @@ _JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # llguidance wants one EOS, but each request has its own, or none. It gets one that no model has.
 _PHANTOM_EOS = "<|end of grammar|>"
+# llguidance's own test for this takes quadratic time on blank lines, and holds the GIL throughout.
+_LARK = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)
+
+_SHORT_DEFINITION = 1024  # characters; any thread's stack will do for these
+_STACK_PER_CHARACTER = 4096  # bytes, of which only those in use take memory
+_LARGEST_STACK = 2**31
+_stack_size_lock = threading.Lock()
+_T = TypeVar("_T")
 
 
 class Grammars:
@@ -32,8 +44,9 @@ class Grammars:
         try:
             definition = _translate(field, value)
             # Only a grammar can name tokens, and indexing the vocabulary takes a moment.
-            failed, notes = LLMatcher.validate_grammar_with_warnings(
-                definition, self._vocabulary if field == "grammar" else None, limits=_LIMITS
+            vocabulary = self._vocabulary if field == "grammar" else None
+            failed, notes = _with_stack_for(
+                definition, lambda: LLMatcher.validate_grammar_with_warnings(definition, vocabulary, limits=_LIMITS)
             )
         except (TypeError, ValueError, RecursionError) as error:
             failed, notes = True, [str(error)]
@@ -42,7 +55,9 @@ class Grammars:
         return definition
 
     def start(self, definition: str, enders: Set[int]) -> "GrammarState":
-        matcher = LLMatcher(self._vocabulary, definition, log_level=0, limits=_LIMITS)
+        matcher = _with_stack_for(
+            definition, lambda: LLMatcher(self._vocabulary, definition, log_level=0, limits=_LIMITS)
+        )
         if matcher.is_error():
             raise ValueError(f"the grammar does not compile: {_brief(matcher.get_error())}")
         return GrammarState(matcher, self._vocabulary.eos_token, enders)
@@ -116,6 +131,28 @@ class GrammarState:
         return type(self)(self._matcher.deep_copy(), self._phantom, self._enders)
 
 
+def to_lark(grammar: str) -> str:
+    """From Lark's syntax or GBNF."""
+    try:
+        return grammar if _LARK.search(grammar) else gbnf_to_lark(grammar)
+    except Exception as error:  # The converter raises nothing more specific.
+        raise ValueError(f"it has no start rule, and is not valid GBNF: {error}") from None
+
+
+def _with_stack_for(definition: str, compile: Callable[[], _T]) -> _T:
+    """llguidance follows references by recursion, and a stack that overflows there ends the process."""
+    if len(definition) <= _SHORT_DEFINITION:
+        return compile()
+    with ThreadPoolExecutor(1, "headlong-grammar") as pool:
+        with _stack_size_lock:  # the size is a setting of the whole process
+            usual = threading.stack_size(min(2**24 + _STACK_PER_CHARACTER * len(definition), _LARGEST_STACK))
+            try:
+                compiling = pool.submit(compile)
+            finally:
+                threading.stack_size(usual)
+        return compiling.result()
+
+
 def _translate(field: str, value: Any) -> str:
     if field == "json_schema":
         if hasattr(value, "model_json_schema"):  # a Pydantic model
@@ -128,7 +165,7 @@ def _translate(field: str, value: Any) -> str:
         return LLMatcher.grammar_from_lark("start: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in value))
     if not isinstance(value, str):
         raise TypeError(f"it must be a string, not {type(value).__name__}")
-    return llguidance.grammar_from("regex" if field == "regex" else "grammar", value)
+    return LLMatcher.grammar_from_regex(value) if field == "regex" else LLMatcher.grammar_from_lark(to_lark(value))
 
 
 def _brief(message: str) -> str:

@@ -1,0 +1,35 @@
+import subprocess
+import sys
+
+import pytest
+
+from headlong.text.grammar import to_lark
+
+LINKS = 5000
+CHAINS = {
+    "rules": "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(LINKS)) + f'r{LINKS}: "a"',
+    "references": '{"$ref": "#/$defs/0", "$defs": {'
+    + "".join(f'"{i}": {{"$ref": "#/$defs/{i + 1}"}}, ' for i in range(LINKS))
+    + f'"{LINKS}": {{"type": "null"}}}}}}',
+    "blank lines": "\n" * 500_000 + 'root ::= "a"',
+}
+COMPILE = """
+import pathlib, sys
+from headlong.text.grammar import Grammars
+from headlong.text.tokenizer import Tokenizer
+
+grammars = Grammars(Tokenizer.load(pathlib.Path(sys.argv[1])), 49152)
+assert any(grammars.start(grammars.define(sys.argv[2], sys.stdin.read()), set()).masks(None)[-1])
+"""
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_long_grammar_neither_ends_nor_holds_its_process(smol_model, name):
+    field = "json_schema" if name == "references" else "grammar"
+    command = [sys.executable, "-c", COMPILE, smol_model, field]
+    subprocess.run(command, input=CHAINS[name], text=True, check=True, timeout=60)
+
+
+@pytest.mark.parametrize("grammar", ['start: "a"', 'a: "a"\n\n  start : a', '%llguidance {}\nstart: "a"'])
+def test_lark_is_left_as_it_is(grammar):
+    assert to_lark(grammar) == grammar
