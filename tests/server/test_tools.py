@@ -138,6 +138,13 @@ def test_a_template_gets_the_tools_and_the_history(using, style, id_length):
     assert json.loads(rendered(using(style), messages=HELLO, tools=[F], tool_choice="none"))["tools"] is None
 
 
+def test_arguments_that_are_nested_too_deep_stay_a_string(using):
+    deep = '{"a":' * 200 + "1" + "}" * 200
+    asked = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": deep}}]}
+    seen = json.loads(rendered(using("hermes"), messages=[*HELLO, asked]))
+    assert seen["messages"][1]["tool_calls"][0]["function"]["arguments"] == deep
+
+
 def test_another_template_gets_them_as_text(using):
     seen = json.loads(rendered(using("unknown"), messages=[*HISTORY, HISTORY[-1]], tools=[F]))
     assert (seen["tools"], [message["role"] for message in seen["messages"]]) == (None, ["user", "assistant", "user"])

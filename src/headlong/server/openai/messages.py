@@ -5,12 +5,15 @@ from typing import Any
 
 import msgspec
 
+from headlong.server.errors import BodyError
+from headlong.server.limits import check_nesting
 from headlong.server.openai.reply import Json
 from headlong.text.chat import Message, check_messages
 from headlong.text.tool_styles import ToolStyle
 from headlong.types.errors import RequestError
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_MAX_NESTING = 128  # of arguments in a string, which the limit on bodies cannot see
 
 
 class _Function(msgspec.Struct):
@@ -59,6 +62,7 @@ def _read_function(function: _Function) -> Json:
     """Templates want the arguments as an object. A model's own broken JSON may come back, and stays a string."""
     arguments = function.arguments or {}
     if isinstance(arguments, str):
-        with contextlib.suppress(msgspec.DecodeError, RecursionError):
-            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
+        with contextlib.suppress(msgspec.DecodeError, RecursionError, BodyError):
+            check_nesting(parsed := msgspec.json.decode(arguments, type=dict[str, Any]), _MAX_NESTING)
+            arguments = parsed
     return {"name": function.name, "arguments": arguments}
