@@ -22,6 +22,7 @@ SOURCES: dict[str, dict[str, Any]] = {
     "auto": {"speculate": "auto"},
     "suffix": {"speculate": "suffix"},
     "lookahead": {"speculate": "lookahead"},
+    "lookahead-15": {"speculate": "lookahead", "num_speculative_tokens": 15},  # its window runs in every step
     "draft": {"speculate": "draft", "draft_model": DRAFT_MODEL},
     "auto+draft": {"speculate": "auto", "draft_model": DRAFT_MODEL},
     "off": {"speculate": "off"},  # against itself, to show the noise
@@ -77,7 +78,7 @@ def main() -> None:
         {"device": "cpu", "quantization": args.quantization},
         SamplingParams(max_tokens=args.max_tokens, temperature=0),
     )
-    print(f"{'':24}tokens/step  speed-up")
+    print(f"{'':26}tokens/step  speed-up")
     for source, workload in itertools.product(args.sources, args.workloads):
         texts = WORKLOADS[workload]
         numbered = [f"Task {i + 1}. {texts[i % len(texts)]}" for i in range(args.batch)]
@@ -86,7 +87,7 @@ def main() -> None:
         for _ in range(args.rounds):
             with LLM(MODEL, speculate="off", **options) as plain, LLM(MODEL, **options, **SOURCES[source]) as drafting:
                 totals += compare(plain, drafting, batches, params)
-        print(f"{source:12}{workload:12}{summarize(totals)}", flush=True)
+        print(f"{source:14}{workload:12}{summarize(totals)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -71,6 +71,7 @@ def every_kind():
             {"regex": "[a-z&]{30}"},
             {"prompt": [*soft, 64, VOCAB + 99, 65, VOCAB + 98], "prompt_embedding_table": table.repeat(20, 1)},
         ),
+        ({"grammar": "start: x\nx[max_tokens=30]: /[a-c]*/"}, {"prompt": "abcabbacbcaabacc"}),  # it cannot roll back
         ({"n": 3}, {}),
         ({"n": 2, "best_of": 4, "frequency_penalty": 1}, {"lora": second}),
         ({"beam_width": 4, "n": 2, "logprobs": 1}, {}),

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from headlong.drafters.lookahead import LookaheadDrafter
 from headlong.engine.costs import StepCosts
 from headlong.engine.drafter import Drafter, Proposal
 from headlong.engine.governor import Governor
@@ -112,3 +113,12 @@ def test_the_neighbours_of_beams_still_draft():
     steps = rig.finish()[1:]
     assert any(rows[beams] and rows[plain] > 1 for rows in steps)
     assert max(rows[beams] for rows in steps) == 2 and rig.stats.accepted_tokens > 0
+
+
+@pytest.mark.parametrize(("curve", "runs"), [(cheap, True), (dear, False)])
+def test_lookaheads_window_runs_where_rows_are_cheap(curve, runs):
+    governor = Governor({"lookahead": LookaheadDrafter()}, Limits(**LIMITS, max_draft_nodes=16), None)
+    governor.costs = governor_for(curve).costs
+    sequence = sequence_of([*range(9)], drafters=("lookahead",))
+    governor.offer([sequence], 1, 60)
+    assert bool(sequence.draft and sequence.draft.probed) == runs

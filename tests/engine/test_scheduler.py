@@ -120,3 +120,23 @@ def test_a_draft_takes_no_tokens_from_a_prompt():
     rig.sequence(0).draft = Draft([0, 1, 2, 3], [-1] * 4)
     rig.submit([2] * 6)
     assert rig.step() == {0: 2, 1: 6}
+
+
+def chain(size):
+    return Draft([0] * size, list(range(-1, size - 1)))
+
+
+def test_a_callers_draft_takes_its_rows_from_lower_ranks():
+    rig = Rig(max_num_batched_tokens=8, max_draft_nodes=7)
+    rig.submit([1], 20)
+    rig.step()
+    rig.submit([2], 12, priority=1, draft=chain(7))
+    assert rig.step() == {1: 8}
+
+
+def test_a_request_is_admitted_only_with_the_pages_for_its_draft():
+    rig = Rig(num_pages=8, max_draft_nodes=16)
+    rig.submit([1] * 9, 6)
+    rig.submit([2] * 9, 20, draft=chain(16))
+    rig.finish()
+    assert (rig.stats.preemptions, rig.stats.draft_tokens) == (0, 16)

@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
-from headlong.text.grammar import to_lark
+from headlong import RequestError
+from headlong.text.grammar import Grammars, to_lark
+from headlong.text.tokenizer import Tokenizer
 
 LINKS = 5000
 CHAINS = {
@@ -33,3 +35,24 @@ def test_a_long_grammar_neither_ends_nor_holds_its_process(smol_model, name):
 @pytest.mark.parametrize("grammar", ['start: "a"', 'a: "a"\n\n  start : a', '%llguidance {}\nstart: "a"'])
 def test_lark_is_left_as_it_is(grammar):
     assert to_lark(grammar) == grammar
+
+
+def wide(count):
+    return {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(count)}}
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "problem"),
+    [
+        ("grammar", "start: start", "no text fits it"),
+        ("regex", r"[^\s\S]", "no text fits it"),
+        ("json_schema", {"$ref": "#"}, "no text fits it"),
+        ("json_schema", wide(1001), "the limit is 1000"),
+    ],
+    ids=["rule", "regex", "reference", "properties"],
+)
+def test_a_grammar_that_cannot_start_is_refused_at_once(tiny_model, field, value, problem):
+    grammars = Grammars(Tokenizer.load(tiny_model), 301)
+    assert grammars.define("json_schema", wide(3))
+    with pytest.raises(RequestError, match=f"{field} does not compile: .*{problem}"):
+        grammars.define(field, value)

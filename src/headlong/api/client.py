@@ -158,7 +158,10 @@ class Client:
 
     def _locate_draft_model(self, options: EngineOptions) -> Path:
         assert options.draft_model is not None
-        folder = locate_model(options.draft_model, None, weights=options.load_format != "dummy")
+        try:
+            folder = locate_model(options.draft_model, None, weights=options.load_format != "dummy")
+        except ModelError as error:
+            raise ModelError(f"draft_model: {error}") from None
         if (ours := self.tokenizer) and (theirs := Tokenizer.load(folder)):
             # Fine-tuning renames special tokens, and a draft model that knows them by other names still guesses well.
             special = ours.special_ids | theirs.special_ids
@@ -169,8 +172,11 @@ class Client:
 
     def _receive(self, event: Event) -> None:
         match event:
-            case Report(updates, stats, snapshots, steps):
-                self.stats, self._owed_since = stats, time.monotonic() if stats.running else None
+            case Report(updates, stats, snapshots, steps, busy):
+                self.stats = stats
+                with self._lock:  # an idle engine counts its paused requests, so it has yet to see any others
+                    unseen = not busy and len(self._open) - sum(update.finished for update in updates) > stats.waiting
+                    self._owed_since = time.monotonic() if busy or unseen else None
                 for step, watcher in itertools.product(steps, self.step_watchers):
                     watcher(step)
                 self._deliver(updates)

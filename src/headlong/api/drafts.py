@@ -38,8 +38,8 @@ class DraftReader:
 
     def given(self, tokens: Any, logits: Any, threshold: Any, *, beams: bool) -> Draft | None:
         ids = checks.token_ids("draft_tokens", tokens, self._vocab_size)
-        if ids and beams:
-            raise RequestError("draft_tokens", "cannot be given to a beam search")
+        if beams and (ids or threshold is not None):
+            raise RequestError("draft_tokens" if ids else "acceptance_threshold", "cannot be given to a beam search")
         if len(ids) > self._max_nodes:
             raise RequestError("draft_tokens", f"has {len(ids)} tokens, and a step can check {self._max_nodes}")
         if logits is not None:

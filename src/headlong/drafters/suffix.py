@@ -14,6 +14,7 @@ _PLACES = 6  # the latest that are looked at for each key
 _LONGEST_MATCH = 24
 _OWN_TOKENS = 2**15  # in one generation of an index
 _SHARED_TOKENS = 2**17
+_LEAST_ODDS = 0.03  # even where rows are free, a less likely node is not worth the host's time
 _BREAK = -1  # between the texts of the shared index
 
 
@@ -127,7 +128,9 @@ def grow_tree(matches: list[Match], wish: Wish, market: Market) -> Proposal:
     while frontier and len(proposal.tokens) < wish.max_nodes:
         standing, parent, token, chance, group = heapq.heappop(frontier)
         node = proposal.add(token, parent, chance)
-        if -standing < market.least_odds:  # it will not be run, but it will be judged, so that hope can return
+        if -standing < (
+            market.least_odds and max(market.least_odds, _LEAST_ODDS)
+        ):  # it will not be run, but it will be judged, so that hope can return
             break
         branch(node, -standing, group)
     return proposal

@@ -42,6 +42,9 @@ class Capacity:
         # A copied page's source is let go after one step, so it can count towards the growth.
         if growth and hit.num_tokens % cache.page_size and cache.pool.counts[hit.pages[-1]] == 0:
             pages -= 1
+        if sequence.given and not alone:
+            extra = cache.pages_for(len(sequence.tokens) + sequence.num_given) - cache.pages_for(len(sequence.tokens))
+            pages = max(pages, hit.num_new_pages + extra)
         spares = sequence.spares if sequence.group.lockstep and not alone else 0
         return Room(1 + spares, pages + spares * self.to_fork(sequence).pages)
 

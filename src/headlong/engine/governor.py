@@ -13,7 +13,6 @@ from headlong.engine.trees import Tree
 from headlong.types.steps import Limits
 
 _MARGIN = 1.03  # the least speed-up that is worth the risk of having misjudged it
-_LEAST_ODDS = 0.03
 _MOST_NODES = 48  # for one sequence, unless the caller asks for more
 _TRIAL_PERIOD = 128  # offers, of which one runs a larger step than seems best and one no drafts, to keep the costs true
 _FORECAST_SEQUENCES = 8  # looked at in each step that runs ahead; they stand for the rest
@@ -135,7 +134,7 @@ class Governor:
             return Market(0.0, math.inf)
         token_seconds = step.decoding_seconds / step.num_decoding
         row_seconds = min(self._extra_seconds(step, rows) / rows for rows in (1, 3, 7, 15))
-        return Market(max(row_seconds / token_seconds, _LEAST_ODDS), token_seconds)
+        return Market(max(row_seconds / token_seconds, 0.001), token_seconds)
 
     def _choose(
         self, trees: dict[Sequence, Tree], step: _Step, *, scale: float = 1, excess: int = 1

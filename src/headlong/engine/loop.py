@@ -115,8 +115,9 @@ class Engine:
         if self._in_flight and (not step or len(self._in_flight) == self._runner.limits.max_steps_in_flight):
             self._read_oldest()
         stats = self.scheduler.stats(num_withdrawn=len(self._paused.union(self._compiling)))
-        report = Report(self._updates, stats, self._snapshots, self._timings)
-        self._updates, self._snapshots, self._timings, self._owes_report = [], [], [], False
+        self._owes_report = False
+        report = Report(self._updates, stats, self._snapshots, self._timings, busy=not self.idle)
+        self._updates, self._snapshots, self._timings = [], [], []
         return report
 
     def _launch(self, step: Step) -> None:

@@ -166,6 +166,7 @@ class Roster:
         sequence.queued = False
         self._seat(sequence)
         self.cache.attach(sequence, hit)
+        self.cache.grow(sequence, len(sequence.tokens) + sequence.num_given)
         if (group := sequence.group).first_scheduled_time is None:
             group.first_scheduled_time = time.monotonic()
             group.num_cached_tokens = hit.num_tokens

@@ -106,7 +106,7 @@ class Scheduler:
         for sequence in roster.running:  # pausing shortens the list ahead of this loop
             length = len(sequence.tokens) + sequence.unconfirmed
             if sequence.given and len(roster.running) > 1:
-                length += min(len(sequence.given.tokens), sequence.room - 1)
+                length += sequence.num_given
             if length <= len(sequence.pages) * page_size or sequence.room <= 0:
                 continue
             while sequence.slot is not None and not self.cache.grow(sequence, length):
@@ -139,7 +139,12 @@ class Scheduler:
 
         rows = dict.fromkeys(decoding, 1) | dict(zip(prompts, counts, strict=True))
         step.has_prompts, drafts = any(counts), {}
-        for sequence in [s for s in rows if s.given and rows[s] == s.backlog]:
+        for sequence in sorted((s for s in rows if s.given), key=lambda s: s.rank):
+            if rows[sequence] != sequence.backlog:
+                continue
+            for other in reversed(rows):  # those that rank lower sit this step out, or it might wait for ever
+                if sequence.num_given > min(budget, spare_logits) and other.rank > sequence.rank and rows[other]:
+                    budget, spare_logits, rows[other] = budget + rows[other], spare_logits + 1, 0
             if draft := self._take_given(sequence, min(budget, spare_logits)):
                 drafts[sequence] = draft
                 budget, spare_logits = budget - len(draft.tokens), spare_logits - len(draft.tokens)
@@ -147,6 +152,7 @@ class Scheduler:
                 rows[sequence] -= 1
                 budget, spare_logits = budget + 1, spare_logits + 1
         budget = min(budget, spare_logits)
+        decoding = [sequence for sequence in decoding if rows[sequence] and sequence not in drafts]
         if decoding and not self._steps_in_flight:
             self.governor.offer(decoding, sum(rows.values()), budget)
         for sequence, count in rows.items():
@@ -160,7 +166,7 @@ class Scheduler:
     def _take_given(self, sequence: Sequence, budget: int) -> Draft | None:
         """A caller's draft is checked whole, as far as the output may go, or it waits. Alone, it is cut to the pool."""
         assert sequence.given is not None
-        draft, size = sequence.given, min(len(sequence.given.tokens), sequence.room - 1)
+        draft, size = sequence.given, sequence.num_given
         while len(self.roster.running) == 1 and size > 0 and not self.cache.grow(sequence, len(sequence.tokens) + size):
             size -= 1
         if size > budget or not self.cache.grow(sequence, len(sequence.tokens) + size):
@@ -171,7 +177,7 @@ class Scheduler:
         return Draft(draft.tokens[:size], draft.parents[:size], rejection=rejection) if size > 0 else None
 
     def _take_draft(self, sequence: Sequence, budget: int) -> Draft | None:
-        """As much of a sequence's draft as fits. Drafts come last: they never delay or pause anything."""
+        """As much of a sequence's draft as fits. Drafts come last: they take only rows and pages that are free."""
         draft, sequence.draft = sequence.draft, None
         if draft is None or sequence.unconfirmed or sequence.backlog != 1:  # its root is no longer the last token
             return None

@@ -58,6 +58,11 @@ class Sequence:
         """Tokens left to generate if the steps in flight accept all they can."""
         return self.max_length - len(self.tokens) - self.unconfirmed
 
+    @property
+    def num_given(self) -> int:
+        """How much of the caller's draft the output has room for."""
+        return max(0, min(len(self.given.tokens), self.room - 1)) if self.given else 0
+
     def update_slot(self, plan: StepPlan, page_size: int, adapter: int = -1) -> int:
         """Adds its changes to a plan, only now, so that none were undone in the meantime. Returns its slot."""
         job, slot = self.job, self.slot

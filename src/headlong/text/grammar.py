@@ -19,7 +19,9 @@ from headlong.types.steps import Draft
 
 # Unbounded white space lets a model that has lost its way fill all of `max_tokens` with it.
 _JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=8192)
+_MAX_PROPERTIES = 1000  # of one object; compiling takes time quadratic in them
+_NO_START = "the grammar does not compile: "
 # llguidance wants one EOS, but each request has its own, or none. It gets one that no model has.
 _PHANTOM_EOS = "<|end of grammar|>"
 # llguidance's own test for this takes quadratic time on blank lines, and holds the GIL throughout.
@@ -43,15 +45,10 @@ class Grammars:
         """Turns the value of `json_schema`, `regex`, `grammar` or `choices` into a definition that compiles."""
         try:
             definition = _translate(field, value)
-            # Only a grammar can name tokens, and indexing the vocabulary takes a moment.
-            vocabulary = self._vocabulary if field == "grammar" else None
-            failed, notes = _with_stack_for(
-                definition, lambda: LLMatcher.validate_grammar_with_warnings(definition, vocabulary, limits=_LIMITS)
-            )
+            self.start(definition, frozenset()).masks(None)  # some faults show only in the first mask
         except (TypeError, ValueError, RecursionError) as error:
-            failed, notes = True, [str(error)]
-        if failed:
-            raise RequestError(field, f"does not compile: {_brief(notes[0])}")
+            problem = str(error).removeprefix(_NO_START)
+            raise RequestError(field, f"does not compile: {_brief(problem)}") from None
         return definition
 
     def start(self, definition: str, enders: Set[int]) -> "GrammarState":
@@ -59,7 +56,7 @@ class Grammars:
             definition, lambda: LLMatcher(self._vocabulary, definition, log_level=0, limits=_LIMITS)
         )
         if matcher.is_error():
-            raise ValueError(f"the grammar does not compile: {_brief(matcher.get_error())}")
+            raise ValueError(_NO_START + _brief(matcher.get_error()))
         return GrammarState(matcher, self._vocabulary.eos_token, enders)
 
     @functools.cached_property
@@ -97,8 +94,8 @@ class GrammarState:
         spare, path = None, [-1]  # depth first; the matcher has consumed the path's tokens
         while path:
             if not children[path[-1]]:
-                if path.pop() >= 0:
-                    self._matcher.rollback(1)
+                if path.pop() >= 0 and not self._matcher.rollback(1):  # some grammars cannot
+                    self._restart(spare, [draft.tokens[step] for step in path[1:]])
                 continue
             node = children[path[-1]].pop()
             token = draft.tokens[node]
@@ -110,12 +107,15 @@ class GrammarState:
             try:
                 masks[node] = self._mask()
             except ValueError:  # which is final for a matcher, but must matter only if this node is accepted
-                masks[node], self._matcher = bytes(len(masks[-1])), spare.deep_copy()
-                self._matcher.consume_tokens([draft.tokens[step] for step in path[1:-1]])
-                path.pop()
-        if spare and self._matcher.is_error():
-            self._matcher = spare
+                masks[path.pop()] = bytes(len(masks[-1]))
+                self._restart(spare, [draft.tokens[step] for step in path[1:]])
         return masks
+
+    def _restart(self, root: LLMatcher | None, tokens: list[int]) -> None:
+        assert root is not None
+        self._matcher = root.deep_copy()
+        for token in tokens:
+            self._matcher.consume_token(token)
 
     def _mask(self) -> bytes:
         mask = bytearray(self._matcher.compute_bitmask())
@@ -158,6 +158,7 @@ def _translate(field: str, value: Any) -> str:
         if hasattr(value, "model_json_schema"):  # a Pydantic model
             value = value.model_json_schema()
         text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+        json.loads(text, object_hook=_check_size)
         return LLMatcher.grammar_from_json_schema(text, defaults=_JSON_OPTIONS)
     if field == "choices":
         if not isinstance(value, list | tuple) or not value or not all(isinstance(choice, str) for choice in value):
@@ -168,6 +169,12 @@ def _translate(field: str, value: Any) -> str:
     return LLMatcher.grammar_from_regex(value) if field == "regex" else LLMatcher.grammar_from_lark(to_lark(value))
 
 
+def _check_size(schema: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(properties := schema.get("properties"), dict) and len(properties) > _MAX_PROPERTIES:
+        raise ValueError(f"an object has {len(properties)} properties, and the limit is {_MAX_PROPERTIES}")
+    return schema
+
+
 def _brief(message: str) -> str:
-    text = " ".join(message.split())
+    text = " ".join(message.replace("<non-verbose/>", "").replace("NoExtensionBias", "no text fits it").split())
     return text if len(text) <= 300 else text[:297] + "..."

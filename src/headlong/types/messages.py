@@ -169,6 +169,7 @@ class Report(Struct, frozen=True, tag=True):
     stats: Stats
     snapshots: list[Snapshot] = []
     steps: list[StepTiming] = []
+    busy: bool = False  # another report will follow without any command
 
 
 class Consultation(Struct, frozen=True):

@@ -7,7 +7,7 @@ import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -46,7 +46,9 @@ class Options:
             try:
                 checked[name] = msgspec.convert(value, fields[name].type)
             except msgspec.ValidationError as error:
-                raise OptionError(f"{name}={value!r} is not supported: {error}") from None
+                kind = fields[name].type
+                advice = f"choose from {', '.join(get_args(kind))}" if get_origin(kind) is Literal else error
+                raise OptionError(f"{name}={value!r} is not supported: {advice}") from None
         return cls(**checked)
 
 

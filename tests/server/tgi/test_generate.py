@@ -217,6 +217,7 @@ def test_malformed_requests(tiny_api):
     assert "`top_k`" in complaint(post("/generate_stream", json=body(top_k="many")))
     assert "`seed`" in complaint(post("/generate", json=body(best_of=2, do_sample=True, seed=1)))
     assert "`inputs`" in complaint(post("/invocations", json={}))
+    assert "`n`" in complaint(post("/vertex", json={"instances": [{"messages": HELLO, "n": 2}]}))
     assert "`instances`" in complaint(post("/vertex", json={"instances": []}))
     assert "`best_of`" in stream(tiny_api, best_of=2, do_sample=True)[0]["error"]
     assert "`decoder_input_details`" in stream(tiny_api, decoder_input_details=True)[0]["error"]

@@ -30,6 +30,9 @@ async def predict(service: Service, limits: Limits, fields: Fields) -> list[str]
 
 async def _predict_one(service: Service, limits: Limits, instance: Json) -> str:
     if "messages" in instance:
+        for field in ("n", "best_of", "beam_width"):  # a prediction is one string, and the limits count by request
+            if instance.get(field) not in (None, 1):
+                raise RequestError(field, "must be 1 in an instance")
         chat = await start_chat(service, Fields(instance | {"stream": None, "stream_options": None}))
         choices = msgspec.json.decode((await chat.respond()).body)["choices"]
         return choices[0]["message"]["content"] or ""
