@@ -1,7 +1,8 @@
 """Measures what speculation costs on a GPU, with random bfloat16 weights in a Llama's shape.
 
 Random weights say nothing about acceptance, so these are costs and not speed-ups. Requests have 128 tokens in and 256
-out, sampled at a temperature of 1, which makes them as good as random and leaves nothing to accept.
+out. To leave nothing to accept they are greedy and may repeat no pair of tokens. Sampling would not do: on flat logits
+the noise decides, and lookahead knows the noise. `accepted_tokens` says how nearly that succeeded.
 
   step_ms   wall time for a step of one request, through the whole engine: plain, and with a tree of at least 16 nodes
   kept      the share of its throughput that `auto` keeps, by batch size; the median of 3 alternating pairs of runs
@@ -28,7 +29,7 @@ WINDOW = (10, 3, 0)  # lookahead with no guesses: a tree of 19 nodes in every st
 
 def seconds(llm: LLM, batch: int, draw: random.Random, **params: Any) -> float:
     prompts = [draw.choices(range(10_000), k=128) for _ in range(batch)]
-    return time_batch(llm, prompts, [OUTPUT_LEN] * batch, temperature=1, **params)
+    return time_batch(llm, prompts, [OUTPUT_LEN] * batch, no_repeat_ngram_size=2, **params)
 
 
 def time_steps(llm: LLM, draw: random.Random, **params: Any) -> dict[str, float]:

@@ -14,7 +14,7 @@ from tests.drafts import random_tree, stalled
 from tests.engine.fake_model import VOCAB, tokens_alone
 from tests.engine.rig import Rig
 
-SEEDS = range(10)
+SEEDS = range(15)
 
 
 def random_limits(rng):
