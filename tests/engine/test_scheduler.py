@@ -140,3 +140,11 @@ def test_a_request_is_admitted_only_with_the_pages_for_its_draft():
     rig.submit([2] * 9, 20, draft=chain(16))
     rig.finish()
     assert (rig.stats.preemptions, rig.stats.draft_tokens) == (0, 16)
+
+
+def test_a_callers_draft_also_takes_the_logit_rows_of_a_prompt_that_is_being_scored():
+    rig = Rig(max_num_batched_tokens=8, max_logit_rows=8, max_draft_nodes=7)
+    rig.submit([1], 12, draft=chain(7))
+    rig.submit([2] * 20, scored=True)
+    assert rig.step() == {0: 8}
+    rig.finish()

@@ -138,18 +138,25 @@ class Scheduler:
         budget -= sum(counts)
 
         rows = dict.fromkeys(decoding, 1) | dict(zip(prompts, counts, strict=True))
+        logit_rows = dict.fromkeys(rows, 1) | {s: most for s, most in zip(prompts, wanted, strict=True) if s.scoring}
         step.has_prompts, drafts = any(counts), {}
         for sequence in sorted((s for s in rows if s.given), key=lambda s: s.rank):
             if rows[sequence] != sequence.backlog:
                 continue
-            for other in reversed(rows):  # those that rank lower sit this step out, or it might wait for ever
-                if sequence.num_given > min(budget, spare_logits) and other.rank > sequence.rank and rows[other]:
-                    budget, spare_logits, rows[other] = budget + rows[other], spare_logits + 1, 0
+            # Those that rank lower sit this step out, or it might wait for ever; but only if it can then run.
+            size, lower = sequence.num_given, [s for s in rows if s.rank > sequence.rank]
+            most = min(budget + sum(rows[s] for s in lower), spare_logits + sum(logit_rows[s] for s in lower))
+            if size <= most and self.cache.grow(sequence, len(sequence.tokens) + size):
+                while size > min(budget, spare_logits):
+                    other = lower.pop()
+                    budget, spare_logits = budget + rows[other], spare_logits + logit_rows[other]
+                    rows[other] = logit_rows[other] = 0
             if draft := self._take_given(sequence, min(budget, spare_logits)):
                 drafts[sequence] = draft
                 budget, spare_logits = budget - len(draft.tokens), spare_logits - len(draft.tokens)
             elif sequence.given:  # its last token waits for a step with more room
                 rows[sequence] -= 1
+                logit_rows[sequence] -= 1
                 budget, spare_logits = budget + 1, spare_logits + 1
         budget = min(budget, spare_logits)
         decoding = [sequence for sequence in decoding if rows[sequence] and sequence not in drafts]
