@@ -1,5 +1,7 @@
 """What this process may use of its machine, within any container's quotas."""
 
+import contextlib
+import ctypes
 import math
 import os
 import platform
@@ -24,6 +26,12 @@ def available_memory() -> int:
     available: int = psutil.virtual_memory().available
     limit = _read(_CGROUP / "memory.max")
     return min(available, int(limit) - psutil.Process().memory_info().rss) if limit.isdigit() else available
+
+
+def trim_heap() -> None:
+    """Returns freed memory to the system. glibc would keep hundreds of megabytes of loading's temporaries."""
+    with contextlib.suppress(AttributeError, OSError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def processor_name() -> str:

@@ -15,7 +15,7 @@ from headlong.kernels.interface import Kernels
 from headlong.layers.weights import Weights
 from headlong.models.checkpoint import Checkpoint, DummyWeights
 from headlong.models.registry import read_config
-from headlong.runner.machine import processor_name, usable_cores
+from headlong.runner.machine import processor_name, trim_heap, usable_cores
 from headlong.runner.runner import Runner
 from headlong.runner.sizing import fit_to_memory, limits_for_drafting, wanted_limits
 from headlong.types.errors import OptionError
@@ -74,6 +74,7 @@ def start_runner(folder: Path, options: EngineOptions) -> Runners:
             )
             if isinstance(source, Checkpoint):
                 source.check_all_read(models[-1].unused)
+        trim_heap()
         model, limits = models[0], fit_to_memory(limits, options, models, kernels, cache_dtype)
         runner = Runner(model, kernels, make_replayer(), limits, cache_dtype)
         runner.warm_up(
