@@ -1,27 +1,41 @@
-"""A request of every kind, for the tiny Llama."""
+"""A request of every kind, for the tiny models."""
 
+import safetensors.torch
 import torch
 
 from headlong import LoRA, Request, SamplingParams
 from tests.tiny import LLAMA, random_prompt
 
 VOCAB, HIDDEN, WIDTH = LLAMA["vocab_size"], LLAMA["hidden_size"], LLAMA["intermediate_size"]
+LLAMA_TARGETS = {
+    f"model.layers.{layer}.{module}": shape
+    for layer in range(LLAMA["num_hidden_layers"])
+    for module, shape in [
+        ("self_attn.q_proj", (HIDDEN, HIDDEN)),
+        ("self_attn.v_proj", (HIDDEN // 2, HIDDEN)),
+        ("mlp.up_proj", (WIDTH, HIDDEN)),
+    ]
+}
 
 
-def random_lora(seed, rank, *, dora=False):
-    generator, tensors = torch.Generator().manual_seed(seed), {}
-    shapes = {
-        "self_attn.q_proj": (HIDDEN, HIDDEN),
-        "self_attn.v_proj": (HIDDEN // 2, HIDDEN),
-        "mlp.up_proj": (WIDTH, HIDDEN),
+def lora_targets(folder):
+    """The shapes of a checkpoint's projections by name, without those of routed experts."""
+    return {
+        name.removesuffix(".weight"): tensor.shape
+        for name, tensor in sorted(safetensors.torch.load_file(folder / "model.safetensors").items())
+        if "_proj" in name and tensor.ndim == 2 and ".experts." not in name
     }
-    for layer in range(LLAMA["num_hidden_layers"]):
-        for module, (out, width) in shapes.items():
-            name = f"model.layers.{layer}.{module}"
-            tensors[f"{name}.lora_A.weight"] = torch.randn(rank, width, generator=generator) / 8
-            tensors[f"{name}.lora_B.weight"] = torch.randn(out, rank, generator=generator) / 4
-            if dora:
-                tensors[f"{name}.lora_magnitude_vector"] = 1 + torch.rand(out, generator=generator)
+
+
+def random_lora(seed, rank, targets, *, dora=False):
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, (out, width) in targets.items():
+        if dora and name.endswith("kv_b_proj"):  # which takes no DoRA
+            continue
+        tensors[f"{name}.lora_A.weight"] = torch.randn(rank, width, generator=generator) / 8
+        tensors[f"{name}.lora_B.weight"] = torch.randn(out, rank, generator=generator) / 4
+        if dora:
+            tensors[f"{name}.lora_magnitude_vector"] = 1 + torch.rand(out, generator=generator)
     return LoRA(seed, tensors, {"r": rank, "use_dora": dora})
 
 
@@ -33,12 +47,13 @@ def negate(request_ids, logits, tokens, client_ids):
     return [-row for row in logits]
 
 
-def every_kind():
+def every_kind(targets=LLAMA_TARGETS):
     """The prompts share a long start, so a prefix that is wrongly reused shows. The engine must be given `negate`."""
     generator = torch.Generator().manual_seed(0)
     start, table = random_prompt(130), torch.randn(5, HIDDEN, generator=generator)
     soft = [*start[:20], *range(VOCAB, VOCAB + 5), *start[25:]]
-    first, second, third = random_lora(1, 4), random_lora(2, 20), random_lora(3, 8, dora=True)
+    first, second = random_lora(1, 4, targets), random_lora(2, 20, targets)
+    third = random_lora(3, 8, targets, dora=True)
     schema = {
         "type": "object",
         "properties": {"a": {"enum": [1, "b"]}},

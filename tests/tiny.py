@@ -22,21 +22,32 @@ LLAMA = {
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
 
 
-def save_llama(folder, *, dtype=torch.float32, max_shard_size="1GB", **config):
-    """Saves a seeded random Llama, and returns its folder. Other keywords override `LLAMA`.
+def save_model(folder, architecture, *, dtype=torch.float32, max_shard_size="1GB", **config):
+    """Saves a seeded random model of the transformers class that `architecture` names, and returns its folder.
 
-    No weight keeps a neutral value, and both attention and logits are far from uniform, so that a mistake shows.
+    No weight keeps a neutral value, and attention, routing and logits are far from uniform, so that a mistake shows.
     """
-    from transformers import LlamaConfig, LlamaForCausalLM  # takes seconds, and most tests do without it
+    import transformers  # takes seconds, and most tests do without it
 
-    model = LlamaForCausalLM(LlamaConfig(**LLAMA | config))
+    kind = getattr(transformers, architecture)
+    model = kind(kind.config_class(**copy.deepcopy(config)))  # it fills in the dicts that it is given
     generator = torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
-        deviation = 1.5 * weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.2
-        weight.data.normal_(mean, deviation, generator=generator)
+    balances = [(name, bias) for name, bias in model.named_buffers() if name.endswith("e_score_correction_bias")]
+    for name, weight in [*model.named_parameters(), *balances]:
+        path, _, leaf = name.rpartition(".")
+        owner = type(model.get_submodule(path)).__name__
+        is_gain = owner.endswith("Norm") and leaf == "weight" and not owner.startswith("Gemma")  # Gemma adds the 1
+        deviation = 1.5 * weight.shape[0 if owner == "Conv1D" else -1] ** -0.5 if weight.ndim > 1 else 0.2
+        if owner.endswith("ScaledWordEmbedding"):
+            deviation /= 2  # or a tied head would only echo its input
+        weight.data.normal_(float(is_gain), deviation, generator=generator)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
+
+
+def save_llama(folder, **settings):
+    """The keywords go to `save_model`, and override `LLAMA`."""
+    return save_model(folder, "LlamaForCausalLM", **LLAMA | settings)
 
 
 def save_byte_tokenizer(folder):
@@ -96,4 +107,5 @@ def edited_weights(folder):
     path = folder / "model.safetensors"
     tensors = safetensors.torch.load(path.read_bytes())
     yield tensors
+    path.unlink()  # a model that transformers has loaded still maps the old file
     path.write_bytes(safetensors.torch.save(tensors))

@@ -4,13 +4,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.models.oracle import compare, generate
-from tests.tiny import edit_json, random_prompt, save_llama
+from tests.models.oracle import PROMPTS, compare, generate
+from tests.tiny import edit_json, save_llama
 
-PROMPTS = [random_prompt(length, seed=length) for length in (1, 21, 150)]
-LINEAR = {"factor": 4.0}
-# Of the 8 frequencies, this keeps some, stretches some and blends one.
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
     "grouped queries": {},
     "a key for each query": {"num_key_value_heads": 4},
@@ -21,9 +17,6 @@ VARIANTS = {
     "head_dim of its own": {"head_dim": 32},
     "odd sizes": {"hidden_size": 54, "intermediate_size": 75, "num_attention_heads": 3, "num_key_value_heads": 1},
     "large epsilon": {"rms_norm_eps": 0.1},
-    "theta": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
-    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, **LINEAR}},
-    "llama3 rope": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1000.0, **LLAMA3}},
     "stored in bfloat16": {"dtype": torch.bfloat16},
     "stored in float16": {"dtype": torch.float16},
 }
@@ -38,22 +31,6 @@ def assert_matches_transformers(folder, prompts=PROMPTS, tolerance=1e-4, **optio
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants(tmp_path, name):
     assert_matches_transformers(save_llama(tmp_path, **VARIANTS[name]))
-
-
-@pytest.mark.parametrize(
-    "scaling",
-    [None, {"type": "linear", **LINEAR}, {"rope_type": "llama3", **LLAMA3}],
-    ids=["plain", "linear", "llama3"],
-)
-def test_the_spellings_of_transformers_4(tmp_path, scaling):
-    edit_json(
-        save_llama(tmp_path) / "config.json",
-        drop=["rope_parameters", "head_dim", "dtype"],
-        rope_theta=1000,
-        rope_scaling=scaling,
-        torch_dtype="float32",
-    )
-    assert_matches_transformers(tmp_path)
 
 
 def test_a_stored_head_outweighs_a_config_that_says_tied(tiny_copy):

@@ -1,0 +1,153 @@
+"""Tiny models of every family. Each case is a set of keywords for `save_model`."""
+
+from tests.tiny import LLAMA, edited_weights, save_model
+
+WINDOW = 24  # more than a CPU's page, and no multiple of it
+ODD_SIZES = {"hidden_size": 54, "intermediate_size": 75, "num_attention_heads": 3, "num_key_value_heads": 1}
+SLIDING, FULL = "sliding_attention", "full_attention"
+YARN = {"factor": 8.0, "original_max_position_embeddings": 64, "mscale": 0.6, "mscale_all_dim": 0.2}
+
+
+def rope(kind="default", theta=1000.0, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
+
+
+def longrope_factors(pairs):
+    return {"short_factor": [1 + i / 8 for i in range(pairs)], "long_factor": [1.5 + i for i in range(pairs)]}
+
+
+def with_vision(text):
+    """A multimodal Gemma 3 around the settings of a text model."""
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return {
+        "architecture": "Gemma3ForConditionalGeneration",
+        "text_config": {key: value for key, value in text.items() if key != "architecture"},
+        "vision_config": vision | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+        "mm_tokens_per_image": 4,
+    }
+
+
+_DEEPSEEK = LLAMA | {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 48,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+_ODD_DEEPSEEK = ODD_SIZES | {
+    "num_key_value_heads": 3,
+    "q_lora_rank": 21,
+    "kv_lora_rank": 26,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 17,
+    "moe_intermediate_size": 23,
+}
+_V2 = _DEEPSEEK | {"architecture": "DeepseekV2ForCausalLM", "topk_method": "group_limited_greedy"}
+_V3 = _DEEPSEEK | {"architecture": "DeepseekV3ForCausalLM", "n_shared_experts": 1}
+_QWEN2 = LLAMA | {"architecture": "Qwen2ForCausalLM"}
+_QWEN3 = LLAMA | {"architecture": "Qwen3ForCausalLM", "head_dim": 32}
+_QWEN_WINDOW = {"num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": WINDOW}
+_QWEN3_MOE = _QWEN3 | {
+    "architecture": "Qwen3MoeForCausalLM",
+    "moe_intermediate_size": 48,
+    "num_experts": 10,
+    "num_experts_per_tok": 3,
+}
+_MISTRAL = LLAMA | {"architecture": "MistralForCausalLM", "sliding_window": WINDOW}
+_MIXTRAL = LLAMA | {"architecture": "MixtralForCausalLM", "num_local_experts": 5}
+_GEMMA = LLAMA | {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": WINDOW}
+_GEMMA2 = _GEMMA | {
+    "architecture": "Gemma2ForCausalLM",
+    "num_hidden_layers": 3,
+    "attn_logit_softcapping": 3.0,
+    "final_logit_softcapping": 2.5,
+}
+_GEMMA3 = _GEMMA | {
+    "architecture": "Gemma3ForCausalLM",
+    "num_hidden_layers": 5,
+    "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL],
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+        FULL: {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0},
+    },
+}
+_PHI3 = LLAMA | {"architecture": "Phi3ForCausalLM", "pad_token_id": None, "original_max_position_embeddings": 512}
+_GPT2 = {key: LLAMA[key] for key in ("vocab_size", "bos_token_id", "eos_token_id")} | {
+    "architecture": "GPT2LMHeadModel",
+    "n_embd": 64,
+    "n_layer": 2,
+    "n_head": 4,
+    "n_positions": 512,
+}
+
+MAIN_CASES = {
+    "deepseek_v2": _V2 | rope("yarn", **YARN) | {"q_lora_rank": None, "topk_method": "greedy"},
+    "deepseek_v3": _V3 | rope("yarn", **YARN),
+    "qwen2": _QWEN2 | _QWEN_WINDOW | {"max_window_layers": 1},
+    "qwen3": _QWEN3 | {"tie_word_embeddings": True},
+    "qwen3_moe": _QWEN3_MOE | {"norm_topk_prob": True},
+    "mistral": _MISTRAL,
+    "mixtral": _MIXTRAL,
+    "gemma2": _GEMMA2,
+    "gemma3": _GEMMA3,
+    "phi3": _PHI3
+    | rope("longrope", partial_rotary_factor=0.75, **longrope_factors(6))
+    | {"sliding_window": 39, "original_max_position_embeddings": 64},
+    "gpt2": _GPT2,
+}
+CASES = MAIN_CASES | {
+    "deepseek_v2 with groups and biases": _V2 | {"attention_bias": True},
+    "deepseek_v2 of odd sizes, with no dense layer": _V2 | _ODD_DEEPSEEK | {"first_k_dense_replace": 0},
+    "deepseek_v3 rotating halves, not renormalised": _V3 | {"rope_interleave": False, "norm_topk_prob": False},
+    "deepseek_v3 in one group, with whole queries": _V3
+    | {"n_group": 1, "topk_group": 1, "q_lora_rank": None, "attention_bias": True, "tie_word_embeddings": True},
+    # The norms inside attention keep an epsilon of their own.
+    "deepseek_v3 of odd sizes, with a large epsilon": _V3 | _ODD_DEEPSEEK | {"rms_norm_eps": 0.1},
+    "qwen2 of odd sizes, tied": _QWEN2 | ODD_SIZES | {"tie_word_embeddings": True},
+    "qwen3 with a window and biases": _QWEN3
+    | _QWEN_WINDOW
+    | {"layer_types": [SLIDING, FULL, FULL], "attention_bias": True, "rms_norm_eps": 0.1},
+    "qwen3_moe with dense layers": _QWEN3_MOE
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "qwen3_moe of odd sizes, with a window": _QWEN3_MOE
+    | ODD_SIZES
+    | _QWEN_WINDOW
+    | {"head_dim": 10, "moe_intermediate_size": 23},
+    "mistral with no window": _MISTRAL | {"sliding_window": None, "head_dim": 32},
+    "mistral with a window of whole pages": _MISTRAL | {"sliding_window": 32},
+    "mistral with a window inside a page": _MISTRAL | {"sliding_window": 5},
+    "mixtral of odd sizes, with a window": _MIXTRAL | ODD_SIZES | {"sliding_window": 33, "num_experts_per_tok": 1},
+    "gemma2 of odd sizes, with biases and no caps": _GEMMA2
+    | ODD_SIZES
+    | {"head_dim": 10, "attention_bias": True, "attn_logit_softcapping": None, "final_logit_softcapping": None},
+    "gemma3 untied, with a cap": _GEMMA3 | {"tie_word_embeddings": False, "final_logit_softcapping": 4.0},
+    "gemma3 multimodal": with_vision(_GEMMA3),
+    "phi3 of odd sizes": _PHI3 | ODD_SIZES,
+    "phi3 rotating half of each head": _PHI3 | rope(partial_rotary_factor=0.5) | {"tie_word_embeddings": True},
+    "gpt2 scaled by layer": _GPT2 | {"n_layer": 3, "scale_attn_by_inverse_layer_idx": True},
+    "gpt2 of odd sizes, with relu": _GPT2
+    | {"n_embd": 54, "n_head": 3, "n_inner": 75, "activation_function": "relu", "layer_norm_epsilon": 0.1},
+}
+
+
+def save_case(folder, name, **changes):
+    return save_model(folder, **CASES[name] | changes)
+
+
+def rename_tensors(folder, old, new):
+    """Replaces the start of every name that has it."""
+    with edited_weights(folder) as tensors:
+        names = [name for name in tensors if name.startswith(old)]
+        assert names
+        tensors.update({new + name.removeprefix(old): tensors.pop(name) for name in names})

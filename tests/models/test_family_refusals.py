@@ -1,0 +1,102 @@
+"""A checkpoint that would load as something slightly different is refused by name."""
+
+import functools
+import shutil
+
+import pytest
+import torch
+
+from tests.families import CASES, FULL, SLIDING, YARN, longrope_factors, rope, save_case
+from tests.models.oracle import assert_refused
+from tests.tiny import edit_json, edited_weights
+
+MLA, MOE = "model.layers.1.self_attn.", "model.layers.2.mlp."
+GEMMA3_TEXT = CASES["gemma3 multimodal"]["text_config"]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return functools.cache(lambda case: save_case(tmp_path_factory.mktemp("case"), case))
+
+
+@pytest.fixture
+def folder(original, case, tmp_path):
+    return shutil.copytree(original(case), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "shape", "cause"),
+    [
+        ("deepseek_v3", MOE + "experts.11.up_proj.weight", None, "missing"),
+        ("deepseek_v3", MOE + "experts.7.down_proj.weight", (48, 64), "[48, 64]"),
+        ("deepseek_v3", MOE + "experts.12.up_proj.weight", (48, 64), "no place"),
+        ("deepseek_v3", MOE + "shared_experts.up_proj.weight", (96, 64), "[96, 64]"),
+        ("deepseek_v3", MOE + "gate.weight", (13, 64), "[13, 64]"),
+        ("deepseek_v3", MOE + "gate.e_score_correction_bias", None, "missing"),
+        ("deepseek_v2", MOE + "gate.e_score_correction_bias", (12,), "no place"),
+        ("deepseek_v3", MLA + "kv_a_layernorm.weight", None, "missing"),
+        ("deepseek_v3", MLA + "kv_b_proj.weight", (256, 32), "[256, 32]"),
+        ("deepseek_v3", MLA + "q_proj.weight", (192, 64), "no place"),
+        ("deepseek_v3", "model.layers.4.enorm.weight", (64,), "no place"),  # beyond num_nextn_predict_layers
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.4.w3.weight", None, "missing"),
+        ("qwen2", "model.layers.0.self_attn.k_proj.bias", None, "missing"),
+        ("qwen3", "model.layers.0.self_attn.k_norm.weight", (64,), "[64]"),
+        ("gemma3 multimodal", "language_model.model.layers.5.mlp.up_proj.weight", (112, 64), "no place"),
+        ("phi3", "model.layers.0.self_attn.qkv_proj.weight", (192, 64), "[192, 64]"),
+        ("gpt2", "transformer.h.0.attn.c_attn.weight", (192, 64), "[192, 64]"),
+        ("gpt2", "transformer.h.2.attn.c_attn.bias", (192,), "no place"),  # it ends much as the unused masks do
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_tensor(folder, name, shape, cause):
+    with edited_weights(folder) as tensors:
+        if shape is None:
+            del tensors[name]
+        else:
+            tensors[name] = torch.zeros(shape)
+    assert_refused(folder, name, cause)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "cause"),
+    [
+        ("deepseek_v2", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v2", {"scoring_func": "tanh"}, "scoring_func"),
+        ("deepseek_v2", {"topk_method": "random"}, "topk_method"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 5}, "n_group"),
+        ("deepseek_v2", {"num_experts_per_tok": 13}, "num_experts_per_tok"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"scoring_func": "tanh"}, "scoring_func"),
+        ("deepseek_v3", {"topk_method": "random"}, "topk_method"),
+        ("deepseek_v3", {"n_group": 5}, "n_group"),
+        ("deepseek_v3", {"topk_group": 5}, "topk_group"),
+        ("deepseek_v3", {"num_experts_per_tok": 7}, "num_experts_per_tok"),  # the chosen groups hold 6
+        ("deepseek_v3", rope("yarn", **YARN, stretch=2.0), "stretch"),
+        ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
+        ("qwen3_moe", {"num_experts_per_tok": 11}, "num_experts_per_tok"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64, "local_size": 8}}, "dual_chunk_attention_config"),
+        ("qwen3_moe", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
+        ("qwen2", rope(mrope_section=[2, 3, 3]), "mrope_section"),
+        ("qwen3", {"layer_types": [FULL, "linear_attention"]}, "layer_types"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"layer_types": [SLIDING, FULL]}, "layer_types"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"layer_types": [SLIDING] * 4 + ["chunked_attention"]}, "layer_types"),
+        ("gemma3", {"rope_parameters": {SLIDING: {"rope_type": "default"}, FULL: {"rope_type": "spiral"}}}, "spiral"),
+        (
+            "gemma3 multimodal",
+            {"text_config": GEMMA3_TEXT | {"attn_logit_softcapping": 50.0}},
+            "attn_logit_softcapping",
+        ),
+        ("phi3", rope("longrope", **longrope_factors(8) | {"long_factor": [1.0] * 7}), "long_factor"),
+        ("phi3", rope("longrope", **longrope_factors(8) | {"short_factor": [1.0]}), "short_factor"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_setting_that_is_not_implemented(folder, changes, cause):
+    edit_json(folder / "config.json", **changes)
+    assert_refused(folder, "config.json", cause)
