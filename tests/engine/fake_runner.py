@@ -1,6 +1,10 @@
-"""A runner in plain Python. Cells are read only through the page table, so any wrong page changes what is sampled."""
+"""A runner in plain Python. Cells are read only through the page tables, so any wrong page changes what is sampled.
+
+A cell is stored with those that it saw. So any windows give one result, and every cell within them is checked.
+"""
 
 import pickle
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from headlong.types.steps import Admission, Guidance, StepResult, Token
@@ -11,7 +15,7 @@ from tests.engine.fake_model import choose, encode, logits_of
 class _Slot:
     admission: Admission
     tokens: list[int]
-    pages: list[int] = field(default_factory=list)
+    pages: dict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))  # by table and index
 
 
 class FakeRunner:
@@ -24,7 +28,7 @@ class FakeRunner:
         self._on_launch = on_launch
         self._check_write = check_write
         self._slots = {}
-        self._pages = [[-1] * limits.page_size for _ in range(limits.num_pages)]
+        self._pages = [[None] * limits.page_size for _ in range(limits.num_pages)]
         self._adapters = {-1: None}
 
     def forward(self, plan):
@@ -38,7 +42,7 @@ class FakeRunner:
         for write in plan.token_writes:
             self._slots[write.slot].tokens[write.start :] = write.tokens
         for write in plan.page_writes:
-            self._slots[write.slot].pages[write.start :] = write.pages
+            self._slots[write.slot].pages[write.table].update(enumerate(write.pages, write.start))
         for source, target in plan.page_copies:
             self._check_write(target)
             self._pages[target] = list(self._pages[source])
@@ -83,7 +87,7 @@ class FakeRunner:
         ):
             assert len(set(written)) == len(written)
         targets = [target for _, target in plan.page_copies]
-        assert len(set(targets)) == len(targets) <= limits.max_num_seqs
+        assert len(set(targets)) == len(targets) <= limits.max_num_seqs * len(limits.windows)
         assert set(targets).isdisjoint(source for source, _ in plan.page_copies)
         for entry in entries:
             assert 0 < entry.count <= entry.backlog
@@ -119,7 +123,7 @@ class FakeRunner:
             slot.tokens.append(accepted[-1].id)
             node = children.get((node, accepted[-1].id))
         for index in range(length, len(cells)):
-            self._write(slot, index, cells[index])
+            self._write(slot, index, cells[: index + 1])
         return accepted
 
     def _cells(self, node):
@@ -132,14 +136,23 @@ class FakeRunner:
         return choose(cells, admission.sampling, admission.choice, index, edited, guidance.masks.get(node))
 
     def _encode(self, slot, seen, token):
-        return encode(self._read(slot, seen), token, self._adapters[slot.admission.adapter], slot.admission.inputs)
+        cells = self._read(slot, seen, ahead=1)
+        return [*cells, encode(cells, token, self._adapters[slot.admission.adapter], slot.admission.inputs)]
 
-    def _read(self, slot, indices):
-        size = self.limits.page_size
-        return [self._pages[slot.pages[index // size]][index % size] for index in indices]
+    def _read(self, slot, indices, ahead=0):
+        """`ahead` is 1 if the window's last place is for a token yet to be written."""
+        size, cells = self.limits.page_size, []
+        for table, window in enumerate(self.limits.windows):
+            seen = indices[ahead - window :] if window else indices
+            stored = [self._pages[slot.pages[table][index // size]][index % size] for index in seen]
+            cells = cells or (stored[-1][1] if stored else [])
+            assert [(owner, path[-1]) for owner, path in stored] == [(table, cell) for cell in cells[-len(seen) :]]
+        assert len(cells) == len(indices)
+        return cells
 
-    def _write(self, slot, index, cell):
-        page = slot.pages[index // self.limits.page_size]
-        self._check_write(page)
-        self._written.add(page)
-        self._pages[page][index % self.limits.page_size] = cell
+    def _write(self, slot, index, cells):
+        for table in range(len(self.limits.windows)):
+            page = slot.pages[table][index // self.limits.page_size]
+            self._check_write(page)
+            self._written.add(page)
+            self._pages[page][index % self.limits.page_size] = table, cells

@@ -140,11 +140,17 @@ class Rig:
     def _check_write(self, page):
         """A page may be written while forks have yet to copy the start of it."""
         assert self.pool.counts[page] > 0, "the page has been freed"
-        assert self.pool.counts[page] == 1 or sum(page in s.pages for s in self.sequences) <= 1, "the page is shared"
+        assert self.pool.counts[page] == 1 or self._holds()[page] <= 1, "the page is shared"
         assert page not in self.pool._key_of, "the page is published"
 
+    def _holds(self):
+        return Counter(page for sequence in self.sequences for table in sequence.tables for page in table.held)
+
     def _check_counts(self):
-        holds = Counter(page for s in self.sequences for page in (*s.pages, s.page_to_copy) if page is not None)
+        tables = [table for sequence in self.sequences for table in sequence.tables]
+        holds = self._holds() + Counter(table.to_copy for table in tables if table.to_copy is not None)
+        limits = self.runner.limits
+        assert all(len(table.held) < limits.pages_in_window(table.window) for table in tables if table.window)
         assert self.pool.num_held == sum(count > 0 for count in self.pool.counts)
         if not self.runner.in_flight:  # a step in flight may hold more
             assert self.pool.counts == [holds[page] for page in range(len(self.pool.counts))]

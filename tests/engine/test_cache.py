@@ -55,8 +55,9 @@ def test_a_shared_page_is_copied_before_it_is_written():
     rig.step()
     copier = rig.sequence(rig.submit(A + B, 8, seed=1))
     rig.step()
-    assert copier.pages[0] == owner.pages[0] and copier.pages[1] != owner.pages[1]
-    assert rig.runner.plans[-1].page_copies == [(owner.pages[1], copier.pages[1])]
+    ours, theirs = copier.tables[0].pages, owner.tables[0].pages
+    assert ours[0] == theirs[0] and ours[1] != theirs[1]
+    assert rig.runner.plans[-1].page_copies == [(theirs[1], ours[1])]
     rig.finish()
 
 
@@ -73,3 +74,23 @@ def test_a_prefix_is_evicted_from_its_end():
     rig.run(A + B + C + TAIL)
     rig.run(D + TAIL)
     assert rig.run(A + B + C + TAIL) == 8
+
+
+def test_a_window_lets_go_of_the_pages_behind_it():
+    rig = Rig(windows=(0, 5), max_num_batched_tokens=4)
+    sequence, most = rig.sequence(rig.submit(A + B + C + D + TAIL, 15)), 0
+    while not sequence.finished:
+        assert not sequence.tables or sequence.tables[0].first == 0
+        most = max(most, len(sequence.tables[1].held) if sequence.tables else 0)
+        rig.step()
+    assert most == 2
+
+
+@pytest.mark.parametrize(("evicted", "cached"), [([], 16), ([0, 1], 16), ([2], 8), ([3], 12), ([3, 1], 4), ([0, 2], 0)])
+def test_a_hit_ends_where_every_window_has_its_pages(evicted, cached):
+    rig = Rig(windows=(0, 6))
+    first = rig.sequence(rig.submit(A + B + C + D + TAIL))
+    rig.finish()
+    for index in evicted:
+        del rig.pool._page_of[1, first.page_keys[index]]
+    assert rig.run(A + B + C + D + TAIL) == cached

@@ -9,7 +9,7 @@ import pytest
 from headlong.types.lookahead import LookaheadConfig
 from headlong.types.messages import Pause, Resume, SetDraft, SetPriority, Stops
 from headlong.types.options import ChunkingPolicy, SchedulerPolicy
-from headlong.types.steps import Draft
+from headlong.types.steps import Draft, Limits
 from tests.drafts import random_tree, stalled
 from tests.engine.fake_model import VOCAB, tokens_alone
 from tests.engine.rig import Rig
@@ -17,19 +17,21 @@ from tests.engine.rig import Rig
 SEEDS = range(15)
 
 
-def random_limits(rng):
+def random_limits(rng, max_steps_in_flight):
     page_size, length = rng.choice([1, 2, 4, 8]), rng.randint(10, 32)
-    seqs = rng.randint(1, 6)
-    return {
+    seqs, window = rng.randint(1, 6), rng.randint(2, 9)
+    limits = {
         "max_model_len": length,
         "max_num_seqs": seqs,
         "max_logit_rows": seqs + rng.choice([0, 4, 64]),
         "max_loras": rng.randint(1, 2),
         "max_num_batched_tokens": rng.choice([1, 3, 8, 20, 64]),
-        "num_pages": -(-length * rng.choice([2, 2, 3, 4, 8]) // (2 * page_size)),  # often just one request's worth
+        "windows": rng.choice([(0,), (0,), (window,), (0, window, window), (0, 0, window)]),
         "page_size": page_size,
         "max_draft_nodes": rng.choice([0, 3, 8]),
     }
+    least = Limits(**limits, num_pages=0, max_steps_in_flight=max_steps_in_flight).pages_for_sequence(length)
+    return limits | {"num_pages": least * rng.choice([2, 2, 3, 4, 8]) // 2}  # often just one request's worth
 
 
 def random_features(rng):
@@ -82,7 +84,9 @@ def offer_drafts(rig, rng):
 def run_random_load(seed, features, **settings):
     """Returns how often the load met each feature."""
     rng = random.Random(seed)
-    rig = Rig(**random_limits(rng), **settings, num_speculative_tokens=rng.choice([None, 5]))
+    rig = Rig(
+        **random_limits(rng, settings["max_steps_in_flight"]), **settings, num_speculative_tokens=rng.choice([None, 5])
+    )
     while len(rig.jobs) < 16 or (rig.engine.groups and rng.random() < 0.98):
         while len(rig.jobs) < 16 and rng.random() < 0.3:
             submit_random_job(rig, rng, features)

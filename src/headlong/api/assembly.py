@@ -67,7 +67,7 @@ def build_engine(
     governor = Governor(
         drafters | ({"draft": draft_model} if draft_model else {}), limits, options.num_speculative_tokens
     )
-    cache = Cache(limits.num_pages, limits.page_size, reuse_prefixes=options.enable_prefix_caching)
+    cache = Cache(limits, reuse_prefixes=options.enable_prefix_caching)
     roster = Roster(limits, cache, options.scheduler_policy, governor.release)
     return Engine(
         Scheduler(limits, roster, make_chunking(options.chunking_policy, limits.page_size), governor), runner, services

@@ -261,6 +261,6 @@ def _describe(model: Model, info: EngineInfo, seconds: float) -> str:
     limits = info.limits
     return (
         f"Loaded {os.fspath(model)} ({info.weights_dtype}) on {info.hardware} in {seconds:.1f} s. "
-        f"{limits.num_pages * limits.page_size:,} tokens fit in the cache ({info.cache_dtype}), "
+        f"{limits.cache_tokens:,} tokens fit in the cache ({info.cache_dtype}), "
         f"up to {limits.max_model_len:,} for one request."
     )

@@ -44,7 +44,8 @@ class _Chain:
 class ModelDrafter(Drafter):
     def __init__(self, runner: StepRunner, vocab_size: int, *, reuse_prefixes: bool) -> None:
         limits = runner.limits
-        self.cache = Cache(limits.num_pages, limits.page_size, reuse_prefixes=reuse_prefixes)
+        # It catches up in one go, so a window takes all its pages beforehand.
+        self.cache = Cache(limits, reuse_prefixes=reuse_prefixes, reach=limits.max_model_len)
         self._runner = runner
         self._vocab_size = vocab_size
         self._costs = StepCosts(limits.balance_rows)
@@ -107,7 +108,7 @@ class ModelDrafter(Drafter):
         """Returns the shadow with the target's tokens, unless it lacks the pages for them."""
         if (shadow := self._shadows.get(target)) is None:
             own = self._start(target)
-            if (hit := self.cache.look_up(own)).num_new_pages > self.cache.pool.num_available:
+            if self.cache.cost(own, hit := self.cache.look_up(own)) > self.cache.pool.num_available:
                 return None
             self.cache.attach(own, hit)
             self._shadows[target] = _Shadow(own, len(own.tokens))

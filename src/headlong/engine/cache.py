@@ -1,4 +1,4 @@
-"""Which pages each sequence holds: growth, prefix reuse and copy on write."""
+"""Which pages each sequence holds: growth, prefix reuse, copy on write, and windows that slide."""
 
 import hashlib
 from array import array
@@ -8,111 +8,172 @@ from typing import NamedTuple
 
 from headlong.engine.pages import PagePool
 from headlong.engine.sequence import Sequence
+from headlong.engine.tables import PageTable
 from headlong.types.messages import Job
+from headlong.types.steps import Limits
 
 
 class Hit(NamedTuple):
     """The cached start of a waiting sequence."""
 
-    pages: list[int]
+    pages: list[list[int]]  # by table, from the first that its window needs
     num_tokens: int  # may end inside the last page, which must then be copied before it is written
-    num_new_pages: int  # how far attaching the sequence lowers the pool's `num_available`
     grows: bool  # a running sequence is about to publish the next page
 
 
 class Cache:
-    def __init__(self, num_pages: int, page_size: int, *, reuse_prefixes: bool) -> None:
-        self.pool = PagePool(num_pages)
-        self.page_size = page_size
+    """A sequence has a table for each of `limits.windows`, and all take their pages from one pool.
+
+    A table with a window lets go of the pages behind it, and takes new ones only `reach` tokens beyond those computed.
+    """
+
+    def __init__(self, limits: Limits, *, reuse_prefixes: bool, reach: int | None = None) -> None:
+        self.limits = limits
+        self.pool = PagePool(limits.num_pages)
+        self.page_size = limits.page_size
+        self._reach = reach or limits.max_rows_in_flight
+        self._slides = any(limits.windows)
         self._reuse_prefixes = reuse_prefixes
         self._promised: dict[bytes, Sequence] = {}  # keys of admitted but uncomputed pages, and who computes them
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
+    def first_page(self, window: int, index: int) -> int:
+        """The first that the token at `index` sees."""
+        return max(0, index - window + 1) // self.page_size if window else 0
+
+    def end_page(self, window: int, num_computed: int, num_tokens: int) -> int:
+        """How long a table must be for now, on its way to `num_tokens`."""
+        return self.pages_for(min(num_tokens, num_computed + self._reach) if window else num_tokens)
+
     def look_up(self, sequence: Sequence) -> Hit:
-        pages: list[int] = []
-        grows = False
+        """The longest start that every table can serve."""
         # A page brings no logits with it, so a prompt that is being scored runs all that has not been yet.
         usable = len(sequence.group.prompt_scores) // self.page_size if sequence.scoring else None
-        for key in self._extend_keys(sequence)[:usable]:
-            if (page := self.pool.find(key)) is None:
-                grows = key in self._promised
-                break
-            pages.append(page)
-        # The last token always runs, for its logits.
-        num_tokens = min(len(pages) * self.page_size, len(sequence.tokens) - 1)
-        num_idle = sum(self.pool.counts[page] == 0 for page in pages)
-        num_fresh = self.pages_for(len(sequence.tokens)) - num_tokens // self.page_size
-        return Hit(pages, num_tokens, num_idle + num_fresh, grows)
+        keys, windows = self._extend_keys(sequence)[:usable], self.limits.windows
+        last = len(sequence.tokens) - 1  # which always runs, for its logits
+        count = len(keys)
+        for number, window in enumerate(windows):
+            if not window:  # such a table needs every page, which bounds the search
+                count = next((index for index in range(count) if not self.pool.has((number, keys[index]))), count)
+        sliding = [(number, window) for number, window in enumerate(windows) if window]
+        while (gap := self._find_gap(sliding, keys, count, last)) is not None:
+            count = gap  # any start that ends later would need that page too
+        num_tokens = min(count * self.page_size, last)
+        pages = [
+            [self.pool.page_of((number, key)) for key in keys[self.first_page(window, num_tokens) : count]]
+            for number, window in enumerate(windows)
+        ]
+        return Hit(pages, num_tokens, count < len(keys) and keys[count] in self._promised)
+
+    def cost(self, sequence: Sequence, hit: Hit) -> int:
+        """How far attaching the sequence lowers the pool's `num_available`."""
+        num_idle = sum(self.pool.counts[page] == 0 for pages in hit.pages for page in pages)
+        ends = (self.end_page(window, hit.num_tokens, len(sequence.tokens)) for window in self.limits.windows)
+        return num_idle + sum(end - hit.num_tokens // self.page_size for end in ends)
 
     def attach(self, sequence: Sequence, hit: Hit) -> None:
-        """Gives a sequence pages for all its known tokens."""
-        for page in hit.pages:
-            self.pool.retain(page)
-        num_shared = hit.num_tokens // self.page_size
-        sequence.pages = hit.pages[:num_shared]
-        sequence.num_published = num_shared
+        """Gives a sequence pages for its known tokens."""
+        for table, pages in zip(self._tables(sequence), hit.pages, strict=True):
+            self._lend(table, self.first_page(table.window, hit.num_tokens), pages, hit.num_tokens)
+        sequence.num_published = hit.num_tokens // self.page_size
         sequence.num_computed = hit.num_tokens
         sequence.backlog = len(sequence.tokens) - hit.num_tokens
+        self._note_change(sequence)
         self.grow(sequence, len(sequence.tokens))
-        for key in sequence.page_keys[len(hit.pages) :]:
+        for key in sequence.page_keys[sequence.num_published + (sequence.tables[0].to_copy is not None) :]:
             self._promised.setdefault(key, sequence)
-        sequence.page_to_copy = hit.pages[-1] if len(hit.pages) > num_shared else None
 
     def share(self, child: Sequence, parent: Sequence, num_tokens: int) -> int:
         """Gives `child` the first computed tokens of `parent`. Returns how many it had in common already."""
-        num_full = num_tokens // self.page_size
-        common = min(num_full, len(child.pages))
-        while common and child.pages[common - 1] != parent.pages[common - 1]:  # beams differ only near their ends
-            common -= 1
-        for page in parent.pages[common : self.pages_for(num_tokens)]:
-            self.pool.retain(page)
-        self._shorten(child, common)
-        child.pages += parent.pages[common:num_full]
-        child.page_to_copy = parent.pages[num_full] if num_tokens % self.page_size else None
+        num_full, most_common = num_tokens // self.page_size, 0
+        for ours, theirs in zip(self._tables(child), parent.tables, strict=True):
+            common = min(num_full, len(ours.pages)) if ours.first == theirs.first else 0
+            while common > theirs.first and ours.pages[common - 1] != theirs.pages[common - 1]:
+                common -= 1  # beams differ only near their ends
+            common = common if common > theirs.first else 0
+            start = max(common, theirs.first)
+            ours.shorten(common, self.pool)
+            self._lend(ours, start, theirs.pages[start : self.pages_for(num_tokens)], num_tokens)
+            ours.num_borrowed = num_full - ours.first
+            most_common = max(most_common, common)
         child.num_published = min(parent.num_published, num_full)
         child.num_computed = num_tokens
-        return common * self.page_size
+        self._note_change(child)
+        return most_common * self.page_size
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Extends a sequence's pages to hold `num_tokens`, or changes nothing and returns False."""
-        missing = self.pages_for(num_tokens) - len(sequence.pages)
-        if missing > self.pool.num_available:
+        """Extends a sequence's pages towards `num_tokens`, or changes nothing and returns False."""
+        if num_tokens <= sequence.capacity:
+            return True
+        missing = [
+            max(0, self.end_page(table.window, sequence.num_computed, num_tokens) - len(table.pages))
+            for table in sequence.tables
+        ]
+        if sum(missing) > self.pool.num_available:
             return False
-        for _ in range(missing):
-            sequence.pages.append(self.pool.allocate())
+        for table, count in zip(sequence.tables, missing, strict=True):
+            table.pages += [self.pool.allocate() for _ in range(count)]
+        self._note_change(sequence)
         return True
 
     def publish(self, sequence: Sequence) -> None:
-        """Offers for reuse the pages that finished steps have filled."""
+        """Offers for reuse the pages that finished steps have filled, and lets go of those behind a window."""
         num_full = sequence.num_computed // self.page_size
         if num_full > sequence.num_published and self._is_keyed(sequence):
             keys = self._extend_keys(sequence)
             for index in range(sequence.num_published, num_full):
-                self.pool.publish(sequence.pages[index], keys[index])
+                for table in sequence.tables:
+                    self.pool.publish(table.pages[index], (table.number, keys[index]))
                 self._promised.pop(keys[index], None)
             sequence.num_published = num_full
+        if self._slides:
+            for table in sequence.tables:  # a fork may run the last computed token again
+                table.slide(self.first_page(table.window, sequence.num_computed - 1), self.pool)
 
     def detach(self, sequence: Sequence) -> None:
         for key in sequence.page_keys[sequence.num_published :]:
             if self._promised.get(key) is sequence:
                 del self._promised[key]
-        if sequence.page_to_copy is not None:
-            self.pool.release(sequence.page_to_copy)
-            sequence.page_to_copy = None
-        self._shorten(sequence, 0)
+        for table in sequence.tables:
+            if table.to_copy is not None:
+                self.pool.release(table.to_copy)
+            table.shorten(0, self.pool)
+        sequence.tables, sequence.capacity = [], 0
 
     def num_held_without(self, sequences: Iterable[Sequence]) -> int:
         """How many pages would still be held if these sequences let go."""
-        holds = Counter(page for sequence in sequences for page in sequence.pages)
+        holds = Counter(page for sequence in sequences for table in sequence.tables for page in table.held)
         return self.pool.num_held - sum(self.pool.counts[page] == count for page, count in holds.items())
 
-    def _shorten(self, sequence: Sequence, num_pages: int) -> None:
-        # Last page first: eviction then shortens a prefix from its end, and what remains can still be found.
-        while len(sequence.pages) > num_pages:
-            self.pool.release(sequence.pages.pop())
-        sequence.num_pages_sent = min(sequence.num_pages_sent, num_pages)
+    def _find_gap(self, tables: list[tuple[int, int]], keys: list[bytes], count: int, last: int) -> int | None:
+        """A page that one of these numbered windows lacks, to go on from a hit of `count` pages."""
+        for number, window in tables:
+            for index in reversed(range(self.first_page(window, min(count * self.page_size, last)), count)):
+                if not self.pool.has((number, keys[index])):
+                    return index
+        return None
+
+    def _tables(self, sequence: Sequence) -> list[PageTable]:
+        sequence.tables = sequence.tables or [PageTable(*numbered) for numbered in enumerate(self.limits.windows)]
+        return sequence.tables
+
+    def _lend(self, table: PageTable, start: int, pages: list[int], num_tokens: int) -> None:
+        """Continues a table from `start` with pages that hold tokens up to `num_tokens`."""
+        table.num_borrowed = sum(self.pool.counts[page] > 0 for page in pages)
+        for page in pages:
+            self.pool.retain(page)
+        num_whole = num_tokens // self.page_size - start
+        if table.pages:
+            table.pages += pages[:num_whole]
+        else:
+            table.start_at(start, pages[:num_whole])
+        table.to_copy = pages[num_whole] if len(pages) > num_whole else None
+
+    def _note_change(self, sequence: Sequence) -> None:
+        sequence.capacity = min(len(table.pages) for table in sequence.tables) * self.page_size
+        sequence.repaged = True
 
     def _is_keyed(self, sequence: Sequence) -> bool:
         """Even without prefix reuse, one request's sequences find each other's pages."""

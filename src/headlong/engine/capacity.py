@@ -29,29 +29,41 @@ class Capacity:
         slots = pages = 0
         for sequence in running:
             slots += sequence.spares
-            pages += self._growth(sequence, len(sequence.pages))
+            for table in sequence.tables:
+                end = len(table.pages)
+                pages += self._growth(sequence, table.window, end, end - table.first - table.num_borrowed)
             if sequence.spares:
                 pages += sequence.spares * self.to_fork(sequence).pages
         return Room(slots, pages)
 
     def to_start(self, sequence: Sequence, hit: Hit, *, alone: bool) -> Room:
         """Only beams wait for room to fork, and not if they are `alone`, when waiting would free no more."""
-        cache = self._cache
-        growth = self._growth(sequence, cache.pages_for(len(sequence.tokens)))
-        pages = hit.num_new_pages + growth
-        # A copied page's source is let go after one step, so it can count towards the growth.
-        if growth and hit.num_tokens % cache.page_size and cache.pool.counts[hit.pages[-1]] == 0:
-            pages -= 1
+        cache, length = self._cache, len(sequence.tokens)
+        pages = cost = cache.cost(sequence, hit)
+        for window, found in zip(cache.limits.windows, hit.pages, strict=True):
+            end = cache.end_page(window, hit.num_tokens, length)
+            borrowed = sum(cache.pool.counts[page] > 0 for page in found) if window else 0
+            first = cache.first_page(window, hit.num_tokens)
+            growth = self._growth(sequence, window, end, end - first - borrowed)
+            # A copied page's source is let go after one step, so it can count towards the growth.
+            copies = first + len(found) > hit.num_tokens // cache.page_size
+            pages += growth - bool(growth and copies and cache.pool.counts[found[-1]] == 0)
         if sequence.given and not alone:
-            extra = cache.pages_for(len(sequence.tokens) + sequence.num_given) - cache.pages_for(len(sequence.tokens))
-            pages = max(pages, hit.num_new_pages + extra)
+            extra = cache.pages_for(length + sequence.num_given) - cache.pages_for(length)
+            pages = max(pages, cost + extra * len(hit.pages))
         spares = sequence.spares if sequence.group.lockstep and not alone else 0
         return Room(1 + spares, pages + spares * self.to_fork(sequence).pages)
 
     def to_fork(self, sequence: Sequence) -> Room:
-        return Room(1, self._growth(sequence, (len(sequence.tokens) - 1) // self._cache.page_size))
+        end = (len(sequence.tokens) - 1) // self._cache.page_size
+        return Room(1, sum(self._growth(sequence, window, end, 0) for window in self._cache.limits.windows))
 
-    def _growth(self, sequence: Sequence, num_pages: int) -> int:
-        """Pages kept free for a sequence that holds `num_pages`: all that it may need, or just its next one."""
-        remaining = max(0, self._cache.pages_for(sequence.max_length - 1) - num_pages)
-        return remaining if self._to_the_end else min(remaining, 1)
+    def _growth(self, sequence: Sequence, window: int, end: int, num_owned: int) -> int:
+        """Pages kept free for a table of length `end`: all that it may need, or just its next one.
+
+        As a window slides, it frees a page for each that it takes, unless another sequence holds that page too.
+        """
+        remaining = self._cache.pages_for(sequence.max_length - 1) - end
+        if window:
+            remaining = min(remaining, self._cache.limits.pages_in_window(window) - num_owned)
+        return max(0, remaining if self._to_the_end else min(remaining, 1))

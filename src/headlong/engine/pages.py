@@ -1,6 +1,9 @@
 """The pool of cache pages: reference counts, published pages and their eviction."""
 
 from collections import OrderedDict
+from typing import TypeAlias
+
+Key: TypeAlias = tuple[int, bytes]  # a table, and a digest of the prefix that the page ends
 
 
 class PagePool:
@@ -11,8 +14,8 @@ class PagePool:
         # A stack, so that a CPU touches new memory only when it has used all the old.
         self._free = list(reversed(range(num_pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._page_of: dict[Key, int] = {}
+        self._key_of: dict[int, Key] = {}
 
     @property
     def num_available(self) -> int:
@@ -45,11 +48,14 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: Key) -> None:
         """Offers a full page for reuse; it is never written again. The first page to claim a key keeps it."""
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
 
-    def find(self, key: bytes) -> int | None:
-        return self._page_of.get(key)
+    def has(self, key: Key) -> bool:
+        return key in self._page_of
+
+    def page_of(self, key: Key) -> int:
+        return self._page_of[key]

@@ -35,6 +35,31 @@ class Step:
     has_prompts: bool = False
 
 
+@dataclass
+class _Shares:
+    """A step's known rows and logit rows by sequence, and those that are left."""
+
+    rows: dict[Sequence, int]
+    logit_rows: dict[Sequence, int]
+    spare_rows: int
+    spare_logits: int
+
+    @property
+    def room(self) -> int:
+        """For draft nodes, which each take one of both."""
+        return min(self.spare_rows, self.spare_logits)
+
+    def room_without(self, sequences: list[Sequence]) -> int:
+        rows, logit_rows = (sum(shares[s] for s in sequences) for shares in (self.rows, self.logit_rows))
+        return min(self.spare_rows + rows, self.spare_logits + logit_rows)
+
+    def give_up(self, sequence: Sequence, rows: int, logit_rows: int) -> None:
+        self.rows[sequence] -= rows
+        self.logit_rows[sequence] -= logit_rows
+        self.spare_rows += rows
+        self.spare_logits += logit_rows
+
+
 class Scheduler:
     """Several steps may be in flight. Nothing is paused while one is."""
 
@@ -102,12 +127,12 @@ class Scheduler:
 
     def _make_room(self) -> bool:
         """Gives each running sequence pages for its next token, and lets in higher priorities, by pausing others."""
-        roster, page_size = self.roster, self.limits.page_size
+        roster = self.roster
         for sequence in roster.running:  # pausing shortens the list ahead of this loop
             length = len(sequence.tokens) + sequence.unconfirmed
             if sequence.given and len(roster.running) > 1:
                 length += sequence.num_given
-            if length <= len(sequence.pages) * page_size or sequence.room <= 0:
+            if length <= sequence.capacity or sequence.room <= 0:
                 continue
             while sequence.slot is not None and not self.cache.grow(sequence, length):
                 if not self._pause(roster.running[-1]):
@@ -123,52 +148,57 @@ class Scheduler:
         return not self._steps_in_flight
 
     def _plan(self) -> Step:
-        step, running, budget = Step(), self.roster.running, self.limits.max_num_batched_tokens
-        decoding = [s for s in running if s.backlog == 1 and s.room > 0][:budget]
-        prompts = [s for s in running if s.backlog > 1]
-        budget -= len(decoding)
-        prompts = sorted(prompts + self.roster.admit(prompts, budget, self._chunking), key=lambda s: s.rank)
-
-        spare_logits = max(0, self.limits.max_logit_rows - len(decoding) - len(prompts))
-        wanted = []
-        for sequence in prompts:
-            wanted.append(min(sequence.backlog, 1 + spare_logits) if sequence.scoring else sequence.backlog)
-            spare_logits -= wanted[-1] - 1 if sequence.scoring else 0
-        counts = self._chunking.share(wanted, budget)
-        budget -= sum(counts)
-
-        rows = dict.fromkeys(decoding, 1) | dict(zip(prompts, counts, strict=True))
-        logit_rows = dict.fromkeys(rows, 1) | {s: most for s, most in zip(prompts, wanted, strict=True) if s.scoring}
-        step.has_prompts, drafts = any(counts), {}
-        for sequence in sorted((s for s in rows if s.given), key=lambda s: s.rank):
-            if rows[sequence] != sequence.backlog:
-                continue
-            # Those that rank lower sit this step out, or it might wait for ever; but only if it can then run.
-            size, lower = sequence.num_given, [s for s in rows if s.rank > sequence.rank]
-            most = min(budget + sum(rows[s] for s in lower), spare_logits + sum(logit_rows[s] for s in lower))
-            if size <= most and self.cache.grow(sequence, len(sequence.tokens) + size):
-                while size > min(budget, spare_logits):
-                    other = lower.pop()
-                    budget, spare_logits = budget + rows[other], spare_logits + logit_rows[other]
-                    rows[other] = logit_rows[other] = 0
-            if draft := self._take_given(sequence, min(budget, spare_logits)):
-                drafts[sequence] = draft
-                budget, spare_logits = budget - len(draft.tokens), spare_logits - len(draft.tokens)
-            elif sequence.given:  # its last token waits for a step with more room
-                rows[sequence] -= 1
-                logit_rows[sequence] -= 1
-                budget, spare_logits = budget + 1, spare_logits + 1
-        budget = min(budget, spare_logits)
-        decoding = [sequence for sequence in decoding if rows[sequence] and sequence not in drafts]
+        decoding = [s for s in self.roster.running if s.backlog == 1 and s.room > 0]
+        del decoding[self.limits.max_num_batched_tokens :]
+        shares = self._share_rows(decoding)
+        step = Step(has_prompts=sum(shares.rows.values()) > len(decoding))
+        drafts = self._place_given(shares)
+        budget = shares.room
+        decoding = [sequence for sequence in decoding if shares.rows[sequence] and sequence not in drafts]
         if decoding and not self._steps_in_flight:
-            self.governor.offer(decoding, sum(rows.values()), budget)
-        for sequence, count in rows.items():
+            self.governor.offer(decoding, sum(shares.rows.values()), budget)
+        for sequence, count in shares.rows.items():
             if sequence.draft and (draft := self._take_draft(sequence, budget)):
                 drafts[sequence] = draft
                 budget -= len(draft.tokens)
             if count:
                 self._enter(step, sequence, count, drafts.get(sequence))
         return step
+
+    def _share_rows(self, decoding: list[Sequence]) -> _Shares:
+        """Decoding goes first, and prompts, new ones too, share the rest."""
+        budget = self.limits.max_num_batched_tokens - len(decoding)
+        prompts = [s for s in self.roster.running if s.backlog > 1]
+        prompts = sorted(prompts + self.roster.admit(prompts, budget, self._chunking), key=lambda s: s.rank)
+        spare_logits = max(0, self.limits.max_logit_rows - len(decoding) - len(prompts))
+        wanted = []
+        for sequence in prompts:
+            wanted.append(min(sequence.backlog, 1 + spare_logits) if sequence.scoring else sequence.backlog)
+            spare_logits -= wanted[-1] - 1 if sequence.scoring else 0
+        counts = self._chunking.share(wanted, budget)
+        rows = dict.fromkeys(decoding, 1) | dict(zip(prompts, counts, strict=True))
+        logit_rows = dict.fromkeys(rows, 1) | {s: most for s, most in zip(prompts, wanted, strict=True) if s.scoring}
+        return _Shares(rows, logit_rows, budget - sum(counts), spare_logits)
+
+    def _place_given(self, shares: _Shares) -> dict[Sequence, Draft]:
+        """Finds rows for callers' drafts, in order of rank."""
+        rows, drafts = shares.rows, {}
+        for sequence in sorted((s for s in rows if s.given), key=lambda s: s.rank):
+            if rows[sequence] != sequence.backlog:
+                continue
+            # Those that rank lower sit this step out, or it might wait for ever; but only if it can then run.
+            size, lower = sequence.num_given, [s for s in rows if s.rank > sequence.rank]
+            if size <= shares.room_without(lower) and self.cache.grow(sequence, len(sequence.tokens) + size):
+                while size > shares.room:
+                    other = lower.pop()
+                    shares.give_up(other, rows[other], shares.logit_rows[other])
+            if draft := self._take_given(sequence, shares.room):
+                drafts[sequence] = draft
+                shares.spare_rows -= len(draft.tokens)
+                shares.spare_logits -= len(draft.tokens)
+            elif sequence.given:  # its last token waits for a step with more room
+                shares.give_up(sequence, 1, 1)
+        return drafts
 
     def _take_given(self, sequence: Sequence, budget: int) -> Draft | None:
         """A caller's draft is checked whole, as far as the output may go, or it waits. Alone, it is cut to the pool."""

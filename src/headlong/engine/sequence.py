@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Protocol
 
 from headlong.engine.referee import Ending, Referee
+from headlong.engine.tables import PageTable
 from headlong.types.messages import Job, Part
-from headlong.types.steps import Admission, Draft, PageWrite, StepPlan, Token, TokenWrite
+from headlong.types.steps import Admission, Draft, StepPlan, Token, TokenWrite
 
 NOT_A_NUMBER = "the model produced NaN or infinite logits"
 NO_TOKEN_LEFT = "the request's bans, biases and grammar leave no token to choose"
@@ -43,15 +44,15 @@ class Sequence:
 
         self.queued = False
         self.slot: int | None = None
-        self.pages: list[int] = []
+        self.tables: list[PageTable] = []
+        self.capacity = 0  # the tokens that all of them reach
         self.page_keys: list[bytes] = []
         self.num_published = 0
 
         # What the runner will be told with the sequence's next entry.
         self.admitted = False
         self.rewrite_from: int | None = None  # the index from which the slot's tokens are wrong
-        self.num_pages_sent = 0
-        self.page_to_copy: int | None = None  # holds the computed start of its last page; retained until copied
+        self.repaged = False
 
     @property
     def room(self) -> int:
@@ -81,12 +82,10 @@ class Sequence:
         elif self.rewrite_from is not None:
             plan.token_writes.append(TokenWrite(slot, self.rewrite_from, self.tokens[self.rewrite_from :]))
         self.admitted, self.rewrite_from = True, None
-        if self.num_pages_sent < len(self.pages):
-            plan.page_writes.append(PageWrite(slot, self.num_pages_sent, self.pages[self.num_pages_sent :]))
-            self.num_pages_sent = len(self.pages)
-        if self.page_to_copy is not None:
-            plan.page_copies.append((self.page_to_copy, self.pages[self.num_computed // page_size]))
-            self.page_to_copy = None
+        if self.repaged:
+            self.repaged = False
+            for table in self.tables:
+                table.send(plan, slot, self.num_computed // page_size)
         return slot
 
 

@@ -24,6 +24,25 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_loras: int = 1
     max_lora_rank: int = 16
     balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
+    # A sequence has a page table for each: how many tokens its layers see, their own included, or 0 for all.
+    windows: tuple[int, ...] = (0,)
+
+    @property
+    def cache_tokens(self) -> int:
+        """What the pool holds if no window has begun to slide."""
+        return self.num_pages // len(self.windows) * self.page_size
+
+    @property
+    def max_rows_in_flight(self) -> int:
+        return self.max_num_batched_tokens * self.max_steps_in_flight
+
+    def pages_in_window(self, window: int) -> int:
+        """The most that a table holds. It may start inside a page, and keep another to copy."""
+        return -(-(window + self.max_rows_in_flight) // self.page_size) + 2
+
+    def pages_for_sequence(self, length: int) -> int:
+        whole = -(-length // self.page_size)
+        return sum(min(whole, self.pages_in_window(window)) if window else whole for window in self.windows)
 
 
 class Rejection(Struct, frozen=True):
@@ -75,11 +94,12 @@ class TokenWrite(Struct, frozen=True):
 
 
 class PageWrite(Struct, frozen=True):
-    """Sets a slot's page table from index `start` on."""
+    """Sets one of a slot's page tables from index `start` on."""
 
     slot: int
     start: int
     pages: list[int]
+    table: int = 0
 
 
 class Entry(Struct, frozen=True, gc=False):

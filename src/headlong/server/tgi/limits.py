@@ -32,6 +32,6 @@ class Limits:
             max_client_batch_size=options.max_prompts,
             max_input_tokens=min(options.max_input_tokens or engine.max_model_len, engine.max_model_len - 1),
             max_total_tokens=engine.max_model_len,
-            max_batch_total_tokens=engine.num_pages * engine.page_size,
+            max_batch_total_tokens=max(engine.cache_tokens, engine.max_model_len),
             max_batch_size=engine.max_num_seqs,
         )
