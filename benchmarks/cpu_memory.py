@@ -68,7 +68,7 @@ def main() -> None:
         "peak while loading": peak,
         "weights as stored": sum(path.stat().st_size for path in folder.glob("model*.safetensors")),
         f"cache for {args.tokens} tokens": args.tokens * token_bytes,
-        "whole page pool": info.limits.num_pages * info.limits.page_size * token_bytes,
+        "whole page pool": info.limits.cache_tokens * token_bytes,
     }
     print(f"{'Resident memory':28}{'MiB':>8}{'added':>8}")
     previous = 0

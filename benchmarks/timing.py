@@ -25,3 +25,11 @@ def time_batch(
         if (got := len(result.outputs[0].token_ids)) != wanted:
             raise RuntimeError(f"a request gave {got} tokens of {wanted}: {result.error or 'the context is too short'}")
     return seconds
+
+
+def decoding_speed(llm: LLM, prompt: list[int], tokens: int) -> float:
+    """Tokens a second of one greedy request, after its first."""
+    [result] = llm.generate([prompt], SamplingParams(max_tokens=tokens, ignore_eos=True, temperature=0), use_tqdm=False)
+    if len(result.outputs[0].token_ids) != tokens:
+        raise RuntimeError(result.error or "the context is too short")
+    return (tokens - 1) / (result.metrics.finished_time - result.metrics.first_token_time)

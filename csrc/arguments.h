@@ -62,36 +62,77 @@ class Argument {
             array.stride(0)};
   }
 
-  operator Matrix() const {
-    const Array data = array_of(value_[0], 3);
-    const Matrix matrix = {data.data(), format_of(data), nb::cast<int>(value_[1]), nb::cast<int>(value_[2])};
-    const bool int8 = matrix.format == Format::kInt8;
-    const int64_t depth = int8 ? ceil_div(matrix.in, kBlock) : matrix.in, width = int8 ? sizeof(Int8Block) : kPanel;
-    require(data.shape_ptr()[0] == ceil_div(matrix.out, kPanel) && data.shape_ptr()[1] == depth &&
-                data.shape_ptr()[2] == width && has_strides(data, {depth * width, width, 1}),
-            "a weight is not packed");
-    return matrix;
+  // A table counts as one head, which any index finds.
+  operator Heads() const {
+    if (nb::cast<Array>(value_, false).ndim() == 2) {
+      const Table<float> table = *this;
+      return {table.data, table.rows, 1, table.width, table.stride, 0};
+    }
+    const Array array = typed<float>(3);
+    const auto size = [&](int index) { return static_cast<int>(array.shape(index)); };
+    return {static_cast<float*>(array.data()), size(0), size(1), size(2), array.stride(0), array.stride(1)};
+  }
+
+  operator Matrix() const { return stack(false).first; }
+  operator Stack() const { return stack(true); }
+
+  operator Norm() const {
+    const List<float> weight = unchecked(0);
+    return {weight, unchecked(1).floats_or_null(weight.size), nb::cast<float>(value_[2]), nb::cast<bool>(value_[3])};
+  }
+
+  operator Router() const {
+    const auto integer = [&](int index) { return nb::cast<int>(value_[index]); };
+    const auto flag = [&](int index) { return nb::cast<bool>(value_[index]); };
+    const float* bias = unchecked(1).floats_or_null(nb::cast<int>(value_[0][1]));
+    return {bias, integer(2), flag(3), flag(4), nb::cast<float>(value_[5]), integer(6), integer(7), integer(8)};
+  }
+
+  operator Routes() const {
+    const Routes routes = group<Routes, 2>();
+    require(routes.expert.width == routes.weight.width, "routes differ in width");
+    return routes;
+  }
+
+  operator LayerCache() const {
+    const int window = nb::cast<int>(value_[3]);
+    require(window >= 0, "a window is negative");
+    return {cache(false), unchecked(2), window};
   }
 
   // One layer, or all layers as one.
   Cache cache(bool layered) const {
     const Array keys = array_of(value_[0], 4 + layered), values = array_of(value_[1], 4 + layered);
-    const int64_t *shape = keys.shape_ptr() + layered, pages = shape[0], heads = shape[1], dim = shape[3];
-    const int64_t layers = layered ? keys.shape(0) : 1, key = dim * kPanel, value = round_up(dim, kPanel) * kPanel;
-    require(std::equal(keys.shape_ptr(), shape + 4, values.shape_ptr()) && keys.dtype() == values.dtype() &&
+    const int64_t *shape = keys.shape_ptr() + layered, pages = shape[0], heads = shape[1];
+    const int64_t layers = layered ? keys.shape(0) : 1, key_dim = shape[3], value_dim = values.shape(3 + layered);
+    const int64_t key = key_dim * kPanel, value = round_up(value_dim, kPanel) * kPanel;
+    require(std::equal(keys.shape_ptr(), shape + 3, values.shape_ptr()) && keys.dtype() == values.dtype() &&
                 format_of(keys) != Format::kInt8 && shape[2] == kPanel && layers * pages <= INT_MAX &&
                 has_strides(keys, {heads * key, key, 1, kPanel}) &&
                 has_strides(values, {heads * value, value, value / kPanel, 1}) &&
                 (layers == 1 || (keys.stride(0) == pages * heads * key && values.stride(0) == pages * heads * value)),
             "a cache is not laid out in pages");
-    return {keys.data(), values.data(), format_of(keys), int(layers * pages), int(heads), int(dim)};
+    return {keys.data(), values.data(), format_of(keys), int(layers * pages), int(heads), int(key_dim), int(value_dim)};
   }
 
-  operator Slots() const { return group<Slots, 7>(); }
+  // None gives null data.
+  template <class View>
+  View or_null() const {
+    if (value_.is_none()) return {};
+    return *this;
+  }
+
+  const float* floats_or_null(int size) const {
+    const auto list = or_null<List<float>>();
+    require(!list.data || list.size == size, "the tensors' shapes do not agree");
+    return list.data;
+  }
+
+  operator Slots() const { return group<Slots, 6>(); }
   operator Settings() const { return group<Settings, 11>(); }
   operator Rules() const { return group<Rules, 18>(); }
   operator Entries() const { return group<Entries, 8, true>(); }
-  operator Rows() const { return group<Rows, 7>(); }
+  operator Rows() const { return group<Rows, 9>(); }
   operator Draws() const { return group<Draws, 5, true>(); }
   operator Scores() const { return group<Scores, 4>(); }
   operator Samples() const { return group<Samples, 4>(); }
@@ -108,6 +149,18 @@ class Argument {
 
  private:
   Argument unchecked(int index) const { return Argument(value_[index]); }
+
+  Stack stack(bool stacked) const {
+    const Array data = array_of(value_[0], 3 + stacked);
+    const Matrix matrix = {data.data(), format_of(data), nb::cast<int>(value_[1]), nb::cast<int>(value_[2])};
+    const bool int8 = matrix.format == Format::kInt8;
+    const int64_t depth = int8 ? ceil_div(matrix.in, kBlock) : matrix.in, width = int8 ? sizeof(Int8Block) : kPanel;
+    const int64_t* shape = data.shape_ptr() + stacked;
+    require(shape[0] == ceil_div(matrix.out, kPanel) && shape[1] == depth && shape[2] == width &&
+                has_strides(data, {depth * width, width, 1}),
+            "a weight is not packed");
+    return {matrix, stacked ? static_cast<int>(data.shape(0)) : 1, data.stride(0) * static_cast<int>(data.itemsize())};
+  }
 
   // A named tuple, field by field. If it is `Sized`, its first field is a count and not a column.
   template <class Group, int Fields, bool Sized = false>

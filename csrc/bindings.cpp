@@ -65,8 +65,20 @@ Call bind(Op<Arguments>* op, const Arguments& arguments, bool shapes_agree, std:
 using Value = nb::handle;
 using A = Argument;
 
+// Defines a method whose arguments may be None. An `Argument` refuses that where a tensor is needed.
+template <class Body>
+void define(nb::class_<Machine>& machine, const char* name, Body body) {
+  [&]<class... Arguments>(Call (*function)(Machine&, Arguments...)) {
+    machine.def(name, function, (void(sizeof(Arguments)), nb::arg().none())...);
+  }(+body);
+}
+
+// For the tensors that may be absent.
+bool fits(const auto& view, int width) { return !view.data || view.width == width; }
+int rows_of(const auto& view) { return view.data ? view.rows : INT_MAX; }
+
 void bind_model_ops(nb::class_<Machine>& machine) {
-  machine.def("pack", [](Machine& m, Value weight, Value packed) {
+  define(machine, "pack", [](Machine& m, Value weight, Value packed) {
     const Array source = array_of(weight, 2);
     const Pack op = {source.data(), format_of(source), A(packed)};
     const Matrix& to = op.packed;
@@ -75,59 +87,113 @@ void bind_model_ops(nb::class_<Machine>& machine) {
     const bool shapes = source.shape_ptr()[0] == to.out && source.shape_ptr()[1] == to.in;
     return bind(m.isa->pack, op, types && shapes && has_strides(source, {to.in, 1}), {});
   });
-  machine.def(
-      "embed",
-      [](Machine& m, Value tokens, Value table, Value others, Value out) {
-        Embed op = {A(tokens), A(table), A(others.is_none() ? out : others), A(out)};
-        if (others.is_none()) op.others.data = nullptr;
-        const bool agree = op.out.width == op.table.in && op.others.width == op.table.in;
-        return bind(m.isa->embed, op, agree, {op.tokens.size, op.others.rows, op.out.rows});
-      },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
-  machine.def("adapt", [](Machine& m, Value x, Value out, Value adapters, int first_target, std::vector<int> widths) {
-    const auto field = [&](int index) { return A(adapters[index]); };
-    const Adapt op = {A(x), A(out), field(0), field(1), field(2), field(3), field(4), first_target, widths};
-    const bool targets = first_target >= 0 && 3 * (first_target + std::ssize(widths)) <= op.table.width &&
-                         std::ranges::all_of(widths, [](int width) { return width > 0; }) &&
-                         std::accumulate(widths.begin(), widths.end(), int64_t{0}) == op.out.width;
-    const bool tiles = op.tile_rows.rows == op.tile_adapter.size && op.tile_rows.width == kPanel;
-    return bind(m.isa->adapt, op, targets && tiles && op.table.rows == op.weights.rows, {op.x.rows, op.out.rows});
+  define(machine, "embed", [](Machine& m, Value tokens, Value table, Value others, float scale, Value out) {
+    const Embed op = {A(tokens), A(table), A(others).or_null<Table<float>>(), scale, A(out)};
+    const bool agree = op.out.width == op.table.in && fits(op.others, op.table.in);
+    return bind(m.isa->embed, op, agree, {op.tokens.size, rows_of(op.others), op.out.rows});
   });
-  machine.def(
-      "linear",
-      [](Machine& m, Value x, Value weight, Value bias, Value out) {
-        const Matrix matrix = A(weight);
-        List<float> biases = {nullptr, matrix.out};
-        if (!bias.is_none()) biases = A(bias).operator List<float>();
-        const Linear op = {A(x), matrix, biases.data, A(out)};
-        const bool agree = op.x.width == matrix.in && biases.size == matrix.out;
-        return bind(m.isa->linear, op, agree && op.out.width == round_up(matrix.out, kPanel), {op.x.rows, op.out.rows});
-      },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
-  machine.def(
-      "rms_norm",
-      [](Machine& m, Value stream, Value update, Value weight, float eps, Value out) {
-        RmsNorm op = {A(stream), A(update.is_none() ? stream : update), A(weight), eps, A(out)};
-        if (update.is_none()) op.update.data = nullptr;
-        const int width = op.stream.width;
-        const bool agree = op.update.width == width && op.weight.size == width && op.out.width == width;
-        return bind(m.isa->rms_norm, op, agree, {op.stream.rows, op.update.rows, op.out.rows});
-      },
-      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
-  machine.def("gated_silu", [](Machine& m, Value x, Value out) {
-    const GatedSilu op = {A(x), A(out)};
-    return bind(m.isa->gated_silu, op, op.x.width == 2 * op.out.width, {op.x.rows, op.out.rows});
+  define(machine, "linear", [](Machine& m, Value x, Value weight, Value bias, Value out) {
+    const Matrix matrix = A(weight);
+    const Linear op = {A(x), matrix, A(bias).floats_or_null(matrix.out), A(out)};
+    const bool agree = op.x.width == matrix.in && op.out.width == round_up(matrix.out, kPanel);
+    return bind(m.isa->linear, op, agree, {op.x.rows, op.out.rows});
   });
-  machine.def("rotate_and_cache", [](Machine& m, Value qkv, Value rotations, Value rows, Value cache) {
-    const RotateAndCache op = {A(qkv), A(rotations), A(rows), A(cache).cache(false)};
-    const int dim = op.cache.head_dim;
-    const bool agree = op.rotations.width == dim && op.qkv.width % dim == 0 && op.qkv.width / dim > 2 * op.cache.heads;
-    return bind(m.isa->rotate_and_cache, op, agree, {op.qkv.rows, op.rows.cell.size});
+  define(machine, "linear_heads", [](Machine& m, Value x, Value stack, Value out) {
+    const LinearHeads op = {A(x), A(stack), A(out)};
+    const bool agree = op.x.count == op.stack.count && op.x.width == op.stack.first.in &&
+                       op.out.width == int64_t{op.x.count} * op.stack.first.out;
+    return bind(m.isa->linear_heads, op, agree, {op.x.rows, op.out.rows});
   });
-  machine.def("attention", [](Machine& m, Value queries, Value cache, Value batch, float scale, Value out) {
-    const Attention op = {A(queries), A(cache).cache(false), A(batch[0]), A(batch[1]), A(batch[2]), scale, A(out)};
-    const bool agree = op.out.width == op.queries.width && op.queries.width % (op.cache.heads * op.cache.head_dim) == 0;
-    return bind(m.isa->attention, op, agree, {op.queries.rows, op.rows.entry.size, op.out.rows});
+  define(
+      machine, "adapt", [](Machine& m, Value x, Value out, Value adapters, int first_target, std::vector<int> widths) {
+        const auto field = [&](int index) { return A(adapters[index]); };
+        const Adapt op = {A(x), A(out), field(0), field(1), field(2), field(3), field(4), first_target, widths};
+        const bool targets = first_target >= 0 && 3 * (first_target + std::ssize(widths)) <= op.table.width &&
+                             (!op.x.head_stride || op.x.count == std::ssize(widths)) &&
+                             std::ranges::all_of(widths, [](int width) { return width > 0; }) &&
+                             std::accumulate(widths.begin(), widths.end(), int64_t{0}) == op.out.width;
+        const bool tiles = op.tile_rows.rows == op.tile_adapter.size && op.tile_rows.width == kPanel;
+        return bind(m.isa->adapt, op, targets && tiles && op.table.rows == op.weights.rows, {op.x.rows, op.out.rows});
+      });
+  define(machine, "normalize", [](Machine& m, Value stream, Value update, Value norm, Value out) {
+    const Normalize op = {A(stream), A(update).or_null<Table<float>>(), A(norm), A(out)};
+    const int width = op.stream.width;
+    const bool agree = fits(op.update, width) && op.norm.weight.size == width && op.out.width == width;
+    return bind(m.isa->normalize, op, agree, {op.stream.rows, rows_of(op.update), op.out.rows});
+  });
+  define(machine, "activate", [](Machine& m, Value x, int activation, Value out) {
+    require(within(activation, static_cast<int>(Activation::kRelu) + 1), "no such activation");
+    const Activate op = {A(x), Activation{activation}, A(out)};
+    const bool agree = op.x.width == op.out.width || op.x.width == 2 * op.out.width;
+    return bind(m.isa->activate, op, agree, {op.x.rows, op.out.rows});
+  });
+  define(machine, "soft_cap", [](Machine& m, Value x, float cap) {
+    const SoftCap op = {A(x), cap};
+    return bind(m.isa->soft_cap, op, true, {op.x.rows});
+  });
+}
+
+void bind_attention_ops(nb::class_<Machine>& machine) {
+  define(machine, "rotate_and_cache", [](Machine& m, Value qkv, Value rotations, Value rows, Value cache, Value norms) {
+    RotateAndCache op = {A(qkv), A(rotations).or_null<Table<float>>(), A(rows), A(cache), {}};
+    if (!norms.is_none()) op.norms = {{A(norms[0]), A(norms[1])}};
+    const int dim = op.cache.key_dim;
+    const bool heads = op.cache.value_dim == dim && op.qkv.width % dim == 0 && op.qkv.width / dim > 2 * op.cache.heads;
+    const bool normed = !op.norms || ((*op.norms)[0].weight.size == dim && (*op.norms)[1].weight.size == dim);
+    return bind(m.isa->rotate_and_cache, op, heads && normed && op.rotations.width <= dim,
+                {op.qkv.rows, op.rows.cell.size});
+  });
+  define(machine, "rotate_and_cache_latent",
+         [](Machine& m, Value queries, Value compressed, Value norm, Value rotations, Value rows, Value cache,
+            bool interleaved) {
+           const RotateAndCacheLatent op = {A(queries), A(compressed), A(norm),    A(rotations),
+                                            A(rows),    A(cache),      interleaved};
+           const int rotary = op.cache.key_dim, latent = op.cache.value_dim;
+           const bool agree = op.cache.heads == 1 && op.queries.width == rotary && op.rotations.width == rotary &&
+                              op.compressed.width == latent + rotary && op.norm.weight.size == latent;
+           return bind(m.isa->rotate_and_cache_latent, op, agree,
+                       {op.queries.rows, op.compressed.rows, op.rows.cell.size});
+         });
+  define(machine, "attention",
+         [](Machine& m, Value queries, Value latent, Value cache, Value rows, float scale, float soft_cap, Value out) {
+           const Attention op = {A(queries), A(latent).or_null<Heads>(), A(cache), A(rows), scale, soft_cap, A(out)};
+           const int heads = op.queries.count;
+           const bool agree = heads % op.cache.heads == 0 && op.queries.width == op.cache.key_dim &&
+                              op.out.width == int64_t{heads} * op.cache.value_dim &&
+                              fits(op.latent_queries, op.cache.value_dim) &&
+                              (latent.is_none() || op.latent_queries.count == heads);
+           return bind(m.isa->attention, op, agree,
+                       {op.queries.rows, rows_of(op.latent_queries), op.rows.slot.size, op.out.rows});
+         });
+}
+
+void bind_expert_ops(nb::class_<Machine>& machine) {
+  define(machine, "route", [](Machine& m, Value logits, Value router, Value slot, Value routes) {
+    const Route op = {A(logits), A(router), A(slot), A(routes)};
+    const Router& r = op.router;
+    const int experts = op.logits.width, size = r.num_groups > 0 ? experts / r.num_groups : 0;
+    const bool groups = size * r.num_groups == experts && within(r.kept_groups - 1, r.num_groups) &&
+                        within(r.group_best - 1, std::min(2, size)) && r.top_k <= r.kept_groups * size;
+    const bool agree = groups && experts == nb::cast<int>(router[0][1]) && op.out.expert.width == r.top_k;
+    return bind(m.isa->route, op, agree, {op.logits.rows, op.slot.size, op.out.expert.rows});
+  });
+  define(machine, "run_experts",
+         [](Machine& m, Value x, Value routes, Value gate_up, Value down, Value work, Value out) {
+           const RunExperts op = {A(x), A(routes), A(gate_up), A(down), A(work), A(out)};
+           const Matrix &first = op.gate_up.first, &second = op.down.first;
+           const int hidden = op.x.width, top_k = op.routes.expert.width;
+           const bool agree = op.gate_up.count == op.down.count && first.in == hidden && first.out == 2 * second.in &&
+                              second.out == hidden && op.work.width == hidden + first.out &&
+                              op.out.width == int64_t{top_k} * hidden;
+           return bind(m.isa->run_experts, op, agree,
+                       {op.x.rows, op.routes.expert.rows, op.work.rows / top_k, op.out.rows});
+         });
+  define(machine, "mix_experts", [](Machine& m, Value outputs, Value routes, Value shared, Value out) {
+    const MixExperts op = {A(outputs), A(routes), A(shared).or_null<Table<float>>(), A(out)};
+    const bool agree =
+        op.outputs.width == int64_t{op.routes.weight.width} * op.out.width && fits(op.shared, op.out.width);
+    return bind(m.isa->mix_experts, op, agree,
+                {op.outputs.rows, op.routes.weight.rows, rows_of(op.shared), op.out.rows});
   });
 }
 
@@ -141,34 +207,34 @@ Logits logits_of(Value raw, Value draws, Value settings, Value scores) {
 }
 
 void bind_sampling_ops(nb::class_<Machine>& machine) {
-  machine.def("apply_rules",
-              [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value slots, Value rules) {
-                const ApplyRules op = {logits_of(raw, draws, settings, scores), A(slots), A(rules)};
-                const int size = op.settings.ruled.size;
-                const bool agree =
-                    op.slots.lengths.size == size && op.rules.edited.size == size && op.rules.bias.width == op.vocab();
-                return bind(m.isa->apply_rules, op, agree, {op.raw.rows});
-              });
-  machine.def("find_bands", [](Machine& m, Value raw, Value draws, Value settings, Value scores) {
+  define(machine, "apply_rules",
+         [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value slots, Value rules) {
+           const ApplyRules op = {logits_of(raw, draws, settings, scores), A(slots), A(rules)};
+           const int size = op.settings.ruled.size;
+           const bool agree =
+               op.slots.lengths.size == size && op.rules.edited.size == size && op.rules.bias.width == op.vocab();
+           return bind(m.isa->apply_rules, op, agree, {op.raw.rows});
+         });
+  define(machine, "find_bands", [](Machine& m, Value raw, Value draws, Value settings, Value scores) {
     const Logits op = logits_of(raw, draws, settings, scores);
     return bind(m.isa->find_bands, op, true, {op.raw.rows});
   });
-  machine.def("expose_scores", [](Machine& m, Value raw, Value draws, Value settings, Value scores) {
+  define(machine, "expose_scores", [](Machine& m, Value raw, Value draws, Value settings, Value scores) {
     const Logits op = logits_of(raw, draws, settings, scores);
     return bind(m.isa->expose_scores, op, true, {op.raw.rows});
   });
-  machine.def("sample", [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value out) {
+  define(machine, "sample", [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value out) {
     const Sample op = {logits_of(raw, draws, settings, scores), A(out)};
     return bind(m.isa->sample, op, true, {op.raw.rows, op.out.token.size});
   });
-  machine.def("list_candidates", [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value samples,
-                                    Value out) {
-    const ListCandidates op = {logits_of(raw, draws, settings, scores), A(samples), A(out)};
-    const auto& [token, score, logprob, rank] = op.out;
-    const bool agree = score.width == token.width && logprob.width == token.width && rank.width == token.width;
-    return bind(m.isa->list_candidates, op, agree, {op.raw.rows, op.sampled.token.size, token.rows});
-  });
-  machine.def("top_logprobs", [](Machine& m, Value logits, Value draws, Value settings, Value samples, Value out) {
+  define(machine, "list_candidates",
+         [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value samples, Value out) {
+           const ListCandidates op = {logits_of(raw, draws, settings, scores), A(samples), A(out)};
+           const auto& [token, score, logprob, rank] = op.out;
+           const bool agree = score.width == token.width && logprob.width == token.width && rank.width == token.width;
+           return bind(m.isa->list_candidates, op, agree, {op.raw.rows, op.sampled.token.size, token.rows});
+         });
+  define(machine, "top_logprobs", [](Machine& m, Value logits, Value draws, Value settings, Value samples, Value out) {
     const TopLogprobs op = {A(logits), A(draws), A(settings), A(samples), A(out).at(0), A(out).at(1), A(out).at(2)};
     return bind(m.isa->top_logprobs, op, op.token.width == op.logprob.width,
                 {op.logits.rows, op.draws.slot.size, op.samples.token.size, op.rank.size});
@@ -176,27 +242,32 @@ void bind_sampling_ops(nb::class_<Machine>& machine) {
 }
 
 void bind_slot_ops(nb::class_<Machine>& machine) {
-  machine.def("gather", [](Machine&, Value slots, Value entries, Value positions, Value rows, Value draws) {
+  define(machine, "gather", [](Machine&, Value slots, Value entries, Value positions, Value rows, Value draws) {
     const Gather op = {A(slots), A(entries), A(positions), A(rows), A(draws)};
     const int nodes = op.slots.draft_tokens.width;
     const bool agree = op.slots.draft_parents.width == nodes && op.draws.path.width == nodes &&
                        op.rows.ancestors.width >= ceil_div(nodes, 32);
     return bind(gather, op, agree, {op.positions.size, op.rows.token.size});
   });
-  machine.def("scatter_rows", [](Machine&, Value x, Value targets, Value out) {
+  define(machine, "scatter_rows", [](Machine&, Value x, Value targets, Value out) {
     const ScatterRows op = {A(x), A(targets), A(out)};
     return bind(scatter_rows, op, op.x.width == op.out.width, {op.x.rows, op.targets.size});
   });
-  machine.def("commit", [](Machine&, Value slots, Value entries, Value samples, Value moves) {
+  define(machine, "commit", [](Machine&, Value slots, Value entries, Value samples, Value moves) {
     const Commit op = {A(slots), A(entries), A(samples), A(moves)};
     const int nodes = op.slots.draft_tokens.width;
     const bool agree = op.slots.draft_parents.width == nodes && op.moves.source.width == nodes &&
                        op.moves.target.width == nodes && op.moves.source.rows >= op.entries.slot.size;
     return bind(commit, op, agree, {});
   });
-  machine.def("move_cells", [](Machine&, Value cache, Value moves, Value num_groups) {
-    const MoveCells op = {A(cache).cache(true), A(cache).at(0).length(), A(moves), A(num_groups)};
-    return bind(move_cells, op, op.moves.source.width == op.moves.target.width, {});
+  define(machine, "move_cells", [](Machine&, Value cache, Value page_table, Value entries, Value moves) {
+    const MoveCells op = {A(cache).cache(true), A(cache).at(0).length(), A(page_table), A(entries), A(moves)};
+    const bool agree = op.moves.source.width == op.moves.target.width && op.moves.source.rows >= op.entries.slot.size;
+    return bind(move_cells, op, agree, {});
+  });
+  define(machine, "copy_pages", [](Machine&, Value cache, Value size, Value source, Value target) {
+    const CopyPages op = {A(cache).cache(true), A(cache).at(0).length(), A(size), A(source), A(target)};
+    return bind(copy_pages, op, op.source.size == op.target.size, {});
   });
 }
 
@@ -216,6 +287,8 @@ NB_MODULE(_native, module) {
   nb::class_<Machine> machine(module, "Machine");
   machine.def(nb::init<int, const std::string&>()).def("run", &Machine::run);
   bind_model_ops(machine);
+  bind_attention_ops(machine);
+  bind_expert_ops(machine);
   bind_sampling_ops(machine);
   bind_slot_ops(machine);
 }

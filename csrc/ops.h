@@ -4,7 +4,10 @@
 // that an op reads from memory are checked each time it runs, before it starts any task.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "pool.h"
@@ -31,6 +34,7 @@ struct Int8Block {
 };
 
 enum class Format { kFloat32, kBFloat16, kFloat16, kInt8 };
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -57,6 +61,14 @@ struct Table {
   T* operator[](int row) const { return data + row * stride; }
 };
 
+// Activations [rows][count][width].
+struct Heads {
+  float* data;
+  int rows, count, width;
+  int64_t stride, head_stride;
+  Table<float> head(int index) const { return {data + index * head_stride, rows, width, stride}; }
+};
+
 // Floats are [panels][in][kPanel], and int8 is Int8Block[panels][blocks]. Padding is zero.
 struct Matrix {
   void* data;
@@ -64,17 +76,46 @@ struct Matrix {
   int out, in;
 };
 
-// One layer. A head's keys in a page are [head_dim][kPanel], and its values [kPanel][value_stride()].
+struct Stack {
+  Matrix first;
+  int count;
+  int64_t bytes;  // of each
+  Matrix operator[](int index) const {
+    return {static_cast<std::byte*>(first.data) + index * bytes, first.format, first.out, first.in};
+  }
+};
+
+struct Norm {
+  List<float> weight;
+  const float* bias;  // may be null
+  float eps;
+  bool centered;
+};
+
+struct Router {
+  const float* bias;  // may be null
+  int top_k;
+  bool sigmoid, normalize;
+  float scale;
+  int num_groups, kept_groups, group_best;
+};
+
+struct Routes {
+  Table<int32_t> expert;
+  Table<float> weight;
+};
+
+// One layer. A head's keys in a page are [key_dim][kPanel], and its values [kPanel][value_stride()].
 struct Cache {
   void* keys;
   void* values;
   Format format;
-  int pages, heads, head_dim;
+  int pages, heads, key_dim, value_dim;
 
-  int value_stride() const { return round_up(head_dim, kPanel); }
+  int value_stride() const { return round_up(value_dim, kPanel); }
   template <class T>
   T* key_page(int page, int head) const {
-    return static_cast<T*>(keys) + (int64_t{page} * heads + head) * head_dim * kPanel;
+    return static_cast<T*>(keys) + (int64_t{page} * heads + head) * key_dim * kPanel;
   }
   template <class T>
   T* value_page(int page, int head) const {
@@ -82,10 +123,15 @@ struct Cache {
   }
 };
 
+struct LayerCache : Cache {
+  Table<int32_t> page_table;
+  int window;
+};
+
 struct Slots {
   Table<int32_t> tokens;
   List<int32_t> lengths, prompt_lengths, position_shifts;
-  Table<int32_t> page_table, draft_tokens, draft_parents;
+  Table<int32_t> draft_tokens, draft_parents;
 };
 
 struct Settings {
@@ -113,7 +159,7 @@ struct Entries {
 };
 
 struct Rows {
-  List<int32_t> token, position, cell, entry, visible;
+  List<int32_t> token, position, cell, place, slot, entry, visible;
   Table<int32_t> ancestors;
   List<int32_t> logit_row;
 };
@@ -155,18 +201,27 @@ struct Pack {
 struct Embed {
   List<int32_t> tokens;
   Matrix table;
-  Table<float> others, out;  // others.data may be null
+  Table<float> others;  // its data may be null
+  float scale;
+  Table<float> out;
 };
 
 struct Linear {
   Table<float> x;
   Matrix weight;
   const float* bias;  // may be null
-  Table<float> out;   // as wide as whole panels
+  Table<float> out;   // fastest if as wide as whole panels
+};
+
+struct LinearHeads {
+  Heads x;
+  Stack stack;
+  Table<float> out;
 };
 
 struct Adapt {
-  Table<float> x, out, weights;
+  Heads x;  // with a head_stride of 0 if all targets share it
+  Table<float> out, weights;
   Table<int32_t> table;
   List<int32_t> num_tiles, tile_adapter;
   Table<int32_t> tile_rows;
@@ -174,31 +229,67 @@ struct Adapt {
   std::vector<int> widths;
 };
 
-struct RmsNorm {
+struct Normalize {
   Table<float> stream, update;  // update.data may be null
-  List<float> weight;
-  float eps;
+  Norm norm;
   Table<float> out;
 };
 
-struct GatedSilu {
-  Table<float> x, out;
+struct Activate {
+  Table<float> x;  // gated if it is twice as wide as `out`
+  Activation activation;
+  Table<float> out;
+};
+
+struct SoftCap {
+  Table<float> x;
+  float cap;
 };
 
 struct RotateAndCache {
-  Table<float> qkv, rotations;
+  Table<float> qkv, rotations;  // rotations.data may be null
   Rows rows;
-  Cache cache;
+  LayerCache cache;
+  std::optional<std::array<Norm, 2>> norms;
+};
+
+struct RotateAndCacheLatent {
+  Heads queries;
+  Table<float> compressed;
+  Norm norm;
+  Table<float> rotations;
+  Rows rows;
+  LayerCache cache;
+  bool interleaved;
 };
 
 struct Attention {
-  Table<float> queries;
-  Cache cache;
+  Heads queries, latent_queries;  // latent_queries.data may be null
+  LayerCache cache;
   Rows rows;
-  Entries entries;
-  Table<int32_t> page_table;
-  float scale;
+  float scale, soft_cap;
   Table<float> out;
+};
+
+struct Route {
+  Table<float> logits;
+  Router router;
+  List<int32_t> slot;
+  Routes out;
+};
+
+struct RunExperts {
+  Table<float> x;
+  Routes routes;
+  Stack gate_up, down;
+  Table<float> work;  // [rows * top_k][hidden + gate_up's outputs]
+  Table<float> out;
+};
+
+struct MixExperts {
+  Table<float> outputs;
+  Routes routes;
+  Table<float> shared, out;  // shared.data may be null
 };
 
 // What the ops between logits and tokens have in common.
@@ -262,8 +353,15 @@ struct Commit {
 struct MoveCells {
   Cache cache;  // all layers, as one of layers * pages pages
   int layers;
+  Table<int32_t> page_table;
+  Entries entries;
   Moves moves;
-  List<int32_t> num_groups;
+};
+
+struct CopyPages {
+  Cache cache;  // likewise
+  int layers;
+  List<int32_t> size, source, target;
 };
 
 template <class Arguments>
@@ -274,23 +372,34 @@ Op<Gather> gather;
 Op<ScatterRows> scatter_rows;
 Op<Commit> commit;
 Op<MoveCells> move_cells;
+Op<CopyPages> copy_pages;
 
-// The ops that compute: simd/, compiled once for each instruction set.
+// The ops that compute, as X(arguments, name): simd/, compiled once for each instruction set.
+#define HEADLONG_SIMD_OPS(X)                       \
+  X(Pack, pack)                                    \
+  X(Embed, embed)                                  \
+  X(Linear, linear)                                \
+  X(LinearHeads, linear_heads)                     \
+  X(Adapt, adapt)                                  \
+  X(Normalize, normalize)                          \
+  X(Activate, activate)                            \
+  X(SoftCap, soft_cap)                             \
+  X(RotateAndCache, rotate_and_cache)              \
+  X(RotateAndCacheLatent, rotate_and_cache_latent) \
+  X(Attention, attention)                          \
+  X(Route, route)                                  \
+  X(RunExperts, run_experts)                       \
+  X(MixExperts, mix_experts)                       \
+  X(ApplyRules, apply_rules)                       \
+  X(Logits, find_bands)                            \
+  X(Logits, expose_scores)                         \
+  X(Sample, sample)                                \
+  X(ListCandidates, list_candidates)               \
+  X(TopLogprobs, top_logprobs)
+
 struct Isa {
-  Op<Pack>* pack;
-  Op<Embed>* embed;
-  Op<Linear>* linear;
-  Op<Adapt>* adapt;
-  Op<RmsNorm>* rms_norm;
-  Op<GatedSilu>* gated_silu;
-  Op<RotateAndCache>* rotate_and_cache;
-  Op<Attention>* attention;
-  Op<ApplyRules>* apply_rules;
-  Op<Logits>* find_bands;
-  Op<Logits>* expose_scores;
-  Op<Sample>* sample;
-  Op<ListCandidates>* list_candidates;
-  Op<TopLogprobs>* top_logprobs;
+#define HEADLONG_FIELD(Arguments, name) Op<Arguments>* name;
+  HEADLONG_SIMD_OPS(HEADLONG_FIELD)
 };
 
 namespace portable {

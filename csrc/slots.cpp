@@ -12,11 +12,6 @@ int num_entries(const Entries& entries) {
   return entries.size[0];
 }
 
-int cell_of(const Slots& slots, int slot, int index) {
-  require(within(index / kPanel, slots.page_table.width), "an index lies beyond the page table");
-  return static_cast<int>(int64_t{slots.page_table[slot][index / kPanel]} * kPanel + index % kPanel);
-}
-
 // Marks a draft node and its ancestors in `words`, and returns how many they are.
 int mark_path(const int32_t* parents, int node, int32_t* words) {
   int depth = 0;
@@ -27,16 +22,29 @@ int mark_path(const int32_t* parents, int node, int32_t* words) {
   return depth;
 }
 
+struct Cell {
+  int page, offset;
+};
+
 template <class Bits>
-void move_cell(const Cache& cache, int source, int target) {
+void move_cell(const Cache& cache, Cell source, Cell target) {
   for (int head = 0; head < cache.heads; ++head) {
-    const Bits* from = cache.key_page<Bits>(source / kPanel, head) + source % kPanel;
-    Bits* to = cache.key_page<Bits>(target / kPanel, head) + target % kPanel;
-    for (int i = 0; i < cache.head_dim; ++i) to[i * kPanel] = from[i * kPanel];
+    const Bits* from = cache.key_page<Bits>(source.page, head) + source.offset;
+    Bits* to = cache.key_page<Bits>(target.page, head) + target.offset;
+    for (int i = 0; i < cache.key_dim; ++i) to[i * kPanel] = from[i * kPanel];
     const int stride = cache.value_stride();
-    std::copy_n(cache.value_page<Bits>(source / kPanel, head) + source % kPanel * stride, stride,
-                cache.value_page<Bits>(target / kPanel, head) + target % kPanel * stride);
+    std::copy_n(cache.value_page<Bits>(source.page, head) + source.offset * stride, stride,
+                cache.value_page<Bits>(target.page, head) + target.offset * stride);
   }
+}
+
+// Calls body(an integer as wide as the cache's values, the layer's first page) for each layer.
+template <class Body>
+void for_each_layer(const Cache& cache, int layers, Pool& pool, const Body& body) {
+  pool.run(layers, [&](int layer, Scratch&) {
+    const int first = layer * (cache.pages / layers);
+    cache.format == Format::kFloat32 ? body(uint32_t{}, first) : body(uint16_t{}, first);
+  });
 }
 
 }  // namespace
@@ -46,8 +54,8 @@ void fail(const char* problem) { throw std::invalid_argument(problem); }
 void gather(const Gather& op, Pool&, int num_rows) {
   const auto& [slots, entries, positions, rows, draws] = op;
   for (int row = 0; row < num_rows; ++row) {
-    rows.token[row] = rows.position[row] = rows.visible[row] = 0;
-    rows.cell[row] = rows.entry[row] = rows.logit_row[row] = -1;
+    rows.token[row] = rows.position[row] = rows.cell[row] = rows.place[row] = rows.visible[row] = 0;
+    rows.slot[row] = rows.entry[row] = rows.logit_row[row] = -1;
     std::fill_n(rows.ancestors[row], rows.ancestors.width, 0);
   }
   for (int entry = 0; entry < num_entries(entries); ++entry) {
@@ -61,11 +69,10 @@ void gather(const Gather& op, Pool&, int num_rows) {
       const int row = entries.first_row[entry] + offset, index = length - backlog + offset, node = offset - known;
       require(within(row, num_rows), "an entry runs past the step's rows");
       const int depth = mark_path(slots.draft_parents[slot], node, rows.ancestors[row]);
-      rows.entry[row] = entry;
-      rows.cell[row] = cell_of(slots, slot, index);
+      rows.slot[row] = slot, rows.entry[row] = entry, rows.cell[row] = index;
       rows.token[row] = depth ? slots.draft_tokens[slot][node] : slots.tokens[slot][index];
       rows.visible[row] = depth ? length : index + 1;
-      const int place = depth ? length - 1 + depth : index;  // the index that it has, or would if accepted
+      const int place = rows.place[row] = depth ? length - 1 + depth : index;
       rows.position[row] = positions[row] >= 0 ? positions[row] : place + slots.position_shifts[slot];
 
       const bool samples = index >= length - 1;
@@ -111,33 +118,45 @@ void commit(const Commit& op, Pool&, int) {
       }
       if (child == drafts) break;
       node = child;
-      moves.source[entry][depth] = cell_of(slots, slot, length + node);
-      moves.target[entry][depth] = cell_of(slots, slot, length + depth);
+      moves.source[entry][depth] = length + node;
+      moves.target[entry][depth] = length + depth;
     }
   }
 }
 
 void move_cells(const MoveCells& op, Pool& pool, int) {
-  const int cells = op.cache.pages / op.layers * kPanel, groups = op.num_groups[0];
-  require(groups <= op.moves.source.rows, "too many groups of moves");
-  const auto for_each_move = [&](const auto& body) {
-    for (int group = 0; group < groups; ++group) {
-      for (int move = 0; move < op.moves.source.width && op.moves.source[group][move] >= 0; ++move) {
-        body(op.moves.source[group][move], op.moves.target[group][move]);
-      }
-    }
-  };
-  for_each_move([&](int source, int target) { require(source < cells && within(target, cells), "no such cell"); });
-  pool.run(op.layers, [&](int layer, Scratch&) {
-    const auto move_in = [&]<class Bits>(Bits) {
-      Cache cache = op.cache;
-      cache.keys = op.cache.key_page<Bits>(layer * (cells / kPanel), 0);
-      cache.values = op.cache.value_page<Bits>(layer * (cells / kPanel), 0);
-      for_each_move([&](int source, int target) {
-        if (source != target) move_cell<Bits>(cache, source, target);
-      });
+  std::vector<std::pair<Cell, Cell>> moves;
+  for (int entry = 0; entry < num_entries(op.entries); ++entry) {
+    const auto cell_at = [&](int index) {
+      const int slot = op.entries.slot[entry];
+      require(within(slot, op.page_table.rows) && within(index, int64_t{op.page_table.width} * kPanel), "no such cell");
+      require(within(op.page_table[slot][index / kPanel], op.cache.pages / op.layers), "no such page");
+      return Cell{op.page_table[slot][index / kPanel], index % kPanel};
     };
-    op.cache.format == Format::kFloat32 ? move_in(uint32_t{}) : move_in(uint16_t{});
+    const int32_t *source = op.moves.source[entry], *target = op.moves.target[entry];
+    for (int move = 0; move < op.moves.source.width && source[move] >= 0; ++move) {
+      if (source[move] != target[move]) moves.emplace_back(cell_at(source[move]), cell_at(target[move]));
+    }
+  }
+  if (moves.empty()) return;
+  for_each_layer(op.cache, op.layers, pool, [&]<class Bits>(Bits, int first) {
+    for (const auto& [from, to] : moves) {
+      move_cell<Bits>(op.cache, {first + from.page, from.offset}, {first + to.page, to.offset});
+    }
+  });
+}
+
+void copy_pages(const CopyPages& op, Pool& pool, int) {
+  const Cache& cache = op.cache;
+  const int count = op.size[0], pages = cache.pages / op.layers;
+  require(within(count, op.source.size + 1), "too many copies");
+  for (int i = 0; i < count; ++i) require(within(op.source[i], pages) && within(op.target[i], pages), "no such page");
+  for_each_layer(cache, op.layers, pool, [&]<class Bits>(Bits, int first) {
+    for (int i = 0; i < count; ++i) {
+      const int from = first + op.source[i], to = first + op.target[i], cells = cache.heads * kPanel;
+      std::copy_n(cache.key_page<Bits>(from, 0), cells * cache.key_dim, cache.key_page<Bits>(to, 0));
+      std::copy_n(cache.value_page<Bits>(from, 0), cells * cache.value_stride(), cache.value_page<Bits>(to, 0));
+    }
   });
 }
 

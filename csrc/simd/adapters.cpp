@@ -42,7 +42,7 @@ void adapt_tile(const Adapt& op, int tile, int part, Scratch& scratch) {
 
   const Table<float> delta = {scratch.get<float>(count * (out + rank + in)), count, out, out};
   const Table<float> low = {delta[count], count, rank, rank}, x = {low[count], count, in, in};
-  for (int i = 0; i < count; ++i) std::copy_n(op.x[rows[i]], in, x[i]);
+  for (int i = 0; i < count; ++i) std::copy_n(op.x.head(part)[rows[i]], in, x[i]);
   multiply_packed(x, a, low);
   multiply_packed(low, b, delta);
 

@@ -1,4 +1,4 @@
-// Paged attention with tree masks.
+// Paged attention with tree masks and windows, over keys and values or over latents.
 //
 // A row's softmax is taken over fixed spans of sequence index, and the spans are merged in order. A draft node first
 // gathers its ancestors at the indices that they would have if accepted. So a row's result does not depend on its
@@ -7,6 +7,7 @@
 
 #include "simd/isa.h"
 #include "simd/panels.h"
+#include "simd/rowwise.h"
 
 namespace headlong::HEADLONG_ISA {
 namespace {
@@ -19,35 +20,41 @@ constexpr int kTileQueries = 48;  // query vectors that share one read of the ca
 struct Tile {
   int first_row, rows;
   const int32_t* pages;
-  int depth;       // of the draft node; otherwise 0
-  int most_seen;   // by any of the rows
-  int first_span;  // among all tiles' spans
-  int spans() const { return ceil_div(most_seen, kSpan); }
+  int depth;         // of the draft node; otherwise 0
+  int start, end;    // the places that any of the rows sees
+  int spans_before;  // in all earlier tiles
+  int first_span() const { return start / kSpan; }
+  int spans() const { return ceil_div(end, kSpan) - first_span(); }
 };
 
+// The first place that a row sees, if it sees those below `end`.
+int window_start(const LayerCache& cache, int end) { return cache.window ? std::max(0, end - cache.window) : 0; }
+
 std::vector<Tile> make_tiles(const Attention& op, int rows, int tile_rows) {
+  const LayerCache& cache = op.cache;
   std::vector<Tile> tiles;
   for (int row = 0; row < rows; ++row) {
-    const int entry = op.rows.entry[row], visible = op.rows.visible[row];
-    if (entry < 0) continue;
-    require(entry < op.entries.slot.size && within(op.entries.slot[entry], op.page_table.rows), "no such slot");
+    const int slot = op.rows.slot[row], visible = op.rows.visible[row];
+    if (slot < 0) continue;
+    require(slot < cache.page_table.rows, "no such slot");
     int depth = 0, reach = visible;
     for (int word = 0; word < op.rows.ancestors.width; ++word) {
       const uint32_t bits = op.rows.ancestors[row][word];
       depth += std::popcount(bits);
       if (bits) reach = visible + 32 * word + std::bit_width(bits);
     }
-    require(visible > 0 && ceil_div(reach, kPanel) <= op.page_table.width, "a row sees beyond the page table");
+    require(visible > 0 && ceil_div(reach, kPanel) <= cache.page_table.width, "a row sees beyond the page table");
     Tile* last = tiles.empty() ? nullptr : &tiles.back();
-    if (!last || op.rows.entry[row - 1] != entry || depth || last->depth || last->rows == tile_rows) {
-      const int first_span = last ? last->first_span + last->spans() : 0;
-      last = &tiles.emplace_back(Tile{row, 0, op.page_table[op.entries.slot[entry]], depth, 0, first_span});
+    if (!last || op.rows.slot[row - 1] != slot || depth || last->depth || last->rows == tile_rows ||
+        visible < last->end) {
+      const int before = last ? last->spans_before + last->spans() : 0, start = window_start(cache, visible + depth);
+      last = &tiles.emplace_back(Tile{row, 0, cache.page_table[slot], depth, start, std::min(start, visible), before});
     }
-    for (int page = last->most_seen / kPanel; page * kPanel < reach; ++page) {
-      require(within(last->pages[page], op.cache.pages), "no such page");
+    for (int page = last->end / kPanel; page * kPanel < reach; ++page) {
+      require(within(last->pages[page], cache.pages), "no such page");
     }
     ++last->rows;
-    last->most_seen = std::max(last->most_seen, visible + depth);
+    last->end = visible + depth;
   }
   return tiles;
 }
@@ -81,10 +88,12 @@ struct Partial {
   }
 };
 
-// Turns the first `seen` of `padded` scores into weights, and the rest, whatever they held, into 0.
-void soften(float* scores, int seen, int padded, float& peak, float& weight) {
-  if (seen <= 0) return void(std::fill_n(scores, padded, 0.0f));
-  std::fill(scores + std::min(seen, padded), scores + padded, -INFINITY);
+// Turns the scores from `first` to `end` into weights, and the rest of the `padded`, whatever they held, into 0.
+void soften(float* scores, int first, int end, int padded, float& peak, float& weight) {
+  first = std::max(first, 0), end = std::min(end, padded);
+  if (first >= end) return void(std::fill_n(scores, padded, 0.0f));
+  std::fill_n(scores, first, -INFINITY);
+  std::fill(scores + end, scores + padded, -INFINITY);
   Floats peaks = splat(-INFINITY), sums{};
   for (int i = 0; i < padded; i += kLanes) peaks = max(load(scores + i), peaks);
   peak = max_of(peaks);
@@ -96,39 +105,72 @@ void soften(float* scores, int seen, int padded, float& peak, float& weight) {
   weight = sum_of(sums);
 }
 
+// From a page of values, [kPanel][width], to a page of keys, [width][kPanel], in blocks of 8 by 8.
+template <class T>
+void transpose_page(const T* values, int width, T* keys) {
+  using Halves = uint16_t __attribute__((vector_size(16)));
+  using Wholes = uint32_t __attribute__((vector_size(32)));
+  using Eight = std::conditional_t<sizeof(T) == 2, Halves, Wholes>;
+  for (int column = 0; column < width; column += 8) {
+    for (int row = 0; row < kPanel; row += 8) {
+      Eight rounds[4][8];
+      HEADLONG_UNROLL
+      for (int i = 0; i < 8; ++i) std::memcpy(&rounds[0][i], values + (row + i) * width + column, sizeof(Eight));
+      HEADLONG_UNROLL
+      for (int step = 0; step < 12; ++step) {  // three perfect shuffles
+        const int round = step / 4, i = step % 4;
+        const Eight &a = rounds[round][i], &b = rounds[round][i + 4];
+        rounds[round + 1][2 * i] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+        rounds[round + 1][2 * i + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+      }
+      HEADLONG_UNROLL
+      for (int i = 0; i < 8; ++i) std::memcpy(keys + (column + i) * kPanel + row, &rounds[3][i], sizeof(Eight));
+    }
+  }
+}
+
 // One tile's queries for one key/value head.
 template <class T>
 class HeadAttention {
  public:
   HeadAttention(const Attention& op, const Tile& tile, int head, Scratch& scratch)
-      : op_(op), tile_(tile), head_(head), dim_(op.cache.head_dim), width_(op.cache.value_stride()) {
-    group_ = op.queries.width / dim_ / op.cache.heads;
+      : op_(op), tile_(tile), head_(head), dim_(op.cache.key_dim), width_(op.cache.value_stride()) {
+    const bool latent = op.latent_queries.data;
+    group_ = op.queries.count / op.cache.heads;
     count_ = tile.rows * group_;
-    const int partial = count_ * Partial::stride(width_), copies = tile.depth ? 2 * kSpan * width_ : 0;
-    queries_ = scratch.get<float>(count_ * (width_ + kSpan) + 2 * partial + copies);
-    scores_ = queries_ + count_ * width_;
+    query_stride_ = round_up(dim_, kPanel) + latent * width_;
+    const int partial = count_ * Partial::stride(width_), turned = latent * kTilePanels * kPanel * width_;
+    const int copies = tile.depth ? kSpan * (dim_ + width_) : 0;
+    queries_ = scratch.get<float>(count_ * (query_stride_ + kSpan) + 2 * partial + turned + copies);
+    scores_ = queries_ + count_ * query_stride_;
     total = partial_at(scores_ + count_ * kSpan);
     next = partial_at(total.data + partial);
-    copies_ = reinterpret_cast<T*>(next.data + partial);
-    for (int query = 0; query < count_; ++query) {
-      const float* from = vector_of(op.queries, query);
-      for (int i = 0; i < dim_; ++i) queries_[query * width_ + i] = from[i] * op.scale;
-    }
+    turned_ = reinterpret_cast<T*>(next.data + partial);
+    copies_ = turned_ + turned;
+    scale_queries(op.queries, queries_);
+    if (latent) scale_queries(op.latent_queries, queries_ + dim_);
     total.clear();
   }
 
   Partial partial_at(float* data) const { return {data, count_, width_}; }
 
+  // Leaves out the span's pages that no row sees: they would only add zeros.
   void attend(int span, const Partial& out) {
-    const int start = span * kSpan, length = std::min(kSpan, tile_.most_seen - start), pages = ceil_div(length, kPanel);
+    const int start = std::max(span * kSpan, tile_.start / kPanel * kPanel);
+    const int length = std::min((span + 1) * kSpan, tile_.end) - start, pages = ceil_div(length, kPanel);
     const T *keys[kSpanPages], *values[kSpanPages];
-    for (int page = 0; page < pages; ++page) locate(span * kSpanPages + page, keys[page], values[page]);
+    for (int page = 0; page < pages; ++page) locate(start / kPanel + page, keys[page], values[page]);
 
     out.clear();
-    multiply<T>({queries_, count_, dim_, width_}, {keys, pages, dim_, kPanel}, {scores_, count_, kSpan, kSpan});
+    multiply<T>({queries_, count_, dim_, query_stride_}, {keys, pages, dim_, kPanel}, {scores_, count_, kSpan, kSpan});
+    if (op_.latent_queries.data) add_latent_scores(values, pages);
     for (int query = 0; query < count_; ++query) {
-      const int seen = op_.rows.visible[tile_.first_row + query / group_] + tile_.depth - start;
-      soften(scores_ + query * kSpan, seen, pages * kPanel, out.peak(query), out.weight(query));
+      float* scores = scores_ + query * kSpan;
+      for (int i = 0; op_.soft_cap && i < length; i += kLanes)
+        store(scores + i, capped(load(scores + i), op_.soft_cap));
+      const int end = op_.rows.visible[tile_.first_row + query / group_] + tile_.depth;
+      soften(scores, window_start(op_.cache, end) - start, end - start, pages * kPanel, out.peak(query),
+             out.weight(query));
     }
     for (int page = 0; page < pages; ++page) {
       const int depth = std::min(kPanel, length - page * kPanel);  // never an unwritten value: 0 * NaN is not 0
@@ -144,16 +186,32 @@ class HeadAttention {
 
   void write() const {
     for (int query = 0; query < count_; ++query) {
-      float* to = vector_of(op_.out, query);
-      for (int i = 0; i < dim_; ++i) to[i] = total.values(query)[i] / total.weight(query);
+      const int dim = op_.cache.value_dim;
+      float* to = op_.out[tile_.first_row + query / group_] + (head_ * group_ + query % group_) * dim;
+      for (int i = 0; i < dim; ++i) to[i] = total.values(query)[i] / total.weight(query);
     }
   }
 
   Partial total, next;
 
  private:
-  float* vector_of(const Table<float>& table, int query) const {
-    return table[tile_.first_row + query / group_] + (head_ * group_ + query % group_) * dim_;
+  void scale_queries(const Heads& heads, float* to) const {
+    for (int query = 0; query < count_; ++query, to += query_stride_) {
+      const float* from = heads.head(head_ * group_ + query % group_)[tile_.first_row + query / group_];
+      for (int i = 0; i < heads.width; ++i) to[i] = from[i] * op_.scale;
+    }
+  }
+
+  // A latent is stored once, as a value. It is turned into a key here, which costs little beside all the heads' work.
+  void add_latent_scores(const T* const* values, int pages) const {
+    const int depth = op_.cache.value_dim;
+    for (int page = 0; page < pages; page += kTilePanels) {
+      const int count = std::min(kTilePanels, pages - page);
+      T* keys[kTilePanels];
+      for (int i = 0; i < count; ++i) transpose_page(values[page + i], width_, keys[i] = turned_ + i * kPanel * width_);
+      multiply<T>({queries_ + dim_, count_, depth, query_stride_}, {keys, count, depth, kPanel},
+                  {scores_ + page * kPanel, count_, count * kPanel, kSpan}, Sum::kOntoOutput);
+    }
   }
 
   // Finds the sequence's `page`-th page, or builds it as it would be if the tile's draft node were accepted.
@@ -164,11 +222,11 @@ class HeadAttention {
     values = cache.value_page<T>(tile_.pages[page], head_);
     if (!tile_.depth || start + kPanel <= visible) return;
 
-    T *key_copy = copies_ + page % kSpanPages * 2 * kPanel * width_, *value_copy = key_copy + kPanel * width_;
+    T *key_copy = copies_ + page % kSpanPages * kPanel * (dim_ + width_), *value_copy = key_copy + kPanel * dim_;
     keys = static_cast<T*>(std::memcpy(key_copy, keys, sizeof(T) * kPanel * dim_));
     values = static_cast<T*>(std::memcpy(value_copy, values, sizeof(T) * kPanel * width_));
     const int32_t* words = op_.rows.ancestors[tile_.first_row];
-    for (int node = 0, index = visible; index < std::min(start + kPanel, tile_.most_seen); ++node) {
+    for (int node = 0, index = visible; index < std::min(start + kPanel, tile_.end); ++node) {
       if (!(words[node / 32] >> node % 32 & 1)) continue;
       const int source = tile_.pages[(visible + node) / kPanel], from = (visible + node) % kPanel, to = index++ - start;
       if (to < 0) continue;
@@ -179,15 +237,15 @@ class HeadAttention {
 
   const Attention& op_;
   const Tile& tile_;
-  int head_, dim_, width_, group_, count_;
+  int head_, dim_, width_, group_, count_, query_stride_;
   float *queries_, *scores_;
-  T* copies_;
+  T *turned_, *copies_;
 };
 
 template <class T>
 void attend_tiles(const Attention& op, Pool& pool, const std::vector<Tile>& tiles, int tile_queries) {
   const int heads = op.cache.heads, count = static_cast<int>(tiles.size());
-  const int spans = tiles.back().first_span + tiles.back().spans();
+  const int spans = tiles.back().spans_before + tiles.back().spans();
   // With too few tiles to keep the threads evenly busy, each span is first made a task of its own.
   const bool split = pool.threads() > 1 && count * heads < 4 * pool.threads() && spans > count;
   const int64_t size = tile_queries * Partial::stride(op.cache.value_stride());
@@ -195,17 +253,17 @@ void attend_tiles(const Attention& op, Pool& pool, const std::vector<Tile>& tile
   if (split) {
     pool.run(spans * heads, [&](int task, Scratch& scratch) {
       const int span = task / heads;
-      const Tile& tile = *std::find_if(tiles.rbegin(), tiles.rend(), [&](auto& t) { return t.first_span <= span; });
+      const Tile& tile = *std::find_if(tiles.rbegin(), tiles.rend(), [&](auto& t) { return t.spans_before <= span; });
       HeadAttention<T> head(op, tile, task % heads, scratch);
-      head.attend(span - tile.first_span, head.partial_at(stored + task * size));
+      head.attend(tile.first_span() + span - tile.spans_before, head.partial_at(stored + task * size));
     });
   }
   pool.run(count * heads, [&](int task, Scratch& scratch) {
     const Tile& tile = tiles[count - 1 - task % count];  // a chunk's last rows see the most, so they start first
     HeadAttention<T> head(op, tile, task / count, scratch);
     for (int span = 0; span < tile.spans(); ++span) {
-      if (!split) head.attend(span, head.next);
-      head.total.merge(split ? head.partial_at(stored + ((tile.first_span + span) * heads + task / count) * size)
+      if (!split) head.attend(tile.first_span() + span, head.next);
+      head.total.merge(split ? head.partial_at(stored + ((tile.spans_before + span) * heads + task / count) * size)
                              : head.next);
     }
     head.write();
@@ -215,8 +273,7 @@ void attend_tiles(const Attention& op, Pool& pool, const std::vector<Tile>& tile
 }  // namespace
 
 void attention(const Attention& op, Pool& pool, int rows) {
-  const int group = op.queries.width / op.cache.head_dim / op.cache.heads,
-            tile_rows = std::max(1, kTileQueries / group);
+  const int group = op.queries.count / op.cache.heads, tile_rows = std::max(1, kTileQueries / group);
   const std::vector<Tile> tiles = make_tiles(op, rows, tile_rows);
   if (tiles.empty()) return;
   with_float_type(op.cache.format, [&]<class T>(T) { attend_tiles<T>(op, pool, tiles, tile_rows * group); });

@@ -2,7 +2,7 @@
 
 namespace headlong::HEADLONG_ISA {
 
-extern const Isa isa = {pack,      embed,       linear,     adapt,         rms_norm, gated_silu,      rotate_and_cache,
-                        attention, apply_rules, find_bands, expose_scores, sample,   list_candidates, top_logprobs};
+#define HEADLONG_NAME(Arguments, name) name,
+extern const Isa isa = {HEADLONG_SIMD_OPS(HEADLONG_NAME)};
 
 }  // namespace headlong::HEADLONG_ISA

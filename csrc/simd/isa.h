@@ -2,25 +2,17 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 
 #include "ops.h"
 
 namespace headlong::HEADLONG_ISA {
 
-Op<Pack> pack;
-Op<Embed> embed;
-Op<Linear> linear;
-Op<Adapt> adapt;
-Op<RmsNorm> rms_norm;
-Op<GatedSilu> gated_silu;
-Op<RotateAndCache> rotate_and_cache;
-Op<Attention> attention;
-Op<ApplyRules> apply_rules;
-Op<Logits> find_bands;
-Op<Logits> expose_scores;
-Op<Sample> sample;
-Op<ListCandidates> list_candidates;
-Op<TopLogprobs> top_logprobs;
+#define HEADLONG_DECLARE(Arguments, name) Op<Arguments> name;
+HEADLONG_SIMD_OPS(HEADLONG_DECLARE)
+
+// Runs several products, each on all its rows, as one loop. Their weights have one format and one shape.
+void multiply_all(std::span<const Linear> products, Pool& pool);
 
 // Calls body(row), in tasks that are large enough to be worth handing to another thread.
 template <class Body>

@@ -69,41 +69,69 @@ template <int Rows, int Width>
   }
 }
 
-// Cuts the output into patches, calls product(first row, first panel, patch) for each, and adds the bias.
-template <class Product>
-void for_each_patch(const Linear& op, Pool& pool, int rows, const Product& product) {
-  const int panels = ceil_div(op.weight.out, kPanel), across = ceil_div(panels, kTilePanels);
-  const int down = ceil_div(rows, kTaskRows), height = round_up(ceil_div(rows, std::max(down, 1)), kTileRows);
-  pool.run(across * down, [&](int task, Scratch&) {
-    const int row = task / across * height, panel = task % across * kTilePanels, column = panel * kPanel;
-    const Table<float> patch = {op.out[row] + column, std::min(height, rows - row),
-                                std::min(kTilePanels, panels - panel) * kPanel, op.out.stride};
-    product(row, panel, patch);
+// Calls body(a product's number, its own task) for as many tasks as count(product) says, all in one loop.
+template <class Count, class Body>
+void for_each_task(std::span<const Linear> products, Pool& pool, const Count& count, const Body& body) {
+  if (products.size() == 1) return pool.run(count(products[0]), [&](int task, Scratch& own) { body(0, task, own); });
+  std::vector<int> starts = {0};
+  for (const Linear& product : products) starts.push_back(starts.back() + count(product));
+  pool.run(starts.back(), [&](int task, Scratch& own) {
+    const int number = std::ranges::upper_bound(starts, task) - starts.begin() - 1;
+    body(number, task - starts[number], own);
+  });
+}
+
+// Cuts the outputs into patches, calls multiply(product's number, first row, first panel, patch), and adds the bias.
+template <class Multiply>
+void for_each_patch(std::span<const Linear> products, Pool& pool, const Multiply& multiply) {
+  constexpr int kWidth = kTilePanels * kPanel;
+  const auto count = [](const Linear& op) { return ceil_div(op.weight.out, kWidth) * ceil_div(op.x.rows, kTaskRows); };
+  for_each_task(products, pool, count, [&](int number, int task, Scratch& scratch) {
+    const Linear& op = products[number];
+    const int rows = op.x.rows, height = round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kTileRows);
+    const int across = ceil_div(op.weight.out, kWidth), row = task / across * height, column = task % across * kWidth;
+    const int width = std::min(kWidth, op.weight.out - column), whole = round_up(width, kPanel);
+    const Table<float> target = {op.out[row] + column, std::min(height, rows - row), whole, op.out.stride};
+    const bool fits = column + whole <= op.out.width;
+    const Table<float> patch =
+        fits ? target : Table<float>{scratch.get<float>(height * whole), target.rows, whole, whole};
+    multiply(number, row, column / kPanel, patch);
+    for (int r = 0; !fits && r < patch.rows; ++r) std::copy_n(patch[r], width, target[r]);
     for (int r = 0; op.bias && r < patch.rows; ++r) {
-      for (int j = 0; j < std::min(patch.width, op.weight.out - column); ++j) patch[r][j] += op.bias[column + j];
+      for (int j = 0; j < width; ++j) target[r][j] += op.bias[column + j];
     }
   });
 }
 
-void linear_int8(const Linear& op, Pool& pool, int rows) {
-  const int64_t blocks = ceil_div(op.weight.in, kBlock);
-  Int16Block* x = pool.shared().get<Int16Block>(rows * blocks);
-  for_each_row(pool, rows, op.x.width, [&](int row) { quantize_row(op.x[row], op.x.width, x + row * blocks); });
-  const auto* weights = static_cast<const Int8Block*>(op.weight.data);
-  for_each_patch(op, pool, rows, [&](int first_row, int first_panel, Table<float> out) {
+void multiply_int8(std::span<const Linear> products, Pool& pool) {
+  const int width = products[0].weight.in, task_rows = ceil_div(8192, width);
+  const int64_t blocks = ceil_div(width, kBlock);
+  std::vector<int64_t> first_rows = {0};
+  for (const Linear& op : products) first_rows.push_back(first_rows.back() + op.x.rows);
+  Int16Block* x = pool.shared().get<Int16Block>(first_rows.back() * blocks);
+  const auto count = [&](const Linear& op) { return ceil_div(op.x.rows, task_rows); };
+  for_each_task(products, pool, count, [&](int number, int task, Scratch&) {
+    const Table<float>& own = products[number].x;
+    for (int row = task * task_rows; row < std::min(own.rows, (task + 1) * task_rows); ++row) {
+      quantize_row(own[row], width, x + (first_rows[number] + row) * blocks);
+    }
+  });
+  for_each_patch(products, pool, [&](int number, int first_row, int first_panel, Table<float> out) {
+    const auto* weights = static_cast<const Int8Block*>(products[number].weight.data) + first_panel * blocks;
+    const Int16Block* inputs = x + (first_rows[number] + first_row) * blocks;
     for_each_tile(out.rows, out.width / kPanel, [&](auto height, auto width, int row, int panel) {
-      multiply_int8_tile<height, width>(x + (first_row + row) * blocks, weights + (first_panel + panel) * blocks,
-                                        blocks, out[row] + panel * kPanel, out.stride);
+      multiply_int8_tile<height, width>(inputs + row * blocks, weights + panel * blocks, blocks,
+                                        out[row] + panel * kPanel, out.stride);
     });
   });
 }
 
 template <class T>
-void linear_floats(const Linear& op, Pool& pool, int rows) {
-  const int in = op.weight.in;
-  for_each_patch(op, pool, rows, [&](int row, int64_t panel, Table<float> out) {
+void multiply_floats(std::span<const Linear> products, Pool& pool) {
+  for_each_patch(products, pool, [&](int number, int row, int64_t panel, Table<float> out) {
+    const Linear& op = products[number];
     const T* starts[kTilePanels];
-    const int count = out.width / kPanel;
+    const int count = out.width / kPanel, in = op.weight.in;
     for (int i = 0; i < count; ++i) starts[i] = static_cast<const T*>(op.weight.data) + (panel + i) * kPanel * in;
     multiply<T>({op.x[row], out.rows, in, op.x.stride}, {starts, count, in, kPanel}, out);
   });
@@ -111,9 +139,28 @@ void linear_floats(const Linear& op, Pool& pool, int rows) {
 
 }  // namespace
 
+void multiply_all(std::span<const Linear> products, Pool& pool) {
+  if (products.empty()) return;
+  const Format format = products[0].weight.format;
+  if (format == Format::kInt8) return multiply_int8(products, pool);
+  with_float_type(format, [&]<class T>(T) { multiply_floats<T>(products, pool); });
+}
+
 void linear(const Linear& op, Pool& pool, int rows) {
-  if (op.weight.format == Format::kInt8) return linear_int8(op, pool, rows);
-  with_float_type(op.weight.format, [&]<class T>(T) { linear_floats<T>(op, pool, rows); });
+  Linear live = op;
+  live.x.rows = rows;
+  multiply_all({&live, 1}, pool);
+}
+
+void linear_heads(const LinearHeads& op, Pool& pool, int rows) {
+  std::vector<Linear> products;
+  const int width = op.stack.first.out;
+  for (int head = 0; head < op.stack.count; ++head) {
+    products.push_back(
+        {op.x.head(head), op.stack[head], nullptr, {op.out.data + head * width, rows, width, op.out.stride}});
+    products.back().x.rows = rows;
+  }
+  multiply_all(products, pool);
 }
 
 }  // namespace headlong::HEADLONG_ISA

@@ -71,12 +71,12 @@ void embed(const Embed& op, Pool& pool, int rows) {
       const auto* blocks = static_cast<const Int8Block*>(table.data) + panel * ceil_div(table.in, kBlock);
       for (int k = 0; k < table.in; ++k) {
         const Int8Block& block = blocks[k / kBlock];
-        op.out[row][k] = block.values[k % kBlock / 2][channel][k % 2] * widen(block.scales[channel]);
+        op.out[row][k] = block.values[k % kBlock / 2][channel][k % 2] * widen(block.scales[channel]) * op.scale;
       }
     } else {
       with_float_type(table.format, [&]<class T>(T) {
         const T* column = static_cast<const T*>(table.data) + panel * kPanel * table.in + channel;
-        for (int k = 0; k < table.in; ++k) op.out[row][k] = widen(column[k * kPanel]);
+        for (int k = 0; k < table.in; ++k) op.out[row][k] = widen(column[k * kPanel]) * op.scale;
       });
     }
   });

@@ -12,7 +12,7 @@ from tests.models.oracle import TOLERANCE, assert_same_logits, load
 from tests.tiny import random_prompt, save_byte_tokenizer, save_lora, save_soft_prompt
 
 OPTIONS = {"device": "cpu", "threads": 1, "speculate": "off", "batched_logits_processor": negate}
-CRAMPED = {"kv_cache_tokens": 256, "max_num_batched_tokens": 50}
+CRAMPED = {"kv_cache_tokens": 224, "max_num_batched_tokens": 50}
 PROMPT, LOGITS = random_prompt(70), greedy(5, return_generation_logits=True)
 # A bare "up_proj" would take in the routed experts too.
 DEEPSEEK_MLPS = [f"{owner}.{part}_proj" for owner in ("mlp", "shared_experts") for part in ("gate", "up", "down")]

@@ -12,6 +12,7 @@ from headlong.api.assembly import build_engine
 from headlong.execution.graphs import Graphs
 from headlong.execution.replay import Eager
 from headlong.layers.weights import Weights
+from headlong.models.base import Lengths
 from headlong.models.checkpoint import Checkpoint
 from headlong.models.registry import read_config
 from headlong.runner.runner import Runner
@@ -30,7 +31,13 @@ def gpu_runner(folder, replayer):
 
     kernels, (family, config) = CudaKernels(torch.float32), read_config(folder)
     limits = replace(make_runner(folder).limits, num_pages=9, page_size=64, max_steps_in_flight=2)
-    return Runner(family(config, Weights(Checkpoint(folder), kernels), 160), kernels, replayer, limits, torch.float32)
+    return Runner(
+        family(config, Weights(Checkpoint(folder), kernels), Lengths(160, 512)),
+        kernels,
+        replayer,
+        limits,
+        torch.float32,
+    )
 
 
 def assert_same_but_for_rounding(ours, theirs):

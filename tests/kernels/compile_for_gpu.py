@@ -6,6 +6,7 @@ Usage: python -m tests.kernels.compile_for_gpu COMPUTE_CAPABILITY DTYPE
 import sys
 from types import SimpleNamespace
 
+import msgspec
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -13,11 +14,28 @@ from triton.runtime.jit import JITFunction
 
 from headlong.execution.replay import Eager
 from headlong.kernels.cuda import CudaKernels
-from headlong.layers.rotary import DefaultRope
 from headlong.layers.weights import Weights
-from headlong.models.llama import Llama, LlamaConfig
+from headlong.models.base import Lengths
+from headlong.models.deepseek_v3 import DeepseekV3
+from headlong.models.gemma2 import Gemma2
+from headlong.models.llama import Llama
 from headlong.runner.runner import Runner
 from headlong.types.steps import Limits
+
+MODELS = {
+    Llama: {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8},
+    Gemma2: {"sliding_window": 1024},
+    DeepseekV3: {
+        "hidden_size": 7168,
+        "intermediate_size": 18_432,
+        "num_attention_heads": 128,
+        "first_k_dense_replace": 0,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 64,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+    },
+}
 
 
 def main(capability, dtype):
@@ -33,16 +51,11 @@ def main(capability, dtype):
     JITFunction.run = compile_only
 
     kernels = CudaKernels(getattr(torch, dtype), "meta")
-    config = LlamaConfig(
-        vocab_size=128_256,
-        hidden_size=4096,
-        intermediate_size=14_336,
-        num_hidden_layers=1,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        rope_parameters=DefaultRope(),
+    source = SimpleNamespace(
+        read=lambda name, shape, index=(): torch.empty(shape, device="meta")[index],
+        dtype_of=lambda name, shape: kernels.dtype,
+        differs=lambda name, other: False,
     )
-    source = SimpleNamespace(read=lambda name, shape: torch.empty(shape, device="meta"))
     limits = Limits(
         max_model_len=2048,
         max_num_seqs=256,
@@ -54,7 +67,13 @@ def main(capability, dtype):
         max_loras=8,
         max_lora_rank=64,
     )
-    Runner(Llama(config, Weights(source, kernels), 2048), kernels, Eager(), limits, kernels.dtype).run_largest_step()
+    for family, settings in MODELS.items():
+        raw = {"vocab_size": 128_256, "num_hidden_layers": 1} | settings
+        config = msgspec.convert(family.config_type.respell(raw), family.config_type)
+        model = family(config, Weights(source, kernels), Lengths(2048, 2048))
+        runner = Runner(model, kernels, Eager(), limits, kernels.dtype)
+        runner.run_largest_step()
+    kernels.copy_pages(runner.cache, runner._state.copies)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def make_step(logits, rows):
     whole, real = torch.int32, torch.float32
     return Step(
         logits,
-        data.Slots(_table(known), lengths, starts, blank(whole), blank(whole, 1), paths, paths),
+        data.Slots(_table(known), lengths, starts, blank(whole), paths, paths),
         data.Draws(ints([count]), ints(range(count)).flip(0), indices, given, paths),
         tables.settings,
         tables.rules,

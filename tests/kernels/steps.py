@@ -6,7 +6,7 @@ import random
 import torch
 
 from headlong.execution.state import DeviceState
-from headlong.kernels.data import PANEL, Adapters, Batch
+from headlong.kernels.data import PANEL, Adapters, Batch, CacheShape
 from headlong.kernels.reference import ReferenceKernels
 from headlong.types.sampling import Sampling
 from headlong.types.steps import Admission, Draft, Entry, Limits, PageWrite, StepPlan
@@ -66,22 +66,30 @@ def random_step(entries, page_size, vocab=3, padding=3, scored=()):
     shape = state.apply(plan)
     rows = state.rows.first(shape.num_rows + padding)
     ReferenceKernels(page_size).gather(state.slots, state.entries, ints([-1] * 160), rows, state.draws)
-    return state, Batch(rows, state.entries, state.slots.page_table, shape.has_chunks, shape.has_drafts)
+    return state, Batch(rows, state.entries, [], shape.has_chunks, shape.has_drafts)
 
 
-def random_caches(kernels, batch, heads, head_dim, dtype, layers=1):
+def random_caches(kernels, state, batch, shape, dtype, layers=1):
     """The same cache for `kernels` and for the reference. Cells that the batch has not written hold NaN."""
-    size = kernels.page_size
-    shape = (layers, batch.page_table.numel(), heads, head_dim, dtype)
-    ours, theirs = kernels.allocate_cache(*shape), ReferenceKernels(size).allocate_cache(*shape)
-    written = torch.zeros(batch.page_table.numel() * size, dtype=torch.bool)
-    written[batch.rows.cell[batch.rows.cell >= 0]] = True
-    for entry, visible in zip(batch.rows.entry.tolist(), batch.rows.visible.tolist(), strict=True):
-        index = torch.arange(visible)
-        written[batch.page_table[batch.entries.slot[entry], index // size] * size + index % size] = True
+    size, [table], rows = kernels.page_size, state.page_tables, batch.rows
+    sizes = layers, table.numel(), CacheShape(*shape), dtype
+    ours, theirs = kernels.allocate_cache(*sizes), ReferenceKernels(size).allocate_cache(*sizes)
+    written = torch.zeros(table.numel() * size, dtype=torch.bool)
+    for slot, cell in zip(rows.slot.tolist(), rows.cell.tolist(), strict=True):
+        index = torch.arange(cell + 1 if slot >= 0 else 0)
+        written[table[slot, index // size] * size + index % size] = True
     for our, their in zip(ours, theirs, strict=True):
         our.copy_(their.normal_().masked_fill_(~written.view(-1, 1, size, 1), math.nan))
     return ours, theirs
+
+
+def random_layers(kernels, entries, shape, dtype, *, window=0, padding=3):
+    """A step's batch, and one layer of `random_caches`. Behind the window, the table names a page that is not there."""
+    state, batch = random_step(entries, kernels.page_size, padding=padding)
+    caches, [table] = random_caches(kernels, state, batch, shape, dtype), state.page_tables
+    for slot, (length, backlog, _, _) in zip(state.entries.slot, entries if window else [], strict=False):
+        table[slot, : max(0, length - backlog - window + 1) // kernels.page_size] = 2**30
+    return batch, *(cache.layer(0, table.to(cache.keys.device), window) for cache in caches)
 
 
 def random_adapters(tables, depth, widths, owners, dtype=torch.float32):

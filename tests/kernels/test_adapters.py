@@ -28,6 +28,14 @@ def test_adapt(kernels, reference, depth, first, widths):
     assert not torch.equal(their_out, before)
 
 
+def test_each_target_may_have_a_head_of_its_own(kernels, reference):
+    adapters = random_adapters(TABLES, 24, (40,) * 4, torch.tensor([0, 2, -1, 1, 2]), kernels.dtype)
+    outs = activations(kernels, 5, 120)
+    for ops, x, out in zip((kernels, reference), activations(kernels, 5, 96), outs, strict=True):
+        ops.adapt(x.unflatten(1, (3, 32))[..., :24], out, copy_to(adapters, ops.device), 1, (40,) * 3)
+    assert_close(*outs, kernels.dtype)
+
+
 def test_one_rows_nan_stays_out_of_its_tile(kernels):
     adapters = random_adapters(TABLES, 20, (20,) * 4, torch.zeros(3), kernels.dtype)
     x, out = activations(kernels, 3, 20)[0], activations(kernels, 3, 20)[0]

@@ -14,6 +14,6 @@ def test_the_triton_kernels_compile_for_an_h100(pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     run = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    needs = dict(line.split() for line in run.stdout.splitlines())
-    assert {"_attend_tiles", "_find_bands", "_move_cells"} <= needs.keys()
-    assert max(map(int, needs.values())) <= H100_SHARED_MEMORY
+    names, needs = zip(*map(str.split, run.stdout.splitlines()), strict=True)
+    assert {"_attend_tiles", "_find_bands", "_move_cells", "_multiply"} <= set(names)
+    assert max(map(int, needs)) <= H100_SHARED_MEMORY

@@ -9,7 +9,7 @@ from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.reference import ReferenceKernels
 from headlong.types.sampling import MAX_LOGPROBS, MAX_WORD_TOKENS, Rules, Sampling
 from tests.kernels.draws import Row, make_step, run_step
-from tests.kernels.steps import MIXED, assert_close, ints, random_adapters, random_caches, random_step
+from tests.kernels.steps import MIXED, assert_close, ints, random_adapters, random_layers, random_step
 
 FORMATS = [(torch.float32, None), (torch.bfloat16, None), (torch.float16, None), (torch.bfloat16, "int8")]
 
@@ -42,24 +42,25 @@ def test_every_16_bit_value_widens_exactly(cpu_kernels, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_the_cache_rounds_as_pytorch_does_and_is_read_back(cpu_kernels, dtype):
-    _, batch = random_step(MIXED, 16, padding=0)
-    ours, theirs = random_caches(cpu_kernels, batch, 1, 32, dtype)
+    batch, ours, theirs = random_layers(cpu_kernels, MIXED, (1, 32, 32), dtype, padding=0)
     qkv = torch.randn(len(batch.rows.cell), 96) * 10.0 ** torch.linspace(-9, 0, 96)
     rotations = torch.cat([torch.ones(448, 16), torch.zeros(448, 16)], dim=1)
     outputs = []
     for kernels, cache in ((cpu_kernels, ours), (ReferenceKernels(), theirs)):
-        kernels.rotate_and_cache(qkv.clone(), rotations, batch.rows, cache.layer(0))
-        outputs.append(kernels.attention(qkv[:, 64:], cache.layer(0), batch, 0.2))
+        kernels.rotate_and_cache(qkv.clone(), rotations, batch.rows, cache)
+        outputs.append(kernels.attention(qkv[:, None, 64:], cache, batch, 0.2))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
     assert_close(*outputs)
 
 
 def test_a_recording_reads_its_inputs_and_row_count_when_it_runs(cpu_kernels):
     x, out, targets = torch.zeros(9, 32), torch.zeros(9, 16), torch.arange(9).int()
-    recording = cpu_kernels.record(lambda: cpu_kernels.scatter_rows(cpu_kernels.gated_silu(x), targets, out))
+    recording = cpu_kernels.record(
+        lambda: cpu_kernels.scatter_rows(cpu_kernels.activate(x, "silu", gated=True), targets, out)
+    )
     x.normal_()
     recording.run(4)
-    assert torch.equal(out[:4], cpu_kernels.gated_silu(x)[:4])
+    assert torch.equal(out[:4], cpu_kernels.activate(x, "silu", gated=True)[:4])
     assert not out[4:].any()
     with pytest.raises(ValueError, match="more rows"):
         recording.run(10)
@@ -68,7 +69,7 @@ def test_a_recording_reads_its_inputs_and_row_count_when_it_runs(cpu_kernels):
 def test_a_recording_refuses_pytorch_operations(cpu_kernels):
     x = torch.ones(2, 32)
     with pytest.raises(RuntimeError, match="cannot be recorded"):
-        cpu_kernels.record(lambda: cpu_kernels.gated_silu(x * 2))
+        cpu_kernels.record(lambda: cpu_kernels.soft_cap(x * 2, 1.0))
 
 
 def test_bad_shapes_types_and_indices_are_refused(cpu_kernels):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from headlong.kernels.data import Moves, Samples
+from headlong.kernels.data import Moves, PageCopies, Samples
 from headlong.kernels.reference import ReferenceKernels
 from tests.kernels.steps import DECODING, MIXED, TREES, assert_close, copy_to, ints, random_caches, random_step
 
@@ -51,13 +51,18 @@ def test_commit(decoding_kernels, entries, vocab):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_move_cells(decoding_kernels, dtype):
-    _, batch = random_step(DECODING, decoding_kernels.page_size)
-    ours, theirs = random_caches(decoding_kernels, batch, 3, 20, dtype, layers=2)
-    for our, their in zip(ours, theirs, strict=True):
+def test_move_cells_and_copy_pages(decoding_kernels, dtype):
+    state, batch = random_step(DECODING[:2], decoding_kernels.page_size)
+    caches = random_caches(decoding_kernels, state, batch, (3, 6, 20), dtype, layers=2)
+    for our, their in zip(*caches, strict=True):
         our.copy_(their.normal_())
-    source, target = [[5, 70, 71], [200, -1, 9], [1, 2, 3]], [[4, 5, 70], [130, 8, 8], [0, 0, 0]]
-    moves, groups = Moves(torch.tensor(source).int(), torch.tensor(target).int()), torch.tensor([2]).int()
-    decoding_kernels.move_cells(ours, copy_to(moves, decoding_kernels.device), groups.to(decoding_kernels.device))
-    ReferenceKernels(decoding_kernels.page_size).move_cells(theirs, moves, groups)
-    assert_close(ours, theirs)
+    before = copy_to(caches[1], "cpu")
+    moves = Moves(
+        ints([[5, 70, 71], [200, -1, 9], *[[1, 2, 3]] * 4]), ints([[4, 5, 70], [130, 8, 8], *[[0, 0, 0]] * 4])
+    )
+    copies = PageCopies(ints([2]), ints([3, 3, 7]), ints([1, 9, 8]))
+    for ops, cache in zip((decoding_kernels, ReferenceKernels(decoding_kernels.page_size)), caches, strict=True):
+        ops.move_cells(cache, *copy_to((state.page_tables[0], state.entries, moves), ops.device))
+        ops.copy_pages(cache, copy_to(copies, ops.device))
+    assert_close(*caches)
+    assert not torch.equal(caches[1].values, before.values)

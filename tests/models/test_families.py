@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoTokenizer
 from headlong import LLM, SamplingParams
 from headlong.models.files import locate_model
 from tests.families import CASES, WINDOW, longrope_factors, rename_tensors, save_case, with_vision
-from tests.models.oracle import PROMPTS, assert_same_logits, compare_logits, generate, load
+from tests.models.oracle import PROMPTS, TOLERANCE, assert_same_logits, compare, compare_logits, generate, load
 from tests.tiny import edit_json, edited_weights, save_model
 
 DEEPSEEK = {
@@ -153,4 +153,8 @@ def test_dummy_weights_need_only_the_config(tmp_path, name):
 def test_gpt2_on_its_real_weights():
     folder = locate_model("openai-community/gpt2", None, weights=True)
     texts = ["The capital of France is", " ".join(f"{n} squared is {n * n}." for n in range(12))]
-    assert_same_logits(folder, AutoTokenizer.from_pretrained(folder)(texts).input_ids, kv_cache_tokens=1024)
+    outputs = generate(folder, AutoTokenizer.from_pretrained(folder)(texts).input_ids, max_num_batched_tokens=37)
+    # Log-probs: its logits share an offset of up to 300, which float32 cannot carry to within the tolerance.
+    same_tokens, gap = compare(folder, outputs)
+    assert gap < TOLERANCE
+    assert same_tokens

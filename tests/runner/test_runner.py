@@ -15,6 +15,7 @@ from headlong.execution.replay import Eager, Recordings
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.reference import ReferenceKernels
 from headlong.layers.weights import Weights
+from headlong.models.base import Lengths
 from headlong.models.checkpoint import Checkpoint
 from headlong.models.registry import read_config
 from headlong.runner.runner import Runner
@@ -50,7 +51,7 @@ def make_runner(folder, kernels=None, *, replay=True, quantization=None, cache_d
         max_steps_in_flight=in_flight,
     )
     family, config = read_config(folder)
-    model = family(config, Weights(Checkpoint(folder), kernels, quantization=quantization), limits.max_model_len)
+    model = family(config, Weights(Checkpoint(folder), kernels, quantization=quantization), Lengths(160, 512))
     return Runner(model, kernels, Recordings(kernels) if replay else Eager(), limits, cache_dtype)
 
 

@@ -110,7 +110,8 @@ class Sampler:
             kernels.list_candidates(logits, draws, settings, self._scores, results.samples, results.candidates)
         kernels.commit(state.slots, state.entries, results.samples, state.moves)
         if has_drafts:
-            kernels.move_cells(self._cache, state.moves, state.entries.size)
+            for page_table in state.page_tables:
+                kernels.move_cells(self._cache, page_table, state.entries, state.moves)
 
     def fetch(self, entries: list[Entry], shape: StepShape, needs: Needs) -> PendingStep:
         wanted = [self._sampling[entry.slot] for entry in entries]  # now: a later step may give the slots to others

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headlong.execution.arena import Arena, ints
-from headlong.kernels.data import Draws, Entries, Moves, Rows, Slots
+from headlong.kernels.data import Draws, Entries, Moves, PageCopies, Rows, Slots
 from headlong.types.steps import Admission, Entry, Limits, StepPlan
 
 
@@ -23,10 +23,8 @@ class StepShape(NamedTuple):
     first_scored: Sequence[int]
 
 
-class PageCopies(NamedTuple):
-    size: Tensor  # [1]
-    source: Tensor  # [S, page_size] cells
-    target: Tensor
+class _Paging(NamedTuple):
+    tables: Tensor  # [tables, S, L / page_size]
 
 
 class DeviceState:
@@ -40,7 +38,7 @@ class DeviceState:
     def __init__(self, limits: Limits, device: torch.device) -> None:
         seqs, length, rows = limits.max_num_seqs, limits.max_model_len, limits.max_num_batched_tokens
         nodes = max(limits.max_draft_nodes, 1)  # kernels need not handle empty tensors
-        self._page_size = size = limits.page_size
+        tables = len(limits.windows)
         self._arena = Arena(
             device,
             Slots(
@@ -48,17 +46,18 @@ class DeviceState:
                 lengths=ints(seqs),
                 prompt_lengths=ints(seqs),
                 position_shifts=ints(seqs),
-                page_table=ints(seqs, -(-length // size)),
                 draft_tokens=ints(seqs, nodes),
                 draft_parents=ints(seqs, nodes),
             ),
             Entries(ints(1), *[ints(seqs)] * 7),
-            PageCopies(ints(1), ints(seqs, size), ints(seqs, size)),
-            Rows(*[ints(rows)] * 7)._replace(ancestors=ints(rows, -(-nodes // 32))),
+            PageCopies(ints(1), ints(tables * seqs), ints(tables * seqs)),
+            Rows(*[ints(rows)] * 9)._replace(ancestors=ints(rows, -(-nodes // 32))),
             Draws(ints(1), *[ints(limits.max_logit_rows)] * 4)._replace(path=ints(limits.max_logit_rows, nodes)),
             Moves(ints(seqs, nodes), ints(seqs, nodes)),
+            _Paging(ints(tables, seqs, -(-length // limits.page_size))),
         )
-        self.slots, self.entries, self.copies, self.rows, self.draws, self.moves = self._arena.groups
+        self.slots, self.entries, self.copies, self.rows, self.draws, self.moves, paging = self._arena.groups
+        self.page_tables: list[Tensor] = list(paging.tables)
 
     def apply(self, plan: StepPlan) -> StepShape:
         """Sends a plan to the device in one transfer."""
@@ -67,7 +66,7 @@ class DeviceState:
         for write in plan.token_writes:
             self._write_tokens(write.slot, write.start, write.tokens)
         for change in plan.page_writes:
-            self._arena.write(self.slots.page_table, change.pages, change.slot, change.start)
+            self._arena.write(self.page_tables[change.table], change.pages, change.slot, change.start)
         if plan.page_copies:
             self._stage_copies(plan.page_copies)
         shape = self._stage_entries(plan.entries)
@@ -85,11 +84,8 @@ class DeviceState:
         self._arena.write(self.slots.lengths, [start + len(tokens)], slot)
 
     def _stage_copies(self, copies: list[tuple[int, int]]) -> None:
-        size = self._page_size
-        self._arena.write(self.copies.size, [len(copies)])
-        for group, (source, target) in enumerate(copies):
-            self._arena.write(self.copies.source, range(source * size, (source + 1) * size), group)
-            self._arena.write(self.copies.target, range(target * size, (target + 1) * size), group)
+        for tensor, values in zip(self.copies, [[len(copies)], *zip(*copies, strict=True)], strict=True):
+            self._arena.write(tensor, values)
 
     def _stage_entries(self, entries: list[Entry]) -> StepShape:
         table = []

@@ -1,33 +1,89 @@
 """The tensors that ops share. All hold int32 unless marked.
 
 S slots, L tokens of context, D draft nodes, T token rows, R logit rows, V tokens in the vocabulary.
-An *index* counts a sequence's tokens from 0. A *cell* is a place in the cache: page * page_size + offset.
+An *index* counts a sequence's tokens from 0. Its *cell* in the cache lies in the page that the slot's page table gives.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 PANEL = 16  # side by side in an adapter: ranks, outputs and the rows of a tile
 MAX_SCORE = 1e30
 
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
 
 class Matrix(NamedTuple):
-    """A weight of logical shape [out_features, in_features], in its back end's layout."""
+    """A weight of logical shape [out_features, in_features], in its back end's layout. A *stack* has several."""
 
     data: Tensor
     out_features: int
     in_features: int
 
+    def member(self, index: int) -> "Matrix":
+        return self._replace(data=self.data[index])
+
+
+class Norm(NamedTuple):
+    """x / sqrt(mean(x^2) + eps) * weight + bias, all in float32. If `centered`, x first loses its mean."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool = False
+
+
+class Router(NamedTuple):
+    """Scores experts by a softmax or a sigmoid, and chooses the best within the best groups. Ties go to lower ids."""
+
+    weight: Matrix  # [experts, hidden]
+    bias: Tensor | None  # [experts] float32, added to the scores only for choosing
+    top_k: int
+    sigmoid: bool = False
+    normalize: bool = False  # the chosen scores, to a sum of 1
+    scale: float = 1.0
+    num_groups: int = 1
+    kept_groups: int = 1
+    group_best: int = 1  # a group ranks by the sum of its best 1 or 2
+
+
+class Routes(NamedTuple):
+    """Each row's experts, best first."""
+
+    expert: Tensor  # [T, top_k] -1 for padding rows
+    weight: Tensor  # [T, top_k] float32
+
+
+class CacheShape(NamedTuple):
+    """What a layer keeps of a token. Latent attention has one head, whose key is its rotary part."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def size(self) -> int:
+        return self.heads * (self.key_dim + self.value_dim)
+
+
+class LayerCache(NamedTuple):
+    """One layer's part of the cache, and how it finds a sequence there."""
+
+    keys: Tensor
+    values: Tensor
+    page_table: Tensor  # [S, L / page_size]; stale behind the window
+    window: int = 0  # if set, a row sees only this many places, its own the last
+
 
 class KVCache(NamedTuple):
-    """Keys and values [layers, pages, heads, page_size, head_dim], with strides chosen by the back end."""
+    """Keys and values [layers, pages, heads, page_size, dim], with strides chosen by the back end."""
 
     keys: Tensor
     values: Tensor
 
-    def layer(self, index: int) -> "KVCache":
-        return KVCache(self.keys[index], self.values[index])
+    def layer(self, index: int, page_table: Tensor, window: int = 0) -> LayerCache:
+        return LayerCache(self.keys[index], self.values[index], page_table, window)
 
 
 class Slots(NamedTuple):
@@ -37,7 +93,6 @@ class Slots(NamedTuple):
     lengths: Tensor  # [S]
     prompt_lengths: Tensor  # [S]
     position_shifts: Tensor  # [S] a token's position minus its index, unless the host gives its position
-    page_table: Tensor  # [S, L / page_size]
     draft_tokens: Tensor  # [S, D]
     draft_parents: Tensor  # [S, D] an earlier node, or -1 for the last known token
 
@@ -98,12 +153,14 @@ class Rows(NamedTuple):
     """A flat batch of tokens. Where a token is, where it is cached and what it sees are separate inputs.
 
     A row sees the indices below `visible`, and index `visible + j` for each bit j set in `ancestors`.
-    Padding rows have -1 for `entry`, `cell` and `logit_row`, and their results mean nothing.
+    Padding rows have -1 for `slot`, `entry` and `logit_row`, and their results mean nothing.
     """
 
     token: Tensor  # [T]
     position: Tensor  # [T]
-    cell: Tensor  # [T]
+    cell: Tensor  # [T] the index at which it is cached
+    place: Tensor  # [T] the same, but for a draft node the index that it would have if accepted
+    slot: Tensor  # [T]
     entry: Tensor  # [T]
     visible: Tensor  # [T]
     ancestors: Tensor  # [T, D / 32] a draft node's path, itself included; bit j % 32 of word j // 32
@@ -135,7 +192,7 @@ class Batch(NamedTuple):
 
     rows: Rows
     entries: Entries
-    page_table: Tensor
+    caches: list[LayerCache]  # by layer
     has_chunks: bool  # False promises that each entry has one row
     has_drafts: bool  # False promises that no bit of `ancestors` is set
     embeddings: Tensor | None = None  # [T, hidden], for the rows whose tokens lie beyond the vocabulary
@@ -192,7 +249,15 @@ class Candidates(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """Cells to copy, [groups, moves]. A group's moves run in order and end at the first source of -1."""
+    """Cells to copy within each entry's sequence, by index: [S, D]. They run in order, up to the first source of -1."""
 
+    source: Tensor
+    target: Tensor
+
+
+class PageCopies(NamedTuple):
+    """No page is both a source and a target."""
+
+    size: Tensor  # [1]
     source: Tensor
     target: Tensor

@@ -1,19 +1,27 @@
 """The set of ops. `reference` defines what each computes, and the other back ends are tested against it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from headlong.kernels.data import (
+    Activation,
     Adapters,
     Batch,
+    CacheShape,
     Candidates,
     Draws,
     Entries,
     KVCache,
+    LayerCache,
     Matrix,
     Moves,
+    Norm,
+    PageCopies,
+    Router,
+    Routes,
     Rows,
     Rules,
     Samples,
@@ -25,24 +33,48 @@ from headlong.kernels.data import (
 
 
 class Kernels(ABC):
-    """Activations are [rows, width] with contiguous rows. No op waits for the device or reads a result on the host."""
+    """No op waits for the device or reads a result on the host.
+
+    Activations are [rows, width], or [rows, heads, width] where marked *by head*. Only a width need be contiguous.
+    """
 
     device: torch.device
-    dtype: torch.dtype  # of activations, norm weights and biases
+    dtype: torch.dtype  # of activations and biases
     page_size: int
     uses_promises = False  # whether it gains by those of a `Batch`; if not, one recording serves all steps
 
     # Storage
 
-    def pack(self, weight: Tensor, quantization: str | None = None) -> Matrix:
-        """Takes a weight [out, in] onto the device. The caller may then drop its tensor."""
+    def allocate_matrix(
+        self,
+        out_features: int,
+        in_features: int,
+        dtype: torch.dtype,
+        quantization: str | None,
+        stack: tuple[int, ...] = (),
+    ) -> Matrix:
+        """Room for weights that will come in this type."""
         if quantization:
             raise NotImplementedError(f"{type(self).__name__} has no {quantization} weights")
-        return Matrix(weight.to(self.device, self.dtype).contiguous(), *weight.shape)
+        data = torch.empty(*stack, out_features, in_features, dtype=self.dtype, device=self.device)
+        return Matrix(data, out_features, in_features)
 
-    def allocate_cache(self, layers: int, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
+    def fill_matrix(self, matrix: Matrix, first_output: int, weight: Tensor) -> None:
+        """Copies in some of the rows. They start at a multiple of PANEL, and end at one or with the matrix."""
+        matrix.data[first_output : first_output + len(weight)] = weight
+
+    def pack(self, weight: Tensor, quantization: str | None = None) -> Matrix:
+        """Takes a weight [out, in], or a stack [count, out, in], onto the device."""
+        *stack, out_features, in_features = weight.shape
+        matrix = self.allocate_matrix(out_features, in_features, weight.dtype, quantization, tuple(stack))
+        for index, member in enumerate(weight if stack else [weight]):
+            self.fill_matrix(matrix.member(index) if stack else matrix, 0, member)
+        return matrix
+
+    def allocate_cache(self, layers: int, pages: int, shape: CacheShape, dtype: torch.dtype) -> KVCache:
         """Cells start with any bits at all, so no op may let an unwritten one reach a result."""
-        return KVCache(*torch.empty(2, layers, pages, heads, self.page_size, head_dim, dtype=dtype, device=self.device))
+        start = layers, pages, shape.heads, self.page_size
+        return KVCache(*(torch.empty(*start, dim, dtype=dtype, device=self.device) for dim in shape[1:]))
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Zeros that outlive a step, by default of the activations' type. `linear` can write to them."""
@@ -51,8 +83,8 @@ class Kernels(ABC):
     # Models
 
     @abstractmethod
-    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None) -> Tensor:
-        """The table's row for each token. Token i, if it lies beyond the table, gets `others[i]`."""
+    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """The table's row for each token, scaled. Token i, if it lies beyond the table, gets `others[i]`."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
@@ -62,30 +94,97 @@ class Kernels(ABC):
     def adapt(self, x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths: tuple[int, ...]) -> None:
         """Adds x @ A.T @ B.T to the rows of `out` that have an adapter; then, if it is scaled, out * gain + shift.
 
-        `out` holds consecutive targets side by side, with these widths.
+        `out` holds consecutive targets side by side, with these widths. If `x` is by head, each has a head to itself.
         """
 
     @abstractmethod
-    def rms_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        """Multiplies each head of `x` by its own matrix. The results lie side by side."""
+
+    @abstractmethod
+    def normalize(self, stream: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Adds `update` to the residual stream in place, and returns the stream normalized."""
 
     @abstractmethod
-    def gated_silu(self, x: Tensor) -> Tensor:
-        """silu(first half of each row) * second half."""
+    def activate(self, x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
+        """If `gated`, activates the first half of each row and multiplies it by the second."""
 
     @abstractmethod
-    def rotate_and_cache(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: KVCache) -> None:
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap), for float32."""
+
+    def start(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Lets `work` run beside the ops that follow, until its result is asked for."""
+        result = work()
+        return lambda: result
+
+    # Attention
+
+    @abstractmethod
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        rows: Rows,
+        cache: LayerCache,
+        norms: tuple[Norm, Norm] | None = None,
+    ) -> None:
         """Rotates each row's queries in place, and writes its rotated keys and its values to its cell.
 
-        `rotations` is float32 [positions, head_dim]: cosines, then sines. Dimension i pairs with i + head_dim / 2.
+        `rotations` is float32 [positions, n]: cosines, then sines. They turn a head's first n dimensions, of which i
+        pairs with i + n / 2. `norms`, with no bias and not centered, first apply to each query and each key.
 
         A head whose values are not all finite in the cache's type gets NaN keys and zero values. A row that sees it
         still fails, and one that masks it can multiply it by 0.
         """
 
     @abstractmethod
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        """Each row's heads attend to what the row may see, all of it read from the cache."""
+    def rotate_and_cache_latent(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        norm: Norm,
+        rotations: Tensor,
+        rows: Rows,
+        cache: LayerCache,
+        *,
+        interleaved: bool,
+    ) -> None:
+        """The same for the rotary parts of queries, by head, and for a latent followed by its rotary key.
+
+        The latent is normalized and cached as the value. If `interleaved`, dimension 2i pairs with 2i + 1.
+        `compressed` may be overwritten.
+        """
+
+    @abstractmethod
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        *,
+        soft_cap: float = 0.0,
+        latent_queries: Tensor | None = None,
+    ) -> Tensor:
+        """Each row's queries, by head, attend to what the row may see, all of it read from the cache.
+
+        `latent_queries`, by head, add their product with the values to the scores, which are then scaled and capped.
+        """
+
+    # Experts
+
+    @abstractmethod
+    def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
+        """A row of NaN gets experts that exist, and weights of NaN."""
+
+    @abstractmethod
+    def run_experts(self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
+        """Each row through each of its experts, SiLU-gated MLPs in two stacks: [rows, top_k * hidden]."""
+
+    @abstractmethod
+    def mix_experts(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+        """Adds the weighted outputs up in routing order, and then `shared`."""
 
     # Decoding
 
@@ -135,5 +234,8 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def move_cells(self, cache: KVCache, moves: Moves, num_groups: Tensor) -> None:
-        """Runs the first `num_groups[0]` groups of moves on every layer."""
+    def move_cells(self, cache: KVCache, page_table: Tensor, entries: Entries, moves: Moves) -> None:
+        """Runs each entry's moves on every layer."""
+
+    @abstractmethod
+    def copy_pages(self, cache: KVCache, copies: PageCopies) -> None: ...

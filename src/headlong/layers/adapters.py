@@ -12,7 +12,7 @@ from torch import Tensor
 from headlong.kernels.data import PANEL
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import Projection
-from headlong.types.adapters import Adapter, Target
+from headlong.types.adapters import Adapter, Slice, Target
 
 
 class LowRank(NamedTuple):
@@ -21,6 +21,10 @@ class LowRank(NamedTuple):
     a: Tensor  # [rank, in]
     b: Tensor  # [out, rank], with the scaling in it
     magnitude: Tensor | None = None  # [out]
+
+    def sliced(self, rows: Slice) -> "LowRank":
+        b = self.b[rows.start : rows.stop]
+        return LowRank(b.T, self.a.T) if rows.transposed else LowRank(self.a, b)
 
 
 def whole_panels(size: int) -> int:
@@ -38,8 +42,9 @@ def pack_adapter(changes: Mapping[str, LowRank], targets: Sequence[Target], dtyp
         if (change := changes.get(target.name)) is None:
             table.append((0, 0, False))
             continue
-        rank, out = whole_panels(len(change.a)), whole_panels(target.out_features)
-        own = [_to_panels(change.a.to(dtype), rank, target.in_features), _to_panels(change.b.to(dtype), out, rank)]
+        change = change.sliced(target.slice) if target.slice else change
+        rank, out = whole_panels(len(change.a)), whole_panels(target.features[0])
+        own = [_to_panels(change.a.to(dtype), rank, target.features[1]), _to_panels(change.b.to(dtype), out, rank)]
         if change.magnitude is not None:
             magnitudes[index] = change.magnitude.float().numpy().tobytes()
             own.append(torch.zeros(2 * out, dtype=dtype))  # for `Rescaler` to fill
@@ -82,8 +87,8 @@ class Rescaler:
 
 def _sizes(target: Target, rank: int) -> list[int]:
     """Of A, B, the gain and the shift."""
-    out = whole_panels(target.out_features)
-    return [rank * target.in_features, out * rank, out, out]
+    out = whole_panels(target.features[0])
+    return [rank * target.features[1], out * rank, out, out]
 
 
 def _to_panels(weight: Tensor, out: int, depth: int) -> Tensor:

@@ -1,33 +1,45 @@
 """Grouped-query self-attention over the paged cache."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from headlong.kernels.data import Batch, KVCache
+from headlong.kernels.data import Batch, CacheShape, Norm
 from headlong.layers.linear import Linear
-from headlong.layers.weights import Weights
 
 
 class Heads(NamedTuple):
-    """An attention layer's shape, which also declares the cache that it needs."""
-
     queries: int
     key_values: int
     dim: int
 
+    @property
+    def query_width(self) -> int:
+        return self.queries * self.dim
 
+    @property
+    def key_width(self) -> int:
+        return self.key_values * self.dim
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return CacheShape(self.key_values, self.dim, self.dim)
+
+
+@dataclass
 class Attention:
-    def __init__(self, weights: Weights, hidden_size: int, heads: Heads, rotations: Tensor, *, bias: bool) -> None:
-        self.kernels = weights.kernels
-        self.rotations = rotations
-        self.scale = heads.dim**-0.5
-        self.query_width, kv_width = heads.queries * heads.dim, heads.key_values * heads.dim
-        widths = {"q_proj": self.query_width, "k_proj": kv_width, "v_proj": kv_width}
-        self.qkv_proj = Linear(weights, hidden_size, widths, bias=bias)
-        self.o_proj = Linear(weights, self.query_width, {"o_proj": hidden_size}, bias=bias)
+    layer: int
+    heads: Heads
+    qkv_proj: Linear
+    o_proj: Linear
+    rotations: Tensor | None
+    scale: float
+    norms: tuple[Norm, Norm] | None = None  # of each query and each key
+    soft_cap: float = 0.0
 
-    def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
-        qkv = self.qkv_proj(x, batch)
-        self.kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache)
-        return self.o_proj(self.kernels.attention(qkv[:, : self.query_width], cache, batch, self.scale), batch)
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        kernels, cache, qkv = self.qkv_proj.kernels, batch.caches[self.layer], self.qkv_proj(x, batch)
+        kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, self.norms)
+        queries = qkv[:, : self.heads.query_width].unflatten(1, (self.heads.queries, -1))
+        return self.o_proj(kernels.attention(queries, cache, batch, self.scale, soft_cap=self.soft_cap), batch)

@@ -1,17 +1,42 @@
 """Feed-forward blocks."""
 
+from collections.abc import Mapping
+from typing import Literal, Self, TypeAlias
+
 from torch import Tensor
 
-from headlong.kernels.data import Batch
+from headlong.kernels.data import Activation, Batch
 from headlong.layers.linear import Linear
 from headlong.layers.weights import Weights
 
+ActivationName: TypeAlias = Literal["silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu"]
+"""As config.json spells them."""
 
-class GatedMLP:
-    def __init__(self, weights: Weights, hidden_size: int, width: int, *, bias: bool = False) -> None:
-        self.kernels = weights.kernels
-        self.gate_up_proj = Linear(weights, hidden_size, {"gate_proj": width, "up_proj": width}, bias=bias)
-        self.down_proj = Linear(weights, width, {"down_proj": hidden_size}, bias=bias)
+_ACTIVATIONS: Mapping[ActivationName, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+class MLP:
+    """It is gated if the first projection is twice as wide as the second's input."""
+
+    def __init__(self, up: Linear, down: Linear, activation: ActivationName) -> None:
+        self.up, self.down, self.activation = up, down, _ACTIVATIONS[activation]
+        self.gated = up.weight.out_features == 2 * down.weight.in_features
+
+    @classmethod
+    def load(
+        cls, weights: Weights, hidden_size: int, width: int, activation: ActivationName, *, bias: bool = False
+    ) -> Self:
+        """A gated one, under the usual names."""
+        up = Linear(weights, hidden_size, {"gate_proj": width, "up_proj": width}, bias=bias)
+        return cls(up, Linear(weights, width, {"down_proj": hidden_size}, bias=bias), activation)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down_proj(self.kernels.gated_silu(self.gate_up_proj(x, batch)), batch)
+        return self.down(self.up.kernels.activate(self.up(x, batch), self.activation, gated=self.gated), batch)

@@ -1,4 +1,8 @@
-"""Rotary position embeddings. Each kind of scaling is a class, tagged with its `rope_type`."""
+"""Rotary position embeddings. Each kind of scaling is a class, tagged with its `rope_type`.
+
+Frequencies are fixed at start-up, also for the kinds that transformers varies with a sequence's length: cached keys
+cannot be turned again, and a token's result must not depend on how long its sequence grows.
+"""
 
 import math
 from typing import Annotated, TypeAlias, get_args
@@ -10,18 +14,43 @@ from torch import Tensor
 Positive: TypeAlias = Annotated[float, Meta(gt=0)]
 
 
-class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
-    rope_theta: Positive = 10000.0
-    partial_rotary_factor: Annotated[float, Meta(ge=1, le=1)] = 1.0
+class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", forbid_unknown_fields=True):
+    rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    max_position_embeddings: int = 2048  # the model's
+    original_max_position_embeddings: Annotated[int, Meta(gt=1)] = 2048  # before its context was extended
 
-    def rotations(self, head_dim: int, num_positions: int, device: torch.device) -> Tensor:
-        """[num_positions, head_dim]: cosines, then sines. The angles are rounded to float32, as in training."""
-        frequencies = self._scale(1.0 / self.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim))
+    @property
+    def context(self) -> int:
+        """The default for `max_model_len`."""
+        return self.max_position_embeddings
+
+    @property
+    def longest_context(self) -> int:
+        return self.context
+
+    def check(self, head_dim: int) -> None:
+        if (dim := int(head_dim * self.partial_rotary_factor)) % 2 or not dim:
+            raise ValueError(f"the rotary part of head_dim must be even and positive, not {dim}")
+
+    def rotations(self, head_dim: int, length: int, num_positions: int, device: torch.device) -> Tensor:
+        """[num_positions, rotary dimensions]: cosines, then sines, for a context of `length`.
+
+        The angles are rounded to float32, as in training.
+        """
+        dim = int(head_dim * self.partial_rotary_factor)
+        frequencies = self._scale(1.0 / self._base(dim, length) ** (torch.arange(0, dim, 2).float() / dim), length)
         angles = torch.outer(torch.arange(num_positions, device=device).float(), frequencies.to(device))
-        return torch.cat([angles.cos(), angles.sin()], dim=-1)
+        return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(self._gain())
 
-    def _scale(self, frequencies: Tensor) -> Tensor:
+    def _base(self, dim: int, length: int) -> float:
+        return self.rope_theta
+
+    def _scale(self, frequencies: Tensor, length: int) -> Tensor:
         return frequencies
+
+    def _gain(self) -> float:
+        return 1.0
 
 
 class DefaultRope(_Rope, frozen=True, tag="default"):
@@ -31,22 +60,92 @@ class DefaultRope(_Rope, frozen=True, tag="default"):
 class LinearRope(_Rope, frozen=True, kw_only=True, tag="linear"):
     factor: Positive
 
-    def _scale(self, frequencies: Tensor) -> Tensor:
+    def _scale(self, frequencies: Tensor, length: int) -> Tensor:
         return frequencies / self.factor
+
+
+class DynamicRope(_Rope, frozen=True, kw_only=True, tag="dynamic"):
+    factor: Annotated[float, Meta(ge=1, le=4096)]
+
+    @property
+    def longest_context(self) -> int:
+        return int(self.context * self.factor)
+
+    def _base(self, dim: int, length: int) -> float:
+        stretch = self.factor * max(length / self.context, 1) - (self.factor - 1)
+        return float(self.rope_theta * stretch ** (dim / max(dim - 2, 1)))
 
 
 class Llama3Rope(_Rope, frozen=True, kw_only=True, tag="llama3"):
     factor: Positive
     low_freq_factor: Positive
     high_freq_factor: Positive
-    original_max_position_embeddings: Positive
 
-    def _scale(self, frequencies: Tensor) -> Tensor:
+    def _scale(self, frequencies: Tensor, length: int) -> Tensor:
         # Pairs that turn often within the original context keep their frequency; slow ones are stretched.
         turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
         kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
         return torch.lerp(frequencies / self.factor, frequencies, kept)
 
 
-Rope: TypeAlias = DefaultRope | LinearRope | Llama3Rope
+class _Extended(_Rope, frozen=True, kw_only=True):
+    factor: Annotated[float, Meta(gt=0, le=4096)] | None = None
+    attention_factor: Positive | None = None  # for cosines and sines, instead of the one that the factor implies
+
+    @property
+    def stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
+
+
+class YarnRope(_Extended, frozen=True, kw_only=True, tag="yarn"):
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    truncate: bool = True
+
+    @property
+    def context(self) -> int:
+        return max(self.max_position_embeddings, int(self.original_max_position_embeddings * self.stretch))
+
+    def magnitude(self, mscale: float) -> float:
+        return 0.1 * mscale * math.log(max(self.stretch, 1)) + 1
+
+    def _scale(self, frequencies: Tensor, length: int) -> Tensor:
+        # As for Llama 3, but blended by the pair's number: from the one that makes `beta_fast` turns to `beta_slow`.
+        pairs, circles = len(frequencies), self.original_max_position_embeddings / (2 * math.pi)
+        low, high = (pairs * math.log(circles / turns, self.rope_theta) for turns in (self.beta_fast, self.beta_slow))
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        stretched = ((torch.arange(pairs) - low) / (high - low or 0.001)).clamp(0, 1)
+        return torch.lerp(frequencies, frequencies / self.stretch, stretched)
+
+    def _gain(self) -> float:
+        if self.mscale and self.mscale_all_dim:
+            return self.attention_factor or self.magnitude(self.mscale) / self.magnitude(self.mscale_all_dim)
+        return self.attention_factor or self.magnitude(1)
+
+
+class LongRope(_Extended, frozen=True, kw_only=True, tag="longrope"):
+    short_factor: list[Positive]
+    long_factor: list[Positive]
+
+    def check(self, head_dim: int) -> None:
+        super().check(head_dim)
+        pairs = int(head_dim * self.partial_rotary_factor) // 2
+        if not len(self.short_factor) == len(self.long_factor) == pairs:
+            raise ValueError(f"short_factor and long_factor must each have {pairs} values")
+
+    def _scale(self, frequencies: Tensor, length: int) -> Tensor:
+        is_long = length > self.original_max_position_embeddings
+        return frequencies / torch.tensor(self.long_factor if is_long else self.short_factor)
+
+    def _gain(self) -> float:
+        return self.attention_factor or math.sqrt(
+            1 + math.log(max(self.stretch, 1), self.original_max_position_embeddings)
+        )
+
+
+Rope: TypeAlias = DefaultRope | LinearRope | DynamicRope | Llama3Rope | YarnRope | LongRope
 ROPE_TYPES = [kind.__struct_config__.tag for kind in get_args(Rope)]

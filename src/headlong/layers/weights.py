@@ -1,24 +1,48 @@
-"""How a layer gets its weights: by checkpoint name and expected shape, one tensor at a time."""
+"""How a layer gets its weights: by checkpoint name and expected shape, a few megabytes at a time."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import Matrix
+from headlong.kernels.data import PANEL, Matrix
 from headlong.kernels.interface import Kernels
 from headlong.types.adapters import Target
 
+_SLAB = 1 << 24  # the most values in transit between a file and a matrix
+
+Index = tuple[slice, ...]
+
 
 class TensorSource(Protocol):
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Raises ModelError if the tensor is missing or has another shape."""
+    def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+        """In which `read` returns it. Raises ModelError if the tensor is missing or has another shape."""
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
+        """The tensor, or a part of it. Raises the same."""
 
     def differs(self, name: str, other: str) -> bool:
         """Whether the first tensor is there, and is not a copy of the second."""
+
+
+class Part(NamedTuple):
+    """A run of a matrix's outputs, and where a checkpoint has them."""
+
+    name: str
+    shape: tuple[int, int]  # as stored
+    transposed: bool = False  # its outputs are the stored columns
+    rows: range | None = None  # of the stored ones; by default all
+
+    @property
+    def features(self) -> tuple[int, int]:
+        """Outputs and inputs."""
+        rows = len(self.rows or range(self.shape[0]))
+        return (self.shape[1], rows) if self.transposed else (rows, self.shape[1])
 
 
 class Projection(NamedTuple):
@@ -39,20 +63,44 @@ class Weights:
     dtype: torch.dtype | None = None  # of matrices; None keeps them as stored
     quantization: str | None = None
     prefix: str = ""
-    projections: list[Projection] = dataclasses.field(
-        default_factory=list
-    )  # shared by the whole tree; layers add theirs
+    # Shared by the whole tree; layers add theirs.
+    projections: list[Projection] = dataclasses.field(default_factory=list)
 
     def __truediv__(self, name: str | int) -> "Weights":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
-    def vector(self, parts: Mapping[str, int]) -> Tensor:
-        """The named vectors, end to end."""
-        joined = torch.cat([self.source.read(self.prefix + name, (size,)) for name, size in parts.items()])
-        return joined.to(self.kernels.device, self.kernels.dtype)
+    @property
+    def unquantized(self) -> "Weights":
+        return dataclasses.replace(self, quantization=None)
 
-    def matrix(self, parts: Mapping[str, int], in_features: int) -> Matrix:
-        """The named matrices, stacked by output so that one product serves them all."""
-        tensors = [self.source.read(self.prefix + name, (size, in_features)) for name, size in parts.items()]
-        stacked = torch.cat([x.to(self.kernels.device) for x in tensors]) if len(tensors) > 1 else tensors[0]
-        return self.kernels.pack(stacked.to(self.dtype), self.quantization)
+    def vector(self, parts: Mapping[str, int], dtype: torch.dtype | None = None) -> Tensor:
+        """The named vectors, end to end, by default in the activations' type."""
+        joined = torch.cat([self.source.read(self.prefix + name, (size,)) for name, size in parts.items()])
+        return joined.to(self.kernels.device, dtype or self.kernels.dtype)
+
+    def matrix(self, *parts: Part) -> Matrix:
+        """The parts, joined by output so that one product serves them all."""
+        return self.stack([parts]).member(0)
+
+    def stack(self, members: Sequence[Sequence[Part]]) -> Matrix:
+        stored = {self.source.dtype_of(self.prefix + part.name, part.shape) for parts in members for part in parts}
+        dtype = self.dtype or functools.reduce(torch.promote_types, stored)
+        out_features, in_features = sum(part.features[0] for part in members[0]), members[0][0].features[1]
+        stack = self.kernels.allocate_matrix(out_features, in_features, dtype, self.quantization, (len(members),))
+        step = max(1, _SLAB // in_features // PANEL) * PANEL
+        for index, parts in enumerate(members):
+            for start in range(0, out_features, step):
+                self.kernels.fill_matrix(stack.member(index), start, self._read(parts, start, start + step, dtype))
+        return stack
+
+    def _read(self, parts: Sequence[Part], start: int, end: int, dtype: torch.dtype) -> Tensor:
+        """Some of the joined outputs."""
+        pieces = []
+        for part, offset in zip(parts, accumulate((part.features[0] for part in parts), initial=0), strict=False):
+            rows, outputs = part.rows or range(part.shape[0]), range(part.features[0])
+            if outputs := outputs[max(0, start - offset) : max(0, end - offset)]:
+                spans = (rows, outputs) if part.transposed else (rows[outputs.start : outputs.stop],)
+                index = tuple(slice(span.start, span.stop) for span in spans)
+                piece = self.source.read(self.prefix + part.name, part.shape, index).to(self.kernels.device, dtype)
+                pieces.append(piece.T if part.transposed else piece)
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -1,45 +1,121 @@
 """What the runner asks of a model family."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import fields
 from torch import Tensor
 
-from headlong.kernels.data import Batch, KVCache
-from headlong.layers.attention import Heads
+from headlong.kernels.data import Batch, CacheShape
+from headlong.layers.block import Block
+from headlong.layers.linear import Embedding
+from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Weights
 from headlong.types.options import Count
 
 
+class BlockScales(Struct, frozen=True, forbid_unknown_fields=True):
+    """FP8 weights, with a scale for each block. They are widened as they load, so no activation is quantized."""
+
+    quant_method: Literal["fp8"]
+    weight_block_size: tuple[Count, Count]
+    fmt: Literal["e4m3"] = "e4m3"
+    activation_scheme: Literal["dynamic"] = "dynamic"
+    scale_fmt: Literal["float", "ue8m0"] | None = None  # the latter's are powers of two
+    modules_to_not_convert: list[str] | None = None  # which the tensors' types show too
+    dequantize: bool = False
+
+
 class Config(Struct, frozen=True, kw_only=True):
-    """The settings of config.json that every family has. A family adds its own, typed as narrowly as it runs them."""
+    """The settings of config.json that every family has. A family adds its own, typed as narrowly as it runs them.
+
+    Defaults are transformers' own, since a saved config may leave those out.
+    """
 
     vocab_size: Count
     hidden_size: Count
     num_hidden_layers: Count
     max_position_embeddings: Count = 2048
+    tie_word_embeddings: bool = False
     dtype: str | None = None
+    quantization_config: BlockScales | None = None
+
+    @classmethod
+    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """Brings a file's older or peculiar spellings into those of the fields."""
+        return raw | {"dtype": raw.get("dtype") or raw.get("torch_dtype")}
+
+    @classmethod
+    def default(cls, name: str) -> Any:
+        return next(field.default for field in fields(cls) if field.name == name)
+
+    @property
+    def context(self) -> int:
+        """The default for `max_model_len`."""
+        return self.max_position_embeddings
+
+    @property
+    def longest_context(self) -> int:
+        return self.context
+
+    @property
+    def most_positions(self) -> float:
+        """For which it has any embedding, however poorly it does beyond its context."""
+        return self.max_position_embeddings
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        raise NotImplementedError
+
+    @property
+    def windows(self) -> list[int]:
+        """How many tokens each layer sees, or 0 for all."""
+        return [0] * self.num_hidden_layers
+
+    @property
+    def unused(self) -> list[str]:
+        """Patterns of tensor names that a checkpoint may hold besides those that are read."""
+        return []
+
+
+class Lengths(NamedTuple):
+    context: int  # for which the rotary frequencies are fixed; no size of cache changes it
+    positions: int  # that a token may have
 
 
 class Model(ABC):
-    """A forward pass may use only `Kernels` ops and views, so that it can be recorded and replayed."""
+    """A stack of blocks. A forward pass may use only `Kernels` ops and views, so that it can be replayed."""
 
     config_type: ClassVar[type[Config]]
+    renames: ClassVar[Mapping[str, str]] = {}  # patterns in other layouts' tensor names, and what they stand for
 
-    heads: Heads
-    unused: tuple[str, ...] = ()  # patterns of tensor names that a checkpoint may hold besides those that are read
+    layers: list[Block]
+    norm: RMSNorm
+    lm_head: Embedding
 
-    def __init__(self, config: Config, weights: Weights, max_model_len: int) -> None:
-        self.config = config
-        self.projections = weights.projections
-        # A caller's `position_ids` may run past `max_model_len`, as far as a table of modest size allows.
-        self.num_positions = max(max_model_len, min(config.max_position_embeddings, 65536))
+    def __init__(self, config: Config, weights: Weights, lengths: Lengths) -> None:
+        self.config, self.lengths = config, lengths
+        self.kernels, self.projections = weights.kernels, weights.projections
 
     @abstractmethod
-    def __call__(self, batch: Batch, cache: KVCache) -> Tensor:
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """The residual stream, and anything to add to it."""
+
+    def __call__(self, batch: Batch) -> Tensor:
         """Final states [rows, hidden]."""
+        stream, update = self.embed(batch)
+        for layer in self.layers:
+            update = layer(stream, update, batch)
+        return self.norm(stream, update)
 
-    @abstractmethod
     def logits(self, states: Tensor, out: Tensor) -> None:
         """`out` is float32 [rows, vocab]."""
+        self.lm_head.logits(states, out)
+
+    def load_head(self, weights: Weights, embedding: Embedding, name: str) -> Embedding:
+        """As in transformers, a head of its own outweighs a config that ties it to the embedding of this name."""
+        if self.config.tie_word_embeddings and not weights.source.differs("lm_head.weight", f"{name}.weight"):
+            return embedding
+        return Embedding(weights / "lm_head", self.config.vocab_size, self.config.hidden_size)

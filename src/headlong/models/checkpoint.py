@@ -1,77 +1,131 @@
 """Where tensors come from: safetensors files, or a seeded generator."""
 
 import fnmatch
+import math
+import re
 import zlib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from headlong.layers.weights import Index
+from headlong.models.base import BlockScales
 from headlong.models.files import read_json
 from headlong.types.errors import ModelError
 
 _FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_FP8 = "F8_E4M3"
+_COMPARED_ROWS = 4096
+
+
+class _Header(NamedTuple):
+    path: Path
+    name: str  # in the file
+    shape: tuple[int, ...]
+    kind: str
 
 
 class Checkpoint:
     """Every file's header is checked at once, so that damage shows before the first weight is read."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}  # name -> file, shape, type
+    def __init__(
+        self,
+        folder: Path,
+        renames: Mapping[str, str] = {},
+        scales: BlockScales | None = None,
+        widened: torch.dtype = torch.bfloat16,
+    ) -> None:
+        """FP8 weights need `scales`, and are read as `widened`."""
+        self._folder, self._scales = folder, scales
+        self._types = _FLOAT_TYPES | ({_FP8: widened} if scales else {})
+        self._headers: dict[str, _Header] = {}
         for path in _weight_files(folder):
             with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    header = file.get_slice(name)
-                    self._headers[name] = (path, tuple(header.get_shape()), header.get_dtype())
+                for stored in file.keys():  # noqa: SIM118 (not a dict)
+                    name, header = rename(stored, renames), file.get_slice(stored)
+                    if name in self._headers:
+                        raise ModelError(f"{path}: {stored} repeats a tensor of {self._headers[name].path.name}")
+                    self._headers[name] = _Header(path, stored, tuple(header.get_shape()), header.get_dtype())
         self._unread = set(self._headers)
-        matrix_types = [kind for _, shape, kind in self._headers.values() if len(shape) == 2]
-        self.dtype = _FLOAT_TYPES.get(max(set(matrix_types), key=matrix_types.count, default=""), torch.float32)
+        sizes: Counter[str] = Counter()
+        for header in self._headers.values():
+            sizes[header.kind] += math.prod(header.shape)
+        self.dtype = self._types.get(max(sizes, key=sizes.__getitem__, default=""), torch.float32)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
         if name not in self._headers:
             raise ModelError(f"{self._folder}: the tensor {name} is missing")
-        path, found, kind = self._headers[name]
+        path, stored, found, kind = self._headers[name]
         if found != shape:
-            raise ModelError(f"{path}: {name} has the shape {list(found)}, but config.json implies {list(shape)}")
-        if kind not in _FLOAT_TYPES:
-            raise ModelError(f"{path}: {name} is stored as {kind}, which is not supported")
+            raise ModelError(f"{path}: {stored} has the shape {list(found)}, but config.json implies {list(shape)}")
+        if kind == _FP8 and not self._scales:
+            raise ModelError(f"{path}: {stored} is stored as {kind}, but config.json has no quantization_config")
+        if kind not in self._types or (kind == _FP8 and len(shape) != 2):
+            raise ModelError(f"{path}: {stored} is stored as {kind}, which is not supported")
+        return self._types[kind]
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
+        dtype, header = self.dtype_of(name, shape), self._headers[name]
         self._unread.discard(name)
-        # A mapping for each tensor: its file pages leave the process with it, so only the packed copy stays.
-        with _open(path) as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+        # A mapping for each read: its file pages leave the process with it, so only the packed copy stays.
+        with _open(header.path) as file:
+            tensor: Tensor = file.get_tensor(header.name)[index]
+        return self._scale(tensor.float(), name, shape, index).to(dtype) if header.kind == _FP8 else tensor
 
     def differs(self, name: str, other: str) -> bool:
         if name not in self._headers or other not in self._headers:
             return name in self._headers
-        shape = self._headers[other][1]
-        return not torch.equal(self.read(name, shape), self.read(other, shape))
+        shape = self._headers[other].shape
+        slabs = [(slice(start, start + _COMPARED_ROWS),) for start in range(0, shape[0], _COMPARED_ROWS)]
+        return not all(torch.equal(self.read(name, shape, rows), self.read(other, shape, rows)) for rows in slabs)
 
     def check_all_read(self, unused: Iterable[str]) -> None:
         extra = self._unread.difference(*(fnmatch.filter(self._unread, pattern) for pattern in unused))
         if extra:
-            raise ModelError(f"{self._folder}: config.json has no place for {len(extra)} tensors, such as {min(extra)}")
+            first = self._headers[min(extra)].name
+            raise ModelError(f"{self._folder}: config.json has no place for {len(extra)} tensors, such as {first}")
+
+    def _scale(self, part: Tensor, name: str, shape: tuple[int, ...], index: Index) -> Tensor:
+        """The blocks at a weight's edges may be partial."""
+        assert self._scales is not None
+        blocks = [
+            torch.arange(size) // block for size, block in zip(shape, self._scales.weight_block_size, strict=True)
+        ]
+        scales = self.read(f"{name}_scale_inv", tuple(int(block[-1]) + 1 for block in blocks)).float()
+        rows, columns = (block[span] for block, span in zip(blocks, (*index, slice(None), slice(None)), strict=False))
+        return part.mul_(scales[:, columns][rows])
 
 
 class DummyWeights:
-    """Each tensor depends only on its name, shape and the kind of device."""
+    """Each read depends only on what it names, and on the kind of device."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self._generator = torch.Generator(device)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        self._generator.manual_seed(zlib.crc32(name.encode()))
+    def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+        return self.dtype
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
+        self._generator.manual_seed(zlib.crc32(f"{name}{index}".encode()))
         mean = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's gain
-        tensor = torch.empty(shape, dtype=self.dtype, device=self._generator.device)
+        size = torch.empty(shape, device="meta")[index].shape
+        tensor = torch.empty(size, dtype=self.dtype, device=self._generator.device)
         return tensor.uniform_(mean - 0.03, mean + 0.03, generator=self._generator)
 
     def differs(self, name: str, other: str) -> bool:
         return False
+
+
+def rename(name: str, renames: Mapping[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _weight_files(folder: Path) -> list[Path]:

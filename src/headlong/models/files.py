@@ -74,7 +74,9 @@ def read_eos_ids(folder: Path) -> frozenset[int]:
     """Every EOS id that either config names. Chat models often list their end-of-turn token in only one."""
     eos_ids: set[int] = set()
     for path in (folder / _CONFIG, folder / _GENERATION_CONFIG):
-        value = read_json(path).get("eos_token_id") if path.exists() else None
+        config = read_json(path) if path.exists() else {}
+        text = config.get("text_config")  # of a multimodal model
+        value = ((text if isinstance(text, dict) else {}) | config).get("eos_token_id")
         ids = [id for id in (value if isinstance(value, list) else [value]) if id is not None]
         if any(type(id) is not int for id in ids):
             raise ModelError(f"eos_token_id in {path} must be an integer or a list of integers, not {value!r}")

@@ -1,80 +1,173 @@
-"""Llama 1 to 3, and the models that share their architecture, such as SmolLM2 and TinyLlama."""
+"""Llama 1 to 3, and the models that share their architecture. Most other families override a part or two."""
 
-from typing import Annotated, Literal
+import math
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from msgspec import Meta
 from torch import Tensor
 
-from headlong.kernels.data import Batch, KVCache
+from headlong.kernels.data import Batch, CacheShape
 from headlong.layers.attention import Attention, Heads
-from headlong.layers.linear import Embedding
-from headlong.layers.mlp import GatedMLP
+from headlong.layers.block import Block, Layer
+from headlong.layers.linear import Embedding, Linear
+from headlong.layers.mlp import MLP, ActivationName
 from headlong.layers.norm import RMSNorm
-from headlong.layers.rotary import Rope
+from headlong.layers.rotary import ROPE_TYPES, Rope
 from headlong.layers.weights import Weights
-from headlong.models.base import Config, Model
+from headlong.models.base import Config, Lengths, Model
 from headlong.types.options import Count
+
+Epsilon: TypeAlias = Annotated[float, Meta(ge=0)]
 
 
 class LlamaConfig(Config, frozen=True, kw_only=True):
+    default_theta: ClassVar[float] = 10000.0
+    partly_rotary: ClassVar[bool] = False
+
     intermediate_size: Count
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
-    hidden_act: Literal["silu", "swish"] = "silu"
-    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
+    hidden_act: ActivationName = "silu"
+    rms_norm_eps: Epsilon = 1e-6
     rope_parameters: Rope
     attention_bias: bool = False
     mlp_bias: bool = False
-    tie_word_embeddings: bool = False
+    is_causal: Literal[True] = True
 
     def __post_init__(self) -> None:
         if self.heads.queries % self.heads.key_values:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        if self.heads.dim % 2 or not self.heads.dim:
-            raise ValueError(f"head_dim must be even and positive, not {self.heads.dim}")
+        self.check_rope(self.rope_parameters)
+
+    def check_rope(self, rope: Rope) -> None:
+        if rope.partial_rotary_factor != 1 and not self.partly_rotary:
+            raise ValueError("partial_rotary_factor must be 1")
+        rope.check(self.heads.dim)
+
+    @classmethod
+    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        rope = cls.respell_rope(raw.get("rope_scaling") or raw.get("rope_parameters") or {}, raw)
+        return super().respell(raw) | {"rope_parameters": rope}
+
+    @classmethod
+    def respell_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
+        """Gathers what transformers 4 kept outside, with the precedence that 5 gives it."""
+        if not isinstance(rope, dict):
+            return rope
+        own = {key: value for key, value in rope.items() if value is not None and key != "finetuned"}
+        context = raw.get("max_position_embeddings", cls.default("max_position_embeddings"))
+        defaults = {"rope_type": own.pop("type", "default"), "rope_theta": cls.default_theta}
+        outer = {key: raw[key] for key in ("rope_theta", "partial_rotary_factor") if raw.get(key) is not None}
+        original = raw.get("original_max_position_embeddings") or own.get("original_max_position_embeddings", context)
+        rope = (
+            defaults | outer | own | {"max_position_embeddings": context, "original_max_position_embeddings": original}
+        )
+        if rope["rope_type"] not in ROPE_TYPES:
+            raise ValueError(f"rope_type {rope['rope_type']} is none of {', '.join(ROPE_TYPES)}")
+        return rope
 
     @property
     def heads(self) -> Heads:
         queries = self.num_attention_heads
         return Heads(queries, self.num_key_value_heads or queries, self.head_dim or self.hidden_size // queries)
 
+    @property
+    def context(self) -> int:
+        return self.rope_parameters.context
 
-class LlamaBlock:
-    def __init__(self, config: LlamaConfig, weights: Weights, rotations: Tensor) -> None:
-        hidden, eps = config.hidden_size, config.rms_norm_eps
-        self.input_layernorm = RMSNorm(weights / "input_layernorm", hidden, eps)
-        self.self_attn = Attention(weights / "self_attn", hidden, config.heads, rotations, bias=config.attention_bias)
-        self.post_attention_layernorm = RMSNorm(weights / "post_attention_layernorm", hidden, eps)
-        self.mlp = GatedMLP(weights / "mlp", hidden, config.intermediate_size, bias=config.mlp_bias)
+    @property
+    def longest_context(self) -> int:
+        return self.rope_parameters.longest_context
 
-    def __call__(self, stream: Tensor, update: Tensor | None, batch: Batch, cache: KVCache) -> Tensor:
-        """Returns this block's last update to the residual stream, which the next norm adds."""
-        update = self.self_attn(self.input_layernorm(stream, update), batch, cache)
-        return self.mlp(self.post_attention_layernorm(stream, update), batch)
+    @property
+    def most_positions(self) -> float:
+        return math.inf
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return self.heads.cache_shape
+
+    @property
+    def unused(self) -> list[str]:
+        return ["*.rotary_emb.inv_freq"]
+
+
+class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
+    """For the families whose layers may have a sliding window."""
+
+    sliding_window: Count | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have an entry for each of num_hidden_layers")
+        if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
+            raise ValueError("layer_types has sliding_attention, but there is no sliding_window")
+
+    def slides(self, layer: int) -> bool:
+        return self.layer_types[layer] == "sliding_attention" if self.layer_types else self.slides_by_default(layer)
+
+    def slides_by_default(self, layer: int) -> bool:
+        return True
+
+    @property
+    def windows(self) -> list[int]:
+        return [(self.sliding_window or 0) * self.slides(layer) for layer in range(self.num_hidden_layers)]
 
 
 class Llama(Model):
-    config_type = LlamaConfig
+    config_type: ClassVar[type[Config]] = LlamaConfig
+    config: LlamaConfig
 
-    def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
-        super().__init__(config, weights, max_model_len)
-        self.heads = config.heads
-        body, vocab, hidden = weights / "model", config.vocab_size, config.hidden_size
-        rotations = config.rope_parameters.rotations(self.heads.dim, self.num_positions, weights.kernels.device)
-        self.embed_tokens = Embedding(body / "embed_tokens", vocab, hidden)
-        self.layers = [LlamaBlock(config, body / "layers" / i, rotations) for i in range(config.num_hidden_layers)]
-        self.norm = RMSNorm(body / "norm", hidden, config.rms_norm_eps)
-        # As in transformers, a head of its own outweighs what config.json says.
-        tied = config.tie_word_embeddings and not weights.source.differs("lm_head.weight", "model.embed_tokens.weight")
-        self.lm_head = self.embed_tokens if tied else Embedding(weights / "lm_head", vocab, hidden)
-        self.unused = ("*.rotary_emb.inv_freq",)
+    def __init__(self, config: LlamaConfig, weights: Weights, lengths: Lengths) -> None:
+        super().__init__(config, weights, lengths)
+        body = weights / "model"
+        self.rotations = self.make_rotations(config.rope_parameters)
+        self.embed_tokens = self.load_embedding(body / "embed_tokens")
+        self.layers = [self.load_block(body / "layers" / i, i) for i in range(config.num_hidden_layers)]
+        self.norm = self.load_norm(body / "norm", config.hidden_size)
+        self.lm_head = self.load_head(weights, self.embed_tokens, "model.embed_tokens")
 
-    def __call__(self, batch: Batch, cache: KVCache) -> Tensor:
-        stream, update = self.embed_tokens(batch), None
-        for index, layer in enumerate(self.layers):
-            update = layer(stream, update, batch, cache.layer(index))
-        return self.norm(stream, update)
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        return self.embed_tokens(batch.rows.token, batch.embeddings), None
 
-    def logits(self, states: Tensor, out: Tensor) -> None:
-        self.lm_head.logits(states, out)
+    def make_rotations(self, rope: Rope) -> Tensor:
+        return rope.rotations(self.config.heads.dim, *self.lengths, self.kernels.device)
+
+    def load_embedding(self, weights: Weights) -> Embedding:
+        return Embedding(weights, self.config.vocab_size, self.config.hidden_size)
+
+    def load_norm(self, weights: Weights, size: int) -> RMSNorm:
+        return RMSNorm(weights, size, self.config.rms_norm_eps)
+
+    def load_block(self, weights: Weights, layer: int) -> Block:
+        return Block(
+            self.load_norm(weights / "input_layernorm", self.config.hidden_size),
+            self.load_attention(weights / "self_attn", layer),
+            self.load_norm(weights / "post_attention_layernorm", self.config.hidden_size),
+            self.load_mlp(weights, layer),
+        )
+
+    def load_attention(self, weights: Weights, layer: int) -> Layer:
+        return self.load_grouped_attention(weights, layer)
+
+    def load_grouped_attention(
+        self, weights: Weights, layer: int, *, qkv_bias: bool = False, normed: bool = False
+    ) -> Attention:
+        heads, hidden, bias = self.config.heads, self.config.hidden_size, self.config.attention_bias
+        widths = {"q_proj": heads.query_width, "k_proj": heads.key_width, "v_proj": heads.key_width}
+        qkv_proj = Linear(weights, hidden, widths, bias=bias or qkv_bias)
+        o_proj = Linear(weights, heads.query_width, {"o_proj": hidden}, bias=bias)
+        attention = Attention(layer, heads, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
+        if normed:
+            query_norm, key_norm = (self.load_norm(weights / name, heads.dim) for name in ("q_norm", "k_norm"))
+            attention.norms = query_norm.norm, key_norm.norm
+        return attention
+
+    def load_mlp(self, block: Weights, layer: int) -> Layer:
+        config = self.config
+        return MLP.load(
+            block / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=config.mlp_bias
+        )

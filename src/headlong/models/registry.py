@@ -1,20 +1,41 @@
 """From config.json to a family and its typed settings."""
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from headlong.layers.rotary import ROPE_TYPES
 from headlong.models.base import Config, Model
+from headlong.models.deepseek_v2 import DeepseekV2
+from headlong.models.deepseek_v3 import DeepseekV3
 from headlong.models.files import read_json
+from headlong.models.gemma2 import Gemma2
+from headlong.models.gemma3 import Gemma3
+from headlong.models.gpt2 import GPT2
 from headlong.models.llama import Llama
+from headlong.models.mistral import Mistral
+from headlong.models.mixtral import Mixtral
+from headlong.models.phi3 import Phi3
+from headlong.models.qwen2 import Qwen2
+from headlong.models.qwen3 import Qwen3
+from headlong.models.qwen3_moe import Qwen3Moe
 from headlong.types.errors import ModelError
 
-FAMILIES: dict[str, type[Model]] = {
-    "LlamaForCausalLM": Llama,
-}
-_ARCHITECTURE_OF_TYPE = {"llama": "LlamaForCausalLM"}  # for a config that was saved without its model
+# The architecture, and the model_type for a config that was saved without its model.
+FAMILIES: list[tuple[str, str, type[Model]]] = [
+    ("DeepseekV2ForCausalLM", "deepseek_v2", DeepseekV2),
+    ("DeepseekV3ForCausalLM", "deepseek_v3", DeepseekV3),
+    ("Gemma2ForCausalLM", "gemma2", Gemma2),
+    ("Gemma3ForCausalLM", "gemma3_text", Gemma3),
+    ("Gemma3ForConditionalGeneration", "gemma3", Gemma3),
+    ("GPT2LMHeadModel", "gpt2", GPT2),
+    ("LlamaForCausalLM", "llama", Llama),
+    ("MistralForCausalLM", "mistral", Mistral),
+    ("MixtralForCausalLM", "mixtral", Mixtral),
+    ("Phi3ForCausalLM", "phi3", Phi3),
+    ("Qwen2ForCausalLM", "qwen2", Qwen2),
+    ("Qwen3ForCausalLM", "qwen3", Qwen3),
+    ("Qwen3MoeForCausalLM", "qwen3_moe", Qwen3Moe),
+]
 
 
 def read_config(folder: Path) -> tuple[type[Model], Config]:
@@ -22,26 +43,15 @@ def read_config(folder: Path) -> tuple[type[Model], Config]:
     raw = read_json(path)
     named = raw.get("architectures") or raw.get("model_type")
     name = str(named[0] if isinstance(named, list) else named)
-    family = FAMILIES.get(_ARCHITECTURE_OF_TYPE.get(name, name))
+    family = next((family for *names, family in FAMILIES if name in names), None)
     if family is None:
-        raise ModelError(f"{path}: the architecture {name} is not supported; Headlong runs {', '.join(FAMILIES)}")
-    if raw.get("quantization_config"):
-        raise ModelError(f"{path}: quantization_config is not supported; use the unquantized model")
-    settings = _respell(raw)
-    if isinstance(rope := settings["rope_parameters"], dict) and rope["rope_type"] not in ROPE_TYPES:
+        known = ", ".join(dict.fromkeys(family.__name__ for *_, family in FAMILIES))
+        raise ModelError(f"{path}: the architecture {name} is not supported; Headlong runs {known}")
+    if isinstance(scheme := raw.get("quantization_config"), dict) and scheme.get("quant_method") != "fp8":
         raise ModelError(
-            f"{path}: the rope_type {rope['rope_type']} is not supported; Headlong runs {', '.join(ROPE_TYPES)}"
+            f"{path}: the quant_method {scheme.get('quant_method')} of its quantization_config is not supported"
         )
     try:
-        return family, msgspec.convert(settings, family.config_type)
-    except msgspec.ValidationError as error:
+        return family, msgspec.convert(family.config_type.respell(raw), family.config_type)
+    except (ValueError, TypeError) as error:
         raise ModelError(f"{path} has a setting that is not supported: {error}") from None
-
-
-def _respell(raw: dict[str, Any]) -> dict[str, Any]:
-    """Brings the spellings of transformers 4 into those of 5, with the precedence that 5 gives them."""
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if isinstance(rope, dict):
-        outer = {key: raw[key] for key in ("rope_theta", "partial_rotary_factor") if raw.get(key) is not None}
-        rope = {"rope_type": rope.get("type", "default"), **outer, **rope}
-    return {**raw, "rope_parameters": rope, "dtype": raw.get("dtype") or raw.get("torch_dtype")}

@@ -6,10 +6,11 @@ import torch
 
 from headlong.decoding.sampler import Needs, Sampler
 from headlong.execution.adapters import AdapterPool
+from headlong.execution.layout import lay_out
 from headlong.execution.prompts import PromptFeed
 from headlong.execution.replay import Replayer
 from headlong.execution.state import DeviceState, StepShape
-from headlong.kernels.data import Batch, Moves
+from headlong.kernels.data import Batch
 from headlong.kernels.interface import Kernels
 from headlong.models.base import Model
 from headlong.types.steps import Entry, Guidance, Limits, Node, PendingStep, StepPlan
@@ -37,13 +38,13 @@ class Runner:
     ) -> None:
         config = model.config
         self.limits = limits
-        self.cache = kernels.allocate_cache(
-            config.num_hidden_layers, limits.num_pages, model.heads.key_values, model.heads.dim, cache_dtype
-        )
+        layout = lay_out(config.windows, limits.windows)
+        self.cache = kernels.allocate_cache(layout.depth, limits.num_pages, config.cache_shape, cache_dtype)
         self._model = model
         self._kernels = kernels
         self._replayer = replayer
         self._state = DeviceState(limits, kernels.device)
+        self._layer_caches = layout.views(self.cache, self._state.page_tables)
         self._prompts = PromptFeed(kernels, config, limits.max_num_batched_tokens)
         self._adapters = AdapterPool(kernels, model.projections, limits)
         self._sampler = Sampler(kernels, self._state, self.cache, limits, config.vocab_size)
@@ -55,7 +56,7 @@ class Runner:
         self._prompts.apply(plan, shape.first_rows)
         adapted = self._adapters.apply(plan, shape.first_rows)
         if plan.page_copies:
-            self._kernels.move_cells(self.cache, Moves(state.copies.source, state.copies.target), state.copies.size)
+            self._kernels.copy_pages(self.cache, state.copies)
         features = _Features(chunks=True, drafts=True, adapters=adapted)
         if self._kernels.uses_promises:
             only_trees = shape.has_drafts and all(entry.draft for entry in plan.entries)
@@ -123,14 +124,14 @@ class Runner:
         batch = Batch(
             rows,
             state.entries,
-            state.slots.page_table,
+            self._layer_caches,
             features.chunks,
             features.drafts,
             embeddings,
             adapters,
             not features.only_trees,
         )
-        self._kernels.scatter_rows(self._model(batch, self.cache), rows.logit_row, self._states)
+        self._kernels.scatter_rows(self._model(batch), rows.logit_row, self._states)
 
     def _project(self, num_logits: int) -> None:
         self._model.logits(self._states[:num_logits], self._sampler.logits[:num_logits])

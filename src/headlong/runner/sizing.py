@@ -1,12 +1,15 @@
 """Settles an engine's limits. Those left unset shrink to fit those given, and to fit the memory."""
 
+import bisect
+
 import torch
 from msgspec.structs import replace
 
+from headlong.execution.layout import choose_tables, lay_out
 from headlong.execution.replay import Eager
 from headlong.kernels.interface import Kernels
 from headlong.layers.adapters import packed_size
-from headlong.models.base import Config, Model
+from headlong.models.base import Config, Lengths, Model
 from headlong.runner.machine import available_memory
 from headlong.runner.runner import Runner
 from headlong.types.errors import OptionError
@@ -23,16 +26,12 @@ _CUDA_SLACK = 1 << 30  # bytes, for the graphs themselves and for libraries' wor
 
 def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> Limits:
     """The limits if memory were no object."""
-    context, page_size, on_gpu = config.max_position_embeddings, kernels.page_size, kernels.device.type == "cuda"
+    context, page_size, on_gpu = config.context, kernels.page_size, kernels.device.type == "cuda"
     length = options.max_model_len or min(context, options.kv_cache_tokens or context)
-    if length > context:
-        raise OptionError(f"max_model_len={length} exceeds the model's context of {context} tokens")
+    if length > config.longest_context:
+        raise OptionError(f"max_model_len={length} exceeds the model's context of {config.longest_context} tokens")
     if length < 2:
         raise OptionError("max_model_len and kv_cache_tokens must be at least 2: one token in and one out")
-    if options.kv_cache_tokens and options.kv_cache_tokens < length:
-        raise OptionError(
-            f"kv_cache_tokens={options.kv_cache_tokens} cannot hold one request of max_model_len={length}"
-        )
     default_seqs, default_tokens = (256, 8192) if on_gpu else (64, 512)
     seqs = options.max_num_seqs or min(default_seqs, options.max_num_batched_tokens or default_seqs)
     pages = -(-options.kv_cache_tokens // page_size) if options.kv_cache_tokens else seqs * -(-length // page_size)
@@ -45,7 +44,8 @@ def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> L
     tokens = min(tokens, seqs * length, pages * page_size)
     lookahead = LookaheadConfig(*options.lookahead_config or LARGEST_LOOKAHEAD)
     nodes = max(_DRAFT_NODES, options.num_speculative_tokens or 0, lookahead.resources.drafts)
-    return Limits(
+    windows = choose_tables(config.windows, length)
+    limits = Limits(
         max_model_len=length,
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,
@@ -53,44 +53,63 @@ def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> L
         vocab_size=config.vocab_size,
         max_draft_nodes=min(nodes, tokens - 1),
         balance_rows=200 if on_gpu else 8,
-        num_pages=pages,
+        num_pages=pages * len(windows),
         page_size=page_size,
         max_steps_in_flight=2 if on_gpu else 1,  # on a CPU, planning ahead would only take a core from the step
         max_loras=options.max_loras,
+        windows=windows,
     )
+    if (options.kv_cache_tokens or length) < length and not (
+        any(windows) and limits.pages_for_sequence(length) <= limits.num_pages
+    ):
+        raise OptionError(
+            f"kv_cache_tokens={options.kv_cache_tokens} cannot hold one request of max_model_len={length}"
+        )
+    return limits
 
 
-def limits_for_drafting(limits: Limits) -> Limits:
-    """A draft model mirrors the target's slots, and only ever extends chains."""
-    return replace(limits, max_logit_rows=limits.max_num_seqs, max_draft_nodes=0, max_loras=1, max_lora_rank=1)
+def position_lengths(options: EngineOptions, config: Config, limits: Limits) -> Lengths:
+    """A caller's `position_ids` may run past `max_model_len`, as far as a table of modest size allows."""
+    context = options.max_model_len or config.context
+    return Lengths(context, max(limits.max_model_len, min(config.context, 65536)))
+
+
+def limits_for_drafting(limits: Limits, config: Config) -> Limits:
+    """A draft model mirrors the target's slots, holds as many tokens, and only ever extends chains."""
+    windows = choose_tables(config.windows, limits.max_model_len)
+    pages = -(-limits.num_pages // len(limits.windows)) * len(windows)
+    rows = limits.max_num_seqs
+    return replace(
+        limits, max_logit_rows=rows, max_draft_nodes=0, max_loras=1, max_lora_rank=1, windows=windows, num_pages=pages
+    )
 
 
 def fit_to_memory(
     limits: Limits, options: EngineOptions, models: list[Model], kernels: Kernels, cache_dtype: torch.dtype
 ) -> Limits:
-    """`models` are the target and any draft model. Each gets the same number of pages."""
+    """`models` are the target and any draft model."""
     limits = replace(limits, max_lora_rank=_largest_rank(options, models[0], kernels))
-    token_bytes = sum(
-        2 * m.config.num_hidden_layers * m.heads.key_values * m.heads.dim * cache_dtype.itemsize for m in models
+    each = list(zip(models, (limits, limits_for_drafting(limits, models[-1].config)), strict=False))
+    token_bytes = cache_dtype.itemsize * sum(
+        len(own.windows) * lay_out(m.config.windows, own.windows).depth * m.config.cache_shape.size for m, own in each
     )
     if kernels.device.type == "cuda":
-        each = zip(models, (limits, limits_for_drafting(limits)), strict=False)
-        spare = _spare_gpu_memory(
-            [Runner(m, kernels, Eager(), replace(own, num_pages=1), cache_dtype) for m, own in each], options
-        )
+        probes = [Runner(m, kernels, Eager(), replace(own, num_pages=1), cache_dtype) for m, own in each]
+        spare = _spare_gpu_memory(probes, options)
     else:
         spare = int(available_memory() * (1 if options.kv_cache_tokens else _CPU_CACHE_SHARE))
-    pages = min(spare // token_bytes, 2**31 - 1) // limits.page_size  # cells are numbered in int32
-    if pages >= limits.num_pages:
+    tokens = max(0, min(spare // token_bytes, 2**31 - 1)) // limits.page_size * limits.page_size
+    if tokens >= limits.cache_tokens:
         return limits
-    tokens = max(pages, 0) * limits.page_size
     if options.kv_cache_tokens:
         raise OptionError(f"kv_cache_tokens={options.kv_cache_tokens} does not fit in memory; {tokens} tokens do")
-    if options.max_model_len and options.max_model_len > tokens:
-        raise OptionError(f"max_model_len={options.max_model_len} does not fit in memory; {tokens} tokens do")
-    if not tokens:
+    limits = replace(limits, num_pages=tokens // limits.page_size * len(limits.windows))
+    length = bisect.bisect(range(1, limits.max_model_len + 1), limits.num_pages, key=limits.pages_for_sequence)
+    if options.max_model_len and options.max_model_len > length:
+        raise OptionError(f"max_model_len={options.max_model_len} does not fit in memory; {length} tokens do")
+    if not length:
         raise OptionError("the weights leave no memory for the cache; on a GPU, raise gpu_memory_utilization")
-    return replace(limits, num_pages=pages, max_model_len=min(limits.max_model_len, tokens))
+    return replace(limits, max_model_len=length)
 
 
 def _largest_rank(options: EngineOptions, model: Model, kernels: Kernels) -> int:

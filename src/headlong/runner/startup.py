@@ -17,7 +17,7 @@ from headlong.models.checkpoint import Checkpoint, DummyWeights
 from headlong.models.registry import read_config
 from headlong.runner.machine import processor_name, trim_heap, usable_cores
 from headlong.runner.runner import Runner
-from headlong.runner.sizing import fit_to_memory, limits_for_drafting, wanted_limits
+from headlong.runner.sizing import fit_to_memory, limits_for_drafting, position_lengths, wanted_limits
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo, ModelInfo
 from headlong.types.options import EngineOptions
@@ -44,8 +44,8 @@ def start_runner(folder: Path, options: EngineOptions) -> Runners:
     sources = [
         DummyWeights(_DTYPES.get(own.dtype or "", torch.float32), device)
         if options.load_format == "dummy"
-        else Checkpoint(path)
-        for path, own in zip(folders, configs, strict=True)
+        else Checkpoint(path, family.renames, own.quantization_config, chosen or torch.bfloat16)
+        for path, family, own in zip(folders, families, configs, strict=True)
     ]
 
     kernels: Kernels
@@ -67,13 +67,14 @@ def start_runner(folder: Path, options: EngineOptions) -> Runners:
     cache_dtype = _DTYPES.get(options.kv_cache_dtype, cache_dtype)
 
     limits, models, draft = wanted_limits(options, config, kernels), [], None
+    if configs[-1].most_positions < limits.max_model_len:
+        raise OptionError(f"draft_model has only {configs[-1].most_positions} positions; lower max_model_len to that")
     try:
         for family, own, source in zip(families, configs, sources, strict=True):
-            models.append(
-                family(own, Weights(source, kernels, weights_dtype, options.quantization), limits.max_model_len)
-            )
+            weights = Weights(source, kernels, weights_dtype, options.quantization)
+            models.append(family(own, weights, position_lengths(options, config, limits)))
             if isinstance(source, Checkpoint):
-                source.check_all_read(models[-1].unused)
+                source.check_all_read(own.unused)
         trim_heap()
         model, limits = models[0], fit_to_memory(limits, options, models, kernels, cache_dtype)
         runner = Runner(model, kernels, make_replayer(), limits, cache_dtype)
@@ -81,7 +82,7 @@ def start_runner(folder: Path, options: EngineOptions) -> Runners:
             adapters=bool(options.lora_modules), drafts=options.speculate != "off" and limits.max_draft_nodes > 0
         )
         if options.draft_model:
-            draft = Runner(models[1], kernels, make_replayer(), limits_for_drafting(limits), cache_dtype)
+            draft = Runner(models[1], kernels, make_replayer(), limits_for_drafting(limits, configs[1]), cache_dtype)
             draft.warm_up()
     except (MemoryError, OSError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
@@ -97,9 +98,11 @@ def start_runner(folder: Path, options: EngineOptions) -> Runners:
         model=ModelInfo(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            num_positions=model.num_positions,
+            num_positions=model.lengths.positions,
             targets=[projection.target for projection in model.projections],
             adapter_dtype=_name(kernels.dtype),
+            renames=dict(model.renames),
+            unused=config.unused,
         ),
         limits=limits,
     )

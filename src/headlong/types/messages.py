@@ -19,6 +19,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     num_positions: int
     targets: list[Target] = []
     adapter_dtype: str = "float32"
+    renames: dict[str, str] = {}  # for adapters' tensors, as for the model's
+    unused: list[str] = []
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

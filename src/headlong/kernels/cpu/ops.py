@@ -1,7 +1,7 @@
 """The ops, as calls into the native module. Each makes its output, and runs at once or joins a recording."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -10,14 +10,21 @@ import headlong.kernels.cpu._native as _native
 from headlong.kernels.cpu.memory import Buffers, WeightMemory, lazy_tensor
 from headlong.kernels.cpu.recording import OnlyViews, Recording
 from headlong.kernels.data import (
+    Activation,
     Adapters,
     Batch,
+    CacheShape,
     Candidates,
     Draws,
     Entries,
     KVCache,
+    LayerCache,
     Matrix,
     Moves,
+    Norm,
+    PageCopies,
+    Router,
+    Routes,
     Rows,
     Rules,
     Samples,
@@ -59,30 +66,39 @@ class CpuKernels(Kernels):
             self._recorded = None
         return Recording(self._machine, calls)
 
-    def pack(self, weight: Tensor, quantization: str | None = None) -> Matrix:
-        out, width = weight.shape
-        panels = -(-out // _PANEL)
+    def allocate_matrix(
+        self,
+        out_features: int,
+        in_features: int,
+        dtype: torch.dtype,
+        quantization: str | None,
+        stack: tuple[int, ...] = (),
+    ) -> Matrix:
         if quantization == "int8":
-            data = self._weights.allocate((panels, -(-width // _native.BLOCK), _native.INT8_BLOCK_BYTES), torch.int8)
+            panel, dtype = (-(-in_features // _native.BLOCK), _native.INT8_BLOCK_BYTES), torch.int8
         elif quantization is None:
-            data = self._weights.allocate((panels, width, _PANEL), weight.dtype)
+            panel = in_features, _PANEL
         else:
             raise NotImplementedError(f"the CPU kernels have no {quantization} weights")
-        matrix, weight = Matrix(data, out, width), weight.contiguous()
-        self._issue(self._machine.pack(weight, matrix))
-        return matrix
+        data = self._weights.allocate((*stack, -(-out_features // _PANEL), *panel), dtype)
+        return Matrix(data, out_features, in_features)
 
-    def allocate_cache(self, layers: int, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
-        keys = lazy_tensor((layers, pages, heads, head_dim, _PANEL), dtype)
-        values = lazy_tensor((layers, pages, heads, _PANEL, _whole_panels(head_dim)), dtype)
-        return KVCache(keys.transpose(-1, -2), values[..., :head_dim])
+    def fill_matrix(self, matrix: Matrix, first_output: int, weight: Tensor) -> None:
+        panels = matrix.data[first_output // _PANEL : -(-(first_output + len(weight)) // _PANEL)]
+        weight = weight.contiguous()
+        self._issue(self._machine.pack(weight, Matrix(panels, *weight.shape)))
+
+    def allocate_cache(self, layers: int, pages: int, shape: CacheShape, dtype: torch.dtype) -> KVCache:
+        keys = lazy_tensor((layers, pages, shape.heads, shape.key_dim, _PANEL), dtype)
+        values = lazy_tensor((layers, pages, shape.heads, _PANEL, _whole_panels(shape.value_dim)), dtype)
+        return KVCache(keys.transpose(-1, -2), values[..., : shape.value_dim])
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return lazy_tensor((rows, _whole_panels(width)), dtype or self.dtype)[:, :width]
 
-    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None) -> Tensor:
+    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None, scale: float = 1.0) -> Tensor:
         out = self._output(len(tokens), table.in_features)
-        self._issue(self._machine.embed(tokens, table, others, out), len(out))
+        self._issue(self._machine.embed(tokens, table, others, scale, out), len(out))
         return out
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
@@ -94,22 +110,78 @@ class CpuKernels(Kernels):
     def adapt(self, x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths: tuple[int, ...]) -> None:
         self._issue(self._machine.adapt(x, out, adapters, first_target, list(widths)), len(x))
 
-    def rms_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        out = self._output(len(x), x.shape[1] * stack.out_features)
+        self._issue(self._machine.linear_heads(x, stack, out), len(x))
+        return out
+
+    def normalize(self, stream: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = self._output(*stream.shape)
-        self._issue(self._machine.rms_norm(stream, update, weight, eps, out), len(out))
+        self._issue(self._machine.normalize(stream, update, norm, out), len(out))
         return out
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        out = self._output(len(x), x.shape[1] // 2)
-        self._issue(self._machine.gated_silu(x, out), len(x))
+    def activate(self, x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
+        out = self._output(len(x), x.shape[1] // (1 + gated))
+        self._issue(self._machine.activate(x, get_args(Activation).index(activation), out), len(x))
         return out
 
-    def rotate_and_cache(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: KVCache) -> None:
-        self._issue(self._machine.rotate_and_cache(qkv, rotations, rows, cache), len(qkv))
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._issue(self._machine.soft_cap(x, cap), len(x))
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        out = self._output(*queries.shape)
-        self._issue(self._machine.attention(queries, cache, batch, scale, out), len(out))
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        rows: Rows,
+        cache: LayerCache,
+        norms: tuple[Norm, Norm] | None = None,
+    ) -> None:
+        self._issue(self._machine.rotate_and_cache(qkv, rotations, rows, cache, norms), len(qkv))
+
+    def rotate_and_cache_latent(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        norm: Norm,
+        rotations: Tensor,
+        rows: Rows,
+        cache: LayerCache,
+        *,
+        interleaved: bool,
+    ) -> None:
+        call = self._machine.rotate_and_cache_latent(queries, compressed, norm, rotations, rows, cache, interleaved)
+        self._issue(call, len(queries))
+
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        *,
+        soft_cap: float = 0.0,
+        latent_queries: Tensor | None = None,
+    ) -> Tensor:
+        out = self._output(len(queries), queries.shape[1] * cache.values.shape[3])
+        self._issue(self._machine.attention(queries, latent_queries, cache, batch.rows, scale, soft_cap, out), len(out))
+        return out
+
+    def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
+        logits = self.linear(x, router.weight)
+        routes = Routes(self._output(len(x), router.top_k).view(torch.int32), self._output(len(x), router.top_k))
+        self._issue(self._machine.route(logits, router, rows.slot, routes), len(x))
+        return routes
+
+    def run_experts(self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
+        rows, top_k = routes.expert.shape
+        work = self._output(rows * top_k, down.out_features + gate_up.out_features)
+        out = self._output(rows, top_k * down.out_features)
+        self._issue(self._machine.run_experts(x, routes, gate_up, down, work, out), rows)
+        return out
+
+    def mix_experts(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+        out = self._output(len(outputs), outputs.shape[1] // routes.expert.shape[1])
+        self._issue(self._machine.mix_experts(outputs, routes, shared, out), len(out))
         return out
 
     def gather(self, slots: Slots, entries: Entries, positions: Tensor, rows: Rows, draws: Draws) -> None:
@@ -145,8 +217,11 @@ class CpuKernels(Kernels):
     def commit(self, slots: Slots, entries: Entries, samples: Samples, moves: Moves) -> None:
         self._issue(self._machine.commit(slots, entries, samples, moves))
 
-    def move_cells(self, cache: KVCache, moves: Moves, num_groups: Tensor) -> None:
-        self._issue(self._machine.move_cells(cache, moves, num_groups))
+    def move_cells(self, cache: KVCache, page_table: Tensor, entries: Entries, moves: Moves) -> None:
+        self._issue(self._machine.move_cells(cache, page_table, entries, moves))
+
+    def copy_pages(self, cache: KVCache, copies: PageCopies) -> None:
+        self._issue(self._machine.copy_pages(cache, *copies))
 
     def _output(self, rows: int, width: int) -> Tensor:
         return torch.empty(rows, width, dtype=self.dtype) if self._recorded is None else self._buffers.take(rows, width)

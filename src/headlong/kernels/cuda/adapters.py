@@ -30,13 +30,13 @@ class _Shape(NamedTuple):
 
 
 def adapt(x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths: tuple[int, ...]) -> None:
-    (rows, in_features), parts = x.shape, len(widths)
+    rows, in_features, parts = len(x), x.shape[-1], len(widths)
     tiles = min(rows, rows // PANEL + len(adapters.table))
     splits = min(8, padded(triton.cdiv(in_features, 2 * _INPUTS.value)))
     sizes = in_features, parts, splits, adapters.max_rank, adapters.weights.stride(0), adapters.table.stride(0)
     shape, pool = _Shape(*map(tl.constexpr, sizes)), tuple(adapters[:-1])
     low = x.new_empty(tiles, parts, adapters.max_rank // PANEL, splits, PANEL, PANEL, dtype=torch.float32)
-    _shrink[(tiles, parts, splits)](x, pool, low, x.stride(0), first_target, shape)
+    _shrink[(tiles, parts, splits)](x, pool, low, x.stride(0), x.stride(1) if x.ndim == 3 else 0, first_target, shape)
 
     # For each part: its first program, its first column and its width.
     firsts = list(accumulate((triton.cdiv(width, _OUTPUTS.value) for width in widths), initial=0))
@@ -47,7 +47,9 @@ def adapt(x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths:
 
 
 @triton.jit(do_not_specialize=["first_target"])
-def _shrink(x: Value, pool: Value, low: Value, stride: Value, first_target: Value, shape: Value) -> None:
+def _shrink(
+    x: Value, pool: Value, low: Value, stride: Value, head_stride: Value, first_target: Value, shape: Value
+) -> None:
     tile, part, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if tile < tl.load(pool[2]):
         rows, a, rank, _ = _open(pool, tile, first_target + part, shape)
@@ -58,7 +60,9 @@ def _shrink(x: Value, pool: Value, low: Value, stride: Value, first_target: Valu
             for start in range(0, share, _INPUTS):
                 k = split * share + start + tl.arange(0, _INPUTS)
                 inside = k < shape.in_features
-                inputs = tl.load(x + rows * stride + k[None, :], (rows >= 0) & inside[None, :], 0.0)
+                inputs = tl.load(
+                    x + rows * stride + part * head_stride + k[None, :], (rows >= 0) & inside[None, :], 0.0
+                )
                 weights = tl.load(a + (panel * shape.in_features + k[:, None]) * _PANEL + lane, inside[:, None], 0.0)
                 total = tl.dot(inputs, weights, total, input_precision="ieee")
             tl.store(_partial(low, tile, part, panel, split, shape), total, rows >= 0)

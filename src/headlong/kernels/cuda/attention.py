@@ -1,4 +1,4 @@
-"""Paged attention with tree masks.
+"""Paged attention with tree masks and windows, over keys and values or over latents.
 
 An entry of one row is bound by reading its cache, so its pages are split between programs. An entry of several rows
 is bound by arithmetic, so its rows are tiled. Either way the query heads of a group share one read of their keys.
@@ -12,148 +12,215 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, PAGE, Value, padded
-from headlong.kernels.data import Batch, KVCache
+from headlong.kernels.cuda.common import INF, PAGE, Value, capped, padded
+from headlong.kernels.data import Batch, LayerCache
 
-_PROGRAMS = tl.constexpr(512)  # enough to keep every multiprocessor reading
 _MAX_SPLITS = tl.constexpr(32)
+_MAX_GROUP = 64  # query heads in one program of single rows; their sums must fit its registers
+_LOG2_E = math.log2(math.e)
+
+
+class Tuning(NamedTuple):
+    size: int  # for single rows, the programs that keep every multiprocessor reading; for tiles, their queries
+    tokens: int  # in one step of the loop
+    warps: int
+    stages: int
+
+
+def tunings(token_bytes: int, element_size: int) -> tuple[Tuning, Tuning]:
+    """For single rows and for tiles, by the size of one head's key and value."""
+    if element_size > 2 or token_bytes > 1152:
+        tokens = 64 if token_bytes <= 512 else 16
+        return Tuning(512, tokens, 4, 1), Tuning(32, tokens, 4, 1)
+    if token_bytes > 512:
+        return Tuning(264, 32, 4, 5), Tuning(32, 32, 8, 5)
+    return Tuning(512, 64, 4, 3), Tuning(64, 64, 4, 5)  # five stages hold three pages: two read the page table ahead
 
 
 class _Shape(NamedTuple):
     kv_heads: tl.constexpr
-    group: tl.constexpr  # query heads for each of them
-    dim: tl.constexpr
+    groups: tl.constexpr  # a multiple of them
+    group: tl.constexpr  # query heads in each
+    key_dim: tl.constexpr
+    value_dim: tl.constexpr
+    key_block: tl.constexpr
+    value_block: tl.constexpr
     query_stride: tl.constexpr
+    query_head_stride: tl.constexpr
+    latent_stride: tl.constexpr  # 0 without latent queries
+    latent_head_stride: tl.constexpr
     table_stride: tl.constexpr
     words: tl.constexpr  # of a row's ancestors; 0 in a step without drafts
+    window: tl.constexpr
+    soft_cap: tl.constexpr
+    size: tl.constexpr  # these two as in `Tuning`
+    tokens: tl.constexpr
 
 
-def attention(queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-    (rows, width), (_, kv_heads, _, dim) = queries.shape, cache.keys.shape
-    group, words = width // dim // kv_heads, batch.rows.ancestors.shape[1] * batch.has_drafts
-    shape = _Shape(*map(tl.constexpr, (kv_heads, group, dim, queries.stride(0), batch.page_table.stride(0), words)))
-    out = queries.new_empty(rows, width)
-    inputs = (queries, cache, batch.rows, batch.entries, batch.page_table, scale * math.log2(math.e), out)
-    block_dim = padded(dim, 16)
-    roomy = block_dim * max(queries.element_size(), cache.keys.element_size()) <= 256  # for shared memory
+def attention(
+    queries: Tensor,
+    cache: LayerCache,
+    batch: Batch,
+    scale: float,
+    *,
+    soft_cap: float = 0.0,
+    latent_queries: Tensor | None = None,
+) -> Tensor:
+    (rows, heads, key_dim), (_, kv_heads, _, value_dim) = queries.shape, cache.values.shape
+    blocks, element_size = (padded(key_dim, 16), padded(value_dim, 16)), max(queries.itemsize, cache.keys.itemsize)
+    for_singles, for_tiles = tunings(sum(blocks) * element_size, element_size)
+    strides = *queries.stride()[:2], *((0, 0) if latent_queries is None else latent_queries.stride()[:2])
+    rest = (
+        cache.page_table.stride(0),
+        batch.rows.ancestors.shape[1] * batch.has_drafts,
+        cache.window,
+        soft_cap * _LOG2_E,
+    )
 
-    if batch.has_singles:
-        entries = min(rows, len(batch.entries.slot))
-        # For each program and query head: its weighted mean of values, and the logarithm of its sum of weights.
-        means = queries.new_empty(_PROGRAMS.value, group, dim, dtype=torch.float32)
-        log_sums = queries.new_empty(_PROGRAMS.value, group, dtype=torch.float32)
-        programs = min(max(_PROGRAMS.value, entries * kv_heads), entries * kv_heads * _MAX_SPLITS.value)
-        _attend_single_rows[(programs,)](
-            *inputs, means, log_sums, shape, padded(group, 16), block_dim, num_stages=3 if roomy else 1
-        )
-        _merge_splits[(max(1, min(entries, _PROGRAMS.value // kv_heads // 2)), kv_heads * group)](
-            batch.entries, means, log_sums, out, shape, block_dim
-        )
+    def shape_for(group: int, tuning: Tuning) -> _Shape:
+        fields = kv_heads, heads // group, group, key_dim, value_dim, *blocks, *strides, *rest, *tuning[:2]
+        return _Shape(*map(tl.constexpr, fields))
+
+    out, group = queries.new_empty(rows, heads * value_dim), heads // kv_heads
+    both = queries, queries if latent_queries is None else latent_queries
+    inputs = both, tuple(cache[:3]), batch.rows, batch.entries, scale * _LOG2_E, out
     if batch.has_chunks:
-        # Five stages hold three pages: the first two go to reading the page table ahead.
-        tile, stages = (64, 5) if roomy and queries.element_size() == 2 else (32, 1)
-        _attend_tiles[(triton.cdiv(rows * group, tile), kv_heads)](
-            *inputs, rows, shape, tile, block_dim, num_stages=stages
+        _attend_tiles[(triton.cdiv(rows * group, for_tiles.size), kv_heads)](
+            *inputs, rows, shape_for(group, for_tiles), num_warps=for_tiles.warps, num_stages=for_tiles.stages
         )
+    if batch.has_singles:
+        group = group if group <= _MAX_GROUP else math.gcd(group, _MAX_GROUP)
+        shape, most = shape_for(group, for_singles), for_singles.size
+        entries, groups = min(rows, len(batch.entries.slot)), heads // group
+        # For each program and query head: its weighted mean of values, and the logarithm of its sum of weights.
+        means = queries.new_empty(most, group, value_dim, dtype=torch.float32)
+        log_sums = queries.new_empty(most, group, dtype=torch.float32)
+        programs = min(max(most, entries * groups), entries * groups * _MAX_SPLITS.value)
+        warps = for_singles.warps * (2 if group * value_dim > 16384 else 1)
+        _attend_single_rows[(programs,)](
+            *inputs, means, log_sums, shape, padded(group, 16), num_warps=warps, num_stages=for_singles.stages
+        )
+        _merge_splits[(max(1, min(entries, most // groups // 2)), heads)](batch.entries, means, log_sums, out, shape)
     return out
 
 
 @triton.jit
 def _attend_single_rows(
-    queries: Value, cache: Value, rows: Value, entries: Value, page_table: Value, scale: Value, out: Value,
-    means: Value, log_sums: Value, shape: Value, BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value,
+    means: Value, log_sums: Value, shape: Value, BLOCK_GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     splits = _num_splits(entries, shape)
     program = tl.program_id(0)
-    entry, head, split = program // splits // shape.kv_heads, program // splits % shape.kv_heads, program % splits
+    entry, group, split = program // splits // shape.groups, program // splits % shape.groups, program % splits
     if _is_single_row(entries, entry):
         row = tl.load(entries.first_row + entry).to(tl.int64)
-        table = page_table + tl.load(entries.slot + entry) * shape.table_stride
+        table = cache[2] + tl.load(entries.slot + entry) * shape.table_stride
         visible = tl.load(rows.visible + row)
-        member, column = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_DIM)[None, :]
-        inside = (member < shape.group)[:, None] & (column < shape.dim)
-        place = (head * shape.group + member[:, None]) * shape.dim + column
-        query = tl.load(queries + row * shape.query_stride + place, inside, 0.0)
+        member, column = tl.arange(0, BLOCK_GROUP), tl.arange(0, shape.value_block)[None, :]
+        head = group * shape.group + member
+        query = _load_queries(queries, row + 0 * member, head, member < shape.group, shape)
 
-        share = tl.cdiv(tl.cdiv(visible, PAGE), splits)
-        total, peak, weight = _start(BLOCK_GROUP, BLOCK_DIM)
-        for page in range(split * share, tl.minimum((split + 1) * share, tl.cdiv(visible, PAGE))):
-            written = page * PAGE + tl.arange(0, PAGE) < visible
-            keys, values = _load_page(cache, tl.load(table + page), head, written, shape, BLOCK_DIM)
-            total, peak, weight = _absorb(query, keys, values, written[None, :], scale, total, peak, weight)
+        start = _window_start(visible, shape)
+        first, end = start // shape.tokens, tl.cdiv(visible, shape.tokens)
+        share = tl.cdiv(end - first, splits)
+        state = _start(BLOCK_GROUP, shape)
+        for step in range(first + split * share, tl.minimum(first + (split + 1) * share, end)):
+            index = step * shape.tokens + tl.arange(0, shape.tokens)
+            keys, values = _load_cells(
+                cache, table, step, group * shape.kv_heads // shape.groups, index < visible, shape
+            )
+            state = _absorb(query, keys, values, ((index >= start) & (index < visible))[None, :], scale, state, shape)
 
+        total, peak, weight = state
         mean = total / tl.maximum(weight, 1.0)[:, None]  # a split that saw anything has a weight of at least 1
+        inside = (member < shape.group)[:, None] & (column < shape.value_dim)
         if splits == 1:
-            tl.store(out + row * shape.kv_heads * shape.group * shape.dim + place, mean, inside)
+            tl.store(out + (row * shape.groups * shape.group + head[:, None]) * shape.value_dim + column, mean, inside)
         else:
             vector = program * shape.group + member
-            tl.store(means + vector[:, None] * shape.dim + column, mean, inside)
+            tl.store(means + vector[:, None] * shape.value_dim + column, mean, inside)
             tl.store(log_sums + vector, peak + tl.log2(tl.maximum(weight, 1.0)), member < shape.group)
 
 
 @triton.jit
-def _merge_splits(
-    entries: Value, means: Value, log_sums: Value, out: Value, shape: Value, BLOCK_DIM: tl.constexpr
-) -> None:
+def _merge_splits(entries: Value, means: Value, log_sums: Value, out: Value, shape: Value) -> None:
     splits = _num_splits(entries, shape)
     entry, head = tl.program_id(0), tl.program_id(1)
     if _is_single_row(entries, entry) & (splits > 1):
-        split, column = tl.arange(0, _MAX_SPLITS), tl.arange(0, BLOCK_DIM)
-        vector = ((entry * shape.kv_heads + head // shape.group) * splits + split) * shape.group + head % shape.group
+        split, column = tl.arange(0, _MAX_SPLITS), tl.arange(0, shape.value_block)
+        vector = ((entry * shape.groups + head // shape.group) * splits + split) * shape.group + head % shape.group
         logs = tl.load(log_sums + vector, split < splits, -INF)
-        inside = (split < splits)[:, None] & (column < shape.dim)[None, :]
-        parts = tl.load(means + vector[:, None] * shape.dim + column[None, :], inside, 0.0)
+        inside = (split < splits)[:, None] & (column < shape.value_dim)[None, :]
+        parts = tl.load(means + vector[:, None] * shape.value_dim + column[None, :], inside, 0.0)
         weights = tl.exp2(logs - tl.max(logs))
         row = tl.load(entries.first_row + entry).to(tl.int64)
-        target = out + (row * shape.kv_heads * shape.group + head) * shape.dim + column
-        tl.store(target, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), column < shape.dim)
+        target = out + (row * shape.groups * shape.group + head) * shape.value_dim + column
+        tl.store(target, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), column < shape.value_dim)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _attend_tiles(
-    queries: Value, cache: Value, rows: Value, entries: Value, page_table: Value, scale: Value, out: Value,
-    num_rows: Value, shape: Value, TILE: tl.constexpr, BLOCK_DIM: tl.constexpr,
-) -> None:  # fmt: skip
+    queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value, num_rows: Value, shape: Value
+) -> None:
     """A tile is a run of the batch's (row, member of the group) pairs. It serves each entry that reaches into it."""
-    tile, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # a chunk's last rows see the most
-    vector, column = tile * TILE + tl.arange(0, TILE), tl.arange(0, BLOCK_DIM)[None, :]
-    row = vector // shape.group
+    tile, group = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # a chunk's last rows see the most
+    vector, column = tile * shape.size + tl.arange(0, shape.size), tl.arange(0, shape.value_block)[None, :]
+    row, head = vector // shape.group, group * shape.group + vector % shape.group
     owner = tl.load(rows.entry + row, row < num_rows, -1)
     visible = tl.load(rows.visible + row, row < num_rows, 0)
-    place = (head * shape.group + vector % shape.group)[:, None] * shape.dim + column
-    query_offset = row.to(tl.int64)[:, None] * shape.query_stride + place
-    query = tl.load(queries + query_offset, (owner >= 0)[:, None] & (column < shape.dim), 0.0)
+    start = _window_start(tl.load(rows.place + row, row < num_rows, 0) + 1, shape)
+    query = _load_queries(queries, row.to(tl.int64), head, owner >= 0, shape)
 
     for entry in range(tl.min(tl.where(owner >= 0, owner, num_rows)), tl.max(owner) + 1):
         if not _is_single_row(entries, entry):
             mine = owner == entry
-            table = page_table + tl.load(entries.slot + entry) * shape.table_stride
-            node = row - tl.load(entries.first_row + entry) - tl.load(entries.num_known + entry)
-            reach = tl.max(tl.where(mine, visible + tl.maximum(node + 1, 0), 0))
-            num_unmasked = tl.min(tl.where(mine, visible, reach)) // PAGE
+            table = cache[2] + tl.load(entries.slot + entry) * shape.table_stride
+            first_node = tl.load(entries.first_row + entry) + tl.load(entries.num_known + entry)
+            reach = tl.max(tl.where(mine, visible + tl.maximum(row - first_node + 1, 0), 0))
+            first_masked = tl.min(tl.where(mine, visible, reach)) // shape.tokens
+            sight = row, mine, tl.where(mine, visible, reach), start, first_node, reach
 
-            total, peak, weight = _start(TILE, BLOCK_DIM)
-            for page in range(num_unmasked):
-                keys, values = _load_page(cache, tl.load(table + page), head, None, shape, BLOCK_DIM)
-                total, peak, weight = _absorb(query, keys, values, None, scale, total, peak, weight)
-            for page in tl.range(num_unmasked, tl.cdiv(reach, PAGE), num_stages=1):
-                index = page * PAGE + tl.arange(0, PAGE)
-                keys, values = _load_page(cache, tl.load(table + page), head, index < reach, shape, BLOCK_DIM)
-                beyond = index[None, :] - tl.where(mine, visible, reach)[:, None]
-                seen = beyond < 0
-                if shape.words:
-                    in_tree = mine[:, None] & (beyond >= 0) & (beyond < 32 * shape.words)
-                    word = tl.load(rows.ancestors + row[:, None] * shape.words + beyond // 32, in_tree, 0)
-                    seen |= word >> (beyond & 31) & 1 != 0
-                total, peak, weight = _absorb(query, keys, values, seen, scale, total, peak, weight)
+            state, first_whole = _start(shape.size, shape), 0
+            if shape.window:
+                first = tl.minimum(tl.min(tl.where(mine, start, reach)) // shape.tokens, first_masked)
+                first_whole = tl.minimum(tl.cdiv(tl.max(tl.where(mine, start, 0)), shape.tokens), first_masked)
+                for step in tl.range(first, first_whole, num_stages=1):
+                    state = _absorb_masked(query, cache, table, step, group, rows, sight, scale, state, shape)
+            for step in range(first_whole, first_masked):
+                keys, values = _load_cells(cache, table, step, group, None, shape)
+                state = _absorb(query, keys, values, None, scale, state, shape)
+            for step in tl.range(first_masked, tl.cdiv(reach, shape.tokens), num_stages=1):
+                state = _absorb_masked(query, cache, table, step, group, rows, sight, scale, state, shape)
 
-            target = out + row.to(tl.int64)[:, None] * shape.kv_heads * shape.group * shape.dim + place
-            tl.store(target, total / weight[:, None], mine[:, None] & (column < shape.dim))
+            target = out + (row.to(tl.int64) * shape.groups * shape.group + head)[:, None] * shape.value_dim + column
+            tl.store(target, state[0] / state[2][:, None], mine[:, None] & (column < shape.value_dim))
+
+
+@triton.jit
+def _absorb_masked(
+    query: Value, cache: Value, table: Value, step: Value, head: Value, rows: Value, sight: Value, scale: Value,
+    state: Value, shape: Value,
+) -> Value:  # fmt: skip
+    row, mine, visible, start, first_node, reach = sight
+    index = step * shape.tokens + tl.arange(0, shape.tokens)
+    keys, values = _load_cells(cache, table, step, head, index < reach, shape)
+    beyond = index[None, :] - visible[:, None]
+    seen = beyond < 0
+    if shape.window:
+        seen &= index[None, :] >= start[:, None]
+    if shape.words:
+        in_tree = mine[:, None] & (beyond >= 0) & (beyond < 32 * shape.words)
+        word = tl.load(rows.ancestors + row[:, None] * shape.words + beyond // 32, in_tree, 0)
+        is_ancestor = word >> (beyond & 31) & 1 != 0
+        if shape.window:  # which a deep draft outruns
+            is_ancestor &= tl.load(rows.place + first_node + beyond, is_ancestor, 0) >= start[:, None]
+        seen |= is_ancestor
+    return _absorb(query, keys, values, seen, scale, state, shape)
 
 
 @triton.jit
 def _num_splits(entries: Value, shape: Value) -> Value:
-    return tl.minimum(tl.maximum(_PROGRAMS // (tl.maximum(tl.load(entries.size), 1) * shape.kv_heads), 1), _MAX_SPLITS)
+    return tl.minimum(tl.maximum(shape.size // (tl.maximum(tl.load(entries.size), 1) * shape.groups), 1), _MAX_SPLITS)
 
 
 @triton.jit
@@ -163,33 +230,70 @@ def _is_single_row(entries: Value, entry: Value) -> Value:
 
 
 @triton.jit
-def _load_page(cache: Value, page: Value, head: Value, written: Value, shape: Value, BLOCK_DIM: tl.constexpr) -> Value:
+def _window_start(end: Value, shape: Value) -> Value:
+    return tl.maximum(end - shape.window, 0) if shape.window else 0 * end
+
+
+@triton.jit
+def _load_queries(queries: Value, row: Value, head: Value, live: Value, shape: Value) -> Value:
+    """Those for the keys, and those for the values if these are latents."""
+    column, offset = tl.arange(0, shape.key_block)[None, :], row * shape.query_stride + head * shape.query_head_stride
+    query = tl.load(queries[0] + offset[:, None] + column, live[:, None] & (column < shape.key_dim), 0.0)
+    latent = query  # unused
+    if shape.latent_stride:
+        column, offset = (
+            tl.arange(0, shape.value_block)[None, :],
+            row * shape.latent_stride + head * shape.latent_head_stride,
+        )
+        latent = tl.load(queries[1] + offset[:, None] + column, live[:, None] & (column < shape.value_dim), 0.0)
+    return query, latent
+
+
+@triton.jit
+def _load_cells(cache: Value, table: Value, step: Value, head: Value, written: Value, shape: Value) -> Value:
+    page = tl.load(table + step * shape.tokens // PAGE).to(tl.int64)
+    first = (page * shape.kv_heads + head) * PAGE + step * shape.tokens % PAGE
+    keys = _load_block(cache[0] + first * shape.key_dim, written, shape.tokens, shape.key_dim, shape.key_block)
+    return keys, _load_block(
+        cache[1] + first * shape.value_dim, written, shape.tokens, shape.value_dim, shape.value_block
+    )
+
+
+@triton.jit
+def _load_block(start: Value, written: Value, TOKENS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr) -> Value:
     """Cells that are not `written` read as 0: they may hold NaN, and a weight of 0 would not hide that."""
-    column = tl.arange(0, BLOCK_DIM)[None, :]
-    start = (page.to(tl.int64) * shape.kv_heads + head) * PAGE * shape.dim
-    offset = tl.arange(0, PAGE)[:, None] * shape.dim + column
-    inside = column < shape.dim
+    column = tl.arange(0, BLOCK)[None, :]
+    inside = column < DIM
     if written is not None:
         inside = inside & written[:, None]
-    return tl.load(cache[0] + start + offset, inside, 0.0), tl.load(cache[1] + start + offset, inside, 0.0)
+    return tl.load(start + (tl.arange(0, TOKENS)[:, None] * DIM + column), inside, 0.0)
 
 
 @triton.jit
-def _start(QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr) -> Value:
-    """A softmax in progress: the weighted sum of values, the largest score, and the sum of weights."""
-    total = tl.zeros([QUERIES, BLOCK_DIM], tl.float32)
-    return total, tl.full([QUERIES], -INF, tl.float32), tl.zeros([QUERIES], tl.float32)
+def _start(QUERIES: tl.constexpr, shape: Value) -> Value:
+    """A softmax in progress: the weighted sum of values, the largest score, and the sum of weights.
+
+    The largest starts finite, so that a query may see nothing at first.
+    """
+    total = tl.zeros([QUERIES, shape.value_block], tl.float32)
+    return total, tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
 
 
 @triton.jit
-def _absorb(
-    query: Value, keys: Value, values: Value, seen: Value, scale: Value, total: Value, peak: Value, weight: Value
-) -> Value:
-    """Adds a page to a softmax, in base 2. Each query must see something in its first page."""
-    scores = tl.dot(query, keys.to(query.dtype).T, input_precision="ieee") * scale
+def _absorb(queries: Value, keys: Value, values: Value, seen: Value, scale: Value, state: Value, shape: Value) -> Value:
+    """Adds some cells to a softmax, in base 2."""
+    query, latent = queries
+    total, peak, weight = state
+    values = values.to(query.dtype)
+    scores = tl.dot(query, keys.to(query.dtype).T, input_precision="ieee")
+    if shape.latent_stride:
+        scores = tl.dot(latent, values.T, scores, input_precision="ieee")
+    scores *= scale
+    if shape.soft_cap != 0:
+        scores = capped(scores, shape.soft_cap)
     if seen is not None:
         scores = tl.where(seen, scores, -INF)
     top = tl.maximum(peak, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
-    total = tl.dot(weights.to(query.dtype), values.to(query.dtype), total * decay[:, None], input_precision="ieee")
+    total = tl.dot(weights.to(query.dtype), values, total * decay[:, None], input_precision="ieee")
     return total, top, weight * decay + tl.sum(weights, 1)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-PAGE = tl.constexpr(64)  # tokens; also the keys in one step of attention
+PAGE = tl.constexpr(64)  # tokens
 INF = tl.constexpr(float("inf"))
 
 # A kernel's argument: a pointer, a number, or a named tuple of those. Triton's tuples have a `values` of their own, so
@@ -16,6 +16,12 @@ Value: TypeAlias = tl.tensor
 def padded(size: int, least: int = 1) -> int:
     """The block that holds `size` values."""
     return max(least, 1 << (size - 1).bit_length())
+
+
+@triton.jit
+def capped(x: Value, cap: Value) -> Value:
+    """cap * tanh(x / cap)"""
+    return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
 
 
 @triton.jit

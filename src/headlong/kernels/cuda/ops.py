@@ -1,11 +1,24 @@
 """The ops on a GPU. Grids depend only on shapes, and kernels read live counts from memory, so graphs can hold them."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headlong.kernels.cuda import adapters, attention, filters, ranking, rowwise, rules, sampling, slots
-from headlong.kernels.data import Matrix
+from headlong.kernels.cuda import (
+    adapters,
+    attention,
+    caching,
+    experts,
+    filters,
+    ranking,
+    rowwise,
+    rules,
+    sampling,
+    slots,
+)
+from headlong.kernels.data import Matrix, Router, Routes, Rows
 from headlong.kernels.interface import Kernels
 
 
@@ -16,26 +29,55 @@ class CudaKernels(Kernels):
     def __init__(self, dtype: torch.dtype, device: str = "cuda") -> None:
         self.dtype = dtype
         self.device = torch.device(device)
+        self._side = torch.cuda.Stream() if self.device.type == "cuda" else None
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
         if out is None:
             return F.linear(x, weight.data, bias)
-        if x.dtype is out.dtype:
-            torch.mm(x, weight.data.T, out=out)
+        if x.dtype is out.dtype or x.is_cpu:  # where PyTorch cannot widen a product
+            torch.mm(x.float(), weight.data.T.float(), out=out)
         else:
             torch.mm(x, weight.data.T, out_dtype=out.dtype, out=out)
         return out if bias is None else out.add_(bias)
 
+    def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        out = x.new_empty(*x.shape[:2], stack.out_features)
+        torch.bmm(x.transpose(0, 1), stack.data.mT, out=out.transpose(0, 1))
+        return out.flatten(1)
+
+    def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
+        logits = x.new_empty(len(x), router.weight.out_features, dtype=torch.float32)
+        return experts.choose(self.linear(x, router.weight, out=logits), router, rows)
+
+    def start(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """The side stream starts behind the main one each time, so memory that either has freed is safe to reuse."""
+        if (side := self._side) is None:
+            return super().start(work)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            result = work()
+
+        def join() -> Tensor:
+            torch.cuda.current_stream().wait_stream(side)
+            return result
+
+        return join
+
     embed = staticmethod(rowwise.embed)
     adapt = staticmethod(adapters.adapt)
-    rms_norm = staticmethod(rowwise.rms_norm)
-    gated_silu = staticmethod(rowwise.gated_silu)
-    rotate_and_cache = staticmethod(rowwise.rotate_and_cache)
+    normalize = staticmethod(rowwise.normalize)
+    activate = staticmethod(rowwise.activate)
+    soft_cap = staticmethod(rowwise.soft_cap)
+    rotate_and_cache = staticmethod(caching.rotate_and_cache)
+    rotate_and_cache_latent = staticmethod(caching.rotate_and_cache_latent)
+    run_experts = staticmethod(experts.run_experts)
+    mix_experts = staticmethod(experts.mix_experts)
     scatter_rows = staticmethod(rowwise.scatter_rows)
     attention = staticmethod(attention.attention)
     gather = staticmethod(slots.gather)
     commit = staticmethod(slots.commit)
     move_cells = staticmethod(slots.move_cells)
+    copy_pages = staticmethod(slots.copy_pages)
     apply_rules = staticmethod(rules.apply_rules)
     find_bands = staticmethod(filters.find_bands)
     expose_scores = staticmethod(filters.expose_scores)

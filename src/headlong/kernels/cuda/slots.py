@@ -7,21 +7,21 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.common import PAGE, Value, padded
-from headlong.kernels.data import Draws, Entries, KVCache, Moves, Rows, Samples, Slots
+from headlong.kernels.data import Draws, Entries, KVCache, Moves, PageCopies, Rows, Samples, Slots
 
 _ROWS = tl.constexpr(128)  # gathered by one program
+_COPIED = tl.constexpr(4096)  # values at a time
 
 
 class _Widths(NamedTuple):
     """Of the slots' tables."""
 
     tokens: tl.constexpr
-    pages: tl.constexpr
     nodes: tl.constexpr
 
 
 def _widths(slots: Slots) -> _Widths:
-    return _Widths(*(tl.constexpr(table.stride(0)) for table in (slots.tokens, slots.page_table, slots.draft_tokens)))
+    return _Widths(*(tl.constexpr(table.stride(0)) for table in (slots.tokens, slots.draft_tokens)))
 
 
 def gather(slots: Slots, entries: Entries, positions: Tensor, rows: Rows, draws: Draws) -> None:
@@ -70,7 +70,9 @@ def _gather(
     inside = row < num_rows
     tl.store(rows.token + row, tl.where(is_draft, guessed, known), inside)
     tl.store(rows.position + row, tl.where(live, position, 0), inside)
-    tl.store(rows.cell + row, _cell(slots, widths, slot, index, live), inside)
+    tl.store(rows.cell + row, tl.where(live, index, 0), inside)
+    tl.store(rows.place + row, tl.where(live, place, 0), inside)
+    tl.store(rows.slot + row, tl.where(live, slot, -1), inside)
     tl.store(rows.entry + row, tl.where(live, entry, -1), inside)
     tl.store(rows.visible + row, tl.where(is_draft, length, tl.where(live, index + 1, 0)), inside)
     tl.store(rows.ancestors + row[:, None] * WORDS + word, ancestors, inside[:, None] & (word < WORDS))
@@ -116,40 +118,59 @@ def _commit(slots: Value, entries: Value, samples: Value, moves: Value, widths: 
             tl.store(samples.accepted + root, 1)
             tl.store(samples.accepted + root + 1 + nodes, accepted, drafted)
         move = entry * widths.nodes + nodes
-        tl.store(moves.source + move, _cell(slots, widths, slot, length + path, path >= 0), nodes < widths.nodes)
-        tl.store(moves.target + move, _cell(slots, widths, slot, length + nodes, path >= 0), path >= 0)
+        tl.store(moves.source + move, tl.where(path >= 0, length + path, -1), nodes < widths.nodes)
+        tl.store(moves.target + move, length + nodes, path >= 0)
 
 
-@triton.jit
-def _cell(slots: Value, widths: Value, slot: Value, index: Value, wanted: Value) -> Value:
-    page = tl.load(slots.page_table + slot * widths.pages + index // PAGE, wanted, 0)
-    return tl.where(wanted, page * PAGE + index % PAGE, -1)
-
-
-def move_cells(cache: KVCache, moves: Moves, num_groups: Tensor) -> None:
-    (groups, width), (layers, _, heads, _, dim) = moves.source.shape, cache.keys.shape
-    _move_cells[(groups, layers)](
-        cache, moves, num_groups, cache.keys.stride(0), width, heads, dim, padded(heads * dim)
+def move_cells(cache: KVCache, page_table: Tensor, entries: Entries, moves: Moves) -> None:
+    (count, width), (layers, pages, heads, _, _) = moves.source.shape, cache.keys.shape
+    dims = [x.shape[4] for x in cache]
+    _move_cells[(count, layers)](
+        cache, page_table, entries, moves, pages, page_table.stride(0), width, heads, *dims, padded(heads * max(dims))
     )
 
 
 @triton.jit
 def _move_cells(
-    cache: Value, moves: Value, num_groups: Value, layer_stride: Value,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    cache: Value, page_table: Value, entries: Value, moves: Value, pages: Value, table_stride: Value,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread has the same part of every cell, so the moves keep their order without a barrier."""
-    group, part = tl.program_id(0), tl.arange(0, BLOCK)
-    if group < tl.load(num_groups):
-        offset = tl.program_id(1).to(tl.int64) * layer_stride + part // DIM * PAGE * DIM + part % DIM
-        inside = part < HEADS * DIM
-        move, source = tl.zeros_like(group), tl.load(moves.source + group * WIDTH).to(tl.int64)
+    entry, first_page = tl.program_id(0), tl.program_id(1).to(tl.int64) * pages
+    if entry < tl.load(entries.size):
+        table = page_table + tl.load(entries.slot + entry) * table_stride
+        move, source = tl.zeros_like(entry), tl.load(moves.source + entry * WIDTH)
         while source >= 0:
-            target = tl.load(moves.target + group * WIDTH + move).to(tl.int64)
-            read = offset + (source // PAGE * HEADS * PAGE + source % PAGE) * DIM
-            write = offset + (target // PAGE * HEADS * PAGE + target % PAGE) * DIM
-            key, value = tl.load(cache[0] + read, inside), tl.load(cache[1] + read, inside)
-            tl.store(cache[0] + write, key, inside)
-            tl.store(cache[1] + write, value, inside)
+            target = tl.load(moves.target + entry * WIDTH + move)
+            if source != target:
+                read = (first_page + tl.load(table + source // PAGE)) * HEADS * PAGE + source % PAGE
+                write = (first_page + tl.load(table + target // PAGE)) * HEADS * PAGE + target % PAGE
+                _move_cell(cache[0], read, write, HEADS, KEY_DIM, BLOCK)
+                _move_cell(cache[1], read, write, HEADS, VALUE_DIM, BLOCK)
             move += 1
-            source = tl.load(moves.source + group * WIDTH + move, move < WIDTH, -1).to(tl.int64)
+            source = tl.load(moves.source + entry * WIDTH + move, move < WIDTH, -1)
+
+
+@triton.jit
+def _move_cell(
+    x: Value, read: Value, write: Value, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    part = tl.arange(0, BLOCK)
+    own, inside = x + part // DIM * PAGE * DIM + part % DIM, part < HEADS * DIM
+    tl.store(own + write * DIM, tl.load(own + read * DIM, inside), inside)
+
+
+def copy_pages(cache: KVCache, copies: PageCopies) -> None:
+    for x in cache:
+        _copy_pages[(len(copies.source), len(x))](x, copies, x.shape[1], x.shape[2:].numel())
+
+
+@triton.jit
+def _copy_pages(x: Value, copies: Value, pages: Value, SIZE: tl.constexpr) -> None:
+    copy, first_page = tl.program_id(0), tl.program_id(1).to(tl.int64) * pages
+    if copy < tl.load(copies.size):
+        source = x + (first_page + tl.load(copies.source + copy)) * SIZE
+        target = x + (first_page + tl.load(copies.target + copy)) * SIZE
+        for start in range(0, SIZE, _COPIED):
+            part = start + tl.arange(0, _COPIED)
+            tl.store(target + part, tl.load(source + part, part < SIZE), part < SIZE)

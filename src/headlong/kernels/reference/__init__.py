@@ -2,12 +2,13 @@
 
 import torch
 
+from headlong.kernels.reference.attention import ReferenceAttentionOps
 from headlong.kernels.reference.model import ReferenceModelOps
 from headlong.kernels.reference.sampling import ReferenceSamplingOps
 from headlong.kernels.reference.slots import ReferenceSlotOps
 
 
-class ReferenceKernels(ReferenceModelOps, ReferenceSamplingOps, ReferenceSlotOps):
+class ReferenceKernels(ReferenceModelOps, ReferenceAttentionOps, ReferenceSamplingOps, ReferenceSlotOps):
     def __init__(self, page_size: int = 16, dtype: torch.dtype = torch.float32) -> None:
         self.device = torch.device("cpu")
         self.dtype = dtype

@@ -1,19 +1,34 @@
-"""The ops of a forward pass."""
+"""The ops of a forward pass, besides attention."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headlong.kernels.data import PANEL, Adapters, Batch, KVCache, Matrix, Rows
+from headlong.kernels.data import PANEL, Activation, Adapters, Matrix, Norm, Router, Routes, Rows
 from headlong.kernels.interface import Kernels
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+def apply_norm(x: Tensor, norm: Norm) -> Tensor:
+    x = x.float() - x.float().mean(-1, keepdim=True) if norm.centered else x.float()
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return x if norm.bias is None else x + norm.bias
 
 
 class ReferenceModelOps(Kernels):
-    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None) -> Tensor:
+    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None, scale: float = 1.0) -> Tensor:
         if others is None:
-            return table.data[tokens]
+            return table.data[tokens] * scale
         inside = tokens < table.out_features
-        return torch.where(inside[:, None], table.data[tokens * inside], others)
+        return torch.where(inside[:, None], table.data[tokens * inside] * scale, others)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
         result = F.linear(x.float(), weight.data.float(), None if bias is None else bias.float())
@@ -28,56 +43,51 @@ class ReferenceModelOps(Kernels):
                 if not rank:
                     continue
                 width, padded = part.shape[1], -(-part.shape[1] // PANEL) * PANEL
-                sizes = [rank * x.shape[1], padded * rank, 2 * padded * scaled]
+                own = x[rows] if x.ndim == 2 else x[rows, target - first_target]
+                sizes = [rank * own.shape[1], padded * rank, 2 * padded * scaled]
                 a, b, scaling = adapters.weights[adapter, offset : offset + sum(sizes)].float().split(sizes)
-                a, b = (w.view(-1, depth, PANEL).mT.flatten(0, 1) for w, depth in ((a, x.shape[1]), (b, rank)))
-                result = part[rows] + x[rows].float() @ a.T @ b[:width].T
+                a, b = (w.view(-1, depth, PANEL).mT.flatten(0, 1) for w, depth in ((a, own.shape[1]), (b, rank)))
+                result = part[rows] + own.float() @ a.T @ b[:width].T
                 if scaled:
                     gain, shift = scaling.view(2, padded)[:, :width]
                     result += result * gain + shift
                 part[rows] = result.to(self.dtype)
 
-    def rms_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        return torch.einsum("thi,hoi->tho", x.float(), stack.data.float()).flatten(1).to(self.dtype)
+
+    def normalize(self, stream: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             stream += update
-        x = stream.float()
-        return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight).to(self.dtype)
+        return apply_norm(stream, norm).to(self.dtype)
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        gate, up = x.float().chunk(2, dim=-1)
-        return (F.silu(gate) * up).to(self.dtype)
+    def activate(self, x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
+        gate, up = x.float().chunk(2, dim=-1) if gated else (x.float(), 1)
+        return (_ACTIVATIONS[activation](gate) * up).to(self.dtype)
 
-    def rotate_and_cache(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: KVCache) -> None:
-        _, kv_heads, page_size, head_dim = cache.keys.shape
-        heads = qkv.unflatten(1, (-1, head_dim))
-        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        cos, sin = rotations[rows.position, None].chunk(2, dim=-1)
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.div_(cap).tanh_().mul_(cap)
 
-        def rotate(x: Tensor) -> Tensor:
-            low, high = x.float().chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
+        logits = F.linear(x.float(), router.weight.data.float())
+        scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
+        merits = (scores if router.bias is None else scores + router.bias).unflatten(1, (router.num_groups, -1))
+        ranked = merits.topk(router.group_best).values.sum(-1).argsort(descending=True, stable=True)
+        merits = merits.masked_fill(ranked.argsort()[..., None] >= router.kept_groups, -torch.inf).flatten(1)
+        experts = merits.argsort(descending=True, stable=True)[:, : router.top_k]
+        weights = scores.gather(1, experts)
+        if router.normalize:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20
+        return Routes(experts.int().where(rows.slot[:, None] >= 0, -1), weights * router.scale)
 
-        queries.copy_(rotate(queries))
-        live = rows.cell >= 0
-        page, offset = rows.cell[live] // page_size, rows.cell[live] % page_size
-        values = values.to(cache.values.dtype)
-        sound = values.isfinite().all(-1, keepdim=True)
-        cache.keys[page, :, offset] = rotate(keys).where(sound, torch.nan)[live].to(cache.keys.dtype)
-        cache.values[page, :, offset] = values.where(sound, 0)[live]
+    def run_experts(self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
+        out = x.new_zeros(*routes.expert.shape, down.out_features)
+        for expert in range(len(down.data)):
+            row, choice = (routes.expert == expert).nonzero(as_tuple=True)
+            inner = self.activate(F.linear(x[row].float(), gate_up.data[expert].float()), "silu", gated=True)
+            out[row, choice] = self.linear(inner, down.member(expert))
+        return out.flatten(1)
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        _, kv_heads, page_size, head_dim = cache.keys.shape
-        rows = batch.rows
-        out = torch.zeros_like(queries)
-        for row, (entry, visible) in enumerate(zip(rows.entry.tolist(), rows.visible.tolist(), strict=True)):
-            if entry < 0:
-                continue
-            words = rows.ancestors[row].tolist()
-            path = [visible + j for j in range(32 * len(words)) if words[j // 32] >> j % 32 & 1]
-            index = torch.tensor([*range(visible), *path])
-            page = batch.page_table[batch.entries.slot[entry], index // page_size]
-            keys, values = (x[page, :, index % page_size].float() for x in cache)  # [seen, kv_heads, head_dim]
-            query = queries[row].float().view(kv_heads, -1, head_dim)
-            weights = (torch.einsum("hgd,nhd->hgn", query, keys) * scale).softmax(-1)
-            out[row] = torch.einsum("hgn,nhd->hgd", weights, values).flatten()
-        return out
+    def mix_experts(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+        mixed: Tensor = (outputs.unflatten(1, (routes.weight.shape[1], -1)) * routes.weight[..., None]).sum(1)
+        return (mixed if shared is None else mixed + shared).to(self.dtype)

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import Draws, Entries, KVCache, Moves, Rows, Samples, Slots
+from headlong.kernels.data import Draws, Entries, KVCache, Moves, PageCopies, Rows, Samples, Slots
 from headlong.kernels.interface import Kernels
 
 
 class ReferenceSlotOps(Kernels):
     def gather(self, slots: Slots, entries: Entries, positions: Tensor, rows: Rows, draws: Draws) -> None:
-        for tensor in (rows.token, rows.position, rows.visible, rows.ancestors):
+        for tensor in (rows.token, rows.position, rows.cell, rows.place, rows.visible, rows.ancestors):
             tensor.zero_()
-        for tensor in (rows.cell, rows.entry, rows.logit_row):
+        for tensor in (rows.slot, rows.entry, rows.logit_row):
             tensor.fill_(-1)
         for entry in range(int(entries.size)):
             slot, backlog, num_known, num_drafts, first_row, first_logit, first_scored = (
@@ -21,11 +21,10 @@ class ReferenceSlotOps(Kernels):
             for offset in range(num_known + num_drafts):
                 row, index, node = first_row + offset, length - backlog + offset, offset - num_known
                 path = _path_to(node, slots.draft_parents[slot])
-                rows.entry[row] = entry
-                rows.cell[row] = self._cell(slots, slot, index)
+                rows.slot[row], rows.entry[row], rows.cell[row] = slot, entry, index
                 rows.token[row] = slots.draft_tokens[slot, node] if path else slots.tokens[slot, index]
                 rows.visible[row] = length if path else index + 1
-                place = length - 1 + len(path) if path else index  # the index that it has, or would if accepted
+                rows.place[row] = place = length - 1 + len(path) if path else index
                 rows.position[row] = positions[row] if positions[row] >= 0 else place + slots.position_shifts[slot]
                 for ancestor in path:
                     rows.ancestors[row, ancestor // 32] |= torch.tensor(1 << ancestor % 32).int()
@@ -59,20 +58,24 @@ class ReferenceSlotOps(Kernels):
                 if not is_next[:num_drafts].any():
                     break
                 node = int(is_next.nonzero()[0])
-                moves.source[entry, depth] = self._cell(slots, slot, length + node)
-                moves.target[entry, depth] = self._cell(slots, slot, length + depth)
+                moves.source[entry, depth] = length + node
+                moves.target[entry, depth] = length + depth
 
-    def move_cells(self, cache: KVCache, moves: Moves, num_groups: Tensor) -> None:
+    def move_cells(self, cache: KVCache, page_table: Tensor, entries: Entries, moves: Moves) -> None:
         size = self.page_size
-        for group in range(int(num_groups)):
-            for source, target in zip(moves.source[group].tolist(), moves.target[group].tolist(), strict=True):
+        for entry in range(int(entries.size)):
+            pages = page_table[entries.slot[entry]]
+            for source, target in zip(moves.source[entry].tolist(), moves.target[entry].tolist(), strict=True):
                 if source < 0:
                     break
                 for x in cache:
-                    x[:, target // size, :, target % size] = x[:, source // size, :, source % size].clone()
+                    x[:, pages[target // size], :, target % size] = x[
+                        :, pages[source // size], :, source % size
+                    ].clone()
 
-    def _cell(self, slots: Slots, slot: int, index: int) -> int:
-        return int(slots.page_table[slot, index // self.page_size]) * self.page_size + index % self.page_size
+    def copy_pages(self, cache: KVCache, copies: PageCopies) -> None:
+        for x in cache:
+            x[:, copies.target[: int(copies.size)]] = x[:, copies.source[: int(copies.size)]]
 
 
 def _path_to(node: int, parents: Tensor) -> list[int]:

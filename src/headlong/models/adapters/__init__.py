@@ -20,13 +20,13 @@ def read_folder(folder: Path, info: EngineInfo) -> Adapter | Tensor:
     config = read_json(folder / peft.CONFIG)
     if config.get("peft_type") == "PROMPT_TUNING":
         return peft.read_soft_prompt(config, peft.load_tensors(folder), info.model.hidden_size)
-    return _pack(peft.read_changes(peft.read_settings(config), peft.load_tensors(folder), info.model.targets), info)
+    return _pack(peft.read_changes(peft.read_settings(config), peft.load_tensors(folder), info.model), info)
 
 
 def read_tensors(weights: Any, config: Any, info: EngineInfo) -> Adapter:
     """Arrays in TensorRT-LLM's form, or a state dict and a config as PEFT saves them."""
     if isinstance(weights, Mapping) and isinstance(config, Mapping):
-        return _pack(peft.read_changes(peft.read_settings(config), weights, info.model.targets), info)
+        return _pack(peft.read_changes(peft.read_settings(config), weights, info.model), info)
     return _pack(trtllm.read_changes(weights, config, info.model.targets), info)
 
 

@@ -1,7 +1,8 @@
 """Adapters as PEFT saves them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from headlong.layers.adapters import LowRank
-from headlong.types.adapters import Target
+from headlong.models.checkpoint import rename
 from headlong.types.errors import ModelError
+from headlong.types.messages import ModelInfo
 from headlong.types.options import Count
 
 CONFIG = "adapter_config.json"
@@ -63,13 +65,16 @@ def load_tensors(folder: Path) -> Mapping[str, Any]:
         raise ModelError(f"{path} is truncated or damaged ({str(error).partition(chr(10))[0][:200]})") from None
 
 
-def read_changes(settings: Settings, tensors: Mapping[str, Any], targets: Sequence[Target]) -> dict[str, LowRank]:
-    unread = {str(name).removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
+def read_changes(settings: Settings, tensors: Mapping[str, Any], model: ModelInfo) -> dict[str, LowRank]:
+    named = {rename(str(name).removeprefix("base_model.model."), model.renames): x for name, x in tensors.items()}
+    unread = {name: x for name, x in named.items() if not any(fnmatch(name, pattern) for pattern in model.unused)}
     changes = {}
-    for target in targets:
+    for target in model.targets:
         name, out = target.name, target.out_features
         if f"{name}.lora_A.weight" not in unread and f"{name}.lora_B.weight" not in unread:
             continue
+        if settings.use_dora and target.slice:
+            raise ModelError(f"use_dora is not supported on {name}, which latent attention applies in parts")
         rank = _look_up(settings.rank_pattern, name, settings.r)
         scaling = _look_up(settings.alpha_pattern, name, settings.lora_alpha) / rank ** (
             0.5 if settings.use_rslora else 1
@@ -81,7 +86,7 @@ def read_changes(settings: Settings, tensors: Mapping[str, Any], targets: Sequen
         )
     if unread:
         raise ModelError(
-            f"the tensor {min(unread)} is not a LoRA weight of one of the model's attention or MLP projections"
+            f"the tensor {min(unread)} is not a LoRA weight of an attention, MLP or shared-expert projection"
         )
     return changes
 

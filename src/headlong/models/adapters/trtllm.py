@@ -22,7 +22,7 @@ def read_changes(weights: Any, config: Any, targets: Sequence[Target]) -> dict[s
     rows, table = _matrix("weights", weights).float(), _matrix("config", config)
     if table.shape[1] != 3 or table.is_floating_point() or len(table) != len(rows):
         raise ModelError(f"config must hold integers [{len(rows)}, 3], a (module, layer, rank) for each row of weights")
-    by_place = {(int(found[1]), found[2]): t for t in targets if (found := re.search(r"\.(\d+)\..*?(\w+)$", t.name))}
+    by_place = {(int(found[1]), found[2]): t for t in targets if (found := re.search(r"\.(\d+)\.\w+\.(\w+)$", t.name))}
     changes: dict[str, LowRank] = {}
     for row, (module, layer, rank) in zip(rows, table.tolist(), strict=True):
         names = _MODULES[module] if 0 <= module < len(_MODULES) else ()

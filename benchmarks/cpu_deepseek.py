@@ -1,0 +1,95 @@
+"""Measures latent attention and experts on a CPU, with random bfloat16 weights in the shape of DeepSeek-V2-Lite.
+
+transformers makes the checkpoint, with fewer layers, and Headlong loads it. Each round then measures, in turn:
+
+  read_gb_s           how fast the machine reads 1 GB: the best of PyTorch's sum and of our own float32 product
+  decode              tokens/s of one request after a prompt of 16
+  share_of_bandwidth  the bytes of weights that a token reads, times decode, over read_gb_s
+  decode_4k           tokens/s after a prompt of 4,096
+  transformers_4k     the same in transformers, in bfloat16, from a cache of random values
+  ratio_4k            of the two
+
+Speculation is off. The last line holds the medians as JSON.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from statistics import median
+
+import deepseek
+import torch
+import transformers
+from timing import decoding_speed
+
+from headlong import LLM
+from headlong.kernels.cpu import CpuKernels
+
+CONTEXT, TOKENS = 4096, 32
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def bandwidth_meter() -> Callable[[], float]:
+    kernels, x = CpuKernels(torch.get_num_threads()), torch.randn(2**17, 2**11)
+    packed = kernels.pack(x)
+    readers = x.sum, lambda: kernels.linear(x[:1], packed)
+    return lambda: x.nbytes / 1e9 / min(median(seconds(reader) for _ in range(5)) for reader in readers)
+
+
+def make_model(folder: str) -> transformers.PreTrainedModel:
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    for name, weight in model.to_empty(device="cpu").named_parameters():
+        weight.data.uniform_(-0.03, 0.03).add_(name.endswith("norm.weight"))
+    model.save_pretrained(folder, max_shard_size="1GB")
+    del model
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+
+
+@torch.inference_mode()
+def transformers_speed(model: transformers.PreTrainedModel, tokens: int) -> float:
+    """Computing a prompt of this length would take it many minutes, so one token's cache is stretched to it."""
+    token, cache = torch.tensor([[1]]), transformers.DynamicCache()
+    model(token, past_key_values=cache)
+    for index, layer in enumerate(cache.layers):
+        cache.update(
+            *(x.new_empty(*x.shape[:2], CONTEXT - 1, x.shape[3]).normal_() for x in (layer.keys, layer.values)), index
+        )
+    return tokens / seconds(lambda: [model(token + i, past_key_values=cache) for i in range(tokens)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    prompt, rounds = random.Random(0).choices(range(10_000), k=CONTEXT), []
+    with tempfile.TemporaryDirectory() as folder:
+        deepseek.write_config(folder, args.layers)
+        model, read_speed = make_model(folder), bandwidth_meter()
+        with LLM(folder, device="cpu", **deepseek.OPTIONS | {"enable_prefix_caching": True}) as llm:
+            decoding_speed(llm, prompt, 2)  # which leaves the prompt in the cache
+            for _ in range(args.rounds):
+                read, short = read_speed(), decoding_speed(llm, prompt[:16], TOKENS)
+                ours, theirs = decoding_speed(llm, prompt, TOKENS), transformers_speed(model, 4)
+                share = deepseek.bytes_per_token(args.layers) / 1e9 * short / read
+                rounds.append(
+                    {"read_gb_s": read, "decode": short, "share_of_bandwidth": share}
+                    | {"decode_4k": ours, "transformers_4k": theirs, "ratio_4k": ours / theirs}
+                )
+                print({name: round(value, 2) for name, value in rounds[-1].items()}, flush=True)
+    figures = {name: round(median(each[name] for each in rounds), 2) for name in rounds[0]}
+    print(json.dumps({"hardware": llm.info.hardware, "layers": args.layers, **figures}))
+
+
+if __name__ == "__main__":
+    main()

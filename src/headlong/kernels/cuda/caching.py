@@ -1,0 +1,166 @@
+"""Rotating queries and keys, and writing a step's rows to the cache."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headlong.kernels.cuda.common import PAGE, Value, padded
+from headlong.kernels.data import LayerCache, Norm, Rows
+
+_HEADS = tl.constexpr(8)  # for one program
+
+
+class _Shape(NamedTuple):
+    heads: tl.constexpr
+    kv_heads: tl.constexpr
+    key_dim: tl.constexpr
+    value_dim: tl.constexpr
+    key_block: tl.constexpr
+    value_block: tl.constexpr
+    rotary_dim: tl.constexpr
+    interleaved: tl.constexpr
+    table_stride: tl.constexpr
+
+
+def _shape(heads: int, cache: LayerCache, rotations: Tensor | None, interleaved: bool) -> _Shape:
+    dims, rotary_dim = (cache.keys.shape[3], cache.values.shape[3]), 0 if rotations is None else rotations.shape[1]
+    fields = heads, cache.keys.shape[1], *dims, *map(padded, dims), rotary_dim, interleaved, cache.page_table.stride(0)
+    return _Shape(*map(tl.constexpr, fields))
+
+
+def rotate_and_cache(
+    qkv: Tensor, rotations: Tensor | None, rows: Rows, cache: LayerCache, norms: tuple[Norm, Norm] | None = None
+) -> None:
+    _, kv_heads, _, dim = cache.keys.shape
+    heads = qkv.shape[1] // dim - 2 * kv_heads
+    gains = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
+    _rotate_and_cache[(len(qkv), triton.cdiv(heads + kv_heads, _HEADS.value))](
+        qkv,
+        rotations,
+        rows,
+        tuple(cache[:3]),
+        *gains,
+        qkv.stride(0),
+        _shape(heads, cache, rotations, False),
+        num_warps=2,
+    )
+
+
+@triton.jit
+def _rotate_and_cache(
+    qkv: Value, rotations: Value, rows: Value, cache: Value, query_gain: Value, key_gain: Value, eps: Value,
+    stride: Value, shape: Value,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, shape.key_block)[None, :]
+    head = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None]  # queries, then keys with their values
+    inside, is_query = (column < shape.key_dim) & (head < shape.heads + shape.kv_heads), head < shape.heads
+    start, partner = qkv + row * stride + head * shape.key_dim, _partner(column, shape)
+    x, other = tl.load(start + column, inside, 0.0).to(tl.float32), tl.load(start + partner, inside, 0.0).to(tl.float32)
+    values = tl.load(start + shape.kv_heads * shape.key_dim + column, inside & ~is_query, 0.0)
+    if query_gain is not None:
+        scale, gain = (
+            tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / shape.key_dim + eps),
+            tl.where(is_query, query_gain, key_gain),
+        )
+        x, other = x * scale * tl.load(gain + column, inside, 0.0), other * scale * tl.load(gain + partner, inside, 0.0)
+    if rotations is not None:
+        x = _rotate(x, other, rotations, tl.load(rows.position + row), column, shape)
+    tl.debug_barrier()  # other threads read what this one overwrites
+    tl.store(start + column, x, inside & is_query)
+    _write(cache, rows, row, head - shape.heads, x, values, shape)
+
+
+def rotate_and_cache_latent(
+    queries: Tensor,
+    compressed: Tensor,
+    norm: Norm,
+    rotations: Tensor,
+    rows: Rows,
+    cache: LayerCache,
+    *,
+    interleaved: bool,
+) -> None:
+    count, heads, _ = queries.shape
+    strides, shape = (*queries.stride()[:2], compressed.stride(0)), _shape(heads, cache, rotations, interleaved)
+    _rotate_and_cache_latent[(count, 1 + triton.cdiv(heads, _HEADS.value))](
+        queries, compressed, norm.weight, norm.eps, rotations, rows, tuple(cache[:3]), *strides, shape, num_warps=2
+    )
+
+
+@triton.jit
+def _rotate_and_cache_latent(
+    queries: Value, compressed: Value, gain: Value, eps: Value, rotations: Value, rows: Value, cache: Value,
+    query_stride: Value, head_stride: Value, stride: Value, shape: Value,
+) -> None:  # fmt: skip
+    """A row's first program takes its latent and its key, and the others its queries."""
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, shape.key_block)[None, :]
+    position, partner = tl.load(rows.position + row), _partner(column, shape)
+    if tl.program_id(1) == 0:
+        own, wide = compressed + row * stride, tl.arange(0, shape.value_block)[None, :]
+        latent = tl.load(own + wide, wide < shape.value_dim, 0.0).to(tl.float32)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / shape.value_dim + eps) * tl.load(
+            gain + wide, wide < shape.value_dim, 0.0
+        )
+        key = tl.load(own + shape.value_dim + column, column < shape.key_dim, 0.0)
+        key_partner = tl.load(own + shape.value_dim + partner, column < shape.key_dim, 0.0)
+        turned = _rotate(key, key_partner, rotations, position, column, shape)
+        _write(cache, rows, row, tl.zeros([1, 1], tl.int32), turned, latent, shape)
+    else:
+        head = (tl.program_id(1) - 1) * _HEADS + tl.arange(0, _HEADS)[:, None]
+        start, inside = (
+            queries + row * query_stride + head * head_stride,
+            (head < shape.heads) & (column < shape.key_dim),
+        )
+        x = _rotate(
+            tl.load(start + column, inside, 0.0),
+            tl.load(start + partner, inside, 0.0),
+            rotations,
+            position,
+            column,
+            shape,
+        )
+        tl.debug_barrier()
+        tl.store(start + column, x, inside)
+
+
+@triton.jit
+def _partner(column: Value, shape: Value) -> Value:
+    """The dimension with which each turns."""
+    half: tl.constexpr = shape.rotary_dim // 2
+    if shape.interleaved:
+        partner = column ^ 1
+    else:
+        partner = tl.where(column < half, column + half, tl.where(column < 2 * half, column - half, column))
+    return partner
+
+
+@triton.jit
+def _rotate(x: Value, other: Value, rotations: Value, position: Value, column: Value, shape: Value) -> Value:
+    half: tl.constexpr = shape.rotary_dim // 2
+    if shape.interleaved:
+        pair, is_first = column // 2, column % 2 == 0
+    else:
+        pair, is_first = column % half, column < half
+    angles = rotations + position.to(tl.int64) * shape.rotary_dim + pair
+    cos, sin = tl.load(angles, column < 2 * half, 1.0), tl.load(angles + half, column < 2 * half, 0.0)
+    return x * cos + other * tl.where(is_first, -sin, sin)
+
+
+@triton.jit
+def _write(cache: Value, rows: Value, row: Value, head: Value, keys: Value, values: Value, shape: Value) -> None:
+    """Of a column of heads, those that the cache has."""
+    slot, index = tl.load(rows.slot + row), tl.load(rows.cell + row)
+    page = tl.load(cache[2] + slot * shape.table_stride + index // PAGE, slot >= 0, 0).to(tl.int64)
+    cell, live = (
+        (page * shape.kv_heads + head) * PAGE + index % PAGE,
+        (slot >= 0) & (head >= 0) & (head < shape.kv_heads),
+    )
+    values = values.to(cache[1].dtype.element_ty)
+    poison = tl.sum(values.to(tl.float32) * 0, 1, keep_dims=True)  # 0 or NaN
+    narrow, wide = tl.arange(0, shape.key_block)[None, :], tl.arange(0, shape.value_block)[None, :]
+    tl.store(cache[0] + cell * shape.key_dim + narrow, keys + poison, live & (narrow < shape.key_dim))
+    tl.store(
+        cache[1] + cell * shape.value_dim + wide, tl.where(poison == 0, values, 0.0), live & (wide < shape.value_dim)
+    )

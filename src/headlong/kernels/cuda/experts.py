@@ -1,0 +1,177 @@
+"""Mixtures of experts.
+
+A *pair* is a row and one of its choices, numbered row * top_k + choice. Each expert's pairs are listed on the device
+and cut into tiles, and a program finds its tile's expert from their counts. So the grids depend on shapes alone, and
+no expert is read that no row chose.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headlong.kernels.cuda.common import INF, Value, padded
+from headlong.kernels.data import Matrix, Router, Routes, Rows
+
+_BLOCK = tl.constexpr(512)
+
+
+class Tiling(NamedTuple):
+    pairs: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+def tilings(num_pairs: int, num_experts: int, element_size: int) -> tuple[Tiling, Tiling]:
+    """For the gated product and the one that follows it."""
+    if element_size > 2:
+        return Tiling(16, 32, 64, 4, 2), Tiling(16, 32, 64, 4, 2)
+    if num_pairs <= 8 * num_experts:  # bound by reading the weights
+        return Tiling(16, 32, 128, 4, 4), Tiling(16, 32, 128, 4, 5)
+    if num_pairs <= 64 * num_experts:
+        return Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)
+    return Tiling(128, 128, 64, 8, 3), Tiling(128, 256, 64, 8, 3)
+
+
+def choose(logits: Tensor, router: Router, rows: Rows) -> Routes:
+    count, experts = logits.shape
+    routes = Routes(logits.new_empty(count, router.top_k, dtype=torch.int32), logits.new_empty(count, router.top_k))
+    size = experts // router.num_groups
+    blocks = padded(router.num_groups), padded(size), padded(router.top_k)
+    _choose[(count,)](logits, rows.slot, routes, *router[1:], size, *blocks, num_warps=1)
+    return routes
+
+
+@triton.jit
+def _choose(
+    logits: Value, slots: Value, routes: Value, bias: Value, TOP_K: tl.constexpr, SIGMOID: tl.constexpr,
+    NORMALIZE: tl.constexpr, scale: Value, GROUPS: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    row, group, member = tl.program_id(0), tl.arange(0, BLOCK_GROUPS), tl.arange(0, BLOCK_SIZE)[None, :]
+    expert, inside = group[:, None] * SIZE + member, (group < GROUPS)[:, None] & (member < SIZE)
+    scores = tl.load(logits + row * GROUPS * SIZE + expert, inside, -INF)
+    if SIGMOID:
+        scores = tl.sigmoid(scores)
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    merits = scores if bias is None else scores + tl.load(bias + expert, inside, 0.0)
+    merits = tl.where(inside, tl.where(merits > -INF, merits, 0.0), -INF)  # without NaN, whose order is undefined
+
+    if KEPT < GROUPS:
+        ranks, first = tl.max(merits, 1, return_indices=True)
+        if BEST == 2:
+            ranks += tl.max(tl.where(member == first[:, None], -INF, merits), 1)
+        ahead = (ranks[None, :] > ranks[:, None]) | (
+            (ranks[None, :] == ranks[:, None]) & (group[None, :] < group[:, None])
+        )
+        merits = tl.where(tl.sum(ahead.to(tl.int32), 1, keep_dims=True) < KEPT, merits, -INF)
+
+    choice = tl.arange(0, BLOCK_K)
+    chosen, weights = tl.zeros([BLOCK_K], tl.int32), tl.zeros([BLOCK_K], tl.float32)
+    for k in tl.static_range(TOP_K):
+        best = tl.min(tl.where(merits == tl.max(merits), expert, GROUPS * SIZE - 1))
+        is_best = inside & (expert == best)
+        chosen, weights = (
+            tl.where(choice == k, best, chosen),
+            tl.where(choice == k, tl.sum(tl.where(is_best, scores, 0.0)), weights),
+        )
+        merits = tl.where(is_best, -INF, merits)
+    if NORMALIZE:
+        weights /= tl.sum(weights) + 1e-20
+    tl.store(routes.expert + row * TOP_K + choice, tl.where(tl.load(slots + row) >= 0, chosen, -1), choice < TOP_K)
+    tl.store(routes.weight + row * TOP_K + choice, weights * scale, choice < TOP_K)
+
+
+def run_experts(x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
+    (rows, top_k), experts = routes.expert.shape, len(down.data)
+    num_pairs = rows * top_k
+    members, counts = routes.expert.new_empty(experts, rows), routes.expert.new_empty(experts)
+    _list_pairs[(experts,)](routes.expert, members, counts, rows, num_pairs)
+
+    def multiply(inputs: Tensor, stack: Matrix, tiling: Tiling, gated: bool) -> Tensor:
+        width = stack.out_features // (1 + gated)
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+        out, tiles = x.new_empty(num_pairs, width), num_pairs // tiling.pairs + min(experts, num_pairs)
+        _multiply[(triton.cdiv(width, tiling.outputs), tiles)](
+            inputs, stack.data, members, counts, out, rows, inputs.stride(0), top_k if gated else 1, gated,
+            width, stack.in_features, experts, padded(experts), *tiling[:3], **options,
+        )  # fmt: skip
+        return out
+
+    first, second = tilings(num_pairs, experts, x.itemsize)
+    return multiply(multiply(x, gate_up, first, True), down, second, False).view(rows, -1)
+
+
+@triton.jit(do_not_specialize=["rows", "num_pairs"])
+def _list_pairs(chosen: Value, members: Value, counts: Value, rows: Value, num_pairs: Value) -> None:
+    expert, count = tl.program_id(0), 0
+    for start in range(0, num_pairs, _BLOCK):
+        pair = start + tl.arange(0, _BLOCK)
+        mine = (tl.load(chosen + pair, pair < num_pairs, -1) == expert).to(tl.int32)
+        tl.store(members + expert * rows + count + tl.cumsum(mine) - 1, pair, mine != 0)
+        count += tl.sum(mine)
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply(
+    x: Value, weights: Value, members: Value, counts: Value, out: Value, rows: Value, stride: Value,
+    PAIRS_PER_INPUT: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
+    PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, every = tl.program_id(1), tl.arange(0, BLOCK_EXPERTS)
+    sizes = tl.load(counts + every, every < EXPERTS, 0)
+    tiles = tl.cdiv(sizes, PAIRS)
+    earlier = tl.cumsum(tiles) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert < EXPERTS:
+        place = (tile - tl.sum(tl.where(earlier, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
+        live = place < tl.sum(tl.where(every == expert, sizes, 0))
+        pair = tl.load(members + expert * rows + place, live, 0).to(tl.int64)
+        column, k = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
+        inputs = x + (pair // PAIRS_PER_INPUT * stride)[:, None] + k[None, :]
+        own = (
+            weights + expert.to(tl.int64) * (1 + GATED) * WIDTH * DEPTH + (column % WIDTH * DEPTH)[None, :] + k[:, None]
+        )
+        total, up = tl.zeros([PAIRS, OUTPUTS], tl.float32), tl.zeros([PAIRS, OUTPUTS], tl.float32)
+        for start in range(0, DEPTH, INPUTS):
+            inside = k < (DEPTH - start if DEPTH % INPUTS else INPUTS)
+            block = tl.load(inputs + start, live[:, None] & inside[None, :], 0.0)
+            total = tl.dot(block, tl.load(own + start, inside[:, None], 0.0), total, input_precision="ieee")
+            if GATED:
+                up = tl.dot(
+                    block, tl.load(own + WIDTH * DEPTH + start, inside[:, None], 0.0), up, input_precision="ieee"
+                )
+        if GATED:
+            total *= tl.sigmoid(total) * up
+        tl.store(out + pair[:, None] * WIDTH + column[None, :], total, live[:, None] & (column < WIDTH)[None, :])
+
+
+def mix_experts(outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+    rows, top_k = routes.weight.shape
+    width = outputs.shape[1] // top_k
+    out, strides = outputs.new_empty(rows, width), (outputs.stride(0), 0 if shared is None else shared.stride(0))
+    _mix[(rows, triton.cdiv(width, _BLOCK.value))](outputs, routes, shared, out, *strides, top_k, width)
+    return out
+
+
+@triton.jit
+def _mix(
+    outputs: Value, routes: Value, shared: Value, out: Value, stride: Value, shared_stride: Value,
+    TOP_K: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    total = tl.zeros([_BLOCK], tl.float32)
+    for choice in tl.static_range(TOP_K):
+        own = tl.load(outputs + row * stride + choice * WIDTH + column, column < WIDTH, 0.0)
+        total += own * tl.load(routes.weight + row * TOP_K + choice)
+    if shared is not None:
+        total += tl.load(shared + row * shared_stride + column, column < WIDTH, 0.0)
+    tl.store(out + row * WIDTH + column, total, column < WIDTH)

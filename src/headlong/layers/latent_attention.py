@@ -1,0 +1,90 @@
+"""Multi-head latent attention, in its absorbed form.
+
+A token's keys and values are projections of one short latent. The cache keeps only that and a rotary key, for all
+heads. Each query is taken back through its head's key projection, so that it can meet the latents directly, and the
+value projection is applied to their weighted mean.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from headlong.kernels.data import Batch, CacheShape
+from headlong.layers.linear import HeadLinear, Linear
+from headlong.layers.norm import RMSNorm
+from headlong.layers.weights import Weights
+
+_EPS = 1e-6  # of the two inner norms, whatever the model's own
+
+
+class LatentHeads(NamedTuple):
+    queries: int
+    query_rank: int | None  # None if queries are not compressed
+    latent_dim: int
+    plain_dim: int  # of a query and a key, which go on with their rotary parts
+    rotary_dim: int
+    value_dim: int
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return CacheShape(1, self.rotary_dim, self.latent_dim)
+
+
+class LatentAttention:
+    def __init__(
+        self,
+        weights: Weights,
+        layer: int,
+        hidden_size: int,
+        heads: LatentHeads,
+        rotations: Tensor,
+        *,
+        scale: float,
+        interleaved: bool,
+        bias: bool,
+    ) -> None:
+        self.kernels = weights.kernels
+        self.layer, self.heads, self.rotations, self.scale, self.interleaved = (
+            layer,
+            heads,
+            rotations,
+            scale,
+            interleaved,
+        )
+        count, rank, latent, plain, rotary, value = heads
+        queries = {"q_a_proj": rank} if rank else {"q_proj": count * (plain + rotary)}
+        biased = ("q_a_proj", "kv_a_proj_with_mqa") if bias else ()
+        self.down_proj = Linear(weights, hidden_size, queries | {"kv_a_proj_with_mqa": latent + rotary}, bias=biased)
+        if rank:
+            self.q_a_layernorm = RMSNorm(weights / "q_a_layernorm", rank, _EPS)
+            self.q_b_proj = Linear(weights, rank, {"q_b_proj": count * (plain + rotary)})
+        self.kv_a_layernorm = RMSNorm(weights / "kv_a_layernorm", latent, _EPS)
+        # For each head, kv_b_proj holds the rows for its key and then those for its value.
+        shape, starts = (count * (plain + value), latent), range(0, count * (plain + value), plain + value)
+        self.absorb = HeadLinear(weights, "kv_b_proj", shape, [range(i, i + plain) for i in starts], transposed=True)
+        self.expand = HeadLinear(
+            weights, "kv_b_proj", shape, [range(i + plain, i + plain + value) for i in starts], transposed=False
+        )
+        self.o_proj = Linear(weights, count * value, {"o_proj": hidden_size}, bias=bias)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        kernels, heads, cache = self.kernels, self.heads, batch.caches[self.layer]
+        both, split = self.down_proj(x, batch), self.down_proj.widths[0]
+        queries, compressed = both[:, :split], both[:, split:]
+        if heads.query_rank:
+            queries = self.q_b_proj(self.q_a_layernorm(queries), batch)
+        queries = queries.unflatten(1, (heads.queries, -1))
+        plain, rotary = queries[..., : heads.plain_dim], queries[..., heads.plain_dim :]
+        absorbed = kernels.start(lambda: self.absorb(plain, batch))
+        kernels.rotate_and_cache_latent(
+            rotary,
+            compressed,
+            self.kv_a_layernorm.norm,
+            self.rotations,
+            batch.rows,
+            cache,
+            interleaved=self.interleaved,
+        )
+        latent_queries = absorbed().unflatten(1, (heads.queries, -1))
+        latents = kernels.attention(rotary, cache, batch, self.scale, latent_queries=latent_queries)
+        return self.o_proj(self.expand(latents.unflatten(1, (heads.queries, -1)), batch), batch)

@@ -1,0 +1,116 @@
+"""DeepSeek-V2: latent attention, and many small experts beside shared ones."""
+
+import math
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
+
+from headlong.kernels.data import CacheShape, Router
+from headlong.layers.attention import Heads
+from headlong.layers.block import Layer
+from headlong.layers.experts import Experts, read_gate
+from headlong.layers.latent_attention import LatentAttention, LatentHeads
+from headlong.layers.mlp import MLP
+from headlong.layers.rotary import Positive, YarnRope
+from headlong.layers.weights import Weights
+from headlong.models.base import Config
+from headlong.models.llama import Llama, LlamaConfig
+from headlong.types.options import Count
+
+
+class DeepseekConfig(LlamaConfig, frozen=True, kw_only=True):
+    """What V2 and V3 have in common."""
+
+    hidden_act: Literal["silu", "swish"] = "silu"
+    mlp_bias: Literal[False] = False
+    q_lora_rank: Count | None = 1536
+    kv_lora_rank: Count = 512
+    qk_nope_head_dim: Count = 128
+    qk_rope_head_dim: Count = 64
+    v_head_dim: Count = 128
+    rope_interleave: bool = True
+    first_k_dense_replace: int = 0
+    moe_layer_freq: Literal[1] = 1
+    moe_intermediate_size: Count
+    n_routed_experts: Count
+    n_shared_experts: Annotated[int, Meta(ge=0)] | None
+    num_experts_per_tok: Count
+    n_group: Count | None = None
+    topk_group: Count | None = None
+    routed_scaling_factor: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        groups, kept = self.groups
+        if self.n_routed_experts % groups or kept > groups:
+            raise ValueError("n_group must divide n_routed_experts, and be at least topk_group")
+        if self.num_experts_per_tok > self.n_routed_experts // groups * kept:
+            raise ValueError("num_experts_per_tok exceeds the experts to choose from")
+
+    @property
+    def groups(self) -> tuple[int, int]:
+        """Of experts: how many there are, and how many a token may use."""
+        return self.n_group or 1, self.topk_group or self.n_group or 1
+
+    @property
+    def heads(self) -> Heads:
+        """Their rotary parts."""
+        return Heads(self.num_attention_heads, 1, self.qk_rope_head_dim)
+
+    @property
+    def latent_heads(self) -> LatentHeads:
+        dims = self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim, self.v_head_dim
+        return LatentHeads(self.num_attention_heads, self.q_lora_rank, *dims)
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return self.latent_heads.cache_shape
+
+    @property
+    def attention_scale(self) -> float:
+        rope = self.rope_parameters
+        magnitude = rope.magnitude(rope.mscale_all_dim) if isinstance(rope, YarnRope) else 1.0
+        return magnitude**2 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
+
+
+class DeepseekV2Config(DeepseekConfig, frozen=True, kw_only=True):
+    scoring_func: Literal["softmax"] = "softmax"
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    norm_topk_prob: Literal[False] | None = False  # DeepSeek's own code and transformers disagree on what it means
+
+    @property
+    def groups(self) -> tuple[int, int]:
+        return (1, 1) if self.topk_method == "greedy" else super().groups
+
+
+class DeepseekV2(Llama):
+    config_type: ClassVar[type[Config]] = DeepseekV2Config
+    config: DeepseekConfig
+
+    def load_attention(self, weights: Weights, layer: int) -> Layer:
+        config = self.config
+        return LatentAttention(
+            weights,
+            layer,
+            config.hidden_size,
+            config.latent_heads,
+            self.rotations,
+            scale=config.attention_scale,
+            interleaved=config.rope_interleave,
+            bias=config.attention_bias,
+        )
+
+    def load_mlp(self, block: Weights, layer: int) -> Layer:
+        config, weights, shared = self.config, block / "mlp", None
+        if layer < config.first_k_dense_replace:
+            return super().load_mlp(block, layer)
+        if config.n_shared_experts:
+            width = config.n_shared_experts * config.moe_intermediate_size
+            shared = MLP.load(weights / "shared_experts", config.hidden_size, width, "silu")
+        return Experts(weights, self.load_router(weights), config.moe_intermediate_size, shared=shared)
+
+    def load_router(self, weights: Weights) -> Router:
+        config, (groups, kept) = self.config, self.config.groups
+        gate = read_gate(weights, config.n_routed_experts, config.hidden_size)
+        scale = config.routed_scaling_factor
+        return Router(gate, None, config.num_experts_per_tok, scale=scale, num_groups=groups, kept_groups=kept)

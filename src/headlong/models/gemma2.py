@@ -1,0 +1,72 @@
+"""Gemma 2: norms on both sides of each layer, soft caps, and a window in every other block."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from headlong.layers.attention import Attention
+from headlong.layers.block import Block, then_normalize
+from headlong.layers.linear import Embedding
+from headlong.layers.mlp import MLP, ActivationName
+from headlong.layers.norm import RMSNorm
+from headlong.layers.rotary import Positive
+from headlong.layers.weights import Weights
+from headlong.models.base import Config
+from headlong.models.llama import Llama, WindowedConfig
+from headlong.types.options import Count
+
+
+class Gemma2Config(WindowedConfig, frozen=True, kw_only=True):
+    vocab_size: Count = 256_000
+    hidden_size: Count = 2304
+    intermediate_size: Count = 9216
+    num_hidden_layers: Count = 26
+    num_attention_heads: Count = 8
+    num_key_value_heads: Count | None = 4
+    head_dim: Count | None = 256
+    max_position_embeddings: Count = 8192
+    tie_word_embeddings: bool = True
+    sliding_window: Count | None = 4096
+    hidden_activation: ActivationName = "gelu_pytorch_tanh"  # `hidden_act` is a leftover
+    query_pre_attn_scalar: Positive = 256
+    attn_logit_softcapping: Positive | None = 50.0
+    final_logit_softcapping: Positive | None = 30.0
+    use_bidirectional_attention: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_bidirectional_attention:
+            raise ValueError("use_bidirectional_attention must be false")
+
+    def slides_by_default(self, layer: int) -> bool:
+        return layer % 2 == 0
+
+
+class Gemma2(Llama):
+    config_type: ClassVar[type[Config]] = Gemma2Config
+    config: Gemma2Config
+
+    def logits(self, states: Tensor, out: Tensor) -> None:
+        super().logits(states, out)
+        if cap := self.config.final_logit_softcapping:
+            self.kernels.soft_cap(out, cap)
+
+    def load_embedding(self, weights: Weights) -> Embedding:
+        return Embedding(weights, self.config.vocab_size, self.config.hidden_size, self.config.hidden_size**0.5)
+
+    def load_norm(self, weights: Weights, size: int) -> RMSNorm:
+        return RMSNorm(weights, size, self.config.rms_norm_eps, offset=1)
+
+    def load_block(self, weights: Weights, layer: int) -> Block:
+        config = self.config
+        before, after, before_mlp, after_mlp = (
+            self.load_norm(weights / f"{name}_layernorm", config.hidden_size)
+            for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
+        )
+        attention = self.load_attention(weights / "self_attn", layer)
+        attention.scale, attention.soft_cap = config.query_pre_attn_scalar**-0.5, config.attn_logit_softcapping or 0.0
+        mlp = MLP.load(weights / "mlp", config.hidden_size, config.intermediate_size, config.hidden_activation)
+        return Block(before, then_normalize(attention, after), before_mlp, then_normalize(mlp, after_mlp))
+
+    def load_attention(self, weights: Weights, layer: int) -> Attention:
+        return self.load_grouped_attention(weights, layer)

@@ -1,0 +1,71 @@
+"""Gemma 3's text model, alone or within a multimodal checkpoint.
+
+It has norms on queries and keys instead of Gemma 2's soft cap, and its windowed layers have rotations of their own.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from headlong.layers.attention import Attention
+from headlong.layers.rotary import Positive, Rope
+from headlong.layers.weights import Weights
+from headlong.models.gemma2 import Gemma2, Gemma2Config
+from headlong.types.options import Count
+
+_OUTER = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")  # of a multimodal config
+
+
+class Gemma3Config(Gemma2Config, frozen=True, kw_only=True):
+    default_theta: ClassVar[float] = 1e6
+
+    vocab_size: Count = 262_208
+    max_position_embeddings: Count = 131_072
+    attn_logit_softcapping: None = None
+    final_logit_softcapping: Positive | None = None
+    sliding_window_pattern: Count = 6
+    sliding_rope_parameters: Rope
+
+    @classmethod
+    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(text := raw.get("text_config"), dict):
+            raw = text | {key: value for key in _OUTER if (value := raw.get(key)) is not None}
+        ropes = raw.get("rope_parameters") or {}
+        if not isinstance(ropes, dict) or ropes.keys() - {"full_attention", "sliding_attention"}:
+            raise ValueError("rope_parameters must have one entry for each kind of layer")
+        full = {**(ropes.get("full_attention") or {}), **(raw.get("rope_scaling") or {})}
+        local = raw | {"rope_theta": raw.get("rope_local_base_freq", 10000.0)}
+        sliding = cls.respell_rope(ropes.get("sliding_attention") or {}, local)
+        return super().respell(raw | {"rope_scaling": full, "rope_parameters": {}, "sliding_rope_parameters": sliding})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_rope(self.sliding_rope_parameters)
+
+    def slides_by_default(self, layer: int) -> bool:
+        return (layer + 1) % self.sliding_window_pattern != 0
+
+    @property
+    def unused(self) -> list[str]:
+        return [*super().unused, "*vision_tower.*", "*multi_modal_projector.*"]
+
+
+class Gemma3(Gemma2):
+    config_type = Gemma3Config
+    config: Gemma3Config
+    renames: ClassVar[Mapping[str, str]] = {
+        r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.",
+        r"^language_model\.lm_head": "lm_head",
+    }
+
+    @functools.cached_property
+    def sliding_rotations(self) -> Tensor:
+        return self.make_rotations(self.config.sliding_rope_parameters)
+
+    def load_attention(self, weights: Weights, layer: int) -> Attention:
+        attention = self.load_grouped_attention(weights, layer, normed=True)
+        if self.config.slides(layer):
+            attention.rotations = self.sliding_rotations
+        return attention

@@ -1,0 +1,37 @@
+"""Mixtral: Mistral with experts."""
+
+from typing import ClassVar, Literal
+
+from headlong.kernels.data import Router
+from headlong.layers.block import Layer
+from headlong.layers.experts import Experts, read_gate
+from headlong.layers.weights import Weights
+from headlong.models.llama import Epsilon, Llama
+from headlong.models.mistral import MistralConfig
+from headlong.types.options import Count
+
+
+class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
+    default_theta: ClassVar[float] = 1e6
+
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: Epsilon = 1e-5
+    sliding_window: Count | None = None
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_experts_per_tok > self.num_local_experts:
+            raise ValueError("num_experts_per_tok exceeds num_local_experts")
+
+
+class Mixtral(Llama):
+    config_type = MixtralConfig
+    config: MixtralConfig
+
+    def load_mlp(self, block: Weights, layer: int) -> Layer:
+        config, weights = self.config, block / "block_sparse_moe"
+        gate = read_gate(weights, config.num_local_experts, config.hidden_size)
+        router = Router(gate, None, config.num_experts_per_tok, normalize=True)
+        return Experts(weights, router, config.intermediate_size, names=("w1", "w3", "w2"))

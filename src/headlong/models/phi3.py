@@ -1,0 +1,39 @@
+"""Phi-3 and Phi-4: Mistral with its projections stored joined, and maybe with heads that only partly rotate."""
+
+from typing import Any, ClassVar
+
+from headlong.layers.attention import Attention
+from headlong.layers.block import Layer
+from headlong.layers.linear import Linear
+from headlong.layers.mlp import MLP
+from headlong.layers.weights import Weights
+from headlong.models.llama import Epsilon, Llama, WindowedConfig
+from headlong.types.options import Count
+
+
+class Phi3Config(WindowedConfig, frozen=True, kw_only=True):
+    partly_rotary: ClassVar[bool] = True
+
+    max_position_embeddings: Count = 4096
+    rms_norm_eps: Epsilon = 1e-5
+
+    @classmethod
+    def respell_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
+        if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its earlier names
+            rope = rope | {"rope_type": "longrope"}
+        return super().respell_rope(rope, {"original_max_position_embeddings": 4096} | raw)
+
+
+class Phi3(Llama):
+    config_type = Phi3Config
+
+    def load_attention(self, weights: Weights, layer: int) -> Layer:
+        heads, hidden = self.config.heads, self.config.hidden_size
+        qkv_proj = Linear(weights, hidden, {"qkv_proj": heads.query_width + 2 * heads.key_width})
+        o_proj = Linear(weights, heads.query_width, {"o_proj": hidden})
+        return Attention(layer, heads, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
+
+    def load_mlp(self, block: Weights, layer: int) -> Layer:
+        weights, hidden, width = block / "mlp", self.config.hidden_size, self.config.intermediate_size
+        up = Linear(weights, hidden, {"gate_up_proj": 2 * width})
+        return MLP(up, Linear(weights, width, {"down_proj": hidden}), self.config.hidden_act)

@@ -1,0 +1,112 @@
+import pytest
+import torch
+
+from headlong.kernels.data import Norm
+from tests.kernels.steps import DECODING, MIXED, TREES, activations, assert_close, copy_to, random_layers
+
+STEPS = pytest.mark.parametrize("entries", [DECODING, MIXED, TREES], ids=["decoding", "mixed", "trees"])
+
+
+def by_head(kernels, batch, heads, dim):
+    """As slices of wider heads."""
+    return [
+        x.unflatten(1, (heads, -1))[..., :dim] for x in activations(kernels, len(batch.rows.cell), heads * (dim + 8))
+    ]
+
+
+def assert_same_cells(ours, theirs, dtype):
+    for our, their in zip(ours[:2], theirs[:2], strict=True):
+        assert_close(our.nan_to_num(9), their.nan_to_num(9), dtype)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotary", "normed"),
+    [(9, 3, 20, 20, True), (2, 2, 64, 64, False), (2, 1, 24, 18, False), (1, 1, 15, 0, False)],
+)
+@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])
+def test_rotate_and_cache(kernels, reference, heads, kv_heads, dim, rotary, normed, cache_dtype):
+    batch, *caches = random_layers(kernels, TREES[1:], (kv_heads, dim, dim), cache_dtype)
+    ours, theirs = activations(kernels, len(batch.rows.cell), (heads + 2 * kv_heads) * dim)
+    rotations = torch.rand(448, rotary) if rotary else None
+    norms = tuple(Norm(torch.randn(dim), None, 0.1) for _ in "qk") if normed else None
+    kernels.rotate_and_cache(
+        ours, *copy_to((rotations, batch.rows), kernels.device), caches[0], copy_to(norms, kernels.device)
+    )
+    reference.rotate_and_cache(theirs, rotations, batch.rows, caches[1], norms)
+    assert_close(ours[:, : heads * dim], theirs[:, : heads * dim], kernels.dtype)
+    assert_same_cells(*caches, cache_dtype)
+
+
+@pytest.mark.parametrize(("heads", "rotary", "latent", "interleaved"), [(9, 6, 21, True), (2, 64, 512, False)])
+def test_rotate_and_cache_latent(kernels, reference, heads, rotary, latent, interleaved):
+    batch, *caches = random_layers(kernels, TREES[1:], (1, rotary, latent), kernels.dtype)
+    queries, compressed = (
+        by_head(kernels, batch, heads, rotary),
+        activations(kernels, len(batch.rows.cell), latent + rotary),
+    )
+    compressed[0][2, 1] = compressed[1][2, 1] = torch.inf
+    rest = Norm(torch.randn(latent), None, 0.1), torch.rand(448, rotary), batch.rows
+    for ops, own, inputs, cache in zip((kernels, reference), queries, compressed, caches, strict=True):
+        ops.rotate_and_cache_latent(own, inputs, *copy_to(rest, ops.device), cache, interleaved=interleaved)
+    assert_close(*queries, kernels.dtype)
+    assert_same_cells(*caches, kernels.dtype)
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [(119, torch.nan), (100, -torch.inf), (105, 1e6), (65, torch.inf)],
+    ids=["nan", "infinity", "overflow", "key"],
+)
+def test_a_value_that_is_not_finite_fails_only_the_heads_that_see_it(kernels, reference, column, value):
+    batch, *caches = random_layers(kernels, [(7, 7, 7, 0)], (2, 20, 20), torch.float16, padding=0)
+    rotations, (ours, theirs) = torch.rand(448, 20), activations(kernels, 7, 120)
+    ours[4, column] = theirs[4, column] = torch.tensor(value)  # in the second head
+    for ops, qkv, cache in zip((kernels, reference), (ours, theirs), caches, strict=True):
+        own = copy_to(batch, ops.device)
+        ops.rotate_and_cache(qkv, rotations.to(ops.device), own.rows, cache)
+        finite = ops.attention(qkv[:, :40].unflatten(1, (2, 20)), cache, own, 0.2).view(7, 2, 20).isfinite()
+        assert finite[:4].all() and finite[:, 0].all()
+        assert column < 80 or not finite[4:, 1].any()  # an infinite key may only lose its own weight
+    assert_same_cells(*caches, torch.float16)
+
+
+@STEPS
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "soft_cap"),
+    [(3, 1, 20, 0, 0.0), (2, 2, 128, 0, 0.0), (2, 1, 16, 3, 0.0), (1, 1, 256, 150, 1.5)],
+)
+def test_attention(kernels, reference, entries, heads, kv_heads, dim, window, soft_cap):
+    batch, *caches = random_layers(kernels, entries, (kv_heads, dim, dim), kernels.dtype, window=window)
+    actual, expected = (
+        ops.attention(queries, cache, copy_to(batch, ops.device), 2 / dim**0.5, soft_cap=soft_cap)[:-3]
+        for ops, queries, cache in zip((kernels, reference), by_head(kernels, batch, heads, dim), caches, strict=True)
+    )
+    assert_close(actual, expected, kernels.dtype)
+
+
+@pytest.mark.parametrize(
+    ("entries", "heads", "rotary", "latent"),
+    [
+        (DECODING, 16, 64, 512),
+        (DECODING[:2], 128, 8, 32),
+        (MIXED, 3, 6, 21),
+        (TREES, 2, 16, 40),
+        (TREES[2:], 2, 64, 512),
+    ],
+)
+def test_latent_attention(kernels, reference, entries, heads, rotary, latent):
+    batch, *caches = random_layers(kernels, entries, (1, rotary, latent), kernels.dtype)
+    inputs = by_head(kernels, batch, heads, rotary), by_head(kernels, batch, heads, latent), caches
+    actual, expected = (
+        ops.attention(queries, cache, copy_to(batch, ops.device), latent**-0.5, latent_queries=absorbed)[:-3]
+        for ops, queries, absorbed, cache in zip((kernels, reference), *inputs, strict=True)
+    )
+    assert_close(actual, expected, kernels.dtype)
+
+
+def test_attention_keeps_one_sequences_nan_from_its_neighbours(kernels):
+    entries = [(5, 5, 5, 0), (4, 4, 4, 0), (3, 3, 3, 0)]
+    batch, cache, _ = random_layers(kernels, entries, (1, 16, 16), kernels.dtype, padding=0)
+    cache.values[cache.page_table[batch.entries.slot[1], 0]] = torch.nan
+    out = kernels.attention(by_head(kernels, batch, 1, 16)[0], cache, copy_to(batch, kernels.device), 1.0)
+    assert out.isnan().any(1).tolist() == [False] * 5 + [True] * 4 + [False] * 3

@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from headlong.kernels.cpu import CpuKernels
+from headlong.kernels.data import Router, Routes
+from tests.kernels.steps import activations, assert_close, copy_to, random_step
+
+ROUTERS = {
+    "softmax": (7, {"top_k": 3}),
+    "normalized": (64, {"top_k": 6, "normalize": True}),
+    "groups by their best": (15, {"top_k": 4, "scale": 16.0, "num_groups": 5, "kept_groups": 2}),
+    "sigmoid": (
+        24,
+        {"top_k": 5, "sigmoid": True, "normalize": True, "num_groups": 4, "kept_groups": 2, "group_best": 2},
+    ),
+}
+
+
+def route(ops, x, weight, settings):
+    """The last three rows are padding."""
+    rows = random_step([(len(x) - 3,) * 3 + (0,)], ops.page_size)[1].rows
+    bias = torch.linspace(-1, -0.8, len(weight), device=ops.device) if settings.get("sigmoid") else None
+    return ops.route(x, Router(ops.pack(weight), bias, **settings), copy_to(rows, ops.device))
+
+
+def random_routes(rows, experts, top_k):
+    return Routes(torch.rand(rows, experts).argsort()[:, :top_k].int().contiguous(), torch.rand(rows, top_k))
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_route(kernels, reference, name):
+    (experts, settings), (ours, theirs) = ROUTERS[name], activations(kernels, 20, 40)
+    ours[0] = theirs[0] = 0  # so all tie
+    weight = torch.randn(experts, 40) / 4
+    assert_close(route(kernels, ours, weight, settings), route(reference, theirs, weight, settings))
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_a_row_of_nan_gets_experts_that_exist(kernels, name):
+    (experts, settings), (x, _) = ROUTERS[name], activations(kernels, 5, 40)
+    x[0, 3] = torch.nan
+    chosen, weights = route(kernels, x, torch.randn(experts, 40), settings)
+    assert set(chosen[0].tolist()) <= set(range(experts))
+    assert weights[0].isnan().all() and weights[1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "experts", "top_k", "hidden", "width"), [(1, 9, 3, 256, 128), (37, 5, 2, 70, 21), (300, 3, 2, 32, 144)]
+)
+@pytest.mark.parametrize("has_shared", [False, True])
+def test_experts_mix_and_read_only_those_chosen(kernels, reference, rows, experts, top_k, hidden, width, has_shared):
+    stacks = (
+        torch.randn(experts + 1, 2 * width, hidden) / hidden**0.5,
+        torch.randn(experts + 1, hidden, width) / width**0.5,
+    )
+    for stack in stacks:
+        stack[-1] = torch.nan
+    routes, results = random_routes(rows + 1, experts, top_k), []
+    routes.expert[-1] = -1
+    inputs = activations(kernels, rows + 1, hidden), activations(kernels, rows + 1, hidden)
+    for ops, x, shared in zip((kernels, reference), *inputs, strict=True):
+        own = copy_to(routes, ops.device)
+        outputs = ops.run_experts(x, own, *map(ops.pack, stacks))
+        results.append(ops.mix_experts(outputs, own, shared if has_shared else None)[:-1])
+    assert_close(*results, kernels.dtype)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_rows_experts_give_the_same_bits_in_any_batch(cpu_kernels, quantization):
+    stacks = [cpu_kernels.pack(torch.randn(3, *shape), quantization) for shape in ((42, 70), (70, 21))]
+    x, routes, alone = torch.randn(205, 70), random_routes(205, 3, 2), CpuKernels(1, cpu_kernels.isa)
+    whole = cpu_kernels.run_experts(x, routes, *stacks)
+    for size in (1, 7, 97):
+        parts = [
+            alone.run_experts(x[rows], Routes(*(each[rows] for each in routes)), *stacks)
+            for rows in torch.arange(205).split(size)
+        ]
+        assert torch.equal(torch.cat(parts), whole)
+    routes.expert[0, 0] = 3
+    with pytest.raises(ValueError, match="no such expert"):
+        cpu_kernels.run_experts(x, routes, *stacks)
