@@ -6,7 +6,7 @@ transformers makes the checkpoint, with fewer layers, and Headlong loads it. Eac
   decode              tokens/s of one request after a prompt of 16
   share_of_bandwidth  the bytes of weights that a token reads, times decode, over read_gb_s
   decode_4k           tokens/s after a prompt of 4,096
-  transformers_4k     the same in transformers, in bfloat16, from a cache of random values
+  transformers_4k     the same in transformers, from a cache of random values
   ratio_4k            of the two
 
 Speculation is off. The last line holds the medians as JSON.
@@ -18,6 +18,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 
 import deepseek
@@ -44,14 +45,14 @@ def bandwidth_meter() -> Callable[[], float]:
     return lambda: x.nbytes / 1e9 / min(median(seconds(reader) for _ in range(5)) for reader in readers)
 
 
-def make_model(folder: str) -> transformers.PreTrainedModel:
+def make_model(folder: str, dtype: torch.dtype) -> transformers.PreTrainedModel:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     for name, weight in model.to_empty(device="cpu").named_parameters():
         weight.data.uniform_(-0.03, 0.03).add_(name.endswith("norm.weight"))
     model.save_pretrained(folder, max_shard_size="1GB")
     del model
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
 @torch.inference_mode()
@@ -70,12 +71,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peer-dtype", choices=["float32", "bfloat16"], default="float32", help="for transformers")
+    parser.add_argument("--keep", metavar="FOLDER", help="where to leave the checkpoint")
     args = parser.parse_args()
 
     prompt, rounds = random.Random(0).choices(range(10_000), k=CONTEXT), []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.keep or scratch
+        Path(folder).mkdir(exist_ok=True)
         deepseek.write_config(folder, args.layers)
-        model, read_speed = make_model(folder), bandwidth_meter()
+        model, read_speed = make_model(folder, getattr(torch, args.peer_dtype)), bandwidth_meter()
         with LLM(folder, device="cpu", **deepseek.OPTIONS | {"enable_prefix_caching": True}) as llm:
             decoding_speed(llm, prompt, 2)  # which leaves the prompt in the cache
             for _ in range(args.rounds):

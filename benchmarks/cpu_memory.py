@@ -17,7 +17,7 @@ import psutil
 from timing import time_batch
 
 from headlong import LLM
-from headlong.models.files import locate_model, read_json
+from headlong.models.files import locate_model
 
 PROMPT_TOKENS = 512
 MIB = 2**20
@@ -32,10 +32,10 @@ def peak_resident() -> int:
 
 
 def cache_values_per_token(folder: Path) -> int:
-    config = read_json(folder / "config.json")
-    heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    return int(2 * config["num_hidden_layers"] * (config.get("num_key_value_heads") or heads) * head_dim)
+    from headlong.models.registry import read_config  # imports torch
+
+    _, config = read_config(folder)
+    return config.num_hidden_layers * config.cache_shape.size
 
 
 def main() -> None:

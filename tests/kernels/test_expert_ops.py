@@ -28,8 +28,9 @@ def random_routes(rows, experts, top_k):
 
 
 @pytest.mark.parametrize("name", ROUTERS)
-def test_route(kernels, reference, name):
-    (experts, settings), (ours, theirs) = ROUTERS[name], activations(kernels, 20, 40)
+@pytest.mark.parametrize("rows", [7, 20])
+def test_route(kernels, reference, name, rows):
+    (experts, settings), (ours, theirs) = ROUTERS[name], activations(kernels, rows, 40)
     ours[0] = theirs[0] = 0  # so all tie
     weight = torch.randn(experts, 40) / 4
     assert_close(route(kernels, ours, weight, settings), route(reference, theirs, weight, settings))

@@ -27,13 +27,16 @@ class Tuning(NamedTuple):
     stages: int
 
 
-def tunings(token_bytes: int, element_size: int) -> tuple[Tuning, Tuning]:
+def tunings(token_bytes: int, element_size: int, device: torch.device) -> tuple[Tuning, Tuning]:
     """For single rows and for tiles, by the size of one head's key and value."""
     if element_size > 2 or token_bytes > 1152:
         tokens = 64 if token_bytes <= 512 else 16
         return Tuning(512, tokens, 4, 1), Tuning(32, tokens, 4, 1)
     if token_bytes > 512:
-        return Tuning(264, 32, 4, 5), Tuning(32, 32, 8, 5)
+        roomy = (
+            device.type != "cuda" or torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 225_000
+        )
+        return Tuning(264, 32, 4, 5), Tuning(64, 64, 8, 3) if roomy else Tuning(32, 32, 4, 3)
     return Tuning(512, 64, 4, 3), Tuning(64, 64, 4, 5)  # five stages hold three pages: two read the page table ahead
 
 
@@ -68,7 +71,7 @@ def attention(
 ) -> Tensor:
     (rows, heads, key_dim), (_, kv_heads, _, value_dim) = queries.shape, cache.values.shape
     blocks, element_size = (padded(key_dim, 16), padded(value_dim, 16)), max(queries.itemsize, cache.keys.itemsize)
-    for_singles, for_tiles = tunings(sum(blocks) * element_size, element_size)
+    for_singles, for_tiles = tunings(sum(blocks) * element_size, element_size, queries.device)
     strides = *queries.stride()[:2], *((0, 0) if latent_queries is None else latent_queries.stride()[:2])
     rest = (
         cache.page_table.stride(0),

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, Value, padded
+from headlong.kernels.cuda.common import INF, Value, padded, sort_key
 from headlong.kernels.data import Matrix, Router, Routes, Rows
 
 _BLOCK = tl.constexpr(512)
@@ -35,6 +35,22 @@ def tilings(num_pairs: int, num_experts: int, element_size: int) -> tuple[Tiling
     if num_pairs <= 64 * num_experts:
         return Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)
     return Tiling(128, 128, 64, 8, 3), Tiling(128, 256, 64, 8, 3)
+
+
+def score(x: Tensor, weight: Matrix, out: Tensor) -> None:
+    """A router's product for a few rows, which cuBLAS would leave to one multiprocessor."""
+    _score[(weight.out_features, len(x))](
+        x, weight.data, out, x.stride(0), weight.in_features, padded(weight.in_features)
+    )
+
+
+@triton.jit
+def _score(x: Value, weight: Value, out: Value, stride: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    expert, row, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    own = tl.load(weight + expert * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(
+        out + row * tl.num_programs(0) + expert, tl.sum(own * tl.load(x + row * stride + column, column < WIDTH, 0.0))
+    )
 
 
 def choose(logits: Tensor, router: Router, rows: Rows) -> Routes:
@@ -72,16 +88,14 @@ def _choose(
         )
         merits = tl.where(tl.sum(ahead.to(tl.int32), 1, keep_dims=True) < KEPT, merits, -INF)
 
+    # As integers, which a warp compares in one instruction.
+    keys, ids = sort_key(tl.ravel(merits)), tl.ravel(tl.where(inside, expert, GROUPS * SIZE))
     choice = tl.arange(0, BLOCK_K)
-    chosen, weights = tl.zeros([BLOCK_K], tl.int32), tl.zeros([BLOCK_K], tl.float32)
+    chosen = tl.full([BLOCK_K], -1, tl.int32)
     for k in tl.static_range(TOP_K):
-        best = tl.min(tl.where(merits == tl.max(merits), expert, GROUPS * SIZE - 1))
-        is_best = inside & (expert == best)
-        chosen, weights = (
-            tl.where(choice == k, best, chosen),
-            tl.where(choice == k, tl.sum(tl.where(is_best, scores, 0.0)), weights),
-        )
-        merits = tl.where(is_best, -INF, merits)
+        best = tl.min(tl.where(keys == tl.max(keys), ids, GROUPS * SIZE))
+        chosen, keys = tl.where(choice == k, best, chosen), tl.where(ids == best, -(2**31), keys)
+    weights = tl.sum(tl.where(chosen[:, None] == ids[None, :], tl.ravel(scores)[None, :], 0.0), 1)
     if NORMALIZE:
         weights /= tl.sum(weights) + 1e-20
     tl.store(routes.expert + row * TOP_K + choice, tl.where(tl.load(slots + row) >= 0, chosen, -1), choice < TOP_K)

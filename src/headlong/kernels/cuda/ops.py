@@ -21,6 +21,8 @@ from headlong.kernels.cuda import (
 from headlong.kernels.data import Matrix, Router, Routes, Rows
 from headlong.kernels.interface import Kernels
 
+_FEW_ROWS = 16
+
 
 class CudaKernels(Kernels):
     page_size = 64
@@ -47,7 +49,11 @@ class CudaKernels(Kernels):
 
     def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
         logits = x.new_empty(len(x), router.weight.out_features, dtype=torch.float32)
-        return experts.choose(self.linear(x, router.weight, out=logits), router, rows)
+        if len(x) <= _FEW_ROWS:
+            experts.score(x, router.weight, logits)
+        else:
+            self.linear(x, router.weight, out=logits)
+        return experts.choose(logits, router, rows)
 
     def start(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """The side stream starts behind the main one each time, so memory that either has freed is safe to reuse."""
