@@ -97,7 +97,9 @@ class Argument {
   operator LayerCache() const {
     const int window = nb::cast<int>(value_[3]);
     require(window >= 0, "a window is negative");
-    return {cache(false), unchecked(2), window};
+    const LayerCache layer = {cache(false), unchecked(2), window, unchecked(4).or_null<List<int32_t>>()};
+    require(!layer.lengths.data || layer.lengths.size == layer.page_table.rows, "a slot has no length");
+    return layer;
   }
 
   // One layer, or all layers as one.
@@ -130,7 +132,7 @@ class Argument {
 
   operator Slots() const { return group<Slots, 6>(); }
   operator Settings() const { return group<Settings, 11>(); }
-  operator Rules() const { return group<Rules, 18>(); }
+  operator Rules() const { return group<Rules, 22>(); }
   operator Entries() const { return group<Entries, 8, true>(); }
   operator Rows() const { return group<Rows, 9>(); }
   operator Draws() const { return group<Draws, 5, true>(); }

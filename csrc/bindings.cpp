@@ -138,7 +138,7 @@ void bind_attention_ops(nb::class_<Machine>& machine) {
     RotateAndCache op = {A(qkv), A(rotations).or_null<Table<float>>(), A(rows), A(cache), {}};
     if (!norms.is_none()) op.norms = {{A(norms[0]), A(norms[1])}};
     const int dim = op.cache.key_dim;
-    const bool heads = op.cache.value_dim == dim && op.qkv.width % dim == 0 && op.qkv.width / dim > 2 * op.cache.heads;
+    const bool heads = op.cache.value_dim == dim && op.qkv.width % dim == 0 && op.qkv.width / dim >= 2 * op.cache.heads;
     const bool normed = !op.norms || ((*op.norms)[0].weight.size == dim && (*op.norms)[1].weight.size == dim);
     return bind(m.isa->rotate_and_cache, op, heads && normed && op.rotations.width <= dim,
                 {op.qkv.rows, op.rows.cell.size});
@@ -155,13 +155,15 @@ void bind_attention_ops(nb::class_<Machine>& machine) {
                        {op.queries.rows, op.compressed.rows, op.rows.cell.size});
          });
   define(machine, "attention",
-         [](Machine& m, Value queries, Value latent, Value cache, Value rows, float scale, float soft_cap, Value out) {
-           const Attention op = {A(queries), A(latent).or_null<Heads>(), A(cache), A(rows), scale, soft_cap, A(out)};
+         [](Machine& m, Value queries, Value latent, Value cache, Value rows, float scale, float soft_cap, Value bias,
+            Value out) {
+           const Attention op = {A(queries), A(latent).or_null<Heads>(),      A(cache), A(rows), scale,
+                                 soft_cap,   A(bias).or_null<Table<float>>(), A(out)};
            const int heads = op.queries.count;
-           const bool agree = heads % op.cache.heads == 0 && op.queries.width == op.cache.key_dim &&
-                              op.out.width == int64_t{heads} * op.cache.value_dim &&
-                              fits(op.latent_queries, op.cache.value_dim) &&
-                              (latent.is_none() || op.latent_queries.count == heads);
+           const bool agree =
+               heads % op.cache.heads == 0 && (bias.is_none() || op.bias.rows == heads) &&
+               op.queries.width == op.cache.key_dim && op.out.width == int64_t{heads} * op.cache.value_dim &&
+               fits(op.latent_queries, op.cache.value_dim) && (latent.is_none() || op.latent_queries.count == heads);
            return bind(m.isa->attention, op, agree,
                        {op.queries.rows, rows_of(op.latent_queries), op.rows.slot.size, op.out.rows});
          });
@@ -211,8 +213,8 @@ void bind_sampling_ops(nb::class_<Machine>& machine) {
          [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value slots, Value rules) {
            const ApplyRules op = {logits_of(raw, draws, settings, scores), A(slots), A(rules)};
            const int size = op.settings.ruled.size;
-           const bool agree =
-               op.slots.lengths.size == size && op.rules.edited.size == size && op.rules.bias.width == op.vocab();
+           const bool agree = op.slots.lengths.size == size && op.rules.edited.size == size &&
+                              op.rules.bias.width == op.vocab() && op.rules.timestamps.width == 3;
            return bind(m.isa->apply_rules, op, agree, {op.raw.rows});
          });
   define(machine, "find_bands", [](Machine& m, Value raw, Value draws, Value settings, Value scores) {

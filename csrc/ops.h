@@ -126,6 +126,7 @@ struct Cache {
 struct LayerCache : Cache {
   Table<int32_t> page_table;
   int window;
+  List<int32_t> lengths;  // its data may be null
 };
 
 struct Slots {
@@ -149,9 +150,10 @@ struct Rules {
   List<float> beam_temperature, repetition_penalty, presence_penalty, frequency_penalty;
   List<int32_t> relative_frequency, ngram_size;
   Table<int32_t> word_tokens, word_starts;
-  List<int32_t> num_words, num_enders, min_tokens;
+  List<int32_t> num_words, num_openers, opening, num_enders, min_tokens;
   List<float> top_p_decay, top_p_min;
   List<int32_t> top_p_reset_id;
+  Table<int32_t> forced, timestamps;
 };
 
 struct Entries {
@@ -268,7 +270,7 @@ struct Attention {
   LayerCache cache;
   Rows rows;
   float scale, soft_cap;
-  Table<float> out;
+  Table<float> bias, out;  // bias.data may be null
 };
 
 struct Route {

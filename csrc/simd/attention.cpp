@@ -30,23 +30,36 @@ struct Tile {
 // The first place that a row sees, if it sees those below `end`.
 int window_start(const LayerCache& cache, int end) { return cache.window ? std::max(0, end - cache.window) : 0; }
 
+// The places below which a row sees, besides its ancestors.
+int visible_to(const Attention& op, int row) {
+  return op.cache.lengths.data ? op.cache.lengths[op.rows.slot[row]] : op.rows.visible[row];
+}
+
+// Whether a row can join the tile of the one before. Beams and samples read their common source together.
+bool continues(const Attention& op, const Tile& tile, int row) {
+  const int slot = op.rows.slot[row], before = op.rows.slot[row - 1], visible = visible_to(op, row);
+  if (slot == before) return !tile.depth && visible >= tile.end;
+  return op.cache.lengths.data && before >= 0 && visible == tile.end &&
+         std::equal(tile.pages, tile.pages + ceil_div(visible, kPanel), op.cache.page_table[slot]);
+}
+
 std::vector<Tile> make_tiles(const Attention& op, int rows, int tile_rows) {
   const LayerCache& cache = op.cache;
   std::vector<Tile> tiles;
   for (int row = 0; row < rows; ++row) {
-    const int slot = op.rows.slot[row], visible = op.rows.visible[row];
+    const int slot = op.rows.slot[row];
     if (slot < 0) continue;
     require(slot < cache.page_table.rows, "no such slot");
+    const int visible = visible_to(op, row);
     int depth = 0, reach = visible;
-    for (int word = 0; word < op.rows.ancestors.width; ++word) {
+    for (int word = 0; !cache.lengths.data && word < op.rows.ancestors.width; ++word) {
       const uint32_t bits = op.rows.ancestors[row][word];
       depth += std::popcount(bits);
       if (bits) reach = visible + 32 * word + std::bit_width(bits);
     }
     require(visible > 0 && ceil_div(reach, kPanel) <= cache.page_table.width, "a row sees beyond the page table");
     Tile* last = tiles.empty() ? nullptr : &tiles.back();
-    if (!last || op.rows.slot[row - 1] != slot || depth || last->depth || last->rows == tile_rows ||
-        visible < last->end) {
+    if (!last || depth || last->rows == tile_rows || !continues(op, *last, row)) {
       const int before = last ? last->spans_before + last->spans() : 0, start = window_start(cache, visible + depth);
       last = &tiles.emplace_back(Tile{row, 0, cache.page_table[slot], depth, start, std::min(start, visible), before});
     }
@@ -57,6 +70,15 @@ std::vector<Tile> make_tiles(const Attention& op, int rows, int tile_rows) {
     last->end = visible + depth;
   }
   return tiles;
+}
+
+// Adds each key's bias to the scores of `count` keys, of which the first lies `distance` ahead of the query.
+void add_bias(float* scores, int count, int distance, List<float> bias) {
+  const int first = distance + bias.size / 2;
+  const int near = std::clamp(-first, 0, count), far = std::clamp(bias.size - first, near, count);
+  for (int i = 0; i < near; ++i) scores[i] += bias[0];
+  for (int i = near; i < far; ++i) scores[i] += bias[first + i];
+  for (int i = far; i < count; ++i) scores[i] += bias[bias.size - 1];
 }
 
 // A softmax in progress. For each query: its weighted sum of values, then its largest score and its sum of weights.
@@ -168,7 +190,11 @@ class HeadAttention {
       float* scores = scores_ + query * kSpan;
       for (int i = 0; op_.soft_cap && i < length; i += kLanes)
         store(scores + i, capped(load(scores + i), op_.soft_cap));
-      const int end = op_.rows.visible[tile_.first_row + query / group_] + tile_.depth;
+      const int row = tile_.first_row + query / group_, end = visible_to(op_, row) + tile_.depth;
+      if (op_.bias.data) {
+        add_bias(scores, length, start - op_.rows.place[row],
+                 {op_.bias[head_ * group_ + query % group_], op_.bias.width});
+      }
       soften(scores, window_start(op_.cache, end) - start, end - start, pages * kPanel, out.peak(query),
              out.weight(query));
     }

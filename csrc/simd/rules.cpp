@@ -73,9 +73,12 @@ void ban(const Rules& rules, int slot, const History& history, List<float> x) {
   const auto ban_word = [&](const auto& words, int first, int last) {
     if (within(words[last], x.size) && history.ends_with(words, first, last)) x[words[last]] = -INFINITY;
   };
-  const bool may_end = history.size - history.output_start >= rules.min_tokens[slot];
+  const int generated = history.size - history.output_start;
+  const int openers = rules.num_openers[slot], enders = openers + rules.num_enders[slot];
   const int32_t* starts = rules.word_starts[slot];
-  for (int word = may_end ? rules.num_enders[slot] : 0; word < rules.num_words[slot]; ++word) {
+  for (int word = 0; word < rules.num_words[slot]; ++word) {
+    if (word < openers ? generated != rules.opening[slot] : word < enders && generated >= rules.min_tokens[slot])
+      continue;
     ban_word(rules.word_tokens[slot], starts[word], starts[word + 1] - 1);
   }
   if (const int size = rules.ngram_size[slot]; size > 0) {
@@ -89,6 +92,32 @@ void finish_scores(const int32_t* mask, List<float> x) {
     Ints allowed = scores > -INFINITY;  // NaN is not
     if (mask) allowed &= ((mask[i / 32] >> i % 32) + Ints{}) >> lane_numbers() & 1;
     store(x.data + i, x.size - i, allowed ? (scores < kMaxScore ? scores : splat(kMaxScore)) : splat(-INFINITY));
+  }
+}
+
+// Text lies between two timestamps, which never run backwards.
+void keep_time(const int32_t* ids, const History& history, List<float> x) {
+  const int zero = ids[0], generated = history.size - history.output_start;
+  const auto ban = [&](int first, int end) {
+    std::fill(x.data + first, x.data + std::clamp(end, first, x.size), -INFINITY);
+  };
+  int latest = history.size - 1;
+  while (latest >= history.output_start && history[latest] < zero) --latest;
+  const bool is_time = generated && latest == history.size - 1;
+  const bool closes = is_time && generated > 1 && history[latest - 1] < zero;
+  ban(zero - 1, zero);
+  if (!generated) ban(0, zero), ban(zero + 1 + std::clamp(ids[2], 0, x.size - zero - 1), x.size);
+  if (is_time) closes ? ban(0, ids[1]) : ban(zero, x.size);
+  if (latest >= history.output_start) ban(zero, history[latest] + !closes);
+  const float peak = peak_of(x.data + zero, x.size - zero);
+  if (peak > -INFINITY && peak + log_sum_below(peak, x.data + zero, x.size - zero, 1) > peak_of(x.data, zero))
+    ban(0, zero);
+}
+
+void force(List<int32_t> pairs, int output_index, List<float> x) {
+  for (int i = 0; i + 1 < pairs.size; i += 2) {
+    for (int token = 0; pairs[i] == output_index && token < x.size; ++token)
+      x[token] = token == pairs[i + 1] ? 0 : -INFINITY;
   }
 }
 
@@ -107,7 +136,10 @@ void check_row(const ApplyRules& op, int row, int slot) {
           "a row's history lies outside its slot");
   const Rules& rules = op.rules;
   const int words = rules.num_words[slot];
-  require(within(words, rules.word_starts.width) && within(rules.num_enders[slot], words + 1), "too many words");
+  require(within(words, rules.word_starts.width) && within(rules.num_openers[slot], words + 1) &&
+              within(rules.num_enders[slot], words + 1 - rules.num_openers[slot]),
+          "too many words");
+  require(within(rules.timestamps[slot][0], op.vocab()), "no such timestamp");
   for (int word = 0; word < words; ++word) {
     const int start = rules.word_starts[slot][word], end = rules.word_starts[slot][word + 1];
     require(within(start, end) && end <= rules.word_tokens.width, "a word is empty, or lies outside its table");
@@ -131,6 +163,8 @@ void apply_rules(const ApplyRules& op, Pool& pool, int rows) {
     penalize(op.rules, slot, history, x, scratch);
     ban(op.rules, slot, history, x);
     finish_scores(op.rules.masked[slot] ? op.scores.mask[row] : nullptr, x);
+    if (op.rules.timestamps[slot][0]) keep_time(op.rules.timestamps[slot], history, x);
+    force({op.rules.forced[slot], op.rules.forced.width}, op.draws.output_index[row], x);
     op.scores.top_p[row] = decay_top_p(op.rules, slot, history, op.settings.top_p[slot]);
   });
 }

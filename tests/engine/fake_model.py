@@ -12,10 +12,18 @@ from headlong.types.steps import Token
 VOCAB = 6  # small, so that blind drafts are accepted and stop tokens come up
 
 
-def encode(cells, token, adapter, inputs):
+def encode(cells, token, adapter, inputs, source):
     positions = inputs.positions if inputs else [0]
     position = positions[len(cells)] if len(cells) < len(positions) else positions[-1] + len(cells) + 1 - len(positions)
-    return hash((*cells, token, adapter[0] if adapter else -5, position))
+    return hash((*cells, token, adapter[0] if adapter else -5, position, *source))
+
+
+def encode_source(source, adapter):
+    return (
+        [hash((*source.tokens, index, adapter[0] if adapter else -5)) for index in range(source.length)]
+        if source
+        else []
+    )
 
 
 def logits_of(cells):
@@ -124,7 +132,7 @@ def _next(job, output, choice):
 def _cells(job, tokens):
     cells = []
     for token in tokens:
-        cells.append(encode(cells, token, job.adapter, job.inputs))
+        cells.append(encode(cells, token, job.adapter, job.inputs, encode_source(job.source, job.adapter)))
     return cells
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from headlong.types.steps import Admission, Guidance, StepResult, Token
-from tests.engine.fake_model import choose, encode, logits_of
+from tests.engine.fake_model import choose, encode, encode_source, logits_of
 
 
 @dataclass
@@ -47,6 +47,10 @@ class FakeRunner:
             self._check_write(target)
             self._pages[target] = list(self._pages[source])
         self._written, self._scores, self._samples, self._seen = set(), {}, {}, {}
+        for encoding in plan.encodings:
+            slot = self._slots[encoding.slot]
+            for index, cell in enumerate(encode_source(encoding.source, self._adapters[slot.admission.adapter])):
+                self._store(slot, len(self.limits.windows), index, cell)
         for index, entry in enumerate(plan.entries):
             self._run(index, entry)
 
@@ -62,7 +66,8 @@ class FakeRunner:
             self._sample(index, entry, guidance) if entry.samples else []
             for index, entry in enumerate(self.plans[-1].entries)
         ]
-        result = StepResult(tokens, self._scores, self._samples)
+        encoded = {each.slot: each.source.key for each in self.plans[-1].encodings if each.returned}
+        result = StepResult(tokens, self._scores, self._samples, encoded)
 
         def read():
             self.in_flight -= 1
@@ -79,6 +84,9 @@ class FakeRunner:
         assert len(set(slots)) == len(slots) and set(slots) <= set(range(limits.max_num_seqs))
         assert 0 < sum(entry.count + entry.num_drafts for entry in entries) <= limits.max_num_batched_tokens
         assert sum((e.count if e.scored else e.samples) + e.num_drafts for e in entries) <= limits.max_logit_rows
+        encoded = sum(encoding.source.length for encoding in plan.encodings)
+        rows = encoded + sum(entry.count + entry.num_drafts for entry in entries)
+        assert rows <= limits.max_num_batched_tokens or len(entries) == len(plan.encodings) == 1
         assert all(place in range(limits.max_loras) for place, _ in plan.adapter_loads)
         # The device applies each of these lists at once, in no order.
         for written in (
@@ -137,7 +145,9 @@ class FakeRunner:
 
     def _encode(self, slot, seen, token):
         cells = self._read(slot, seen, ahead=1)
-        return [*cells, encode(cells, token, self._adapters[slot.admission.adapter], slot.admission.inputs)]
+        admission, size, pages = slot.admission, self.limits.page_size, slot.pages[len(self.limits.windows)]
+        source = [self._pages[pages[index // size]][index % size] for index in range(admission.source_length)]
+        return [*cells, encode(cells, token, self._adapters[admission.adapter], admission.inputs, source)]
 
     def _read(self, slot, indices, ahead=0):
         """`ahead` is 1 if the window's last place is for a token yet to be written."""
@@ -152,7 +162,10 @@ class FakeRunner:
 
     def _write(self, slot, index, cells):
         for table in range(len(self.limits.windows)):
-            page = slot.pages[table][index // self.limits.page_size]
-            self._check_write(page)
-            self._written.add(page)
-            self._pages[page][index % self.limits.page_size] = table, cells
+            self._store(slot, table, index, (table, cells))
+
+    def _store(self, slot, table, index, value):
+        page = slot.pages[table][index // self.limits.page_size]
+        self._check_write(page)
+        self._written.add(page)
+        self._pages[page][index % self.limits.page_size] = value

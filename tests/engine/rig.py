@@ -9,7 +9,7 @@ from headlong.types.adapters import Adapter
 from headlong.types.messages import AddAdapter, BeamOptions, Cancel, Job, Submit
 from headlong.types.options import EngineOptions
 from headlong.types.sampling import Rules, Sampling
-from headlong.types.steps import Limits, PromptInputs
+from headlong.types.steps import Limits, PromptInputs, Source
 from tests.engine.fake_model import VOCAB, Services, parts_alone, scores_alone, tokens_alone
 from tests.engine.fake_runner import FakeRunner
 
@@ -39,6 +39,7 @@ class Rig:
         self.endings = {}  # job id -> last update, in order of ending
         self._reasons = []  # as `streamed`
         self._scores = {}
+        self._encoded = {}
         self._cancelled = set()
         self._rows = {}
 
@@ -53,7 +54,9 @@ class Rig:
     def sequence(self, id):
         return self.engine.groups[id].sequences[0]
 
-    def submit(self, prompt, max_tokens=1, *, seed=0, beams=0, edited=False, scored=False, jump=0, **fields):
+    def submit(
+        self, prompt, max_tokens=1, *, seed=0, beams=0, edited=False, scored=False, jump=0, source=None, **fields
+    ):
         """`beams` is their width. With a `jump`, the positions skip that many before the prompt's last token."""
         rules = Rules(edited=edited, masked="grammar" in fields)
         sampling = Sampling(
@@ -64,6 +67,8 @@ class Rig:
         if jump:
             last = len(prompt) - 1
             fields |= {"inputs": PromptInputs(positions=[*range(last), last + jump]), "marks": {last: bytes([jump])}}
+        if source:
+            fields["source"] = Source(key=bytes(source), length=len(source), tokens=source)
         job = Job(id=len(self.jobs), prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
         self.jobs.append(job)
         self.streamed.append(defaultdict(list))
@@ -115,6 +120,9 @@ class Rig:
         if update.prompt_scores:
             assert job.id not in self._scores
             self._scores[job.id] = [token.logprob for token in update.prompt_scores[:-1]]
+        if update.encoder_output:
+            assert job.id not in self._encoded
+            self._encoded[job.id] = update.encoder_output
         if not update.finished:
             return
         self.endings[job.id] = update
@@ -128,6 +136,7 @@ class Rig:
             p.index: (p.tokens, p.finish_reason) for p in parts_alone(job)
         }
         assert self._scores.get(job.id) == (scores_alone(job) if job.sampling.scores_prompt else None)
+        assert self._encoded.get(job.id) == (job.source.key if job.returns_encoder_output else None)
         if job.sampling.rules.edited and job.width == 1:  # once for each token, in order
             asked = [consultation.tokens for consultation in self.services.consulted if consultation.id == job.id]
             assert asked == [job.prompt + [token.id for token in streamed[0][:i]] for i in range(len(streamed[0]))]
@@ -144,7 +153,7 @@ class Rig:
         assert page not in self.pool._key_of, "the page is published"
 
     def _holds(self):
-        return Counter(page for sequence in self.sequences for table in sequence.tables for page in table.held)
+        return Counter(page for sequence in self.sequences for table in sequence.all_tables for page in table.held)
 
     def _check_counts(self):
         tables = [table for sequence in self.sequences for table in sequence.tables]

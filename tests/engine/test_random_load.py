@@ -26,10 +26,11 @@ def random_limits(rng, max_steps_in_flight):
         "max_logit_rows": seqs + rng.choice([0, 4, 64]),
         "max_loras": rng.randint(1, 2),
         "max_num_batched_tokens": rng.choice([1, 3, 8, 20, 64]),
-        "windows": rng.choice([(0,), (0,), (window,), (0, window, window), (0, 0, window)]),
+        "windows": rng.choice([(0,), (0,), (0,), (window,), (0, window, window), (0, 0, window)]),
         "page_size": page_size,
         "max_draft_nodes": rng.choice([0, 3, 8]),
     }
+    limits["max_source_len"] = rng.choice([0, 12]) if limits["windows"] == (0,) else 0
     least = Limits(**limits, num_pages=0, max_steps_in_flight=max_steps_in_flight).pages_for_sequence(length)
     return limits | {"num_pages": least * rng.choice([2, 2, 3, 4, 8]) // 2}  # often just one request's worth
 
@@ -59,7 +60,9 @@ def submit_random_job(rig, rng, features):
         shared = earlier.prompt + [token.id for token in tokens_alone(earlier)]
         shared = shared[: rng.choice([rng.randint(1, len(shared)), limits.page_size * rng.randint(1, 3)])]
         prompt = (shared + rng.choice([[], prompt]))[: limits.max_model_len - 1]
-    room = limits.max_model_len - len(prompt)
+    room, source = limits.max_model_len - len(prompt), {}
+    if limits.max_source_len:  # from few, so that they return
+        source = {"source": [rng.randrange(2)] * rng.choice([1, 5, 12]), "returns_encoder_output": rng.random() < 0.2}
     rig.submit(
         prompt,
         rng.choice([room, rng.randint(1, room)]),
@@ -69,6 +72,7 @@ def submit_random_job(rig, rng, features):
         stops=Stops(
             eos_ids=frozenset({0} if rng.random() < 0.2 else ()), token_ids=frozenset({1} if rng.random() < 0.1 else ())
         ),
+        **source,
         **random_features(rng) if features else {},
     )
 

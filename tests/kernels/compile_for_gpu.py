@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import msgspec
 import torch
 import triton
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -19,12 +20,14 @@ from headlong.models.base import Lengths
 from headlong.models.deepseek_v3 import DeepseekV3
 from headlong.models.gemma2 import Gemma2
 from headlong.models.llama import Llama
+from headlong.models.t5 import T5
 from headlong.runner.runner import Runner
 from headlong.types.steps import Limits
 
 MODELS = {
     Llama: {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8},
     Gemma2: {"sliding_window": 1024},
+    T5: {"d_model": 768, "d_kv": 64, "d_ff": 2048, "num_layers": 1, "num_heads": 12},
     DeepseekV3: {
         "hidden_size": 7168,
         "intermediate_size": 18_432,
@@ -52,8 +55,9 @@ def main(capability, dtype):
 
     kernels = CudaKernels(getattr(torch, dtype), "meta")
     source = SimpleNamespace(
-        read=lambda name, shape, index=(): torch.empty(shape, device="meta")[index],
+        read=lambda name, shape, index=(): torch.empty(shape, device="cpu" if "bias" in name else "meta")[index],
         dtype_of=lambda name, shape: kernels.dtype,
+        has=lambda name: False,
         differs=lambda name, other: False,
     )
     limits = Limits(
@@ -71,7 +75,9 @@ def main(capability, dtype):
         raw = {"vocab_size": 128_256, "num_hidden_layers": 1} | settings
         config = msgspec.convert(family.config_type.respell(raw), family.config_type)
         model = family(config, Weights(source, kernels), Lengths(2048, 2048))
-        runner = Runner(model, kernels, Eager(), limits, kernels.dtype)
+        runner = Runner(
+            model, kernels, Eager(), replace(limits, max_source_len=config.source_length(512)), kernels.dtype
+        )
         runner.run_largest_step()
     kernels.copy_pages(runner.cache, runner._state.copies)
 

@@ -104,6 +104,19 @@ def test_latent_attention(kernels, reference, entries, heads, rotary, latent):
     assert_close(actual, expected, kernels.dtype)
 
 
+@STEPS
+@pytest.mark.parametrize("across", [False, True])
+def test_attention_with_a_bias_by_distance_or_across_to_a_source(kernels, reference, entries, across):
+    batch, *caches = random_layers(kernels, entries, (3, 16, 16), kernels.dtype)
+    lengths, bias, results = torch.ones(6, dtype=torch.int32), torch.randn(3, 41), []
+    for slot, (length, backlog, _, _) in zip(batch.entries.slot, entries, strict=False):
+        lengths[slot] = max(1, length - backlog - 2)
+    for ops, queries, cache in zip((kernels, reference), by_head(kernels, batch, 3, 16), caches, strict=True):
+        own = cache._replace(lengths=lengths.to(ops.device)) if across else cache
+        results.append(ops.attention(queries, own, copy_to(batch, ops.device), 0.3, bias=bias.to(ops.device))[:-3])
+    assert_close(*results, kernels.dtype)
+
+
 def test_attention_keeps_one_sequences_nan_from_its_neighbours(kernels):
     entries = [(5, 5, 5, 0), (4, 4, 4, 0), (3, 3, 3, 0)]
     batch, cache, _ = random_layers(kernels, entries, (1, 16, 16), kernels.dtype, padding=0)

@@ -6,7 +6,7 @@ import torch
 
 from headlong.kernels.data import MAX_SCORE
 from headlong.kernels.reference import ReferenceKernels
-from headlong.types.sampling import Rules, Sampling
+from headlong.types.sampling import Rules, Sampling, Timestamps
 from tests.kernels.draws import Row, make_step, ruled, run_step
 from tests.kernels.steps import assert_close
 
@@ -23,6 +23,8 @@ RULES = {
     "ngrams": {"ngram_size": 3},
     "words": {"bad_words": [[9], [1, 10], [2, 11], [0, 1, 12], [4, 0, 1, 13], [2, 0, 1, 14], [0] * 30]},
     "enders": {"enders": [20, 21], "min_tokens": 4},
+    "openers": {"openers": [22, 23], "opening": 5},
+    "forced": {"forced": {0: 7, 5: 0}},
     "masked": {"masked": True},
 }
 RULES["all"] = {name: value for rule in RULES.values() for name, value in rule.items()}
@@ -51,6 +53,14 @@ def test_each_rule(decoding_kernels, name):
     rows += [Row(Sampling()), Row(ruled(**RULES[name]), given=3)]  # which have no scores
     logits = torch.randn(len(rows), VOCAB)
     assert not torch.allclose(check(decoding_kernels, logits, rows).scores.values[:-2], logits[:-2])
+
+
+@pytest.mark.parametrize("lift", [-6, 0])
+def test_timestamps(decoding_kernels, lift):
+    outputs = [[], [31], [31, 4], [30, 4, 33], [30, 4, 33, 33], [30, 4, 33, 34, 5], [30, 2, 36, 36, 1], [3], [3, 32]]
+    sampling = ruled(timestamps=Timestamps(30, 25, 2))
+    rows = [Row(sampling, [35], output[:split], output[split:]) for output in outputs for split in (2, 9)]
+    check(decoding_kernels, torch.randn(len(rows), VOCAB) + lift * (torch.arange(VOCAB) >= 30), rows)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 700, 2**30])

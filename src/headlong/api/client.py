@@ -20,6 +20,7 @@ from headlong.api.params import find_signature_problem
 from headlong.api.processors import Processors
 from headlong.api.requests import JobMaker, Prepared
 from headlong.models.files import locate_model, read_eos_ids
+from headlong.models.generation import read_conventions
 from headlong.text.tokenizer import Tokenizer
 from headlong.types import errors
 from headlong.types.errors import EngineError, ModelError, OptionError, QueueFullError, RequestError
@@ -90,6 +91,7 @@ class Client:
         )
         try:
             self.info = self._started.result()
+            conventions = read_conventions(self.folder, self.info.vocab_size) if self.info.model.encoder else None
             self.adapters = AdapterStore(self.info, options.max_cpu_loras, self._host.send)
             for name, path in (options.lora_modules or {}).items():
                 self.adapters.register(f"lora_modules[{name!r}]", checks.text("lora_modules", name), path)
@@ -99,7 +101,15 @@ class Client:
                 raise OptionError(str(error)) from None
             raise
         self.capacity = self.info.limits.max_num_seqs + options.max_queued_requests
-        self.jobs = JobMaker(self.info, options, self.tokenizer, eos_ids, self.adapters, can_batch=batched is not None)
+        self.jobs = JobMaker(
+            self.info,
+            options,
+            self.tokenizer,
+            eos_ids,
+            self.adapters,
+            can_batch=batched is not None,
+            conventions=conventions,
+        )
         print(_describe(model, self.info, time.monotonic() - began), file=sys.stderr)
 
     def prepare(self, request: Request) -> Prepared:

@@ -35,7 +35,9 @@ def merge_updates(updates: list[Update]) -> Update:
     parts = [
         replace(own[-1], tokens=[token for part in own for token in part.tokens]) for _, own in sorted(pieces.items())
     ]
-    return replace(updates[-1], parts=parts, prompt_scores=updates[0].prompt_scores)
+    return replace(
+        updates[-1], parts=parts, prompt_scores=updates[0].prompt_scores, encoder_output=updates[0].encoder_output
+    )
 
 
 def make_state(snapshot: Snapshot) -> RequestState:
@@ -61,7 +63,9 @@ class OutputBuilder:
 
     def __init__(self, job: Job, request: Request, tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self.job = job
-        self._prompt = list(job.prompt)  # the caller's to change: an engine in a thread reads the job's own
+        # These are the caller's to change: an engine in a thread reads the job's own.
+        self._prompt = list(job.source.tokens if job.source and job.source.tokens else job.prompt)
+        self._decoder_prompt = list(job.prompt) if job.source else None
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._client_id = request.client_id
@@ -84,7 +88,10 @@ class OutputBuilder:
             finished=update.finished,
             error=update.error,
             metrics=update.metrics,
+            decoder_prompt_token_ids=self._decoder_prompt,
         )
+        if update.encoder_output and self.job.source:
+            output.encoder_output = _as_tensor([update.encoder_output], self.job.source.length, -1)
         if scores := update.prompt_scores:
             if self.job.sampling.prompt_logprobs is not None:
                 scored = zip(self.job.prompt[1:], scores, strict=False)
@@ -128,12 +135,13 @@ class OutputBuilder:
         return self._progress[index]
 
     def _logits(self, tokens: list[Token]) -> Tensor:
-        import torch  # which a server's own process never needs
+        return _as_tensor([token.logits or b"" for token in tokens], len(tokens), self._vocab_size)
 
-        if not tokens:
-            return torch.empty(0, self._vocab_size)
-        joined = bytearray().join(token.logits or b"" for token in tokens)
-        return torch.frombuffer(joined, dtype=torch.float32).view(len(tokens), self._vocab_size)
+
+def _as_tensor(pieces: list[bytes], *shape: int) -> Tensor:
+    import torch  # which a server's own process never needs
+
+    return torch.frombuffer(bytearray().join(pieces), dtype=torch.float32).view(shape) if pieces else torch.empty(shape)
 
 
 def _logprobs(token: Token) -> dict[int, Logprob]:

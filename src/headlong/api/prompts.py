@@ -34,26 +34,48 @@ class PromptReader:
         self._require_tokenizer = require_tokenizer
 
     def read(self, request: Request, soft: SoftPrompt | None) -> CheckedPrompt:
-        vocab_size, num_soft = self._model.vocab_size, len(soft.rows) if soft else 0
-        tokens = checks.token_ids("prompt", self._unwrap(request.prompt), vocab_size, num_soft)
+        return self.check("prompt", self.lead(self.tokenize("prompt", request.prompt, soft), soft), request, soft)
+
+    def tokenize(
+        self, field: str, prompt: Any, soft: SoftPrompt | None, *, add_special_tokens: bool = True
+    ) -> list[int]:
+        if isinstance(prompt, Mapping):
+            if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
+                raise RequestError(field, f"must have one key, prompt or prompt_token_ids, not {list(prompt)}")
+            [prompt] = prompt.values()
+        if prompt is None:
+            raise RequestError(field, "must be a list of token ids, not NoneType")
+        if isinstance(prompt, str):
+            # A tokenizer may add a BOS to nothing, which would hide the caller's mistake.
+            prompt = (
+                self._require_tokenizer(field).encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
+            )
+        return checks.token_ids(field, prompt, self._model.vocab_size, len(soft.rows) if soft else 0)
+
+    def lead(self, tokens: list[int], soft: SoftPrompt | None) -> list[int]:
+        """Puts a soft prompt's ids before tokens that do not place them."""
+        vocab_size = self._model.vocab_size
         if not tokens:
             raise RequestError("prompt", "is empty")
-        if soft and max(tokens) < vocab_size:
-            if not soft.leads:
-                raise RequestError("prompt_embedding_table", f"is unused: the prompt has no id from {vocab_size} on")
-            tokens = [*range(vocab_size, vocab_size + num_soft), *tokens]
+        if not soft or max(tokens) >= vocab_size:
+            return tokens
+        if not soft.leads:
+            raise RequestError("prompt_embedding_table", f"is unused: the prompt has no id from {vocab_size} on")
+        return [*range(vocab_size, vocab_size + len(soft.rows)), *tokens]
+
+    def check(self, field: str, tokens: list[int], request: Request, soft: SoftPrompt | None) -> CheckedPrompt:
         if (room := self._max_model_len - len(tokens)) <= 0:
             raise RequestError(
-                "prompt",
+                field,
                 f"has {len(tokens)} tokens, which leaves no room for output within max_model_len={self._max_model_len}",
             )
         positions = _one_for_each("position_ids", request.position_ids, tokens, self._model.num_positions - 1)
-        extra_ids = _one_for_each("input_token_extra_ids", request.input_token_extra_ids, tokens, 2**64 - 1)
         if positions:  # the last token of an output is never run, so it needs no position
             room = min(room, self._model.num_positions - positions[-1])
         inputs = PromptInputs(embeddings=soft.rows.tobytes() if soft else None, positions=positions)
-        marks = self._mark(tokens, soft, positions, extra_ids) if soft or positions or extra_ids else {}
-        return CheckedPrompt(tokens, room, inputs if soft or positions else None, marks)
+        return CheckedPrompt(
+            tokens, room, inputs if soft or positions else None, self.mark(tokens, request, soft, positions)
+        )
 
     def read_table(self, field: str, value: Any) -> NDArray[np.float32]:
         rows, hidden = checks.float_array(field, value), self._model.hidden_size
@@ -65,22 +87,13 @@ class PromptReader:
             raise RequestError(field, "holds NaN or infinity")
         return rows
 
-    def _unwrap(self, prompt: Any) -> Any:
-        if isinstance(prompt, Mapping):
-            if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
-                raise RequestError("prompt", f"must have one key, prompt or prompt_token_ids, not {list(prompt)}")
-            [prompt] = prompt.values()
-        if prompt is None:
-            raise RequestError("prompt", "must be a list of token ids, not NoneType")
-        if isinstance(prompt, str):
-            # A tokenizer may add a BOS to nothing, which would hide the caller's mistake.
-            return self._require_tokenizer("prompt").encode(prompt) if prompt else []
-        return prompt
-
-    def _mark(
-        self, tokens: list[int], soft: SoftPrompt | None, positions: list[int] | None, extra_ids: list[int] | None
+    def mark(
+        self, tokens: list[int], request: Request, soft: SoftPrompt | None, positions: list[int] | None = None
     ) -> dict[int, bytes]:
         """Positions count by their jumps, so an ordinary run of tokens has no marks and shares pages with any other."""
+        extra_ids = _one_for_each("input_token_extra_ids", request.input_token_extra_ids, tokens, 2**64 - 1)
+        if not (soft or positions or extra_ids):
+            return {}
         digests = [hashlib.sha256(row.tobytes()).digest() for row in soft.rows] if soft else []
         marks = {}
         for index, token in enumerate(tokens):

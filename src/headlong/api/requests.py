@@ -13,6 +13,8 @@ from headlong.api.outputs import OutputBuilder
 from headlong.api.params import ParamsReader, read_processors, read_widths
 from headlong.api.processors import Chain
 from headlong.api.prompts import PromptReader, SoftPrompt
+from headlong.api.sources import SourceReader, refuse_encoder_fields
+from headlong.models.generation import Conventions
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo, Job
@@ -40,9 +42,11 @@ class JobMaker:
         adapters: AdapterStore,
         *,
         can_batch: bool,
+        conventions: Conventions | None = None,
     ) -> None:
         self.params = ParamsReader(tokenizer, info.vocab_size, eos_ids)
         self._prompts = PromptReader(info.model, info.limits.max_model_len, self.params.require_tokenizer)
+        self._sources = conventions and SourceReader(info, conventions, self._prompts, eos_ids)
         self.drafts = DraftReader(options, info.vocab_size, info.limits.max_draft_nodes)
         self._tokenizer = tokenizer
         self._vocab_size = info.vocab_size
@@ -62,7 +66,12 @@ class JobMaker:
             params, stops, beam_width=width if beams else 1, edited=processors is not None, masked=grammar is not None
         )
         adapter, soft = self._tuning(request)
-        prompt = self._prompts.read(request, soft)
+        returns_encoder_output = checks.flag("return_encoder_output", params.return_encoder_output)
+        if self._sources:
+            source, prompt = self._sources.read(request, soft, has_grammar=grammar is not None)
+        else:
+            refuse_encoder_fields(request)
+            source, prompt = None, self._prompts.read(request, soft)
         max_tokens = prompt.room
         if params.max_tokens is not None:  # 0 only scores the prompt
             wanted = checks.integer("max_tokens", params.max_tokens, 0 if sampling.scores_prompt else 1)
@@ -71,6 +80,8 @@ class JobMaker:
                     "min_tokens", f"is {checks.brief(params.min_tokens)}, which exceeds max_tokens={wanted}"
                 )
             max_tokens = min(max_tokens, wanted)
+        if self._sources:
+            sampling = self._sources.constrain(sampling, stops, prompt.tokens, max_tokens)
         for field in ("include_stop_str_in_output", "exclude_input_from_output"):
             checks.flag(field, getattr(params, field))
         drafters, lookahead = self.drafts.drafters(params)
@@ -87,6 +98,8 @@ class JobMaker:
             beams=beams,
             grammar=grammar,
             inputs=prompt.inputs,
+            source=source,
+            returns_encoder_output=returns_encoder_output,
             marks=prompt.marks,
             drafters=() if beams else drafters,
             lookahead=lookahead,

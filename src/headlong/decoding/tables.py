@@ -11,7 +11,7 @@ from headlong.execution.arena import Arena, floats, ints
 from headlong.execution.transfers import upload
 from headlong.kernels.data import Rules, Settings
 from headlong.types import sampling
-from headlong.types.sampling import MAX_WORD_TOKENS
+from headlong.types.sampling import MAX_FORCED, MAX_WORD_TOKENS
 from headlong.types.steps import Admission
 
 _TINY, _HUGE = 1e-20, 1e20  # the range within which float32 can divide and multiply logits
@@ -32,11 +32,15 @@ class SamplingTables:
             ),
             Rules(
                 **dict.fromkeys(("edited", "masked", "biased", "ngram_size", "top_p_reset_id"), whole),
-                **dict.fromkeys(("num_words", "num_enders", "min_tokens", "relative_frequency"), whole),
+                **dict.fromkeys(
+                    ("num_words", "num_openers", "opening", "num_enders", "min_tokens", "relative_frequency"), whole
+                ),
                 **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), real),
                 **dict.fromkeys(("beam_temperature", "top_p_decay", "top_p_min"), real),
                 word_tokens=ints(seqs, MAX_WORD_TOKENS),
                 word_starts=ints(seqs, MAX_WORD_TOKENS + 1),
+                forced=ints(seqs, 2 * MAX_FORCED),
+                timestamps=ints(seqs, 3),
                 bias=floats(seqs, vocab_size),
             ),
         )
@@ -69,7 +73,8 @@ class SamplingTables:
         self._arena.write(self.settings.noise_key, struct.unpack("<ii", key), slot)
 
     def _write_rules(self, slot: int, wanted: sampling.Rules) -> None:
-        words, biased = [[token] for token in wanted.enders] + wanted.bad_words, bool(wanted.bias or wanted.dense_bias)
+        words = [[token] for token in wanted.openers + wanted.enders] + wanted.bad_words
+        biased, forced = bool(wanted.bias or wanted.dense_bias), list(chain.from_iterable(wanted.forced.items()))
         self._write(
             self.rules,
             slot,
@@ -83,6 +88,8 @@ class SamplingTables:
             relative_frequency=wanted.relative_frequency,
             ngram_size=wanted.ngram_size,
             num_words=len(words),
+            num_openers=len(wanted.openers),
+            opening=wanted.opening,
             num_enders=len(wanted.enders),
             min_tokens=wanted.min_tokens,
             top_p_decay=_held(wanted.top_p_decay),
@@ -91,6 +98,8 @@ class SamplingTables:
         )
         self._arena.write(self.rules.word_tokens, list(chain.from_iterable(words)), slot)
         self._arena.write(self.rules.word_starts, list(accumulate(map(len, words), initial=0)), slot)
+        self._arena.write(self.rules.forced, forced + [-1] * (2 * MAX_FORCED - len(forced)), slot)
+        self._arena.write(self.rules.timestamps, wanted.timestamps or (0, 0, 0), slot)
         if biased:
             bias = np.zeros(self.rules.bias.shape[1], np.float32)
             bias[list(wanted.bias)] = list(wanted.bias.values())

@@ -102,7 +102,9 @@ class ModelDrafter(Drafter):
 
     def _backlog(self, target: Sequence) -> int:
         shadow = self._shadows.get(target)
-        return max(1, len(target.tokens) - (shadow.sequence.num_computed if shadow else 0))
+        if shadow is None:
+            return len(target.tokens) + (target.job.source.length if target.job.source else 0)
+        return max(1, len(target.tokens) - shadow.sequence.num_computed)
 
     def _catch_up(self, target: Sequence) -> Sequence | None:
         """Returns the shadow with the target's tokens, unless it lacks the pages for them."""
@@ -132,7 +134,17 @@ class ModelDrafter(Drafter):
             **{name: getattr(wanted, name) for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed")},
             logprobs=min(_ALTERNATIVES, self._vocab_size),
         )
-        job = replace(target.job, sampling=sampling, adapter=None, inputs=None, marks={})
+        if source := target.job.source:
+            source = replace(source, tokens=self._known(source.tokens), embeddings=None)
+        job = replace(
+            target.job,
+            sampling=sampling,
+            adapter=None,
+            inputs=None,
+            marks={},
+            source=source,
+            returns_encoder_output=False,
+        )
         own = Sequence(Samples(job, target.referee), target.index, target.referee)
         own.tokens, own.slot = self._known(target.tokens), target.slot
         return own
@@ -144,9 +156,13 @@ class ModelDrafter(Drafter):
         """Computes each one's backlog, in as many steps as that takes, and samples its next token."""
         sampled: dict[Sequence, Token] = {}
         while len(sampled) < len(sequences):
-            began, plan, budget, entered = time.monotonic(), StepPlan(), self._runner.limits.max_num_batched_tokens, []
+            began, plan, budget = time.monotonic(), StepPlan(), self._runner.limits.max_num_batched_tokens
+            entered: list[Sequence] = []
             for own in sequences:
+                if own.num_to_encode >= budget and entered:
+                    continue
                 if own not in sampled and (count := min(own.backlog, budget)):
+                    budget = max(count, budget - own.num_to_encode)
                     slot = own.update_slot(plan, self.cache.page_size)
                     plan.entries.append(Entry(slot, own.backlog, count))
                     own.backlog, own.num_computed, budget = (
@@ -157,11 +173,13 @@ class ModelDrafter(Drafter):
                     entered.append(own)
             self._runner.forward(plan)
             result = self._runner.sample()()
-            self._costs.observe(sum(entry.count for entry in plan.entries), time.monotonic() - began)
+            rows = sum(entry.count for entry in plan.entries) + sum(each.source.length for each in plan.encodings)
+            self._costs.observe(rows, time.monotonic() - began)
             for source, _ in plan.page_copies:
                 self.cache.pool.release(source)
             sampled |= {own: tokens[0] for own, tokens in zip(entered, result.tokens, strict=True) if tokens}
         for own in sequences:
+            self.cache.sources.publish(own)
             own.tokens.append(sampled[own].id)
             own.backlog = 1
         return [sampled[own] for own in sequences]

@@ -101,10 +101,17 @@ class SuffixDrafter(Drafter):
             self._shared.extend([*sequence.tokens[max(0, len(sequence.job.prompt) - _LONGEST_MATCH) :], _BREAK])
 
     def _find(self, sequence: Sequence) -> list[Match]:
-        index, num_indexed = self._own.get(sequence) or (Index(_OWN_TOKENS), 0)
+        index, num_indexed = self._own.get(sequence) or (_index_source(sequence), 0)
         index.extend(sequence.tokens[num_indexed:])
         self._own[sequence] = index, len(sequence.tokens)
         return [*index.matches(sequence.tokens), *(self._shared.matches(sequence.tokens) if self._shared else ())]
+
+
+def _index_source(sequence: Sequence) -> Index:
+    index = Index(_OWN_TOKENS)
+    if sequence.job.source and sequence.job.source.tokens:
+        index.extend([*sequence.job.source.tokens, _BREAK])
+    return index
 
 
 def grow_tree(matches: list[Match], wish: Wish, market: Market) -> Proposal:

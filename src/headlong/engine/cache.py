@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from headlong.engine.pages import PagePool
 from headlong.engine.sequence import Sequence
+from headlong.engine.sources import SourceHit, Sources
 from headlong.engine.tables import PageTable
 from headlong.types.messages import Job
 from headlong.types.steps import Limits
+
+_NO_SOURCE = SourceHit([], 0, False)
 
 
 class Hit(NamedTuple):
@@ -19,6 +22,7 @@ class Hit(NamedTuple):
     pages: list[list[int]]  # by table, from the first that its window needs
     num_tokens: int  # may end inside the last page, which must then be copied before it is written
     grows: bool  # a running sequence is about to publish the next page
+    source: SourceHit
 
 
 class Cache:
@@ -30,6 +34,7 @@ class Cache:
     def __init__(self, limits: Limits, *, reuse_prefixes: bool, reach: int | None = None) -> None:
         self.limits = limits
         self.pool = PagePool(limits.num_pages)
+        self.sources = Sources(self.pool, limits)
         self.page_size = limits.page_size
         self._reach = reach or limits.max_rows_in_flight
         self._slides = any(limits.windows)
@@ -65,18 +70,23 @@ class Cache:
             [self.pool.page_of((number, key)) for key in keys[self.first_page(window, num_tokens) : count]]
             for number, window in enumerate(windows)
         ]
-        return Hit(pages, num_tokens, count < len(keys) and keys[count] in self._promised)
+        source = self.sources.look_up(sequence, self._root_key(sequence.job)) if sequence.job.source else _NO_SOURCE
+        return Hit(pages, num_tokens, source.pending or (count < len(keys) and keys[count] in self._promised), source)
 
     def cost(self, sequence: Sequence, hit: Hit) -> int:
         """How far attaching the sequence lowers the pool's `num_available`."""
         num_idle = sum(self.pool.counts[page] == 0 for pages in hit.pages for page in pages)
         ends = (self.end_page(window, hit.num_tokens, len(sequence.tokens)) for window in self.limits.windows)
-        return num_idle + sum(end - hit.num_tokens // self.page_size for end in ends)
+        return hit.source.cost + num_idle + sum(end - hit.num_tokens // self.page_size for end in ends)
 
     def attach(self, sequence: Sequence, hit: Hit) -> None:
         """Gives a sequence pages for its known tokens."""
         for table, pages in zip(self._tables(sequence), hit.pages, strict=True):
             self._lend(table, self.first_page(table.window, hit.num_tokens), pages, hit.num_tokens)
+        if hit.source.pages:  # all that was found is held before any allocation could evict it
+            self.sources.retain(sequence, hit.source.pages)
+        elif sequence.job.source:
+            self.sources.allocate(sequence, self._root_key(sequence.job))
         sequence.num_published = hit.num_tokens // self.page_size
         sequence.num_computed = hit.num_tokens
         sequence.backlog = len(sequence.tokens) - hit.num_tokens
@@ -98,6 +108,9 @@ class Cache:
             self._lend(ours, start, theirs.pages[start : self.pages_for(num_tokens)], num_tokens)
             ours.num_borrowed = num_full - ours.first
             most_common = max(most_common, common)
+        if parent.source_table and (not child.source_table or child.num_to_encode):
+            self.sources.detach(child)
+            self.sources.retain(child, parent.source_table.pages)
         child.num_published = min(parent.num_published, num_full)
         child.num_computed = num_tokens
         self._note_change(child)
@@ -141,10 +154,11 @@ class Cache:
                 self.pool.release(table.to_copy)
             table.shorten(0, self.pool)
         sequence.tables, sequence.capacity = [], 0
+        self.sources.detach(sequence)
 
     def num_held_without(self, sequences: Iterable[Sequence]) -> int:
         """How many pages would still be held if these sequences let go."""
-        holds = Counter(page for sequence in sequences for table in sequence.tables for page in table.held)
+        holds = Counter(page for sequence in sequences for table in sequence.all_tables for page in table.held)
         return self.pool.num_held - sum(self.pool.counts[page] == count for page, count in holds.items())
 
     def _find_gap(self, tables: list[tuple[int, int]], keys: list[bytes], count: int, last: int) -> int | None:
@@ -192,4 +206,5 @@ class Cache:
         return keys
 
     def _root_key(self, job: Job) -> bytes:
-        return hashlib.sha256(repr((job.adapter, None if self._reuse_prefixes else job.id)).encode()).digest()
+        scope = job.adapter, job.source and job.source.key, None if self._reuse_prefixes else job.id
+        return hashlib.sha256(repr(scope).encode()).digest()

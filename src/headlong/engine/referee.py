@@ -67,7 +67,10 @@ class Referee:
     def judge(self, history: list[int], token: int) -> Ending | None:
         """Takes the token that follows `history`, which is the prompt and the output so far."""
         job, stops, grammar = self._job, self._job.stops, self.grammar
+        count, rules = len(history) + 1 - len(job.prompt), job.sampling.rules
         if token in stops.token_ids or token in stops.eos_ids:
+            if rules and count == job.max_tokens and count - 1 in rules.forced:
+                return Ending("length")
             if grammar and not grammar.satisfied:  # then it is ordinary text, which the grammar wanted
                 grammar.push(token)
             return self._ending("stop", token if token in stops.token_ids else None)
@@ -77,7 +80,6 @@ class Referee:
             self._matcher.push(token)
             if self._matcher.matched is not None:
                 return self._ending("stop", self._matcher.matched)
-        count = len(history) + 1 - len(job.prompt)
         if token in self._words_by_last and count > stops.min_tokens:
             for word in self._words_by_last[token]:
                 if len(word) <= len(history) + 1 and history[len(history) + 1 - len(word) :] == word[:-1]:

@@ -10,7 +10,8 @@ def make_update(group: Group, now: float) -> Update | None:
     job, parts, scores = group.job, group.news(), None
     if len(group.prompt_scores) == len(job.prompt):
         scores, group.prompt_scores = group.prompt_scores, []
-    if not parts and not scores:
+    encoded, group.encoder_output = group.encoder_output, None
+    if not parts and not scores and not encoded:
         return None
     finished_time = now if group.finished else None
     return Update(
@@ -20,6 +21,7 @@ def make_update(group: Group, now: float) -> Update | None:
         finished=group.finished,
         num_cached_tokens=group.num_cached_tokens,
         prompt_scores=scores,
+        encoder_output=encoded,
         error=group.error,
     )
 

@@ -131,7 +131,7 @@ class Roster:
         while self.waiting and self._free_slots and len(deferred) < _MOST_DEFERRED:
             sequence = self.waiting[-1]
             # A static batch is admitted whole, as it has no later chance.
-            if not static and budget <= sum(chunking.claim(p.backlog) for p in prompts if p.rank < sequence.rank):
+            if not static and budget <= sum(_claim(p, chunking) for p in prompts if p.rank < sequence.rank):
                 break
             # Requests without adapters may pass one that waits for a place. Others would keep the places taken.
             adapters_open = adapters_open and self.adapters.has_room(sequence.job.adapter)
@@ -148,7 +148,7 @@ class Roster:
             admitted.append(sequence)
             more = self._capacity.reserved([sequence])
             reserved = Room(reserved.slots + more.slots, reserved.pages + more.pages)
-            budget -= chunking.claim(sequence.backlog)
+            budget -= _claim(sequence, chunking)
         self.waiting.extend(reversed(deferred))
         return admitted
 
@@ -169,9 +169,10 @@ class Roster:
         self.cache.grow(sequence, len(sequence.tokens) + sequence.num_given)
         if (group := sequence.group).first_scheduled_time is None:
             group.first_scheduled_time = time.monotonic()
-            group.num_cached_tokens = hit.num_tokens
-            self.counters["prompt_tokens"] += len(sequence.job.prompt)
-            self.counters["prefix_hit_tokens"] += hit.num_tokens
+            source_length = sequence.job.source.length if sequence.job.source else 0
+            group.num_cached_tokens = hit.num_tokens + source_length - sequence.num_to_encode
+            self.counters["prompt_tokens"] += len(sequence.job.prompt) + source_length
+            self.counters["prefix_hit_tokens"] += group.num_cached_tokens
 
     def _seat(self, sequence: Sequence) -> None:
         sequence.slot, sequence.admitted = self._free_slots.pop(), False
@@ -189,6 +190,10 @@ class Roster:
             del self.waiting[bisect.bisect_left(self.waiting, _reversed_rank(sequence), key=_reversed_rank)]
         elif sequence.slot is not None:
             del self.running[bisect.bisect_left(self.running, sequence.rank, key=_rank)]
+
+
+def _claim(sequence: Sequence, chunking: Chunking) -> int:
+    return sequence.num_to_encode + chunking.claim(sequence.backlog)
 
 
 def _rank(sequence: Sequence) -> tuple[float, int, int]:

@@ -71,6 +71,7 @@ class Scheduler:
         self._chunking = chunking
         self._steps_in_flight = 0
         self._lockstep_in_flight = 0
+        self._encoded_alone = False  # in the last step
 
     def schedule(self) -> Step | None:
         """Plans a step. None means that nothing can run, at least until a step in flight has been read."""
@@ -105,6 +106,8 @@ class Scheduler:
                     roster.retiring.remove(sequence)
                     roster.vacate(sequence)
                 continue
+            if encoded := result.encoded.get(entry.slot):
+                sequence.group.encoder_output, sequence.group.owes_encoder_output = encoded, False
             if entry.scored:
                 sequence.group.prompt_scores[sequence.num_computed :] = result.scores[index]
             sequence.num_computed += entry.count
@@ -148,9 +151,13 @@ class Scheduler:
         return not self._steps_in_flight
 
     def _plan(self) -> Step:
-        decoding = [s for s in self.roster.running if s.backlog == 1 and s.room > 0]
-        del decoding[self.limits.max_num_batched_tokens :]
-        shares = self._share_rows(decoding)
+        running, budget = self.roster.running, self.limits.max_num_batched_tokens
+        decoding = [s for s in running if s.backlog == 1 and s.room > 0 and not s.num_to_encode][:budget]
+        prompts, budget = [s for s in running if s.backlog > 1 or s.num_to_encode], budget - len(decoding)
+        prompts = sorted(prompts + self.roster.admit(prompts, budget, self._chunking), key=lambda s: s.rank)
+        if self.limits.max_source_len:
+            decoding, prompts, budget = self._place_sources(decoding, prompts, budget)
+        shares = self._share_rows(decoding, prompts, budget)
         step = Step(has_prompts=sum(shares.rows.values()) > len(decoding))
         drafts = self._place_given(shares)
         budget = shares.room
@@ -165,11 +172,26 @@ class Scheduler:
                 self._enter(step, sequence, count, drafts.get(sequence))
         return step
 
-    def _share_rows(self, decoding: list[Sequence]) -> _Shares:
-        """Decoding goes first, and prompts, new ones too, share the rest."""
-        budget = self.limits.max_num_batched_tokens - len(decoding)
-        prompts = [s for s in self.roster.running if s.backlog > 1]
-        prompts = sorted(prompts + self.roster.admit(prompts, budget, self._chunking), key=lambda s: s.rank)
+    def _place_sources(
+        self, decoding: list[Sequence], prompts: list[Sequence], budget: int
+    ) -> tuple[list[Sequence], list[Sequence], int]:
+        """Returns those that run, and the rows left for the prompts.
+
+        A source is encoded whole, in its prompt's first step. If the first in line does not fit, it gets a step to
+        itself, but never two such in a row while others have work.
+        """
+        placed, unclaimed = [], budget - sum(s.num_given for s in decoding)
+        for sequence in prompts:
+            if not sequence.num_to_encode or sequence.num_to_encode + sequence.num_given < unclaimed:
+                placed.append(sequence)
+                budget -= sequence.num_to_encode
+                unclaimed -= sequence.num_to_encode + sequence.num_given + self._chunking.claim(sequence.backlog)
+        blocked = prompts[:1] if prompts[:1] != placed[:1] else []
+        self._encoded_alone = bool(blocked) and not (self._encoded_alone and (decoding or placed))
+        return ([], blocked, self.limits.max_num_batched_tokens) if self._encoded_alone else (decoding, placed, budget)
+
+    def _share_rows(self, decoding: list[Sequence], prompts: list[Sequence], budget: int) -> _Shares:
+        """Decoding goes first, and prompts share the rest."""
         spare_logits = max(0, self.limits.max_logit_rows - len(decoding) - len(prompts))
         wanted = []
         for sequence in prompts:
@@ -252,6 +274,7 @@ class Scheduler:
             group.fail(NOT_A_NUMBER, self.roster)
             return True
         self.cache.publish(sequence)
+        self.cache.sources.publish(sequence)
         if not group.job.max_tokens:
             group.close(Ending("length"), self.roster)
             return True

@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 from headlong.engine.referee import Ending, Referee
 from headlong.engine.tables import PageTable
 from headlong.types.messages import Job, Part
-from headlong.types.steps import Admission, Draft, StepPlan, Token, TokenWrite
+from headlong.types.steps import Admission, Draft, Encoding, StepPlan, Token, TokenWrite
 
 NOT_A_NUMBER = "the model produced NaN or infinite logits"
 NO_TOKEN_LEFT = "the request's bans, biases and grammar leave no token to choose"
@@ -45,6 +45,8 @@ class Sequence:
         self.queued = False
         self.slot: int | None = None
         self.tables: list[PageTable] = []
+        self.source_table: PageTable | None = None
+        self.num_to_encode = 0  # its source's length, until a step that fills that table has been launched
         self.capacity = 0  # the tokens that all of them reach
         self.page_keys: list[bytes] = []
         self.num_published = 0
@@ -53,6 +55,10 @@ class Sequence:
         self.admitted = False
         self.rewrite_from: int | None = None  # the index from which the slot's tokens are wrong
         self.repaged = False
+
+    @property
+    def all_tables(self) -> list[PageTable]:
+        return [*self.tables, self.source_table] if self.source_table else self.tables
 
     @property
     def room(self) -> int:
@@ -77,6 +83,7 @@ class Sequence:
                 choice=self.index,
                 adapter=adapter,
                 inputs=job.inputs,
+                source_length=job.source.length if job.source else 0,
             )
             plan.admissions.append(admission)
         elif self.rewrite_from is not None:
@@ -84,8 +91,11 @@ class Sequence:
         self.admitted, self.rewrite_from = True, None
         if self.repaged:
             self.repaged = False
-            for table in self.tables:
+            for table in self.all_tables:
                 table.send(plan, slot, self.num_computed // page_size)
+        if self.num_to_encode and job.source:
+            plan.encodings.append(Encoding(slot, job.source, self.group.owes_encoder_output))
+            self.num_to_encode = 0
         return slot
 
 
@@ -115,6 +125,8 @@ class Group(ABC):
         first.scoring, first.spares = job.sampling.scores_prompt, job.width - 1
         self.sequences = [first]  # the unfinished ones
         self.prompt_scores: list[Token] = []
+        self.owes_encoder_output = job.returns_encoder_output
+        self.encoder_output: bytes | None = None  # until it is reported
         self.error: str | None = None
         self.num_cached_tokens = 0
         self.first_scheduled_time: float | None = None

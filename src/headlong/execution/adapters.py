@@ -1,7 +1,7 @@
 """The adapters on the device, and the grouping of each step's rows by adapter."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class _Tables(NamedTuple):
 class AdapterPool:
     def __init__(self, kernels: Kernels, projections: Sequence[Projection], limits: Limits) -> None:
         places, rank = limits.max_loras, whole_panels(limits.max_lora_rank)
-        tiles = limits.max_num_batched_tokens // PANEL + places
+        tiles = max(limits.max_num_batched_tokens, limits.max_source_len) // PANEL + places
         weights = kernels.allocate(places, packed_size([projection.target for projection in projections], rank))
         self._arena = Arena(
             kernels.device, _Tables(ints(places, 3 * len(projections)), ints(1), ints(tiles), ints(tiles, PANEL))
@@ -39,20 +39,25 @@ class AdapterPool:
         self._rescaler = Rescaler(kernels)
         self._place_of: dict[int, int] = {}  # by slot, for those that were last given an adapter
 
-    def apply(self, plan: StepPlan, first_rows: Sequence[int]) -> bool:
-        """Returns whether any of the step's rows has an adapter."""
+    def admit(self, plan: StepPlan) -> None:
         for place, adapter in plan.adapter_loads:
             self._load(place, adapter)
         for admission in plan.admissions:
             self._place_of.pop(admission.slot, None)
             if admission.adapter >= 0:
                 self._place_of[admission.slot] = admission.adapter
+        self._arena.flush()
+
+    def arrange(self, runs: Iterable[tuple[int, int]]) -> bool:
+        """Takes the slot and the length of each run of a pass's rows. Returns whether any has an adapter."""
         if not self._place_of:
             return False
         rows_of: defaultdict[int, list[int]] = defaultdict(list)
-        for entry, row in zip(plan.entries, first_rows, strict=True):
-            if entry.slot in self._place_of:
-                rows_of[self._place_of[entry.slot]].extend(range(row, row + entry.count + entry.num_drafts))
+        row = 0
+        for slot, count in runs:
+            if slot in self._place_of:
+                rows_of[self._place_of[slot]].extend(range(row, row + count))
+            row += count
         if rows_of:
             self._stage_tiles(rows_of)
         self._arena.flush()

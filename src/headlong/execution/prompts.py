@@ -7,11 +7,22 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from headlong.execution.transfers import upload
 from headlong.kernels.interface import Kernels
 from headlong.models.base import Config
 from headlong.types.steps import Admission, StepPlan
+
+
+def send_soft_rows(embeddings: Tensor, table: bytes, tokens: list[int], vocab_size: int) -> None:
+    """Fills the first rows of `embeddings`, as far as their tokens lie beyond the vocabulary."""
+    selected = np.array(tokens) - vocab_size
+    [soft] = np.nonzero(selected >= 0)
+    if len(soft):  # one copy, from the first to the last; the model ignores the rows of ordinary tokens
+        first, end = soft[0], soft[-1] + 1
+        rows = np.frombuffer(table, np.float32).reshape(-1, embeddings.shape[1])
+        upload(embeddings[first:end], rows[selected[first:end].clip(min=0)])
 
 
 class PromptFeed:
@@ -40,16 +51,10 @@ class PromptFeed:
                 given = source.inputs.positions[chunk]  # fewer than the rows, if a resumed output is among them
                 positions[row : row + len(given)] = given
             if source.inputs.embeddings:
-                self._send_embeddings(source.inputs.embeddings, source.tokens[chunk], row)
+                send_soft_rows(
+                    self.embeddings[row:], source.inputs.embeddings, source.tokens[chunk], self._config.vocab_size
+                )
             if entry.samples:
                 del self._unfinished[entry.slot]
         upload(self.positions, positions)
         self._has_positions = bool(positions.max() >= 0)
-
-    def _send_embeddings(self, table: bytes, tokens: list[int], row: int) -> None:
-        selected = np.array(tokens) - self._config.vocab_size
-        [soft] = np.nonzero(selected >= 0)
-        if len(soft):  # one copy, from the first to the last; the model ignores the rows of ordinary tokens
-            first, end = soft[0], soft[-1] + 1
-            rows = np.frombuffer(table, np.float32).reshape(-1, self._config.hidden_size)
-            upload(self.embeddings[row + first : row + end], rows[selected[first:end].clip(min=0)])

@@ -25,6 +25,8 @@ class StepShape(NamedTuple):
 
 class _Paging(NamedTuple):
     tables: Tensor  # [tables, S, L / page_size]
+    source_table: Tensor
+    source_lengths: Tensor  # [S]
 
 
 class DeviceState:
@@ -38,7 +40,7 @@ class DeviceState:
     def __init__(self, limits: Limits, device: torch.device) -> None:
         seqs, length, rows = limits.max_num_seqs, limits.max_model_len, limits.max_num_batched_tokens
         nodes = max(limits.max_draft_nodes, 1)  # kernels need not handle empty tensors
-        tables = len(limits.windows)
+        tables, size = len(limits.windows), limits.page_size
         self._arena = Arena(
             device,
             Slots(
@@ -54,10 +56,14 @@ class DeviceState:
             Rows(*[ints(rows)] * 9)._replace(ancestors=ints(rows, -(-nodes // 32))),
             Draws(ints(1), *[ints(limits.max_logit_rows)] * 4)._replace(path=ints(limits.max_logit_rows, nodes)),
             Moves(ints(seqs, nodes), ints(seqs, nodes)),
-            _Paging(ints(tables, seqs, -(-length // limits.page_size))),
+            _Paging(
+                ints(tables, seqs, -(-length // size)), ints(seqs, -(-limits.max_source_len // size) or 1), ints(seqs)
+            ),
         )
         self.slots, self.entries, self.copies, self.rows, self.draws, self.moves, paging = self._arena.groups
         self.page_tables: list[Tensor] = list(paging.tables)
+        self.source_table, self.source_lengths = paging.source_table, paging.source_lengths
+        self._all_tables = [*self.page_tables, self.source_table]
 
     def apply(self, plan: StepPlan) -> StepShape:
         """Sends a plan to the device in one transfer."""
@@ -66,7 +72,7 @@ class DeviceState:
         for write in plan.token_writes:
             self._write_tokens(write.slot, write.start, write.tokens)
         for change in plan.page_writes:
-            self._arena.write(self.page_tables[change.table], change.pages, change.slot, change.start)
+            self._arena.write(self._all_tables[change.table], change.pages, change.slot, change.start)
         if plan.page_copies:
             self._stage_copies(plan.page_copies)
         shape = self._stage_entries(plan.entries)
@@ -76,6 +82,7 @@ class DeviceState:
     def _admit(self, admission: Admission) -> None:
         slot, positions = admission.slot, admission.inputs and admission.inputs.positions
         self._write_tokens(slot, 0, admission.tokens)
+        self._arena.write(self.source_lengths, [admission.source_length], slot)
         self._arena.write(self.slots.prompt_lengths, [admission.prompt_length], slot)
         self._arena.write(self.slots.position_shifts, [positions[-1] + 1 - len(positions) if positions else 0], slot)
 

@@ -74,6 +74,7 @@ class LayerCache(NamedTuple):
     values: Tensor
     page_table: Tensor  # [S, L / page_size]; stale behind the window
     window: int = 0  # if set, a row sees only this many places, its own the last
+    lengths: Tensor | None = None  # [S] if set, a row sees this many of its slot's cells, wherever it stands itself
 
 
 class KVCache(NamedTuple):
@@ -129,11 +130,15 @@ class Rules(NamedTuple):
     word_tokens: Tensor  # [S, MAX_WORD_TOKENS] the banned words, end to end
     word_starts: Tensor  # [S, MAX_WORD_TOKENS + 1]
     num_words: Tensor  # [S]
-    num_enders: Tensor  # [S] the first words, which are banned only before `min_tokens`
+    num_openers: Tensor  # [S] the first words, which are banned only at the output index `opening`
+    opening: Tensor  # [S]
+    num_enders: Tensor  # [S] the next, which are banned only before `min_tokens`
     min_tokens: Tensor  # [S]
     top_p_decay: Tensor  # [S] float32
     top_p_min: Tensor  # [S] float32
     top_p_reset_id: Tensor  # [S]
+    forced: Tensor  # [S, 2 * MAX_FORCED] pairs of an output index, or -1, and its token
+    timestamps: Tensor  # [S, 3] as `types.sampling.Timestamps`; zeros for none
 
 
 class Entries(NamedTuple):

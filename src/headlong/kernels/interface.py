@@ -113,6 +113,16 @@ class Kernels(ABC):
     def soft_cap(self, x: Tensor, cap: float) -> None:
         """x = cap * tanh(x / cap), for float32."""
 
+    def widen(self, x: Tensor) -> Tensor:
+        """To float32, for a residual stream that would overflow. `normalize` takes it back."""
+        return x if x.dtype is torch.float32 else x.float()
+
+    def linear_wide(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        """`linear` with a float32 result."""
+        if self.dtype is torch.float32:
+            return self.linear(x, weight, bias)
+        return self.linear(x, weight, bias, out=x.new_empty(len(x), weight.out_features, dtype=torch.float32))
+
     def start(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Lets `work` run beside the ops that follow, until its result is asked for."""
         result = work()
@@ -166,10 +176,12 @@ class Kernels(ABC):
         *,
         soft_cap: float = 0.0,
         latent_queries: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Each row's queries, by head, attend to what the row may see, all of it read from the cache.
 
         `latent_queries`, by head, add their product with the values to the scores, which are then scaled and capped.
+        `bias` [heads, 2 * n + 1] is float32, and is added last: at n + a key's place - the row's, or at the nearer end.
         """
 
     # Experts

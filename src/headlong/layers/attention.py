@@ -1,4 +1,4 @@
-"""Grouped-query self-attention over the paged cache."""
+"""Grouped-query attention over the paged cache."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,9 +37,32 @@ class Attention:
     scale: float
     norms: tuple[Norm, Norm] | None = None  # of each query and each key
     soft_cap: float = 0.0
+    bias: Tensor | None = None  # by head and distance
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, cache, qkv = self.qkv_proj.kernels, batch.caches[self.layer], self.qkv_proj(x, batch)
         kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, self.norms)
         queries = qkv[:, : self.heads.query_width].unflatten(1, (self.heads.queries, -1))
-        return self.o_proj(kernels.attention(queries, cache, batch, self.scale, soft_cap=self.soft_cap), batch)
+        return self.o_proj(
+            kernels.attention(queries, cache, batch, self.scale, soft_cap=self.soft_cap, bias=self.bias), batch
+        )
+
+
+@dataclass
+class CrossAttention:
+    """Attends to an encoder's output, whose keys and values were cached once."""
+
+    layer: int  # among the batch's caches
+    heads: Heads
+    q_proj: Linear
+    kv_proj: Linear
+    o_proj: Linear
+    scale: float
+
+    def cache(self, states: Tensor, batch: Batch) -> None:
+        """`batch` is the encoder's."""
+        self.kv_proj.kernels.rotate_and_cache(self.kv_proj(states, batch), None, batch.rows, batch.caches[self.layer])
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        queries = self.q_proj(x, batch).unflatten(1, (self.heads.queries, -1))
+        return self.o_proj(self.q_proj.kernels.attention(queries, batch.caches[self.layer], batch, self.scale), batch)

@@ -1,7 +1,6 @@
 """A transformer block."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from torch import Tensor
@@ -12,17 +11,25 @@ from headlong.layers.norm import RMSNorm
 Layer: TypeAlias = Callable[[Tensor, Batch], Tensor]
 
 
-@dataclass
 class Block:
-    attention_norm: RMSNorm
-    attention: Layer
-    mlp_norm: RMSNorm
-    mlp: Layer
+    """Layers that each add to the residual stream, with the norms that come before them."""
 
-    def __call__(self, stream: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        """Returns this block's last update to the residual stream, which the next norm adds."""
-        update = self.attention(self.attention_norm(stream, update), batch)
-        return self.mlp(self.mlp_norm(stream, update), batch)
+    def __init__(self, *steps: tuple[RMSNorm, Layer], norms_replace: bool = False) -> None:
+        """If `norms_replace`, the stream itself goes on from each norm's result."""
+        self.steps, self.norms_replace = steps, norms_replace
+
+    def __call__(self, stream: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Returns the stream and its last update, which the next norm adds."""
+        for norm, layer in self.steps:
+            x = norm(stream, update)
+            stream, update = x if self.norms_replace else stream, layer(x, batch)
+        return stream, update
+
+
+def run_blocks(blocks: Sequence[Block], norm: RMSNorm, stream: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+    for block in blocks:
+        stream, update = block(stream, update, batch)
+    return norm(stream, update)
 
 
 def then_normalize(layer: Layer, norm: RMSNorm) -> Layer:

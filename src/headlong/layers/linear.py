@@ -22,9 +22,14 @@ class Linear:
         *,
         bias: bool | Sequence[str] = False,
         transposed: bool = False,
+        wide: bool = False,
     ) -> None:
-        """`bias` may name the projections that have one. If `transposed`, weights are stored [in, out]."""
+        """`bias` may name the projections that have one. If `transposed`, weights are stored [in, out].
+
+        If `wide`, the result is float32.
+        """
         self.kernels = weights.kernels
+        self.product = self.kernels.linear_wide if wide else self.kernels.linear
         shapes = {name: (in_features, size) if transposed else (size, in_features) for name, size in outputs.items()}
         self.weight = weights.matrix(*(Part(f"{name}.weight", shape, transposed) for name, shape in shapes.items()))
         self.bias = None
@@ -42,7 +47,7 @@ class Linear:
             weights.projections.append(Projection(target, self.weight, self.bias, start))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        out = self.kernels.linear(x, self.weight, self.bias)
+        out = self.product(x, self.weight, self.bias)
         if batch.adapters:
             self.kernels.adapt(x, out, batch.adapters, self.first_target, self.widths)
         return out
@@ -81,5 +86,5 @@ class Embedding:
     def __call__(self, tokens: Tensor, others: Tensor | None = None) -> Tensor:
         return self.kernels.embed(tokens, self.weight, others, self.scale)
 
-    def logits(self, states: Tensor, out: Tensor) -> None:
-        self.kernels.linear(states, self.weight, out=out)
+    def logits(self, states: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+        self.kernels.linear(states, self.weight, bias, out=out)

@@ -26,6 +26,8 @@ class TensorSource(Protocol):
     def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
         """The tensor, or a part of it. Raises the same."""
 
+    def has(self, name: str) -> bool: ...
+
     def differs(self, name: str, other: str) -> bool:
         """Whether the first tensor is there, and is not a copy of the second."""
 

@@ -9,10 +9,11 @@ from msgspec.structs import fields
 from torch import Tensor
 
 from headlong.kernels.data import Batch, CacheShape
-from headlong.layers.block import Block
+from headlong.layers.block import Block, run_blocks
 from headlong.layers.linear import Embedding
 from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Weights
+from headlong.types.messages import EncoderInfo
 from headlong.types.options import Count
 
 
@@ -75,6 +76,14 @@ class Config(Struct, frozen=True, kw_only=True):
         return [0] * self.num_hidden_layers
 
     @property
+    def encoder(self) -> EncoderInfo | None:
+        return None
+
+    def source_length(self, max_model_len: int) -> int:
+        """The most rows that an encoder gives."""
+        return 0
+
+    @property
     def unused(self) -> list[str]:
         """Patterns of tensor names that a checkpoint may hold besides those that are read."""
         return []
@@ -105,10 +114,7 @@ class Model(ABC):
 
     def __call__(self, batch: Batch) -> Tensor:
         """Final states [rows, hidden]."""
-        stream, update = self.embed(batch)
-        for layer in self.layers:
-            update = layer(stream, update, batch)
-        return self.norm(stream, update)
+        return run_blocks(self.layers, self.norm, *self.embed(batch), batch)
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         """`out` is float32 [rows, vocab]."""

@@ -77,6 +77,9 @@ class Checkpoint:
             tensor: Tensor = file.get_tensor(header.name)[index]
         return self._scale(tensor.float(), name, shape, index).to(dtype) if header.kind == _FP8 else tensor
 
+    def has(self, name: str) -> bool:
+        return name in self._headers
+
     def differs(self, name: str, other: str) -> bool:
         if name not in self._headers or other not in self._headers:
             return name in self._headers
@@ -117,6 +120,9 @@ class DummyWeights:
         size = torch.empty(shape, device="meta")[index].shape
         tensor = torch.empty(size, dtype=self.dtype, device=self._generator.device)
         return tensor.uniform_(mean - 0.03, mean + 0.03, generator=self._generator)
+
+    def has(self, name: str) -> bool:
+        return False
 
     def differs(self, name: str, other: str) -> bool:
         return False

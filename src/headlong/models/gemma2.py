@@ -66,7 +66,7 @@ class Gemma2(Llama):
         attention = self.load_attention(weights / "self_attn", layer)
         attention.scale, attention.soft_cap = config.query_pre_attn_scalar**-0.5, config.attn_logit_softcapping or 0.0
         mlp = MLP.load(weights / "mlp", config.hidden_size, config.intermediate_size, config.hidden_activation)
-        return Block(before, then_normalize(attention, after), before_mlp, then_normalize(mlp, after_mlp))
+        return Block((before, then_normalize(attention, after)), (before_mlp, then_normalize(mlp, after_mlp)))
 
     def load_attention(self, weights: Weights, layer: int) -> Attention:
         return self.load_grouped_attention(weights, layer)

@@ -83,11 +83,8 @@ class GPT2(Model):
         scale = config.heads.dim**-0.5 if config.scale_attn_weights else 1.0
         scale /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
         projections = linear("attn", "c_attn", hidden, 3 * hidden), linear("attn", "c_proj", hidden, hidden)
-        return Block(
-            LayerNorm(weights / "ln_1", hidden, config.layer_norm_epsilon),
-            Attention(layer, config.heads, *projections, None, scale),
-            LayerNorm(weights / "ln_2", hidden, config.layer_norm_epsilon),
-            MLP(
-                linear("mlp", "c_fc", hidden, width), linear("mlp", "c_proj", width, hidden), config.activation_function
-            ),
+        mlp = MLP(
+            linear("mlp", "c_fc", hidden, width), linear("mlp", "c_proj", width, hidden), config.activation_function
         )
+        ln_1, ln_2 = (LayerNorm(weights / name, hidden, config.layer_norm_epsilon) for name in ("ln_1", "ln_2"))
+        return Block((ln_1, Attention(layer, config.heads, *projections, None, scale)), (ln_2, mlp))

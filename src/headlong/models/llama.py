@@ -143,11 +143,10 @@ class Llama(Model):
         return RMSNorm(weights, size, self.config.rms_norm_eps)
 
     def load_block(self, weights: Weights, layer: int) -> Block:
+        hidden = self.config.hidden_size
         return Block(
-            self.load_norm(weights / "input_layernorm", self.config.hidden_size),
-            self.load_attention(weights / "self_attn", layer),
-            self.load_norm(weights / "post_attention_layernorm", self.config.hidden_size),
-            self.load_mlp(weights, layer),
+            (self.load_norm(weights / "input_layernorm", hidden), self.load_attention(weights / "self_attn", layer)),
+            (self.load_norm(weights / "post_attention_layernorm", hidden), self.load_mlp(weights, layer)),
         )
 
     def load_attention(self, weights: Weights, layer: int) -> Layer:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from headlong.models.bart import Bart
 from headlong.models.base import Config, Model
 from headlong.models.deepseek_v2 import DeepseekV2
 from headlong.models.deepseek_v3 import DeepseekV3
@@ -18,10 +19,13 @@ from headlong.models.phi3 import Phi3
 from headlong.models.qwen2 import Qwen2
 from headlong.models.qwen3 import Qwen3
 from headlong.models.qwen3_moe import Qwen3Moe
+from headlong.models.t5 import T5
+from headlong.models.whisper import Whisper
 from headlong.types.errors import ModelError
 
 # The architecture, and the model_type for a config that was saved without its model.
 FAMILIES: list[tuple[str, str, type[Model]]] = [
+    ("BartForConditionalGeneration", "bart", Bart),
     ("DeepseekV2ForCausalLM", "deepseek_v2", DeepseekV2),
     ("DeepseekV3ForCausalLM", "deepseek_v3", DeepseekV3),
     ("Gemma2ForCausalLM", "gemma2", Gemma2),
@@ -35,6 +39,8 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Qwen2ForCausalLM", "qwen2", Qwen2),
     ("Qwen3ForCausalLM", "qwen3", Qwen3),
     ("Qwen3MoeForCausalLM", "qwen3_moe", Qwen3Moe),
+    ("T5ForConditionalGeneration", "t5", T5),
+    ("WhisperForConditionalGeneration", "whisper", Whisper),
 ]
 
 

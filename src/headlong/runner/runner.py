@@ -1,8 +1,10 @@
 """One step on one rank: gather from the slots, run the model, sample, and commit to the slots."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from headlong.decoding.sampler import Needs, Sampler
 from headlong.execution.adapters import AdapterPool
@@ -13,6 +15,8 @@ from headlong.execution.state import DeviceState, StepShape
 from headlong.kernels.data import Batch
 from headlong.kernels.interface import Kernels
 from headlong.models.base import Model
+from headlong.models.encoder_decoder import EncoderDecoder
+from headlong.runner.encoding import EncoderPass
 from headlong.types.steps import Entry, Guidance, Limits, Node, PendingStep, StepPlan
 
 _COMMON_DRAFT_ROWS = 128
@@ -49,12 +53,20 @@ class Runner:
         self._adapters = AdapterPool(kernels, model.projections, limits)
         self._sampler = Sampler(kernels, self._state, self.cache, limits, config.vocab_size)
         self._states = kernels.allocate(limits.max_logit_rows, config.hidden_size)  # of the rows that need logits
+        self._encoder: EncoderPass | None = None
+        self._encoded: Callable[[], dict[int, bytes]] | None = None
+        if isinstance(model, EncoderDecoder):
+            table, lengths = self._state.source_table, self._state.source_lengths
+            self._layer_caches += [self.cache.layer(i, table)._replace(lengths=lengths) for i in range(layout.depth)]
+            self._encoder = EncoderPass(model, replayer, self._adapters, self._layer_caches, limits)
 
     def forward(self, plan: StepPlan) -> None:
         state, limits, run = self._state, self.limits, self._replayer.run
         shape = state.apply(plan)
         self._prompts.apply(plan, shape.first_rows)
-        adapted = self._adapters.apply(plan, shape.first_rows)
+        self._adapters.admit(plan)
+        self._encoded = self._encoder.run(plan.encodings) if self._encoder and plan.encodings else None
+        adapted = self._adapters.arrange((entry.slot, entry.count + entry.num_drafts) for entry in plan.entries)
         if plan.page_copies:
             self._kernels.copy_pages(self.cache, state.copies)
         features = _Features(chunks=True, drafts=True, adapters=adapted)
@@ -86,12 +98,15 @@ class Runner:
             sampler.commit(shape.num_logits, needs, True)
         elif shape.num_logits:
             self._replayer.run(self._choose, shape.num_logits, self.limits.max_logit_rows, needs, shape.has_drafts)
-        return sampler.fetch(entries, shape, needs)
+        pending, encoded = sampler.fetch(entries, shape, needs), self._encoded
+        return (lambda: replace(pending(), encoded=encoded())) if encoded else pending
 
     def warm_up(self, *, adapters: bool = False, drafts: bool = False) -> None:
         """Runs the common stages on nothing but padding, so that no request waits for a compiler or a capture."""
         limits, replayer = self.limits, self._replayer
         max_rows, max_logits = limits.max_num_batched_tokens, limits.max_logit_rows
+        if self._encoder:
+            self._encoder.warm_up()
         batch_sizes = replayer.sizes(limits.max_num_seqs, max_rows)
         for adapted in (False, True)[: 1 + adapters]:
             for rows in replayer.sizes(max_rows, max_rows):
@@ -112,6 +127,8 @@ class Runner:
     def run_largest_step(self) -> None:
         """Eagerly and on padding. This finds how much memory a step needs, and compiles every kernel."""
         has_drafts = self.limits.max_draft_nodes > 0
+        if self._encoder:
+            self._encoder.run_largest()
         self._run_model(self.limits.max_num_batched_tokens, _Features(True, has_drafts, adapters=True))
         self._project(self.limits.max_logit_rows)
         self._choose(self.limits.max_logit_rows, Needs(*[True] * len(Needs._fields)), has_drafts)

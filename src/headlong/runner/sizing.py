@@ -34,14 +34,16 @@ def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> L
         raise OptionError("max_model_len and kv_cache_tokens must be at least 2: one token in and one out")
     default_seqs, default_tokens = (256, 8192) if on_gpu else (64, 512)
     seqs = options.max_num_seqs or min(default_seqs, options.max_num_batched_tokens or default_seqs)
-    pages = -(-options.kv_cache_tokens // page_size) if options.kv_cache_tokens else seqs * -(-length // page_size)
+    source = config.source_length(length)
+    each = -(-length // page_size) + -(-source // page_size)
+    pages = -(-options.kv_cache_tokens // page_size) if options.kv_cache_tokens else seqs * each
     tokens = options.max_num_batched_tokens or max(default_tokens, seqs)
     seqs = min(seqs, pages, tokens)  # more could never run
     if not options.max_model_len:
         length = min(length, (2**30 - 1) // seqs)
     if seqs * length >= 2**30:
         raise OptionError(f"max_num_seqs={seqs} times max_model_len={length} is too large; lower one of them")
-    tokens = min(tokens, seqs * length, pages * page_size)
+    tokens = min(tokens, seqs * (length + source), pages * page_size)
     lookahead = LookaheadConfig(*options.lookahead_config or LARGEST_LOOKAHEAD)
     nodes = max(_DRAFT_NODES, options.num_speculative_tokens or 0, lookahead.resources.drafts)
     windows = choose_tables(config.windows, length)
@@ -58,10 +60,12 @@ def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> L
         max_steps_in_flight=2 if on_gpu else 1,  # on a CPU, planning ahead would only take a core from the step
         max_loras=options.max_loras,
         windows=windows,
+        max_source_len=config.source_length(length),
     )
-    if (options.kv_cache_tokens or length) < length and not (
-        any(windows) and limits.pages_for_sequence(length) <= limits.num_pages
-    ):
+    if not options.max_model_len:
+        limits = _shorten(limits, config) or limits
+    too_few_tokens = not any(windows) and (options.kv_cache_tokens or length) < length
+    if too_few_tokens or limits.pages_for_sequence(limits.max_model_len) > limits.num_pages:
         raise OptionError(
             f"kv_cache_tokens={options.kv_cache_tokens} cannot hold one request of max_model_len={length}"
         )
@@ -104,12 +108,24 @@ def fit_to_memory(
     if options.kv_cache_tokens:
         raise OptionError(f"kv_cache_tokens={options.kv_cache_tokens} does not fit in memory; {tokens} tokens do")
     limits = replace(limits, num_pages=tokens // limits.page_size * len(limits.windows))
-    length = bisect.bisect(range(1, limits.max_model_len + 1), limits.num_pages, key=limits.pages_for_sequence)
+    shortened = _shorten(limits, models[0].config)
+    length = shortened.max_model_len if shortened else 0
     if options.max_model_len and options.max_model_len > length:
         raise OptionError(f"max_model_len={options.max_model_len} does not fit in memory; {length} tokens do")
-    if not length:
+    if not shortened:
         raise OptionError("the weights leave no memory for the cache; on a GPU, raise gpu_memory_utilization")
-    return replace(limits, max_model_len=length)
+    return shortened
+
+
+def _shorten(limits: Limits, config: Config) -> Limits | None:
+    """To the longest request that the pool holds, if it holds any."""
+
+    def cut(length: int) -> Limits:
+        return replace(limits, max_model_len=length, max_source_len=config.source_length(length))
+
+    lengths = range(2, limits.max_model_len + 1)
+    count = bisect.bisect(lengths, limits.num_pages, key=lambda length: cut(length).pages_for_sequence(length))
+    return cut(lengths[count - 1]) if count else None
 
 
 def _largest_rank(options: EngineOptions, model: Model, kernels: Kernels) -> int:

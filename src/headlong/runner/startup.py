@@ -67,6 +67,13 @@ def start_runner(folder: Path, options: EngineOptions) -> Runners:
     cache_dtype = _DTYPES.get(options.kv_cache_dtype, cache_dtype)
 
     limits, models, draft = wanted_limits(options, config, kernels), [], None
+    if (configs[-1].encoder, configs[-1].source_length(limits.max_model_len)) != (
+        config.encoder,
+        limits.max_source_len,
+    ):
+        raise OptionError(
+            "draft_model must take what the model takes: the same kind and length of encoder input, or none"
+        )
     if configs[-1].most_positions < limits.max_model_len:
         raise OptionError(f"draft_model has only {configs[-1].most_positions} positions; lower max_model_len to that")
     try:
@@ -103,6 +110,7 @@ def start_runner(folder: Path, options: EngineOptions) -> Runners:
             adapter_dtype=_name(kernels.dtype),
             renames=dict(model.renames),
             unused=config.unused,
+            encoder=config.encoder,
         ),
         limits=limits,
     )

@@ -8,7 +8,11 @@ from headlong.types.adapters import Adapter, Target
 from headlong.types.lookahead import DEFAULT_LOOKAHEAD, LookaheadConfig
 from headlong.types.outputs import FinishReason, Phase, RequestMetrics, Stats, StopReason
 from headlong.types.sampling import Sampling
-from headlong.types.steps import Draft, Limits, PromptInputs, Token
+from headlong.types.steps import Draft, Limits, PromptInputs, Source, Token
+
+
+class EncoderInfo(Struct, frozen=True):
+    feature_shape: tuple[int, int] | None  # frames and bins; None if it takes tokens
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -21,6 +25,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     adapter_dtype: str = "float32"
     renames: dict[str, str] = {}  # for adapters' tensors, as for the model's
     unused: list[str] = []
+    encoder: EncoderInfo | None = None
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -59,7 +64,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """A request that has been checked and tokenized, with every default filled in."""
 
     id: int
-    prompt: list[int]
+    prompt: list[int]  # the decoder's
     max_tokens: int
     sampling: Sampling = Sampling()
     stops: Stops = Stops()
@@ -69,6 +74,8 @@ class Job(Struct, frozen=True, kw_only=True):
     grammar: str | None = None  # in llguidance's own form
     adapter: bytes | None = None  # its key
     inputs: PromptInputs | None = None
+    source: Source | None = None
+    returns_encoder_output: bool = False
     marks: dict[int, bytes] = {}  # by prompt index, a digest of all but the id that shapes the token's cached values
     drafters: tuple[str, ...] = ()
     lookahead: LookaheadConfig = DEFAULT_LOOKAHEAD
@@ -148,6 +155,7 @@ class Update(Struct, frozen=True, kw_only=True):
     finished: bool = False
     num_cached_tokens: int = 0
     prompt_scores: list[Token] | None = None  # sent once: for each prompt token, the one that follows it
+    encoder_output: bytes | None = None  # sent once
     error: str | None = None
 
 

@@ -64,6 +64,10 @@ class RequestOutput:
     """For each prompt token; None for the first, and for a soft prompt's. A stream has it in its first update."""
     context_logits: Tensor | None = None
     """float32 [prompt, vocab]. A stream has it in its first update."""
+    encoder_output: Tensor | None = None
+    """float32 [length, hidden]. A stream has it in its first update."""
+    decoder_prompt_token_ids: list[int] | None = None
+    """Of an encoder-decoder. `prompt_logprobs` and `context_logits` are then for these."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -112,6 +112,7 @@ class SamplingParams:
     """The same for the prompt's tokens."""
     return_context_logits: bool = False
     return_generation_logits: bool = False
+    return_encoder_output: bool = False
     exclude_input_from_output: bool = True
     """False puts the prompt before each output's text and tokens. A stream holds only what is new in any case."""
     include_stop_str_in_output: bool = False
@@ -163,6 +164,12 @@ class Request:
     """[rows, hidden], where the prompt's id `vocab_size + i` selects row i; or a PEFT prompt-tuning folder."""
     input_token_extra_ids: Sequence[int] | None = None
     """A uint64 for each prompt token. Prompts share cached pages only where these agree too."""
+    decoder_prompt: Prompt | None = None
+    """Where `prompt` feeds an encoder: the start of the output, after the model's start token."""
+    encoder_features: Tensor | None = None
+    """[frames, bins], for a speech model. `prompt` is then the decoder's, and may be empty."""
+    encoder_output_length: int | None = None
+    """The model knows it, so this is only checked."""
     position_ids: Sequence[int] | None = None
     """One for each prompt token. The output goes on from the last."""
     draft_tokens: Sequence[int] | None = None

@@ -1,11 +1,22 @@
 """How a sequence's tokens are chosen, as the device needs to know it. Arrays are float32 bytes."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 MAX_LOGPROBS = 20
 MAX_BEAM_WIDTH = 128
 MAX_CANDIDATES = 2 * MAX_BEAM_WIDTH
-MAX_WORD_TOKENS = 16384  # in a request's enders and bad words together
+MAX_WORD_TOKENS = 16384  # in a request's openers, enders and bad words together
+MAX_FORCED = 16
+
+
+class Timestamps(NamedTuple):
+    """Whisper's rules: text lies between two timestamps, which win where together they are likelier than any word."""
+
+    zero: int  # the first timestamp's id; the one before it, which stands for none, is banned
+    end_id: int  # the first id that is not text
+    most_initial: int  # how far from zero the output may start
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -21,9 +32,13 @@ class Rules(Struct, frozen=True, kw_only=True):
     relative_frequency: bool = False  # a token's share of the prompt and output, instead of its count in the output
     ngram_size: int = 0
     bad_words: list[list[int]] = []
+    openers: list[int] = []  # banned at the output index `opening`
+    opening: int = 0
     enders: list[int] = []  # banned until there are `min_tokens`
     min_tokens: int = 0
     masked: bool = False  # by a grammar, on the host
+    timestamps: Timestamps | None = None
+    forced: dict[int, int] = {}  # tokens by output index, whatever the rules above say
     top_p_decay: float = 1.0
     top_p_min: float = 0.0
     top_p_reset_id: int = -1

@@ -26,6 +26,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
     # A sequence has a page table for each: how many tokens its layers see, their own included, or 0 for all.
     windows: tuple[int, ...] = (0,)
+    max_source_len: int = 0  # of an encoder's output, which takes one more table
 
     @property
     def cache_tokens(self) -> int:
@@ -42,7 +43,8 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     def pages_for_sequence(self, length: int) -> int:
         whole = -(-length // self.page_size)
-        return sum(min(whole, self.pages_in_window(window)) if window else whole for window in self.windows)
+        source = -(-self.max_source_len // self.page_size)
+        return source + sum(min(whole, self.pages_in_window(window)) if window else whole for window in self.windows)
 
 
 class Rejection(Struct, frozen=True):
@@ -73,6 +75,24 @@ class PromptInputs(Struct, frozen=True, kw_only=True):
     positions: list[int] | None = None
 
 
+class Source(Struct, frozen=True, kw_only=True):
+    """What an encoder is given: tokens or features."""
+
+    key: bytes  # a digest of the rest
+    length: int  # of the encoder's output
+    tokens: list[int] = []
+    embeddings: bytes | None = None  # as in `PromptInputs`
+    features: bytes | None = None  # [frames, bins]
+
+
+class Encoding(Struct, frozen=True):
+    """Fills a slot's pages for its source, before the entries run."""
+
+    slot: int
+    source: Source
+    returned: bool = False  # the result is to hold the encoder's output
+
+
 class Admission(Struct, frozen=True, kw_only=True):
     """Gives a slot to a sequence, new or resuming."""
 
@@ -83,6 +103,7 @@ class Admission(Struct, frozen=True, kw_only=True):
     choice: int = 0  # which of its request's samples this is
     adapter: int = -1  # a place in the device's cache of adapters
     inputs: PromptInputs | None = None
+    source_length: int = 0
 
 
 class TokenWrite(Struct, frozen=True):
@@ -132,6 +153,7 @@ class StepPlan(Struct, frozen=True, kw_only=True):
     token_writes: list[TokenWrite] = []
     page_writes: list[PageWrite] = []
     page_copies: list[tuple[int, int]] = []  # (source, target)
+    encodings: list[Encoding] = []
     entries: list[Entry] = []
 
 
@@ -159,6 +181,8 @@ class StepResult(Struct, frozen=True):
     scores: dict[int, list[Token]] = {}
     # By probed entry: what its root sampled, and then each node.
     samples: dict[int, list[int]] = {}
+    # By slot, the outputs of encodings that were to be returned: [length, hidden].
+    encoded: dict[int, bytes] = {}
 
 
 PendingStep: TypeAlias = Callable[[], StepResult]

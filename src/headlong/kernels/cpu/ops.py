@@ -161,9 +161,12 @@ class CpuKernels(Kernels):
         *,
         soft_cap: float = 0.0,
         latent_queries: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         out = self._output(len(queries), queries.shape[1] * cache.values.shape[3])
-        self._issue(self._machine.attention(queries, latent_queries, cache, batch.rows, scale, soft_cap, out), len(out))
+        self._issue(
+            self._machine.attention(queries, latent_queries, cache, batch.rows, scale, soft_cap, bias, out), len(out)
+        )
         return out
 
     def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:

@@ -17,7 +17,7 @@ from headlong.kernels.data import Batch, LayerCache
 
 _MAX_SPLITS = tl.constexpr(32)
 _MAX_GROUP = 64  # query heads in one program of single rows; their sums must fit its registers
-_LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tuning(NamedTuple):
@@ -33,9 +33,7 @@ def tunings(token_bytes: int, element_size: int, device: torch.device) -> tuple[
         tokens = 64 if token_bytes <= 512 else 16
         return Tuning(512, tokens, 4, 1), Tuning(32, tokens, 4, 1)
     if token_bytes > 512:
-        roomy = (
-            device.type != "cuda" or torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 225_000
-        )
+        roomy = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] in (9, 10)  # 227 KB shared
         return Tuning(264, 32, 4, 5), Tuning(64, 64, 8, 3) if roomy else Tuning(32, 32, 4, 3)
     return Tuning(512, 64, 4, 3), Tuning(64, 64, 4, 5)  # five stages hold three pages: two read the page table ahead
 
@@ -56,6 +54,8 @@ class _Shape(NamedTuple):
     words: tl.constexpr  # of a row's ancestors; 0 in a step without drafts
     window: tl.constexpr
     soft_cap: tl.constexpr
+    has_lengths: tl.constexpr
+    bias_width: tl.constexpr  # 0 for none
     size: tl.constexpr  # these two as in `Tuning`
     tokens: tl.constexpr
 
@@ -68,6 +68,7 @@ def attention(
     *,
     soft_cap: float = 0.0,
     latent_queries: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     (rows, heads, key_dim), (_, kv_heads, _, value_dim) = queries.shape, cache.values.shape
     blocks, element_size = (padded(key_dim, 16), padded(value_dim, 16)), max(queries.itemsize, cache.keys.itemsize)
@@ -75,9 +76,11 @@ def attention(
     strides = *queries.stride()[:2], *((0, 0) if latent_queries is None else latent_queries.stride()[:2])
     rest = (
         cache.page_table.stride(0),
-        batch.rows.ancestors.shape[1] * batch.has_drafts,
+        batch.rows.ancestors.shape[1] * (batch.has_drafts and cache.lengths is None),
         cache.window,
-        soft_cap * _LOG2_E,
+        soft_cap * _LOG2_E.value,
+        cache.lengths is not None,
+        0 if bias is None else bias.shape[1],
     )
 
     def shape_for(group: int, tuning: Tuning) -> _Shape:
@@ -86,7 +89,8 @@ def attention(
 
     out, group = queries.new_empty(rows, heads * value_dim), heads // kv_heads
     both = queries, queries if latent_queries is None else latent_queries
-    inputs = both, tuple(cache[:3]), batch.rows, batch.entries, scale * _LOG2_E, out
+    tables = *cache[:3], *(cache.page_table if x is None else x for x in (cache.lengths, bias))  # a tuple holds no None
+    inputs = both, tables, batch.rows, batch.entries, scale * _LOG2_E.value, out
     if batch.has_chunks:
         _attend_tiles[(triton.cdiv(rows * group, for_tiles.size), kv_heads)](
             *inputs, rows, shape_for(group, for_tiles), num_warps=for_tiles.warps, num_stages=for_tiles.stages
@@ -117,8 +121,9 @@ def _attend_single_rows(
     entry, group, split = program // splits // shape.groups, program // splits % shape.groups, program % splits
     if _is_single_row(entries, entry):
         row = tl.load(entries.first_row + entry).to(tl.int64)
-        table = cache[2] + tl.load(entries.slot + entry) * shape.table_stride
-        visible = tl.load(rows.visible + row)
+        slot = tl.load(entries.slot + entry)
+        table, place = cache[2] + slot * shape.table_stride, tl.load(rows.place + row)
+        visible = tl.load(cache[3] + slot) if shape.has_lengths else place + 1
         member, column = tl.arange(0, BLOCK_GROUP), tl.arange(0, shape.value_block)[None, :]
         head = group * shape.group + member
         query = _load_queries(queries, row + 0 * member, head, member < shape.group, shape)
@@ -132,7 +137,9 @@ def _attend_single_rows(
             keys, values = _load_cells(
                 cache, table, step, group * shape.kv_heads // shape.groups, index < visible, shape
             )
-            state = _absorb(query, keys, values, ((index >= start) & (index < visible))[None, :], scale, state, shape)
+            seen = (index >= start) & (index < visible)
+            bias = _bias(cache, group * shape.group + member % shape.group, index[None, :] - place, shape)
+            state = _absorb(query, keys, values, seen[None, :], scale, bias, state, shape)
 
         total, peak, weight = state
         mean = total / tl.maximum(weight, 1.0)[:, None]  # a split that saw anything has a weight of at least 1
@@ -170,8 +177,12 @@ def _attend_tiles(
     vector, column = tile * shape.size + tl.arange(0, shape.size), tl.arange(0, shape.value_block)[None, :]
     row, head = vector // shape.group, group * shape.group + vector % shape.group
     owner = tl.load(rows.entry + row, row < num_rows, -1)
-    visible = tl.load(rows.visible + row, row < num_rows, 0)
-    start = _window_start(tl.load(rows.place + row, row < num_rows, 0) + 1, shape)
+    if shape.has_lengths:
+        visible = tl.load(cache[3] + tl.load(rows.slot + row, owner >= 0, 0), owner >= 0, 0)
+    else:
+        visible = tl.load(rows.visible + row, row < num_rows, 0)
+    place = tl.load(rows.place + row, row < num_rows, 0)
+    start = _window_start(place + 1, shape)
     query = _load_queries(queries, row.to(tl.int64), head, owner >= 0, shape)
 
     for entry in range(tl.min(tl.where(owner >= 0, owner, num_rows)), tl.max(owner) + 1):
@@ -179,9 +190,9 @@ def _attend_tiles(
             mine = owner == entry
             table = cache[2] + tl.load(entries.slot + entry) * shape.table_stride
             first_node = tl.load(entries.first_row + entry) + tl.load(entries.num_known + entry)
-            reach = tl.max(tl.where(mine, visible + tl.maximum(row - first_node + 1, 0), 0))
+            reach = tl.max(tl.where(mine, visible + tl.maximum(row - first_node + 1, 0) * (shape.words > 0), 0))
             first_masked = tl.min(tl.where(mine, visible, reach)) // shape.tokens
-            sight = row, mine, tl.where(mine, visible, reach), start, first_node, reach
+            sight = row, head, place, mine, tl.where(mine, visible, reach), start, first_node, reach
 
             state, first_whole = _start(shape.size, shape), 0
             if shape.window:
@@ -191,7 +202,9 @@ def _attend_tiles(
                     state = _absorb_masked(query, cache, table, step, group, rows, sight, scale, state, shape)
             for step in range(first_whole, first_masked):
                 keys, values = _load_cells(cache, table, step, group, None, shape)
-                state = _absorb(query, keys, values, None, scale, state, shape)
+                index = step * shape.tokens + tl.arange(0, shape.tokens)
+                bias = _bias(cache, head, index[None, :] - place[:, None], shape)
+                state = _absorb(query, keys, values, None, scale, bias, state, shape)
             for step in tl.range(first_masked, tl.cdiv(reach, shape.tokens), num_stages=1):
                 state = _absorb_masked(query, cache, table, step, group, rows, sight, scale, state, shape)
 
@@ -201,24 +214,35 @@ def _attend_tiles(
 
 @triton.jit
 def _absorb_masked(
-    query: Value, cache: Value, table: Value, step: Value, head: Value, rows: Value, sight: Value, scale: Value,
+    query: Value, cache: Value, table: Value, step: Value, group: Value, rows: Value, sight: Value, scale: Value,
     state: Value, shape: Value,
 ) -> Value:  # fmt: skip
-    row, mine, visible, start, first_node, reach = sight
+    row, head, place, mine, visible, start, first_node, reach = sight
     index = step * shape.tokens + tl.arange(0, shape.tokens)
-    keys, values = _load_cells(cache, table, step, head, index < reach, shape)
-    beyond = index[None, :] - visible[:, None]
+    keys, values = _load_cells(cache, table, step, group, index < reach, shape)
+    beyond, key_place = index[None, :] - visible[:, None], index[None, :]
     seen = beyond < 0
-    if shape.window:
-        seen &= index[None, :] >= start[:, None]
     if shape.words:
         in_tree = mine[:, None] & (beyond >= 0) & (beyond < 32 * shape.words)
         word = tl.load(rows.ancestors + row[:, None] * shape.words + beyond // 32, in_tree, 0)
         is_ancestor = word >> (beyond & 31) & 1 != 0
-        if shape.window:  # which a deep draft outruns
-            is_ancestor &= tl.load(rows.place + first_node + beyond, is_ancestor, 0) >= start[:, None]
         seen |= is_ancestor
-    return _absorb(query, keys, values, seen, scale, state, shape)
+        if shape.window + shape.bias_width:
+            key_place = tl.where(is_ancestor, tl.load(rows.place + first_node + beyond, is_ancestor, 0), key_place)
+    if shape.window:
+        seen &= key_place >= start[:, None]
+    return _absorb(
+        query, keys, values, seen, scale, _bias(cache, head, key_place - place[:, None], shape), state, shape
+    )
+
+
+@triton.jit
+def _bias(cache: Value, head: Value, distance: Value, shape: Value) -> Value:
+    bias = 0.0
+    if shape.bias_width:
+        column = tl.minimum(tl.maximum(distance + shape.bias_width // 2, 0), shape.bias_width - 1)
+        bias = tl.load(cache[4] + head[:, None] * shape.bias_width + column) * _LOG2_E
+    return bias
 
 
 @triton.jit
@@ -283,7 +307,9 @@ def _start(QUERIES: tl.constexpr, shape: Value) -> Value:
 
 
 @triton.jit
-def _absorb(queries: Value, keys: Value, values: Value, seen: Value, scale: Value, state: Value, shape: Value) -> Value:
+def _absorb(
+    queries: Value, keys: Value, values: Value, seen: Value, scale: Value, bias: Value, state: Value, shape: Value
+) -> Value:
     """Adds some cells to a softmax, in base 2."""
     query, latent = queries
     total, peak, weight = state
@@ -294,6 +320,8 @@ def _absorb(queries: Value, keys: Value, values: Value, seen: Value, scale: Valu
     scores *= scale
     if shape.soft_cap != 0:
         scores = capped(scores, shape.soft_cap)
+    if shape.bias_width:
+        scores += bias
     if seen is not None:
         scores = tl.where(seen, scores, -INF)
     top = tl.maximum(peak, tl.max(scores, 1))

@@ -37,11 +37,13 @@ def tilings(num_pairs: int, num_experts: int, element_size: int) -> tuple[Tiling
     return Tiling(128, 128, 64, 8, 3), Tiling(128, 256, 64, 8, 3)
 
 
-def score(x: Tensor, weight: Matrix, out: Tensor) -> None:
+def score(x: Tensor, weight: Matrix) -> Tensor:
     """A router's product for a few rows, which cuBLAS would leave to one multiprocessor."""
+    out = x.new_empty(len(x), weight.out_features, dtype=torch.float32)
     _score[(weight.out_features, len(x))](
         x, weight.data, out, x.stride(0), weight.in_features, padded(weight.in_features)
     )
+    return out
 
 
 @triton.jit

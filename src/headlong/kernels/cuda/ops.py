@@ -18,7 +18,7 @@ from headlong.kernels.cuda import (
     sampling,
     slots,
 )
-from headlong.kernels.data import Matrix, Router, Routes, Rows
+from headlong.kernels.data import Matrix, Norm, Router, Routes, Rows
 from headlong.kernels.interface import Kernels
 
 _FEW_ROWS = 16
@@ -47,12 +47,11 @@ class CudaKernels(Kernels):
         torch.bmm(x.transpose(0, 1), stack.data.mT, out=out.transpose(0, 1))
         return out.flatten(1)
 
+    def normalize(self, stream: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        return rowwise.normalize(stream, update, norm, self.dtype)
+
     def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
-        logits = x.new_empty(len(x), router.weight.out_features, dtype=torch.float32)
-        if len(x) <= _FEW_ROWS:
-            experts.score(x, router.weight, logits)
-        else:
-            self.linear(x, router.weight, out=logits)
+        logits = experts.score(x, router.weight) if len(x) <= _FEW_ROWS else self.linear_wide(x, router.weight, None)
         return experts.choose(logits, router, rows)
 
     def start(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -71,7 +70,6 @@ class CudaKernels(Kernels):
 
     embed = staticmethod(rowwise.embed)
     adapt = staticmethod(adapters.adapt)
-    normalize = staticmethod(rowwise.normalize)
     activate = staticmethod(rowwise.activate)
     soft_cap = staticmethod(rowwise.soft_cap)
     rotate_and_cache = staticmethod(caching.rotate_and_cache)

@@ -1,5 +1,6 @@
 """The ops that treat each row alone: embeddings, norms and activations. They compute in float32."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,8 +30,8 @@ def _embed(
     tl.store(out + row * WIDTH + column, x, column < WIDTH)
 
 
-def normalize(stream: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-    out, width = stream.new_empty(stream.shape), stream.shape[1]
+def normalize(stream: Tensor, update: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
+    out, width = stream.new_empty(stream.shape, dtype=dtype), stream.shape[1]
     strides = stream.stride(0), 0 if update is None else update.stride(0)
     warps = min(16, padded(width, 512) // 512)
     _normalize[(len(stream),)](stream, update, out, *strides, *norm, width, padded(width), num_warps=warps)

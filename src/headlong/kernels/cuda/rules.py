@@ -1,4 +1,8 @@
-"""Biases, penalties and bans. One kernel tallies each row's history by token, and another turns that into scores."""
+"""Biases, penalties and bans.
+
+One kernel tallies each row's history by token, and another turns that into scores. A third has the last word, for
+timestamps and forced tokens.
+"""
 
 from typing import NamedTuple
 
@@ -25,17 +29,19 @@ class _Widths(NamedTuple):
     word_starts: tl.constexpr
     bias: tl.constexpr
     mask: tl.constexpr
+    forced: tl.constexpr
 
 
 def apply_rules(logits: Tensor, slots: Slots, draws: Draws, settings: Settings, rules: Rules, scores: Scores) -> None:
     (rows, vocab), layout = logits.shape, layout_of(logits, scores)
-    tables = slots.tokens, draws.path, rules.word_tokens, rules.word_starts, rules.bias, scores.mask
+    tables = slots.tokens, draws.path, rules.word_tokens, rules.word_starts, rules.bias, scores.mask, rules.forced
     widths = _Widths(*(tl.constexpr(table.stride(0)) for table in tables))
     tallies = logits.new_empty(rows, vocab, dtype=torch.int32)
     norms = logits.new_empty(rows, 3)  # a beam's largest logit and its log-sum below that; the penalty for one count
     inputs = logits, draws, settings, rules, scores, tallies, norms, layout, widths
     _tally[(rows,)](slots, *inputs, min(4096, padded(vocab)), num_warps=16)
     _score[(rows, triton.cdiv(vocab, _PART.value))](*inputs)
+    _overrule[(rows,)](slots, draws, settings, rules, scores, layout, widths, min(4096, padded(vocab)), num_warps=8)
 
 
 @triton.jit
@@ -70,10 +76,13 @@ def _tally(
 
         words, starts = rules.word_tokens + slot * widths.word_tokens, rules.word_starts + slot * widths.word_starts
         may_end, num_words = generated >= tl.load(rules.min_tokens + slot), tl.load(rules.num_words + slot)
-        for start in range(tl.where(may_end, tl.load(rules.num_enders + slot), 0), num_words, _WALK):
+        openers, opens = tl.load(rules.num_openers + slot), generated == tl.load(rules.opening + slot)
+        enders = openers + tl.load(rules.num_enders + slot)
+        for start in range(0, num_words, _WALK):
             word = start + tl.arange(0, _WALK)
+            applies = (word < num_words) & tl.where(word < openers, opens, (word >= enders) | ~may_end)
             first, end = tl.load(starts + word, word < num_words, 0), tl.load(starts + word + 1, word < num_words, 0)
-            _ban((words, words, tl.zeros_like(size)), first, end - 1, word < num_words, history, size, tally, layout)
+            _ban((words, words, tl.zeros_like(size)), first, end - 1, applies, history, size, tally, layout)
 
         top_p, decay = tl.load(settings.top_p + slot), tl.load(rules.top_p_decay + slot)
         age = size - 1 - tl.max(resets)
@@ -141,3 +150,61 @@ def _score(
         mask = tl.load(scores.mask + row * widths.mask + token // 32, inside & (tl.load(rules.masked + slot) != 0), -1)
         allowed = (tally < _BANNED) & (mask >> token % 32 & 1 != 0) & (x > -INF)  # NaN is not
         tl.store(target, tl.where(allowed, tl.minimum(x, _MAX_SCORE), -INF), inside)
+
+
+@triton.jit
+def _overrule(
+    slots: Value, draws: Value, settings: Value, rules: Value, scores: Value, layout: Value, widths: Value,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(draws.slot + row).to(tl.int64)
+    if samples(draws, row) & (tl.load(settings.ruled + slot) != 0):
+        x, generated = scores[0] + row * layout.score_stride, tl.load(draws.output_index + row)
+        pair = rules.forced + slot * widths.forced + 2 * tl.arange(0, widths.forced // 2)
+        forced = tl.max(tl.where(tl.load(pair) == generated, tl.load(pair + 1), -1))
+        if forced >= 0:
+            for start in range(0, layout.vocab, BLOCK):
+                token = start + tl.arange(0, BLOCK)
+                tl.store(x + token, tl.where(token == forced, 0.0, -INF), token < layout.vocab)
+        elif tl.load(rules.timestamps + 3 * slot) != 0:
+            history = slots.tokens + slot * widths.tokens, draws.path + row * widths.path, tl.load(slots.lengths + slot)
+            _keep_time(
+                x, history, tl.load(slots.prompt_lengths + slot), generated, rules.timestamps + 3 * slot, layout, BLOCK
+            )
+
+
+@triton.jit
+def _keep_time(
+    x: Value, history: Value, output_start: Value, generated: Value, ids: Value, layout: Value, BLOCK: tl.constexpr
+) -> None:
+    zero, size = tl.load(ids), output_start + generated
+    latest = tl.full([], -1, tl.int32)  # the index of the last timestamp
+    for start in range(output_start, size, _WALK):
+        index = start + tl.arange(0, _WALK)
+        latest = tl.maximum(latest, tl.max(tl.where(_read(history, index, index < size) >= zero, index, -1)))
+    is_time = latest == size - 1
+    closes = is_time & (generated > 1) & (_read(history, size - 2, generated > 1) < zero)
+    # What is left is a range of text and a range of times.
+    first_text = tl.where(generated == 0, zero, tl.where(closes, tl.load(ids + 1), 0))
+    first_time = tl.maximum(zero, _read(history, latest, latest >= 0) + tl.where(closes, 0, 1))
+    last_time = tl.where(generated == 0, zero + tl.load(ids + 2), tl.where(is_time & ~closes, 0, layout.vocab))
+
+    text, peak, total = (
+        tl.full([BLOCK], -INF, tl.float32),
+        tl.full([BLOCK], -3e38, tl.float32),
+        tl.zeros([BLOCK], tl.float32),
+    )
+    for start in range(0, layout.vocab, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        own = tl.load(x + token, token < layout.vocab, -INF)
+        text = tl.maximum(text, tl.where((token >= first_text) & (token < zero - 1), own, -INF))
+        time = tl.where((token >= first_time) & (token <= last_time), own, -INF)
+        top = tl.maximum(peak, time)
+        total, peak = total * tl.exp(peak - top) + tl.exp(time - top), top
+    if tl.max(peak) + tl.log(tl.sum(total * tl.exp(peak - tl.max(peak)))) > tl.max(text):
+        first_text = zero
+    for start in range(0, layout.vocab, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        kept = ((token >= first_text) & (token < zero - 1)) | ((token >= first_time) & (token <= last_time))
+        tl.store(x + token, -INF, (token < layout.vocab) & ~kept)

@@ -50,6 +50,7 @@ class ReferenceAttentionOps(Kernels):
         *,
         soft_cap: float = 0.0,
         latent_queries: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         _, kv_heads, size, value_dim = cache.values.shape
         rows = batch.rows
@@ -59,13 +60,17 @@ class ReferenceAttentionOps(Kernels):
                 continue
             words = rows.ancestors[row].tolist()
             path = [visible + j for j in range(32 * len(words)) if words[j // 32] >> j % 32 & 1]
-            index = torch.tensor([*range(visible), *path][-cache.window :])
+            seen = [*range(visible), *path] if cache.lengths is None else list(range(cache.lengths[slot]))
+            index, places = torch.tensor(seen[-cache.window :]), torch.arange(len(seen))[-cache.window :]
             page = cache.page_table[slot, index // size]
             keys, values = (x[page, :, index % size].float() for x in cache[:2])  # [seen, kv_heads, dim]
             scores = torch.einsum("hgd,nhd->hgn", queries[row].float().unflatten(0, (kv_heads, -1)), keys)
             if latent_queries is not None:
                 scores += torch.einsum("hgd,nhd->hgn", latent_queries[row].float().unflatten(0, (kv_heads, -1)), values)
             scores = (scores * scale / soft_cap).tanh() * soft_cap if soft_cap else scores * scale
+            if bias is not None:
+                reach = bias.shape[1] // 2
+                scores += bias[:, reach + (places - rows.place[row]).clamp(-reach, reach)].view_as(scores)
             out[row] = torch.einsum("hgn,nhd->hgd", scores.softmax(-1), values).flatten()
         return out
 

@@ -37,7 +37,12 @@ class ReferenceSamplingOps(Kernels):
             if own.masked:
                 token = torch.arange(vocab)
                 x[scores.mask[row, token // 32] >> token % 32 & 1 == 0] = -math.inf
-            scores.values[row] = torch.where(x.isnan(), -math.inf, x.clamp(max=MAX_SCORE))
+            x = torch.where(x.isnan(), -math.inf, x.clamp(max=MAX_SCORE))
+            if own.timestamps[0]:
+                _keep_time(x, output.tolist(), *own.timestamps.tolist())
+            if (forced := dict(own.forced.view(-1, 2).tolist()).get(len(output))) is not None:
+                x = torch.where(torch.arange(vocab) == forced, 0.0, -math.inf)
+            scores.values[row] = x
 
             top_p = settings.top_p[slot]
             for id in output:
@@ -115,11 +120,32 @@ class ReferenceSamplingOps(Kernels):
                 out.logprob[row, :count] = raw[order[:count]] - samples.log_sum[row]
 
 
+def _keep_time(x: Tensor, output: list[int], zero: int, end_id: int, most_initial: int) -> None:
+    """Text lies between two timestamps, which never run backwards."""
+    is_time = [True, False] if not output else [True, *(token >= zero for token in output)]
+    closes = is_time[-1] and not is_time[-2]
+    x[zero - 1] = -math.inf
+    if not output:
+        x[:zero] = x[zero + most_initial + 1 :] = -math.inf
+    elif closes:
+        x[:end_id] = -math.inf
+    elif is_time[-1]:
+        x[zero:] = -math.inf
+    if times := [token for token in output if token >= zero]:
+        x[zero : times[-1] + (not closes)] = -math.inf
+    if x[zero:].logsumexp(0) > x[:zero].max():
+        x[:zero] = -math.inf
+
+
 def _banned(history: list[int], num_generated: int, rules: Rules) -> list[int]:
     """The last token of each word, and of each earlier n-gram, whose other tokens end the history."""
     starts, size = rules.word_starts.tolist(), int(rules.ngram_size)
-    first = 0 if num_generated < rules.min_tokens else int(rules.num_enders)
-    words = [rules.word_tokens[starts[word] : starts[word + 1]].tolist() for word in range(first, int(rules.num_words))]
+    openers, enders = int(rules.num_openers), int(rules.num_openers + rules.num_enders)
+    words = [rules.word_tokens[starts[word] : starts[word + 1]].tolist() for word in range(int(rules.num_words))]
+    if num_generated >= rules.min_tokens:
+        del words[openers:enders]
+    if num_generated != rules.opening:
+        del words[:openers]
     words += [history[start : start + size] for start in range(len(history) - size + 1) if size]
     return [last for *rest, last in words if len(rest) <= len(history) and rest == history[len(history) - len(rest) :]]
 

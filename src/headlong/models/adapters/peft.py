@@ -93,7 +93,9 @@ def read_changes(settings: Settings, tensors: Mapping[str, Any], model: ModelInf
 
 def read_soft_prompt(config: Mapping[str, Any], tensors: Mapping[str, Any], hidden_size: int) -> Tensor:
     unread, count = dict(tensors), config.get("num_virtual_tokens")
-    rows = _take(unread, "prompt_embeddings", (count, hidden_size))
+    # For an encoder-decoder PEFT stores a second table, which it never uses.
+    stored = 2 * count if isinstance(count, int) and config.get("num_transformer_submodules") == 2 else count
+    rows = _take(unread, "prompt_embeddings", (stored, hidden_size))[:count]
     if unread:
         raise ModelError(f"the tensor {min(unread)} has no place in a soft prompt")
     if not len(rows) or not rows.isfinite().all():

@@ -1,0 +1,124 @@
+"""BART: learned positions, and a norm after each layer. Whisper has the same layers."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from headlong.kernels.data import Batch, Matrix
+from headlong.layers.attention import Attention, Heads
+from headlong.layers.block import Block, Layer
+from headlong.layers.linear import Linear
+from headlong.layers.mlp import MLP, ActivationName
+from headlong.layers.norm import LayerNorm, RMSNorm
+from headlong.layers.weights import Part, Weights
+from headlong.models.base import Lengths
+from headlong.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
+from headlong.types.options import Count
+
+_EPS = 1e-5
+_FIRST_POSITION = 2
+
+
+class BartConfig(EncoderDecoderConfig, frozen=True, kw_only=True):
+    max_position_embeddings: Count = 1024
+    encoder_layers: Count
+    encoder_attention_heads: Count
+    decoder_attention_heads: Count
+    encoder_ffn_dim: Count
+    decoder_ffn_dim: Count
+    activation_function: ActivationName = "gelu"
+    scale_embedding: bool = False
+
+    def __post_init__(self) -> None:
+        if self.encoder_attention_heads != self.decoder_attention_heads:
+            raise ValueError("encoder_attention_heads must equal decoder_attention_heads")
+        if self.hidden_size % self.decoder_attention_heads:
+            raise ValueError("d_model must be a multiple of decoder_attention_heads")
+
+    @classmethod
+    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return super().respell(raw) | {
+            "hidden_size": raw.get("d_model"),
+            "num_hidden_layers": raw.get("decoder_layers"),
+        }
+
+    @property
+    def heads(self) -> Heads:
+        count = self.decoder_attention_heads
+        return Heads(count, count, self.hidden_size // count)
+
+    @property
+    def unused(self) -> list[str]:
+        return ["model.encoder.version", "model.decoder.version"]
+
+
+class BartLayers(EncoderDecoder):
+    config: BartConfig
+    biased: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj")
+
+    def load_norm(self, weights: Weights) -> LayerNorm:
+        return LayerNorm(weights, self.config.hidden_size, _EPS)
+
+    def load_steps(self, side: Weights, index: int, *, decodes: bool) -> list[tuple[RMSNorm, Layer]]:
+        """A block's layers, each with the norm that is named after it."""
+        config, hidden, weights = self.config, self.config.hidden_size, side / "layers" / index
+        scale, width = config.heads.dim**-0.5, config.decoder_ffn_dim if decodes else config.encoder_ffn_dim
+
+        def linear(module: str, *names: str) -> Linear:
+            return Linear(weights / module, hidden, dict.fromkeys(names, hidden), bias=(*self.biased, "out_proj"))
+
+        own = linear("self_attn", "q_proj", "k_proj", "v_proj"), linear("self_attn", "out_proj")
+        cache = index if decodes else self.first_source_cache
+        layers: dict[str, Layer] = {"self_attn": Attention(cache, config.heads, *own, None, scale)}
+        if decodes:
+            q, kv, out = (linear("encoder_attn", *names) for names in (["q_proj"], ["k_proj", "v_proj"], ["out_proj"]))
+            layers["encoder_attn"] = self.add_cross_attention(q, kv, out, scale)
+        up, down = (
+            Linear(weights, hidden, {"fc1": width}, bias=True),
+            Linear(weights, width, {"fc2": hidden}, bias=True),
+        )
+        layers["final"] = MLP(up, down, config.activation_function)
+        return [(self.load_norm(weights / f"{name}_layer_norm"), layer) for name, layer in layers.items()]
+
+
+class Bart(BartLayers):
+    config_type = BartConfig
+    renames: ClassVar[Mapping[str, str]] = {r"^(?=(shared|encoder|decoder)\.)": "model."}
+
+    def __init__(self, config: BartConfig, weights: Weights, lengths: Lengths) -> None:
+        super().__init__(config, weights, lengths)
+        names = ["model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens"]
+        self.shared, name = self.load_shared(weights, names, config.hidden_size**0.5 if config.scale_embedding else 1.0)
+        encoder, decoder = weights / "model.encoder", weights / "model.decoder"
+        self.source_positions, self.positions = self.load_positions(encoder), self.load_positions(decoder)
+        self.encoder_layers, self.encoder_norm = self.load_side(encoder, config.encoder_layers, decodes=False)
+        self.layers, self.norm = self.load_side(decoder, config.num_hidden_layers, decodes=True)
+        self.lm_head, self.logits_bias = self.load_head(weights, self.shared, name), None
+        if weights.source.has("final_logits_bias"):
+            bias = weights.source.read("final_logits_bias", (1, config.vocab_size))[0]
+            self.logits_bias = bias.to(self.kernels.device, self.kernels.dtype, copy=True)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        return self.shared(batch.rows.token, batch.embeddings), self.kernels.embed(batch.rows.position, self.positions)
+
+    def embed_source(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        positions = self.kernels.embed(batch.rows.position, self.source_positions)
+        return self.shared(batch.rows.token, batch.embeddings), positions
+
+    def logits(self, states: Tensor, out: Tensor) -> None:
+        self.lm_head.logits(states, out, self.logits_bias)
+
+    def load_positions(self, side: Weights) -> Matrix:
+        rows = range(_FIRST_POSITION, _FIRST_POSITION + self.config.max_position_embeddings)
+        return side.unquantized.matrix(Part("embed_positions.weight", (rows.stop, self.config.hidden_size), rows=rows))
+
+    def load_side(self, weights: Weights, count: int, *, decodes: bool) -> tuple[list[Block], RMSNorm]:
+        """The norm after one layer is the norm before the next."""
+        norm: RMSNorm = self.load_norm(weights / "layernorm_embedding")
+        blocks = []
+        for index in range(count):
+            after, layers = zip(*self.load_steps(weights, index, decodes=decodes), strict=True)
+            blocks.append(Block(*zip((norm, *after), layers, strict=False), norms_replace=True))
+            norm = after[-1]
+        return blocks, norm

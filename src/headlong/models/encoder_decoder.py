@@ -1,0 +1,82 @@
+"""What the families with an encoder share.
+
+A batch's caches are the decoder layers' own, and then one more for each, for the source. The encoder's attention is the
+usual paged one: each of its layers borrows the first source cache, until its output is there to fill them all.
+"""
+
+from abc import abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headlong.kernels.data import Batch, CacheShape
+from headlong.layers.attention import CrossAttention, Heads
+from headlong.layers.block import Block, run_blocks
+from headlong.layers.linear import Embedding, Linear
+from headlong.layers.norm import RMSNorm
+from headlong.layers.weights import Weights
+from headlong.models.base import Config, Lengths, Model
+from headlong.types.errors import ModelError
+from headlong.types.messages import EncoderInfo
+
+
+class EncoderDecoderConfig(Config, frozen=True, kw_only=True):
+    """The usual fields are the decoder's."""
+
+    tie_word_embeddings: bool = True
+
+    @property
+    def heads(self) -> Heads:
+        raise NotImplementedError
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return self.heads.cache_shape
+
+    @property
+    def encoder(self) -> EncoderInfo:
+        return EncoderInfo(None)
+
+    def source_length(self, max_model_len: int) -> int:
+        return max_model_len
+
+
+class EncoderDecoder(Model):
+    config: EncoderDecoderConfig
+    encoder_layers: list[Block]
+    encoder_norm: RMSNorm
+
+    def __init__(self, config: EncoderDecoderConfig, weights: Weights, lengths: Lengths) -> None:
+        super().__init__(config, weights, lengths)
+        self.first_source_cache = config.num_hidden_layers
+        self.cross_attentions: list[CrossAttention] = []
+        self.input_width = config.hidden_size  # of `embeddings` in the encoder's batch
+
+    @abstractmethod
+    def embed_source(self, batch: Batch) -> tuple[Tensor, Tensor | None]: ...
+
+    def patches(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
+        """For a speech model: the `embeddings` of a source's rows."""
+        raise NotImplementedError
+
+    def encode(self, batch: Batch) -> Tensor:
+        """Fills the source caches, and returns the encoder's output."""
+        states = run_blocks(self.encoder_layers, self.encoder_norm, *self.embed_source(batch), batch)
+        for attention in self.cross_attentions:
+            attention.cache(states, batch)
+        return states
+
+    def add_cross_attention(self, q_proj: Linear, kv_proj: Linear, o_proj: Linear, scale: float) -> CrossAttention:
+        """For the decoder's next layer."""
+        cache = self.first_source_cache + len(self.cross_attentions)
+        self.cross_attentions.append(CrossAttention(cache, self.config.heads, q_proj, kv_proj, o_proj, scale))
+        return self.cross_attentions[-1]
+
+    def load_shared(self, weights: Weights, names: list[str], scale: float = 1.0) -> tuple[Embedding, str]:
+        """The table of both sides, which a checkpoint may hold under any of these names, and the one that it does."""
+        name = next((name for name in names if weights.source.has(f"{name}.weight")), names[0])
+        for other in names:
+            if other != name and weights.source.differs(f"{other}.weight", f"{name}.weight"):
+                raise ModelError(f"{other}.weight differs from {name}.weight; separate tables are not supported")
+        return Embedding(weights / name, self.config.vocab_size, self.config.hidden_size, scale), name

@@ -1,0 +1,85 @@
+"""The part of a step that runs an encoder: whole sources, end to end in one flat batch."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from headlong.execution.adapters import AdapterPool
+from headlong.execution.prompts import send_soft_rows
+from headlong.execution.replay import Replayer
+from headlong.execution.transfers import download, upload
+from headlong.kernels.data import Batch, Entries, LayerCache, Rows
+from headlong.models.encoder_decoder import EncoderDecoder
+from headlong.types.steps import Encoding, Limits
+
+
+class EncoderPass:
+    """The host knows all of a source, so it sends the rows as they are, and no slot holds them."""
+
+    def __init__(
+        self, model: EncoderDecoder, replayer: Replayer, adapters: AdapterPool, caches: list[LayerCache], limits: Limits
+    ) -> None:
+        kernels, self._capacity = model.kernels, max(limits.max_num_batched_tokens, limits.max_source_len)
+        self._model, self._replayer, self._adapters, self._caches = model, replayer, adapters, caches
+        # An aligned row of this for each field of `Rows`, and then of `Entries`.
+        self._staged = np.zeros((len(Rows._fields) + len(Entries._fields), -(-self._capacity // 16) * 16), np.int32)
+        self._fields = torch.zeros(self._staged.shape, dtype=torch.int32, device=kernels.device)
+        rows, entries = self._fields.split([len(Rows._fields), len(Entries._fields)])
+        self._rows = Rows(*rows)._replace(ancestors=Rows(*rows).ancestors[:, None])
+        self._entries = Entries(*entries[:, : limits.max_num_seqs])
+        self._inputs = kernels.allocate(self._capacity, model.input_width)  # soft rows, or patches of features
+        self._outputs = kernels.allocate(self._capacity, model.config.hidden_size)
+        self._stage([], [0])
+
+    def run(self, encodings: list[Encoding]) -> Callable[[], dict[int, bytes]]:
+        """Calling the result waits for the outputs that are to be returned."""
+        starts = list(accumulate((each.source.length for each in encodings), initial=0))
+        self._stage(encodings, starts)
+        adapted = self._adapters.arrange((each.slot, each.source.length) for each in encodings)
+        self._replayer.run(self._encode, starts[-1], self._capacity, adapted)
+        copies = {
+            each.slot: download(self._outputs[start : start + each.source.length].float())
+            for each, start in zip(encodings, starts, strict=False)
+            if each.returned
+        }
+        return lambda: {slot: wait().tobytes() for slot, wait in copies.items()}
+
+    def warm_up(self) -> None:
+        for rows in self._replayer.sizes(self._capacity, self._capacity):
+            self._replayer.run(self._encode, rows, self._capacity, False)
+
+    def run_largest(self) -> None:
+        self._encode(self._capacity, True)
+
+    def _stage(self, encodings: list[Encoding], starts: list[int]) -> None:
+        rows: Any = Rows(*self._staged[: len(Rows._fields)])  # of arrays
+        entries: Any = Entries(*self._staged[len(Rows._fields) :])
+        self._staged[:] = 0
+        rows.slot[:] = rows.entry[:] = rows.logit_row[:] = -1
+        entries.size[0] = len(encodings)
+        for number, (encoding, start) in enumerate(zip(encodings, starts, strict=False)):
+            source, own = encoding.source, slice(start, start + encoding.source.length)
+            entries.slot[number], entries.num_known[number], entries.first_row[number] = (
+                encoding.slot,
+                source.length,
+                start,
+            )
+            rows.slot[own], rows.entry[own] = encoding.slot, number
+            rows.position[own] = rows.cell[own] = rows.place[own] = np.arange(source.length)
+            if encoding.returned:
+                rows.logit_row[own] = np.arange(own.start, own.stop)
+            if source.features:
+                upload(self._inputs[own], self._model.patches(np.frombuffer(source.features, np.float32)))
+            else:
+                rows.token[own] = source.tokens
+            if source.embeddings:
+                send_soft_rows(self._inputs[own], source.embeddings, source.tokens, self._model.config.vocab_size)
+        upload(self._fields, self._staged)
+
+    def _encode(self, num_rows: int, adapted: bool) -> None:
+        rows, adapters = self._rows.first(num_rows), self._adapters.tensors if adapted else None
+        batch = Batch(rows, self._entries, self._caches, True, False, self._inputs[:num_rows], adapters)
+        self._model.kernels.scatter_rows(self._model.encode(batch), rows.logit_row, self._outputs)
