@@ -56,7 +56,7 @@ $(VENV)/.build-tools: pyproject.toml $(VENV)/.torch
 
 # csrc's folders are prerequisites too, so that removing a file also rebuilds.
 $(VENV)/.headlong: $(VENV)/.build-tools CMakeLists.txt $(shell find csrc)
-	$(INSTALL) .
+	$(INSTALL) '.[audio]'
 	@touch $@
 
 # CUDA builds of PyTorch bring their own Triton. Elsewhere the tests run the GPU kernels in Triton's interpreter.

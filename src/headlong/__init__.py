@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from headlong.api.async_llm import AsyncLLM
     from headlong.api.executor import Executor
     from headlong.api.llm import LLM
+    from headlong.audio.features import audio_features
 
 __all__ = [
     "LLM",
@@ -32,13 +33,14 @@ __all__ = [
     "RequestState",
     "SamplingParams",
     "Stats",
+    "audio_features",
 ]
 
 # Imported on first use, so that `headlong --help` answers at once.
-_LAZY = {"LLM": "llm", "AsyncLLM": "async_llm", "Executor": "executor"}
+_LAZY = {"LLM": "api.llm", "AsyncLLM": "api.async_llm", "Executor": "api.executor", "audio_features": "audio.features"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'headlong' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"headlong.api.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"headlong.{_LAZY[name]}"), name)

@@ -46,7 +46,8 @@ def create_app(service: Service) -> FastAPI:
     guards.append(Middleware(Explain, _explain))
     if options.api_key is not None:
         guards.append(Middleware(RequireKey, options.api_key, _OPEN_PAGES))
-    guards.append(Middleware(LimitBody, options.max_body_bytes))
+    uploads = dict.fromkeys(openai_routes.UPLOADS if service.takes_audio else (), options.max_audio_bytes)
+    guards.append(Middleware(LimitBody, options.max_body_bytes, uploads))
     guards.append(Middleware(DropSlowReaders, options.slow_reader_seconds))
     guards.append(Middleware(CancelOnDisconnect))
     app = FastAPI(openapi_url=None, middleware=guards)

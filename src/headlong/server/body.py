@@ -14,9 +14,11 @@ from headlong.types.errors import RequestError
 class Fields:
     """The fields of a JSON object that nobody has taken yet. A null is the same as an absent field."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", *, from_text: bool = False) -> None:
+        """`from_text` is for a form, where numbers and flags are spelled out."""
         self._values = {name: value for name, value in values.items() if value is not None}
         self._prefix = prefix
+        self._strict = not from_text
 
     @classmethod
     def parse(cls, body: bytes, max_nesting: int) -> Self:
@@ -37,7 +39,7 @@ class Fields:
         if name not in self._values:
             return default
         try:
-            return msgspec.convert(self._values.pop(name), kind, str_keys=True)
+            return msgspec.convert(self._values.pop(name), kind, strict=self._strict, str_keys=True)
         except msgspec.ValidationError as error:
             raise RequestError(self._prefix + name, f"is not valid: {error}") from None
 

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -52,20 +52,22 @@ class LimitBody:
 
     app: ASGIApp
     max_bytes: int
+    max_bytes_by_path: Mapping[str, int]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
+        limit = self.max_bytes_by_path.get(scope["path"], self.max_bytes)
         declared = int(Headers(scope=scope).get("content-length", 0))  # a chunked body declares nothing
         body, more = bytearray(), True
-        while more and max(declared, len(body)) <= self.max_bytes:
+        while more and max(declared, len(body)) <= limit:
             message = await receive()
             if message["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
             more = message.get("more_body", False)
-        if max(declared, len(body)) > self.max_bytes:
-            raise BodyTooLargeError(f"the body is over the limit of {self.max_bytes} bytes")
+        if max(declared, len(body)) > limit:
+            raise BodyTooLargeError(f"the body is over the limit of {limit} bytes")
         return await self.app(scope, _prepend({"type": "http.request", "body": bytes(body)}, receive), send)
 
 

@@ -41,6 +41,11 @@ class Service:
         self.observers: list[Observer] = [RequestLog(), metrics]
         llm.watch_steps(metrics.observe_step)
 
+    @property
+    def takes_audio(self) -> bool:
+        encoder = self.llm.info.model.encoder
+        return encoder is not None and encoder.feature_shape is not None
+
     def find_model(self, name: str | None) -> ServedModel:
         if name is None or name == self.model_name:
             return ServedModel(self.model_name, lora=None)

@@ -4,12 +4,16 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
+from headlong.audio.vocabulary import Task
 from headlong.server.openai.call import sampling_defaults
 from headlong.server.openai.chat import start_chat
 from headlong.server.openai.completions import start_completion
 from headlong.server.openai.reply import Json
 from headlong.server.responses import JsonResponse
 from headlong.server.service import Service
+from headlong.types.errors import RequestError
+
+UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 
 def create_router(service: Service) -> APIRouter:
@@ -21,6 +25,13 @@ def create_router(service: Service) -> APIRouter:
         parent = service.model_name if service.find_model(name).lora else None
         return {"id": name, "object": "model", "created": created, "owned_by": "headlong", "parent": parent}
 
+    async def listen(request: Request, task: Task) -> Response:
+        if not service.takes_audio:
+            raise RequestError("model", f"must be a speech model, such as Whisper, and {service.model_name!r} is not")
+        from headlong.server.openai import audio  # needs the audio extra
+
+        return await audio.transcribe(service, request, task)
+
     @router.post("/completions")
     async def complete(request: Request) -> Response:
         return await (await start_completion(service, await service.read(request))).respond()
@@ -28,6 +39,14 @@ def create_router(service: Service) -> APIRouter:
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
         return await (await start_chat(service, await service.read(request))).respond()
+
+    @router.post("/audio/transcriptions")
+    async def transcribe(request: Request) -> Response:
+        return await listen(request, "transcribe")
+
+    @router.post("/audio/translations")
+    async def translate(request: Request) -> Response:
+        return await listen(request, "translate")
 
     @router.get("/models")
     async def list_models() -> Response:

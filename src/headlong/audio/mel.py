@@ -1,0 +1,72 @@
+"""Whisper's log-mel spectrogram."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from headlong.models.files import read_json
+from headlong.types.errors import ModelError
+from headlong.types.options import Count
+
+Samples: TypeAlias = NDArray[np.float32]  # of one channel
+Features: TypeAlias = NDArray[np.float32]  # [frames, bins]
+
+_TOP_HERTZ = 8000
+_DECADES = 8  # of power that are kept below the loudest
+
+# Slaney's scale is linear up to a knee, and logarithmic above it.
+_KNEE_HERTZ, _KNEE_MELS = 1000, 15
+_LOG_STEP = np.log(6.4) / 27
+
+
+@dataclass(frozen=True)
+class LogMel:
+    """The fields are those of preprocessor_config.json."""
+
+    feature_size: Count
+    sampling_rate: Count = 16000
+    chunk_length: Count = 30  # seconds
+    hop_length: Count = 160
+    n_fft: Count = 400
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / "preprocessor_config.json"
+        config = read_json(path)
+        if (kind := config.get("feature_extractor_type")) not in (None, "WhisperFeatureExtractor"):
+            raise ModelError(f"{path} asks for {kind}, and only WhisperFeatureExtractor is supported")
+        try:
+            return msgspec.convert(config, cls)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"{path} is not valid: {error}") from None
+
+    @property
+    def window(self) -> int:
+        """How many samples the model hears at once."""
+        return self.chunk_length * self.sampling_rate
+
+    def __call__(self, samples: Samples) -> Features:
+        """Takes at most a window, and fills it up with silence."""
+        filled = np.pad(samples, (0, self.window - len(samples)))
+        centred = np.pad(filled, self.n_fft // 2, mode="reflect")
+        frames = sliding_window_view(centred, self.n_fft)[:: self.hop_length][:-1]
+        power = np.abs(np.fft.rfft(frames * np.hanning(self.n_fft + 1)[:-1])) ** 2
+        # Not `@`, which would wake BLAS's threads on the engine's cores.
+        decades = np.log10(np.maximum(np.einsum("tf,bf->tb", power, self._filters), 1e-10))
+        features: Features = ((np.maximum(decades, decades.max() - _DECADES) + 4) / 4).astype(np.float32)
+        return features
+
+    @functools.cached_property
+    def _filters(self) -> NDArray[np.float64]:
+        """[bins, frequencies]: triangles of equal area, evenly spaced in mels."""
+        mels = np.linspace(0, _KNEE_MELS + np.log(_TOP_HERTZ / _KNEE_HERTZ) / _LOG_STEP, self.feature_size + 2)
+        edges = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, np.exp((mels - _KNEE_MELS) * _LOG_STEP))
+        hertz = np.fft.rfftfreq(self.n_fft, 1 / self.sampling_rate)
+        triangles = sliding_window_view(edges, 3)
+        return np.stack([np.interp(hertz, corners, [0, 2 / (corners[2] - corners[0]), 0]) for corners in triangles])

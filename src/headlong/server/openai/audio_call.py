@@ -1,0 +1,51 @@
+"""The fields of /v1/audio/transcriptions and /v1/audio/translations."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self, TypeAlias
+
+from msgspec import Meta
+
+from headlong.audio.vocabulary import Vocabulary
+from headlong.server.body import Fields
+from headlong.server.service import ServedModel, Service
+from headlong.types.errors import RequestError
+
+Format: TypeAlias = Literal["json", "text", "srt", "vtt", "verbose_json"]
+
+_OPENAI_NAME = "whisper-1"  # many programs offer no way to send another
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioCall:
+    model: ServedModel
+    file: bytes
+    language: str | None
+    prompt: list[int]
+    temperature: float
+    format: Format
+    stream: bool
+
+    @classmethod
+    def parse(cls, service: Service, vocabulary: Vocabulary, fields: Fields) -> Self:
+        name, language = fields.take("model", str), fields.take("language", str)
+        means_base = name == _OPENAI_NAME and name not in service.llm.list_loras()
+        if not isinstance(file := fields.require("file", object), bytes):
+            raise RequestError("file", "must be one uploaded file, not text")
+        call = cls(
+            model=service.find_model(None if means_base else name),
+            file=file,
+            language=language and vocabulary.find_language(language),
+            prompt=vocabulary.encode(fields.take("prompt", str, "")),
+            temperature=fields.take("temperature", Annotated[float, Meta(ge=0, le=1)], 0.0),
+            format=fields.take("response_format", Format, "json"),
+            stream=fields.take("stream", bool, False),
+        )
+        if call.stream and call.format not in ("json", "text"):
+            raise RequestError("stream", "is supported only when response_format is json or text")
+        if granularities := fields.take("timestamp_granularities", list[str] | str):
+            if granularities != "segment" and set(granularities) != {"segment"}:
+                raise RequestError("timestamp_granularities", "is supported only as segment; words are not timed")
+            if call.format != "verbose_json":
+                raise RequestError("timestamp_granularities", "is allowed only when response_format is verbose_json")
+        fields.refuse_rest({})
+        return call

@@ -1,0 +1,159 @@
+"""The sequential method, on an engine that follows a script."""
+
+import asyncio
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from headlong import CompletionOutput, Logprob, RequestError
+from headlong.audio.listener import Listener
+from headlong.audio.mel import LogMel
+from headlong.audio.recording import Recording
+from headlong.audio.subtitles import to_srt, to_vtt
+from headlong.audio.transcriber import Transcriber
+from headlong.audio.vocabulary import Vocabulary
+from headlong.models.files import locate_model
+from headlong.text.tokenizer import Tokenizer
+
+MEL = LogMel(feature_size=4, sampling_rate=1600, hop_length=16, n_fft=16)  # Whisper's times, with less arithmetic
+
+
+@dataclass
+class Say:
+    text: str
+    logprob: float = -0.1  # of each token
+    no_speech: float = 0.01
+    language: str = "en"
+    cut: bool = False
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.load(locate_model("openai/whisper-tiny", None, weights=False))
+
+
+class Scripted:
+    """Each request for text takes the next line. Those for the language only look at it."""
+
+    def __init__(self, tokenizer, seconds, *lines, multilingual=True, **settings):
+        self.tokenizer, self.vocabulary = tokenizer, Vocabulary(tokenizer, multilingual=multilingual)
+        self.lines = [Say(line) if isinstance(line, str) else line for line in lines]
+        self.requests = []
+        defaults = {"max_model_len": 448, "task": "transcribe", "temperature": 0, "language": None, "history": []}
+        self.transcriber = Transcriber(listener=Listener(self.vocabulary, self._run), mel=MEL, **defaults | settings)
+        self.segments = asyncio.run(self._transcribe(np.zeros(round(seconds * MEL.sampling_rate), np.float32)))
+        assert not self.lines
+
+    @property
+    def heard(self):
+        return [(segment.start, segment.end, segment.text) for segment in self.segments]
+
+    @property
+    def prompts(self):
+        return [self.tokenizer.decode(request.prompt, skip_special_tokens=False) for request in self.requests]
+
+    async def _transcribe(self, samples):
+        return [segment async for segment in self.transcriber.segments(Recording(iter([samples]), len(samples)))]
+
+    async def _run(self, request):
+        line = self.lines[0]
+        if request.params.max_tokens == 1:
+            tokens, reason = [self.tokenizer.added_ids[f"<|{line.language}|>"]], "length"
+        else:
+            self.requests.append(request)
+            self.lines.pop(0)
+            tokens = self.tokenizer.encode(line.text + ("" if line.cut else "<|endoftext|>"), add_special_tokens=False)
+            reason = "length" if line.cut else "stop"
+        return CompletionOutput(
+            index=0,
+            text="",
+            token_ids=tokens,
+            logprobs=[{self.vocabulary.no_speech: Logprob(math.log(line.no_speech), 2)}],
+            cumulative_logprob=line.logprob * len(tokens),
+            finish_reason=reason,
+            stop_reason=None,
+        )
+
+
+@pytest.mark.parametrize(
+    ("first", "kept", "resumed"),
+    [
+        ("<|0.00|> a<|9.00|><|10.00|> b<|20.00|>", [(0, 9, " a"), (10, 20, " b")], 30),
+        ("<|0.00|> a<|20.00|><|21.00|>", [(0, 20, " a")], 20),
+        ("<|0.00|> a<|20.00|><|21.00|> half", [(0, 20, " a")], 20),
+        (Say("<|0.00|> a<|20.00|>", cut=True), [(0, 20, " a")], 20),
+        ("<|0.50|> endless", [(0.5, 30, " endless")], 30),
+        ("<|0.00|> a<|0.02|><|0.02|> b", [(0, 0.02, " a"), (0.02, 30, " b")], 30),
+        ("<|0.00|><|0.00|>", [], 30),
+        ("<|0.00|> <|5.00|>", [], 30),
+        ("untimed", [(0, 30, "untimed")], 30),
+        ("", [], 30),
+    ],
+)
+def test_where_the_next_window_starts(tokenizer, first, kept, resumed):
+    run = Scripted(tokenizer, 45, first, "<|1.00|> z<|2.00|>")
+    assert run.heard == [*kept, (resumed + 1, resumed + 2, " z")]
+    assert run.segments[-1].seek == resumed * 100
+
+
+def test_nothing_outlasts_the_audio(tokenizer):
+    run = Scripted(tokenizer, 3.01, "<|0.00|> a<|4.00|><|4.00|> made up<|9.00|><|9.00|>")
+    assert run.heard == [(0, 3.01, " a")]
+
+
+def test_a_window_is_told_what_came_before(tokenizer):
+    history = Vocabulary(tokenizer, multilingual=True).encode("Names: ")
+    lines = Say("<|0.00|> a<|9.00|><|9.00|> half", language="de"), Say("", language="fr")
+    assert Scripted(tokenizer, 35, *lines, history=history, task="translate").prompts == [
+        "<|startofprev|> Names:<|startoftranscript|><|de|><|translate|>",
+        "<|startofprev|> Names:<|0.00|> a<|9.00|><|startoftranscript|><|de|><|translate|>",
+    ]
+
+
+@pytest.mark.parametrize(("max_model_len", "kept"), [(448, 220), (8, 0)])
+def test_a_prompt_takes_at_most_half_of_the_context(tokenizer, max_model_len, kept):
+    [request] = Scripted(tokenizer, 1, "", history=list(range(500)), max_model_len=max_model_len).requests
+    assert request.prompt[1:-3] == list(range(500 - kept, 500))
+
+
+def test_silence_gives_neither_text_nor_the_language(tokenizer):
+    silence = Say("<|0.00|> you<|2.00|>", logprob=-1.5, no_speech=0.9, language="nn")
+    noise = Say("<|0.00|>" + " again" * 50, no_speech=0.9, language="cy")
+    run = Scripted(tokenizer, 70, silence, noise, Say("<|0.00|> Hallo<|1.00|>", no_speech=0.7, language="de"))
+    assert (run.heard, run.transcriber.language) == ([(60, 61, " Hallo")], "de")
+
+
+def test_the_callers_language_holds(tokenizer):
+    assert Scripted(tokenizer, 1, Say("", language="de"), language="fr").prompts == [
+        "<|startoftranscript|><|fr|><|transcribe|>"
+    ]
+
+
+def test_a_model_that_knows_only_english(tokenizer):
+    run = Scripted(tokenizer, 1, Say("<|0.00|> a<|1.00|>", language="de"), multilingual=False)
+    assert (run.prompts, run.transcriber.language) == (["<|startoftranscript|>"], "en")
+    assert run.vocabulary.find_language("English") == "en"
+    with pytest.raises(RequestError, match=r"knows only en$"):
+        run.vocabulary.find_language("de")
+
+
+def test_temperature_0_rises_while_the_text_is_poor(tokenizer):
+    loop, unsure = "<|0.00|>" + " again" * 50, Say("<|0.00|> hm<|1.00|>", logprob=-2)
+    run = Scripted(tokenizer, 40, loop, unsure, loop, "<|0.00|> a<|1.00|>", "")
+    assert [request.params.temperature for request in run.requests] == [0, 0.2, 0.4, 0.6, 0]
+    assert [(segment.text, segment.temperature) for segment in run.segments] == [(" a", 0.6)]
+    assert "<|startofprev|>" not in run.prompts[-1]
+
+    better = Say("<|0.00|> best<|1.00|>", logprob=-1.2)
+    assert Scripted(tokenizer, 1, loop, unsure, better, loop, unsure, unsure).heard == [(0, 1, " best")]
+    assert Scripted(tokenizer, 1, unsure, temperature=0.3).heard == [(0, 1, " hm")]
+
+
+def test_subtitles(tokenizer):
+    first, second = Scripted(tokenizer, 9, "<|0.00|> a\n\nb<|1.50|><|2.00|> c --> <d><|3.00|>").segments
+    segments = [first, dataclasses.replace(second, start=3599.9996, end=3723.04)]
+    assert to_srt(segments) == "1\n00:00:00,000 --> 00:00:01,500\na b\n\n2\n01:00:00,000 --> 01:02:03,040\nc -> <d>\n\n"
+    assert to_vtt(segments[1:]) == "WEBVTT\n\n01:00:00.000 --> 01:02:03.040\nc --&gt; &lt;d&gt;\n\n"
