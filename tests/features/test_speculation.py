@@ -10,7 +10,7 @@ from headlong import LLM, Executor, OptionError, Request, RequestError, Sampling
 from tests.features.oracle import EXACT, complete, greedy, logits_of, pull_to_end
 from tests.features.test_sampling import assert_drawn_from, distribution
 from tests.features.test_steering import PROMPT, submit_with
-from tests.tiny import edit_json
+from tests.tiny import edit_json, save_llama
 
 VOCAB, END = 301, 300
 SAMPLED = SamplingParams(max_tokens=20, seed=1, logprobs=2, frequency_penalty=0.5, speculate="off")
@@ -230,3 +230,14 @@ def test_a_draft_model_must_be_there_and_share_the_vocabulary(llm, tiny_model, t
             Executor(tiny_model, **options, **EXACT)
     with pytest.raises(OptionError, match="lookahead_config"):
         Executor(tiny_model, lookahead_config=(2, 1, 0), **EXACT)
+
+
+@pytest.mark.parametrize("sizes", [(1000, 1002), (1002, 1000)])
+def test_a_draft_models_vocabulary_may_differ_in_its_padding(tmp_path, sizes):
+    target, draft = (save_llama(tmp_path / str(size), vocab_size=size) for size in sizes)
+    biases = {"logit_bias": {sizes[0] - 1: 3}, "embedding_bias": [0.0] * sizes[0], "top_k": sizes[0] - 1}
+    prompt, params = [sizes[0] - 1, 5], SamplingParams(max_tokens=20, seed=0, **biases)
+    with LLM(target, device="cpu", threads=1, draft_model=draft, speculate="draft", num_speculative_tokens=3) as llm:
+        drafted, plain = llm.generate([prompt] * 2, [params, dataclasses.replace(params, speculate="off")])
+        assert llm.stats().draft_tokens > 0
+    assert drafted.outputs == plain.outputs

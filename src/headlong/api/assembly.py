@@ -87,7 +87,11 @@ def run_engine(
         from headlong.runner import startup  # imports torch, which a server's own process never needs
 
         runner, info, draft = startup.start_runner(folder, options)
-        drafter = ModelDrafter(draft, info.vocab_size, reuse_prefixes=options.enable_prefix_caching) if draft else None
+        drafter = (
+            ModelDrafter(draft, draft.limits.vocab_size, reuse_prefixes=options.enable_prefix_caching)
+            if draft
+            else None
+        )
         caller.emit(Started(info))
         build_engine(runner, options, EngineServices(tokenizer, info.vocab_size, caller), drafter).run(
             commands, caller.emit

@@ -15,7 +15,7 @@ from headlong.engine.costs import StepCosts
 from headlong.engine.drafter import Drafter, Market, Proposal, Wish
 from headlong.engine.samples import Samples
 from headlong.engine.sequence import Sequence
-from headlong.types.sampling import Sampling
+from headlong.types.sampling import Rules, Sampling
 from headlong.types.steps import Entry, StepPlan, StepRunner, Token
 
 _ALTERNATIVES = 3
@@ -130,8 +130,9 @@ class ModelDrafter(Drafter):
         """The target's adapter, soft prompt and host-side guidance are beyond the draft model."""
         wanted = target.job.sampling
         sampling = Sampling(
-            rules=wanted.rules and replace(wanted.rules, edited=False, masked=False, exposed=False),
-            **{name: getattr(wanted, name) for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed")},
+            rules=wanted.rules and self._own_rules(wanted.rules),
+            top_k=wanted.top_k if wanted.top_k < self._vocab_size else 0,
+            **{name: getattr(wanted, name) for name in ("temperature", "top_p", "min_p", "typical_p", "seed")},
             logprobs=min(_ALTERNATIVES, self._vocab_size),
         )
         if source := target.job.source:
@@ -149,6 +150,12 @@ class ModelDrafter(Drafter):
         own.tokens, own.slot = self._known(target.tokens), target.slot
         return own
 
+    def _own_rules(self, rules: Rules) -> Rules:
+        """The two vocabularies may differ in their padding."""
+        bias, size = {id: value for id, value in rules.bias.items() if id < self._vocab_size}, 4 * self._vocab_size
+        dense_bias = rules.dense_bias and rules.dense_bias[:size].ljust(size, b"\0")
+        return replace(rules, edited=False, masked=False, exposed=False, bias=bias, dense_bias=dense_bias)
+
     def _known(self, tokens: list[int]) -> list[int]:
         return [token if token < self._vocab_size else 0 for token in tokens]
 
@@ -156,21 +163,8 @@ class ModelDrafter(Drafter):
         """Computes each one's backlog, in as many steps as that takes, and samples its next token."""
         sampled: dict[Sequence, Token] = {}
         while len(sampled) < len(sequences):
-            began, plan, budget = time.monotonic(), StepPlan(), self._runner.limits.max_num_batched_tokens
-            entered: list[Sequence] = []
-            for own in sequences:
-                if own.num_to_encode >= budget and entered:
-                    continue
-                if own not in sampled and (count := min(own.backlog, budget)):
-                    budget = max(count, budget - own.num_to_encode)
-                    slot = own.update_slot(plan, self.cache.page_size)
-                    plan.entries.append(Entry(slot, own.backlog, count))
-                    own.backlog, own.num_computed, budget = (
-                        own.backlog - count,
-                        own.num_computed + count,
-                        budget - count,
-                    )
-                    entered.append(own)
+            began = time.monotonic()
+            plan, entered = self._plan([own for own in sequences if own not in sampled])
             self._runner.forward(plan)
             result = self._runner.sample()()
             rows = sum(entry.count for entry in plan.entries) + sum(each.source.length for each in plan.encodings)
@@ -183,6 +177,19 @@ class ModelDrafter(Drafter):
             own.tokens.append(sampled[own].id)
             own.backlog = 1
         return [sampled[own] for own in sequences]
+
+    def _plan(self, sequences: list[Sequence]) -> tuple[StepPlan, list[Sequence]]:
+        """A step for as many as fit. A source that fits no step runs alone."""
+        plan, budget = StepPlan(), self._runner.limits.max_num_batched_tokens
+        entered: list[Sequence] = []
+        for own in sequences:
+            if own.num_to_encode < budget or not entered:
+                count = min(own.backlog, max(1, budget - own.num_to_encode))
+                budget -= own.num_to_encode + count
+                plan.entries.append(Entry(own.update_slot(plan, self.cache.page_size), own.backlog, count))
+                own.backlog, own.num_computed = own.backlog - count, own.num_computed + count
+                entered.append(own)
+        return plan, entered
 
     def _grow(self, chain: _Chain, token: Token, market: Market) -> bool:
         """Adds a token to a chain, with its runners-up as leaves. Returns whether the chain may go on."""

@@ -30,8 +30,7 @@ class Capacity:
         for sequence in running:
             slots += sequence.spares
             for table in sequence.tables:
-                end = len(table.pages)
-                pages += self._growth(sequence, table.window, end, end - table.first - table.num_borrowed)
+                pages += self._growth(sequence, table.window, table.first, len(table.pages), table.num_borrowed)
             if sequence.spares:
                 pages += sequence.spares * self.to_fork(sequence).pages
         return Room(slots, pages)
@@ -44,7 +43,7 @@ class Capacity:
             end = cache.end_page(window, hit.num_tokens, length)
             borrowed = sum(cache.pool.counts[page] > 0 for page in found) if window else 0
             first = cache.first_page(window, hit.num_tokens)
-            growth = self._growth(sequence, window, end, end - first - borrowed)
+            growth = self._growth(sequence, window, first, end, borrowed)
             # A copied page's source is let go after one step, so it can count towards the growth.
             copies = first + len(found) > hit.num_tokens // cache.page_size
             pages += growth - bool(growth and copies and cache.pool.counts[found[-1]] == 0)
@@ -55,15 +54,17 @@ class Capacity:
         return Room(1 + spares, pages + spares * self.to_fork(sequence).pages)
 
     def to_fork(self, sequence: Sequence) -> Room:
-        end = (len(sequence.tokens) - 1) // self._cache.page_size
-        return Room(1, sum(self._growth(sequence, window, end, 0) for window in self._cache.limits.windows))
+        cache, last = self._cache, len(sequence.tokens) - 1
+        spans = [(window, cache.first_page(window, last), last // cache.page_size) for window in cache.limits.windows]
+        return Room(1, sum(self._growth(sequence, window, first, end, end - first) for window, first, end in spans))
 
-    def _growth(self, sequence: Sequence, window: int, end: int, num_owned: int) -> int:
-        """Pages kept free for a table of length `end`: all that it may need, or just its next one.
+    def _growth(self, sequence: Sequence, window: int, first: int, end: int, num_borrowed: int) -> int:
+        """Pages kept free for a table that holds these: all that it may need, or just its next one.
 
-        As a window slides, it frees a page for each that it takes, unless another sequence holds that page too.
+        As a window slides, it frees a page for each that it takes, unless another sequence holds that page too. So
+        whoever borrows a window's page keeps another free, for itself or for the lender.
         """
-        remaining = self._cache.pages_for(sequence.max_length - 1) - end
+        remaining = max(0, self._cache.pages_for(sequence.max_length - 1) - end)
         if window:
-            remaining = min(remaining, self._cache.limits.pages_in_window(window) - num_owned)
-        return max(0, remaining if self._to_the_end else min(remaining, 1))
+            remaining = min(remaining, max(0, self._cache.limits.pages_in_window(window) - (end - first)))
+        return remaining + (num_borrowed if window else 0) if self._to_the_end else min(remaining, 1)

@@ -26,6 +26,9 @@ class BlockScales(Struct, frozen=True, forbid_unknown_fields=True):
     activation_scheme: Literal["dynamic"] = "dynamic"
     scale_fmt: Literal["float", "ue8m0"] | None = None  # the latter's are powers of two
     modules_to_not_convert: list[str] | None = None  # which the tensors' types show too
+    modules_to_convert: list[str] | None = None
+    ignored_layers: list[str] | None = None
+    expert_dtype: Literal["fp8"] | None = None
     dequantize: bool = False
 
 
@@ -35,6 +38,8 @@ class Config(Struct, frozen=True, kw_only=True):
     Defaults are transformers' own, since a saved config may leave those out.
     """
 
+    overflows_float16: ClassVar[bool] = False
+
     vocab_size: Count
     hidden_size: Count
     num_hidden_layers: Count
@@ -42,6 +47,8 @@ class Config(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     dtype: str | None = None
     quantization_config: BlockScales | None = None
+    is_causal: Literal[True] = True
+    per_layer_config: None = None
 
     @classmethod
     def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:

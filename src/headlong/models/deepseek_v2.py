@@ -74,6 +74,7 @@ class DeepseekConfig(LlamaConfig, frozen=True, kw_only=True):
 
 
 class DeepseekV2Config(DeepseekConfig, frozen=True, kw_only=True):
+    rope_interleave: Literal[True] = True
     scoring_func: Literal["softmax"] = "softmax"
     topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
     norm_topk_prob: Literal[False] | None = False  # DeepSeek's own code and transformers disagree on what it means

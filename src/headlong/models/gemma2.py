@@ -17,6 +17,8 @@ from headlong.types.options import Count
 
 
 class Gemma2Config(WindowedConfig, frozen=True, kw_only=True):
+    overflows_float16: ClassVar[bool] = True
+
     vocab_size: Count = 256_000
     hidden_size: Count = 2304
     intermediate_size: Count = 9216

@@ -33,7 +33,6 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
     rope_parameters: Rope
     attention_bias: bool = False
     mlp_bias: bool = False
-    is_causal: Literal[True] = True
 
     def __post_init__(self) -> None:
         if self.heads.queries % self.heads.key_values:
@@ -96,6 +95,8 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
 class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
     """For the families whose layers may have a sliding window."""
 
+    mixes_layers: ClassVar[bool] = True
+
     sliding_window: Count | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
@@ -103,6 +104,12 @@ class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
         super().__post_init__()
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have an entry for each of num_hidden_layers")
+        if (
+            self.layer_types
+            and not self.mixes_layers
+            and any(window != (self.sliding_window or 0) for window in self.windows)
+        ):
+            raise ValueError("layer_types cannot overrule sliding_window in this family")
         if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
             raise ValueError("layer_types has sliding_attention, but there is no sliding_window")
 

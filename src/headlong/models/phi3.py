@@ -13,6 +13,7 @@ from headlong.types.options import Count
 
 class Phi3Config(WindowedConfig, frozen=True, kw_only=True):
     partly_rotary: ClassVar[bool] = True
+    mixes_layers: ClassVar[bool] = False
 
     max_position_embeddings: Count = 4096
     rms_norm_eps: Epsilon = 1e-5

@@ -1,6 +1,6 @@
 """Qwen3 with experts."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from headlong.kernels.data import Router
 from headlong.layers.block import Layer
@@ -12,6 +12,8 @@ from headlong.types.options import Count
 
 
 class Qwen3MoeConfig(Qwen2Config, frozen=True, kw_only=True):
+    mixes_layers: ClassVar[bool] = False
+
     num_key_value_heads: Count | None = 4
     hidden_act: Literal["silu", "swish"] = "silu"
     num_experts: Count = 128

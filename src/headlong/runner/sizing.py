@@ -84,7 +84,14 @@ def limits_for_drafting(limits: Limits, config: Config) -> Limits:
     pages = -(-limits.num_pages // len(limits.windows)) * len(windows)
     rows = limits.max_num_seqs
     return replace(
-        limits, max_logit_rows=rows, max_draft_nodes=0, max_loras=1, max_lora_rank=1, windows=windows, num_pages=pages
+        limits,
+        vocab_size=config.vocab_size,
+        max_logit_rows=rows,
+        max_draft_nodes=0,
+        max_loras=1,
+        max_lora_rank=1,
+        windows=windows,
+        num_pages=pages,
     )
 
 

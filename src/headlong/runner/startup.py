@@ -37,7 +37,9 @@ def start_runner(folder: Path, options: EngineOptions) -> Runners:
     folders = [folder, *([Path(options.draft_model)] if options.draft_model else [])]
     families, configs = zip(*map(read_config, folders), strict=True)
     config = configs[0]
-    if configs[-1].vocab_size != config.vocab_size:
+    if (
+        abs(configs[-1].vocab_size - config.vocab_size) > config.vocab_size // 500
+    ):  # sizes of one family differ in padding
         raise OptionError(
             f"draft_model has a vocabulary of {configs[-1].vocab_size} tokens, and the model of {config.vocab_size}"
         )
@@ -54,7 +56,14 @@ def start_runner(folder: Path, options: EngineOptions) -> Runners:
         from headlong.kernels.cuda import CudaKernels  # imports Triton, which a CPU build of torch lacks
 
         release_memory()
-        kernels, make_replayer, hardware = CudaKernels(chosen or sources[0].dtype), Graphs, torch.cuda.get_device_name()
+        dtype = chosen or sources[0].dtype
+        if dtype is torch.float16 and any(own.overflows_float16 for own in configs):
+            if chosen:
+                raise OptionError(
+                    "dtype=float16 is not supported for this model on CUDA, where it overflows; use bfloat16"
+                )
+            dtype = torch.bfloat16
+        kernels, make_replayer, hardware = CudaKernels(dtype), Graphs, torch.cuda.get_device_name()
         weights_dtype: torch.dtype | None = kernels.dtype
         cache_dtype = kernels.dtype
     else:

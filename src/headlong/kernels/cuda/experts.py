@@ -114,7 +114,7 @@ def run_experts(x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Ten
         width = stack.out_features // (1 + gated)
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
         out, tiles = x.new_empty(num_pairs, width), num_pairs // tiling.pairs + min(experts, num_pairs)
-        _multiply[(triton.cdiv(width, tiling.outputs), tiles)](
+        _multiply[(tiles * triton.cdiv(width, tiling.outputs),)](
             inputs, stack.data, members, counts, out, rows, inputs.stride(0), top_k if gated else 1, gated,
             width, stack.in_features, experts, padded(experts), *tiling[:3], **options,
         )  # fmt: skip
@@ -142,7 +142,8 @@ def _multiply(
     EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
     PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, every = tl.program_id(1), tl.arange(0, BLOCK_EXPERTS)
+    blocks = tl.cdiv(WIDTH, OUTPUTS)
+    tile, every = tl.program_id(0) // blocks, tl.arange(0, BLOCK_EXPERTS)
     sizes = tl.load(counts + every, every < EXPERTS, 0)
     tiles = tl.cdiv(sizes, PAIRS)
     earlier = tl.cumsum(tiles) <= tile
@@ -151,7 +152,7 @@ def _multiply(
         place = (tile - tl.sum(tl.where(earlier, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
         live = place < tl.sum(tl.where(every == expert, sizes, 0))
         pair = tl.load(members + expert * rows + place, live, 0).to(tl.int64)
-        column, k = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
+        column, k = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
         inputs = x + (pair // PAIRS_PER_INPUT * stride)[:, None] + k[None, :]
         own = (
             weights + expert.to(tl.int64) * (1 + GATED) * WIDTH * DEPTH + (column % WIDTH * DEPTH)[None, :] + k[:, None]
