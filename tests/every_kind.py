@@ -1,9 +1,13 @@
 """A request of every kind, for the tiny models."""
 
+import dataclasses
+import re
+
 import safetensors.torch
 import torch
 
 from headlong import LoRA, Request, SamplingParams
+from tests.encoder_decoders import TIMED, UNTIMED, random_features
 from tests.tiny import LLAMA, random_prompt
 
 VOCAB, HIDDEN, WIDTH = LLAMA["vocab_size"], LLAMA["hidden_size"], LLAMA["intermediate_size"]
@@ -23,7 +27,7 @@ def lora_targets(folder):
     return {
         name.removesuffix(".weight"): tensor.shape
         for name, tensor in sorted(safetensors.torch.load_file(folder / "model.safetensors").items())
-        if "_proj" in name and tensor.ndim == 2 and ".experts." not in name
+        if re.search(r"_proj|Attention\.[qkvo]\.|DenseReluDense", name) and tensor.ndim == 2 and ".experts." not in name
     }
 
 
@@ -110,6 +114,27 @@ def every_kind(targets=LLAMA_TARGETS):
     ]
 
 
+def every_encoder_kind(folder, *, speech):
+    """Sources repeat, with and without the same decoder prompt, so an encoding or a prefix that is mixed up shows."""
+    requests = []
+    for index, request in enumerate(every_kind(lora_targets(folder))):
+        params, start = request.params, random_prompt([0, 3, 40, 40][index % 4], seed=7)
+        is_soft = request.prompt_embedding_table is not None
+        if request.position_ids or (speech and is_soft):
+            continue
+        params.return_encoder_output = index % 5 == 0
+        if speech:
+            prompt = [*UNTIMED, *(token % 256 for token in start)]
+            if not any((params.regex, params.grammar, params.json_schema, params.choices)):
+                prompt = {1: TIMED, 4: []}.get(index % 8, prompt)
+            fields = {"prompt": prompt, "encoder_features": random_features(index % 3)}
+        else:
+            length = None if is_soft else [130, 17, 64][index % 3]
+            fields = {"prompt": request.prompt[:length], "decoder_prompt": start or None}
+        requests.append(dataclasses.replace(request, **fields))
+    return requests
+
+
 def digest(output):
     """What was chosen, and then all the numbers."""
     assert output.error is None
@@ -118,7 +143,7 @@ def digest(output):
         *(output.prompt_logprobs or [None])[1:],
         *(table for each in output.outputs for table in each.logprobs or []),
     ]
-    logits = [output.context_logits, *(each.generation_logits for each in output.outputs)]
+    logits = [output.context_logits, output.encoder_output, *(each.generation_logits for each in output.outputs)]
     numbers = [each.cumulative_logprob / len(each.token_ids) for each in output.outputs]
     numbers += [entry.logprob for table in tables for entry in table.values()]
     return choices, numbers + [

@@ -40,6 +40,8 @@ def save_model(folder, architecture, *, dtype=torch.float32, max_shard_size="1GB
         deviation = 1.5 * weight.shape[0 if owner == "Conv1D" else -1] ** -0.5 if weight.ndim > 1 else 0.2
         if owner.endswith("ScaledWordEmbedding"):
             deviation /= 2  # or a tied head would only echo its input
+        if owner == "Conv1d" and leaf == "weight":
+            deviation /= weight.shape[1] ** 0.5
         weight.data.normal_(float(is_gain), deviation, generator=generator)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
@@ -71,11 +73,11 @@ def save_lora(model, folder, *, seed=0, deviation=0.1, **settings):
     return _save_adapter(model, folder, config, seed, deviation)
 
 
-def save_soft_prompt(model, folder, *, seed=0, deviation=0.1, rows=5):
+def save_soft_prompt(model, folder, *, seed=0, deviation=0.1, rows=5, **settings):
     """The same for prompt tuning."""
     from peft import PromptTuningConfig
 
-    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=rows)
+    config = PromptTuningConfig(**{"task_type": "CAUSAL_LM", "num_virtual_tokens": rows} | settings)
     return _save_adapter(model, folder, config, seed, deviation)
 
 
