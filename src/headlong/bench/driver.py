@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from headlong.api.executor import Executor
 from headlong.bench.workload import Workload, distinct_prompts
+from headlong.text.sources import require_text_input
 from headlong.types.errors import EngineError, OptionError, QueueFullError
+from headlong.types.messages import EngineInfo
 from headlong.types.outputs import RequestOutput, Stats
 from headlong.types.requests import Request, SamplingParams
 
@@ -32,11 +34,7 @@ class Measurement:
 
 
 def measure(executor: Executor, workload: Workload, on_finish: Callable[[], None] = lambda: None) -> Measurement:
-    context = executor.info.limits.max_model_len
-    if workload.input_len + workload.output_len > context:  # the engine would clip the output, and spoil the figures
-        raise OptionError(
-            f"input_len={workload.input_len} and output_len={workload.output_len} do not fit in max_model_len={context}"
-        )
+    _check_fit(executor.info, workload)
     warm_up, *prompts = distinct_prompts(
         workload.num_prompts + 1, workload.input_len, executor.info.vocab_size, workload.seed
     )
@@ -51,6 +49,21 @@ def measure(executor: Executor, workload: Workload, on_finish: Callable[[], None
         timings.append(_timing(output))
         on_finish()
     return Measurement(time.perf_counter() - began, timings, stats_before, executor.stats())
+
+
+def _check_fit(info: EngineInfo, workload: Workload) -> None:
+    """The engine would clip the output, and spoil the figures."""
+    require_text_input(info.model)
+    context, input_len, output_len = info.limits.max_model_len, workload.input_len, workload.output_len
+    if info.model.encoder is None:
+        if input_len + output_len > context:
+            raise OptionError(
+                f"input_len={input_len} and output_len={output_len} do not fit in max_model_len={context}"
+            )
+    elif input_len > info.limits.max_source_len:
+        raise OptionError(f"input_len={input_len} exceeds the longest source, of {info.limits.max_source_len} tokens")
+    elif output_len >= context:
+        raise OptionError(f"output_len={output_len} and the start token do not fit in max_model_len={context}")
 
 
 def _run(executor: Executor, prompts: list[list[int]], output_len: int, concurrency: int) -> Iterator[RequestOutput]:

@@ -26,9 +26,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from headlong.api.executor import Executor
+    from headlong.text.sources import require_text_input
 
     params, lora = sampling_params(args), chosen_lora(args)
     with Executor(args.model, **engine_keywords(args)) as executor:
+        require_text_input(executor.info.model)
         conversation = Conversation(executor, params, lora, args.system)
         for text in _user_lines():
             if text == "/clear":

@@ -16,6 +16,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="Stream this text's continuation to standard output.")
     source.add_argument("--input", type=Path, metavar="FILE", help="One prompt a line, or JSON Lines (also OpenAI's).")
+    parser.add_argument("--decoder-prompt", metavar="TEXT", help="How an encoder-decoder's output is to begin.")
     parser.add_argument("--output", type=Path, metavar="FILE", help="For the results. An unfinished one is resumed.")
     parser.add_argument(
         "--input-format", choices=("text", "jsonl"), help="By default, told from the input's name and first line."
@@ -30,14 +31,19 @@ def run(args: argparse.Namespace) -> int:
         raise OptionError("--input needs --output")
     if not args.input and (args.output or args.input_format or args.served_model_name):
         raise OptionError("--output, --input-format and --served-model-name go with --input, not with --prompt")
+    if args.input and args.decoder_prompt is not None:
+        raise OptionError("--decoder-prompt goes with --prompt; in a file, give each line its decoder_prompt")
     return _run_file(args) if args.input else _run_prompt(args)
 
 
 def _run_prompt(args: argparse.Namespace) -> int:
     from headlong.api.executor import Executor
+    from headlong.text.sources import require_text_input
 
-    request = Request(args.prompt, sampling_params(args), streaming=True, lora=chosen_lora(args))
+    params, lora = sampling_params(args), chosen_lora(args)
+    request = Request(args.prompt, params, streaming=True, lora=lora, decoder_prompt=args.decoder_prompt)
     with Executor(args.model, **engine_keywords(args)) as executor:
+        require_text_input(executor.info.model)
         print_answer(executor, executor.submit(request))
     return 0
 

@@ -11,11 +11,13 @@ if TYPE_CHECKING:
 
 class Answer(NamedTuple):
     text: str
-    total_tokens: int  # the prompt's too
+    total_tokens: int  # with those that it continues
     finish_reason: FinishReason
 
 
 def print_answer(executor: "Executor", request_id: int) -> Answer:
+    from headlong.text.sources import continued_tokens  # which `--help` need not wait for
+
     text, num_tokens = "", 0
     while True:
         for update in executor.pull(request_id):
@@ -26,4 +28,4 @@ def print_answer(executor: "Executor", request_id: int) -> Answer:
             if update.error:
                 raise EngineError(update.error)
             if piece.finish_reason:
-                return Answer(text, len(update.prompt_token_ids) + num_tokens, piece.finish_reason)
+                return Answer(text, len(continued_tokens(update)) + num_tokens, piece.finish_reason)

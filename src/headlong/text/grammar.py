@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -45,19 +45,23 @@ class Grammars:
         """Turns the value of `json_schema`, `regex`, `grammar` or `choices` into a definition that compiles."""
         try:
             definition = _translate(field, value)
-            self.start(definition, frozenset()).masks(None)  # some faults show only in the first mask
+            self._start(definition, frozenset()).masks(None)  # some faults show only in the first mask
         except (TypeError, ValueError, RecursionError) as error:
             problem = str(error).removeprefix(_NO_START)
             raise RequestError(field, f"does not compile: {_brief(problem)}") from None
         return definition
 
-    def start(self, definition: str, enders: Set[int]) -> "GrammarState":
+    def start(self, definition: str, enders: Set[int], prompt: Sequence[int] = ()) -> "GrammarState":
+        """`prompt` is what the output follows."""
+        return self._start(_after_space(definition) if self._tokenizer.opens_with_space(prompt) else definition, enders)
+
+    def _start(self, definition: str, enders: Set[int]) -> "GrammarState":
         matcher = _with_stack_for(
             definition, lambda: LLMatcher(self._vocabulary, definition, log_level=0, limits=_LIMITS)
         )
         if matcher.is_error():
             raise ValueError(_NO_START + _brief(matcher.get_error()))
-        return GrammarState(matcher, self._vocabulary.eos_token, enders)
+        return GrammarState(matcher, self._vocabulary.eos_token, self._tokenizer.unknown_id, enders)
 
     @functools.cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
@@ -68,9 +72,10 @@ class Grammars:
 class GrammarState:
     """One output's place in its grammar. The `enders` are also allowed wherever the grammar is satisfied."""
 
-    def __init__(self, matcher: LLMatcher, phantom: int, enders: Set[int]) -> None:
+    def __init__(self, matcher: LLMatcher, phantom: int, unknown: int | None, enders: Set[int]) -> None:
         self._matcher = matcher
         self._phantom = phantom
+        self._unknown = unknown
         self._enders = enders
 
     @property
@@ -121,14 +126,20 @@ class GrammarState:
         mask = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
             raise ValueError(f"the grammar cannot go on: {_brief(self._matcher.get_error())}")
+        if self._unknown is not None and self._allows_only(mask, self._unknown):
+            raise ValueError("the grammar needs a character that the model's vocabulary lacks")
         may_end = mask[self._phantom // 8] >> self._phantom % 8 & 1
         mask[self._phantom // 8] &= ~(1 << self._phantom % 8)
         for ender in self._enders:
             mask[ender // 8] |= may_end << ender % 8
         return bytes(mask)
 
+    @staticmethod
+    def _allows_only(mask: bytearray, token: int) -> bool:
+        return mask[token // 8] == 1 << token % 8 and mask.count(0) == len(mask) - 1
+
     def copy(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._phantom, self._enders)
+        return type(self)(self._matcher.deep_copy(), self._phantom, self._unknown, self._enders)
 
 
 def to_lark(grammar: str) -> str:
@@ -137,6 +148,13 @@ def to_lark(grammar: str) -> str:
         return grammar if _LARK.search(grammar) else gbnf_to_lark(grammar)
     except Exception as error:  # The converter raises nothing more specific.
         raise ValueError(f"it has no start rule, and is not valid GBNF: {error}") from None
+
+
+def _after_space(definition: str) -> str:
+    """A definition is Lark's text, or llguidance's JSON around one grammar."""
+    is_list = definition.lstrip().startswith("{")
+    [inner] = json.loads(definition)["grammars"] if is_list else [{"lark_grammar": definition}]
+    return json.dumps({"grammars": [{"lark_grammar": 'start: " " @text'}, inner | {"name": "text"}]})
 
 
 def _with_stack_for(definition: str, compile: Callable[[], _T]) -> _T:

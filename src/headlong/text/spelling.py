@@ -24,6 +24,7 @@ class Speller:
         steps = _step_names(json.loads(decoder.__getstate__())) if decoder else set()
         self._byte_level = "ByteLevel" in steps
         self._byte_fallback = "ByteFallback" in steps
+        self.is_metaspace = "Metaspace" in steps
         self._join = decoder.decode if decoder else " ".join
         self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
+from tokenizers import decoders, pre_tokenizers
 
 from headlong.models.files import read_json
 from headlong.text.chat import ChatTemplate
@@ -26,6 +27,7 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids: frozenset[int] = frozenset(id for id, token in added.items() if token.special)
+        self.unknown_id: int | None = self.added_ids.get("<unk>")
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
@@ -39,6 +41,11 @@ class Tokenizer:
             raise ModelError(f"{path} is damaged: {error}") from None
 
         config = _read_config(folder)
+        if config.get("tokenizer_class") in ("T5Tokenizer", "T5TokenizerFast"):
+            # Unlike sentencepiece and transformers, the published files give a trailing space a token of its own.
+            backend.pre_tokenizer = pre_tokenizers.Sequence(
+                [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+            )
         try:
             named_tokens = _named_tokens(config)
             _add_missing_tokens(backend, config, named_tokens.values())
@@ -46,8 +53,8 @@ class Tokenizer:
             raise ModelError(f"{folder / 'tokenizer_config.json'} has a malformed token: {error!r}") from None
         return cls(backend, ChatTemplate(folder, config, named_tokens), named_tokens.get("eos_token"))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return self._encode(text, add_special_tokens, field="prompt")
+    def encode(self, text: str, *, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
+        return self._encode(text, add_special_tokens, field)
 
     def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, tuple[int, int]]]:
         """Each id with the range of characters that it covers."""
@@ -83,9 +90,19 @@ class Tokenizer:
             self._bytes[id] = spelling
         return spelling
 
+    def opens_with_space(self, prompt: Iterable[int]) -> bool:
+        """Whether the text that follows `prompt` is spelled with a leading space that decoding drops, as T5's are."""
+        if not self._speller.is_metaspace or self._speller.spell("▁", first=True):
+            return False
+        return not any(self.is_shown(id, skip_special_tokens=True) for id in prompt)
+
     def describe_with(self, special_token: str) -> tuple[str, int]:
-        """The tokenizer.json of a copy that has one more token, and that token's id."""
+        """For llguidance: the tokenizer.json of a copy that has one more token, and that token's id."""
         copy = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        if self._speller.is_metaspace:  # llguidance knows only Llama's way to say it, and encodes text from the middle
+            copy.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+            copy.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+            copy.normalizer = None
         copy.add_special_tokens([special_token])
         [id] = (id for id, token in copy.get_added_tokens_decoder().items() if token.content == special_token)
         return copy.to_str(), id

@@ -81,7 +81,8 @@ class Answers:
     async def _generate(self, record: Record) -> Json:
         params = read_params(record, self._defaults)
         lora = read_lora(record, self._defaults, self._llm.list_loras())
-        request = Request(read_prompt(record, self._llm.get_tokenizer), params, lora=lora)
+        prompt = read_prompt(record, self._llm.get_tokenizer)
+        request = Request(prompt, params, lora=lora, decoder_prompt=record.get("decoder_prompt"))
         [output] = [output async for output in self._llm.generate(request)]
         return output_fields(record.get("id"), output)
 

@@ -16,6 +16,7 @@ from headlong.cli.batch.output import OutputFile, open_output
 from headlong.cli.batch.records import Defaults
 from headlong.cli.batch.results import Json, encode, find_problem
 from headlong.cli.progress import Progress
+from headlong.text.sources import require_text_input
 from headlong.types.options import EngineOptions
 
 
@@ -34,6 +35,7 @@ def run_job(model: str, keywords: Mapping[str, Any], defaults: Defaults, prompts
             return earlier.failures
 
         with AsyncLLM(model, **keywords) as llm, Progress("Generating", left) as progress:
+            require_text_input(llm.info.model)
             began = time.monotonic()
             lines = (line for line in prompts if line.number not in earlier.inputs)
             answers = Answers(llm, prompts, defaults, options.max_queued_requests).run(lines)

@@ -18,12 +18,13 @@ Record: TypeAlias = dict[str, Any]
 
 _SOURCES = ("prompt", "prompt_token_ids", "messages")
 _SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
-_FIELDS = ("id", "model", *_SOURCES, *_SAMPLING_FIELDS)
+_FIELDS = ("id", "model", *_SOURCES, "decoder_prompt", *_SAMPLING_FIELDS)
 _PYTHON_ONLY = (
     "logits_processor",
     "apply_batched_logits_processor",
     "return_context_logits",
     "return_generation_logits",
+    "return_encoder_output",
 )
 
 

@@ -6,6 +6,7 @@ import msgspec
 
 from headlong.cli.batch.fingerprints import Setup, identify_line
 from headlong.cli.batch.lines import Line
+from headlong.text.sources import count_prompt_tokens
 from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 
 Json: TypeAlias = dict[str, Any]
@@ -23,7 +24,7 @@ def output_fields(id: Any, output: RequestOutput) -> Json:
     fields = {"id": id, "outputs": [_completion(completion) for completion in output.outputs]}
     if output.prompt_logprobs is not None:
         fields["prompt_logprobs"] = [position and _logprobs(position) for position in output.prompt_logprobs]
-    return fields | {"prompt_tokens": len(output.prompt_token_ids), "error": output.error}
+    return fields | {"prompt_tokens": count_prompt_tokens(output), "error": output.error}
 
 
 def refusal_fields(id: Any, problem: str) -> Json:

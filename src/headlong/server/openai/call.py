@@ -12,13 +12,21 @@ from headlong.server.body import Fields, plain_fields
 from headlong.server.generation import Generation
 from headlong.server.openai.structure import Constraint, take_constraint
 from headlong.server.service import ServedModel, Service
+from headlong.text.sources import truncate_source
+from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
+from headlong.types.messages import EngineInfo
 from headlong.types.requests import Prompt, Request, SamplingParams
 
 _TGI_NAMES = ("tgi", "dummy")  # the second is what huggingface_hub sends to a server that it knows only by its URL
 
-# Plain data, but they need a callable in the server's process, or ask for a vocabulary's worth of numbers a token.
-_PYTHON_ONLY = {"apply_batched_logits_processor", "return_context_logits", "return_generation_logits"}
+# Plain data, but they need a callable in the server's process, or ask for a whole row of numbers a token.
+_PYTHON_ONLY = {
+    "apply_batched_logits_processor",
+    "return_context_logits",
+    "return_generation_logits",
+    "return_encoder_output",
+}
 _PARAMS = {name: kind for name, kind in plain_fields(SamplingParams).items() if name not in _PYTHON_ONLY}
 # Listed by hand: a request can hold things, such as paths, that a remote caller must not choose.
 _REQUEST_OPTIONS: dict[str, Any] = {
@@ -71,7 +79,7 @@ class Call:
     continuous_usage: bool
 
     @classmethod
-    def parse(cls, service: Service, fields: Fields) -> Self:
+    def parse(cls, service: Service, fields: Fields, decoder_prompt: str | list[int] | None = None) -> Self:
         """Takes all that is left in `fields`, so a route takes its own first."""
         name = fields.take("model", str)
         speaks_tgi = name in _TGI_NAMES and name not in service.llm.list_loras()
@@ -84,7 +92,7 @@ class Call:
             speaks_tgi=speaks_tgi,
             params=_take_params(fields, sampling_defaults(service)),
             constraint=constraint,
-            request_options=fields.take_each(_REQUEST_OPTIONS),
+            request_options=fields.take_each(_REQUEST_OPTIONS) | {"decoder_prompt": decoder_prompt},
             keep_last=fields.take("truncate_prompt_tokens", Annotated[int, Meta(ge=-1)]),
             echo=fields.take("echo", bool, False),
             include_input=include_input,
@@ -96,6 +104,8 @@ class Call:
             raise RequestError("truncate_prompt_tokens", "must be above 0, or -1 for as many as fit")
         if (call.include_usage or call.continuous_usage) and not stream:
             raise RequestError("stream_options", "is allowed only when stream is true")
+        if service.llm.info.model.encoder is not None and decoder_prompt is None:
+            call._refuse_reading_back()
         stream_options.refuse_rest({"include_obfuscation": [False]})
         fields.take_each(_METADATA)
         fields.refuse_rest(_NEUTRAL)
@@ -105,11 +115,15 @@ class Call:
     def choices_per_prompt(self) -> int:
         return int(self.params.get("n", 1))
 
-    def truncate(self, tokens: list[int], max_model_len: int) -> list[int]:
+    def truncate(self, tokens: list[int], engine: EngineInfo, tokenizer: Tokenizer | None) -> list[int]:
+        """`tokenizer` is the one that made the tokens, unless the caller did."""
         if self.keep_last is None:
             return tokens
-        fits = max(max_model_len - max(self.params.get("max_tokens", 1), 1), 1)
-        return tokens[-(fits if self.keep_last == -1 else self.keep_last) :]
+        if engine.model.encoder is None:
+            fits = max(engine.limits.max_model_len - max(self.params.get("max_tokens", 1), 1), 1)
+            return tokens[-(fits if self.keep_last == -1 else self.keep_last) :]
+        length = engine.limits.max_source_len if self.keep_last == -1 else self.keep_last
+        return truncate_source(tokenizer, tokens, length) if tokenizer else tokens[-length:]
 
     async def start(self, service: Service, prompts: Sequence[Prompt]) -> Generation:
         constraint = self.constraint
@@ -124,6 +138,18 @@ class Call:
             if constraint and error.field == constraint.field:
                 raise RequestError(constraint.source, error.problem) from None
             raise
+
+    def _refuse_reading_back(self) -> None:
+        """A harness that scores text by echoing it must fail here, not get an empty score."""
+        asked = {
+            "echo": self.echo,
+            "exclude_input_from_output": self.include_input,
+            "prompt_logprobs": "prompt_logprobs" in self.params,
+        }
+        for field in filter(asked.get, asked):
+            raise RequestError(
+                field, "needs a completion's decoder_prompt: an encoder-decoder neither continues nor scores its prompt"
+            )
 
 
 def _take_params(fields: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from headlong.server.openai.chat_format import ChatFormat
 from headlong.server.openai.conversation import Conversation
 from headlong.server.openai.reply import Reply
 from headlong.server.service import Service
+from headlong.text.sources import require_text_input
 from headlong.types.errors import RequestError
 from headlong.types.sampling import MAX_LOGPROBS
 
 
 def render_chat(service: Service, fields: Fields) -> str:
     """The templated text for a chat body. Takes only the fields that shape it."""
-    return Conversation.take(service.llm.get_tokenizer(), fields).text
+    return _take_conversation(service, fields).text
 
 
 async def start_chat(service: Service, fields: Fields) -> Reply:
@@ -31,8 +32,7 @@ async def start_chat(service: Service, fields: Fields) -> Reply:
 
 
 def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], ChatFormat]:
-    tokenizer = service.llm.get_tokenizer()
-    conversation = Conversation.take(tokenizer, fields)
+    conversation, tokenizer = _take_conversation(service, fields), service.llm.get_tokenizer()
     # The template writes every special token that the model expects, BOS included.
     add_special_tokens = fields.take("add_special_tokens", bool, False)
     top_logprobs = _take_top_logprobs(fields)
@@ -44,13 +44,21 @@ def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], ChatFor
     call.constraint = conversation.constrain(tokenizer, call.constraint)
 
     prompt = tokenizer.encode(conversation.text, add_special_tokens=add_special_tokens)
-    prompt = call.truncate(prompt, service.llm.info.limits.max_model_len)
+    prompt = call.truncate(prompt, service.llm.info, tokenizer)
     echoed = conversation.continued if call.echo else ""
     if call.include_input:
         echoed = tokenizer.decode(prompt, skip_special_tokens=call.params.get("skip_special_tokens", True))
     if any(tokenizer.added_ids.get(marker) in tokenizer.special_ids for marker in conversation.markers):
         call.params["skip_special_tokens"] = False
     return call, prompt, ChatFormat(tokenizer, call, conversation, echoed)
+
+
+def _take_conversation(service: Service, fields: Fields) -> Conversation:
+    require_text_input(model := service.llm.info.model)
+    conversation = Conversation.take(service.llm.get_tokenizer(), fields)
+    if conversation.continued and model.encoder is not None:
+        raise RequestError("messages", "cannot be continued by an encoder-decoder; use a completion's decoder_prompt")
+    return conversation
 
 
 def _take_top_logprobs(fields: Fields) -> int | None:

@@ -12,6 +12,7 @@ from headlong.server.openai.call import Call
 from headlong.server.openai.reply import Json, Reply, Update
 from headlong.server.service import Service
 from headlong.text.detokenizer import Detokenizer
+from headlong.text.sources import continued_tokens, require_text_input
 from headlong.types.errors import RequestError
 from headlong.types.outputs import RequestOutput
 from headlong.types.sampling import MAX_LOGPROBS
@@ -22,16 +23,18 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route only
 
 
 async def start_completion(service: Service, fields: Fields) -> Reply:
+    require_text_input(service.llm.info.model)
     prompts = _split_prompts(fields.require("prompt", str | list[Any]))
     add_special_tokens = fields.take("add_special_tokens", bool, True)
-    call = Call.parse(service, fields)
+    decoder_prompt: _Prompt | None = fields.take("decoder_prompt", str | list[int])
+    call = Call.parse(service, fields, decoder_prompt)
     params = call.params
     params.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
 
     # Too many prompts are refused at the start, and are not worth tokenizing.
     if (call.keep_last is not None or not add_special_tokens) and len(prompts) <= service.options.max_prompts:
         prompts = await asyncio.to_thread(lambda: [_fit(service, call, p, add_special_tokens) for p in prompts])
-    format = _CompletionFormat(service, call, prompts)
+    format = _CompletionFormat(service, call, prompts if decoder_prompt is None else [decoder_prompt] * len(prompts))
     if format.echoes and (params.get("logprobs") is not None or params["max_tokens"] == 0):
         # One count serves both. If either is out of range, the engine must still get to name it.
         wanted = min(max(params.get("logprobs") or 0, 0), MAX_LOGPROBS)
@@ -51,9 +54,11 @@ def _split_prompts(prompt: str | list[Any]) -> list[_Prompt]:
 
 
 def _fit(service: Service, call: Call, prompt: _Prompt, add_special_tokens: bool) -> list[int]:
-    if isinstance(prompt, str):
-        prompt = service.llm.get_tokenizer().encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
-    return call.truncate(prompt, service.llm.info.limits.max_model_len)
+    if not isinstance(prompt, str):
+        return call.truncate(prompt, service.llm.info, None)
+    tokenizer = service.llm.get_tokenizer()
+    tokens = tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
+    return call.truncate(tokens, service.llm.info, tokenizer)
 
 
 class _CompletionFormat:
@@ -63,7 +68,7 @@ class _CompletionFormat:
 
     def __init__(self, service: Service, call: Call, prompts: list[_Prompt]) -> None:
         self.echoes = call.echo or call.include_input
-        self._prompts = prompts
+        self._prompts = prompts  # that the outputs continue
         self._logprobs: int | None = call.params.get("logprobs")
         self._prompt_logprobs: int | None = call.params.get("prompt_logprobs")
         self._skip_special_tokens: bool = call.params.get("skip_special_tokens", True)
@@ -92,7 +97,7 @@ class _CompletionFormat:
 
     def _begin(self, update: Update) -> Json:
         """The fields of a choice's first part, which also holds all that concerns the prompt."""
-        output, tokens = update.first, update.first.prompt_token_ids
+        output, tokens = update.first, continued_tokens(update.first)
         echoed = self._prompts[update.position] if self.echoes else ""
         if not isinstance(echoed, str):
             echoed = self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special_tokens)

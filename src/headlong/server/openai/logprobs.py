@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from headlong.text.detokenizer import Detokenizer
+from headlong.text.sources import continued_tokens
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 
@@ -21,7 +22,7 @@ def prompt_steps(output: RequestOutput, count: int) -> list[Step]:
     """Each has the token and the `count` likeliest. A request that timed out may have scored only some, or none."""
     scored = iter(output.prompt_logprobs or [])
     steps: list[Step] = []
-    for token in output.prompt_token_ids:
+    for token in continued_tokens(output):
         entries = next(scored, None)
         steps.append((token, entries and {id: e for id, e in entries.items() if id == token or e.rank <= count}))
     return steps

@@ -14,6 +14,7 @@ from headlong.server.openai.call import Call
 from headlong.server.openai.errors import describe
 from headlong.server.responses import EventStream, JsonResponse, event
 from headlong.server.tracing import current_trace
+from headlong.text.sources import count_prompt_tokens
 from headlong.types.errors import HeadlongError
 from headlong.types.outputs import CompletionOutput, RequestOutput
 from headlong.types.version import version
@@ -108,7 +109,7 @@ class Reply:
     def _split(self, position: int, output: RequestOutput) -> list[Update]:
         """Also counts its tokens."""
         if (first := self._firsts.setdefault(position, output)) is output:
-            self._usage.prompt += len(output.prompt_token_ids)
+            self._usage.prompt += count_prompt_tokens(output)
         if output.finished:
             self._usage.cached += output.num_cached_tokens
         updates, base = [], position * self._call.choices_per_prompt

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from headlong.server.body import Fields, plain_fields
 from headlong.server.tgi.limits import Limits
+from headlong.text.sources import truncate_source
+from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 from headlong.types.requests import SamplingParams
 
@@ -95,13 +97,17 @@ class Call:
             if at_fault:
                 raise RequestError(name, problem)
 
-    def fit(self, tokens: list[int], limits: Limits) -> list[int]:
+    def fit(self, tokens: list[int], limits: Limits, tokenizer: Tokenizer) -> list[int]:
         """The prompt's tokens after truncation, if they leave room for the output."""
         truncate, wanted = self.parameters.truncate, self.parameters.max_new_tokens or 1
-        kept = tokens[-truncate:] if truncate else tokens
+        kept = tokens
+        if truncate:
+            kept = truncate_source(tokenizer, tokens, truncate) if limits.is_encoder_decoder else tokens[-truncate:]
         if len(kept) > limits.max_input_tokens:
             raise RequestError("inputs", f"has {len(kept)} tokens, and the limit is {limits.max_input_tokens}")
-        if len(kept) + min(wanted, _PROMISED_TOKENS) > limits.max_total_tokens:
+        if min(wanted, _PROMISED_TOKENS) > (room := limits.room_after(len(kept))):
+            if limits.is_encoder_decoder:
+                raise RequestError("max_new_tokens", f"must be <= {room}, not {wanted}")
             raise RequestError(
                 "inputs",
                 f"tokens + `max_new_tokens` must be <= {limits.max_total_tokens}, not {len(kept)} + {wanted}",

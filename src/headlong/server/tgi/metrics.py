@@ -97,7 +97,7 @@ class TgiMetrics(Collector):
                 histogram.observe(seconds)
             self._input_length.observe(outcome.prompt_tokens)
             self._generated.observe(outcome.generated_tokens / outcome.num_outputs)
-            room = self._limits.max_total_tokens - outcome.prompt_tokens
+            room = self._limits.room_after(outcome.prompt_tokens)
             self._max_new.observe(room if outcome.max_tokens is None else min(room, outcome.max_tokens))
 
     def observe_step(self, step: StepTiming) -> None:

@@ -18,6 +18,7 @@ from headlong.server.tgi.timings import Timings
 from headlong.server.tgi.transcript import Token, Transcript, spell
 from headlong.server.tgi.watermark import Watermark
 from headlong.server.tracing import current_trace
+from headlong.text.sources import continued_tokens, require_text_input
 from headlong.types.errors import HeadlongError, RequestError
 from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request, SamplingParams
@@ -43,7 +44,8 @@ class Reply:
         self._generation = generation
         self._seed = params.seed if call.parameters.samples else None
         self._prefix = call.inputs if call.parameters.return_full_text else ""
-        self._transcripts = [Transcript(self._tokenizer, prompt, params) for _ in range(params.n)]
+        continued = prompt if service.llm.info.model.encoder is None else []
+        self._transcripts = [Transcript(self._tokenizer, continued, params) for _ in range(params.n)]
         self._best = self._transcripts[0]
         device = "gpu" if service.llm.info.device == "cuda" else "cpu"
         self._headers = {
@@ -53,6 +55,7 @@ class Reply:
 
     @classmethod
     async def start(cls, service: Service, limits: Limits, call: Call) -> Self:
+        require_text_input(service.llm.info.model)
         call.check(limits)
         try:
             model = service.find_model(call.parameters.adapter_id or None)
@@ -64,7 +67,7 @@ class Reply:
             params.logits_processor = Watermark(service.options.watermark_gamma, service.options.watermark_delta)
         try:
             tokens = encode(text) if len(text) < _LONG_INPUT else await asyncio.to_thread(encode, text)
-            prompt = call.fit(tokens, limits)
+            prompt = call.fit(tokens, limits, service.llm.get_tokenizer())
             generation = await service.start([Request(prompt, params, streaming=call.stream, lora=model.lora)])
         except RequestError as error:
             raise RequestError(_TGI_NAMES.get(error.field, error.field), error.problem) from None
@@ -141,7 +144,7 @@ class Reply:
     def _prefill(self, output: RequestOutput) -> list[Json]:
         return [
             {"id": id, "text": spell(self._tokenizer, id), "logprob": entries[id].logprob if entries else None}
-            for id, entries in zip(output.prompt_token_ids, output.prompt_logprobs or [], strict=False)
+            for id, entries in zip(continued_tokens(output), output.prompt_logprobs or [], strict=False)
         ]
 
 

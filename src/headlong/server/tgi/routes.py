@@ -17,6 +17,7 @@ from headlong.server.tgi.reply import Json, Reply, error_event
 from headlong.server.tgi.vertex import predict
 from headlong.text.offsets import locate_tokens
 from headlong.types.errors import HeadlongError
+from headlong.types.messages import ModelInfo
 from headlong.types.version import version
 
 PAGES = ("/info",)
@@ -36,8 +37,9 @@ def create_router(service: Service, admission: Admission) -> APIRouter:
             return Response(error_event(error), media_type=EventStream.media_type)
 
     async def generate_either(fields: Fields) -> Response:
-        """As the Hub's text-generation pipeline answers: in a list, and by default with the prompt."""
-        call = Call.parse(fields, stream=fields.take("stream", bool, False), return_full_text=True)
+        """As the Hub's pipelines answer: in a list, and by default with the prompt if the output continues that."""
+        streams = fields.take("stream", bool, False)
+        call = Call.parse(fields, stream=streams, return_full_text=not limits.is_encoder_decoder)
         if call.stream:
             return await stream(call)
         reply = await start(call)
@@ -89,12 +91,18 @@ def create_router(service: Service, admission: Admission) -> APIRouter:
     return router
 
 
+def _pipeline(model: ModelInfo) -> str:
+    if model.encoder is None:
+        return "text-generation"
+    return "text2text-generation" if model.encoder.feature_shape is None else "automatic-speech-recognition"
+
+
 def _describe(service: Service) -> Json:
     engine = service.llm.info
     return {
         "model_id": service.model_name,
         "model_sha": None,
-        "model_pipeline_tag": "text-generation",
+        "model_pipeline_tag": _pipeline(engine.model),
         "model_dtype": engine.weights_dtype,
         "model_device_type": engine.device,
         "router": "text-generation-router",  # by which clients recognise the protocol
