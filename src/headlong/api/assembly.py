@@ -50,7 +50,7 @@ class EngineServices:
 
     def grammar(self, job: Job) -> Grammar:
         assert self._grammars is not None and job.grammar is not None
-        return self._grammars.start(job.grammar, job.stops.eos_ids | job.stops.token_ids)
+        return self._grammars.start(job.grammar, job.stops.eos_ids | job.stops.token_ids, job.prompt)
 
     def consult(self, question: Consult) -> Advice:
         return self._caller.consult(question)

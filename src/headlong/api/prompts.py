@@ -48,7 +48,9 @@ class PromptReader:
         if isinstance(prompt, str):
             # A tokenizer may add a BOS to nothing, which would hide the caller's mistake.
             prompt = (
-                self._require_tokenizer(field).encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
+                self._require_tokenizer(field).encode(prompt, add_special_tokens=add_special_tokens, field=field)
+                if prompt
+                else []
             )
         return checks.token_ids(field, prompt, self._model.vocab_size, len(soft.rows) if soft else 0)
 
