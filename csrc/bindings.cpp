@@ -7,6 +7,7 @@
 #include <string>
 
 #include "arguments.h"
+#include "meeting.h"
 
 namespace headlong {
 namespace {
@@ -19,6 +20,10 @@ struct Call {
 
 struct Program {
   std::vector<Call> calls;
+
+  void check(int rows) const {
+    for (const Call& call : calls) require(within(rows, call.capacity + 1L), "more rows than the tensors hold");
+  }
 };
 
 // The instruction sets that this processor runs, best first.
@@ -43,8 +48,12 @@ class Machine {
   }
 
   void run(const Program& program, int rows) {
-    for (const Call& call : program.calls) require(within(rows, call.capacity + 1L), "more rows than the tensors hold");
+    program.check(rows);
     nb::gil_scoped_release unlocked;
+    run_checked(program, rows);
+  }
+
+  void run_checked(const Program& program, int rows) {
     std::lock_guard one_at_a_time(mutex_);
     for (const Call& call : program.calls) call.run(pool_, rows);
   }
@@ -54,6 +63,18 @@ class Machine {
  private:
   Pool pool_;
   std::mutex mutex_;
+};
+
+// A run that a thread without Python can start, such as the GPU driver's.
+struct Errand {
+  Machine* machine;
+  Program program;
+  int rows;
+
+  static void run(void* self) noexcept {
+    const Errand& errand = *static_cast<const Errand*>(self);
+    errand.machine->run_checked(errand.program, errand.rows);
+  }
 };
 
 template <class Arguments>
@@ -87,11 +108,12 @@ void bind_model_ops(nb::class_<Machine>& machine) {
     const bool shapes = source.shape_ptr()[0] == to.out && source.shape_ptr()[1] == to.in;
     return bind(m.isa->pack, op, types && shapes && has_strides(source, {to.in, 1}), {});
   });
-  define(machine, "embed", [](Machine& m, Value tokens, Value table, Value others, float scale, Value out) {
-    const Embed op = {A(tokens), A(table), A(others).or_null<Table<float>>(), scale, A(out)};
-    const bool agree = op.out.width == op.table.in && fits(op.others, op.table.in);
-    return bind(m.isa->embed, op, agree, {op.tokens.size, rows_of(op.others), op.out.rows});
-  });
+  define(machine, "embed",
+         [](Machine& m, Value tokens, Value table, Value others, float scale, int first, int vocab, Value out) {
+           const Embed op = {A(tokens), A(table), A(others).or_null<Table<float>>(), scale, first, vocab, A(out)};
+           const bool agree = first >= 0 && op.out.width == op.table.in && fits(op.others, op.table.in);
+           return bind(m.isa->embed, op, agree, {op.tokens.size, rows_of(op.others), op.out.rows});
+         });
   define(machine, "linear", [](Machine& m, Value x, Value weight, Value bias, Value out) {
     const Matrix matrix = A(weight);
     const Linear op = {A(x), matrix, A(bias).floats_or_null(matrix.out), A(out)};
@@ -244,6 +266,13 @@ void bind_sampling_ops(nb::class_<Machine>& machine) {
 }
 
 void bind_slot_ops(nb::class_<Machine>& machine) {
+  define(machine, "meet", [](Machine&, Value meeting, int member, int merge, Value part, Value out) {
+    const Meet op = {&nb::cast<Meeting&>(meeting), member, Merge{merge}, A(part), A(out)};
+    const int members = op.meeting->members();
+    const bool widths =
+        op.merge == Merge::kJoin ? op.out.width <= int64_t{members} * op.part.width : op.out.width == op.part.width;
+    return bind(meet, op, widths && within(member, members) && within(merge, 3), {op.part.rows, op.out.rows});
+  });
   define(machine, "gather", [](Machine&, Value slots, Value entries, Value positions, Value rows, Value draws) {
     const Gather op = {A(slots), A(entries), A(positions), A(rows), A(draws)};
     const int nodes = op.slots.draft_tokens.width;
@@ -286,6 +315,18 @@ NB_MODULE(_native, module) {
   });
   nb::class_<Call>(module, "Call");
   nb::class_<Program>(module, "Program").def(nb::init<std::vector<Call>>());
+  nb::class_<Meeting>(module, "Meeting").def(nb::init<int>()).def("abandon", &Meeting::abandon);
+  nb::class_<Errand>(module, "Errand")
+      .def(
+          "__init__",
+          [](Errand* self, Machine& machine, const Program& program, int rows) {
+            program.check(rows);
+            new (self) Errand{&machine, program, rows};
+          },
+          nb::keep_alive<1, 2>())
+      .def_prop_ro("addresses", [](Errand& self) {
+        return nb::make_tuple(reinterpret_cast<uintptr_t>(&Errand::run), reinterpret_cast<uintptr_t>(&self));
+      });
   nb::class_<Machine> machine(module, "Machine");
   machine.def(nb::init<int, const std::string&>()).def("run", &Machine::run);
   bind_model_ops(machine);

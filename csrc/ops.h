@@ -205,6 +205,7 @@ struct Embed {
   Matrix table;
   Table<float> others;  // its data may be null
   float scale;
+  int first_token, vocab;  // the table may hold only a part of the vocabulary
   Table<float> out;
 };
 

@@ -1,33 +1,6 @@
 #include "pool.h"
 
-#include <chrono>
-
 namespace headlong {
-namespace {
-
-using Clock = std::chrono::steady_clock;
-
-// Long enough to bridge the Python between two steps, as waking a thread costs more than most ops.
-constexpr auto kStayAwake = std::chrono::milliseconds(1);
-
-// Spins for some microseconds, and from then on offers the core to others between looks. False if it gave up.
-template <class Ready>
-bool await(const Ready& ready, bool may_give_up) {
-  for (int spin = 0; spin < 1000; ++spin) {
-    if (ready()) return true;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("isb");
-#endif
-  }
-  for (const auto deadline = Clock::now() + kStayAwake; !ready(); std::this_thread::yield()) {
-    if (may_give_up && Clock::now() > deadline) return false;
-  }
-  return true;
-}
-
-}  // namespace
 
 void* Scratch::bytes(size_t size) {
   if (size > lines_.size() * sizeof(Line)) lines_ = std::vector<Line>(size / sizeof(Line) * 5 / 4 + 1);

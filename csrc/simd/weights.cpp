@@ -62,11 +62,13 @@ void pack(const Pack& op, Pool& pool, int) {
 void embed(const Embed& op, Pool& pool, int rows) {
   const Matrix& table = op.table;
   for (int row = 0; row < rows; ++row) {
-    require(within(op.tokens[row], op.others.data ? INT64_MAX : table.out), "a token is outside the table");
+    require(within(op.tokens[row], op.others.data ? INT64_MAX : op.vocab), "a token is outside the table");
   }
   for_each_row(pool, rows, table.in, [&](int row) {
-    if (op.tokens[row] >= table.out) return void(std::copy_n(op.others[row], table.in, op.out[row]));
-    const int64_t panel = op.tokens[row] / kPanel, channel = op.tokens[row] % kPanel;
+    const int token = op.tokens[row] - op.first_token;
+    if (op.tokens[row] >= op.vocab && !op.first_token) return void(std::copy_n(op.others[row], table.in, op.out[row]));
+    if (!within(token, table.out)) return void(std::fill_n(op.out[row], table.in, 0.0f));
+    const int64_t panel = token / kPanel, channel = token % kPanel;
     if (table.format == Format::kInt8) {
       const auto* blocks = static_cast<const Int8Block*>(table.data) + panel * ceil_div(table.in, kBlock);
       for (int k = 0; k < table.in; ++k) {

@@ -34,6 +34,11 @@ class FakeRunner:
     def forward(self, plan):
         self.plans.append(plan)
         self.in_flight += 1
+        if self.limits.num_stages > 1:  # the first stage has yet to hear of their tokens
+            unread = {
+                entry.slot for earlier in self.plans[-self.in_flight : -1] for entry in earlier.entries if entry.samples
+            }
+            assert unread.isdisjoint(entry.slot for entry in plan.entries)
         self._check_limits(plan)
         self._on_launch(plan)
         self._adapters |= {place: adapter.key for place, adapter in plan.adapter_loads}

@@ -31,6 +31,7 @@ def random_limits(rng, max_steps_in_flight):
         "max_draft_nodes": rng.choice([0, 3, 8]),
     }
     limits["max_source_len"] = rng.choice([0, 12]) if limits["windows"] == (0,) else 0
+    limits["num_stages"] = 3 if max_steps_in_flight == 3 else 1
     least = Limits(**limits, num_pages=0, max_steps_in_flight=max_steps_in_flight).pages_for_sequence(length)
     return limits | {"num_pages": least * rng.choice([2, 2, 3, 4, 8]) // 2}  # often just one request's worth
 
@@ -129,7 +130,7 @@ def run_random_load(seed, features, **settings):
 
 
 @pytest.mark.parametrize("features", [False, True], ids=["plain", "features"])
-@pytest.mark.parametrize("max_steps_in_flight", [1, 2])
+@pytest.mark.parametrize("max_steps_in_flight", [1, 2, 3])
 @pytest.mark.parametrize("caching", [True, False], ids=["caching", "no_caching"])
 @pytest.mark.parametrize("chunking", get_args(ChunkingPolicy))
 @pytest.mark.parametrize("policy", get_args(SchedulerPolicy))

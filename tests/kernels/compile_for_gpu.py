@@ -75,9 +75,7 @@ def main(capability, dtype):
         raw = {"vocab_size": 128_256, "num_hidden_layers": 1} | settings
         config = msgspec.convert(family.config_type.respell(raw), family.config_type)
         model = family(config, Weights(source, kernels), Lengths(2048, 2048))
-        runner = Runner(
-            model, kernels, Eager(), replace(limits, max_source_len=config.source_length(512)), kernels.dtype
-        )
+        runner = Runner(model, Eager(), replace(limits, max_source_len=config.source_length(512)), kernels.dtype)
         runner.run_largest_step()
     kernels.copy_pages(runner.cache, runner._state.copies)
 

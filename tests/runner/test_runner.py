@@ -52,7 +52,7 @@ def make_runner(folder, kernels=None, *, replay=True, quantization=None, cache_d
     )
     family, config = read_config(folder)
     model = family(config, Weights(Checkpoint(folder), kernels, quantization=quantization), Lengths(160, 512))
-    return Runner(model, kernels, Recordings(kernels) if replay else Eager(), limits, cache_dtype)
+    return Runner(model, Recordings(kernels) if replay else Eager(), limits, cache_dtype)
 
 
 def decode(runner, drafter=None):

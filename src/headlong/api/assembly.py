@@ -1,7 +1,8 @@
 """Puts an engine together and runs it, in whichever thread or process calls."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -18,12 +19,13 @@ from headlong.engine.loop import Engine, Services
 from headlong.engine.referee import Grammar, StopMatcher
 from headlong.engine.roster import Roster
 from headlong.engine.scheduler import Scheduler
+from headlong.runner.launch import launch
 from headlong.text.grammar import Grammars
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import HeadlongError
-from headlong.types.messages import Advice, Command, Consult, Event, Job, Started, Stopped
+from headlong.types.messages import Advice, Command, Consult, EngineInfo, Event, Job, Shutdown, Started, Stopped
 from headlong.types.options import EngineOptions
-from headlong.types.steps import StepRunner
+from headlong.types.steps import PlainRunner, StepRunner
 
 logger = logging.getLogger(__name__)
 
@@ -84,20 +86,14 @@ def run_engine(
     """Emits `Started`, reports until shut down, and ends with `Stopped` whatever happens."""
     last_word = Stopped("the engine was closed")
     try:
-        from headlong.runner import startup  # imports torch, which a server's own process never needs
-
-        runner, info, draft = startup.start_runner(folder, options)
-        drafter = (
-            ModelDrafter(draft, draft.limits.vocab_size, reuse_prefixes=options.enable_prefix_caching)
-            if draft
-            else None
-        )
-        caller.emit(Started(info))
-        build_engine(runner, options, EngineServices(tokenizer, info.vocab_size, caller), drafter).run(
-            commands, caller.emit
-        )
-        del runner, draft, drafter
-        startup.release_memory()
+        with _start(folder, options, commands) as (runner, info, draft):
+            reuses = options.enable_prefix_caching
+            drafter = ModelDrafter(draft, draft.limits.vocab_size, reuse_prefixes=reuses) if draft else None
+            caller.emit(Started(info))
+            build_engine(runner, options, EngineServices(tokenizer, info.vocab_size, caller), drafter).run(
+                commands, caller.emit
+            )
+            del runner, draft, drafter
     except HeadlongError as error:
         last_word = Stopped(str(error), type(error).__name__)
     except Exception as error:
@@ -105,3 +101,18 @@ def run_engine(
         last_word = Stopped(f"the engine failed: {type(error).__name__}: {error}")
     finally:
         caller.emit(last_word)
+
+
+@contextlib.contextmanager
+def _start(
+    folder: Path, options: EngineOptions, commands: SimpleQueue[Command]
+) -> Iterator[tuple[StepRunner, EngineInfo, PlainRunner | None]]:
+    if options.num_ranks > 1:
+        with launch(folder, options, on_failure=lambda: commands.put(Shutdown())) as fleet:  # which wakes an idle loop
+            yield fleet, fleet.info, fleet.draft
+            fleet.check()
+    else:
+        from headlong.runner import startup  # imports torch, which a server's own process never needs
+
+        yield startup.start_runner(folder, options)
+        startup.release_memory()

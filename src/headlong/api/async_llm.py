@@ -79,6 +79,8 @@ def _is_quick_to_check(request: Request) -> bool:
         request.lora,
         request.prompt_embedding_table,
         request.draft_logits,
+        request.encoder_features,
+        request.decoder_prompt,
         *(getattr(request.params, name, None) for name in _SLOW_PARAMS),
     ]
     return len(request.prompt) < _LONG_PROMPT and all(value is None for value in slow)

@@ -21,6 +21,7 @@ from headlong.api.processors import Processors
 from headlong.api.requests import JobMaker, Prepared
 from headlong.models.files import locate_model, read_eos_ids
 from headlong.models.generation import read_conventions
+from headlong.runner.launch import follow_if_launched
 from headlong.text.tokenizer import Tokenizer
 from headlong.types import errors
 from headlong.types.errors import EngineError, ModelError, OptionError, QueueFullError, RequestError
@@ -63,6 +64,7 @@ class Client:
         if batched is not None and (problem := find_signature_problem(batched)):
             raise OptionError(f"batched_logits_processor {problem}")
         options = EngineOptions.parse(keywords)
+        follow_if_launched(model, options)
         self.folder = locate_model(model, options.revision, weights=options.load_format != "dummy")
         self.tokenizer = Tokenizer.load(self.folder)
         if options.draft_model is not None:

@@ -91,6 +91,8 @@ def _flag(name: str) -> str:
 def _reading(annotation: Any) -> dict[str, Any]:
     """How argparse reads a value of this type. Ranges are left to `Options.parse`."""
     members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    if Literal["auto"] in members:
+        return {"type": lambda text: int(text) if text.isdecimal() else text, "metavar": "N"}
     [kind] = [member for member in members if member is not NoneType]
     if get_origin(kind) is Annotated:
         kind = get_args(kind)[0]

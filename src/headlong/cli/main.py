@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from headlong.cli import bench, chat, generate, serve, tgi
-from headlong.cli.flags import add_engine_flags
+from headlong.cli.flags import add_engine_flags, given_options
 from headlong.types.errors import HeadlongError
+from headlong.types.options import EngineOptions
 from headlong.types.version import version
 
 _COMMANDS = {"serve": serve, "tgi": tgi, "generate": generate, "chat": chat, "bench": bench}
@@ -20,6 +21,7 @@ _PIPE_CLOSED = 141
 def main(argv: Sequence[str] | None = None) -> int:
     args = _make_parser().parse_args(argv)
     try:
+        _follow(args)
         status: int = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -32,6 +34,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"headlong: {_explain(error)}", file=sys.stderr)
         return 1
     return status
+
+
+def _follow(args: argparse.Namespace) -> None:
+    """Under torchrun or mpirun, only the leader goes on to open ports and files."""
+    if args.command != "tgi" and (options := EngineOptions.parse(given_options(args, EngineOptions))).num_ranks > 1:
+        from headlong.runner.launch import follow_if_launched
+
+        follow_if_launched(args.model, options)
 
 
 def _make_parser() -> argparse.ArgumentParser:

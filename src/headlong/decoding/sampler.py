@@ -4,7 +4,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from headlong.decoding.commit import commit
 from headlong.decoding.rejection import resample
 from headlong.decoding.results import Results
 from headlong.decoding.tables import SamplingTables
@@ -33,9 +35,8 @@ class Needs(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, state: DeviceState, cache: KVCache, limits: Limits, vocab_size: int) -> None:
-        rows = limits.max_logit_rows
-        self.logits = kernels.allocate(rows, vocab_size, torch.float32)
+    def __init__(self, kernels: Kernels, state: DeviceState, cache: KVCache, limits: Limits, logits: Tensor) -> None:
+        self.logits, (rows, vocab_size) = logits, logits.shape
         self._scores = Scores(
             values=kernels.allocate(rows, vocab_size, torch.float32),
             mask=kernels.allocate(rows, -(-vocab_size // 32), torch.int32),
@@ -47,6 +48,7 @@ class Sampler:
         self._cache = cache
         self._tables = SamplingTables(limits.max_num_seqs, vocab_size, kernels.device)
         self._results = Results(self.logits)
+        self.tokens = self._results.samples.token
         self._sampling = [Sampling()] * limits.max_num_seqs
         self._needs = [Needs()] * limits.max_num_seqs
 
@@ -108,10 +110,7 @@ class Sampler:
             kernels.top_logprobs(logits, draws, settings, results.samples, results.top)
         if needs.candidates:
             kernels.list_candidates(logits, draws, settings, self._scores, results.samples, results.candidates)
-        kernels.commit(state.slots, state.entries, results.samples, state.moves)
-        if has_drafts:
-            for page_table in state.page_tables:
-                kernels.move_cells(self._cache, page_table, state.entries, state.moves)
+        commit(kernels, state, self._cache, results.samples, has_drafts)
 
     def fetch(self, entries: list[Entry], shape: StepShape, needs: Needs) -> PendingStep:
         wanted = [self._sampling[entry.slot] for entry in entries]  # now: a later step may give the slots to others

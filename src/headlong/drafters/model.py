@@ -16,7 +16,7 @@ from headlong.engine.drafter import Drafter, Market, Proposal, Wish
 from headlong.engine.samples import Samples
 from headlong.engine.sequence import Sequence
 from headlong.types.sampling import Rules, Sampling
-from headlong.types.steps import Entry, StepPlan, StepRunner, Token
+from headlong.types.steps import Entry, PlainRunner, StepPlan, Token
 
 _ALTERNATIVES = 3
 _HORIZON = 48  # steps over which catching up must pay for itself
@@ -42,7 +42,7 @@ class _Chain:
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, runner: StepRunner, vocab_size: int, *, reuse_prefixes: bool) -> None:
+    def __init__(self, runner: PlainRunner, vocab_size: int, *, reuse_prefixes: bool) -> None:
         limits = runner.limits
         # It catches up in one go, so a window takes all its pages beforehand.
         self.cache = Cache(limits, reuse_prefixes=reuse_prefixes, reach=limits.max_model_len)

@@ -51,7 +51,7 @@ class Governor:
         self._num_offers = 0
 
     def offer(self, decoding: list[Sequence], num_rows: int, budget: int) -> None:
-        """Sets the drafts of a step's decoding sequences. No earlier step may be in flight."""
+        """Sets the drafts of a step's decoding sequences. No step in flight may be sampling for them."""
         step = self._describe(len(decoding), num_rows, budget)
         trees, probes = self._gather([s for s in decoding if s.job.drafters and not s.given], step, forecast=False)
         self._num_offers += 1

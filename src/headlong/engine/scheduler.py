@@ -76,9 +76,10 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """Plans a step. None means that nothing can run, at least until a step in flight has been read."""
         roster = self.roster
-        if self._lockstep_in_flight and self._lockstep_in_flight >= _LOCKSTEP_SHARE * len(roster.running):
-            return None
-        if self._steps_in_flight and self.governor.should_wait(roster.running):
+        if self._runs_ahead and (
+            self._lockstep_in_flight >= max(1, _LOCKSTEP_SHARE * len(roster.running))
+            or self.governor.should_wait(roster.running)
+        ):
             return None
         while self._make_room():
             if (step := self._plan()).sequences:
@@ -128,6 +129,11 @@ class Scheduler:
             total_pages=self.limits.num_pages,
         )
 
+    @property
+    def _runs_ahead(self) -> bool:
+        """Whether the next step would go on from tokens that the host has not seen."""
+        return self._steps_in_flight > 0 and self.limits.num_stages == 1
+
     def _make_room(self) -> bool:
         """Gives each running sequence pages for its next token, and lets in higher priorities, by pausing others."""
         roster = self.roster
@@ -152,7 +158,10 @@ class Scheduler:
 
     def _plan(self) -> Step:
         running, budget = self.roster.running, self.limits.max_num_batched_tokens
-        decoding = [s for s in running if s.backlog == 1 and s.room > 0 and not s.num_to_encode][:budget]
+        decoding = [s for s in running if s.backlog == 1 and s.room > 0 and not s.num_to_encode]
+        if (stages := self.limits.num_stages) > 1:  # a micro-batch for each
+            decoding = [s for s in decoding if not s.unconfirmed][: -(-len(running) // stages)]
+        del decoding[budget:]
         prompts, budget = [s for s in running if s.backlog > 1 or s.num_to_encode], budget - len(decoding)
         prompts = sorted(prompts + self.roster.admit(prompts, budget, self._chunking), key=lambda s: s.rank)
         if self.limits.max_source_len:
@@ -162,7 +171,7 @@ class Scheduler:
         drafts = self._place_given(shares)
         budget = shares.room
         decoding = [sequence for sequence in decoding if shares.rows[sequence] and sequence not in drafts]
-        if decoding and not self._steps_in_flight:
+        if decoding and not self._runs_ahead:
             self.governor.offer(decoding, sum(shares.rows.values()), budget)
         for sequence, count in shares.rows.items():
             if sequence.draft and (draft := self._take_draft(sequence, budget)):

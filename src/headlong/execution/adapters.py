@@ -13,8 +13,9 @@ from headlong.execution.arena import Arena, ints
 from headlong.execution.transfers import to_device, upload
 from headlong.kernels.data import PANEL, Adapters
 from headlong.kernels.interface import Kernels
-from headlong.layers.adapters import Rescaler, packed_size, whole_panels
+from headlong.layers.adapters import Rescaler, cut_adapter, packed_size, whole_panels
 from headlong.layers.weights import Projection
+from headlong.parallel.team import Team
 from headlong.types.adapters import Adapter
 from headlong.types.steps import Limits, StepPlan
 
@@ -27,16 +28,16 @@ class _Tables(NamedTuple):
 
 
 class AdapterPool:
-    def __init__(self, kernels: Kernels, projections: Sequence[Projection], limits: Limits) -> None:
+    def __init__(self, kernels: Kernels, team: Team, projections: Sequence[Projection], limits: Limits) -> None:
         places, rank = limits.max_loras, whole_panels(limits.max_lora_rank)
         tiles = max(limits.max_num_batched_tokens, limits.max_source_len) // PANEL + places
-        weights = kernels.allocate(places, packed_size([projection.target for projection in projections], rank))
+        weights = kernels.allocate(places, packed_size(projections, rank))
         self._arena = Arena(
             kernels.device, _Tables(ints(places, 3 * len(projections)), ints(1), ints(tiles), ints(tiles, PANEL))
         )
         self.tensors = Adapters(weights, **self._arena.groups[0]._asdict(), max_rank=rank)
         self._projections = projections
-        self._rescaler = Rescaler(kernels)
+        self._rescaler = Rescaler(kernels, team)
         self._place_of: dict[int, int] = {}  # by slot, for those that were last given an adapter
 
     def admit(self, plan: StepPlan) -> None:
@@ -65,6 +66,7 @@ class AdapterPool:
 
     def _load(self, place: int, adapter: Adapter) -> None:
         weights = self.tensors.weights[place]
+        adapter = cut_adapter(adapter, self._projections, weights.dtype)
         upload(weights.view(torch.uint8)[: len(adapter.weights)], np.frombuffer(adapter.weights, np.uint8))
         self._arena.write(self.tensors.table, list(chain.from_iterable(adapter.table)), place)
         for target, values in adapter.magnitudes.items():

@@ -79,6 +79,12 @@ class DeviceState:
         self._arena.flush()
         return shape
 
+    def recall(self, entries: list[Entry]) -> StepShape:
+        """Brings an earlier step's entries back, to commit it."""
+        shape = self._stage_entries(entries)
+        self._arena.flush()
+        return shape
+
     def _admit(self, admission: Admission) -> None:
         slot, positions = admission.slot, admission.inputs and admission.inputs.positions
         self._write_tokens(slot, 0, admission.tokens)

@@ -4,11 +4,13 @@ S slots, L tokens of context, D draft nodes, T token rows, R logit rows, V token
 An *index* counts a sequence's tokens from 0. Its *cell* in the cache lies in the page that the slot's page table gives.
 """
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 PANEL = 16  # side by side in an adapter: ranks, outputs and the rows of a tile
+GPU_PAGE = 64  # tokens; on a CPU a page is a PANEL
 MAX_SCORE = 1e30
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -197,7 +199,7 @@ class Batch(NamedTuple):
 
     rows: Rows
     entries: Entries
-    caches: list[LayerCache]  # by layer
+    caches: Mapping[int, LayerCache]  # by layer
     has_chunks: bool  # False promises that each entry has one row
     has_drafts: bool  # False promises that no bit of `ancestors` is set
     embeddings: Tensor | None = None  # [T, hidden], for the rows whose tokens lie beyond the vocabulary

@@ -80,11 +80,35 @@ class Kernels(ABC):
         """Zeros that outlive a step, by default of the activations' type. `linear` can write to them."""
         return torch.zeros(rows, width, dtype=dtype or self.dtype, device=self.device)
 
+    def scratch(self, rows: int, width: int) -> Tensor:
+        """float32 that lasts while it is referred to, within a step."""
+        return torch.empty(rows, width, dtype=torch.float32, device=self.device)
+
+    def call(self, work: Callable[..., object], *tensors: Tensor) -> None:
+        """Runs PyTorch code in its turn among the ops, on the live rows of these tensors."""
+        work(*tensors)
+
+    @property
+    def expert_home(self) -> "Kernels":
+        """The back end that holds routed experts."""
+        return self
+
     # Models
 
     @abstractmethod
-    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        """The table's row for each token, scaled. Token i, if it lies beyond the table, gets `others[i]`."""
+    def embed(
+        self,
+        tokens: Tensor,
+        table: Matrix,
+        others: Tensor | None = None,
+        scale: float = 1.0,
+        part: tuple[int, int] | None = None,
+    ) -> Tensor:
+        """The table's row for each token, scaled. Token i, if it lies beyond the table, gets `others[i]`.
+
+        If the table is a `part` (first token, size of the vocabulary), the other parts' tokens get zeros, and only the
+        first part takes from `others`.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
@@ -121,7 +145,7 @@ class Kernels(ABC):
         """`linear` with a float32 result."""
         if self.dtype is torch.float32:
             return self.linear(x, weight, bias)
-        return self.linear(x, weight, bias, out=x.new_empty(len(x), weight.out_features, dtype=torch.float32))
+        return self.linear(x, weight, bias, out=self.scratch(len(x), weight.out_features))
 
     def start(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Lets `work` run beside the ops that follow, until its result is asked for."""
@@ -197,6 +221,12 @@ class Kernels(ABC):
     @abstractmethod
     def mix_experts(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
         """Adds the weighted outputs up in routing order, and then `shared`."""
+
+    def apply_experts(
+        self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, shared: Callable[[], Tensor | None]
+    ) -> Tensor:
+        """Both of the above. `shared` is asked for as late as can be."""
+        return self.mix_experts(self.run_experts(x, routes, gate_up, down), routes, shared())
 
     # Decoding
 

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import msgspec
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from torch import Tensor
 
-from headlong.kernels.data import PANEL
+from headlong.kernels.data import PANEL, Matrix
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import Projection
+from headlong.parallel.team import Team
 from headlong.types.adapters import Adapter, Slice, Target
 
 
@@ -31,64 +33,96 @@ def whole_panels(size: int) -> int:
     return -(-size // PANEL) * PANEL
 
 
-def packed_size(targets: Sequence[Target], rank: int) -> int:
-    """The values in an adapter that changes and scales every target."""
-    return sum(sum(_sizes(target, whole_panels(rank))) for target in targets)
+def packed_size(projections: Sequence[Projection], rank: int) -> int:
+    """The values in this shard's part of an adapter that changes and scales every target."""
+    return sum(sum(_sizes(projection.features, whole_panels(rank))) for projection in projections)
 
 
 def pack_adapter(changes: Mapping[str, LowRank], targets: Sequence[Target], dtype: torch.dtype) -> Adapter:
-    table, blocks, magnitudes, offset = [], [], {}, 0
-    for index, target in enumerate(targets):
-        if (change := changes.get(target.name)) is None:
+    found = ((changes.get(target.name), target.slice) for target in targets)
+    adapter = _pack([change.sliced(rows) if change and rows else change for change, rows in found], dtype)
+    digest = hashlib.sha256(msgspec.msgpack.encode((adapter.table, adapter.magnitudes)))
+    digest.update(adapter.weights)
+    return replace(adapter, key=digest.digest())
+
+
+def cut_adapter(adapter: Adapter, projections: Sequence[Projection], dtype: torch.dtype) -> Adapter:
+    """This shard's part. Where a projection's inputs are cut, so are A's, and the team's sum completes B @ A too."""
+    if all(projection.features == projection.target.features for projection in projections):
+        return adapter
+    packed, changes = torch.frombuffer(bytearray(adapter.weights), dtype=dtype), list[LowRank | None]()
+    for index, ((offset, rank, scaled), projection) in enumerate(zip(adapter.table, projections, strict=True)):
+        if not rank or not projection.outputs:
+            changes.append(None)
+            continue
+        a, b = _unpack(packed[offset:], projection.target.features, rank)
+        outputs = torch.cat([torch.arange(run.start, run.stop) for run in projection.outputs])
+        magnitude = (
+            torch.frombuffer(bytearray(adapter.magnitudes[index]), dtype=torch.float32)[outputs] if scaled else None
+        )
+        changes.append(LowRank(a[:, projection.inputs.start : projection.inputs.stop], b[outputs], magnitude))
+    return _pack(changes, dtype)
+
+
+class Rescaler:
+    """Finds DoRA's gains, which depend on the model's own weights, without ever forming W + B @ A."""
+
+    def __init__(self, kernels: Kernels, team: Team) -> None:
+        self._kernels, self._team = kernels, team
+        self._squared_norms: dict[str, Tensor] = {}  # of each target's rows
+
+    def fill(self, projection: Projection, packed: Tensor, rank: int, magnitude: Tensor) -> None:
+        """`packed` starts at the target's A."""
+        assert projection.matrix is not None
+        (width, depth), sizes = projection.features, _sizes(projection.features, rank)
+        own = slice(projection.first_output, projection.first_output + width)
+        (a, b), (_, _, gain, shift) = _unpack(packed, projection.features, rank), packed[: sum(sizes)].split(sizes)
+        overlap, b = self._kernels.linear(a, projection.matrix)[:, own].T, b.float()  # W @ A.T
+        squares = self._own_squares(projection.target.name, projection.matrix, own)
+        squares = squares + ((2 * overlap + b @ (a.float() @ a.float().T)) * b).sum(1)
+        if depth < projection.target.in_features:
+            squares = self._team.add_up(squares[None])[0]
+        gain[:width] = excess = magnitude * squares.rsqrt() - 1  # kept apart from the 1, for 16-bit types
+        if projection.bias is not None:  # which is not rescaled
+            shift[:width] = -excess * projection.bias[own]
+
+    def _own_squares(self, name: str, matrix: Matrix, outputs: slice) -> Tensor:
+        if name not in self._squared_norms:
+            rows = torch.arange(outputs.start, outputs.stop, dtype=torch.int32, device=self._kernels.device)
+            squares = [self._kernels.embed(some, matrix).float().square().sum(1) for some in rows.split(1024)]
+            self._squared_norms[name] = torch.cat(squares)
+        return self._squared_norms[name]
+
+
+def _pack(changes: Sequence[LowRank | None], dtype: torch.dtype) -> Adapter:
+    table, blocks, magnitudes, offset = [], [torch.empty(0, dtype=dtype)], {}, 0
+    for index, change in enumerate(changes):
+        if change is None:
             table.append((0, 0, False))
             continue
-        change = change.sliced(target.slice) if target.slice else change
-        rank, out = whole_panels(len(change.a)), whole_panels(target.features[0])
-        own = [_to_panels(change.a.to(dtype), rank, target.features[1]), _to_panels(change.b.to(dtype), out, rank)]
+        rank, out = whole_panels(len(change.a)), whole_panels(len(change.b))
+        own = [_to_panels(change.a.to(dtype), rank, change.a.shape[1]), _to_panels(change.b.to(dtype), out, rank)]
         if change.magnitude is not None:
             magnitudes[index] = change.magnitude.float().numpy().tobytes()
             own.append(torch.zeros(2 * out, dtype=dtype))  # for `Rescaler` to fill
         table.append((offset, rank, change.magnitude is not None))
         blocks += own
         offset += sum(map(len, own))
-    weights = torch.cat(blocks).view(torch.uint8).numpy().tobytes()
-    digest = hashlib.sha256(msgspec.msgpack.encode((table, magnitudes)))
-    digest.update(weights)
-    return Adapter(key=digest.digest(), table=table, weights=weights, magnitudes=magnitudes)
+    weights = torch.cat(blocks).view(torch.uint8).numpy().tobytes() if offset else b""
+    return Adapter(key=b"", table=table, weights=weights, magnitudes=magnitudes)
 
 
-class Rescaler:
-    """Finds DoRA's gains, which depend on the model's own weights, without ever forming W + B @ A."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
-        self._squared_norms: dict[str, Tensor] = {}  # of each target's rows
-
-    def fill(self, projection: Projection, packed: Tensor, rank: int, magnitude: Tensor) -> None:
-        """`packed` starts at the target's A."""
-        target, matrix, bias, start = projection
-        width, sizes = target.out_features, _sizes(target, rank)
-        a, b, gain, shift = packed[: sum(sizes)].split(sizes)
-        a, b = _from_panels(a, target.in_features), _from_panels(b, rank)[:width].float()
-        overlap = self._kernels.linear(a, matrix)[:, start : start + width].T  # W @ A.T
-        squares = self._own_squares(projection) + ((2 * overlap + b @ (a.float() @ a.float().T)) * b).sum(1)
-        gain[:width] = excess = magnitude * squares.rsqrt() - 1  # kept apart from the 1, for 16-bit types
-        if bias is not None:  # which is not rescaled
-            shift[:width] = -excess * bias[start : start + width]
-
-    def _own_squares(self, projection: Projection) -> Tensor:
-        target, matrix, _, start = projection
-        if target.name not in self._squared_norms:
-            rows = torch.arange(start, start + target.out_features, dtype=torch.int32, device=self._kernels.device)
-            squares = [self._kernels.embed(some, matrix).float().square().sum(1) for some in rows.split(1024)]
-            self._squared_norms[target.name] = torch.cat(squares)
-        return self._squared_norms[target.name]
+def _unpack(packed: Tensor, features: tuple[int, int], rank: int) -> tuple[Tensor, Tensor]:
+    """A and B, from the start of `packed`."""
+    sizes = _sizes(features, rank)[:2]
+    a, b = packed[: sum(sizes)].split(sizes)
+    return _from_panels(a, features[1]), _from_panels(b, rank)[: features[0]]
 
 
-def _sizes(target: Target, rank: int) -> list[int]:
+def _sizes(features: tuple[int, int], rank: int) -> list[int]:
     """Of A, B, the gain and the shift."""
-    out = whole_panels(target.features[0])
-    return [rank * target.features[1], out * rank, out, out]
+    out = whole_panels(features[0])
+    return [rank * features[1], out * rank, out, out]
 
 
 def _to_panels(weight: Tensor, out: int, depth: int) -> Tensor:

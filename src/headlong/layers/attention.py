@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headlong.kernels.data import Batch, CacheShape, Norm
 from headlong.layers.linear import Linear
+from headlong.parallel.team import Cut, Team
 
 
 class Heads(NamedTuple):
@@ -14,13 +15,9 @@ class Heads(NamedTuple):
     key_values: int
     dim: int
 
-    @property
-    def query_width(self) -> int:
-        return self.queries * self.dim
-
-    @property
-    def key_width(self) -> int:
-        return self.key_values * self.dim
+    def cut(self, team: Team) -> list[Cut]:
+        """The widths of queries, keys and values."""
+        return [team.cut_heads(count, self.dim) for count in (self.queries, self.key_values, self.key_values)]
 
     @property
     def cache_shape(self) -> CacheShape:
@@ -30,7 +27,6 @@ class Heads(NamedTuple):
 @dataclass
 class Attention:
     layer: int
-    heads: Heads
     qkv_proj: Linear
     o_proj: Linear
     rotations: Tensor | None
@@ -42,7 +38,7 @@ class Attention:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, cache, qkv = self.qkv_proj.kernels, batch.caches[self.layer], self.qkv_proj(x, batch)
         kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, self.norms)
-        queries = qkv[:, : self.heads.query_width].unflatten(1, (self.heads.queries, -1))
+        queries = qkv[:, : self.o_proj.weight.in_features].unflatten(1, (-1, cache.keys.shape[3]))
         return self.o_proj(
             kernels.attention(queries, cache, batch, self.scale, soft_cap=self.soft_cap, bias=self.bias), batch
         )
@@ -53,7 +49,6 @@ class CrossAttention:
     """Attends to an encoder's output, whose keys and values were cached once."""
 
     layer: int  # among the batch's caches
-    heads: Heads
     q_proj: Linear
     kv_proj: Linear
     o_proj: Linear
@@ -64,5 +59,6 @@ class CrossAttention:
         self.kv_proj.kernels.rotate_and_cache(self.kv_proj(states, batch), None, batch.rows, batch.caches[self.layer])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        queries = self.q_proj(x, batch).unflatten(1, (self.heads.queries, -1))
-        return self.o_proj(self.q_proj.kernels.attention(queries, batch.caches[self.layer], batch, self.scale), batch)
+        cache = batch.caches[self.layer]
+        queries = self.q_proj(x, batch).unflatten(1, (-1, cache.keys.shape[3]))
+        return self.o_proj(self.q_proj.kernels.attention(queries, cache, batch, self.scale), batch)

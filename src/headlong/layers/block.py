@@ -26,10 +26,12 @@ class Block:
         return stream, update
 
 
-def run_blocks(blocks: Sequence[Block], norm: RMSNorm, stream: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+def run_blocks(
+    blocks: Sequence[Block], stream: Tensor, update: Tensor | None, batch: Batch
+) -> tuple[Tensor, Tensor | None]:
     for block in blocks:
         stream, update = block(stream, update, batch)
-    return norm(stream, update)
+    return stream, update
 
 
 def then_normalize(layer: Layer, norm: RMSNorm) -> Layer:

@@ -2,7 +2,7 @@
 
 A token's keys and values are projections of one short latent. The cache keeps only that and a rotary key, for all
 heads. Each query is taken back through its head's key projection, so that it can meet the latents directly, and the
-value projection is applied to their weighted mean.
+value projection is applied to their weighted mean. Shards cut it by head, and each keeps all the latents.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headlong.kernels.data import Batch, CacheShape
-from headlong.layers.linear import HeadLinear, Linear
+from headlong.layers.linear import HeadLinear, Linear, Width
 from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Weights
 
@@ -52,12 +52,13 @@ class LatentAttention:
             interleaved,
         )
         count, rank, latent, plain, rotary, value = heads
-        queries = {"q_a_proj": rank} if rank else {"q_proj": count * (plain + rotary)}
+        self.own_heads, query_width = weights.team.own_heads(count), weights.team.cut_heads(count, plain + rotary)
+        queries: dict[str, Width] = {"q_a_proj": rank} if rank else {"q_proj": query_width}
         biased = ("q_a_proj", "kv_a_proj_with_mqa") if bias else ()
         self.down_proj = Linear(weights, hidden_size, queries | {"kv_a_proj_with_mqa": latent + rotary}, bias=biased)
         if rank:
             self.q_a_layernorm = RMSNorm(weights / "q_a_layernorm", rank, _EPS)
-            self.q_b_proj = Linear(weights, rank, {"q_b_proj": count * (plain + rotary)})
+            self.q_b_proj = Linear(weights, rank, {"q_b_proj": query_width})
         self.kv_a_layernorm = RMSNorm(weights / "kv_a_layernorm", latent, _EPS)
         # For each head, kv_b_proj holds the rows for its key and then those for its value.
         shape, starts = (count * (plain + value), latent), range(0, count * (plain + value), plain + value)
@@ -65,7 +66,7 @@ class LatentAttention:
         self.expand = HeadLinear(
             weights, "kv_b_proj", shape, [range(i + plain, i + plain + value) for i in starts], transposed=False
         )
-        self.o_proj = Linear(weights, count * value, {"o_proj": hidden_size}, bias=bias)
+        self.o_proj = Linear(weights, weights.team.cut_heads(count, value), {"o_proj": hidden_size}, bias=bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, heads, cache = self.kernels, self.heads, batch.caches[self.layer]
@@ -73,7 +74,7 @@ class LatentAttention:
         queries, compressed = both[:, :split], both[:, split:]
         if heads.query_rank:
             queries = self.q_b_proj(self.q_a_layernorm(queries), batch)
-        queries = queries.unflatten(1, (heads.queries, -1))
+        queries = queries.unflatten(1, (self.own_heads, -1))
         plain, rotary = queries[..., : heads.plain_dim], queries[..., heads.plain_dim :]
         absorbed = kernels.start(lambda: self.absorb(plain, batch))
         kernels.rotate_and_cache_latent(
@@ -85,6 +86,6 @@ class LatentAttention:
             cache,
             interleaved=self.interleaved,
         )
-        latent_queries = absorbed().unflatten(1, (heads.queries, -1))
+        latent_queries = absorbed().unflatten(1, (self.own_heads, -1))
         latents = kernels.attention(rotary, cache, batch, self.scale, latent_queries=latent_queries)
-        return self.o_proj(self.expand(latents.unflatten(1, (heads.queries, -1)), batch), batch)
+        return self.o_proj(self.expand(latents.unflatten(1, (self.own_heads, -1)), batch), batch)

@@ -2,23 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import Batch
+from headlong.kernels.data import PANEL, Batch
 from headlong.layers.weights import Part, Projection, Weights
+from headlong.parallel.team import Cut
 from headlong.types.adapters import Slice, Target
+from headlong.types.errors import OptionError
+
+Width: TypeAlias = int | Cut | list[Cut]
+"""All of it; this shard's part; or its parts of several that are stored as one."""
 
 
 class Linear:
-    """One or more projections of the same input, named with their widths, run as one product."""
+    """One or more projections of the same input, named with their widths, run as one product.
+
+    If its inputs are cut, each shard's product is a part of the result, and the team adds them up.
+    """
 
     def __init__(
         self,
         weights: Weights,
-        in_features: int,
-        outputs: Mapping[str, int],
+        in_features: int | Cut,
+        outputs: Mapping[str, Width],
         *,
         bias: bool | Sequence[str] = False,
         transposed: bool = False,
@@ -28,25 +37,39 @@ class Linear:
 
         If `wide`, the result is float32.
         """
-        self.kernels = weights.kernels
+        self.kernels, self.team, self.adds_up = weights.kernels, weights.team, isinstance(in_features, Cut)
         self.product = self.kernels.linear_wide if wide else self.kernels.linear
-        shapes = {name: (in_features, size) if transposed else (size, in_features) for name, size in outputs.items()}
-        self.weight = weights.matrix(*(Part(f"{name}.weight", shape, transposed) for name, shape in shapes.items()))
-        self.bias = None
-        if bias:
-            biases = [
+        depth, [inputs] = _spans(in_features)
+        spans = {name: _spans(width) for name, width in outputs.items()}
+        self.weight = weights.matrix(
+            *(
+                Part(f"{name}.weight", (size, depth), own, inputs, transposed)
+                for name, (size, runs) in spans.items()
+                for own in runs
+            )
+        )
+        biases = []
+        for name, (size, runs) in spans.items() if bias else ():
+            whole = (
                 weights.vector({f"{name}.bias": size})
-                if bias is True or name in bias
+                if bias is True or name in (bias or ())
                 else self.kernels.allocate(1, size)[0]
-                for name, size in outputs.items()
-            ]
-            self.bias = torch.cat(biases)
-        self.first_target, self.widths = len(weights.projections), tuple(outputs.values())
-        for (name, width), start in zip(outputs.items(), accumulate(self.widths, initial=0), strict=False):
-            target = Target(weights.prefix + name, in_features, width)
-            weights.projections.append(Projection(target, self.weight, self.bias, start))
+            )
+            biases += [whole[own.start : own.stop] for own in runs]
+        self.bias = torch.cat(biases) if biases and inputs.start == 0 else None  # a sum must hold it once
+        self.first_target = len(weights.projections)
+        self.widths = tuple(sum(map(len, runs)) for _, runs in spans.values())
+        for (name, (size, runs)), start in zip(spans.items(), accumulate(self.widths, initial=0), strict=False):
+            target = Target(weights.prefix + name, depth, size)
+            weights.projections.append(
+                Projection(target, runs, inputs, self.weight, self.bias, start) if weights.held else Projection(target)
+            )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        out = self.own_part(x, batch)
+        return self.team.add_up(out) if self.adds_up else out
+
+    def own_part(self, x: Tensor, batch: Batch) -> Tensor:
         out = self.product(x, self.weight, self.bias)
         if batch.adapters:
             self.kernels.adapt(x, out, batch.adapters, self.first_target, self.widths)
@@ -54,17 +77,25 @@ class Linear:
 
 
 class HeadLinear:
-    """Multiplies each head by its own rows of one stored weight, or by their transpose."""
+    """Multiplies each of this shard's heads by its own rows of one stored weight, or by their transpose."""
 
     def __init__(
         self, weights: Weights, name: str, shape: tuple[int, int], heads: list[range], *, transposed: bool
     ) -> None:
-        self.kernels = weights.kernels
-        self.weight = weights.stack([[Part(f"{name}.weight", shape, transposed, rows)] for rows in heads])
-        self.first_target, self.widths = len(weights.projections), (self.weight.out_features,) * len(heads)
-        for index, rows in enumerate(heads):
+        self.kernels, own = weights.kernels, weights.team.cut_heads(len(heads)).own
+        name_in_file, mine = f"{name}.weight", heads[own.start : own.stop]
+        parts = [
+            Part(name_in_file, shape[::-1], None, rows, True) if transposed else Part(name_in_file, shape, rows)
+            for rows in mine
+        ]
+        self.weight = weights.stack([[part] for part in parts])
+        self.first_target, self.widths = len(weights.projections) + own.start, (self.weight.out_features,) * len(own)
+        for head, rows in enumerate(heads):
             target = Target(weights.prefix + name, shape[1], shape[0], Slice(rows.start, rows.stop, transposed))
-            weights.projections.append(Projection(target, self.weight.member(index), None, 0))
+            outputs, inputs = map(range, target.features)
+            weights.projections.append(
+                Projection(target, [outputs], inputs) if weights.held and head in own else Projection(target)
+            )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """From [rows, heads, in] to [rows, heads * out]."""
@@ -75,16 +106,40 @@ class HeadLinear:
 
 
 class Embedding:
-    """A table [vocab, hidden], read in either direction, so that tied embeddings are stored once."""
+    """A table [vocab, hidden], cut by token between shards. It is read either way, so a tied one is stored once."""
 
     def __init__(self, weights: Weights, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         """`scale` applies to the rows that are looked up, and not to a soft prompt's."""
-        self.kernels = weights.kernels
-        self.weight = weights.matrix(Part("weight", (vocab_size, hidden_size)))
+        self.kernels, self.team, self.held = weights.kernels, weights.team, weights.held
+        self.share = -(-vocab_size // (PANEL * self.team.count)) * PANEL  # the last shard may have fewer
+        if (self.team.count - 1) * self.share >= vocab_size:
+            raise OptionError(f"a vocabulary of {vocab_size} tokens is too small for {self.team.count} shards")
+        self.tokens = Cut(vocab_size, range(vocab_size)[self.team.index * self.share :][: self.share])
+        self.weight = weights.matrix(Part("weight", (vocab_size, hidden_size), self.tokens.own))
         self.scale = torch.tensor(scale, dtype=self.kernels.dtype).item()  # rounded as in training
 
     def __call__(self, tokens: Tensor, others: Tensor | None = None) -> Tensor:
-        return self.kernels.embed(tokens, self.weight, others, self.scale)
+        part = self.tokens.own.start, self.tokens.size
+        return self.team.add_up(self.kernels.embed(tokens, self.weight, others, self.scale, part))
 
     def logits(self, states: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
-        self.kernels.linear(states, self.weight, bias, out=out)
+        """Only the team's first member gets them."""
+        if self.team.alone:
+            self.kernels.linear(states, self.weight, bias, out=out)
+            return
+        own, part = self.tokens.own, self.kernels.scratch(len(states), self.share)
+        self.kernels.linear(
+            states, self.weight, None if bias is None else bias[own.start : own.stop], out=part[:, : len(own)]
+        )
+        self.team.join(part, out)
+
+
+def _spans(width: Width) -> tuple[int, list[range]]:
+    """The whole size, and the runs of it that this shard holds."""
+    if isinstance(width, int):
+        return width, [range(width)]
+    cuts = [width] if isinstance(width, Cut) else width
+    starts = list(accumulate((cut.size for cut in cuts), initial=0))
+    return starts[-1], [
+        range(start + cut.own.start, start + cut.own.stop) for cut, start in zip(cuts, starts, strict=False)
+    ]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from headlong.kernels.data import PANEL, Matrix
 from headlong.kernels.interface import Kernels
+from headlong.parallel.team import Team
 from headlong.types.adapters import Target
 
 _SLAB = 1 << 24  # the most values in transit between a file and a matrix
@@ -36,34 +37,50 @@ class Part(NamedTuple):
     """A run of a matrix's outputs, and where a checkpoint has them."""
 
     name: str
-    shape: tuple[int, int]  # as stored
-    transposed: bool = False  # its outputs are the stored columns
-    rows: range | None = None  # of the stored ones; by default all
+    size: tuple[int, int]  # of the whole weight: outputs and inputs
+    outputs: range | None = None  # by default all
+    inputs: range | None = None
+    transposed: bool = False  # it is stored [in, out]
 
     @property
-    def features(self) -> tuple[int, int]:
-        """Outputs and inputs."""
-        rows = len(self.rows or range(self.shape[0]))
-        return (self.shape[1], rows) if self.transposed else (rows, self.shape[1])
+    def shape(self) -> tuple[int, int]:
+        return self.size[::-1] if self.transposed else self.size
+
+    @property
+    def spans(self) -> tuple[range, range]:
+        return self.outputs or range(self.size[0]), self.inputs or range(self.size[1])
 
 
 class Projection(NamedTuple):
-    """A target of adapters, and where it lies in a layer's stacked weights."""
+    """A target of adapters, the part of it that this shard holds, and where that lies in a layer's stacked weights."""
 
     target: Target
-    matrix: Matrix
-    bias: Tensor | None
-    first_output: int
+    outputs: Sequence[range] = ()  # none if it is held elsewhere
+    inputs: range = range(0)
+    matrix: Matrix | None = None
+    bias: Tensor | None = None
+    first_output: int = 0
+
+    @property
+    def features(self) -> tuple[int, int]:
+        return sum(map(len, self.outputs)), len(self.inputs)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A place in a checkpoint's tree of names. `weights / "mlp"` goes one level down."""
+    """A place in a checkpoint's tree of names. `weights / "mlp"` goes one level down.
+
+    Every shard builds the whole model, and so checks the whole checkpoint, but reads only its own parts of matrices.
+    """
 
     source: TensorSource
     kernels: Kernels
     dtype: torch.dtype | None = None  # of matrices; None keeps them as stored
     quantization: str | None = None
+    team: Team = dataclasses.field(default_factory=Team)
+    stage: tuple[int, int] = 0, 1  # this one's number in the pipeline, and how many there are
+    held: bool = True  # by this stage
+    expert_quantization: str | None = None  # if it differs
     prefix: str = ""
     # Shared by the whole tree; layers add theirs.
     projections: list[Projection] = dataclasses.field(default_factory=list)
@@ -72,8 +89,15 @@ class Weights:
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     @property
-    def unquantized(self) -> "Weights":
-        return dataclasses.replace(self, quantization=None)
+    def exact(self) -> "Weights":
+        """For a small matrix: neither quantized nor cut."""
+        return dataclasses.replace(self, quantization=None, team=Team())
+
+    @property
+    def of_experts(self) -> "Weights":
+        return dataclasses.replace(
+            self, kernels=self.kernels.expert_home, quantization=self.expert_quantization or self.quantization
+        )
 
     def vector(self, parts: Mapping[str, int], dtype: torch.dtype | None = None) -> Tensor:
         """The named vectors, end to end, by default in the activations' type."""
@@ -87,7 +111,9 @@ class Weights:
     def stack(self, members: Sequence[Sequence[Part]]) -> Matrix:
         stored = {self.source.dtype_of(self.prefix + part.name, part.shape) for parts in members for part in parts}
         dtype = self.dtype or functools.reduce(torch.promote_types, stored)
-        out_features, in_features = sum(part.features[0] for part in members[0]), members[0][0].features[1]
+        out_features, in_features = sum(len(part.spans[0]) for part in members[0]), len(members[0][0].spans[1])
+        if not self.held:
+            return Matrix(torch.empty(len(members), 0), out_features, in_features)
         stack = self.kernels.allocate_matrix(out_features, in_features, dtype, self.quantization, (len(members),))
         step = max(1, _SLAB // in_features // PANEL) * PANEL
         for index, parts in enumerate(members):
@@ -98,10 +124,10 @@ class Weights:
     def _read(self, parts: Sequence[Part], start: int, end: int, dtype: torch.dtype) -> Tensor:
         """Some of the joined outputs."""
         pieces = []
-        for part, offset in zip(parts, accumulate((part.features[0] for part in parts), initial=0), strict=False):
-            rows, outputs = part.rows or range(part.shape[0]), range(part.features[0])
+        for part, offset in zip(parts, accumulate((len(part.spans[0]) for part in parts), initial=0), strict=False):
+            outputs, inputs = part.spans
             if outputs := outputs[max(0, start - offset) : max(0, end - offset)]:
-                spans = (rows, outputs) if part.transposed else (rows[outputs.start : outputs.stop],)
+                spans = (inputs, outputs) if part.transposed else (outputs, inputs)
                 index = tuple(slice(span.start, span.stop) for span in spans)
                 piece = self.source.read(self.prefix + part.name, part.shape, index).to(self.kernels.device, dtype)
                 pieces.append(piece.T if part.transposed else piece)

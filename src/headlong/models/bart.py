@@ -63,21 +63,23 @@ class BartLayers(EncoderDecoder):
     def load_steps(self, side: Weights, index: int, *, decodes: bool) -> list[tuple[RMSNorm, Layer]]:
         """A block's layers, each with the norm that is named after it."""
         config, hidden, weights = self.config, self.config.hidden_size, side / "layers" / index
-        scale, width = config.heads.dim**-0.5, config.decoder_ffn_dim if decodes else config.encoder_ffn_dim
+        weights = self.place(weights, index) if decodes else weights
+        scale, heads = config.heads.dim**-0.5, config.heads.cut(self.team)[0]
+        width = self.team.cut_width(config.decoder_ffn_dim if decodes else config.encoder_ffn_dim)
 
-        def linear(module: str, *names: str) -> Linear:
-            return Linear(weights / module, hidden, dict.fromkeys(names, hidden), bias=(*self.biased, "out_proj"))
+        def project(module: str, *names: str) -> Linear:
+            return Linear(weights / module, hidden, dict.fromkeys(names, heads), bias=self.biased)
 
-        own = linear("self_attn", "q_proj", "k_proj", "v_proj"), linear("self_attn", "out_proj")
-        cache = index if decodes else self.first_source_cache
-        layers: dict[str, Layer] = {"self_attn": Attention(cache, config.heads, *own, None, scale)}
+        def finish(module: str) -> Linear:
+            return Linear(weights / module, heads, {"out_proj": hidden}, bias=True)
+
+        qkv, cache = project("self_attn", "q_proj", "k_proj", "v_proj"), index if decodes else self.first_source_cache
+        layers: dict[str, Layer] = {"self_attn": Attention(cache, qkv, finish("self_attn"), None, scale)}
         if decodes:
-            q, kv, out = (linear("encoder_attn", *names) for names in (["q_proj"], ["k_proj", "v_proj"], ["out_proj"]))
-            layers["encoder_attn"] = self.add_cross_attention(q, kv, out, scale)
-        up, down = (
-            Linear(weights, hidden, {"fc1": width}, bias=True),
-            Linear(weights, width, {"fc2": hidden}, bias=True),
-        )
+            q, kv = project("encoder_attn", "q_proj"), project("encoder_attn", "k_proj", "v_proj")
+            layers["encoder_attn"] = self.add_cross_attention(q, kv, finish("encoder_attn"), scale)
+        up = Linear(weights, hidden, {"fc1": width}, bias=True)
+        down = Linear(weights, width, {"fc2": hidden}, bias=True)
         layers["final"] = MLP(up, down, config.activation_function)
         return [(self.load_norm(weights / f"{name}_layer_norm"), layer) for name, layer in layers.items()]
 
@@ -111,7 +113,7 @@ class Bart(BartLayers):
 
     def load_positions(self, side: Weights) -> Matrix:
         rows = range(_FIRST_POSITION, _FIRST_POSITION + self.config.max_position_embeddings)
-        return side.unquantized.matrix(Part("embed_positions.weight", (rows.stop, self.config.hidden_size), rows=rows))
+        return side.exact.matrix(Part("embed_positions.weight", (rows.stop, self.config.hidden_size), rows))
 
     def load_side(self, weights: Weights, count: int, *, decodes: bool) -> tuple[list[Block], RMSNorm]:
         """The norm after one layer is the norm before the next."""

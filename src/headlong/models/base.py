@@ -1,5 +1,6 @@
 """What the runner asks of a model family."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -9,6 +10,7 @@ from msgspec.structs import fields
 from torch import Tensor
 
 from headlong.kernels.data import Batch, CacheShape
+from headlong.layers.attention import Heads
 from headlong.layers.block import Block, run_blocks
 from headlong.layers.linear import Embedding
 from headlong.layers.norm import RMSNorm
@@ -38,6 +40,7 @@ class Config(Struct, frozen=True, kw_only=True):
     Defaults are transformers' own, since a saved config may leave those out.
     """
 
+    has_experts: ClassVar[bool] = False
     overflows_float16: ClassVar[bool] = False
 
     vocab_size: Count
@@ -74,8 +77,12 @@ class Config(Struct, frozen=True, kw_only=True):
         return self.max_position_embeddings
 
     @property
-    def cache_shape(self) -> CacheShape:
+    def heads(self) -> Heads:
         raise NotImplementedError
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return self.heads.cache_shape
 
     @property
     def windows(self) -> list[int]:
@@ -110,25 +117,38 @@ class Model(ABC):
     layers: list[Block]
     norm: RMSNorm
     lm_head: Embedding
+    wide_stream = False  # its residual stream is float32
 
     def __init__(self, config: Config, weights: Weights, lengths: Lengths) -> None:
         self.config, self.lengths = config, lengths
         self.kernels, self.projections = weights.kernels, weights.projections
+        self.team, (stage, stages) = weights.team, weights.stage
+        self.own_layers = range(*(config.num_hidden_layers * number // stages for number in (stage, stage + 1)))
+        self.cache_shape = config.cache_shape._replace(heads=self.team.own_heads(config.cache_shape.heads))
+        self.is_first, self.is_last = stage == 0, stage == stages - 1
 
     @abstractmethod
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The residual stream, and anything to add to it."""
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """Final states [rows, hidden]."""
-        return run_blocks(self.layers, self.norm, *self.embed(batch), batch)
+    def __call__(self, batch: Batch, received: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Runs this stage's layers, on any stream that the one before has sent. `norm` comes after them all."""
+        start = self.embed(batch) if received is None else (received, None)
+        return run_blocks(self.layers[self.own_layers.start : self.own_layers.stop], *start, batch)
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         """`out` is float32 [rows, vocab]."""
         self.lm_head.logits(states, out)
 
+    def place(self, weights: Weights, layer: int) -> Weights:
+        """Gives some weights to the pipeline stage that has this layer."""
+        return dataclasses.replace(weights, held=layer % self.config.num_hidden_layers in self.own_layers)
+
     def load_head(self, weights: Weights, embedding: Embedding, name: str) -> Embedding:
         """As in transformers, a head of its own outweighs a config that ties it to the embedding of this name."""
         if self.config.tie_word_embeddings and not weights.source.differs("lm_head.weight", f"{name}.weight"):
-            return embedding
-        return Embedding(weights / "lm_head", self.config.vocab_size, self.config.hidden_size)
+            if embedding.held or not self.is_last:
+                return embedding
+        else:
+            name = "lm_head"
+        return Embedding(self.place(weights / name, -1), self.config.vocab_size, self.config.hidden_size)

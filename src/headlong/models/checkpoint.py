@@ -67,11 +67,13 @@ class Checkpoint:
             raise ModelError(f"{path}: {stored} is stored as {kind}, but config.json has no quantization_config")
         if kind not in self._types or (kind == _FP8 and len(shape) != 2):
             raise ModelError(f"{path}: {stored} is stored as {kind}, which is not supported")
+        self._unread.discard(name)
+        if kind == _FP8:
+            self._unread.discard(f"{name}_scale_inv")
         return self._types[kind]
 
     def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
         dtype, header = self.dtype_of(name, shape), self._headers[name]
-        self._unread.discard(name)
         # A mapping for each read: its file pages leave the process with it, so only the packed copy stays.
         with _open(header.path) as file:
             tensor: Tensor = file.get_tensor(header.name)[index]

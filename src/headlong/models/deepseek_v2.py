@@ -21,6 +21,8 @@ from headlong.types.options import Count
 class DeepseekConfig(LlamaConfig, frozen=True, kw_only=True):
     """What V2 and V3 have in common."""
 
+    has_experts: ClassVar[bool] = True
+
     hidden_act: Literal["silu", "swish"] = "silu"
     mlp_bias: Literal[False] = False
     q_lora_rank: Count | None = 1536

@@ -2,6 +2,7 @@
 
 A batch's caches are the decoder layers' own, and then one more for each, for the source. The encoder's attention is the
 usual paged one: each of its layers borrows the first source cache, until its output is there to fill them all.
+Every pipeline stage runs the whole encoder, for its own decoder layers.
 """
 
 from abc import abstractmethod
@@ -10,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headlong.kernels.data import Batch, CacheShape
-from headlong.layers.attention import CrossAttention, Heads
+from headlong.kernels.data import Batch
+from headlong.layers.attention import CrossAttention
 from headlong.layers.block import Block, run_blocks
 from headlong.layers.linear import Embedding, Linear
 from headlong.layers.norm import RMSNorm
@@ -25,14 +26,6 @@ class EncoderDecoderConfig(Config, frozen=True, kw_only=True):
     """The usual fields are the decoder's."""
 
     tie_word_embeddings: bool = True
-
-    @property
-    def heads(self) -> Heads:
-        raise NotImplementedError
-
-    @property
-    def cache_shape(self) -> CacheShape:
-        return self.heads.cache_shape
 
     @property
     def encoder(self) -> EncoderInfo:
@@ -49,7 +42,7 @@ class EncoderDecoder(Model):
 
     def __init__(self, config: EncoderDecoderConfig, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
-        self.first_source_cache = config.num_hidden_layers
+        self.first_source_cache = config.num_hidden_layers + self.own_layers.start
         self.cross_attentions: list[CrossAttention] = []
         self.input_width = config.hidden_size  # of `embeddings` in the encoder's batch
 
@@ -62,15 +55,15 @@ class EncoderDecoder(Model):
 
     def encode(self, batch: Batch) -> Tensor:
         """Fills the source caches, and returns the encoder's output."""
-        states = run_blocks(self.encoder_layers, self.encoder_norm, *self.embed_source(batch), batch)
-        for attention in self.cross_attentions:
+        states = self.encoder_norm(*run_blocks(self.encoder_layers, *self.embed_source(batch), batch))
+        for attention in self.cross_attentions[self.own_layers.start : self.own_layers.stop]:
             attention.cache(states, batch)
         return states
 
     def add_cross_attention(self, q_proj: Linear, kv_proj: Linear, o_proj: Linear, scale: float) -> CrossAttention:
         """For the decoder's next layer."""
-        cache = self.first_source_cache + len(self.cross_attentions)
-        self.cross_attentions.append(CrossAttention(cache, self.config.heads, q_proj, kv_proj, o_proj, scale))
+        cache = self.config.num_hidden_layers + len(self.cross_attentions)
+        self.cross_attentions.append(CrossAttention(cache, q_proj, kv_proj, o_proj, scale))
         return self.cross_attentions[-1]
 
     def load_shared(self, weights: Weights, names: list[str], scale: float = 1.0) -> tuple[Embedding, str]:

@@ -5,15 +5,16 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from headlong.kernels.data import Batch, CacheShape
+from headlong.kernels.data import Batch
 from headlong.layers.attention import Attention, Heads
 from headlong.layers.block import Block
-from headlong.layers.linear import Embedding, Linear
+from headlong.layers.linear import Embedding, Linear, Width
 from headlong.layers.mlp import MLP, ActivationName
 from headlong.layers.norm import LayerNorm
 from headlong.layers.weights import Weights
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.llama import Epsilon
+from headlong.parallel.team import Cut
 from headlong.types.options import Count
 
 _OWN_NAMES = {
@@ -48,10 +49,6 @@ class GPT2Config(Config, frozen=True, kw_only=True):
         return Heads(self.num_attention_heads, self.num_attention_heads, self.hidden_size // self.num_attention_heads)
 
     @property
-    def cache_shape(self) -> CacheShape:
-        return self.heads.cache_shape
-
-    @property
     def unused(self) -> list[str]:
         return ["*.attn.bias", "*.attn.masked_bias"]  # causal masks
 
@@ -64,9 +61,9 @@ class GPT2(Model):
     def __init__(self, config: GPT2Config, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
         body, hidden = weights / "transformer", config.hidden_size
-        self.wte = Embedding(body / "wte", config.vocab_size, hidden)
-        self.wpe = Embedding(body.unquantized / "wpe", config.max_position_embeddings, hidden)
-        self.layers = [self.load_block(body / "h" / i, i) for i in range(config.num_hidden_layers)]
+        self.wte = Embedding(self.place(body / "wte", 0), config.vocab_size, hidden)
+        self.wpe = Embedding(self.place(body.exact / "wpe", 0), config.max_position_embeddings, hidden)
+        self.layers = [self.load_block(self.place(body / "h" / i, i), i) for i in range(config.num_hidden_layers)]
         self.norm = LayerNorm(body / "ln_f", hidden, config.layer_norm_epsilon)
         self.lm_head = self.load_head(weights, self.wte, "transformer.wte")
 
@@ -75,16 +72,16 @@ class GPT2(Model):
 
     def load_block(self, weights: Weights, layer: int) -> Block:
         config, hidden = self.config, self.config.hidden_size
-        width = config.n_inner or 4 * hidden
+        width, qkv = self.team.cut_width(config.n_inner or 4 * hidden), config.heads.cut(self.team)
 
-        def linear(module: str, name: str, in_features: int, out_features: int) -> Linear:
+        def linear(module: str, name: str, in_features: int | Cut, out_features: Width) -> Linear:
             return Linear(weights / module, in_features, {name: out_features}, bias=True, transposed=True)
 
         scale = config.heads.dim**-0.5 if config.scale_attn_weights else 1.0
         scale /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
-        projections = linear("attn", "c_attn", hidden, 3 * hidden), linear("attn", "c_proj", hidden, hidden)
+        projections = linear("attn", "c_attn", hidden, qkv), linear("attn", "c_proj", qkv[0], hidden)
         mlp = MLP(
             linear("mlp", "c_fc", hidden, width), linear("mlp", "c_proj", width, hidden), config.activation_function
         )
         ln_1, ln_2 = (LayerNorm(weights / name, hidden, config.layer_norm_epsilon) for name in ("ln_1", "ln_2"))
-        return Block((ln_1, Attention(layer, config.heads, *projections, None, scale)), (ln_2, mlp))
+        return Block((ln_1, Attention(layer, *projections, None, scale)), (ln_2, mlp))

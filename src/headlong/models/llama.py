@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from msgspec import Meta
 from torch import Tensor
 
-from headlong.kernels.data import Batch, CacheShape
+from headlong.kernels.data import Batch
 from headlong.layers.attention import Attention, Heads
 from headlong.layers.block import Block, Layer
 from headlong.layers.linear import Embedding, Linear
@@ -84,10 +84,6 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
         return math.inf
 
     @property
-    def cache_shape(self) -> CacheShape:
-        return self.heads.cache_shape
-
-    @property
     def unused(self) -> list[str]:
         return ["*.rotary_emb.inv_freq"]
 
@@ -132,8 +128,8 @@ class Llama(Model):
         super().__init__(config, weights, lengths)
         body = weights / "model"
         self.rotations = self.make_rotations(config.rope_parameters)
-        self.embed_tokens = self.load_embedding(body / "embed_tokens")
-        self.layers = [self.load_block(body / "layers" / i, i) for i in range(config.num_hidden_layers)]
+        self.embed_tokens = self.load_embedding(self.place(body / "embed_tokens", 0))
+        self.layers = [self.load_block(self.place(body / "layers" / i, i), i) for i in range(config.num_hidden_layers)]
         self.norm = self.load_norm(body / "norm", config.hidden_size)
         self.lm_head = self.load_head(weights, self.embed_tokens, "model.embed_tokens")
 
@@ -163,10 +159,10 @@ class Llama(Model):
         self, weights: Weights, layer: int, *, qkv_bias: bool = False, normed: bool = False
     ) -> Attention:
         heads, hidden, bias = self.config.heads, self.config.hidden_size, self.config.attention_bias
-        widths = {"q_proj": heads.query_width, "k_proj": heads.key_width, "v_proj": heads.key_width}
-        qkv_proj = Linear(weights, hidden, widths, bias=bias or qkv_bias)
-        o_proj = Linear(weights, heads.query_width, {"o_proj": hidden}, bias=bias)
-        attention = Attention(layer, heads, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
+        queries, keys, values = heads.cut(self.team)
+        qkv_proj = Linear(weights, hidden, {"q_proj": queries, "k_proj": keys, "v_proj": values}, bias=bias or qkv_bias)
+        o_proj = Linear(weights, queries, {"o_proj": hidden}, bias=bias)
+        attention = Attention(layer, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
         if normed:
             query_norm, key_norm = (self.load_norm(weights / name, heads.dim) for name in ("q_norm", "k_norm"))
             attention.norms = query_norm.norm, key_norm.norm

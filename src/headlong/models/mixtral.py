@@ -13,6 +13,7 @@ from headlong.types.options import Count
 
 class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
     default_theta: ClassVar[float] = 1e6
+    has_experts: ClassVar[bool] = True
     mixes_layers: ClassVar[bool] = False
 
     hidden_act: Literal["silu", "swish"] = "silu"

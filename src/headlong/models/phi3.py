@@ -30,11 +30,16 @@ class Phi3(Llama):
 
     def load_attention(self, weights: Weights, layer: int) -> Layer:
         heads, hidden = self.config.heads, self.config.hidden_size
-        qkv_proj = Linear(weights, hidden, {"qkv_proj": heads.query_width + 2 * heads.key_width})
-        o_proj = Linear(weights, heads.query_width, {"o_proj": hidden})
-        return Attention(layer, heads, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
+        widths = heads.cut(self.team)
+        qkv_proj = Linear(weights, hidden, {"qkv_proj": widths})
+        o_proj = Linear(weights, widths[0], {"o_proj": hidden})
+        return Attention(layer, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
 
     def load_mlp(self, block: Weights, layer: int) -> Layer:
-        weights, hidden, width = block / "mlp", self.config.hidden_size, self.config.intermediate_size
-        up = Linear(weights, hidden, {"gate_up_proj": 2 * width})
+        weights, hidden, width = (
+            block / "mlp",
+            self.config.hidden_size,
+            self.team.cut_width(self.config.intermediate_size),
+        )
+        up = Linear(weights, hidden, {"gate_up_proj": [width, width]})
         return MLP(up, Linear(weights, width, {"down_proj": hidden}), self.config.hidden_act)

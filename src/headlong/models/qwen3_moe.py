@@ -12,6 +12,7 @@ from headlong.types.options import Count
 
 
 class Qwen3MoeConfig(Qwen2Config, frozen=True, kw_only=True):
+    has_experts: ClassVar[bool] = True
     mixes_layers: ClassVar[bool] = False
 
     num_key_value_heads: Count | None = 4

@@ -74,6 +74,7 @@ class T5Config(EncoderDecoderConfig, frozen=True, kw_only=True):
 class T5(EncoderDecoder):
     config_type = T5Config
     config: T5Config
+    wide_stream = True
 
     def __init__(self, config: T5Config, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
@@ -95,6 +96,7 @@ class T5(EncoderDecoder):
         bias, blocks = self.load_bias(weights / "block.0.layer.0.SelfAttention", both_ways=not decodes), []
         for index in range(count):
             own, cache = weights / "block" / index / "layer", index if decodes else self.first_source_cache
+            own = self.place(own, index) if decodes else own
             layers: list[Layer] = [self.load_attention(own / 0 / "SelfAttention", cache, bias)]
             if decodes:
                 layers.append(self.load_cross_attention(own / 1 / "EncDecAttention"))
@@ -105,19 +107,21 @@ class T5(EncoderDecoder):
         return blocks, RMSNorm(weights / "final_layer_norm", hidden, eps)
 
     def load_attention(self, weights: Weights, cache: int, bias: Tensor) -> Attention:
-        heads, hidden = self.config.heads, self.config.hidden_size
-        qkv = Linear(weights, hidden, dict.fromkeys("qkv", heads.query_width))
-        return Attention(
-            cache, heads, qkv, Linear(weights, heads.query_width, {"o": hidden}, wide=True), None, 1.0, bias=bias
-        )
+        width, hidden = self.config.heads.cut(self.team)[0], self.config.hidden_size
+        qkv = Linear(weights, hidden, dict.fromkeys("qkv", width))
+        return Attention(cache, qkv, Linear(weights, width, {"o": hidden}, wide=True), None, 1.0, bias=bias)
 
     def load_cross_attention(self, weights: Weights) -> CrossAttention:
-        width, hidden = self.config.heads.query_width, self.config.hidden_size
+        width, hidden = self.config.heads.cut(self.team)[0], self.config.hidden_size
         q, kv = (Linear(weights, hidden, dict.fromkeys(names, width)) for names in ("q", "kv"))
         return self.add_cross_attention(q, kv, Linear(weights, width, {"o": hidden}, wide=True), 1.0)
 
     def load_mlp(self, weights: Weights) -> MLP:
-        kind, hidden, width = self.config.feed_forward_proj, self.config.hidden_size, self.config.d_ff
+        kind, hidden, width = (
+            self.config.feed_forward_proj,
+            self.config.hidden_size,
+            self.team.cut_width(self.config.d_ff),
+        )
         up = Linear(weights, hidden, dict.fromkeys(("wi_0", "wi_1") if kind.startswith("gated") else ("wi",), width))
         return MLP(up, Linear(weights, width, {"wo": hidden}, wide=True), _ACTIVATIONS[kind])
 
@@ -129,4 +133,5 @@ class T5(EncoderDecoder):
         distance, near = ahead.abs(), buckets // 2
         far = near + ((distance.clamp(min=1) / near).log() / math.log(reach / near) * (buckets - near)).long()
         bucket = torch.where(distance < near, distance, far.clamp(max=buckets - 1)) + (ahead > 0) * buckets * both_ways
-        return table.cpu()[bucket].T.contiguous().to(self.kernels.device, torch.float32)
+        own = self.team.cut_heads(self.config.num_heads).own
+        return table.cpu()[bucket, own.start : own.stop].T.contiguous().to(self.kernels.device, torch.float32)

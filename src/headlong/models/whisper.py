@@ -53,11 +53,11 @@ class Whisper(BartLayers):
         self.input_width = _TAPS * (_TAPS * config.num_mel_bins + 1)
         self.conv1, self.conv2 = self.load_convolutions(encoder)
         self.conv2_bias = encoder.vector({"conv2.bias": hidden})
-        self.source_positions = Embedding(encoder.unquantized / "embed_positions", config.max_source_positions, hidden)
+        self.source_positions = Embedding(encoder.exact / "embed_positions", config.max_source_positions, hidden)
         self.encoder_layers = [Block(*self.load_steps(encoder, i, decodes=False)) for i in range(config.encoder_layers)]
         self.encoder_norm = self.load_norm(encoder / "layer_norm")
-        self.embed_tokens = Embedding(decoder / "embed_tokens", config.vocab_size, hidden)
-        self.positions = Embedding(decoder.unquantized / "embed_positions", config.max_position_embeddings, hidden)
+        self.embed_tokens = Embedding(self.place(decoder / "embed_tokens", 0), config.vocab_size, hidden)
+        self.positions = Embedding(decoder.exact / "embed_positions", config.max_position_embeddings, hidden)
         self.layers = [Block(*self.load_steps(decoder, i, decodes=True)) for i in range(config.num_hidden_layers)]
         self.norm = self.load_norm(decoder / "layer_norm")
         self.lm_head = self.load_head(weights, self.embed_tokens, "model.decoder.embed_tokens")

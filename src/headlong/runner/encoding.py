@@ -1,6 +1,6 @@
 """The part of a step that runs an encoder: whole sources, end to end in one flat batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -20,7 +20,12 @@ class EncoderPass:
     """The host knows all of a source, so it sends the rows as they are, and no slot holds them."""
 
     def __init__(
-        self, model: EncoderDecoder, replayer: Replayer, adapters: AdapterPool, caches: list[LayerCache], limits: Limits
+        self,
+        model: EncoderDecoder,
+        replayer: Replayer,
+        adapters: AdapterPool,
+        caches: Mapping[int, LayerCache],
+        limits: Limits,
     ) -> None:
         kernels, self._capacity = model.kernels, max(limits.max_num_batched_tokens, limits.max_source_len)
         self._model, self._replayer, self._adapters, self._caches = model, replayer, adapters, caches

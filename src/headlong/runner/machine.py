@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from headlong.runner.topology import read_cores
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -16,8 +18,7 @@ def usable_cores() -> int:
     """Physical cores: two threads on one core only compete for its vector units."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    cores = len(read_cores())
     quota, _, period = _read(_CGROUP / "cpu.max").partition(" ")
     return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
 

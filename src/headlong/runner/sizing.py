@@ -7,11 +7,13 @@ from msgspec.structs import replace
 
 from headlong.execution.layout import choose_tables, lay_out
 from headlong.execution.replay import Eager
+from headlong.kernels.data import GPU_PAGE, PANEL
 from headlong.kernels.interface import Kernels
 from headlong.layers.adapters import packed_size
 from headlong.models.base import Config, Lengths, Model
 from headlong.runner.machine import available_memory
-from headlong.runner.runner import Runner
+from headlong.runner.runner import make_stage
+from headlong.runner.stage import Stage
 from headlong.types.errors import OptionError
 from headlong.types.lookahead import LARGEST_LOOKAHEAD, LookaheadConfig
 from headlong.types.options import EngineOptions
@@ -24,9 +26,10 @@ _CUDA_ADAPTER_SHARE = 0.01
 _CUDA_SLACK = 1 << 30  # bytes, for the graphs themselves and for libraries' workspaces
 
 
-def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> Limits:
+def wanted_limits(options: EngineOptions, config: Config, device: torch.device) -> Limits:
     """The limits if memory were no object."""
-    context, page_size, on_gpu = config.context, kernels.page_size, kernels.device.type == "cuda"
+    context, on_gpu, stages = config.context, device.type == "cuda", options.pipeline_parallel_size
+    page_size = GPU_PAGE if on_gpu else PANEL
     length = options.max_model_len or min(context, options.kv_cache_tokens or context)
     if length > config.longest_context:
         raise OptionError(f"max_model_len={length} exceeds the model's context of {config.longest_context} tokens")
@@ -57,7 +60,8 @@ def wanted_limits(options: EngineOptions, config: Config, kernels: Kernels) -> L
         balance_rows=200 if on_gpu else 8,
         num_pages=pages * len(windows),
         page_size=page_size,
-        max_steps_in_flight=2 if on_gpu else 1,  # on a CPU, planning ahead would only take a core from the step
+        max_steps_in_flight=stages + on_gpu,  # on a CPU, planning ahead would only take a core from the step
+        num_stages=stages,
         max_loras=options.max_loras,
         windows=windows,
         max_source_len=config.source_length(length),
@@ -86,6 +90,7 @@ def limits_for_drafting(limits: Limits, config: Config) -> Limits:
     return replace(
         limits,
         vocab_size=config.vocab_size,
+        num_stages=1,
         max_logit_rows=rows,
         max_draft_nodes=0,
         max_loras=1,
@@ -96,19 +101,21 @@ def limits_for_drafting(limits: Limits, config: Config) -> Limits:
 
 
 def fit_to_memory(
-    limits: Limits, options: EngineOptions, models: list[Model], kernels: Kernels, cache_dtype: torch.dtype
+    limits: Limits, options: EngineOptions, models: list[Model], cache_dtype: torch.dtype, num_sharing: int
 ) -> Limits:
-    """`models` are the target and any draft model."""
+    """`models` are this shard of the target, and any draft model. So many shards use the same memory."""
+    kernels = models[0].kernels
     limits = replace(limits, max_lora_rank=_largest_rank(options, models[0], kernels))
     each = list(zip(models, (limits, limits_for_drafting(limits, models[-1].config)), strict=False))
     token_bytes = cache_dtype.itemsize * sum(
-        len(own.windows) * lay_out(m.config.windows, own.windows).depth * m.config.cache_shape.size for m, own in each
+        len(own.windows) * lay_out([m.config.windows[i] for i in m.own_layers], own.windows).depth * m.cache_shape.size
+        for m, own in each
     )
     if kernels.device.type == "cuda":
-        probes = [Runner(m, kernels, Eager(), replace(own, num_pages=1), cache_dtype) for m, own in each]
-        spare = _spare_gpu_memory(probes, options)
+        probes = [make_stage(m, Eager(), replace(own, num_pages=1), cache_dtype) for m, own in each]
+        spare = _spare_gpu_memory(probes, options.gpu_memory_utilization, num_sharing)
     else:
-        spare = int(available_memory() * (1 if options.kv_cache_tokens else _CPU_CACHE_SHARE))
+        spare = int(available_memory() * (1 if options.kv_cache_tokens else _CPU_CACHE_SHARE) / num_sharing)
     tokens = max(0, min(spare // token_bytes, 2**31 - 1)) // limits.page_size * limits.page_size
     if tokens >= limits.cache_tokens:
         return limits
@@ -136,7 +143,7 @@ def _shorten(limits: Limits, config: Config) -> Limits | None:
 
 
 def _largest_rank(options: EngineOptions, model: Model, kernels: Kernels) -> int:
-    targets = [projection.target for projection in model.projections]
+    targets = model.projections
     most = 2**31 - 1  # values in one adapter, whose offsets are int32
     if rank := options.max_lora_rank:
         if packed_size(targets, rank) > most:
@@ -148,7 +155,7 @@ def _largest_rank(options: EngineOptions, model: Model, kernels: Kernels) -> int
     return next((rank for rank in (256, 128, 64, 32) if packed_size(targets, rank) <= most), 16)
 
 
-def _spare_gpu_memory(probes: list[Runner], options: EngineOptions) -> int:
+def _spare_gpu_memory(probes: list[Stage], utilization: float, num_sharing: int) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
@@ -157,5 +164,5 @@ def _spare_gpu_memory(probes: list[Runner], options: EngineOptions) -> int:
     step_bytes = torch.cuda.max_memory_reserved() - before
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    allowed = min(free, int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved())
+    allowed = min(free // num_sharing, int(total * utilization / num_sharing) - torch.cuda.memory_reserved())
     return allowed - (1 + len(probes)) * step_bytes - _CUDA_SLACK  # for each model's graphs, and an eager run

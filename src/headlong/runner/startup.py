@@ -1,129 +1,89 @@
-"""From a model folder and options to a runner that is ready for its first step."""
+"""From a model folder and options to one rank that is ready for its first step."""
 
-import functools
+import contextlib
 import gc
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from headlong.execution.graphs import Graphs
-from headlong.execution.replay import Recordings, Replayer
 from headlong.kernels.cpu import CpuKernels
-from headlong.kernels.interface import Kernels
-from headlong.layers.weights import Weights
-from headlong.models.checkpoint import Checkpoint, DummyWeights
+from headlong.models.base import Config
 from headlong.models.registry import read_config
+from headlong.parallel.groups import NO_PEERS, Peers, connect
+from headlong.parallel.shards import Nested, Shards
+from headlong.parallel.team import Team
+from headlong.runner import fitness
+from headlong.runner.crew import Crew, CrewRunner
 from headlong.runner.machine import processor_name, trim_heap, usable_cores
 from headlong.runner.runner import Runner
-from headlong.runner.sizing import fit_to_memory, limits_for_drafting, position_lengths, wanted_limits
+from headlong.runner.shard import Recipe, Shard
+from headlong.runner.sizing import fit_to_memory, position_lengths, wanted_limits
+from headlong.runner.stage import Stage
+from headlong.runner.topology import Core, count_nodes, cpus_of, read_cores, split_cores
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo, ModelInfo
 from headlong.types.options import EngineOptions
+from headlong.types.ranks import Seat
+from headlong.types.steps import Limits, least_of
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+T = TypeVar("T")
+_ALONE = Seat()
 
 
 class Runners(NamedTuple):
-    target: Runner
+    target: Stage | CrewRunner
     info: EngineInfo
     draft: Runner | None
 
 
-def start_runner(folder: Path, options: EngineOptions) -> Runners:
-    """`options.draft_model` must be a folder."""
-    device, chosen = _choose_device(options), _DTYPES.get(options.dtype)
-    folders = [folder, *([Path(options.draft_model)] if options.draft_model else [])]
-    families, configs = zip(*map(read_config, folders), strict=True)
-    config = configs[0]
-    if (
-        abs(configs[-1].vocab_size - config.vocab_size) > config.vocab_size // 500
-    ):  # sizes of one family differ in padding
-        raise OptionError(
-            f"draft_model has a vocabulary of {configs[-1].vocab_size} tokens, and the model of {config.vocab_size}"
-        )
-    sources = [
-        DummyWeights(_DTYPES.get(own.dtype or "", torch.float32), device)
-        if options.load_format == "dummy"
-        else Checkpoint(path, family.renames, own.quantization_config, chosen or torch.bfloat16)
-        for path, family, own in zip(folders, families, configs, strict=True)
-    ]
-
-    kernels: Kernels
-    make_replayer: Callable[[], Replayer]
+def start_runner(
+    folder: Path,
+    options: EngineOptions,
+    seat: Seat = _ALONE,
+    store: Any = None,
+    agree: Callable[[Limits], Limits] = lambda limits: limits,
+) -> Runners:
+    """`options.draft_model` must be a folder. Several ranks find each other by a `store`, and `agree` on the limits."""
+    device = fitness.choose_device(options)
+    recipes = [Recipe(*read_config(path), path) for path in (folder, *map(Path, filter(None, [options.draft_model])))]
+    config = recipes[0].config
+    limits, shares = wanted_limits(options, config, device), _share_cores(options, config, device, seat)
+    fitness.check_shards(options, config, len(shares))
+    if options.draft_model:
+        fitness.check_draft(recipes[1].config, config, limits)
     if device.type == "cuda":
-        from headlong.kernels.cuda import CudaKernels  # imports Triton, which a CPU build of torch lacks
-
+        if seat.num_ranks > 1:
+            torch.cuda.set_device(seat.local_rank % torch.cuda.device_count())
         release_memory()
-        dtype = chosen or sources[0].dtype
-        if dtype is torch.float16 and any(own.overflows_float16 for own in configs):
-            if chosen:
-                raise OptionError(
-                    "dtype=float16 is not supported for this model on CUDA, where it overflows; use bfloat16"
-                )
-            dtype = torch.bfloat16
-        kernels, make_replayer, hardware = CudaKernels(dtype), Graphs, torch.cuda.get_device_name()
-        weights_dtype: torch.dtype | None = kernels.dtype
-        cache_dtype = kernels.dtype
-    else:
-        kernels = CpuKernels(options.threads or usable_cores())
-        make_replayer = functools.partial(Recordings, kernels)
-        hardware = f"{processor_name()} ({kernels.isa}, {kernels.threads} threads)"
-        # Widening to float32 is exact, so the kernels do it as they read and the weights stay small.
-        weights_dtype = None if chosen is torch.float32 else chosen
-        cache_dtype = chosen or torch.float16
-    cache_dtype = _DTYPES.get(options.kv_cache_dtype, cache_dtype)
-
-    limits, models, draft = wanted_limits(options, config, kernels), [], None
-    if (configs[-1].encoder, configs[-1].source_length(limits.max_model_len)) != (
-        config.encoder,
-        limits.max_source_len,
-    ):
-        raise OptionError(
-            "draft_model must take what the model takes: the same kind and length of encoder input, or none"
-        )
-    if configs[-1].most_positions < limits.max_model_len:
-        raise OptionError(f"draft_model has only {configs[-1].most_positions} positions; lower max_model_len to that")
-    try:
-        for family, own, source in zip(families, configs, sources, strict=True):
-            weights = Weights(source, kernels, weights_dtype, options.quantization)
-            models.append(family(own, weights, position_lengths(options, config, limits)))
-            if isinstance(source, Checkpoint):
-                source.check_all_read(own.unused)
-        trim_heap()
-        model, limits = models[0], fit_to_memory(limits, options, models, kernels, cache_dtype)
-        runner = Runner(model, kernels, make_replayer(), limits, cache_dtype)
-        runner.warm_up(
-            adapters=bool(options.lora_modules), drafts=options.speculate != "off" and limits.max_draft_nodes > 0
-        )
-        if options.draft_model:
-            draft = Runner(models[1], kernels, make_replayer(), limits_for_drafting(limits, configs[1]), cache_dtype)
-            draft.warm_up()
-    except (MemoryError, OSError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        raise OptionError(
-            f"the model and a step of {limits.max_num_batched_tokens} tokens exceed {hardware}'s memory"
-        ) from None
-    info = EngineInfo(
-        device=device.type,
-        hardware=hardware,
-        weights_dtype=options.quantization or _name(weights_dtype or sources[0].dtype),
-        cache_dtype=_name(cache_dtype),
-        model=ModelInfo(
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            num_positions=model.lengths.positions,
-            targets=[projection.target for projection in model.projections],
-            adapter_dtype=_name(kernels.dtype),
-            renames=dict(model.renames),
-            unused=config.unused,
-            encoder=config.encoder,
-        ),
-        limits=limits,
+    peers = NO_PEERS if store is None else connect(seat, store, device, len(shares))
+    crew = Crew([cpus_of(cores) for cores in shares]) if len(shares) > 1 else None
+    threads = options.threads or max(
+        1, min(sum(map(len, shares)), usable_cores() // (1 if _is_bound() else seat.num_local))
     )
-    return Runners(runner, info, draft)
+    lengths, max_rows = position_lengths(options, config, limits), limits.max_num_batched_tokens
+
+    def each(work: Callable[[int], T]) -> list[T]:
+        return crew.each(work) if crew else [work(0)]
+
+    def load(index: int) -> Shard:
+        own = recipes if seat.rank == index == 0 else recipes[:1]
+        shard = Shard(options, own, device, max(1, (threads + index) // len(shares)), max_rows)
+        shard.load(_team(shard, peers, crew, index, len(shares)), (seat.stage, seat.num_stages), lengths)
+        return shard
+
+    with _explained_shortage(device, max_rows):
+        shards = each(load)
+        trim_heap()
+        sharing = peers.num_sharing * len(shares)
+        wishes = each(lambda i: fit_to_memory(limits, options, shards[i].models, shards[i].cache_dtype, sharing))
+        agreed = agree(least_of(wishes))
+        stages = each(lambda i: shards[i].start(agreed, peers.link(i)))
+        draft = shards[0].start_draft(agreed)
+    info = _describe(shards[0], options, agreed, _hardware(shards, seat))
+    return Runners(CrewRunner(crew, stages) if crew else stages[0], info, draft)
 
 
 def release_memory() -> None:
@@ -133,15 +93,80 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _choose_device(options: EngineOptions) -> torch.device:
-    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise OptionError(f"device=cuda, but PyTorch {torch.__version__} finds no GPU")
-    for name in ("quantization", "deterministic", "threads"):
-        if value := getattr(options, name):
-            raise OptionError(f"{name}={value} is not supported on CUDA; it needs device=cpu")
-    return torch.device("cuda")
+def _share_cores(options: EngineOptions, config: Config, device: torch.device, seat: Seat) -> list[list[Core]]:
+    """The cores of each of this rank's shards. Ranks on one host divide them, unless their launcher has."""
+    cores = read_cores()
+    if seat.num_local > 1 and not _is_bound():
+        cores = split_cores(cores, seat.num_local)[seat.local_rank]
+    if isinstance(options.numa_shards, int):
+        return split_cores(cores, options.numa_shards)
+    nodes = count_nodes(cores)  # ranks on unlike hosts would not agree on it
+    return split_cores(
+        cores, nodes if device.type == "cpu" and seat.num_ranks == 1 and fitness.divides(config, nodes) else 1
+    )
+
+
+def _is_bound() -> bool:
+    """To fewer processors than its parent, as mpirun does."""
+    with contextlib.suppress(AttributeError, OSError):
+        return len(os.sched_getaffinity(0)) < len(os.sched_getaffinity(os.getppid()))
+    return False
+
+
+def _team(shard: Shard, peers: Peers, crew: Crew | None, index: int, count: int) -> Team:
+    ranks = peers.team(shard.kernels)
+    if not crew or not isinstance(shard.kernels, CpuKernels):
+        return ranks
+    shards = Shards(crew.meeting, index, count, shard.kernels)
+    return shards if ranks.alone else Nested(shards, ranks)
+
+
+@contextlib.contextmanager
+def _explained_shortage(device: torch.device, max_rows: int) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        name = (
+            torch.cuda.get_device_name()
+            if isinstance(error, torch.OutOfMemoryError) and device.type == "cuda"
+            else "this machine"
+        )
+        raise OptionError(f"the model and a step of {max_rows} tokens exceed {name}'s memory") from None
+
+
+def _hardware(shards: list[Shard], seat: Seat) -> str:
+    kernels, hosts = (
+        shards[0].kernels,
+        [home for shard in shards if isinstance(home := shard.kernels.expert_home, CpuKernels)],
+    )
+    parts = [torch.cuda.get_device_name()] if kernels.device.type == "cuda" else []
+    if hosts:
+        numa = f" in {len(hosts)} NUMA shards" if len(hosts) > 1 else ""
+        parts.append(f"{processor_name()} ({hosts[0].isa}, {sum(host.threads for host in hosts)} threads{numa})")
+    return (f"{seat.num_ranks} ranks of " if seat.num_ranks > 1 else "") + " and ".join(parts)
+
+
+def _describe(shard: Shard, options: EngineOptions, limits: Limits, hardware: str) -> EngineInfo:
+    model, config = shard.models[0], shard.models[0].config
+    return EngineInfo(
+        device=shard.kernels.device.type,
+        hardware=hardware,
+        weights_dtype=options.quantization or _name(shard.weights_dtype),
+        cache_dtype=_name(shard.cache_dtype),
+        model=ModelInfo(
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            num_positions=model.lengths.positions,
+            targets=[projection.target for projection in model.projections],
+            adapter_dtype=_name(shard.kernels.dtype),
+            renames=dict(model.renames),
+            unused=config.unused,
+            encoder=config.encoder,
+        ),
+        limits=limits,
+    )
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -16,6 +16,7 @@ from headlong.types.lookahead import LookaheadConfig
 
 T = TypeVar("T")
 Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Parts: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=128)]
 Share: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=1)]
 DType: TypeAlias = Literal["auto", "float32", "bfloat16", "float16"]
 SchedulerPolicy: TypeAlias = Literal["max_utilization", "guaranteed_no_evict", "static_batch"]
@@ -60,13 +61,15 @@ class EngineOptions(Options):
         "Precision of weights and cache; auto follows the checkpoint. A CPU always computes in float32, "
         "and with auto it caches in float16.",
     )
-    quantization: Literal["int8"] | None = option(None, "Quantize the weights while loading (CPU only).")
+    quantization: Literal["int8"] | None = option(
+        None, "Quantize the weights while loading: on a CPU, or the cpu_experts."
+    )
     load_format: Literal["auto", "dummy"] = option(
         "auto", "dummy makes seeded random weights from config.json alone, and needs no tokenizer."
     )
     revision: str | None = option(None, "Branch, tag or commit of a model on the Hugging Face Hub.")
     threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
-        None, "Threads for the CPU kernels; by default the physical cores that the process may use."
+        None, "Threads for the CPU kernels, in each rank; by default its share of the physical cores."
     )
     gpu_memory_utilization: Share = option(0.9, "Share of the GPU's memory that weights, steps and cache may fill.")
     kv_cache_dtype: DType = option("auto", "Precision of the cache; auto follows dtype.")
@@ -115,6 +118,19 @@ class EngineOptions(Options):
         None, "Largest rank of an adapter; by default 256, or on CUDA what fits in 1% of its memory and at least 16."
     )
     max_cpu_loras: Count = option(64, "Most adapters kept in host memory, those of open requests included.")
+    tensor_parallel_size: Parts = option(1, "Ranks that share each layer, by head and by width.")
+    pipeline_parallel_size: Parts = option(
+        1, "Stages that the layers are dealt out to, each of tensor_parallel_size ranks."
+    )
+    numa_shards: Parts | Literal["auto"] = option(
+        "auto",
+        "Shards in a CPU rank, each with its own cores and memory; auto gives a lone rank one for each node.",
+    )
+    cpu_experts: bool = option(False, "Keep the routed experts in host memory, and run them on the CPU.")
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def __post_init__(self) -> None:
         if self.speculate == "draft" and self.draft_model is None:

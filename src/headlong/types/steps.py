@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headlong.types.adapters import Adapter
 from headlong.types.sampling import Sampling
@@ -21,6 +22,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     vocab_size: int = 2**31 - 1
     max_draft_nodes: int = 0
     max_steps_in_flight: int = 1
+    num_stages: int = 1  # with several, a token reaches the first only once its step has been read
     max_loras: int = 1
     max_lora_rank: int = 16
     balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
@@ -45,6 +47,12 @@ class Limits(Struct, frozen=True, kw_only=True):
         whole = -(-length // self.page_size)
         source = -(-self.max_source_len // self.page_size)
         return source + sum(min(whole, self.pages_in_window(window)) if window else whole for window in self.windows)
+
+
+def least_of(wishes: list[Limits]) -> Limits:
+    """What all shards can hold. They differ only by their memory."""
+    names = "max_model_len", "max_source_len", "num_pages", "max_lora_rank"
+    return replace(wishes[0], **{name: min(getattr(limits, name) for limits in wishes) for name in names})
 
 
 class Rejection(Struct, frozen=True):
@@ -183,13 +191,14 @@ class StepResult(Struct, frozen=True):
     samples: dict[int, list[int]] = {}
     # By slot, the outputs of encodings that were to be returned: [length, hidden].
     encoded: dict[int, bytes] = {}
+    draws: list[int] = []  # in a pipeline, what each logit row sampled
 
 
 PendingStep: TypeAlias = Callable[[], StepResult]
 """Calling it waits for the device."""
 
 
-class StepRunner(Protocol):
+class PlainRunner(Protocol):
     """Each step is a call of `forward` and then of `sample`. Steps run in that order, and are read in that order."""
 
     limits: Limits
@@ -197,11 +206,15 @@ class StepRunner(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Starts the model."""
 
+    def sample(self, guidance: Guidance | None = None) -> PendingStep:
+        """Starts choosing the tokens."""
+
+
+class StepRunner(PlainRunner, Protocol):
+    """Between the two calls, the host may look."""
+
     def read_logits(self, nodes: list[Node]) -> list[bytes]:
         """Waits for the logits from which these are about to sample."""
 
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
         """Waits for what these would sample, or None if they cannot, and commits nothing."""
-
-    def sample(self, guidance: Guidance | None = None) -> PendingStep:
-        """Starts choosing the tokens."""

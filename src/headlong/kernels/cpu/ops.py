@@ -1,14 +1,14 @@
 """The ops, as calls into the native module. Each makes its output, and runs at once or joins a recording."""
 
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import torch
 from torch import Tensor
 
 import headlong.kernels.cpu._native as _native
 from headlong.kernels.cpu.memory import Buffers, WeightMemory, lazy_tensor
-from headlong.kernels.cpu.recording import OnlyViews, Recording
+from headlong.kernels.cpu.recording import Interlude, OnlyViews, Recording
 from headlong.kernels.data import (
     Activation,
     Adapters,
@@ -37,6 +37,9 @@ from headlong.kernels.interface import Kernels
 
 _PANEL: int = _native.PANEL
 
+Meeting: TypeAlias = _native.Meeting
+Merge: TypeAlias = Literal["sum", "first", "join"]
+
 
 def usable_isas() -> list[str]:
     """The instruction sets that this processor runs, best first."""
@@ -56,7 +59,7 @@ class CpuKernels(Kernels):
         self._buffers = Buffers()
         self._recorded: list[Any] | None = None
 
-    def record(self, work: Callable[[], None]) -> Recording:
+    def record(self, work: Callable[[], object]) -> Recording:
         """Notes the ops that `work` calls, without running them. They must all have the same rows."""
         calls = self._recorded = []
         try:
@@ -96,9 +99,29 @@ class CpuKernels(Kernels):
     def allocate(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return lazy_tensor((rows, _whole_panels(width)), dtype or self.dtype)[:, :width]
 
-    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    def scratch(self, rows: int, width: int) -> Tensor:
+        return self._output(rows, width)
+
+    def call(self, work: Callable[..., object], *tensors: Tensor) -> None:
+        self._issue(Interlude(work, tensors), len(tensors[0]))
+
+    def meet(self, meeting: Meeting, member: int, merge: Merge, part: Tensor, out: Tensor) -> Tensor:
+        """Merges this shard's part with the others'; see csrc/meeting.h."""
+        self._issue(self._machine.meet(meeting, member, get_args(Merge).index(merge), part, out), len(part))
+        return out
+
+    def embed(
+        self,
+        tokens: Tensor,
+        table: Matrix,
+        others: Tensor | None = None,
+        scale: float = 1.0,
+        part: tuple[int, int] | None = None,
+    ) -> Tensor:
         out = self._output(len(tokens), table.in_features)
-        self._issue(self._machine.embed(tokens, table, others, scale, out), len(out))
+        self._issue(
+            self._machine.embed(tokens, table, others, scale, *(part or (0, table.out_features)), out), len(out)
+        )
         return out
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
@@ -182,8 +205,8 @@ class CpuKernels(Kernels):
         self._issue(self._machine.run_experts(x, routes, gate_up, down, work, out), rows)
         return out
 
-    def mix_experts(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
-        out = self._output(len(outputs), outputs.shape[1] // routes.expert.shape[1])
+    def mix_experts(self, outputs: Tensor, routes: Routes, shared: Tensor | None, out: Tensor | None = None) -> Tensor:
+        out = self._output(len(outputs), outputs.shape[1] // routes.expert.shape[1]) if out is None else out
         self._issue(self._machine.mix_experts(outputs, routes, shared, out), len(out))
         return out
 

@@ -1,8 +1,12 @@
 """A list of native calls, and the guard that keeps PyTorch's own work out of one."""
 
+import ctypes
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -10,7 +14,28 @@ import headlong.kernels.cpu._native as _native
 
 # What may be done to a tensor without touching its values.
 _VIEWS = frozenset({"__getitem__", "view", "unflatten", "split", "chunk", "transpose", "as_strided"})
-_LOOKS = frozenset({"__get__", "__len__", "__dlpack__", "__dlpack_device__", "size", "stride", "dim", "is_conj"})
+_LOOKS = frozenset(
+    {"__get__", "__len__", "__dlpack__", "__dlpack_device__", "size", "stride", "dim", "is_conj", "data_ptr"}
+)
+
+
+class Interlude:
+    """Python between two native calls. Like them it holds addresses, so that buffers can be handed out again."""
+
+    def __init__(self, work: Callable[..., object], tensors: Sequence[Tensor]) -> None:
+        self._work = work
+        self._layouts = [(x.data_ptr(), x.dtype, tuple(x.shape), x.stride()) for x in tensors]
+
+    @functools.cached_property
+    def _tensors(self) -> list[Tensor]:
+        tensors = []
+        for address, dtype, (rows, width), strides in self._layouts:
+            memory = (ctypes.c_byte * (dtype.itemsize * ((rows - 1) * strides[0] + width))).from_address(address)
+            tensors.append(torch.frombuffer(memory, dtype=dtype).as_strided((rows, width), strides))
+        return tensors
+
+    def run(self, rows: int) -> None:
+        self._work(*(x[:rows] for x in self._tensors))
 
 
 class Recording:
@@ -18,11 +43,27 @@ class Recording:
 
     def __init__(self, machine: Any, calls: list[Any]) -> None:
         self._machine = machine
-        self._program = _native.Program(calls)
+        self._pieces: list[Any] = []
+        self._errands: dict[int, Any] = {}
+        for in_python, group in itertools.groupby(calls, key=lambda call: isinstance(call, Interlude)):
+            run = list(group)
+            self._pieces += run if in_python else [_native.Program(run)]
 
     def run(self, rows: int) -> None:
-        """Runs every call on the first `rows` rows of its tensors, with the GIL released."""
-        self._machine.run(self._program, rows)
+        """Runs every call on the first `rows` rows of its tensors, the native ones with the GIL released."""
+        for piece in self._pieces:
+            if isinstance(piece, Interlude):
+                piece.run(rows)
+            else:
+                self._machine.run(piece, rows)
+
+    def errand(self, rows: int) -> tuple[int, int]:
+        """The addresses of a C function and of its argument, which do `run` for as long as this lives."""
+        if rows not in self._errands:
+            [program] = self._pieces
+            self._errands[rows] = _native.Errand(self._machine, program, rows)
+        function, argument = self._errands[rows].addresses
+        return function, argument
 
 
 class OnlyViews(TorchFunctionMode):

@@ -5,7 +5,9 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-PAGE = tl.constexpr(64)  # tokens
+from headlong.kernels.data import GPU_PAGE
+
+PAGE = tl.constexpr(GPU_PAGE)
 INF = tl.constexpr(float("inf"))
 
 # A kernel's argument: a pointer, a number, or a named tuple of those. Triton's tuples have a `values` of their own, so

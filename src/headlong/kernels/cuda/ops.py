@@ -18,14 +18,14 @@ from headlong.kernels.cuda import (
     sampling,
     slots,
 )
-from headlong.kernels.data import Matrix, Norm, Router, Routes, Rows
+from headlong.kernels.data import GPU_PAGE, Matrix, Norm, Router, Routes, Rows
 from headlong.kernels.interface import Kernels
 
 _FEW_ROWS = 16
 
 
 class CudaKernels(Kernels):
-    page_size = 64
+    page_size = GPU_PAGE
     uses_promises = True
 
     def __init__(self, dtype: torch.dtype, device: str = "cuda") -> None:

@@ -11,20 +11,34 @@ from headlong.kernels.data import Activation, Matrix, Norm
 _BLOCK = tl.constexpr(1024)
 
 
-def embed(tokens: Tensor, table: Matrix, others: Tensor | None = None, scale: float = 1.0) -> Tensor:
+def embed(
+    tokens: Tensor, table: Matrix, others: Tensor | None = None, scale: float = 1.0, part: tuple[int, int] | None = None
+) -> Tensor:
     out = table.data.new_empty(len(tokens), table.in_features)
-    _embed[(len(tokens),)](tokens, table.data, others, out, scale, *table.data.shape, padded(table.in_features))
+    first, vocab = part or (0, table.out_features)
+    _embed[(len(tokens),)](
+        tokens,
+        table.data,
+        None if first else others,
+        out,
+        scale,
+        first,
+        vocab,
+        *table.data.shape,
+        padded(table.in_features),
+    )
     return out
 
 
 @triton.jit
 def _embed(
     tokens: Value, table: Value, others: Value, out: Value, scale: Value,
-    VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    FIRST: tl.constexpr, VOCAB: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     token = tl.load(tokens + row).to(tl.int64)
-    x = tl.load(table + token * WIDTH + column, (column < WIDTH) & (token < VOCAB), 0.0).to(tl.float32) * scale
+    held = (token >= FIRST) & (token < FIRST + ROWS)
+    x = tl.load(table + (token - FIRST) * WIDTH + column, (column < WIDTH) & held, 0.0).to(tl.float32) * scale
     if others is not None:
         x = tl.where(token < VOCAB, x, tl.load(others + row * WIDTH + column, (column < WIDTH) & (token >= VOCAB)))
     tl.store(out + row * WIDTH + column, x, column < WIDTH)

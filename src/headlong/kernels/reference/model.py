@@ -24,11 +24,18 @@ def apply_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 class ReferenceModelOps(Kernels):
-    def embed(self, tokens: Tensor, table: Matrix, others: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        if others is None:
-            return table.data[tokens] * scale
-        inside = tokens < table.out_features
-        return torch.where(inside[:, None], table.data[tokens * inside] * scale, others)
+    def embed(
+        self,
+        tokens: Tensor,
+        table: Matrix,
+        others: Tensor | None = None,
+        scale: float = 1.0,
+        part: tuple[int, int] | None = None,
+    ) -> Tensor:
+        first, vocab = part or (0, table.out_features)
+        inside = (tokens >= first) & (tokens < first + table.out_features)
+        out = torch.where(inside[:, None], table.data[(tokens - first) * inside] * scale, 0)
+        return out if others is None or first else torch.where((tokens >= vocab)[:, None], others, out)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
         result = F.linear(x.float(), weight.data.float(), None if bias is None else bias.float())

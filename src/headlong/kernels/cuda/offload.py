@@ -1,0 +1,55 @@
+"""A GPU whose routed experts stay in host memory, and run on the CPU kernels.
+
+The GPU's own stream copies the rows out, has the driver's thread run the experts, and copies the result back. Graphs
+hold all three, so Python takes no part, and the shared experts run meanwhile on the side stream.
+"""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from headlong.kernels.cpu import CpuKernels, Recording
+from headlong.kernels.cuda.ops import CudaKernels
+from headlong.kernels.data import Matrix, Routes
+
+
+class _Mailbox:
+    """Pinned rows for the largest step. All layers use them, one after another."""
+
+    def __init__(self, rows: int, hidden: int, top_k: int) -> None:
+        self.x, self.out, weights = (torch.zeros(rows, width, pin_memory=True) for width in (hidden, hidden, top_k))
+        self.routes = Routes(torch.zeros(rows, top_k, dtype=torch.int32, pin_memory=True), weights)
+
+
+class OffloadingKernels(CudaKernels):
+    def __init__(self, dtype: torch.dtype, host: CpuKernels, max_rows: int) -> None:
+        super().__init__(dtype)
+        self._host, self._max_rows = host, max_rows
+        self._mailboxes: dict[tuple[int, int], _Mailbox] = {}
+        self._recordings: dict[int, Recording] = {}  # by the address of the layer's weights
+        self._launch = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc
+        self._launch.argtypes = [ctypes.c_void_p] * 3
+
+    @property
+    def expert_home(self) -> CpuKernels:
+        return self._host
+
+    def apply_experts(
+        self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, shared: Callable[[], Tensor | None]
+    ) -> Tensor:
+        rows, shape = len(x), (x.shape[1], routes.expert.shape[1])
+        if shape not in self._mailboxes:
+            self._mailboxes[shape] = _Mailbox(self._max_rows, *shape)
+        box, host = self._mailboxes[shape], self._host
+        if (key := down.data.data_ptr()) not in self._recordings:
+            self._recordings[key] = host.record(
+                lambda: host.mix_experts(host.run_experts(box.x, box.routes, gate_up, down), box.routes, None, box.out)
+            )
+        for target, source in zip((box.x, *box.routes), (x.float(), *routes), strict=True):
+            target[:rows].copy_(source, non_blocking=True)
+        if status := self._launch(torch.cuda.current_stream().cuda_stream, *self._recordings[key].errand(rows)):
+            raise RuntimeError(f"cuLaunchHostFunc failed with status {status}")
+        out = box.out[:rows].to(self.device, non_blocking=True)
+        return (out if (own := shared()) is None else out.add_(own)).to(self.dtype)

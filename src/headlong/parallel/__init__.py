@@ -1,0 +1,1 @@
+"""The groups that share one model, and their collectives."""

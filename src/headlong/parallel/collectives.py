@@ -1,0 +1,94 @@
+"""Teams of processes, and the link between pipeline stages, on torch.distributed."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headlong.kernels.interface import Kernels
+from headlong.parallel.team import Team
+
+
+class NcclRanks(Team):
+    """Its collectives are queued on the GPU like any kernel, so graphs hold them."""
+
+    alone = False
+
+    def __init__(self, backend: Any) -> None:
+        self.index, self.count, self._backend = backend.rank(), backend.size(), backend
+
+    def add_up(self, x: Tensor) -> Tensor:
+        self._backend.allreduce([x]).wait()
+        return x
+
+    def join(self, x: Tensor, out: Tensor) -> None:
+        parts = x.new_empty(self.count, *x.shape)
+        self._backend.allgather([list(parts)], [x]).wait()
+        if self.index == 0:
+            _lay_side_by_side(parts, out)
+
+    def share(self, x: Tensor) -> None:
+        self._backend.broadcast([x]).wait()
+
+
+class GlooRanks(Team):
+    """Every member adds up all the parts itself. Gloo's own sum has an order that depends on the size of the batch."""
+
+    alone = False
+
+    def __init__(self, backend: Any, kernels: Kernels) -> None:
+        self.index, self.count, self._backend, self._kernels = backend.rank(), backend.size(), backend, kernels
+        self.replayable = kernels.device.type == "cpu"  # a CUDA graph cannot wait for the host
+
+    def add_up(self, x: Tensor) -> Tensor:
+        self._kernels.call(self._add_up, x)
+        return x
+
+    def join(self, x: Tensor, out: Tensor) -> None:
+        self._kernels.call(self._join, x, out)
+
+    def share(self, x: Tensor) -> None:
+        self._backend.broadcast([on_host := x.cpu()]).wait()
+        x.copy_(on_host)
+
+    def _add_up(self, x: Tensor) -> None:
+        total, *others = self._gather(x).numpy()
+        for part in others:
+            np.add(total, part, out=total)
+        x.copy_(torch.from_numpy(total))
+
+    def _join(self, x: Tensor, out: Tensor) -> None:
+        parts = self._gather(x)
+        if self.index == 0:
+            _lay_side_by_side(parts, out)
+
+    def _gather(self, x: Tensor) -> Tensor:
+        parts = torch.empty(self.count, *x.shape)
+        self._backend.allgather([list(parts)], [parts[self.index].copy_(x)]).wait()
+        return parts
+
+
+class Link:
+    """Carries the residual stream to the next stage. Sending does not wait for it to arrive."""
+
+    def __init__(self, backend: Any, *, on_device: bool) -> None:
+        self._backend, self._on_device = backend, on_device
+        self._sent: deque[tuple[Any, Tensor]] = deque()  # a buffer must outlive its transfer
+
+    def send(self, x: Tensor) -> None:
+        copy = x.to(x.device if self._on_device else "cpu", copy=True, memory_format=torch.contiguous_format)
+        self._sent.append((self._backend.send([copy], self._backend.rank() + 1, 0), copy))
+        if len(self._sent) > self._backend.size() + 1:  # more than there are steps in flight
+            self._sent.popleft()[0].wait()
+
+    def receive(self, out: Tensor) -> None:
+        staged = torch.empty(out.shape, dtype=out.dtype, device=out.device if self._on_device else "cpu")
+        self._backend.recv([staged], self._backend.rank() - 1, 0).wait()
+        out.copy_(staged)
+
+
+def _lay_side_by_side(parts: Tensor, out: Tensor) -> None:
+    for target, part in zip(out.split(parts.shape[2], dim=1), parts, strict=False):
+        target.copy_(part[:, : target.shape[1]])

@@ -1,0 +1,75 @@
+"""Connects one rank to the others. The groups are its own, so a caller's default process group is left alone."""
+
+import logging
+import os
+import socket
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from headlong.kernels.interface import Kernels
+from headlong.parallel.collectives import GlooRanks, Link, NcclRanks
+from headlong.parallel.team import Team
+from headlong.types.ranks import Seat
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = timedelta(hours=1)  # a rank may wait for another to load its weights; a dead one is noticed by its socket
+
+
+class Peers(NamedTuple):
+    """Of one rank."""
+
+    tensor: Any  # a backend of torch.distributed, or None
+    pipelines: list[Any]  # one for each NUMA shard
+    on_device: bool  # they are NCCL's, and not gloo's
+    num_sharing: int  # ranks that use this one's memory
+
+    def team(self, kernels: Kernels) -> Team:
+        if self.tensor is None:
+            return Team()
+        return NcclRanks(self.tensor) if self.on_device else GlooRanks(self.tensor, kernels)
+
+    def link(self, shard: int) -> Link | None:
+        return Link(self.pipelines[shard], on_device=self.on_device) if self.pipelines else None
+
+
+NO_PEERS = Peers(None, [], False, 1)
+
+
+def connect(seat: Seat, store: Any, device: torch.device, num_shards: int) -> Peers:
+    """Every rank calls it. Ranks that share a card use gloo, since NCCL refuses them."""
+    on_device, num_sharing = False, seat.num_local
+    if device.type == "cuda":
+        store.set(f"card/{seat.rank}", str(torch.cuda.get_device_properties(device).uuid))
+        cards = [store.get(f"card/{rank}") for rank in range(seat.num_ranks)]
+        on_device, num_sharing = len(set(cards)) == len(cards), cards.count(cards[seat.rank])
+        if not on_device and seat.rank == 0:
+            logger.warning(
+                "%d ranks share %d GPUs, so they exchange through the host, slowly", len(cards), len(set(cards))
+            )
+    if interface := _interface_of(seat.address):
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, interface)
+
+    def group(name: str, rank: int, size: int) -> Any:
+        own = dist.PrefixStore(name, store)
+        return (
+            dist.ProcessGroupNCCL(own, rank, size, dist.ProcessGroupNCCL.Options())
+            if on_device
+            else dist.ProcessGroupGloo(own, rank, size, _PATIENCE)
+        )
+
+    tensor = group(f"tensor/{seat.stage}", seat.tensor_index, seat.tensor_size) if seat.tensor_size > 1 else None
+    lanes = [f"pipeline/{seat.tensor_index}/{shard}" for shard in range(num_shards) if seat.num_stages > 1]
+    return Peers(tensor, [group(lane, seat.stage, seat.num_stages) for lane in lanes], on_device, num_sharing)
+
+
+def _interface_of(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.family in (socket.AF_INET, socket.AF_INET6) and entry.address == address for entry in entries):
+            return name
+    return None

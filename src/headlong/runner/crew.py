@@ -1,0 +1,66 @@
+"""A rank's NUMA shards: a pinned thread for each, and one runner made of theirs."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from headlong.kernels.cpu import Meeting
+from headlong.runner.stage import Stage
+from headlong.types.steps import Guidance, Node, PendingStep, StepPlan
+
+T = TypeVar("T")
+
+
+class Crew:
+    """Threads start on their node, so the pools that they make stay there, and so does the memory that those touch."""
+
+    def __init__(self, cpu_sets: Sequence[Sequence[int]]) -> None:
+        self.meeting = Meeting(len(cpu_sets))
+        self._threads = [ThreadPoolExecutor(1, "headlong-shard", _pin, (cpus,)) for cpus in cpu_sets]
+
+    def each(self, work: Callable[[int], T]) -> list[T]:
+        """Runs work(shard) on every shard at once."""
+        causes: list[BaseException] = []
+
+        def guarded(shard: int) -> T:
+            try:
+                return work(shard)
+            except BaseException as error:
+                causes.append(error)
+                self.meeting.abandon()  # or the others would wait for this one for ever
+                raise
+
+        tasks = [thread.submit(guarded, shard) for shard, thread in enumerate(self._threads)]
+        if any([task.exception() for task in tasks]):  # noqa: C419 (it waits for all)
+            raise causes[0]
+        return [task.result() for task in tasks]
+
+    def first(self, work: Callable[[], T]) -> T:
+        return self._threads[0].submit(work).result()
+
+
+class CrewRunner:
+    def __init__(self, crew: Crew, stages: Sequence[Stage]) -> None:
+        self.limits = stages[0].limits
+        self._crew, self._stages = crew, stages
+
+    def forward(self, plan: StepPlan) -> None:
+        self._crew.each(lambda shard: self._stages[shard].forward(plan))
+
+    def read_logits(self, nodes: list[Node]) -> list[bytes]:
+        return self._stages[0].read_logits(nodes)
+
+    def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
+        return self._crew.first(lambda: self._stages[0].peek(guidance, nodes))
+
+    def sample(self, guidance: Guidance | None = None) -> PendingStep:
+        return self._crew.each(lambda shard: self._stages[shard].sample(guidance))[0]
+
+    def commit(self, draws: list[int]) -> None:
+        self._crew.each(lambda shard: self._stages[shard].commit(draws))
+
+
+def _pin(cpus: Sequence[int]) -> None:
+    if hasattr(os, "sched_setaffinity"):  # on Linux, it binds only the calling thread
+        os.sched_setaffinity(0, cpus)

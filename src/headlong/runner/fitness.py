@@ -1,0 +1,57 @@
+"""Refuses options that do not suit the model or the device, before any weight is read."""
+
+import torch
+
+from headlong.models.base import Config
+from headlong.types.errors import OptionError
+from headlong.types.options import EngineOptions
+from headlong.types.steps import Limits
+
+
+def choose_device(options: EngineOptions) -> torch.device:
+    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise OptionError(f"device=cuda, but PyTorch {torch.__version__} finds no GPU")
+    for name in ("deterministic", *(() if options.cpu_experts else ("quantization", "threads"))):
+        if value := getattr(options, name):
+            raise OptionError(f"{name}={value} is not supported on CUDA; it needs device=cpu")
+    if options.numa_shards not in ("auto", 1):
+        raise OptionError(f"numa_shards={options.numa_shards} is not supported on CUDA; it needs device=cpu")
+    return torch.device("cuda")
+
+
+def divides(config: Config, count: int) -> bool:
+    """Key and value heads may also be shared, each by as many shards."""
+    queries, key_values, _ = config.heads
+    return queries % count == 0 and (key_values % count == 0 or count % key_values == 0)
+
+
+def check_shards(options: EngineOptions, config: Config, numa_shards: int) -> None:
+    if not divides(config, options.tensor_parallel_size * numa_shards):
+        sizes = {"tensor_parallel_size": options.tensor_parallel_size, "numa_shards": numa_shards}
+        named = " times ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
+        raise OptionError(
+            f"the model's {config.heads.queries} attention heads, with {config.heads.key_values} for keys and values, "
+            f"do not divide among {named}"
+        )
+    if options.pipeline_parallel_size > config.num_hidden_layers:
+        raise OptionError(
+            f"pipeline_parallel_size={options.pipeline_parallel_size} exceeds its {config.num_hidden_layers} layers"
+        )
+    if options.cpu_experts and not config.has_experts:
+        raise OptionError("cpu_experts needs a model with routed experts")
+
+
+def check_draft(draft: Config, config: Config, limits: Limits) -> None:
+    # The sizes of one family differ in how their vocabulary is padded.
+    if abs(draft.vocab_size - config.vocab_size) > config.vocab_size // 500:
+        raise OptionError(
+            f"draft_model has a vocabulary of {draft.vocab_size} tokens, and the model of {config.vocab_size}"
+        )
+    if (draft.encoder, draft.source_length(limits.max_model_len)) != (config.encoder, limits.max_source_len):
+        raise OptionError(
+            "draft_model must take what the model takes: the same kind and length of encoder input, or none"
+        )
+    if draft.most_positions < limits.max_model_len:
+        raise OptionError(f"draft_model has only {draft.most_positions} positions; lower max_model_len to that")

@@ -1,0 +1,127 @@
+"""Several ranks, as the engine sees them: one runner."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, TypeVar, get_args
+
+import msgspec
+
+from headlong.types import errors
+from headlong.types.messages import EngineInfo
+from headlong.types.ranks import (
+    Answer,
+    Begin,
+    Commit,
+    Drafted,
+    DraftStep,
+    Failed,
+    Forward,
+    Instruction,
+    Loaded,
+    Peek,
+    ReadLogits,
+    Ready,
+    Reply,
+    Sample,
+    Sampled,
+)
+from headlong.types.steps import Guidance, Limits, Node, PendingStep, StepPlan, StepResult, least_of
+
+T = TypeVar("T")
+_DRAFTING_RANK = 0
+
+
+class Fleet:
+    """Every rank gets every plan, and the first of the last stage samples. Once any rank fails, every call raises."""
+
+    limits: Limits
+    info: EngineInfo
+    draft: "RemoteDraft | None"
+
+    def __init__(self, connections: list[Connection], tensor_size: int, on_failure: Callable[[], None]) -> None:
+        self._connections = connections
+        self._sampler = len(connections) - tensor_size
+        self._on_failure = on_failure
+        self._failure: Failed | None = None
+        self._lock = threading.Lock()
+        self._replies: dict[type, SimpleQueue[Any]] = {kind: SimpleQueue() for kind in get_args(Reply)}
+        for rank in range(len(connections)):
+            threading.Thread(target=self._listen, args=(rank,), name=f"headlong-rank-{rank}", daemon=True).start()
+
+    def start(self) -> None:
+        """Waits for the ranks to load."""
+        self.limits = least_of([self.take(Loaded).limits for _ in self._connections])
+        self.send(Begin(self.limits), range(len(self._connections)))
+        answers = [self.take(Ready) for _ in self._connections]
+        ready = next((each for each in answers if each.draft_limits), answers[0])
+        self.info, self.draft = ready.info, RemoteDraft(self, ready.draft_limits) if ready.draft_limits else None
+
+    def forward(self, plan: StepPlan) -> None:
+        self.send(Forward(plan), range(len(self._connections)))
+
+    def read_logits(self, nodes: list[Node]) -> list[bytes]:
+        self.send(ReadLogits(nodes), [self._sampler])
+        return self.take(Answer).logits
+
+    def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
+        self.send(Peek(guidance, nodes), [self._sampler])
+        return self.take(Answer).tokens
+
+    def sample(self, guidance: Guidance | None = None) -> PendingStep:
+        self.send(Sample(guidance), [self._sampler])
+        self.send(Sample(), range(self._sampler + 1, len(self._connections)))
+        return self._read_step
+
+    def check(self) -> None:
+        if self._failure:
+            raise getattr(errors, self._failure.error_type)(self._failure.reason)
+
+    def send(self, instruction: Instruction, ranks: Iterable[int]) -> None:
+        self.check()
+        message = msgspec.msgpack.encode(instruction)
+        for rank in ranks:
+            with contextlib.suppress(OSError):  # the rank is gone, and its listener reports it
+                self._connections[rank].send_bytes(message)
+
+    def take(self, kind: type[T]) -> T:
+        self.check()
+        reply: T = self._replies[kind].get()
+        self.check()
+        return reply
+
+    def _read_step(self) -> StepResult:
+        result = self.take(Sampled).result
+        self.send(Commit(result.draws), range(self._sampler))
+        return result
+
+    def _listen(self, rank: int) -> None:
+        decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+        try:
+            while not isinstance(reply := decoder.decode(self._connections[rank].recv_bytes()), Failed):
+                self._replies[type(reply)].put(reply)
+            if reply.error_type == "EngineError":  # maybe only because a peer died, which is the better thing to say
+                time.sleep(0.1)
+        except (EOFError, OSError, msgspec.DecodeError):
+            reply = Failed(f"rank {rank} has died, or cannot be reached")
+        with self._lock:
+            self._failure = self._failure or reply
+        for queue in self._replies.values():
+            queue.put(None)
+        self._on_failure()
+
+
+class RemoteDraft:
+    """The draft model, which one rank holds whole."""
+
+    def __init__(self, fleet: Fleet, limits: Limits) -> None:
+        self.limits, self._fleet = limits, fleet
+
+    def forward(self, plan: StepPlan) -> None:
+        self._fleet.send(DraftStep(plan), [_DRAFTING_RANK])
+
+    def sample(self, guidance: Guidance | None = None) -> PendingStep:
+        return lambda: self._fleet.take(Drafted).result

@@ -1,0 +1,140 @@
+"""How the processes that torchrun or mpirun has started find each other."""
+
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+import time
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from headlong.types.errors import EngineError, OptionError
+from headlong.types.options import EngineOptions
+from headlong.types.ranks import Seat
+
+# Rank, ranks, local rank and local ranks: of torchrun, Open MPI and MPICH.
+_VARIABLES = [
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+]
+_LOOPBACK = "127.0.0.1"
+_PATIENCE = timedelta(minutes=30)  # a host may be downloading the model
+_SILENT_SECONDS = 6  # after which a host counts as lost
+_TOKEN_BYTES = 16
+
+_has_led = False
+
+
+class Launcher(NamedTuple):
+    rank: int
+    num_ranks: int
+    local_rank: int
+    num_local: int
+
+
+def find_launcher(options: EngineOptions) -> Launcher | None:
+    """With one rank, each of a launcher's processes is an engine of its own."""
+    names = next((names for names in _VARIABLES if names[0] in os.environ and names[1] in os.environ), None)
+    if names is None or options.num_ranks == 1:
+        return None
+    try:
+        launcher = Launcher(*(int(os.environ.get(name, default)) for name, default in zip(names, "0101", strict=True)))
+    except ValueError:
+        raise OptionError(f"the variables {', '.join(names)} must hold integers") from None
+    if launcher.num_ranks == 1:
+        return None
+    if launcher.num_ranks != options.num_ranks:
+        raise OptionError(
+            f"tensor_parallel_size times pipeline_parallel_size is {options.num_ranks}, "
+            f"but the launcher has started {launcher.num_ranks} processes"
+        )
+    return launcher
+
+
+def gather_followers(launcher: Launcher, options: EngineOptions) -> tuple[list[socket.socket], Seat, Any]:
+    """Returns their sockets in order of rank, the leader's seat, and the store."""
+    global _has_led  # its followers end with the first engine
+    if _has_led:
+        raise OptionError("under torchrun or mpirun, a process can start only one engine of several ranks")
+    _has_led = True
+    seat, store = _check_in(launcher, options)
+    followers: dict[int, socket.socket] = {}
+    token, deadline = secrets.token_bytes(_TOKEN_BYTES), time.monotonic() + _PATIENCE.total_seconds()
+    with socket.create_server((seat.address, 0), family=_family(seat.address)) as listener:
+        store.set("leader", f"{seat.address} {listener.getsockname()[1]} {token.hex()}")
+        listener.settimeout(1)
+        while len(followers) < launcher.num_ranks - 1:
+            if time.monotonic() > deadline:
+                raise EngineError(f"only {len(followers) + 1} of {launcher.num_ranks} ranks have come")
+            with contextlib.suppress(OSError):  # nobody yet, or a stranger who says nothing
+                end, _ = listener.accept()
+                end.settimeout(_SILENT_SECONDS)
+                greeting = end.recv(_TOKEN_BYTES + 4, socket.MSG_WAITALL)
+                if hmac.compare_digest(greeting[:_TOKEN_BYTES], token):
+                    followers[int.from_bytes(greeting[_TOKEN_BYTES:])] = _watch(end)
+                else:
+                    end.close()
+    return [followers[rank] for rank in sorted(followers)], seat, store
+
+
+def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[Connection, Seat, Any]:
+    seat, store = _check_in(launcher, options)
+    address, port, token = store.get("leader").decode().split()
+    end = _watch(socket.create_connection((address, int(port))))
+    end.sendall(bytes.fromhex(token) + launcher.rank.to_bytes(4))
+    return Connection(end.detach()), seat, store
+
+
+def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[Seat, Any]:
+    """torchrun has a store of its own. Otherwise the leader opens one."""
+    import torch.distributed as dist
+
+    one_host, has_store = (
+        launcher.num_local == launcher.num_ranks,
+        os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+    )
+    if not one_host and "MASTER_ADDR" not in os.environ:
+        raise OptionError("ranks on several hosts need MASTER_ADDR, the address of rank 0's")
+    master = _LOOPBACK if one_host and not has_store else os.environ["MASTER_ADDR"]
+    try:
+        port = int(os.environ.get("MASTER_PORT", "29500"))
+        address = _LOOPBACK if one_host else _address_towards(master, port)
+        hosts = launcher.rank == 0 and not has_store
+        listener = socket.create_server((address, port), family=_family(address)).detach() if hosts else None
+        store = dist.TCPStore(master, port, None, hosts, _PATIENCE, wait_for_workers=False, master_listen_fd=listener)
+    except (OSError, OverflowError, ValueError, dist.DistError) as error:
+        raise OptionError(f"the ranks cannot meet at {master}; check MASTER_ADDR and MASTER_PORT ({error})") from None
+    seat = Seat(
+        rank=launcher.rank,
+        tensor_size=options.tensor_parallel_size,
+        num_stages=options.pipeline_parallel_size,
+        local_rank=launcher.local_rank,
+        num_local=launcher.num_local,
+        address=address,
+    )
+    return seat, dist.PrefixStore(f"headlong/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _address_towards(host: str, port: int) -> str:
+    family, kind, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)  # which only chooses a route
+        return str(probe.getsockname()[0])
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _watch(end: socket.socket) -> socket.socket:
+    """A host that loses its power or its network closes nothing, so the system is to probe it."""
+    end.settimeout(None)
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    settings = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": 1000 * _SILENT_SECONDS}
+    for name, value in settings.items():
+        if hasattr(socket, name):
+            end.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return end

@@ -1,0 +1,110 @@
+"""One shard on its way from a checkpoint to a stage that is ready for its first step."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from headlong.execution.graphs import Graphs
+from headlong.execution.replay import Eager, Recordings, Replayer
+from headlong.kernels.cpu import CpuKernels
+from headlong.kernels.interface import Kernels
+from headlong.layers.weights import Weights
+from headlong.models.base import Config, Lengths, Model
+from headlong.models.checkpoint import Checkpoint, DummyWeights
+from headlong.parallel.collectives import Link
+from headlong.parallel.team import Team
+from headlong.runner.runner import Runner, make_stage
+from headlong.runner.sizing import limits_for_drafting
+from headlong.runner.stage import Stage
+from headlong.types.errors import OptionError
+from headlong.types.options import EngineOptions
+from headlong.types.steps import Limits
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Recipe(NamedTuple):
+    """A model that has yet to be loaded."""
+
+    family: type[Model]
+    config: Config
+    folder: Path
+
+    def open(self, options: EngineOptions, device: torch.device) -> Checkpoint | DummyWeights:
+        if options.load_format == "dummy":
+            return DummyWeights(DTYPES.get(self.config.dtype or "", torch.float32), device)
+        widened = DTYPES.get(options.dtype, torch.bfloat16)
+        return Checkpoint(self.folder, self.family.renames, self.config.quantization_config, widened)
+
+
+class Shard:
+    """All of its methods must be called from the thread that is to run it."""
+
+    models: list[Model]
+
+    def __init__(
+        self, options: EngineOptions, recipes: list[Recipe], device: torch.device, threads: int, max_rows: int
+    ) -> None:
+        """`recipes` are the target's, and the draft model's if this shard holds that."""
+        self._options, self._recipes = options, recipes
+        self._sources = [recipe.open(options, device) for recipe in recipes]
+        self.kernels: Kernels
+        self._make_replayer: Callable[[], Replayer]
+        chosen, stored = DTYPES.get(options.dtype), self._sources[0].dtype
+        if device.type == "cuda":
+            self.kernels, self._make_replayer = self._gpu_kernels(chosen, stored, threads, max_rows), Graphs
+            self._matrix_dtype: torch.dtype | None = self.kernels.dtype
+            cache_dtype = self.kernels.dtype
+        else:
+            self.kernels = kernels = CpuKernels(threads)
+            self._make_replayer = functools.partial(Recordings, kernels)
+            # Widening to float32 is exact, so the kernels do it as they read and the weights stay small.
+            self._matrix_dtype = None if chosen is torch.float32 else chosen
+            cache_dtype = chosen or torch.float16
+        self.weights_dtype = self._matrix_dtype or stored
+        self.cache_dtype = DTYPES.get(options.kv_cache_dtype, cache_dtype)
+
+    def load(self, team: Team, stage: tuple[int, int], lengths: Lengths) -> None:
+        quantization, self.models = self._options.quantization, []
+        own = quantization if self.kernels.expert_home is self.kernels else None
+        for recipe, source, share in zip(self._recipes, self._sources, [(team, stage), (Team(), (0, 1))], strict=False):
+            weights = Weights(source, self.kernels, self._matrix_dtype, own, *share, expert_quantization=quantization)
+            self.models.append(recipe.family(recipe.config, weights, lengths))
+            if isinstance(source, Checkpoint):
+                source.check_all_read(recipe.config.unused)
+
+    def start(self, limits: Limits, link: Link | None) -> Stage:
+        model, options = self.models[0], self._options
+        stage = make_stage(
+            model, self._make_replayer() if model.team.replayable else Eager(), limits, self.cache_dtype, link
+        )
+        stage.warm_up(
+            adapters=bool(options.lora_modules), drafts=options.speculate != "off" and limits.max_draft_nodes > 0
+        )
+        return stage
+
+    def start_draft(self, limits: Limits) -> Runner | None:
+        if len(self.models) == 1:
+            return None
+        model = self.models[1]
+        runner = Runner(model, self._make_replayer(), limits_for_drafting(limits, model.config), self.cache_dtype)
+        runner.warm_up()
+        return runner
+
+    def _gpu_kernels(self, chosen: torch.dtype | None, stored: torch.dtype, threads: int, max_rows: int) -> Kernels:
+        from headlong.kernels.cuda import CudaKernels  # imports Triton, which a CPU build of torch lacks
+        from headlong.kernels.cuda.offload import OffloadingKernels
+
+        dtype = chosen or stored
+        if dtype is torch.float16 and any(recipe.config.overflows_float16 for recipe in self._recipes):
+            if chosen:
+                raise OptionError(
+                    "dtype=float16 is not supported for this model on CUDA, where it overflows; use bfloat16"
+                )
+            dtype = torch.bfloat16
+        return (
+            OffloadingKernels(dtype, CpuKernels(threads), max_rows) if self._options.cpu_experts else CudaKernels(dtype)
+        )

@@ -1,0 +1,162 @@
+"""One shard's share of a step: gather from the slots, run its layers, and commit what the sampler drew."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headlong.decoding.commit import commit
+from headlong.execution.adapters import AdapterPool
+from headlong.execution.arena import Arena, floats, ints
+from headlong.execution.layout import lay_out
+from headlong.execution.prompts import PromptFeed
+from headlong.execution.replay import Replayer
+from headlong.execution.state import DeviceState, StepShape
+from headlong.execution.transfers import upload
+from headlong.kernels.data import Batch, Samples
+from headlong.models.base import Model
+from headlong.models.encoder_decoder import EncoderDecoder
+from headlong.parallel.collectives import Link
+from headlong.runner.encoding import EncoderPass
+from headlong.types.steps import Entry, Guidance, Limits, Node, PendingStep, StepPlan, StepResult
+
+COMMON_DRAFT_ROWS = 128
+
+
+class _Features(NamedTuple):
+    """Of a forward pass. Each set has graphs of its own, which leave out the kernels that it cannot need."""
+
+    chunks: bool = False
+    drafts: bool = False
+    only_trees: bool = False
+    adapters: bool = False
+
+
+class Stage:
+    """A shard that does not sample. In the last stage its team tells it the tokens, and in the others the engine."""
+
+    _shape: StepShape  # of the last step to be launched
+
+    def __init__(
+        self, model: Model, replayer: Replayer, limits: Limits, cache_dtype: torch.dtype, link: Link | None = None
+    ) -> None:
+        config, kernels, own, logit_rows = model.config, model.kernels, model.own_layers, limits.max_logit_rows
+        layout = lay_out(config.windows[own.start : own.stop], limits.windows)
+        self.limits = limits
+        self.cache = kernels.allocate_cache(layout.depth, limits.num_pages, model.cache_shape, cache_dtype)
+        self._model, self._kernels, self._replayer, self._link = model, kernels, replayer, link
+        self._state = DeviceState(limits, kernels.device)
+        self._layer_caches = dict(zip(own, layout.views(self.cache, self._state.page_tables), strict=True))
+        self._prompts = PromptFeed(kernels, config, limits.max_num_batched_tokens)
+        self._adapters = AdapterPool(kernels, model.team, model.projections, limits)
+        [self._told] = Arena(
+            kernels.device, Samples(ints(logit_rows), floats(logit_rows), floats(logit_rows), ints(logit_rows))
+        ).groups
+        self._uncommitted: deque[list[Entry]] = deque()
+        if model.is_last:
+            self._states = kernels.allocate(logit_rows, config.hidden_size)  # of the rows that need logits
+            self._logits = kernels.allocate(logit_rows, config.vocab_size, torch.float32)
+        if limits.num_stages > 1:  # the stream that comes in, and then the one that goes out
+            dtype = torch.float32 if model.wide_stream else None
+            self._stream = kernels.allocate(limits.max_num_batched_tokens, config.hidden_size, dtype)
+        self._encoder: EncoderPass | None = None
+        self._encoded: Callable[[], dict[int, bytes]] | None = None
+        if isinstance(model, EncoderDecoder):
+            table, lengths = self._state.source_table, self._state.source_lengths
+            for place in range(layout.depth):
+                self._layer_caches[model.first_source_cache + place] = self.cache.layer(place, table)._replace(
+                    lengths=lengths
+                )
+            self._encoder = EncoderPass(model, replayer, self._adapters, self._layer_caches, limits)
+
+    def forward(self, plan: StepPlan) -> None:
+        model, state, limits, run = self._model, self._state, self.limits, self._replayer.run
+        shape = self._shape = state.apply(plan)
+        self._prompts.apply(plan, shape.first_rows)
+        self._adapters.admit(plan)
+        self._encoded = self._encoder.run(plan.encodings) if self._encoder and plan.encodings else None
+        adapted = self._adapters.arrange((entry.slot, entry.count + entry.num_drafts) for entry in plan.entries)
+        if plan.page_copies:
+            self._kernels.copy_pages(self.cache, state.copies)
+        features = _Features(chunks=True, drafts=True, adapters=adapted)
+        if self._kernels.uses_promises:
+            only_trees = shape.has_drafts and all(entry.draft for entry in plan.entries)
+            features = _Features(shape.has_chunks, shape.has_drafts, only_trees, adapted)
+        if self._link and not model.is_first:
+            self._link.receive(self._stream[: shape.num_rows])
+        run(self._run_model, shape.num_rows, limits.max_num_batched_tokens, features)
+        if self._link and not model.is_last:
+            self._link.send(self._stream[: shape.num_rows])
+            self._uncommitted.append(plan.entries)
+        elif shape.num_logits:
+            run(self._project, shape.num_logits, limits.max_logit_rows)
+
+    def read_logits(self, nodes: list[Node]) -> list[bytes]:
+        raise NotImplementedError("only the sampler has them")
+
+    def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
+        raise NotImplementedError("only the sampler can")
+
+    def sample(self, guidance: Guidance | None = None) -> PendingStep:
+        if count := self._shape.num_logits:
+            self._model.team.share(self._told.token[:count])
+            commit(self._kernels, self._state, self.cache, self._told, self._shape.has_drafts)
+        return lambda: StepResult([])
+
+    def commit(self, draws: list[int]) -> None:
+        """For the oldest step that this stage has sent on. No later step has gone on from its tokens."""
+        entries = self._uncommitted.popleft()
+        if draws:
+            upload(self._told.token[: len(draws)], np.array(draws, np.int32))
+            commit(self._kernels, self._state, self.cache, self._told, self._state.recall(entries).has_drafts)
+
+    def warm_up(self, *, adapters: bool = False, drafts: bool = False) -> None:
+        """Runs the common stages on nothing but padding, so that no request waits for a compiler or a capture."""
+        limits, replayer = self.limits, self._replayer
+        max_rows, max_logits = limits.max_num_batched_tokens, limits.max_logit_rows
+        if self._encoder:
+            self._encoder.warm_up()
+        for adapted in (False, True)[: 1 + adapters]:
+            for rows in replayer.sizes(max_rows, max_rows):
+                replayer.run(self._run_model, rows, max_rows, _Features(chunks=True, adapters=adapted))
+            for rows in replayer.sizes(limits.max_num_seqs, max_rows):
+                replayer.run(self._run_model, rows, max_rows, _Features(adapters=adapted))
+        for rows in replayer.sizes(COMMON_DRAFT_ROWS, max_logits) if drafts else ():
+            for only_trees in (False, True):
+                replayer.run(self._run_model, rows, max_rows, _Features(True, True, only_trees))
+        for rows in replayer.sizes(max(limits.max_num_seqs, COMMON_DRAFT_ROWS * drafts), max_logits):
+            if self._model.is_last:
+                replayer.run(self._project, rows, max_logits)
+
+    def run_largest_step(self) -> None:
+        """Eagerly and on padding. This finds how much memory a step needs, and compiles every kernel."""
+        if self._encoder:
+            self._encoder.run_largest()
+        self._run_model(
+            self.limits.max_num_batched_tokens, _Features(True, self.limits.max_draft_nodes > 0, adapters=True)
+        )
+        if self._model.is_last:
+            self._project(self.limits.max_logit_rows)
+
+    def _run_model(self, num_rows: int, features: _Features) -> None:
+        model, state, prompts = self._model, self._state, self._prompts
+        rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
+        self._kernels.gather(state.slots, state.entries, prompts.positions, rows, state.draws)
+        adapters = self._adapters.tensors if features.adapters else None
+        promises = features.chunks, features.drafts
+        batch = Batch(rows, state.entries, self._layer_caches, *promises, embeddings, adapters, not features.only_trees)
+        stream, update = model(batch, None if model.is_first else self._stream[:num_rows])
+        if model.is_last:
+            self._kernels.scatter_rows(model.norm(stream, update), rows.logit_row, self._states)
+        elif update is not None:
+            self._kernels.call(_add, stream, update, self._stream[:num_rows])
+
+    def _project(self, num_logits: int) -> None:
+        self._model.logits(self._states[:num_logits], self._logits[:num_logits])
+
+
+def _add(stream: Tensor, update: Tensor, out: Tensor) -> None:
+    torch.add(stream, update, out=out)
