@@ -16,33 +16,18 @@ import argparse
 import json
 import random
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 import deepseek
 import torch
 import transformers
+from bandwidth import bandwidth_meter, seconds
 from timing import decoding_speed
 
 from headlong import LLM
-from headlong.kernels.cpu import CpuKernels
 
 CONTEXT, TOKENS = 4096, 32
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
-def bandwidth_meter() -> Callable[[], float]:
-    kernels, x = CpuKernels(torch.get_num_threads()), torch.randn(2**17, 2**11)
-    packed = kernels.pack(x)
-    readers = x.sum, lambda: kernels.linear(x[:1], packed)
-    return lambda: x.nbytes / 1e9 / min(median(seconds(reader) for _ in range(5)) for reader in readers)
 
 
 def make_model(folder: str, dtype: torch.dtype) -> transformers.PreTrainedModel:
@@ -80,7 +65,7 @@ def main() -> None:
         folder = args.keep or scratch
         Path(folder).mkdir(exist_ok=True)
         deepseek.write_config(folder, args.layers)
-        model, read_speed = make_model(folder, getattr(torch, args.peer_dtype)), bandwidth_meter()
+        model, read_speed = make_model(folder, getattr(torch, args.peer_dtype)), bandwidth_meter(1)
         with LLM(folder, device="cpu", **deepseek.OPTIONS | {"enable_prefix_caching": True}) as llm:
             decoding_speed(llm, prompt, 2)  # which leaves the prompt in the cache
             for _ in range(args.rounds):

@@ -168,7 +168,7 @@ def search(model, request, **settings):
 
     params, prompt = request.params, decoder_prompt(model, request)
     own = {"max_new_tokens": params.max_tokens, "num_beams": params.beam_width, "num_return_sequences": params.n}
-    own["cache"] = EncoderDecoderCache(DynamicCache(), DynamicCache())  # T5's own has the encoder's depth
+    own["past_key_values"] = EncoderDecoderCache(DynamicCache(), DynamicCache())  # T5's own has the encoder's depth
     eos, settings = model.generation_config.eos_token_id, own | settings
     rows = GenerationMixin.generate(
         model, **encoder_inputs(request), decoder_input_ids=torch.tensor([prompt]), do_sample=False, **settings

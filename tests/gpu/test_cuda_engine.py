@@ -26,13 +26,13 @@ from tests.tiny import LLAMA, random_prompt, save_llama
 SMALL = {"device": "cuda", "kv_cache_tokens": 2048, "max_num_seqs": 8, "max_num_batched_tokens": 128}
 
 
-def gpu_runner(folder, replayer):
+def gpu_runner(folder, replayer, **shard):
     from headlong.kernels.cuda import CudaKernels
 
     kernels, (family, config) = CudaKernels(torch.float32), read_config(folder)
     limits = replace(make_runner(folder).limits, num_pages=9, page_size=64, max_steps_in_flight=2)
     return Runner(
-        family(config, Weights(Checkpoint(folder), kernels), Lengths(160, 512)),
+        family(config, Weights(Checkpoint(folder), kernels, **shard), Lengths(160, 512)),
         kernels,
         replayer,
         limits,
