@@ -33,7 +33,6 @@ def gpu_runner(folder, replayer, **shard):
     limits = replace(make_runner(folder).limits, num_pages=9, page_size=64, max_steps_in_flight=2)
     return Runner(
         family(config, Weights(Checkpoint(folder), kernels, **shard), Lengths(160, 512)),
-        kernels,
         replayer,
         limits,
         torch.float32,

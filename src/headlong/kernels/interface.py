@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +31,8 @@ from headlong.kernels.data import (
     Slots,
     TopLogprobs,
 )
+
+T = TypeVar("T")
 
 
 class Kernels(ABC):
@@ -147,7 +150,7 @@ class Kernels(ABC):
             return self.linear(x, weight, bias)
         return self.linear(x, weight, bias, out=self.scratch(len(x), weight.out_features))
 
-    def start(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def start(self, work: Callable[[], T]) -> Callable[[], T]:
         """Lets `work` run beside the ops that follow, until its result is asked for."""
         result = work()
         return lambda: result
@@ -225,7 +228,7 @@ class Kernels(ABC):
     def apply_experts(
         self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, shared: Callable[[], Tensor | None]
     ) -> Tensor:
-        """Both of the above. `shared` is asked for as late as can be."""
+        """Both of the above. `shared` runs any shared experts, which a back end may overlap with the others."""
         return self.mix_experts(self.run_experts(x, routes, gate_up, down), routes, shared())
 
     # Decoding

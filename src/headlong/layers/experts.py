@@ -33,7 +33,8 @@ class Experts:
         self.down = home.stack([[Part(f"{e}.{names[2]}.weight", (hidden, width), None, own)] for e in experts])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels, mlp = self.kernels, self.shared
-        shared = kernels.start(lambda: mlp.own_part(x, batch)) if mlp else lambda: None
-        routes = kernels.route(x, self.router, batch.rows)
-        return self.team.add_up(kernels.apply_experts(x, routes, self.gate_up, self.down, shared))
+        routes = self.kernels.route(x, self.router, batch.rows)
+        own = self.kernels.apply_experts(
+            x, routes, self.gate_up, self.down, lambda: self.shared.own_part(x, batch) if self.shared else None
+        )
+        return self.team.add_up(own)

@@ -84,6 +84,8 @@ class Shard:
         stage.warm_up(
             adapters=bool(options.lora_modules), drafts=options.speculate != "off" and limits.max_draft_nodes > 0
         )
+        if self.kernels.device.type == "cuda":
+            torch.cuda.empty_cache()  # of the eager run before each capture
         return stage
 
     def start_draft(self, limits: Limits) -> Runner | None:

@@ -35,7 +35,7 @@ def wanted_limits(options: EngineOptions, config: Config, device: torch.device) 
         raise OptionError(f"max_model_len={length} exceeds the model's context of {config.longest_context} tokens")
     if length < 2:
         raise OptionError("max_model_len and kv_cache_tokens must be at least 2: one token in and one out")
-    default_seqs, default_tokens = (256, 8192) if on_gpu else (64, 512)
+    default_seqs, default_tokens = (256, 2048 if options.cpu_experts else 8192) if on_gpu else (64, 512)
     seqs = options.max_num_seqs or min(default_seqs, options.max_num_batched_tokens or default_seqs)
     source = config.source_length(length)
     each = -(-length // page_size) + -(-source // page_size)

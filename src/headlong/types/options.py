@@ -78,7 +78,7 @@ class EngineOptions(Options):
     )
     max_num_seqs: Count | None = option(None, "Most sequences running at once; by default 64 on CPU and 256 on CUDA.")
     max_num_batched_tokens: Count | None = option(
-        None, "Most tokens in one step; by default 512 on CPU and 8192 on CUDA."
+        None, "Most tokens in one step; by default 512 on CPU, and on CUDA 8192, or 2048 with cpu_experts."
     )
     kv_cache_tokens: Count | None = option(None, "Size of the page pool in tokens; by default what fits.")
     max_queued_requests: Annotated[int, msgspec.Meta(ge=0)] = option(

@@ -18,6 +18,12 @@ from headlong.kernels.data import Matrix, Router, Routes, Rows
 _BLOCK = tl.constexpr(512)
 
 
+class Listing(NamedTuple):
+    members: Tensor  # [experts, rows] each one's pairs
+    counts: Tensor  # [experts]
+    top_k: int
+
+
 class Tiling(NamedTuple):
     pairs: int
     outputs: int
@@ -104,11 +110,20 @@ def _choose(
     tl.store(routes.weight + row * TOP_K + choice, weights * scale, choice < TOP_K)
 
 
+def list_pairs(routes: Routes, num_experts: int) -> Listing:
+    chosen, rows = routes.expert, len(routes.expert)
+    listing = Listing(chosen.new_empty(num_experts, rows), chosen.new_empty(num_experts), chosen.shape[1])
+    _list_pairs[(num_experts,)](chosen, listing.members, listing.counts, rows, chosen.numel())
+    return listing
+
+
 def run_experts(x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
-    (rows, top_k), experts = routes.expert.shape, len(down.data)
+    return run_listed(x, list_pairs(routes, len(down.data)), gate_up, down)
+
+
+def run_listed(x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix) -> Tensor:
+    (members, counts, top_k), (experts, rows) = listing, listing.members.shape
     num_pairs = rows * top_k
-    members, counts = routes.expert.new_empty(experts, rows), routes.expert.new_empty(experts)
-    _list_pairs[(experts,)](routes.expert, members, counts, rows, num_pairs)
 
     def multiply(inputs: Tensor, stack: Matrix, tiling: Tiling, gated: bool) -> Tensor:
         width = stack.out_features // (1 + gated)

@@ -49,7 +49,8 @@ class OffloadingKernels(CudaKernels):
             )
         for target, source in zip((box.x, *box.routes), (x.float(), *routes), strict=True):
             target[:rows].copy_(source, non_blocking=True)
+        join = self.start(shared)
         if status := self._launch(torch.cuda.current_stream().cuda_stream, *self._recordings[key].errand(rows)):
             raise RuntimeError(f"cuLaunchHostFunc failed with status {status}")
         out = box.out[:rows].to(self.device, non_blocking=True)
-        return (out if (own := shared()) is None else out.add_(own)).to(self.dtype)
+        return (out if (own := join()) is None else out.add_(own)).to(self.dtype)

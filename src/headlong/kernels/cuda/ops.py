@@ -19,7 +19,7 @@ from headlong.kernels.cuda import (
     slots,
 )
 from headlong.kernels.data import GPU_PAGE, Matrix, Norm, Router, Routes, Rows
-from headlong.kernels.interface import Kernels
+from headlong.kernels.interface import Kernels, T
 
 _FEW_ROWS = 16
 
@@ -54,7 +54,14 @@ class CudaKernels(Kernels):
         logits = experts.score(x, router.weight) if len(x) <= _FEW_ROWS else self.linear_wide(x, router.weight, None)
         return experts.choose(logits, router, rows)
 
-    def start(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def apply_experts(
+        self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, shared: Callable[[], Tensor | None]
+    ) -> Tensor:
+        # The shared experts start only now: a small kernel takes several times as long beside one that reads flat out.
+        listing, join = experts.list_pairs(routes, len(down.data)), self.start(shared)
+        return experts.mix_experts(experts.run_listed(x, listing, gate_up, down), routes, join())
+
+    def start(self, work: Callable[[], T]) -> Callable[[], T]:
         """The side stream starts behind the main one each time, so memory that either has freed is safe to reuse."""
         if (side := self._side) is None:
             return super().start(work)
@@ -62,7 +69,7 @@ class CudaKernels(Kernels):
         with torch.cuda.stream(side):
             result = work()
 
-        def join() -> Tensor:
+        def join() -> T:
             torch.cuda.current_stream().wait_stream(side)
             return result
 
