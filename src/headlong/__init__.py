@@ -10,6 +10,7 @@ from headlong.types.requests import LoRA, LoRARequest, Request, SamplingParams
 if TYPE_CHECKING:
     from headlong.api.async_llm import AsyncLLM
     from headlong.api.executor import Executor
+    from headlong.api.latent.layer import ShardedLatentAttention
     from headlong.api.llm import LLM
     from headlong.audio.features import audio_features
 
@@ -32,12 +33,19 @@ __all__ = [
     "RequestOutput",
     "RequestState",
     "SamplingParams",
+    "ShardedLatentAttention",
     "Stats",
     "audio_features",
 ]
 
 # Imported on first use, so that `headlong --help` answers at once.
-_LAZY = {"LLM": "api.llm", "AsyncLLM": "api.async_llm", "Executor": "api.executor", "audio_features": "audio.features"}
+_LAZY = {
+    "LLM": "api.llm",
+    "AsyncLLM": "api.async_llm",
+    "Executor": "api.executor",
+    "ShardedLatentAttention": "api.latent.layer",
+    "audio_features": "audio.features",
+}
 
 
 def __getattr__(name: str) -> Any:

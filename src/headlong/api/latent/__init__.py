@@ -1,0 +1,1 @@
+"""The engine's NUMA-sharded latent attention, for use on its own."""

@@ -1,0 +1,188 @@
+"""The public layer: the engine's `LatentAttention` on each of a crew's shards."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Self, TypeVar
+
+from torch import Tensor
+
+from headlong.api.latent.calls import Numbers, check_tokens, make_call, read_spans
+from headlong.api.latent.loading import Folder, open_weights, parse_config
+from headlong.api.latent.masks import WindowingKernels
+from headlong.api.latent.pages import Pages, check_pages
+from headlong.api.latent.report import Report, count_bytes, count_flops
+from headlong.kernels.cpu import CpuKernels
+from headlong.kernels.data import Batch, Entries, LayerCache
+from headlong.layers.latent_attention import LatentAttention
+from headlong.layers.weights import Weights
+from headlong.parallel.shards import Shards
+from headlong.parallel.team import Team
+from headlong.runner import fitness
+from headlong.runner.crew import Crew
+from headlong.runner.machine import available_memory, trim_heap, usable_cores
+from headlong.runner.shard import DTYPES
+from headlong.runner.topology import count_nodes, cpus_of, read_cores, split_cores
+from headlong.types.errors import EngineError, ModelError, OptionError, RequestError
+from headlong.types.options import DType, EngineOptions
+
+T = TypeVar("T")
+
+
+class ShardedLatentAttention:
+    """One layer of DeepSeek's multi-head latent attention on the CPU, cut by head between NUMA shards.
+
+    `config` is a dict of config.json's fields, or a folder that has the file. The options are the engine's.
+    """
+
+    page_size = CpuKernels.page_size
+
+    def __init__(
+        self,
+        config: Mapping[str, Any] | Folder,
+        *,
+        numa_shards: int | Literal["auto"] = "auto",
+        threads: int | None = None,
+        kv_cache_dtype: DType = "auto",
+        quantization: Literal["int8"] | None = None,
+        max_model_len: int | None = None,
+    ) -> None:
+        layout = {"numa_shards": numa_shards, "threads": threads, "max_model_len": max_model_len}
+        options = EngineOptions.parse(layout | {"kv_cache_dtype": kv_cache_dtype, "quantization": quantization})
+        self._config, self._quantization = parse_config(config), options.quantization
+        self._cache_dtype = DTYPES.get(options.kv_cache_dtype, DTYPES["float16"])
+        self._context = options.max_model_len or self._config.context
+        if self._context > self._config.longest_context:
+            raise OptionError(f"max_model_len={max_model_len} exceeds the model's {self._config.longest_context}")
+        cores = read_cores()
+        nodes = count_nodes(cores) if fitness.divides(self._config, count_nodes(cores)) else 1
+        count = self.numa_shards = nodes if options.numa_shards == "auto" else options.numa_shards
+        fitness.check_shards(options, self._config, count)
+
+        self.last_report: Report | None = None
+        self._lock, self._closed = threading.RLock(), False
+        self._layers: list[LatentAttention] = []
+        self._pages: list[Pages] = []
+        self._crew = Crew([cpus_of(own) for own in split_cores(cores, count)]) if count > 1 else None
+        total = options.threads or usable_cores()
+        self._kernels: list[WindowingKernels] = self._each(lambda i: WindowingKernels(max(1, (total + i) // count)))
+
+    def load_weights(self, weights: Mapping[str, Tensor] | Folder, layer: int | None = None) -> None:
+        """Copies in an attention module's state dict, or one `layer` of a model's state dict or checkpoint folder."""
+        with self._lock:
+            self._check_open()
+            source, prefix = open_weights(weights, layer, self._config)
+            whole = Weights(source, CpuKernels(1), quantization=self._quantization, prefix=prefix)
+            self._build(dataclasses.replace(whole, held=False), 1)  # checks every tensor, and reads no matrix
+
+            def load(shard: int) -> LatentAttention:
+                # Kernels never free their matrices, so new weights get new ones.
+                kernels = self._kernels[shard] = WindowingKernels(self._kernels[shard].threads)
+                team = Shards(self._crew.meeting, shard, self.numa_shards, kernels) if self._crew else Team()
+                return self._build(dataclasses.replace(whole, kernels=kernels, team=team), self._context)
+
+            self._layers = self._each(load)
+            trim_heap()
+
+    def allocate_pages(self, count: int) -> None:
+        """Replaces the cache with `count` empty pages, which each shard holds on its own node."""
+        self.set_pages(self.make_pages(count))
+
+    def make_pages(self, count: int) -> list[Pages]:
+        """A zeroed (latent, rotary) pair for each shard, on its node, for `set_pages`. The cache stays as it is."""
+        shape, dtype = self._config.cache_shape, self._cache_dtype
+        if type(count) is not int or count < 1:
+            raise RequestError("count", f"must be a positive integer, not {count!r}")
+        if (size := self.numa_shards * count * self.page_size * shape.size * dtype.itemsize) > available_memory():
+            raise RequestError("count", f"of {count} pages takes {size / 1e9:.1f} GB, more than the free memory")
+
+        def make(shard: int) -> Pages:
+            keys, values = self._kernels[shard].allocate_cache(1, count, shape, dtype)
+            return values[0, :, 0].zero_(), keys[0, :, 0].zero_()  # the first write chooses the node
+
+        with self._lock:
+            self._check_open()
+            return self._each(make)
+
+    def set_pages(self, pages: Sequence[Pages]) -> None:
+        """Uses the caller's tensors as the cache, in place: a (latent, rotary) pair for each shard."""
+        with self._lock:
+            self._check_open()
+            self._pages = check_pages(pages, self.numa_shards, self._config.cache_shape, self._cache_dtype)
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        query_lens: Numbers,
+        page_tables: Sequence[Numbers] | Tensor,
+        cache_lens: Numbers,
+        *,
+        masks: Sequence[Tensor | None] | None = None,
+        positions: Numbers | None = None,
+    ) -> Tensor:
+        """Caches the new tokens, packed as float32 [tokens, hidden_size], and returns their outputs in that form.
+
+        `cache_lens` exclude them. A mask is boolean or additive, with a column for each index of its sequence.
+        By default a token's position follows that of the last earlier new token that it sees, or else is its
+        sequence's cache length: its index without a mask, and its depth after the cached tokens in a tree.
+        """
+        with self._lock:
+            start, config = time.perf_counter(), self._config
+            self._check_open()
+            if not self._layers:
+                raise ModelError("the layer has no weights; call load_weights first")
+            if not self._pages:
+                raise OptionError("the layer has no pages; call allocate_pages or set_pages first")
+            x = check_tokens(hidden_states, config.hidden_size)
+            spans = read_spans(query_lens, page_tables, cache_lens, len(x), len(self._pages[0][0]))
+            call = make_call(spans, masks, positions, self._context)
+            entries = Entries(*[call.rows.slot[:0]] * len(Entries._fields))  # attention on a CPU goes by rows alone
+
+            def run(shard: int) -> Tensor:
+                latent, rotary = self._pages[shard]
+                cache = LayerCache(rotary[:, None], latent[:, None], call.page_table)
+                self._kernels[shard].windows = call.windows
+                return self._layers[shard](x, Batch(call.rows, entries, {0: cache}, has_chunks=True, has_drafts=True))
+
+            out = self._each(run)[0].contiguous()
+            seconds, moved = time.perf_counter() - start, count_bytes(call, config, self._layers, self._cache_dtype)
+            self.last_report = Report(seconds, moved, count_flops(call, config))
+            return out
+
+    def close(self) -> None:
+        """Lets go of the threads, the weights and the pages."""
+        with self._lock:
+            if self._crew:
+                self._crew.meeting.abandon()
+            self._closed, self._crew, self._kernels, self._layers, self._pages = True, None, [], [], []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineError("the layer is closed")
+
+    def _each(self, work: Callable[[int], T]) -> list[T]:
+        try:
+            return self._crew.each(work) if self._crew else [work(0)]
+        except BaseException:
+            self.close()  # shards that have fallen out of step cannot meet again
+            raise
+
+    def _build(self, weights: Weights, num_positions: int) -> LatentAttention:
+        config = self._config
+        return LatentAttention(
+            weights,
+            0,
+            config.hidden_size,
+            config.latent_heads,
+            config.rope_parameters.rotations(config.qk_rope_head_dim, self._context, num_positions, CpuKernels.device),
+            scale=config.attention_scale,
+            interleaved=config.rope_interleave,
+            bias=config.attention_bias,
+        )

@@ -1,0 +1,102 @@
+"""One attention layer's settings and weights, from dicts or from a checkpoint's folder."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+import torch
+from torch import Tensor
+
+from headlong.layers.weights import Index, TensorSource
+from headlong.models.checkpoint import Checkpoint
+from headlong.models.deepseek_v2 import DeepseekConfig
+from headlong.models.files import read_json
+from headlong.models.registry import FAMILIES
+from headlong.runner.shard import DTYPES
+from headlong.types.errors import ModelError
+
+Folder: TypeAlias = str | os.PathLike[str]
+
+# What a model's config must have and attention does not read. These override the caller's.
+_REST = {
+    "vocab_size": 1,
+    "num_hidden_layers": 1,
+    "intermediate_size": 1,
+    "moe_intermediate_size": 1,
+    "n_routed_experts": 2,
+    "n_shared_experts": 0,
+    "num_experts_per_tok": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": False,
+}
+
+
+class StateDict:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+        if name not in self._tensors:
+            raise ModelError(f"the state dict has no {name}; it needs `layer` if, and only if, it is a whole model's")
+        tensor = self._tensors[name]
+        if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.layout != torch.strided:
+            raise ModelError(f"{name} must be a dense tensor with values")
+        if tensor.shape != shape:
+            raise ModelError(f"{name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}")
+        if tensor.dtype not in DTYPES.values():
+            raise ModelError(f"{name} is {tensor.dtype}; a state dict may hold {', '.join(DTYPES)}")
+        return tensor.dtype
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
+        self.dtype_of(name, shape)
+        return self._tensors[name].detach()[index]
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def differs(self, name: str, other: str) -> bool:
+        raise NotImplementedError  # only a model's head asks
+
+
+def parse_config(config: Mapping[str, Any] | Folder) -> DeepseekConfig:
+    raw = dict(config) if isinstance(config, Mapping) else read_json(_folder("config", config) / "config.json")
+    named = raw.get("architectures") or raw.get("model_type") or "deepseek_v3"
+    name = str(named[0] if isinstance(named, list) else named)
+    kind = next((family.config_type for *names, family in FAMILIES if name in names), None)
+    if kind is None or not issubclass(kind, DeepseekConfig):
+        raise ModelError(f"the config is for {name}, and not for DeepSeek-V2 or V3")
+    try:
+        return msgspec.convert(kind.respell(raw | _REST), kind)
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"the config has a setting that is not supported: {error}") from None
+
+
+def open_weights(
+    weights: Mapping[str, Tensor] | Folder, layer: int | None, config: DeepseekConfig
+) -> tuple[TensorSource, str]:
+    """A source, and the prefix of the layer's names there."""
+    if layer is not None and (type(layer) is not int or layer < 0):
+        raise ModelError(f"layer must be a number from 0 up, not {layer!r}")
+    source: TensorSource
+    if isinstance(weights, Mapping):
+        source = StateDict(weights)
+    else:
+        folder = _folder("weights", weights)
+        if layer is None:
+            raise ModelError(f"say which `layer` of {folder} to load")
+        source = Checkpoint(folder, scales=config.quantization_config)
+    prefix = "" if layer is None else f"model.layers.{layer}.self_attn."
+    if not config.attention_bias and source.has(bias := f"{prefix}o_proj.bias"):
+        raise ModelError(f"the weights have {bias}, but the config does not set attention_bias")
+    return source, prefix
+
+
+def _folder(field: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"{field} must be a dict or a folder, not {type(path).__name__}")
+    if not os.path.isdir(folder := os.path.expanduser(path)):
+        raise ModelError(f"{field} must be a dict or a folder, and {path} is no folder")
+    return Path(folder)
