@@ -138,6 +138,17 @@ def test_fingerprints_stay_what_kept_results_have(tmp_path):
     assert (setup.model, setup.options, identify_line(Line(1, "é"))) == ("54b7ed612372", "82303573033a", "fd327df7a50a")
 
 
+def test_fingerprints_cover_the_layouts_that_change_bits(tmp_path):
+    def identify(**layout):
+        return identify_setup(
+            str(tmp_path), EngineOptions(load_format="dummy", **layout), Defaults("", None, {}), "text"
+        )
+
+    (tmp_path / "config.json").write_text("{}")
+    assert identify() == identify(numa_shards=1) == identify(pipeline_parallel_size=2)
+    assert len({identify(), identify(numa_shards=2), identify(tensor_parallel_size=2)}) == 3
+
+
 def test_a_job_outlasts_every_kind_of_interruption(tiny, source, target):
     def line(number):
         body = {"prompt": str(number), "max_tokens": 100}

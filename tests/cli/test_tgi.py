@@ -45,6 +45,9 @@ def test_defaults_are_tgis(launch):
         ("--max-total-tokens 64 --max-batch-size 2", {"max_model_len": 64, "max_num_seqs": 2}),
         ("--quantize eetq --dtype float16", {"quantization": "int8", "dtype": "float16"}),
         ("--cuda-memory-fraction 0.5", {"gpu_memory_utilization": 0.45}),
+        ("--num-shard 2", {"tensor_parallel_size": 2}),
+        ("--sharded true --num-shard 4", {"tensor_parallel_size": 4}),
+        ("--sharded false", {}),
         ("--speculate 0", {"speculate": "off"}),
         ("--speculate 3", {"num_speculative_tokens": 3}),
         ("--max-batch-size 2 --max-num-seqs 3 --threads 1", {"max_num_seqs": 3, "threads": 1}),
@@ -52,6 +55,11 @@ def test_defaults_are_tgis(launch):
 )
 def test_engine_options(launch, line, engine):
     assert launch(line)[1] == engine
+
+
+def test_sharded_alone_takes_the_visible_gpus(launch):
+    _, engine, _, notes = launch(SHARDED="true", CUDA_VISIBLE_DEVICES="0,2,3", MASTER_PORT="29500")
+    assert (engine, notes) == ({"tensor_parallel_size": 3}, "")
 
 
 def test_flags_outrank_variables(launch):
@@ -63,8 +71,8 @@ def test_flags_outrank_variables(launch):
 
 
 def test_settings_without_effect_are_named_but_not_their_values(launch):
-    notes = launch("--sharded true --trust-remote-code --json-output", NGROK_AUTHTOKEN="secret")[3]
-    names = ["--sharded", "--trust-remote-code", "NGROK_AUTHTOKEN"]
+    notes = launch("--shard-uds-path /a --trust-remote-code --json-output", NGROK_AUTHTOKEN="secret")[3]
+    names = ["--trust-remote-code", "--shard-uds-path", "NGROK_AUTHTOKEN"]
     assert notes.splitlines() == [f"headlong: {name} has no effect here" for name in names]
 
 
@@ -81,6 +89,8 @@ def test_adapters(launch, monkeypatch):
         "--quantize bitsandbytes-nf4",
         "--tokenizer-config-path a.json",
         "--max-best-of many",
+        "--sharded false --num-shard 2",
+        "--sharded true --num-shard 1",
         "--port 70000",
         "--lora-adapters a=b=c",
         "--max-input-tokens 8 --max-total-tokens 8",

@@ -22,7 +22,7 @@ from headlong.engine.scheduler import Scheduler
 from headlong.runner.launch import launch
 from headlong.text.grammar import Grammars
 from headlong.text.tokenizer import Tokenizer
-from headlong.types.errors import HeadlongError
+from headlong.types.errors import EngineError, HeadlongError
 from headlong.types.messages import Advice, Command, Consult, EngineInfo, Event, Job, Shutdown, Started, Stopped
 from headlong.types.options import EngineOptions
 from headlong.types.steps import PlainRunner, StepRunner
@@ -107,8 +107,15 @@ def run_engine(
 def _start(
     folder: Path, options: EngineOptions, commands: SimpleQueue[Command]
 ) -> Iterator[tuple[StepRunner, EngineInfo, PlainRunner | None]]:
+    def wake() -> None:
+        commands.put(Shutdown())
+
+    def still_wanted() -> None:
+        if not commands.empty():  # only a shutdown can come before the start
+            raise EngineError("the engine was closed")
+
     if options.num_ranks > 1:
-        with launch(folder, options, on_failure=lambda: commands.put(Shutdown())) as fleet:  # which wakes an idle loop
+        with launch(folder, options, wake, still_wanted) as fleet:
             yield fleet, fleet.info, fleet.draft
             fleet.check()
     else:

@@ -21,7 +21,7 @@ from headlong.api.processors import Processors
 from headlong.api.requests import JobMaker, Prepared
 from headlong.models.files import locate_model, read_eos_ids
 from headlong.models.generation import read_conventions
-from headlong.runner.launch import follow_if_launched
+from headlong.runner.launch import follow_if_launched, take_followers
 from headlong.text.tokenizer import Tokenizer
 from headlong.types import errors
 from headlong.types.errors import EngineError, ModelError, OptionError, QueueFullError, RequestError
@@ -86,6 +86,7 @@ class Client:
         self._processors = Processors(batched)
         self._started: Future[EngineInfo] = Future()
         caller = Caller(self._receive, self._processors.consult)
+        take_followers(options)
         self._host: Host = (
             ProcessHost(self.folder, options, caller)
             if own_process

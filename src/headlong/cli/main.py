@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from headlong.cli import bench, chat, generate, serve, tgi
 from headlong.cli.flags import add_engine_flags, given_options
+from headlong.cli.ranks import as_leader
 from headlong.types.errors import HeadlongError
 from headlong.types.options import EngineOptions
 from headlong.types.version import version
@@ -21,8 +22,7 @@ _PIPE_CLOSED = 141
 def main(argv: Sequence[str] | None = None) -> int:
     args = _make_parser().parse_args(argv)
     try:
-        _follow(args)
-        status: int = _COMMANDS[args.command].run(args)
+        status = _run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -36,12 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _follow(args: argparse.Namespace) -> None:
-    """Under torchrun or mpirun, only the leader goes on to open ports and files."""
-    if args.command != "tgi" and (options := EngineOptions.parse(given_options(args, EngineOptions))).num_ranks > 1:
-        from headlong.runner.launch import follow_if_launched
-
-        follow_if_launched(args.model, options)
+def _run(args: argparse.Namespace) -> int:
+    if args.command == "tgi":  # which has yet to find its model and options
+        return tgi.run(args)
+    with as_leader(args.model, given_options(args, EngineOptions)):
+        status: int = _COMMANDS[args.command].run(args)
+    return status
 
 
 def _make_parser() -> argparse.ArgumentParser:

@@ -5,6 +5,7 @@ import os
 import sys
 
 from headlong.cli.flags import add_engine_flags, engine_keywords
+from headlong.cli.ranks import as_leader
 from headlong.server.options import ServerOptions
 from headlong.server.tgi.launcher import FLAGS, Launch
 
@@ -42,8 +43,8 @@ def run(args: argparse.Namespace) -> int:
     engine = launch.engine | engine_keywords(args)
     if launch.adapters:
         engine["lora_modules"] = launch.fetch_adapters() | engine.get("lora_modules", {})
+    with as_leader(launch.model, engine):
+        from headlong.server.run import serve
 
-    from headlong.server.run import serve
-
-    serve(launch.model, engine, ServerOptions.parse(launch.server))
+        serve(launch.model, engine, ServerOptions.parse(launch.server))
     return 0

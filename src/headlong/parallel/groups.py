@@ -6,6 +6,7 @@ import socket
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import msgspec
 import psutil
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from headlong.kernels.interface import Kernels
 from headlong.parallel.collectives import GlooRanks, Link, NcclRanks
 from headlong.parallel.team import Team
-from headlong.types.ranks import Seat
+from headlong.types.ranks import Profile, Seat
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,12 @@ class Peers(NamedTuple):
 
 
 NO_PEERS = Peers(None, [], False, 1)
+
+
+def exchange_profiles(seat: Seat, store: Any, own: Profile) -> list[Profile]:
+    """Every rank calls it, and gets them all."""
+    store.set(f"profile/{seat.rank}", msgspec.json.encode(own).decode())
+    return [msgspec.json.decode(store.get(f"profile/{rank}"), type=Profile) for rank in range(seat.num_ranks)]
 
 
 def connect(seat: Seat, store: Any, device: torch.device, num_shards: int) -> Peers:

@@ -31,7 +31,11 @@ class Crew:
                 self.meeting.abandon()  # or the others would wait for this one for ever
                 raise
 
-        tasks = [thread.submit(guarded, shard) for shard, thread in enumerate(self._threads)]
+        try:
+            tasks = [thread.submit(guarded, shard) for shard, thread in enumerate(self._threads)]
+        except BaseException:  # as when the interpreter is exiting
+            self.meeting.abandon()
+            raise
         if any([task.exception() for task in tasks]):  # noqa: C419 (it waits for all)
             raise causes[0]
         return [task.result() for task in tasks]

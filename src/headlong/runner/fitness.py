@@ -1,11 +1,17 @@
 """Refuses options that do not suit the model or the device, before any weight is read."""
 
+import dataclasses
+
+import msgspec
 import torch
 
 from headlong.models.base import Config
 from headlong.types.errors import OptionError
 from headlong.types.options import EngineOptions
+from headlong.types.ranks import Profile
 from headlong.types.steps import Limits
+
+_OF_ONE_HOST = ("threads", "gpu_memory_utilization", "draft_model")
 
 
 def choose_device(options: EngineOptions) -> torch.device:
@@ -41,6 +47,21 @@ def check_shards(options: EngineOptions, config: Config, numa_shards: int) -> No
         )
     if options.cpu_experts and not config.has_experts:
         raise OptionError("cpu_experts needs a model with routed experts")
+
+
+def shared_settings(options: EngineOptions, config: Config, device: torch.device) -> dict[str, str]:
+    """What all ranks must agree on. Their paths and their shares of a machine may differ."""
+    settings = {name: value for name, value in dataclasses.asdict(options).items() if name not in _OF_ONE_HOST}
+    settings |= {"device": device.type, "lora_modules": sorted(options.lora_modules or ())}
+    settings |= {f"a model with {name}": value for name, value in msgspec.structs.asdict(config).items()}
+    return {name: str(value) for name, value in settings.items()}
+
+
+def check_agreement(profiles: list[Profile]) -> None:
+    for rank, profile in enumerate(profiles):
+        for name, value in profiles[0].settings.items():
+            if (other := profile.settings.get(name)) != value:
+                raise OptionError(f"the ranks disagree: rank 0 has {name}={value}, and rank {rank} has {other}")
 
 
 def check_draft(draft: Config, config: Config, limits: Limits) -> None:

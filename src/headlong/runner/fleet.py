@@ -2,10 +2,9 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, get_args
 
 import msgspec
@@ -33,6 +32,7 @@ from headlong.types.steps import Guidance, Limits, Node, PendingStep, StepPlan, 
 
 T = TypeVar("T")
 _DRAFTING_RANK = 0
+_POLL_SECONDS = 0.1
 
 
 class Fleet:
@@ -52,11 +52,11 @@ class Fleet:
         for rank in range(len(connections)):
             threading.Thread(target=self._listen, args=(rank,), name=f"headlong-rank-{rank}", daemon=True).start()
 
-    def start(self) -> None:
-        """Waits for the ranks to load."""
-        self.limits = least_of([self.take(Loaded).limits for _ in self._connections])
+    def start(self, still_wanted: Callable[[], None]) -> None:
+        """Waits for the ranks to load, unless `still_wanted` raises."""
+        self.limits = least_of([each.limits for each in self._take_all(Loaded, still_wanted)])
         self.send(Begin(self.limits), range(len(self._connections)))
-        answers = [self.take(Ready) for _ in self._connections]
+        answers = self._take_all(Ready, still_wanted)
         ready = next((each for each in answers if each.draft_limits), answers[0])
         self.info, self.draft = ready.info, RemoteDraft(self, ready.draft_limits) if ready.draft_limits else None
 
@@ -82,16 +82,25 @@ class Fleet:
 
     def send(self, instruction: Instruction, ranks: Iterable[int]) -> None:
         self.check()
-        message = msgspec.msgpack.encode(instruction)
-        for rank in ranks:
-            with contextlib.suppress(OSError):  # the rank is gone, and its listener reports it
-                self._connections[rank].send_bytes(message)
+        tell((self._connections[rank] for rank in ranks), instruction)
 
-    def take(self, kind: type[T]) -> T:
+    def take(self, kind: type[T], timeout: float | None = None) -> T:
         self.check()
-        reply: T = self._replies[kind].get()
+        reply: T = self._replies[kind].get(timeout=timeout)
         self.check()
         return reply
+
+    def _take_all(self, kind: type[T], still_wanted: Callable[[], None]) -> list[T]:
+        replies: list[T] = []
+        while len(replies) < len(self._connections):
+            try:
+                replies.append(self.take(kind, _POLL_SECONDS))
+            except Empty:
+                try:
+                    still_wanted()
+                finally:
+                    self.check()  # a failure also closes the engine, and is the better thing to say
+        return replies
 
     def _read_step(self) -> StepResult:
         result = self.take(Sampled).result
@@ -103,8 +112,6 @@ class Fleet:
         try:
             while not isinstance(reply := decoder.decode(self._connections[rank].recv_bytes()), Failed):
                 self._replies[type(reply)].put(reply)
-            if reply.error_type == "EngineError":  # maybe only because a peer died, which is the better thing to say
-                time.sleep(0.1)
         except (EOFError, OSError, msgspec.DecodeError):
             reply = Failed(f"rank {rank} has died, or cannot be reached")
         with self._lock:
@@ -112,6 +119,13 @@ class Fleet:
         for queue in self._replies.values():
             queue.put(None)
         self._on_failure()
+
+
+def tell(connections: Iterable[Connection], instruction: Instruction) -> None:
+    message = msgspec.msgpack.encode(instruction)
+    for connection in connections:
+        with contextlib.suppress(OSError):  # the rank is gone, and its listener reports it
+            connection.send_bytes(message)
 
 
 class RemoteDraft:

@@ -5,8 +5,8 @@ mpirun, which have started a process for each rank, the first is the *leader* an
 """
 
 import contextlib
-import dataclasses
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -19,39 +19,88 @@ from pathlib import Path
 import msgspec
 
 from headlong.models.files import locate_model
-from headlong.runner.fleet import Fleet
+from headlong.runner.fleet import Fleet, tell
 from headlong.runner.rendezvous import Launcher, find_launcher, gather_followers, reach_leader
 from headlong.runner.worker import Worker
+from headlong.types.errors import OptionError
 from headlong.types.options import EngineOptions
-from headlong.types.ranks import Seat
+from headlong.types.ranks import Dismiss, Seat
+
+_LEAVING_SECONDS = 2  # for the leader's own rank, which may be waiting for a host that is lost
+
+_followers_taken = False
 
 
 @contextlib.contextmanager
-def launch(folder: Path, options: EngineOptions, on_failure: Callable[[], None]) -> Iterator[Fleet]:
-    """No rank outlives the block. `on_failure` is called from another thread."""
-    launcher = find_launcher(options)
+def launch(
+    folder: Path, options: EngineOptions, on_failure: Callable[[], None], still_wanted: Callable[[], None]
+) -> Iterator[Fleet]:
+    """No rank outlives the block. `on_failure` is called from another thread. `still_wanted` raises to end a start."""
     with contextlib.ExitStack() as stack:
-        connections = _lead(launcher, folder, options, stack) if launcher else _spawn(folder, options, stack)
-        fleet = Fleet(connections, options.tensor_parallel_size, on_failure)
-        fleet.start()
-        yield fleet
+        if launcher := find_launcher(options):
+            connections = _lead(launcher, folder, options, stack, still_wanted)
+        else:
+            connections = _spawn(folder, options, stack)
+        fleet, failure = Fleet(connections, options.tensor_parallel_size, on_failure), None
+        try:
+            fleet.start(still_wanted)
+            yield fleet
+        except BaseException as error:
+            failure = str(error) or type(error).__name__
+            raise
+        finally:
+            tell(connections, Dismiss(failure))
 
 
 def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) -> None:
     """In a launcher's other processes: serves the leader, and ends the process when that is done."""
     if (launcher := find_launcher(options)) is None or launcher.rank == 0:
         return
-    has_weights = options.load_format != "dummy"
-    folder = locate_model(model, options.revision, weights=has_weights)
-    options = dataclasses.replace(options, draft_model=None)  # the leader holds it
-    connection, seat, store = reach_leader(launcher, options)
 
-    def leave() -> None:
-        sys.stdout.flush()
-        os._exit(0)  # the leader's status is the job's
+    def leave(failure: str | None) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if failure:
+                print(f"headlong: rank {launcher.rank} stops: {failure}", file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(1 if failure else 0)
 
-    Worker(connection, leave).serve(folder, options, seat, lambda: store)
-    threading.Event().wait()
+    # A launcher signals every rank at once. Once there is a leader, that decides when this one ends.
+    with _signals(signal.SIG_DFL):
+        connection, seat, store = reach_leader(launcher, options)
+    with _signals(signal.SIG_IGN):
+        has_weights = options.load_format != "dummy"
+        worker = Worker(connection, leave)
+        worker.serve(options, seat, lambda: (locate_model(model, options.revision, weights=has_weights), store))
+        threading.Event().wait()
+
+
+def take_followers(options: EngineOptions) -> None:
+    """For an engine that is about to start, be it in a child process. They end with it."""
+    global _followers_taken
+    if find_launcher(options):
+        if _followers_taken:
+            raise OptionError("under torchrun or mpirun, a process can start only one engine of several ranks")
+        _followers_taken = True
+
+
+def dismiss_followers(options: EngineOptions) -> None:
+    """For a leader that may have found no need of an engine. Its followers would go on waiting for one."""
+    if (launcher := find_launcher(options)) and not _followers_taken:
+        with contextlib.ExitStack() as stack:
+            followers, _, _ = gather_followers(launcher, options, lambda: None)
+            tell([_open(each, stack) for each in followers], Dismiss())
+
+
+@contextlib.contextmanager
+def _signals(handler: signal.Handlers) -> Iterator[None]:
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
 
 def _spawn(folder: Path, options: EngineOptions, stack: contextlib.ExitStack) -> list[Connection]:
@@ -83,15 +132,21 @@ def _spawn(folder: Path, options: EngineOptions, stack: contextlib.ExitStack) ->
     return connections
 
 
-def _lead(launcher: Launcher, folder: Path, options: EngineOptions, stack: contextlib.ExitStack) -> list[Connection]:
-    followers, seat, store = gather_followers(launcher, options)
+def _lead(
+    launcher: Launcher,
+    folder: Path,
+    options: EngineOptions,
+    stack: contextlib.ExitStack,
+    still_wanted: Callable[[], None],
+) -> list[Connection]:
+    followers, seat, store = gather_followers(launcher, options, still_wanted)
     ours, theirs = socket.socketpair()
-    worker = Worker(Connection(theirs.detach()), lambda: None)
+    worker = Worker(Connection(theirs.detach()))
     thread = threading.Thread(
-        target=worker.serve, args=(folder, options, seat, lambda: store), name="headlong-worker", daemon=True
+        target=worker.serve, args=(options, seat, lambda: (folder, store)), name="headlong-worker", daemon=True
     )
     thread.start()
-    stack.callback(thread.join, 5)
+    stack.callback(thread.join, _LEAVING_SECONDS)
     return [_open(each, stack) for each in (ours, *followers)]
 
 

@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -21,11 +22,9 @@ _VARIABLES = [
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 ]
 _LOOPBACK = "127.0.0.1"
-_PATIENCE = timedelta(minutes=30)  # a host may be downloading the model
-_SILENT_SECONDS = 6  # after which a host counts as lost
+_PATIENCE = timedelta(hours=1)  # a host may be downloading the model
+_SILENT_SECONDS = 5  # after which a host counts as lost
 _TOKEN_BYTES = 16
-
-_has_led = False
 
 
 class Launcher(NamedTuple):
@@ -54,12 +53,10 @@ def find_launcher(options: EngineOptions) -> Launcher | None:
     return launcher
 
 
-def gather_followers(launcher: Launcher, options: EngineOptions) -> tuple[list[socket.socket], Seat, Any]:
-    """Returns their sockets in order of rank, the leader's seat, and the store."""
-    global _has_led  # its followers end with the first engine
-    if _has_led:
-        raise OptionError("under torchrun or mpirun, a process can start only one engine of several ranks")
-    _has_led = True
+def gather_followers(
+    launcher: Launcher, options: EngineOptions, still_wanted: Callable[[], None]
+) -> tuple[list[socket.socket], Seat, Any]:
+    """Returns their sockets in order of rank, the leader's seat, and the store. `still_wanted` raises to give up."""
     seat, store = _check_in(launcher, options)
     followers: dict[int, socket.socket] = {}
     token, deadline = secrets.token_bytes(_TOKEN_BYTES), time.monotonic() + _PATIENCE.total_seconds()
@@ -67,6 +64,7 @@ def gather_followers(launcher: Launcher, options: EngineOptions) -> tuple[list[s
         store.set("leader", f"{seat.address} {listener.getsockname()[1]} {token.hex()}")
         listener.settimeout(1)
         while len(followers) < launcher.num_ranks - 1:
+            still_wanted()
             if time.monotonic() > deadline:
                 raise EngineError(f"only {len(followers) + 1} of {launcher.num_ranks} ranks have come")
             with contextlib.suppress(OSError):  # nobody yet, or a stranger who says nothing
@@ -82,9 +80,17 @@ def gather_followers(launcher: Launcher, options: EngineOptions) -> tuple[list[s
 
 def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[Connection, Seat, Any]:
     seat, store = _check_in(launcher, options)
-    address, port, token = store.get("leader").decode().split()
-    end = _watch(socket.create_connection((address, int(port))))
-    end.sendall(bytes.fromhex(token) + launcher.rank.to_bytes(4))
+    try:
+        address, port, token = store.get("leader").decode().split()
+    except RuntimeError:  # the store's errors
+        raise EngineError(f"rank {launcher.rank} waited in vain for the leader") from None
+    try:
+        end = _watch(socket.create_connection((address, int(port)), _SILENT_SECONDS))
+        end.sendall(bytes.fromhex(token) + launcher.rank.to_bytes(4))
+    except OSError as error:
+        raise EngineError(
+            f"rank {launcher.rank} cannot reach the leader at {address}, port {port}; check MASTER_ADDR ({error})"
+        ) from None
     return Connection(end.detach()), seat, store
 
 
@@ -92,13 +98,11 @@ def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[Seat, Any]:
     """torchrun has a store of its own. Otherwise the leader opens one."""
     import torch.distributed as dist
 
-    one_host, has_store = (
-        launcher.num_local == launcher.num_ranks,
-        os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-    )
-    if not one_host and "MASTER_ADDR" not in os.environ:
+    one_host = launcher.num_local == launcher.num_ranks
+    has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    master = _LOOPBACK if one_host and not has_store else os.environ.get("MASTER_ADDR")
+    if not master:
         raise OptionError("ranks on several hosts need MASTER_ADDR, the address of rank 0's")
-    master = _LOOPBACK if one_host and not has_store else os.environ["MASTER_ADDR"]
     try:
         port = int(os.environ.get("MASTER_PORT", "29500"))
         address = _LOOPBACK if one_host else _address_towards(master, port)

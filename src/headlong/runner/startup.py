@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import os
+import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,7 @@ import torch
 from headlong.kernels.cpu import CpuKernels
 from headlong.models.base import Config
 from headlong.models.registry import read_config
-from headlong.parallel.groups import NO_PEERS, Peers, connect
+from headlong.parallel.groups import NO_PEERS, Peers, connect, exchange_profiles
 from headlong.parallel.shards import Nested, Shards
 from headlong.parallel.team import Team
 from headlong.runner import fitness
@@ -26,7 +26,7 @@ from headlong.runner.topology import Core, count_nodes, cpus_of, read_cores, spl
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo, ModelInfo
 from headlong.types.options import EngineOptions
-from headlong.types.ranks import Seat
+from headlong.types.ranks import Profile, Seat
 from headlong.types.steps import Limits, least_of
 
 T = TypeVar("T")
@@ -48,11 +48,14 @@ def start_runner(
 ) -> Runners:
     """`options.draft_model` must be a folder. Several ranks find each other by a `store`, and `agree` on the limits."""
     device = fitness.choose_device(options)
-    recipes = [Recipe(*read_config(path), path) for path in (folder, *map(Path, filter(None, [options.draft_model])))]
+    folders = [folder, Path(options.draft_model)] if options.draft_model and seat.rank == 0 else [folder]
+    recipes = [Recipe(*read_config(path), path) for path in folders]
     config = recipes[0].config
-    limits, shares = wanted_limits(options, config, device), _share_cores(options, config, device, seat)
+    rivals = [0] if store is None else _find_rivals(seat, store, fitness.shared_settings(options, config, device))
+    limits = wanted_limits(options, config, device)
+    shares = _share_cores(options, config, device, split_cores(read_cores(), len(rivals))[rivals.index(seat.rank)])
     fitness.check_shards(options, config, len(shares))
-    if options.draft_model:
+    if len(recipes) > 1:
         fitness.check_draft(recipes[1].config, config, limits)
     if device.type == "cuda":
         if seat.num_ranks > 1:
@@ -60,16 +63,14 @@ def start_runner(
         release_memory()
     peers = NO_PEERS if store is None else connect(seat, store, device, len(shares))
     crew = Crew([cpus_of(cores) for cores in shares]) if len(shares) > 1 else None
-    threads = options.threads or max(
-        1, min(sum(map(len, shares)), usable_cores() // (1 if _is_bound() else seat.num_local))
-    )
+    threads = options.threads or max(1, min(sum(map(len, shares)), usable_cores() // len(rivals)))
     lengths, max_rows = position_lengths(options, config, limits), limits.max_num_batched_tokens
 
     def each(work: Callable[[int], T]) -> list[T]:
         return crew.each(work) if crew else [work(0)]
 
     def load(index: int) -> Shard:
-        own = recipes if seat.rank == index == 0 else recipes[:1]
+        own = recipes if index == 0 else recipes[:1]
         shard = Shard(options, own, device, max(1, (threads + index) // len(shares)), max_rows)
         shard.load(_team(shard, peers, crew, index, len(shares)), (seat.stage, seat.num_stages), lengths)
         return shard
@@ -93,24 +94,22 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _share_cores(options: EngineOptions, config: Config, device: torch.device, seat: Seat) -> list[list[Core]]:
-    """The cores of each of this rank's shards. Ranks on one host divide them, unless their launcher has."""
-    cores = read_cores()
-    if seat.num_local > 1 and not _is_bound():
-        cores = split_cores(cores, seat.num_local)[seat.local_rank]
+def _find_rivals(seat: Seat, store: Any, settings: dict[str, str]) -> list[int]:
+    """The ranks that have the same processors as this one, and so must divide them. A launcher may have done that."""
+    own = Profile(f"{socket.gethostname()} {cpus_of(read_cores())}", settings)
+    profiles = exchange_profiles(seat, store, own)
+    fitness.check_agreement(profiles)
+    return [rank for rank, profile in enumerate(profiles) if profile.processors == own.processors]
+
+
+def _share_cores(options: EngineOptions, config: Config, device: torch.device, cores: list[Core]) -> list[list[Core]]:
+    """The cores of each of this rank's shards."""
     if isinstance(options.numa_shards, int):
         return split_cores(cores, options.numa_shards)
     nodes = count_nodes(cores)  # ranks on unlike hosts would not agree on it
     return split_cores(
-        cores, nodes if device.type == "cpu" and seat.num_ranks == 1 and fitness.divides(config, nodes) else 1
+        cores, nodes if device.type == "cpu" and options.num_ranks == 1 and fitness.divides(config, nodes) else 1
     )
-
-
-def _is_bound() -> bool:
-    """To fewer processors than its parent, as mpirun does."""
-    with contextlib.suppress(AttributeError, OSError):
-        return len(os.sched_getaffinity(0)) < len(os.sched_getaffinity(os.getppid()))
-    return False
 
 
 def _team(shard: Shard, peers: Peers, crew: Crew | None, index: int, count: int) -> Team:

@@ -25,6 +25,7 @@ from headlong.types.ranks import (
     Answer,
     Begin,
     Commit,
+    Dismiss,
     Drafted,
     DraftStep,
     Failed,
@@ -43,31 +44,40 @@ from headlong.types.steps import Limits, PendingStep
 
 logger = logging.getLogger(__name__)
 
+_GRACE_SECONDS = 0.3
+
 
 class Worker:
-    def __init__(self, connection: Connection, on_hangup: Callable[[], None]) -> None:
-        """`on_hangup` is called from another thread, as this one may be stuck in a collective with a dead rank."""
-        self._connection = connection
+    def __init__(self, connection: Connection, end_process: Callable[[str | None], None] | None = None) -> None:
+        """A worker that has a process to itself is given `end_process`, which takes the engine's failure, if any.
+
+        That is called from another thread, as this one may be stuck in a collective with a dead rank.
+        """
+        self._connection, self._end_process = connection, end_process
         self._sending = threading.Lock()
+        self._dismissed = threading.Event()
         self._instructions: SimpleQueue[Instruction | None] = SimpleQueue()
         self._pending: SimpleQueue[PendingStep | None] = SimpleQueue()
-        threading.Thread(target=self._listen, args=(on_hangup,), name="headlong-plans", daemon=True).start()
+        threading.Thread(target=self._listen, name="headlong-plans", daemon=True).start()
 
-    def serve(self, folder: Path, options: EngineOptions, seat: Seat, open_store: Callable[[], Any]) -> None:
-        """Returns when the engine hangs up, or once it has been told of a failure."""
-        threading.Thread(target=self._report, name="headlong-results", daemon=True).start()
+    def serve(self, options: EngineOptions, seat: Seat, prepare: Callable[[], tuple[Path, Any]]) -> None:
+        """Returns when dismissed, or after reporting a failure. `prepare` gives the model's folder and the store."""
+        threading.Thread(
+            target=self._guarded, args=(seat.rank, self._report), name="headlong-results", daemon=True
+        ).start()
         try:
-            self._guarded(lambda: self._serve(folder, options, seat, open_store()))
+            self._guarded(seat.rank, lambda: self._serve(options, seat, *prepare()))
         finally:
             self._pending.put(None)
 
-    def _serve(self, folder: Path, options: EngineOptions, seat: Seat, store: Any) -> None:
+    def _serve(self, options: EngineOptions, seat: Seat, folder: Path, store: Any) -> None:
         from headlong.runner.startup import start_runner  # imports torch, which takes seconds
 
         runner, info, draft = start_runner(folder, options, seat, store, self._agree)
-        gc.freeze()  # a full collection over torch's objects would stall a step for tens of milliseconds
+        if self._end_process:
+            gc.freeze()  # a full collection over torch's objects would stall a step for tens of milliseconds
         self._send(Ready(info, draft.limits if draft else None))
-        while instruction := self._instructions.get():
+        while (instruction := self._instructions.get()) and not self._dismissed.is_set():
             match instruction:
                 case Forward(plan):
                     runner.forward(plan)
@@ -93,35 +103,36 @@ class Worker:
 
     def _report(self) -> None:
         """Waits for the GPU in a thread of its own, so that the next step is launched meanwhile."""
+        while pending := self._pending.get():
+            self._send(Sampled(pending()))
 
-        def report() -> None:
-            while pending := self._pending.get():
-                self._send(Sampled(pending()))
-
-        self._guarded(report)
-
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _guarded(self, rank: int, work: Callable[[], None]) -> None:
         try:
             work()
         except HeadlongError as error:
             self._send(Failed(str(error), type(error).__name__))
         except Exception as error:
-            logger.exception("A rank failed")
-            self._send(Failed(f"a rank failed: {type(error).__name__}: {error}"))
+            if not self._dismissed.wait(_GRACE_SECONDS):  # or it only lost a peer, as the engine knows
+                logger.exception("Rank %d failed", rank)
+                self._send(Failed(f"rank {rank} failed: {type(error).__name__}: {error}"))
 
     def _send(self, reply: Reply) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._connection.send_bytes(msgspec.msgpack.encode(reply))
 
-    def _listen(self, on_hangup: Callable[[], None]) -> None:
+    def _listen(self) -> None:
         decoder: msgspec.msgpack.Decoder[Instruction] = msgspec.msgpack.Decoder(Instruction)
+        failure: str | None = "the leader has died, or cannot be reached"
         try:
             with contextlib.suppress(EOFError, OSError):
-                while True:
-                    self._instructions.put(decoder.decode(self._connection.recv_bytes()))
+                while not isinstance(instruction := decoder.decode(self._connection.recv_bytes()), Dismiss):
+                    self._instructions.put(instruction)
+                failure = instruction.failure
         finally:
+            self._dismissed.set()
             self._instructions.put(None)
-            on_hangup()
+            if self._end_process:
+                self._end_process(failure)
 
 
 def main(socket_fd: str, store_file: str, folder: str, options_json: str, seat_json: str) -> None:
@@ -129,16 +140,16 @@ def main(socket_fd: str, store_file: str, folder: str, options_json: str, seat_j
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     options, seat = msgspec.json.decode(options_json, type=EngineOptions), msgspec.json.decode(seat_json, type=Seat)
 
-    def open_store() -> Any:
+    def prepare() -> tuple[Path, Any]:
         import torch.distributed
 
-        return torch.distributed.FileStore(store_file, seat.num_ranks)
+        return Path(folder), torch.distributed.FileStore(store_file, seat.num_ranks)
 
-    def leave() -> None:
+    def leave(failure: str | None) -> None:
         shutil.rmtree(Path(store_file).parent, ignore_errors=True)  # the parent may have been killed
         os._exit(0)
 
-    Worker(Connection(int(socket_fd)), leave).serve(Path(folder), options, seat, open_store)
+    Worker(Connection(int(socket_fd)), leave).serve(options, seat, prepare)
     threading.Event().wait()  # for the hangup, so that the engine reads why this rank failed before it sees it die
 
 

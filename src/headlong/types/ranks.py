@@ -31,6 +31,13 @@ class Seat(Struct, frozen=True, kw_only=True):
         return self.rank % self.tensor_size
 
 
+class Profile(Struct, frozen=True):
+    """What a rank tells the others before it loads."""
+
+    processors: str  # names its host, and those that it may use there
+    settings: dict[str, str]  # which all must share
+
+
 class Begin(Struct, frozen=True, tag=True):
     """Answers `Loaded` with what every rank can hold."""
 
@@ -66,7 +73,13 @@ class DraftStep(Struct, frozen=True, tag=True):
     plan: StepPlan
 
 
-Instruction: TypeAlias = Begin | Forward | ReadLogits | Peek | Sample | Commit | DraftStep
+class Dismiss(Struct, frozen=True, tag=True):
+    """The engine's last word."""
+
+    failure: str | None = None
+
+
+Instruction: TypeAlias = Begin | Forward | ReadLogits | Peek | Sample | Commit | DraftStep | Dismiss
 
 
 class Loaded(Struct, frozen=True, tag=True):

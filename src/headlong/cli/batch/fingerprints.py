@@ -30,7 +30,10 @@ def identify_setup(model: str, options: EngineOptions, defaults: Defaults, forma
     contents = [_digest_files(folder, (*_SETTINGS, "model*.safetensors") if has_weights else _SETTINGS)]
     for name, path in sorted((options.lora_modules or {}).items()):
         contents += [name, _digest_files(Path(path).expanduser(), ["adapter_*"])]
-    choices = [format, defaults.lora, defaults.sampling, options.dtype, options.quantization]
+    choices: list[object] = [format, defaults.lora, defaults.sampling, options.dtype, options.quantization]
+    shards = [options.tensor_parallel_size, 1 if options.numa_shards == "auto" else options.numa_shards]
+    if shards != [1, 1]:  # they change the order of sums, which pipeline stages do not
+        choices.append(shards)
     return Setup(_digest_json(contents), _digest_json(choices))
 
 

@@ -46,7 +46,7 @@ class Earlier:
         if self.setups - {setup}:
             raise OptionError(
                 f"--output {self.path} holds results made with other sampling flags, --lora, --input-format, "
-                f"--dtype or --quantization; give the same ones, {_WAY_OUT}"
+                f"--dtype, --quantization, --tensor-parallel-size or --numa-shards; give the same ones, {_WAY_OUT}"
             )
 
 

@@ -73,6 +73,8 @@ FLAGS = {
     "kv_cache_dtype": _engine("kv_cache_dtype", str),
     "quantize": _engine("quantization", lambda text: _QUANTIZATIONS.get(text, text)),
     "speculate": Flag("engine", "Draft tokens in each step; 0 turns speculation off.", _speculation),
+    "num_shard": _engine("tensor_parallel_size"),
+    "sharded": Flag("launch", "Without --num-shard: a rank for each GPU in CUDA_VISIBLE_DEVICES.", is_switch=True),
     "max_total_tokens": _engine("max_model_len"),
     "max_batch_prefill_tokens": _engine("max_num_batched_tokens"),
     "max_batch_total_tokens": _engine("kv_cache_tokens"),
@@ -99,8 +101,8 @@ FLAGS = {
     "disable_grammar_support": Flag("server", "Refuse grammars.", lambda _: {"max_grammar_bytes": 0}, is_switch=True),
     **dict.fromkeys(("json_output", "enable_prefill_logprobs"), _ALWAYS_ON),
     **dict.fromkeys(("rope_scaling", "rope_factor", "tokenizer_config_path", "weights_cache_override"), _REFUSED),
-    **dict.fromkeys(("sharded", "trust_remote_code", "disable_custom_kernels", "ngrok", "env"), _IDLE_SWITCH),
-    **dict.fromkeys(("num_shard", "shard_uds_path", "master_addr", "master_port", "cuda_graphs"), _IDLE),
+    **dict.fromkeys(("trust_remote_code", "disable_custom_kernels", "ngrok", "env"), _IDLE_SWITCH),
+    **dict.fromkeys(("shard_uds_path", "master_addr", "master_port", "cuda_graphs"), _IDLE),
     **dict.fromkeys(("waiting_served_ratio", "max_waiting_tokens", "validation_workers"), _IDLE),
     **dict.fromkeys(("otlp_endpoint", "otlp_service_name", "usage_stats", "ngrok_authtoken", "ngrok_edge"), _IDLE),
 }
@@ -132,6 +134,8 @@ class Launch:
                 launch._apply(flag, name.upper(), text)
         if not launch.model:
             raise OptionError("--model-id or MODEL_ID is required")
+        if sharded := (given.get("sharded") or [environment.get("SHARDED")])[-1]:
+            launch._settle_shards(_boolean(sharded), environment.get("CUDA_VISIBLE_DEVICES", ""))
         if launch.server.get("max_input_tokens", 0) >= launch.engine.get("max_model_len", 2**31):
             raise OptionError("--max-input-tokens must be below --max-total-tokens")
         if os.path.isdir(launch.model) and launch.engine.pop("revision", None):
@@ -141,6 +145,16 @@ class Launch:
     def fetch_adapters(self) -> dict[str, str]:
         """Each adapter's folder. One without a path is a folder itself, or comes from the Hub."""
         return {each["name"]: each["path"] or _download(each["name"], each["revision"]) for each in self.adapters}
+
+    def _settle_shards(self, sharded: bool, devices: str) -> None:
+        if sharded:
+            self.engine.setdefault("tensor_parallel_size", len(devices.split(",")))
+        if sharded != (self.engine.get("tensor_parallel_size", 1) > 1):
+            raise OptionError(
+                "--sharded needs a --num-shard above 1, or several GPUs in CUDA_VISIBLE_DEVICES"
+                if sharded
+                else "--sharded false cannot go with a --num-shard above 1"
+            )
 
     def _apply(self, flag: Flag, source: str, text: str) -> None:
         try:
@@ -171,7 +185,8 @@ def _variable(name: str, environment: Mapping[str, str]) -> str | None:
             ipaddress.ip_address(text or "")
         except ValueError:
             return None
-    return None if name == "env" else text
+    # The last two are not idle as variables: ranks under torchrun or mpirun meet there.
+    return None if name in ("env", "master_addr", "master_port") else text
 
 
 def _download(repo: str, revision: str | None) -> str:

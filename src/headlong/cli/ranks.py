@@ -1,0 +1,20 @@
+"""Under torchrun or mpirun, only the leader goes on to open ports and files."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from headlong.types.options import EngineOptions
+
+
+@contextlib.contextmanager
+def as_leader(model: str, keywords: Mapping[str, Any]) -> Iterator[None]:
+    """A follower never enters the block. After an error in it, the launcher ends them."""
+    if (options := EngineOptions.parse(keywords)).num_ranks == 1:
+        yield
+        return
+    from headlong.runner.launch import dismiss_followers, follow_if_launched
+
+    follow_if_launched(model, options)
+    yield
+    dismiss_followers(options)
