@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from headlong import LLM, Executor, Request, SamplingParams
-from tests.encoder_decoders import CASES, START, make_request, save_case, tokens_of
+from tests.encoder_decoders import CASES, START, TIMED, UNTIMED, make_request, random_features, save_case, tokens_of
 from tests.every_kind import digest, every_encoder_kind, lora_targets, negate, random_lora
 from tests.features.oracle import EXACT, greedy, pull_to_end
 from tests.tiny import random_prompt
@@ -200,6 +200,14 @@ def test_the_forms_of_a_decoder_prompt(t5):
 def test_a_grammar(llm, name):
     [output] = llm.generate(make_request(name, SamplingParams(max_tokens=20, regex="[a-f]{3}-[0-9]{2}", n=3, seed=0)))
     assert all(re.fullmatch("[a-f]{3}-[0-9]{2}", each.text) and each.finish_reason == "stop" for each in output.outputs)
+
+
+def test_a_grammar_overrides_whispers_suppressed_tokens_and_timestamps(folder_of):
+    with LLM(folder_of("whisper"), **EXACT) as llm:
+        [output] = llm.generate(Request(TIMED, greedy(20, choices=["é a"]), encoder_features=random_features()))
+    [[first, *rest]] = tokens_of(output)
+    assert 100 <= first < 200 and any(200 <= token < 240 for token in rest)  # which are otherwise banned
+    assert (output.outputs[0].text, output.decoder_prompt_token_ids) == ("é a", UNTIMED)
 
 
 def test_the_source_and_the_output_each_have_the_whole_context(tmp_path):

@@ -8,12 +8,14 @@ import torch
 from headlong import LLM, Request, SamplingParams
 from tests.encoder_decoders import (
     CASES,
+    ENGLISH,
     EOS,
     GERMAN,
     NO_TIMESTAMPS,
     START,
     TIMED,
     TRANSCRIBE,
+    TRANSLATE,
     UNTIMED,
     encoder_inputs,
     largest_gap,
@@ -161,6 +163,28 @@ def test_whisper_with_no_prompt_follows_its_forced_ids(tmp_path):
         load(tmp_path), Request(UNTIMED, greedy(len(whole) - 4), encoder_features=random_features())
     )
     assert whole[:4] == UNTIMED
+
+
+@pytest.mark.parametrize(
+    ("drop", "settings", "markers"),
+    [
+        (["lang_to_id", "task_to_id"], {"is_multilingual": False, "forced_decoder_ids": [[1, NO_TIMESTAMPS]]}, []),
+        (["forced_decoder_ids"], {"language": "german"}, [GERMAN, TRANSCRIBE]),
+        ([], {"language": "<|de|>", "task": "translate"}, [GERMAN, TRANSLATE]),
+        (["forced_decoder_ids"], {"task": "translate"}, [ENGLISH, TRANSLATE]),
+        (["forced_decoder_ids"], {}, [ENGLISH]),
+    ],
+    ids=["English only", "language", "language and task", "task", "neither"],
+)
+def test_whisper_with_no_prompt_starts_as_in_transformers(tmp_path, drop, settings, markers):
+    edit_json(save_case(tmp_path, "whisper") / "generation_config.json", drop, **settings)
+    request = Request([], greedy(4, logit_bias={ENGLISH: 100}), encoder_features=random_features())
+    with LLM(tmp_path, **EXACT) as llm:
+        [output] = llm.generate(request)
+    start = [START, *markers, NO_TIMESTAMPS]
+    assert (output.decoder_prompt_token_ids + tokens_of(output)[0])[: len(start)] == start
+    theirs = load(tmp_path).generate(**encoder_inputs(request), max_new_tokens=1, return_dict_in_generate=True)
+    assert theirs.sequences[0, :-1].tolist() in (start, [GERMAN if id == ENGLISH else id for id in start])
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_dora": True}], ids=["lora", "dora"])

@@ -117,10 +117,20 @@ def test_a_bad_setting_is_refused_by_name(folder_of, tmp_path, case, file, chang
     assert_refused(tmp_path / "model", "mish" if "mish" in str(value) else setting)
 
 
-@pytest.mark.parametrize("setting", ["decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"])
-def test_a_forced_token_outside_the_vocabulary_is_refused(folder_of, tmp_path, setting):
-    edit_json(shutil.copytree(folder_of("bart"), tmp_path / "model") / "generation_config.json", **{setting: 301})
-    assert_refused(tmp_path / "model", "outside the vocabulary")
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("decoder_start_token_id", 301),
+        ("forced_bos_token_id", 301),
+        ("forced_eos_token_id", 301),
+        ("forced_decoder_ids", [[1, None], [2, 301]]),
+        ("lang_to_id", {"<|en|>": 301}),
+        ("no_timestamps_token_id", 300),
+    ],
+)
+def test_a_token_outside_the_vocabulary_is_refused_by_name(folder_of, tmp_path, setting, value):
+    edit_json(shutil.copytree(folder_of("bart"), tmp_path / "model") / "generation_config.json", **{setting: value})
+    assert_refused(tmp_path / "model", setting)
 
 
 @pytest.mark.parametrize(

@@ -104,3 +104,24 @@ def test_a_failing_template_stops_only_chat(write_pieces, pieces, template, caus
     assert tokenizer.encode("the") == pieces.encode("the")
     with pytest.raises(RequestError, match=f"^messages .*{cause}"):
         tokenizer.encode_chat(HELLO)
+
+
+@pytest.mark.parametrize("content", [None, ""])
+@pytest.mark.parametrize("arguments", [{"x": "é"}, '{"x": "é"}'])
+def test_a_template_that_writes_calls_only_without_content(write_pieces, content, arguments):
+    template = (
+        "{% for m in messages %}{% if m['content'] is none %}{% for c in m['tool_calls'] %}"
+        "{{ c['function']['name'] + c['function']['arguments'] + ';' }}{% endfor %}"
+        "{% else %}{{ m['content'] + '.' }}{% endif %}{% endfor %}"
+    )
+    calls = [{"function": {"name": "f", "arguments": arguments}}]
+    messages = [*HELLO, {"role": "assistant", "content": content, "tool_calls": calls}, {"role": "assistant"}]
+    assert (
+        Tokenizer.load(write_pieces(chat_template=template)).chat_template.render(messages, {}) == 'Hello.f{"x": "é"};.'
+    )
+
+
+def test_other_templates_get_text_as_content_and_arguments_as_given(write_pieces):
+    template = "{% for m in messages %}{{ m.content + '.' }}{{ m.tool_calls[0].function.arguments.x }}{% endfor %}"
+    message = {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": {"x": 1}}}]}
+    assert Tokenizer.load(write_pieces(chat_template=template)).chat_template.render([message], {}) == ".1"

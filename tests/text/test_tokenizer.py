@@ -85,6 +85,24 @@ def test_an_old_special_tokens_map_overrides_the_config(write_pieces):
     assert Tokenizer.load(folder).eos_id == AutoTokenizer.from_pretrained(folder).eos_token_id == 0
 
 
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_bos_that_only_the_config_asks_for(write_pieces, pieces, flag):
+    def edit(backend):
+        backend.post_processor = tokenizers.processors.ByteLevel()
+
+    tokenizer = Tokenizer.load(write_pieces(edit, add_bos_token=flag, chat_template="{{ bos_token }}a"))
+    bare = pieces.encode("the ab", add_special_tokens=False)
+    assert tokenizer.encode("the ab") == [1] * flag + bare
+    assert tokenizer.encode("the ab", add_special_tokens=False) == bare
+    assert tokenizer.encode("<s>a").count(1) == tokenizer.encode_chat([{"role": "user", "content": ""}]).count(1) == 1
+    located = tokenizer.encode_with_offsets("the ab", add_special_tokens=True)
+    assert [id for id, _ in located] == [1] * flag + bare and (located[0][1] == (0, 0)) == flag
+
+
+def test_a_bos_that_both_files_ask_for_comes_once(write_pieces, pieces):
+    assert Tokenizer.load(write_pieces(add_bos_token=True)).encode("the") == pieces.encode("the")
+
+
 def test_a_lone_surrogate_is_refused(smol):
     with pytest.raises(RequestError, match=r"^prompt .*\\ud83e"):
         smol.encode("a\ud83e")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from headlong.api import checks
 from headlong.api.prompts import CheckedPrompt, PromptReader, SoftPrompt
 from headlong.models.generation import Conventions
+from headlong.text.languages import language_code
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo, Stops
 from headlong.types.requests import Request
@@ -36,6 +37,7 @@ class SourceReader:
         self._max_length = info.limits.max_source_len
         self._vocab_size = info.vocab_size
         self._conventions = conventions
+        self._usual = _usual_start(conventions)
         self._prompts = prompts
         self._end_id = min(eos_ids, default=0)
 
@@ -57,11 +59,15 @@ class SourceReader:
         return source, prompt
 
     def constrain(self, sampling: Sampling, stops: Stops, prompt: list[int], max_tokens: int) -> Sampling:
-        """Adds forced and suppressed tokens, and the rules for timestamps. A grammar alone says how its text ends."""
+        """Adds forced and suppressed tokens, and the rules for timestamps.
+
+        A grammar alone says what its text holds and how that ends: Whisper suppresses most of JSON's punctuation.
+        """
         own, rules = self._conventions, sampling.rules or Rules()
         forced, timestamps = self._forced(prompt), None
         openers, suppressed = (
-            [id for id in ids if id < self._vocab_size] for ids in (own.begin_suppress_tokens, own.suppress_tokens)
+            [id for id in ids if id < self._vocab_size and not rules.masked]
+            for ids in (own.begin_suppress_tokens, own.suppress_tokens)
         )
         if len(openers) + len(suppressed) + len(rules.enders) + sum(map(len, rules.bad_words)) > MAX_WORD_TOKENS:
             raise RequestError("bad_words", f"and the model's own come to more than {MAX_WORD_TOKENS} banned tokens")
@@ -111,25 +117,39 @@ class SourceReader:
     def _start(self, field: str, prompt: Any, soft: SoftPrompt | None, has_grammar: bool) -> list[int]:
         """A grammar describes all of the output, so under one the forced tokens are prompt."""
         tokens = [] if prompt is None else self._prompts.tokenize(field, prompt, soft, add_special_tokens=False)
-        start = self._conventions.decoder_start_token_id
+        start, plain = self._conventions.decoder_start_token_id, self._conventions.no_timestamps_token_id
+        wants_plain = has_grammar or not tokens
         if start not in (tokens if self._feature_shape else tokens[:1]):  # earlier speech may come before it
             tokens = [start, *tokens]
         if has_grammar and (forced := self._forced(tokens)):
             if max(forced) >= len(forced):
                 raise RequestError(field, "must name the language if the output has a grammar")
             tokens += [forced[index] for index in range(len(forced))]
+        ends_with_task = len(tokens) - 1 - tokens.index(start) == max(self._usual, default=0)
+        if wants_plain and ends_with_task and plain is not None and plain not in tokens:
+            tokens.append(plain)  # or it would ask for timestamps
         return self._prompts.lead(tokens, soft)
 
     def _forced(self, prompt: list[int]) -> dict[int, int]:
         """By output index, the part of the model's usual start that the prompt does not reach."""
-        own = self._conventions
-        usual = dict(own.forced_decoder_ids) | ({} if own.forced_bos_token_id is None else {1: own.forced_bos_token_id})
-        given = len(prompt) - prompt.index(own.decoder_start_token_id)
-        plain, last = own.no_timestamps_token_id, max(usual, default=0)
+        usual, plain = self._usual, self._conventions.no_timestamps_token_id
+        given = len(prompt) - prompt.index(self._conventions.decoder_start_token_id)
         if plain is not None and plain in prompt:
             return {}
-        if plain is not None and usual.get(last) == plain:  # English-only models list it; a prompt may leave it out
-            usual, last = {index: id for index, id in usual.items() if index != last}, last - 1
-        if plain is not None and given <= last:
-            usual[last + 1] = plain
+        if plain is not None and given <= (last := max(usual, default=0)):
+            usual = usual | {last + 1: plain}
         return {index - given: id for index, id in usual.items() if id is not None and index >= given}
+
+
+def _usual_start(own: Conventions) -> dict[int, int | None]:
+    """By place after the start token, up to the choice of timestamps. None is for the model to fill."""
+    usual = dict(own.forced_decoder_ids) | ({} if own.forced_bos_token_id is None else {1: own.forced_bos_token_id})
+    if own.no_timestamps_token_id is not None and usual and usual[max(usual)] == own.no_timestamps_token_id:
+        del usual[max(usual)]
+    if not own.lang_to_id:
+        return usual
+    if own.language is None and own.task is None:
+        return {1: None} | usual
+    # As in transformers, these two replace forced_decoder_ids.
+    code = language_code((own.language or "").strip("<|>"))
+    return {1: own.lang_to_id.get(f"<|{code}|>"), 2: own.task_to_id.get(own.task or "transcribe")}

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
-from headlong.audio.languages import LANGUAGES
 from headlong.models.files import read_json
+from headlong.text.languages import LANGUAGES, language_code
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import ModelError, RequestError
 
 Task: TypeAlias = Literal["transcribe", "translate"]
 
 _MULTILINGUAL_SIZE = 51865
-_CODES = {name: code for code, name in LANGUAGES.items()} | {"jv": "jw"}  # Whisper's code for Javanese is not ISO's
 
 
 class Vocabulary:
@@ -36,7 +35,7 @@ class Vocabulary:
 
     def find_language(self, given: str) -> str:
         """Takes a code or an English name, and returns the code."""
-        code = _CODES.get(given.lower(), given.lower())
+        code = language_code(given)
         if code not in (known := self.languages or ["en"]):
             raise RequestError("language", f"is {given[:40]!r}, and this model knows only {', '.join(known)}")
         return code

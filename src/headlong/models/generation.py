@@ -21,6 +21,10 @@ class Conventions(msgspec.Struct, frozen=True, kw_only=True):
     begin_suppress_tokens: list[Id] = []
     no_timestamps_token_id: Id | None = None
     max_initial_timestamp_index: Id = 2**20
+    lang_to_id: dict[str, Id] = {}
+    task_to_id: dict[str, Id] = {}
+    language: str | None = None
+    task: str | None = None
 
 
 def read_conventions(folder: Path, vocab_size: int) -> Conventions:
@@ -34,10 +38,18 @@ def read_conventions(folder: Path, vocab_size: int) -> Conventions:
         found = msgspec.convert({key: value for key, value in raw.items() if value is not None}, Conventions)
     except msgspec.ValidationError as error:
         raise ModelError(f"{name} has a setting that is not supported: {error}") from None
-    needed = [found.decoder_start_token_id, found.forced_bos_token_id, found.forced_eos_token_id]
-    needed += [id for _, id in found.forced_decoder_ids]
-    if found.no_timestamps_token_id is not None:
-        needed.append(found.no_timestamps_token_id + 1)
-    if any(id is not None and id >= vocab_size for id in needed):
-        raise ModelError(f"{name} has a start, forced or timestamp token outside the vocabulary of {vocab_size}")
+    needed: dict[str, list[int | None]] = {
+        "decoder_start_token_id": [found.decoder_start_token_id],
+        "forced_bos_token_id": [found.forced_bos_token_id],
+        "forced_eos_token_id": [found.forced_eos_token_id],
+        "forced_decoder_ids": [id for _, id in found.forced_decoder_ids],
+        "no_timestamps_token_id": [found.no_timestamps_token_id],
+        "lang_to_id": [*found.lang_to_id.values()],
+        "task_to_id": [*found.task_to_id.values()],
+    }
+    for setting, ids in needed.items():
+        if (id := max(filter(None, ids), default=0)) >= vocab_size:
+            raise ModelError(f"{name} has the token {id} in {setting}, outside the vocabulary of {vocab_size}")
+    if found.no_timestamps_token_id == vocab_size - 1:
+        raise ModelError(f"{name} has a no_timestamps_token_id that leaves the timestamps outside the vocabulary")
     return found

@@ -7,6 +7,7 @@ from typing import Self
 from headlong.api.async_llm import AsyncLLM, OutputStream
 from headlong.server.errors import GenerationError
 from headlong.server.tracing import Outcome, current_trace
+from headlong.text.sources import count_prompt_tokens
 from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request
 
@@ -75,15 +76,16 @@ class Generation:
             self._reads[read] = index
 
     def _finish(self, index: int, output: RequestOutput) -> None:
-        params, prompt_tokens = self._requests[index].params, len(output.prompt_token_ids)
+        request = self._requests[index]
+        feature_rows = 0 if request.encoder_features is None else self._llm.info.limits.max_source_len
         self._num_open -= 1
         self._trace.outcomes.append(
             Outcome(
                 output.metrics,
-                prompt_tokens,
+                count_prompt_tokens(output, feature_rows),
                 output.num_cached_tokens,
                 self._num_tokens[index],
-                params.n,
-                params.max_tokens,
+                request.params.n,
+                request.params.max_tokens,
             )
         )

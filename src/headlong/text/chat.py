@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -20,6 +21,8 @@ Message: TypeAlias = dict[str, Any]
 
 # Marks where a continued message ends. Its space shows whether the template trims.
 _CUT = "\ue000cut here\ue000 "
+_TESTS_FOR_NO_CONTENT = re.compile(r"""\bcontent(['"][])])? is (not )?[nN]one""")
+_JOINS_ARGUMENTS = re.compile(r"""\barguments(['"]])? ?\+""")
 
 
 class ChatTemplate:
@@ -56,15 +59,32 @@ class ChatTemplate:
         return text if rest.startswith(" ") else text.rstrip()
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        context = {**self._defaults, **variables, "messages": messages}
+        context = {**self._defaults, **variables}
         source = self.source(tools=context["tools"] is not None)
         try:
-            return _compile(source).render(context)
+            fitted = [_fit_calls(message, source) if message.get("tool_calls") else message for message in messages]
+            return _compile(source).render(context | {"messages": fitted})
         except jinja2.TemplateSyntaxError as error:
             problem = f"cannot be used: line {error.lineno} of the model's chat template is invalid: {error.message}"
             raise RequestError("messages", problem) from None
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError("messages", f"were refused by the model's chat template: {error}") from None
+
+
+def _fit_calls(message: Message, source: str) -> Message:
+    """DeepSeek's templates write calls only where the content is null, and need their arguments as text."""
+    if not message["content"] and _TESTS_FOR_NO_CONTENT.search(source):
+        message = message | {"content": None}
+    if _JOINS_ARGUMENTS.search(source):
+        message = message | {"tool_calls": [_spell_arguments(call) for call in message["tool_calls"]]}
+    return message
+
+
+def _spell_arguments(call: object) -> object:
+    match call:
+        case {"function": {"arguments": Mapping() as arguments, **function}, **rest}:
+            return rest | {"function": function | {"arguments": _to_json(arguments)}}
+    return call
 
 
 def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:

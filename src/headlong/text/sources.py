@@ -16,9 +16,9 @@ def continued_tokens(output: RequestOutput) -> list[int]:
     return output.prompt_token_ids if output.decoder_prompt_token_ids is None else output.decoder_prompt_token_ids
 
 
-def count_prompt_tokens(output: RequestOutput) -> int:
-    """For a model that takes text. A decoder's start token is not the caller's, and does not count."""
-    return len(output.prompt_token_ids) + len((output.decoder_prompt_token_ids or [])[1:])
+def count_prompt_tokens(output: RequestOutput, feature_rows: int = 0) -> int:
+    """A decoder's start token is not the caller's, and does not count. Speech counts by the rows of its encoder."""
+    return (feature_rows or len(output.prompt_token_ids)) + len((output.decoder_prompt_token_ids or [])[1:])
 
 
 def truncate_source(tokenizer: Tokenizer, tokens: list[int], length: int) -> list[int]:

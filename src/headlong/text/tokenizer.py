@@ -16,7 +16,14 @@ from headlong.types.errors import ModelError, RequestError
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, chat_template: ChatTemplate, eos_token: str | None) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        chat_template: ChatTemplate,
+        eos_token: str | None,
+        bos_token: str | None = None,
+    ) -> None:
+        """A `bos_token` goes before each text that would not begin with it."""
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
@@ -24,6 +31,7 @@ class Tokenizer:
         self._speller = Speller(backend)
         self._bytes: dict[int, bytes] = {}
         self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
+        self._bos_id: int | None = backend.token_to_id(bos_token) if bos_token else None
         added = backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids: frozenset[int] = frozenset(id for id, token in added.items() if token.special)
@@ -51,7 +59,9 @@ class Tokenizer:
             _add_missing_tokens(backend, config, named_tokens.values())
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ModelError(f"{folder / 'tokenizer_config.json'} has a malformed token: {error!r}") from None
-        return cls(backend, ChatTemplate(folder, config, named_tokens), named_tokens.get("eos_token"))
+        # DeepSeek asks for its BOS only here, and not in tokenizer.json.
+        bos_token = named_tokens.get("bos_token") if config.get("add_bos_token") is True else None
+        return cls(backend, ChatTemplate(folder, config, named_tokens), named_tokens.get("eos_token"), bos_token)
 
     def encode(self, text: str, *, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
         return self._encode(text, add_special_tokens, field)
@@ -59,7 +69,8 @@ class Tokenizer:
     def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, tuple[int, int]]]:
         """Each id with the range of characters that it covers."""
         [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)  # releases the GIL
-        return list(zip(encoding.ids, encoding.offsets, strict=True))
+        missing = self._missing_bos(encoding.ids) if add_special_tokens else []
+        return [*((id, (0, 0)) for id in missing), *zip(encoding.ids, encoding.offsets, strict=True)]
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **template_kwargs: Any
@@ -121,7 +132,10 @@ class Tokenizer:
         # Unlike `encode`, the batch call releases the GIL and skips the offsets.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
-        return ids
+        return self._missing_bos(ids) + ids if add_special_tokens else ids
+
+    def _missing_bos(self, ids: list[int]) -> list[int]:
+        return [] if self._bos_id is None or ids[:1] == [self._bos_id] else [self._bos_id]
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

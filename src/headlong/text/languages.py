@@ -18,3 +18,10 @@ LANGUAGES = {
     "tk": "turkmen", "tl": "tagalog", "tr": "turkish", "tt": "tatar", "uk": "ukrainian", "ur": "urdu", "uz": "uzbek",
     "vi": "vietnamese", "yi": "yiddish", "yo": "yoruba", "yue": "cantonese", "zh": "chinese",
 }  # fmt: skip
+
+_CODES = {name: code for code, name in LANGUAGES.items()} | {"jv": "jw"}  # Whisper's code for Javanese is not ISO's
+
+
+def language_code(given: str) -> str:
+    """Takes a code or an English name."""
+    return _CODES.get(given.lower(), given.lower())
