@@ -25,6 +25,19 @@ def test_embed_takes_the_tokens_beyond_the_table_from_others(kernels, reference)
         assert torch.equal(actual.cpu(), torch.stack([others[0], 4 * table[52], others[2], 4 * table[0]]))
 
 
+@pytest.mark.parametrize("own", [range(32), range(32, 48), range(48, 53)])
+def test_embed_from_a_part_of_the_table_gives_zeros_for_the_rest(kernels, reference, own):
+    table, others = torch.randn(53, 40).to(kernels.dtype), torch.randn(7, 40).to(kernels.dtype)
+    tokens, expected = [0, 31, 32, 47, 48, 52, 53], torch.zeros(7, 40, dtype=kernels.dtype)
+    for row, token in enumerate(tokens[:-1]):
+        expected[row] = 4 * table[token] * (token in own)
+    expected[-1] = others[-1] * (own.start == 0)
+    for ops in (kernels, reference):
+        part = ops.pack(table[own.start : own.stop])
+        actual = ops.embed(ints(tokens).to(ops.device), part, others.to(ops.device), 4.0, (own.start, 53))
+        assert torch.equal(actual.cpu(), expected)
+
+
 @pytest.mark.parametrize(("rows", "out", "width"), [(1, 5, 3), (2, 64, 64), (7, 150, 70), (101, 83, 33)])
 def test_linear(kernels, reference, rows, out, width):
     weight, bias = torch.randn(out, width) / width**0.5, torch.randn(out).to(kernels.dtype)

@@ -7,11 +7,10 @@ from tests import encoder_decoders
 from tests.every_kind import digest, every_encoder_kind, every_kind, lora_targets, negate
 from tests.families import MAIN_CASES, save_case
 from tests.models.oracle import assert_same_logits
+from tests.parallel.harness import LAYOUTS, NUMA, PIPELINE, TENSOR
 from tests.tiny import save_byte_tokenizer
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "threads": 1, "batched_logits_processor": negate}
-TENSOR, PIPELINE, NUMA = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}, {"numa_shards": 2}
-LAYOUTS = {"tensor": TENSOR, "pipeline": PIPELINE, "both": TENSOR | PIPELINE, "numa": NUMA}
 DRAFTING = {"speculate": "lookahead", "num_speculative_tokens": 12, "max_num_batched_tokens": 150}
 
 
