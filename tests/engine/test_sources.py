@@ -1,5 +1,7 @@
 """The encoder's phase. Pages hold 4 tokens, and a step 16."""
 
+import random
+
 import pytest
 
 from tests.engine.rig import Rig
@@ -53,3 +55,22 @@ def test_equal_sources_that_arrive_together_are_encoded_once():
         rig.submit(START, 3, source=[1] * 4, seed=seed)
     rig.finish()
     assert sum(map(len, encoded(rig))) == 1
+
+
+@pytest.mark.parametrize("of_source", [False, True])
+def test_a_request_does_not_wait_for_the_same_work_at_a_lower_priority(of_source):
+    def submit(tokens, priority):
+        return rig.submit([0] if of_source else tokens, 1, source=tokens if of_source else None, priority=priority)
+
+    rig = Rig(
+        max_source_len=20 * of_source, max_num_batched_tokens=16 if of_source else 4, num_pages=128, max_num_seqs=8
+    )
+    submit([0], 0.5)
+    submit([5] * 20, 0.0)
+    rig.step()
+    urgent, rng = submit([5] * 20, 1.0), random.Random(0)
+    for _ in range(10):
+        while rig.stats.waiting < 3:
+            submit(rng.choices(range(5), k=20), 0.5)
+        rig.step()
+    assert urgent in rig.endings

@@ -71,7 +71,8 @@ class Cache:
             for number, window in enumerate(windows)
         ]
         source = self.sources.look_up(sequence, self._root_key(sequence.job)) if sequence.job.source else _NO_SOURCE
-        return Hit(pages, num_tokens, source.pending or (count < len(keys) and keys[count] in self._promised), source)
+        is_promised = count < len(keys) and sequence.may_wait_for(self._promised.get(keys[count]))
+        return Hit(pages, num_tokens, source.pending or is_promised, source)
 
     def cost(self, sequence: Sequence, hit: Hit) -> int:
         """How far attaching the sequence lowers the pool's `num_available`."""

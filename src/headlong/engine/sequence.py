@@ -70,6 +70,10 @@ class Sequence:
         """How much of the caller's draft the output has room for."""
         return max(0, min(len(self.given.tokens), self.room - 1)) if self.given else 0
 
+    def may_wait_for(self, other: "Sequence | None") -> bool:
+        """Not for one of lower priority, which requests between the two could starve."""
+        return other is not None and other.group.priority >= self.group.priority
+
     def update_slot(self, plan: StepPlan, page_size: int, adapter: int = -1) -> int:
         """Adds its changes to a plan, only now, so that none were undone in the meantime. Returns its slot."""
         job, slot = self.job, self.slot

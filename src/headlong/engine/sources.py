@@ -28,7 +28,7 @@ class Sources:
         if sequence.group.owes_encoder_output:  # which pages do not bring with them
             return SourceHit([], len(keys), False)
         if not all(map(self._pool.has, keys)):
-            return SourceHit([], len(keys), root in self._encoders)
+            return SourceHit([], len(keys), sequence.may_wait_for(self._encoders.get(root)))
         pages = [self._pool.page_of(key) for key in keys]
         return SourceHit(pages, sum(self._pool.counts[page] == 0 for page in pages), False)
 
