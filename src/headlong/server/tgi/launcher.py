@@ -134,7 +134,7 @@ class Launch:
                 launch._apply(flag, name.upper(), text)
         if not launch.model:
             raise OptionError("--model-id or MODEL_ID is required")
-        if sharded := (given.get("sharded") or [environment.get("SHARDED")])[-1]:
+        if sharded := (given.get("sharded") or [environment.get("SHARDED", "")])[-1]:
             launch._settle_shards(_boolean(sharded), environment.get("CUDA_VISIBLE_DEVICES", ""))
         if launch.server.get("max_input_tokens", 0) >= launch.engine.get("max_model_len", 2**31):
             raise OptionError("--max-input-tokens must be below --max-total-tokens")
