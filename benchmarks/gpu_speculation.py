@@ -5,6 +5,7 @@ out. To leave nothing to accept they are greedy and may repeat no pair of tokens
 the noise decides, and lookahead knows the noise. `accepted_tokens` says how nearly that succeeded.
 
   step_ms   wall time for a step of one request, through the whole engine: plain, and with a tree of at least 16 nodes
+  eagle3    the same for a cycle of EAGLE-3: growing a tree 5 deep, and verifying its best 32 nodes
   kept      the share of its throughput that `auto` keeps, by batch size; the median of 3 alternating pairs of runs
 
 The last line holds all figures as JSON.
@@ -25,6 +26,7 @@ from headlong import LLM
 
 OUTPUT_LEN = 256
 WINDOW = (10, 3, 0)  # lookahead with no guesses: a tree of 19 nodes in every step, less those that coincide
+EAGLE_3 = {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
 
 
 def seconds(llm: LLM, batch: int, draw: random.Random, **params: Any) -> float:
@@ -65,6 +67,11 @@ def main() -> None:
         with LLM(folder, **OPTIONS | {"speculate": "lookahead", "num_speculative_tokens": 19}) as llm:
             figures["plain_step"] = time_steps(llm, draw, speculate="off")
             figures["tree_step"] = time_steps(llm, draw, lookahead_config=WINDOW)
+        drafter = Path(folder, "eagle3")
+        drafter.mkdir()
+        (drafter / "config.json").write_text(json.dumps(LLAMA_3 | SHAPES[args.shape] | EAGLE_3))
+        with LLM(folder, draft_model=drafter, **OPTIONS | {"speculate": "draft", "num_speculative_tokens": 32}) as llm:
+            figures["eagle3_cycle"] = time_steps(llm, draw)
     print(json.dumps({"hardware": llm.info.hardware, **figures}))
 
 

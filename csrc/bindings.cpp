@@ -280,6 +280,10 @@ void bind_slot_ops(nb::class_<Machine>& machine) {
                        op.rows.ancestors.width >= ceil_div(nodes, 32);
     return bind(gather, op, agree, {op.positions.size, op.rows.token.size});
   });
+  define(machine, "add", [](Machine&, Value x, Value y, Value out) {
+    const Add op = {A(x), A(y).or_null<Table<float>>(), A(out)};
+    return bind(add, op, op.x.width == op.out.width && fits(op.y, op.x.width), {op.x.rows, rows_of(op.y), op.out.rows});
+  });
   define(machine, "scatter_rows", [](Machine&, Value x, Value targets, Value out) {
     const ScatterRows op = {A(x), A(targets), A(out)};
     return bind(scatter_rows, op, op.x.width == op.out.width, {op.x.rows, op.targets.size});

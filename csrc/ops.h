@@ -340,6 +340,10 @@ struct Gather {
   Draws draws;
 };
 
+struct Add {
+  Table<float> x, y, out;  // y.data may be null
+};
+
 struct ScatterRows {
   Table<float> x;
   List<int32_t> targets;
@@ -370,8 +374,9 @@ struct CopyPages {
 template <class Arguments>
 using Op = void(const Arguments&, Pool&, int rows);
 
-// The ops that only move integers and bytes: slots.cpp.
+// The ops that do little but move integers and bytes: slots.cpp.
 Op<Gather> gather;
+Op<Add> add;
 Op<ScatterRows> scatter_rows;
 Op<Commit> commit;
 Op<MoveCells> move_cells;

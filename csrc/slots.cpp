@@ -1,5 +1,6 @@
 // The ops between the slots and a step: building its rows, and committing its tokens.
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "ops.h"
@@ -87,6 +88,13 @@ void gather(const Gather& op, Pool&, int num_rows) {
         draws.path[logit_row][--level] = slots.draft_tokens[slot][at];
       }
     }
+  }
+}
+
+void add(const Add& op, Pool&, int rows) {
+  for (int row = 0; row < rows; ++row) {
+    if (!op.y.data) std::memmove(op.out[row], op.x[row], sizeof(float) * op.x.width);
+    for (int i = 0; op.y.data && i < op.x.width; ++i) op.out[row][i] = op.x[row][i] + op.y[row][i];
   }
 }
 

@@ -4,11 +4,15 @@ A cell is stored with those that it saw. So any windows give one result, and eve
 """
 
 import pickle
+import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from headlong.types.steps import Admission, Guidance, StepResult, Token
-from tests.engine.fake_model import choose, encode, encode_source, logits_of
+from msgspec.structs import replace
+
+from headlong.types.steps import Admission, Draft, GrownTree, Guidance, StepResult, Token
+from tests.drafts import random_tree
+from tests.engine.fake_model import VOCAB, choose, encode, encode_source, logits_of
 
 
 @dataclass
@@ -16,6 +20,14 @@ class _Slot:
     admission: Admission
     tokens: list[int]
     pages: dict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))  # by table and index
+
+
+def _with_grown_draft(entry, trees):
+    if not (size := entry.num_grown):
+        return entry
+    tree = trees[entry.slot]
+    assert entry.draft is None and size <= len(tree.tokens)
+    return replace(entry, draft=Draft(tree.tokens[:size], tree.parents[:size]))
 
 
 class FakeRunner:
@@ -32,6 +44,9 @@ class FakeRunner:
         self._adapters = {-1: None}
 
     def forward(self, plan):
+        if plan.growth:
+            trees = dict(zip(plan.growth.slots, self.grow(plan.growth), strict=True))
+            plan = replace(plan, entries=[_with_grown_draft(entry, trees) for entry in plan.entries])
         self.plans.append(plan)
         self.in_flight += 1
         if self.limits.num_stages > 1:  # the first stage has yet to hear of their tokens
@@ -61,6 +76,15 @@ class FakeRunner:
 
     def read_logits(self, nodes):
         return [pickle.dumps(logits_of(self._cells(node))) for node in nodes]
+
+    def grow(self, growth):
+        """Blind guesses, for slots that have sampled since they were admitted."""
+        assert growth.depth <= self.limits.growth_depth
+        assert len(growth.slots) * growth.width <= self.limits.max_growth_rows
+        assert all(len(self._slots[slot].tokens) > len(self._slots[slot].admission.tokens) for slot in growth.slots)
+        rng, size = random.Random(len(self.plans)), growth.num_nodes
+        drafts = [random_tree(rng, [], size, VOCAB) for _ in growth.slots]
+        return [GrownTree(draft.tokens, draft.parents, [-0.5] * size) for draft in drafts]
 
     def peek(self, guidance, nodes):
         return [self._choose(node, guidance)[0].id for node in nodes]

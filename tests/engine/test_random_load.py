@@ -124,6 +124,7 @@ def run_random_load(seed, features, **settings):
         pauses=stats.preemptions,
         hits=stats.prefix_hit_tokens,
         copies=sum(len(plan.page_copies) for plan in rig.runner.plans),
+        grown=sum(entry.num_grown for plan in rig.runner.plans for entry in plan.entries),
         accepted=stats.accepted_tokens,
         rejected=stats.draft_tokens - stats.accepted_tokens,
     )
@@ -149,3 +150,13 @@ def test_every_request_ends_with_the_tokens_that_it_gets_alone(
         {"copies"} if caching or features else (),
         {"pauses"} if policy == "max_utilization" or features else (),  # more beams than ever fit take turns
     )
+
+
+@pytest.mark.parametrize("max_steps_in_flight", [1, 2])
+@pytest.mark.parametrize("policy", get_args(SchedulerPolicy))
+def test_with_a_learned_drafter(policy, max_steps_in_flight):
+    resident = max_steps_in_flight > 1
+    settings = {"scheduler_policy": policy, "max_steps_in_flight": max_steps_in_flight}
+    settings |= {"growth_depth": 3, "keys_cover_next": True, "resident_drafts": resident}
+    met = sum((run_random_load(f"{seed} {settings}", True, **settings) for seed in range(12)), Counter())
+    assert met["accepted"] and met["hits"] and bool(met["grown"]) == resident

@@ -8,6 +8,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from headlong.api.outputs import make_text_stream
+from headlong.drafters.learned import LearnedDrafter
 from headlong.drafters.lookahead import LookaheadDrafter
 from headlong.drafters.model import ModelDrafter
 from headlong.drafters.suffix import SuffixDrafter
@@ -66,6 +67,8 @@ def build_engine(
         "suffix": SuffixDrafter(across_requests=options.suffix_across_requests),
         "lookahead": LookaheadDrafter(),
     }
+    if limits.growth_depth:
+        draft_model = LearnedDrafter(runner.grow, limits)
     governor = Governor(
         drafters | ({"draft": draft_model} if draft_model else {}), limits, options.num_speculative_tokens
     )

@@ -172,7 +172,7 @@ class Client:
     def _locate_draft_model(self, options: EngineOptions) -> Path:
         assert options.draft_model is not None
         try:
-            folder = locate_model(options.draft_model, None, weights=options.load_format != "dummy")
+            folder = locate_model(options.draft_model, None, weights=options.load_format != "dummy", drafter=True)
         except ModelError as error:
             raise ModelError(f"draft_model: {error}") from None
         if (ours := self.tokenizer) and (theirs := Tokenizer.load(folder)):

@@ -19,7 +19,7 @@ class DraftReader:
         own = LookaheadConfig(*options.lookahead_config) if options.lookahead_config else None
         self._lookahead, self._largest = own or DEFAULT_LOOKAHEAD, own or LARGEST_LOOKAHEAD
         self._mode = options.speculate
-        self._at_hand = ("suffix", "lookahead", "draft") if options.draft_model else ("suffix", "lookahead")
+        self._at_hand = ("suffix", "lookahead", "draft") if options.has_drafter else ("suffix", "lookahead")
         self._vocab_size = vocab_size
         self._max_nodes = max_nodes
 

@@ -99,7 +99,7 @@ class _Reader:
                 for id, score, logprob, rank in zip(*listed, strict=True)
                 if score > -math.inf
             ]
-        if entry.draft is None:
+        if not entry.num_drafts:
             return [token]
         path = (row for row in range(root + 1, root + 1 + entry.num_drafts) if self._accepted[row])  # parents first
         *guessed, last = token, *(self._token(row, sampling.logprobs, self._logits) for row in path)

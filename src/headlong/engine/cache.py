@@ -137,6 +137,7 @@ class Cache:
         num_full = sequence.num_computed // self.page_size
         if num_full > sequence.num_published and self._is_keyed(sequence):
             keys = self._extend_keys(sequence)
+            num_full = min(num_full, len(keys))
             for index in range(sequence.num_published, num_full):
                 for table in sequence.tables:
                     self.pool.publish(table.pages[index], (table.number, keys[index]))
@@ -198,14 +199,24 @@ class Cache:
         """A key for each full page of known tokens. Each digests the one before, so it names the whole prefix."""
         job, keys, size = sequence.job, sequence.page_keys, self.page_size
         if self._is_keyed(sequence):
-            for start in range(len(keys) * size, len(sequence.tokens) - size + 1, size):
+            span = size + self._covers_next(job)
+            for start in range(len(keys) * size, len(sequence.tokens) - span + 1, size):
                 digest = hashlib.sha256(keys[-1] if keys else self._root_key(job))
-                digest.update(array("i", sequence.tokens[start : start + size]))
+                digest.update(array("i", sequence.tokens[start : start + span]))
                 if job.marks and (marks := [(i, job.marks[i]) for i in range(start, start + size) if i in job.marks]):
                     digest.update(repr(marks).encode())
                 keys.append(digest.digest())
         return keys
 
+    def _covers_next(self, job: Job) -> bool:
+        """A learned drafter's cell depends on the next token, which for a beam the device does not know."""
+        return self.limits.keys_cover_next and not job.beams
+
     def _root_key(self, job: Job) -> bytes:
-        scope = job.adapter, job.source and job.source.key, None if self._reuse_prefixes else job.id
+        scope = (
+            self._covers_next(job),
+            job.adapter,
+            job.source and job.source.key,
+            None if self._reuse_prefixes else job.id,
+        )
         return hashlib.sha256(repr(scope).encode()).digest()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from headlong.engine.costs import StepCosts
 from headlong.engine.drafter import Drafter, Market, Proposal, Wish
 from headlong.engine.odds import Calibration, Odds
+from headlong.engine.resident import ResidentSizes
 from headlong.engine.sequence import Sequence
 from headlong.engine.trees import Tree
 from headlong.types.steps import Limits
@@ -40,6 +41,7 @@ class Governor:
     def __init__(self, drafters: Mapping[str, Drafter], limits: Limits, fixed_nodes: int | None) -> None:
         """`drafters` come cheapest first. With `fixed_nodes` it always drafts, up to so many nodes a sequence."""
         self.costs = StepCosts(limits.balance_rows)
+        self.resident = ResidentSizes(self.costs, limits)
         self._drafters = drafters
         self._limits = limits
         self._fixed_nodes = fixed_nodes
@@ -57,7 +59,7 @@ class Governor:
         self._num_offers += 1
         trial = {_TRIAL_PERIOD // 2: 0, 0: 2}.get(self._num_offers % _TRIAL_PERIOD, 1)
         gain, seconds = self._choose(trees, step, excess=1 if self._fixed_nodes else trial)
-        self._waiting_pays = self._pays(gain, seconds + self._wait_seconds, step)
+        self._waiting_pays = not self._fixed_nodes and self._pays(gain, seconds + self._wait_seconds, step)
         for sequence, tree in trees.items():
             if tree.chosen:
                 track, nodes = probes.get(sequence, (None, []))
@@ -70,8 +72,10 @@ class Governor:
         decoding = [s for s in running if s.backlog == 1 and s.room > 1]
         if not (candidates := [s for s in decoding if s.job.drafters]):
             return False
-        if self._fixed_nodes or self._waiting_pays:
+        if self._waiting_pays or (self._fixed_nodes and not all(map(self._is_resident, candidates))):
             return True
+        if self._fixed_nodes:
+            return False
         stride = -(-len(candidates) // _FORECAST_SEQUENCES)
         self._turn += 1
         sample = candidates[self._turn % stride :: stride]
@@ -80,6 +84,14 @@ class Governor:
         gain, seconds = self._choose(trees, step, scale=len(candidates) / len(sample))
         return self._pays(gain, seconds + self._wait_seconds, step)
 
+    def plan_growth(self, decoding: list[Sequence], num_rows: int, budget: int) -> tuple[list[Sequence], int]:
+        """In a step that runs ahead: those for which the device is to draft, and how many nodes each."""
+        if not (
+            chosen := [s for s in decoding if self._is_resident(s) and s.has_sampled and not s.given and s.room > 1]
+        ):
+            return [], 0
+        return chosen, self._fixed_nodes or self.resident.choose(len(chosen), num_rows, budget)
+
     def observe_wait(self, seconds: float) -> None:
         self._wait_seconds += 0.1 * (min(seconds, 4 * self._wait_seconds) - self._wait_seconds)
 
@@ -87,6 +99,12 @@ class Governor:
         self._tracks.pop(sequence, None)
         for name in sequence.job.drafters:
             self._drafters[name].release(sequence)
+
+    def _is_resident(self, sequence: Sequence) -> bool:
+        """The host must know the draft of a sequence that it guides."""
+        drafters = sequence.job.drafters
+        wanted = drafters == ("draft",) if self._fixed_nodes else "draft" in drafters
+        return self._limits.resident_drafts and wanted and not sequence.group.guided
 
     def _describe(self, num_decoding: int, num_rows: int, budget: int) -> _Step:
         return _Step(num_decoding, num_rows, budget, self.costs(num_decoding), self.costs(num_rows))
@@ -168,4 +186,10 @@ class Governor:
         return (1 + gain / step.num_decoding) / (1 + seconds / step.decoding_seconds)
 
     def _pays(self, gain: float, seconds: float, step: _Step) -> bool:
-        return gain > 0 and self._speed_up(gain, seconds, step) > _MARGIN
+        """Beyond what the device's own drafts would give without a wait."""
+        rival = (
+            self.resident.best_speed_up(step.num_decoding, step.budget)
+            if gain > 0 and self._limits.resident_drafts
+            else 0
+        )
+        return gain > 0 and self._speed_up(gain, seconds, step) > max(rival, _MARGIN)

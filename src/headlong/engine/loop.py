@@ -141,7 +141,8 @@ class Engine:
             StepTiming(now - self._oldest_since, len(step.sequences), len(step.plan.admissions), step.has_prompts)
         )
         if not (step.has_prompts or step.plan.adapter_loads):
-            self._unlearned.append((step.num_rows, now - self._oldest_since))
+            growing = self.scheduler.governor.resident.growing_seconds(step.plan.growth) if step.plan.growth else 0
+            self._unlearned.append((step.num_rows, now - self._oldest_since - growing))
         self._oldest_since = now
         for group in self.scheduler.complete(step, result):
             if group.first_token_time is None:

@@ -175,7 +175,7 @@ class Roster:
             self.counters["prefix_hit_tokens"] += group.num_cached_tokens
 
     def _seat(self, sequence: Sequence) -> None:
-        sequence.slot, sequence.admitted = self._free_slots.pop(), False
+        sequence.slot, sequence.admitted, sequence.has_sampled = self._free_slots.pop(), False, False
         self.adapters.hold(sequence.job.adapter)
         bisect.insort(self.running, sequence, key=_rank)
 

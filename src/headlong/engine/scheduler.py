@@ -12,7 +12,7 @@ from headlong.engine.referee import Ending
 from headlong.engine.roster import Roster
 from headlong.engine.sequence import NOT_A_NUMBER, Group, Sequence
 from headlong.types.outputs import Stats
-from headlong.types.steps import Draft, Entry, Limits, StepPlan, StepResult, Token
+from headlong.types.steps import Draft, Entry, Growth, Limits, StepPlan, StepResult, Token
 
 # A beam cannot be in two steps at once. Where beams are at least this share of the batch, it is cheaper for all to wait
 # for the host than for the beams to sit out every other step.
@@ -173,13 +173,29 @@ class Scheduler:
         decoding = [sequence for sequence in decoding if shares.rows[sequence] and sequence not in drafts]
         if decoding and not self._runs_ahead:
             self.governor.offer(decoding, sum(shares.rows.values()), budget)
+        grown = self._place_growth(step, decoding, sum(shares.rows.values()), budget) if self._runs_ahead else {}
         for sequence, count in shares.rows.items():
-            if sequence.draft and (draft := self._take_draft(sequence, budget)):
+            if sequence.draft and (draft := self._take_draft(sequence, budget - sum(grown.values()))):
                 drafts[sequence] = draft
                 budget -= len(draft.tokens)
             if count:
-                self._enter(step, sequence, count, drafts.get(sequence))
+                self._enter(step, sequence, count, drafts.get(sequence), grown.get(sequence, 0))
         return step
+
+    def _place_growth(self, step: Step, decoding: list[Sequence], num_rows: int, budget: int) -> dict[Sequence, int]:
+        """Has the device draft for itself. Returns how many nodes of each tree are run."""
+        if not self.limits.resident_drafts:
+            return {}
+        chosen, nodes = self.governor.plan_growth([s for s in decoding if not s.draft], num_rows, budget)
+        if not nodes or not (nodes := min(nodes, budget // len(chosen), self.limits.max_draft_nodes)):
+            return {}
+        growth, grown = Growth.of([s.slot or 0 for s in chosen], nodes, self.limits), {}
+        for sequence in chosen:
+            size = min(nodes, growth.num_nodes, sequence.room - 1)
+            if self.cache.grow(sequence, len(sequence.tokens) + sequence.unconfirmed + size):
+                grown[sequence] = size
+        step.plan = replace(step.plan, growth=growth) if grown else step.plan
+        return grown
 
     def _place_sources(
         self, decoding: list[Sequence], prompts: list[Sequence], budget: int
@@ -254,10 +270,10 @@ class Scheduler:
             return None
         return draft if size == len(draft.tokens) else Draft(draft.tokens[:size], draft.parents[:size])
 
-    def _enter(self, step: Step, sequence: Sequence, count: int, draft: Draft | None) -> None:
+    def _enter(self, step: Step, sequence: Sequence, count: int, draft: Draft | None, num_grown: int) -> None:
         adapter = -1 if sequence.admitted else self.roster.adapters.send(sequence.job.adapter, step.plan.adapter_loads)
         slot = sequence.update_slot(step.plan, self.limits.page_size, adapter)
-        entry = Entry(slot, sequence.backlog, count, draft, sequence.scoring)
+        entry = Entry(slot, sequence.backlog, count, draft, sequence.scoring, num_grown)
         step.plan.entries.append(entry)
         step.sequences.append(sequence)
         step.num_rows += count + entry.num_drafts
@@ -265,7 +281,7 @@ class Scheduler:
         sequence.backlog -= count
         if sequence.backlog:
             return
-        sequence.scoring = False
+        sequence.scoring, sequence.has_sampled = False, True
         if sequence.group.guided:
             step.guided[len(step.sequences) - 1] = sequence
         if sequence.group.lockstep:
@@ -292,7 +308,9 @@ class Scheduler:
         if failure and not sequence.finished:
             group.fail(failure.error, self.roster)
         counters["generated_tokens"] += gained
-        if entry.draft:
+        if entry.num_grown:
+            self.governor.resident.observe(entry.num_grown, len(tokens) - 1)
+        if entry.num_drafts:
             counters["draft_tokens"] += entry.num_drafts
             counters["accepted_tokens"] += min(gained, len(tokens) - 1)
         return gained > 0 or group.finished

@@ -53,6 +53,7 @@ class Sequence:
 
         # What the runner will be told with the sequence's next entry.
         self.admitted = False
+        self.has_sampled = False  # since it was admitted, so a learned drafter knows where it stands
         self.rewrite_from: int | None = None  # the index from which the slot's tokens are wrong
         self.repaged = False
 

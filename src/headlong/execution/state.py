@@ -113,8 +113,8 @@ class DeviceState:
             table.append((entry.slot, entry.backlog, entry.count, num_drafts, num_rows, first_logit, first_scored))
             num_rows += entry.count + num_drafts
             num_logits += samples + num_drafts
+            has_drafts |= num_drafts > 0
             if entry.draft:
-                has_drafts = True
                 self._arena.write(self.slots.draft_tokens, entry.draft.tokens, entry.slot)
                 self._arena.write(self.slots.draft_parents, entry.draft.parents, entry.slot)
         columns = list(zip(*table, strict=True)) or [()] * 7

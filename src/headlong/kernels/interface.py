@@ -83,9 +83,9 @@ class Kernels(ABC):
         """Zeros that outlive a step, by default of the activations' type. `linear` can write to them."""
         return torch.zeros(rows, width, dtype=dtype or self.dtype, device=self.device)
 
-    def scratch(self, rows: int, width: int) -> Tensor:
-        """float32 that lasts while it is referred to, within a step."""
-        return torch.empty(rows, width, dtype=torch.float32, device=self.device)
+    def scratch(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Lasts while it is referred to, within a step. It is float32, or of the activations' type."""
+        return torch.empty(rows, width, dtype=dtype, device=self.device)
 
     def call(self, work: Callable[..., object], *tensors: Tensor) -> None:
         """Runs PyTorch code in its turn among the ops, on the live rows of these tensors."""
@@ -139,6 +139,10 @@ class Kernels(ABC):
     @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> None:
         """x = cap * tanh(x / cap), for float32."""
+
+    def add(self, x: Tensor, y: Tensor | None, out: Tensor) -> Tensor:
+        """Fills `out` with x + y, or with x alone, and returns it. It may be one of them."""
+        return out.copy_(x) if y is None else torch.add(x, y, out=out)
 
     def widen(self, x: Tensor) -> Tensor:
         """To float32, for a residual stream that would overflow. `normalize` takes it back."""

@@ -1,5 +1,6 @@
 """Layers that are one matrix, or one for each head."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import TypeAlias
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from headlong.kernels.data import PANEL, Batch
 from headlong.layers.weights import Part, Projection, Weights
-from headlong.parallel.team import Cut
+from headlong.parallel.team import Cut, Team
 from headlong.types.adapters import Slice, Target
 from headlong.types.errors import OptionError
 
@@ -117,6 +118,14 @@ class Embedding:
         self.tokens = Cut(vocab_size, range(vocab_size)[self.team.index * self.share :][: self.share])
         self.weight = weights.matrix(Part("weight", (vocab_size, hidden_size), self.tokens.own))
         self.scale = torch.tensor(scale, dtype=self.kernels.dtype).item()  # rounded as in training
+        self._weights = weights
+
+    def whole(self) -> "Embedding":
+        """Itself, or for a shard that has less than all of it, a copy."""
+        if self.held and self.team.alone:
+            return self
+        weights = dataclasses.replace(self._weights, team=Team(), held=True)
+        return Embedding(weights, self.tokens.size, self.weight.in_features, self.scale)
 
     def __call__(self, tokens: Tensor, others: Tensor | None = None) -> Tensor:
         part = self.tokens.own.start, self.tokens.size

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import fields
@@ -11,12 +11,17 @@ from torch import Tensor
 
 from headlong.kernels.data import Batch, CacheShape
 from headlong.layers.attention import Heads
-from headlong.layers.block import Block, run_blocks
+from headlong.layers.block import Block
 from headlong.layers.linear import Embedding
 from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Weights
 from headlong.types.messages import EncoderInfo
 from headlong.types.options import Count
+
+if TYPE_CHECKING:
+    from headlong.models.learned.base import Head
+
+FINAL = -1  # as a layer to tap: the states from which logits are made
 
 
 class BlockScales(Struct, frozen=True, forbid_unknown_fields=True):
@@ -116,8 +121,11 @@ class Model(ABC):
 
     layers: list[Block]
     norm: RMSNorm
+    embed_tokens: Embedding
     lm_head: Embedding
     wide_stream = False  # its residual stream is float32
+    taps: tuple[int, ...] = ()  # the layers whose input a learned drafter reads
+    head: "Head | None" = None  # that drafter, on the shard that holds it
 
     def __init__(self, config: Config, weights: Weights, lengths: Lengths) -> None:
         self.config, self.lengths = config, lengths
@@ -131,10 +139,23 @@ class Model(ABC):
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The residual stream, and anything to add to it."""
 
-    def __call__(self, batch: Batch, received: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Runs this stage's layers, on any stream that the one before has sent. `norm` comes after them all."""
-        start = self.embed(batch) if received is None else (received, None)
-        return run_blocks(self.layers[self.own_layers.start : self.own_layers.stop], *start, batch)
+    def __call__(
+        self, batch: Batch, received: Tensor | None = None, tapped: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Runs this stage's layers, on any stream that the one before has sent. `norm` comes after them all.
+
+        `tapped` gets the stream as it enters each of the `taps`, side by side.
+        """
+        stream, update = self.embed(batch) if received is None else (received, None)
+        for layer in self.own_layers:
+            self.tap(layer, stream, update, tapped)
+            stream, update = self.layers[layer](stream, update, batch)
+        return stream, update
+
+    def tap(self, layer: int, stream: Tensor, update: Tensor | None, tapped: Tensor | None) -> None:
+        for own, out in zip(self.taps, () if tapped is None else tapped.split(stream.shape[1], dim=1), strict=False):
+            if own == layer:
+                self.kernels.add(stream, update, out)
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         """`out` is float32 [rows, vocab]."""

@@ -12,6 +12,7 @@ from headlong.types.errors import ModelError
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
+DRAFTER_WEIGHTS = (_WEIGHTS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
 _GENERATION_CONFIG = "generation_config.json"
 _OPTIONAL_FILES = (
     _GENERATION_CONFIG,
@@ -28,8 +29,11 @@ _SAMPLING_COUNTS = ("max_new_tokens", "top_k", "no_repeat_ngram_size")
 _SAMPLING_NUMBERS = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
-def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights: bool) -> Path:
-    """Returns the folder of a local model, or of a Hub model once the files that Headlong reads are downloaded."""
+def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights: bool, drafter: bool = False) -> Path:
+    """Returns the folder of a local model, or of a Hub model once the files that Headlong reads are downloaded.
+
+    A `drafter` may have its weights in other files.
+    """
     name = os.fspath(model)
     if not name:
         raise ModelError("the model's name is empty; give a folder or a Hugging Face id")
@@ -48,11 +52,11 @@ def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights
         raise ModelError(f"the folder {name} does not exist")
 
     try:
-        return _download(name, revision, weights)
+        return _download(name, revision, weights, DRAFTER_WEIGHTS if drafter else ())
     except ModelError:
         raise
     except Exception as error:  # The Hub client lets through the errors of its HTTP library, which varies by version.
-        if folder := _find_cached(name, revision, weights):
+        if folder := _find_cached(name, revision, weights, DRAFTER_WEIGHTS if drafter else ()):
             return folder
         raise ModelError(_explain_hub_error(error, name, revision)) from error
 
@@ -100,7 +104,7 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     return defaults | {"temperature": 0} if config.get("do_sample") is False else defaults
 
 
-def _download(repo: str, revision: str | None, weights: bool) -> Path:
+def _download(repo: str, revision: str | None, weights: bool, others: tuple[str, ...]) -> Path:
     # File by file, because snapshot_download draws progress bars even when it has nothing to fetch.
     from huggingface_hub import HfApi, hf_hub_download
 
@@ -109,7 +113,7 @@ def _download(repo: str, revision: str | None, weights: bool) -> Path:
     if _CONFIG not in listing:
         is_gguf = any(name.endswith(".gguf") for name in listing)
         raise ModelError(f"{repo} has no {_CONFIG}" + (", and GGUF files are not supported yet" if is_gguf else ""))
-    if weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX)):
+    if weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX, *others)):
         raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}; other weight formats are not supported")
 
     # Asking by `revision` records its commit for offline use. Asking for the rest by that commit, which names the
@@ -125,14 +129,14 @@ def _download(repo: str, revision: str | None, weights: bool) -> Path:
         if name in listing:
             fetch(name)
     if weights:
-        if _WEIGHTS not in listing:
+        if _WEIGHTS not in listing and _WEIGHTS_INDEX in listing:
             fetch(_WEIGHTS_INDEX)
-        for name in _weight_files(folder, listing):
+        for name in _weight_files(folder, listing, others):
             fetch(name)
     return folder
 
 
-def _find_cached(repo: str, revision: str | None, weights: bool) -> Path | None:
+def _find_cached(repo: str, revision: str | None, weights: bool, others: tuple[str, ...]) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
@@ -143,14 +147,14 @@ def _find_cached(repo: str, revision: str | None, weights: bool) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    if weights and not all((folder / name).exists() for name in _weight_files(folder, os.listdir(folder))):
+    if weights and not all((folder / name).exists() for name in _weight_files(folder, os.listdir(folder), others)):
         return None
     return folder
 
 
-def _weight_files(folder: Path, listing: Container[str]) -> list[str]:
+def _weight_files(folder: Path, listing: Container[str], others: tuple[str, ...]) -> list[str]:
     if _WEIGHTS in listing or _WEIGHTS_INDEX not in listing:
-        return [_WEIGHTS]
+        return [next((name for name in others if name in listing), _WEIGHTS)]
     shards = read_json(folder / _WEIGHTS_INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(str(name).endswith(".safetensors") for name in shards.values()):
         raise ModelError(f"{folder / _WEIGHTS_INDEX} has no weight_map from tensors to safetensors files")

@@ -61,14 +61,14 @@ class GPT2(Model):
     def __init__(self, config: GPT2Config, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
         body, hidden = weights / "transformer", config.hidden_size
-        self.wte = Embedding(self.place(body / "wte", 0), config.vocab_size, hidden)
+        self.embed_tokens = Embedding(self.place(body / "wte", 0), config.vocab_size, hidden)
         self.wpe = Embedding(self.place(body.exact / "wpe", 0), config.max_position_embeddings, hidden)
         self.layers = [self.load_block(self.place(body / "h" / i, i), i) for i in range(config.num_hidden_layers)]
         self.norm = LayerNorm(body / "ln_f", hidden, config.layer_norm_epsilon)
-        self.lm_head = self.load_head(weights, self.wte, "transformer.wte")
+        self.lm_head = self.load_head(weights, self.embed_tokens, "transformer.wte")
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return self.wte(batch.rows.token, batch.embeddings), self.wpe(batch.rows.position)
+        return self.embed_tokens(batch.rows.token, batch.embeddings), self.wpe(batch.rows.position)
 
     def load_block(self, weights: Weights, layer: int) -> Block:
         config, hidden = self.config, self.config.hidden_size

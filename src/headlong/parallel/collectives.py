@@ -80,7 +80,7 @@ class Link:
     def send(self, x: Tensor) -> None:
         copy = x.to(x.device if self._on_device else "cpu", copy=True, memory_format=torch.contiguous_format)
         self._sent.append((self._backend.send([copy], self._backend.rank() + 1, 0), copy))
-        if len(self._sent) > self._backend.size() + 1:  # more than there are steps in flight
+        if len(self._sent) > 2 * (self._backend.size() + 1):  # more than the steps in flight have sent
             self._sent.popleft()[0].wait()
 
     def receive(self, out: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from headlong.kernels.cpu import Meeting
 from headlong.runner.stage import Stage
-from headlong.types.steps import Guidance, Node, PendingStep, StepPlan
+from headlong.types.steps import GrownTree, Growth, Guidance, Node, PendingStep, StepPlan
 
 T = TypeVar("T")
 
@@ -57,6 +57,9 @@ class CrewRunner:
 
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
         return self._crew.first(lambda: self._stages[0].peek(guidance, nodes))
+
+    def grow(self, growth: Growth) -> list[GrownTree]:
+        return self._crew.first(lambda: self._stages[0].grow(growth))
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         return self._crew.each(lambda shard: self._stages[shard].sample(guidance))[0]

@@ -6,6 +6,7 @@ import msgspec
 import torch
 
 from headlong.models.base import Config
+from headlong.models.learned.files import HeadRecipe
 from headlong.types.errors import OptionError
 from headlong.types.options import EngineOptions
 from headlong.types.ranks import Profile
@@ -49,10 +50,13 @@ def check_shards(options: EngineOptions, config: Config, numa_shards: int) -> No
         raise OptionError("cpu_experts needs a model with routed experts")
 
 
-def shared_settings(options: EngineOptions, config: Config, device: torch.device) -> dict[str, str]:
+def shared_settings(
+    options: EngineOptions, config: Config, device: torch.device, head: HeadRecipe | None
+) -> dict[str, str]:
     """What all ranks must agree on. Their paths and their shares of a machine may differ."""
     settings = {name: value for name, value in dataclasses.asdict(options).items() if name not in _OF_ONE_HOST}
     settings |= {"device": device.type, "lora_modules": sorted(options.lora_modules or ())}
+    settings["a learned drafter"] = head and (head.kind.__name__, head.config)
     settings |= {f"a model with {name}": value for name, value in msgspec.structs.asdict(config).items()}
     return {name: str(value) for name, value in settings.items()}
 

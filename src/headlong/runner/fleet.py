@@ -19,6 +19,7 @@ from headlong.types.ranks import (
     DraftStep,
     Failed,
     Forward,
+    Grow,
     Instruction,
     Loaded,
     Peek,
@@ -28,7 +29,7 @@ from headlong.types.ranks import (
     Sample,
     Sampled,
 )
-from headlong.types.steps import Guidance, Limits, Node, PendingStep, StepPlan, StepResult, least_of
+from headlong.types.steps import GrownTree, Growth, Guidance, Limits, Node, PendingStep, StepPlan, StepResult, least_of
 
 T = TypeVar("T")
 _DRAFTING_RANK = 0
@@ -70,6 +71,10 @@ class Fleet:
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
         self.send(Peek(guidance, nodes), [self._sampler])
         return self.take(Answer).tokens
+
+    def grow(self, growth: Growth) -> list[GrownTree]:
+        self.send(Grow(growth), [self._sampler])
+        return self.take(Answer).trees
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         self.send(Sample(guidance), [self._sampler])

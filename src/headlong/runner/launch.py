@@ -5,6 +5,7 @@ mpirun, which have started a process for each rank, the first is the *leader* an
 """
 
 import contextlib
+import dataclasses
 import os
 import signal
 import socket
@@ -15,6 +16,7 @@ import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -65,13 +67,17 @@ def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) ->
             sys.stderr.flush()
         os._exit(1 if failure else 0)
 
+    def prepare() -> tuple[Path, EngineOptions, Any]:
+        has_weights = options.load_format != "dummy"
+        draft = options.draft_model and str(locate_model(options.draft_model, None, weights=has_weights, drafter=True))
+        folder = locate_model(model, options.revision, weights=has_weights)
+        return folder, dataclasses.replace(options, draft_model=draft), store
+
     # A launcher signals every rank at once. Once there is a leader, that decides when this one ends.
     with _signals(signal.SIG_DFL):
         connection, seat, store = reach_leader(launcher, options)
     with _signals(signal.SIG_IGN):
-        has_weights = options.load_format != "dummy"
-        worker = Worker(connection, leave)
-        worker.serve(options, seat, lambda: (locate_model(model, options.revision, weights=has_weights), store))
+        Worker(connection, leave).serve(seat, prepare)
         threading.Event().wait()
 
 

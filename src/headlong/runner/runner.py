@@ -8,8 +8,9 @@ from headlong.execution.replay import Replayer
 from headlong.execution.transfers import download
 from headlong.models.base import Model
 from headlong.parallel.collectives import Link
+from headlong.runner.drafting import Drafting
 from headlong.runner.stage import COMMON_DRAFT_ROWS, Stage
-from headlong.types.steps import Entry, Guidance, Limits, Node, PendingStep, StepPlan, StepResult
+from headlong.types.steps import Entry, GrownTree, Growth, Guidance, Limits, Node, PendingStep, StepPlan, StepResult
 
 _COMMON_NEEDS = (Needs(), Needs(filters=True), Needs(filters=True, logprobs=True))
 
@@ -24,6 +25,11 @@ class Runner(Stage):
     ) -> None:
         super().__init__(model, replayer, limits, cache_dtype, link)
         self._sampler = Sampler(model.kernels, self._state, self.cache, limits, self._logits)
+        self._drafting: Drafting | None = None
+        if model.head and self.tapped is not None:
+            self._drafting = Drafting(
+                model.head, replayer, self._state, limits, self.tapped, self._sampler.accepted, cache_dtype
+            )
 
     def forward(self, plan: StepPlan) -> None:
         super().forward(plan)
@@ -39,6 +45,11 @@ class Runner(Stage):
         self._sampler.resample(entries, shape)
         return self._sampler.read_draws(nodes, shape)
 
+    def grow(self, growth: Growth) -> list[GrownTree]:
+        assert self._drafting is not None
+        self._drafting.grow(growth)
+        return self._drafting.fetch(growth)()
+
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         (entries, needs), shape, sampler = self._step, self._shape, self._sampler
         if guidance:
@@ -52,6 +63,8 @@ class Runner(Stage):
         if shape.num_logits and not self._model.team.alone:
             self._model.team.share(sampler.tokens[: shape.num_logits])
         pending, encoded = sampler.fetch(entries, shape, needs), self._encoded
+        if self._drafting:
+            self._drafting.observe(shape.num_rows, self._promises, has_drafts=shape.has_drafts)
         draws = download(sampler.tokens[: shape.num_logits]) if self._link else None
 
         def read() -> StepResult:
@@ -69,7 +82,16 @@ class Runner(Stage):
 
     def run_largest_step(self) -> None:
         super().run_largest_step()
+        if self._drafting:
+            self._drafting.run_largest()
         self._choose(self.limits.max_logit_rows, Needs(*[True] * len(Needs._fields)), self.limits.max_draft_nodes > 0)
+
+    def _prepare(self, plan: StepPlan) -> None:
+        super()._prepare(plan)
+        if self._drafting and self._drafting.cache and plan.page_copies:
+            self._kernels.copy_pages(self._drafting.cache, self._state.copies)
+        if self._drafting and plan.growth:
+            self._drafting.grow(plan.growth)
 
     def _choose(self, num_logits: int, needs: Needs, has_drafts: bool) -> None:
         self._sampler.draw(num_logits, needs)

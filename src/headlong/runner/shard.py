@@ -1,5 +1,6 @@
 """One shard on its way from a checkpoint to a stage that is ready for its first step."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +12,10 @@ from headlong.execution.graphs import Graphs
 from headlong.execution.replay import Eager, Recordings, Replayer
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.interface import Kernels
-from headlong.layers.weights import Weights
+from headlong.layers.weights import TensorSource, Weights
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.checkpoint import Checkpoint, DummyWeights
+from headlong.models.learned.files import HeadRecipe, HeadTensors, blaming_draft_model
 from headlong.parallel.collectives import Link
 from headlong.parallel.team import Team
 from headlong.runner.runner import Runner, make_stage
@@ -68,13 +70,24 @@ class Shard:
         self.cache_dtype = DTYPES.get(options.kv_cache_dtype, cache_dtype)
 
     def load(self, team: Team, stage: tuple[int, int], lengths: Lengths) -> None:
-        quantization, self.models = self._options.quantization, []
-        own = quantization if self.kernels.expert_home is self.kernels else None
+        self.models = []
         for recipe, source, share in zip(self._recipes, self._sources, [(team, stage), (Team(), (0, 1))], strict=False):
-            weights = Weights(source, self.kernels, self._matrix_dtype, own, *share, expert_quantization=quantization)
+            weights = dataclasses.replace(self._weights(source), team=share[0], stage=share[1])
             self.models.append(recipe.family(recipe.config, weights, lengths))
             if isinstance(source, Checkpoint):
                 source.check_all_read(recipe.config.unused)
+
+    def attach(self, head: HeadRecipe) -> None:
+        """Every shard taps its layers for a learned drafter, and the one that samples holds it."""
+        model, source = self.models[0], self._sources[0]
+        model.taps = head.taps
+        if not model.is_last or model.team.index:
+            return
+        with blaming_draft_model():
+            own = HeadTensors(head.folder, head.kind) if head.folder and isinstance(source, Checkpoint) else None
+            model.head = head.kind(head.config, self._weights(own or source), model, own.indices if own else {})
+            if own:
+                own.check_all_read()
 
     def start(self, limits: Limits, link: Link | None) -> Stage:
         model, options = self.models[0], self._options
@@ -95,6 +108,11 @@ class Shard:
         runner = Runner(model, self._make_replayer(), limits_for_drafting(limits, model.config), self.cache_dtype)
         runner.warm_up()
         return runner
+
+    def _weights(self, source: TensorSource) -> Weights:
+        quantization = self._options.quantization
+        own = quantization if self.kernels.expert_home is self.kernels else None
+        return Weights(source, self.kernels, self._matrix_dtype, own, expert_quantization=quantization)
 
     def _gpu_kernels(self, chosen: torch.dtype | None, stored: torch.dtype, threads: int, max_rows: int) -> Kernels:
         from headlong.kernels.cuda import CudaKernels  # imports Triton, which a CPU build of torch lacks

@@ -11,13 +11,14 @@ from headlong.kernels.data import GPU_PAGE, PANEL
 from headlong.kernels.interface import Kernels
 from headlong.layers.adapters import packed_size
 from headlong.models.base import Config, Lengths, Model
+from headlong.models.learned.files import HeadRecipe
 from headlong.runner.machine import available_memory
 from headlong.runner.runner import make_stage
 from headlong.runner.stage import Stage
 from headlong.types.errors import OptionError
 from headlong.types.lookahead import LARGEST_LOOKAHEAD, LookaheadConfig
 from headlong.types.options import EngineOptions
-from headlong.types.steps import Limits
+from headlong.types.steps import MAX_GROWTH_DEPTH, Limits
 
 _CPU_CACHE_SHARE = 0.5  # of the memory that is available once the weights are loaded
 _SPARE_LOGIT_ROWS = 256  # beyond one for each sequence: for scoring prompts, and for drafts
@@ -26,7 +27,9 @@ _CUDA_ADAPTER_SHARE = 0.01
 _CUDA_SLACK = 1 << 30  # bytes, for the graphs themselves and for libraries' workspaces
 
 
-def wanted_limits(options: EngineOptions, config: Config, device: torch.device) -> Limits:
+def wanted_limits(
+    options: EngineOptions, config: Config, device: torch.device, head: HeadRecipe | None = None
+) -> Limits:
     """The limits if memory were no object."""
     context, on_gpu, stages = config.context, device.type == "cuda", options.pipeline_parallel_size
     page_size = GPU_PAGE if on_gpu else PANEL
@@ -49,7 +52,9 @@ def wanted_limits(options: EngineOptions, config: Config, device: torch.device) 
     tokens = min(tokens, seqs * (length + source), pages * page_size)
     lookahead = LookaheadConfig(*options.lookahead_config or LARGEST_LOOKAHEAD)
     nodes = max(_DRAFT_NODES, options.num_speculative_tokens or 0, lookahead.resources.drafts)
-    windows = choose_tables(config.windows, length)
+    windows, has_cache = choose_tables(config.windows, length), head is not None and head.kind.has_cache
+    if has_cache and windows[0]:  # the drafter sees all that has been, through the first table
+        windows = (0,)
     limits = Limits(
         max_model_len=length,
         max_num_seqs=seqs,
@@ -63,6 +68,9 @@ def wanted_limits(options: EngineOptions, config: Config, device: torch.device) 
         max_steps_in_flight=stages + on_gpu,  # on a CPU, planning ahead would only take a core from the step
         num_stages=stages,
         max_loras=options.max_loras,
+        growth_depth=MAX_GROWTH_DEPTH if head else 0,
+        keys_cover_next=has_cache,
+        resident_drafts=head is not None and on_gpu and options.num_ranks == 1,
         windows=windows,
         max_source_len=config.source_length(length),
     )
@@ -111,6 +119,9 @@ def fit_to_memory(
         len(own.windows) * lay_out([m.config.windows[i] for i in m.own_layers], own.windows).depth * m.cache_shape.size
         for m, own in each
     )
+    if head := models[0].head:
+        limits = replace(limits, growth_depth=head.max_depth)
+        token_bytes += cache_dtype.itemsize * len(limits.windows) * head.cache_shape.size if head.has_cache else 0
     if kernels.device.type == "cuda":
         probes = [make_stage(m, Eager(), replace(own, num_pages=1), cache_dtype) for m, own in each]
         spare = _spare_gpu_memory(probes, options.gpu_memory_utilization, num_sharing)

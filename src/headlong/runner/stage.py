@@ -17,11 +17,11 @@ from headlong.execution.replay import Replayer
 from headlong.execution.state import DeviceState, StepShape
 from headlong.execution.transfers import upload
 from headlong.kernels.data import Batch, Samples
-from headlong.models.base import Model
+from headlong.models.base import FINAL, Model
 from headlong.models.encoder_decoder import EncoderDecoder
 from headlong.parallel.collectives import Link
 from headlong.runner.encoding import EncoderPass
-from headlong.types.steps import Entry, Guidance, Limits, Node, PendingStep, StepPlan, StepResult
+from headlong.types.steps import Entry, GrownTree, Growth, Guidance, Limits, Node, PendingStep, StepPlan, StepResult
 
 COMMON_DRAFT_ROWS = 128
 
@@ -39,6 +39,7 @@ class Stage:
     """A shard that does not sample. In the last stage its team tells it the tokens, and in the others the engine."""
 
     _shape: StepShape  # of the last step to be launched
+    _promises: tuple[bool, bool, bool]  # its batch's: of chunks, drafts and singles
 
     def __init__(
         self, model: Model, replayer: Replayer, limits: Limits, cache_dtype: torch.dtype, link: Link | None = None
@@ -62,6 +63,11 @@ class Stage:
         if limits.num_stages > 1:  # the stream that comes in, and then the one that goes out
             dtype = torch.float32 if model.wide_stream else None
             self._stream = kernels.allocate(limits.max_num_batched_tokens, config.hidden_size, dtype)
+        self.tapped = (
+            kernels.allocate(limits.max_num_batched_tokens, len(model.taps) * config.hidden_size)
+            if model.taps
+            else None
+        )
         self._encoder: EncoderPass | None = None
         self._encoded: Callable[[], dict[int, bytes]] | None = None
         if isinstance(model, EncoderDecoder):
@@ -79,17 +85,19 @@ class Stage:
         self._adapters.admit(plan)
         self._encoded = self._encoder.run(plan.encodings) if self._encoder and plan.encodings else None
         adapted = self._adapters.arrange((entry.slot, entry.count + entry.num_drafts) for entry in plan.entries)
-        if plan.page_copies:
-            self._kernels.copy_pages(self.cache, state.copies)
+        self._prepare(plan)
         features = _Features(chunks=True, drafts=True, adapters=adapted)
         if self._kernels.uses_promises:
-            only_trees = shape.has_drafts and all(entry.draft for entry in plan.entries)
+            only_trees = shape.has_drafts and all(entry.num_drafts for entry in plan.entries)
             features = _Features(shape.has_chunks, shape.has_drafts, only_trees, adapted)
+        self._promises = features.chunks, features.drafts, not features.only_trees
         if self._link and not model.is_first:
-            self._link.receive(self._stream[: shape.num_rows])
+            for x in self._passed_on:
+                self._link.receive(x[: shape.num_rows])
         run(self._run_model, shape.num_rows, limits.max_num_batched_tokens, features)
         if self._link and not model.is_last:
-            self._link.send(self._stream[: shape.num_rows])
+            for x in self._passed_on:
+                self._link.send(x[: shape.num_rows])
             self._uncommitted.append(plan.entries)
         elif shape.num_logits:
             run(self._project, shape.num_logits, limits.max_logit_rows)
@@ -99,6 +107,9 @@ class Stage:
 
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
         raise NotImplementedError("only the sampler can")
+
+    def grow(self, growth: Growth) -> list[GrownTree]:
+        raise NotImplementedError("only the sampler has a drafter")
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         if count := self._shape.num_logits:
@@ -141,6 +152,15 @@ class Stage:
         if self._model.is_last:
             self._project(self.limits.max_logit_rows)
 
+    @property
+    def _passed_on(self) -> list[Tensor]:
+        return [self._stream] if self.tapped is None or self._model.taps == (FINAL,) else [self._stream, self.tapped]
+
+    def _prepare(self, plan: StepPlan) -> None:
+        """What must come between a plan's writes and its forward pass."""
+        if plan.page_copies:
+            self._kernels.copy_pages(self.cache, self._state.copies)
+
     def _run_model(self, num_rows: int, features: _Features) -> None:
         model, state, prompts = self._model, self._state, self._prompts
         rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
@@ -148,15 +168,13 @@ class Stage:
         adapters = self._adapters.tensors if features.adapters else None
         promises = features.chunks, features.drafts
         batch = Batch(rows, state.entries, self._layer_caches, *promises, embeddings, adapters, not features.only_trees)
-        stream, update = model(batch, None if model.is_first else self._stream[:num_rows])
+        tapped = None if self.tapped is None else self.tapped[:num_rows]
+        stream, update = model(batch, None if model.is_first else self._stream[:num_rows], tapped)
         if model.is_last:
-            self._kernels.scatter_rows(model.norm(stream, update), rows.logit_row, self._states)
-        elif update is not None:
-            self._kernels.call(_add, stream, update, self._stream[:num_rows])
+            model.tap(FINAL, states := model.norm(stream, update), None, tapped)
+            self._kernels.scatter_rows(states, rows.logit_row, self._states)
+        else:
+            self._kernels.add(stream, update, self._stream[:num_rows])
 
     def _project(self, num_logits: int) -> None:
         self._model.logits(self._states[:num_logits], self._logits[:num_logits])
-
-
-def _add(stream: Tensor, update: Tensor, out: Tensor) -> None:
-    torch.add(stream, update, out=out)

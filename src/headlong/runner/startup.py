@@ -11,6 +11,7 @@ import torch
 
 from headlong.kernels.cpu import CpuKernels
 from headlong.models.base import Config
+from headlong.models.learned.files import find_head
 from headlong.models.registry import read_config
 from headlong.parallel.groups import NO_PEERS, Peers, connect, exchange_profiles
 from headlong.parallel.shards import Nested, Shards
@@ -48,11 +49,14 @@ def start_runner(
 ) -> Runners:
     """`options.draft_model` must be a folder. Several ranks find each other by a `store`, and `agree` on the limits."""
     device = fitness.choose_device(options)
-    folders = [folder, Path(options.draft_model)] if options.draft_model and seat.rank == 0 else [folder]
-    recipes = [Recipe(*read_config(path), path) for path in folders]
-    config = recipes[0].config
-    rivals = [0] if store is None else _find_rivals(seat, store, fitness.shared_settings(options, config, device))
-    limits = wanted_limits(options, config, device)
+    recipes = [Recipe(*read_config(folder), folder)]
+    config, draft_folder = recipes[0].config, Path(options.draft_model) if options.draft_model else None
+    head = find_head(draft_folder, config) if options.has_drafter else None
+    if draft_folder and not head and seat.rank == 0:
+        recipes.append(Recipe(*read_config(draft_folder), draft_folder))
+    settings = fitness.shared_settings(options, config, device, head)
+    rivals = [0] if store is None else _find_rivals(seat, store, settings)
+    limits = wanted_limits(options, config, device, head)
     shares = _share_cores(options, config, device, split_cores(read_cores(), len(rivals))[rivals.index(seat.rank)])
     fitness.check_shards(options, config, len(shares))
     if len(recipes) > 1:
@@ -73,6 +77,8 @@ def start_runner(
         own = recipes if index == 0 else recipes[:1]
         shard = Shard(options, own, device, max(1, (threads + index) // len(shares)), max_rows)
         shard.load(_team(shard, peers, crew, index, len(shares)), (seat.stage, seat.num_stages), lengths)
+        if head:
+            shard.attach(head)
         return shard
 
     with _explained_shortage(device, max_rows):

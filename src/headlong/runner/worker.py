@@ -30,6 +30,7 @@ from headlong.types.ranks import (
     DraftStep,
     Failed,
     Forward,
+    Grow,
     Instruction,
     Loaded,
     Peek,
@@ -60,17 +61,17 @@ class Worker:
         self._pending: SimpleQueue[PendingStep | None] = SimpleQueue()
         threading.Thread(target=self._listen, name="headlong-plans", daemon=True).start()
 
-    def serve(self, options: EngineOptions, seat: Seat, prepare: Callable[[], tuple[Path, Any]]) -> None:
-        """Returns when dismissed, or after reporting a failure. `prepare` gives the model's folder and the store."""
+    def serve(self, seat: Seat, prepare: Callable[[], tuple[Path, EngineOptions, Any]]) -> None:
+        """Returns when dismissed, or after reporting a failure. `prepare` finds the files, and the store."""
         threading.Thread(
             target=self._guarded, args=(seat.rank, self._report), name="headlong-results", daemon=True
         ).start()
         try:
-            self._guarded(seat.rank, lambda: self._serve(options, seat, *prepare()))
+            self._guarded(seat.rank, lambda: self._serve(seat, *prepare()))
         finally:
             self._pending.put(None)
 
-    def _serve(self, options: EngineOptions, seat: Seat, folder: Path, store: Any) -> None:
+    def _serve(self, seat: Seat, folder: Path, options: EngineOptions, store: Any) -> None:
         from headlong.runner.startup import start_runner  # imports torch, which takes seconds
 
         runner, info, draft = start_runner(folder, options, seat, store, self._agree)
@@ -85,6 +86,8 @@ class Worker:
                     self._send(Answer(logits=runner.read_logits(nodes)))
                 case Peek(guidance, nodes):
                     self._send(Answer(tokens=runner.peek(guidance, nodes)))
+                case Grow(growth):
+                    self._send(Answer(trees=runner.grow(growth)))
                 case Sample(guidance):
                     pending = runner.sample(guidance)
                     if seat.tensor_index == 0:
@@ -140,16 +143,16 @@ def main(socket_fd: str, store_file: str, folder: str, options_json: str, seat_j
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     options, seat = msgspec.json.decode(options_json, type=EngineOptions), msgspec.json.decode(seat_json, type=Seat)
 
-    def prepare() -> tuple[Path, Any]:
+    def prepare() -> tuple[Path, EngineOptions, Any]:
         import torch.distributed
 
-        return Path(folder), torch.distributed.FileStore(store_file, seat.num_ranks)
+        return Path(folder), options, torch.distributed.FileStore(store_file, seat.num_ranks)
 
     def leave(failure: str | None) -> None:
         shutil.rmtree(Path(store_file).parent, ignore_errors=True)  # the parent may have been killed
         os._exit(0)
 
-    Worker(Connection(int(socket_fd)), leave).serve(options, seat, prepare)
+    Worker(Connection(int(socket_fd)), leave).serve(seat, prepare)
     threading.Event().wait()  # for the hangup, so that the engine reads why this rank failed before it sees it die
 
 

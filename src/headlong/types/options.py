@@ -99,7 +99,9 @@ class EngineOptions(Options):
     speculate: Literal["auto", "off", "suffix", "lookahead", "draft"] = option(
         "auto", "Source of draft tokens; auto uses all that are at hand. They never change the answer."
     )
-    draft_model: str | None = option(None, "A smaller model with the same vocabulary, to draft with.")
+    draft_model: str | None = option(
+        None, "A smaller model, or a Medusa, EAGLE, EAGLE-3 or ReDrafter checkpoint. Unset, speculate=draft uses MTP."
+    )
     num_speculative_tokens: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
         None, "Always draft, up to this many tokens a sequence; by default only as many as pay, step by step."
     )
@@ -129,12 +131,14 @@ class EngineOptions(Options):
     cpu_experts: bool = option(False, "Keep the routed experts in host memory, and run them on the CPU.")
 
     @property
+    def has_drafter(self) -> bool:
+        return self.draft_model is not None or self.speculate == "draft"
+
+    @property
     def num_ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def __post_init__(self) -> None:
-        if self.speculate == "draft" and self.draft_model is None:
-            raise OptionError("speculate=draft needs a draft_model")
         if self.lookahead_config:
             config = LookaheadConfig(*self.lookahead_config)
             if problem := config.problem or (config.resources.drafts > 1024 and "takes over 1024 tokens a step"):

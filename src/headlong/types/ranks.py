@@ -5,7 +5,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from headlong.types.messages import EngineInfo
-from headlong.types.steps import Guidance, Limits, Node, StepPlan, StepResult
+from headlong.types.steps import GrownTree, Growth, Guidance, Limits, Node, StepPlan, StepResult
 
 
 class Seat(Struct, frozen=True, kw_only=True):
@@ -57,6 +57,10 @@ class Peek(Struct, frozen=True, tag=True):
     nodes: list[Node]
 
 
+class Grow(Struct, frozen=True, tag=True):
+    growth: Growth
+
+
 class Sample(Struct, frozen=True, tag=True):
     guidance: Guidance | None = None
 
@@ -79,7 +83,7 @@ class Dismiss(Struct, frozen=True, tag=True):
     failure: str | None = None
 
 
-Instruction: TypeAlias = Begin | Forward | ReadLogits | Peek | Sample | Commit | DraftStep | Dismiss
+Instruction: TypeAlias = Begin | Forward | ReadLogits | Peek | Grow | Sample | Commit | DraftStep | Dismiss
 
 
 class Loaded(Struct, frozen=True, tag=True):
@@ -92,10 +96,11 @@ class Ready(Struct, frozen=True, tag=True):
 
 
 class Answer(Struct, frozen=True, tag=True):
-    """To `ReadLogits` or `Peek`."""
+    """To `ReadLogits`, `Peek` or `Grow`."""
 
     logits: list[bytes] = []
     tokens: list[int | None] = []
+    trees: list[GrownTree] = []
 
 
 class Sampled(Struct, frozen=True, tag=True):

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from headlong.types.adapters import Adapter
 from headlong.types.sampling import Sampling
 
+MAX_GROWTH_DEPTH, MAX_GROWTH_WIDTH = 5, 8
+
 
 class Limits(Struct, frozen=True, kw_only=True):
     """The sizes that a runner was built for, and that every plan must respect."""
@@ -29,6 +31,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     # A sequence has a page table for each: how many tokens its layers see, their own included, or 0 for all.
     windows: tuple[int, ...] = (0,)
     max_source_len: int = 0  # of an encoder's output, which takes one more table
+    growth_depth: int = 0  # the most levels that a learned drafter grows; 0 if there is none
+    keys_cover_next: bool = False  # it has a cache, whose cells also depend on the token that follows
+    resident_drafts: bool = False  # its drafts can be verified without the host's seeing them
+
+    @property
+    def max_growth_rows(self) -> int:
+        return max(self.max_num_seqs, 64)
 
     @property
     def cache_tokens(self) -> int:
@@ -51,7 +60,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 def least_of(wishes: list[Limits]) -> Limits:
     """What all shards can hold. They differ only by their memory."""
-    names = "max_model_len", "max_source_len", "num_pages", "max_lora_rank"
+    names = "max_model_len", "max_source_len", "num_pages", "max_lora_rank", "growth_depth"
     return replace(wishes[0], **{name: min(getattr(limits, name) for limits in wishes) for name in names})
 
 
@@ -70,6 +79,36 @@ class Draft(Struct, frozen=True):
     parents: list[int]  # the index of an earlier node, or -1 for the root; so any prefix is a tree too
     probed: bool = False  # the result is to say what every node sampled
     rejection: Rejection | None = None
+
+
+class Growth(Struct, frozen=True):
+    """Asks a learned drafter for a tree for each slot, of so many levels, with so many nodes going on from each."""
+
+    slots: list[int]
+    depth: int
+    width: int
+
+    @classmethod
+    def of(cls, slots: list[int], nodes: int, limits: Limits) -> "Growth":
+        """A shape from which to choose about so many nodes."""
+        depth, widest = (
+            min(limits.growth_depth, nodes.bit_length()),
+            min(MAX_GROWTH_WIDTH, limits.max_growth_rows // len(slots)),
+        )
+        shapes = (cls(slots, depth, width) for width in (1, 2, 4) if width < widest)
+        return next((shape for shape in shapes if shape.num_nodes >= nodes), cls(slots, depth, widest))
+
+    @property
+    def num_nodes(self) -> int:
+        return self.width + (self.depth - 1) * self.width**2
+
+
+class GrownTree(Struct, frozen=True, array_like=True):
+    """As a `Draft`, likeliest first."""
+
+    tokens: list[int]
+    parents: list[int]
+    logprobs: list[float]  # each node's, given its parent
 
 
 Node: TypeAlias = tuple[int, int]
@@ -143,6 +182,7 @@ class Entry(Struct, frozen=True, gc=False):
     count: int
     draft: Draft | None = None
     scored: bool = False  # every known token gets logits, not only the sequence's last
+    num_grown: int = 0  # instead of a draft, the first nodes of what the plan's growth gives
 
     @property
     def samples(self) -> bool:
@@ -150,7 +190,7 @@ class Entry(Struct, frozen=True, gc=False):
 
     @property
     def num_drafts(self) -> int:
-        return len(self.draft.tokens) if self.draft else 0
+        return len(self.draft.tokens) if self.draft else self.num_grown
 
 
 class StepPlan(Struct, frozen=True, kw_only=True):
@@ -161,6 +201,7 @@ class StepPlan(Struct, frozen=True, kw_only=True):
     token_writes: list[TokenWrite] = []
     page_writes: list[PageWrite] = []
     page_copies: list[tuple[int, int]] = []  # (source, target)
+    growth: Growth | None = None
     encodings: list[Encoding] = []
     entries: list[Entry] = []
 
@@ -215,6 +256,9 @@ class StepRunner(PlainRunner, Protocol):
 
     def read_logits(self, nodes: list[Node]) -> list[bytes]:
         """Waits for the logits from which these are about to sample."""
+
+    def grow(self, growth: Growth) -> list[GrownTree]:
+        """Waits for a learned drafter's trees. No step in flight may sample for these slots."""
 
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
         """Waits for what these would sample, or None if they cannot, and commits nothing."""

@@ -99,7 +99,7 @@ class CpuKernels(Kernels):
     def allocate(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return lazy_tensor((rows, _whole_panels(width)), dtype or self.dtype)[:, :width]
 
-    def scratch(self, rows: int, width: int) -> Tensor:
+    def scratch(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._output(rows, width)
 
     def call(self, work: Callable[..., object], *tensors: Tensor) -> None:
@@ -146,6 +146,10 @@ class CpuKernels(Kernels):
     def activate(self, x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
         out = self._output(len(x), x.shape[1] // (1 + gated))
         self._issue(self._machine.activate(x, get_args(Activation).index(activation), out), len(x))
+        return out
+
+    def add(self, x: Tensor, y: Tensor | None, out: Tensor) -> Tensor:
+        self._issue(self._machine.add(x, y, out), len(x))
         return out
 
     def soft_cap(self, x: Tensor, cap: float) -> None:

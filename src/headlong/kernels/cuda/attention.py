@@ -181,7 +181,7 @@ def _attend_tiles(
         visible = tl.load(cache[3] + tl.load(rows.slot + row, owner >= 0, 0), owner >= 0, 0)
     else:
         visible = tl.load(rows.visible + row, row < num_rows, 0)
-    place = tl.load(rows.place + row, row < num_rows, 0)
+    cell, place = tl.load(rows.cell + row, row < num_rows, 0), tl.load(rows.place + row, row < num_rows, 0)
     start = _window_start(place + 1, shape)
     query = _load_queries(queries, row.to(tl.int64), head, owner >= 0, shape)
 
@@ -190,7 +190,7 @@ def _attend_tiles(
             mine = owner == entry
             table = cache[2] + tl.load(entries.slot + entry) * shape.table_stride
             first_node = tl.load(entries.first_row + entry) + tl.load(entries.num_known + entry)
-            reach = tl.max(tl.where(mine, visible + tl.maximum(row - first_node + 1, 0) * (shape.words > 0), 0))
+            reach = tl.max(tl.where(mine, visible if shape.has_lengths else cell + 1, 0))
             first_masked = tl.min(tl.where(mine, visible, reach)) // shape.tokens
             sight = row, head, place, mine, tl.where(mine, visible, reach), start, first_node, reach
 

@@ -1,0 +1,52 @@
+"""Sizes the drafts that a device grows for itself, which let a step be launched before the last has been read.
+
+The host never sees their tokens, so it knows only how many were accepted, and picks among a few sizes by that.
+"""
+
+from headlong.engine.costs import StepCosts
+from headlong.types.steps import Growth, Limits
+
+_SIZES = (0, 1, 2, 4, 8, 16, 32)
+_LEVEL_SHARE = 0.04  # of a step's time, for growing one level; the steps' own timings make up for any error
+_TRIAL_PERIOD = 32  # choices, of which one takes the next larger size and one the next smaller
+_MARGIN = 1.03
+
+
+class ResidentSizes:
+    def __init__(self, costs: StepCosts, limits: Limits) -> None:
+        self._costs, self._limits = costs, limits
+        self._gains = {size: 0.3 * size.bit_length() for size in _SIZES}  # tokens accepted of one draft
+        self._num_choices = 0
+
+    def choose(self, count: int, num_rows: int, budget: int) -> int:
+        """The nodes for each of `count` sequences, in a step that has `num_rows` besides."""
+        if not self._costs.known:
+            return 0
+        sizes = [size for size in _SIZES if size * count <= budget]
+        best = sizes.index(max(sizes, key=lambda size: self.speed_up(size, count, num_rows)))
+        self._num_choices += 1
+        trial = {0: 1, _TRIAL_PERIOD // 2: -1}.get(self._num_choices % _TRIAL_PERIOD, 0)
+        return sizes[min(max(best + trial, 0), len(sizes) - 1)]
+
+    def best_speed_up(self, count: int, budget: int) -> float:
+        return max(self.speed_up(size, count, count) for size in _SIZES if size * count <= budget)
+
+    def speed_up(self, size: int, count: int, num_rows: int) -> float:
+        if not size:
+            return _MARGIN
+        extra = (
+            self._costs(num_rows + size * count)
+            - self._costs(num_rows)
+            + self.growing_seconds(Growth.of([0] * count, size, self._limits))
+        )
+        return (1 + self._gains[size]) / (1 + extra / self._costs(count))
+
+    def growing_seconds(self, growth: Growth) -> float:
+        return _LEVEL_SHARE * growth.depth * self._costs(len(growth.slots) * growth.width) if self._costs.known else 0.0
+
+    def observe(self, size: int, accepted: int) -> None:
+        """A larger draft holds a smaller one, so no size is believed to gain less than those below it."""
+        if size in self._gains:
+            gain = self._gains[size] = self._gains[size] + 0.05 * (accepted - self._gains[size])
+            for other, own in self._gains.items():
+                self._gains[other] = min(own, gain) if other < size else min(max(own, gain), gain + other - size)

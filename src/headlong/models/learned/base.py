@@ -1,0 +1,78 @@
+"""What the runner asks of a learned drafter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from headlong.kernels.data import Batch, CacheShape
+from headlong.layers.linear import Linear
+from headlong.layers.weights import Weights
+from headlong.models.base import FINAL, Config, Model
+from headlong.types.errors import ModelError
+from headlong.types.steps import MAX_GROWTH_DEPTH
+
+
+class Head(ABC):
+    """Its *carry* is what it knows at a node of a draft. Like a model, it may use only `Kernels` ops and views.
+
+    One shard holds it whole. A batch's tokens are those that follow its rows.
+    """
+
+    config_type: ClassVar[type[Struct]]
+    renames: ClassVar[Mapping[str, str]] = {}
+    unused: ClassVar[list[str]] = []
+    has_cache: ClassVar[bool] = False
+
+    cache_shape: CacheShape  # if it has one
+    cache_layer = 0
+    max_depth = MAX_GROWTH_DEPTH
+    token_map: Tensor | None = None  # from a reduced vocabulary to the model's
+
+    def __init__(self, config: Any, weights: Weights, target: Model, indices: Mapping[str, Tensor]) -> None:
+        """`indices` are the checkpoint's tensors of integers."""
+        self.kernels = weights.kernels
+        self.hidden_size = self.carry_width = target.config.hidden_size
+        self.vocab_size, self.num_positions = target.config.vocab_size, target.lengths.positions
+
+    @classmethod
+    def taps(cls, config: Any, target: Config) -> tuple[int, ...]:
+        """The layers whose input it reads."""
+        return (FINAL,)
+
+    @abstractmethod
+    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
+        """The carry after each of a step's rows, from the model's states there, side by side."""
+
+    @abstractmethod
+    def advance(self, carry: Tensor, batch: Batch) -> Tensor:
+        """The carry of each node, from its parent's, which it may overwrite."""
+
+    @abstractmethod
+    def logits(self, carry: Tensor, depth: int, out: Tensor) -> None:
+        """Of the children of nodes that have this many guesses above them, their own included."""
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        both = self.kernels.scratch(len(left), left.shape[1] + right.shape[1], self.kernels.dtype)
+        self.kernels.add(left, None, both[:, : left.shape[1]])
+        self.kernels.add(right, None, both[:, left.shape[1] :])
+        return both
+
+    def reduce_vocabulary(self, name: str, token_map: Tensor) -> None:
+        if token_map.ndim != 1 or not len(token_map) or token_map.min() < 0 or token_map.max() >= self.vocab_size:
+            raise ModelError(f"{name} names tokens outside the model's vocabulary of {self.vocab_size}")
+        self.token_map, self.vocab_size = token_map.to(self.kernels.device, torch.int32), len(token_map)
+
+
+class Residual:
+    """x + silu(Wx + b)"""
+
+    def __init__(self, weights: Weights, size: int, *, bias: bool = True) -> None:
+        self.kernels, self.linear = weights.kernels, Linear(weights, size, {"linear": size}, bias=bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = self.kernels.activate(self.kernels.linear(x, self.linear.weight, self.linear.bias), "silu", gated=False)
+        return self.kernels.add(x, out, out)

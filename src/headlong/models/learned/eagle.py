@@ -1,0 +1,75 @@
+"""EAGLE-1 and 2: one Llama layer predicts the model's next state, which the model's own head reads."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from torch import Tensor
+
+from headlong.kernels.data import Batch
+from headlong.layers.attention import Attention
+from headlong.layers.linear import Embedding, Linear
+from headlong.layers.mlp import MLP
+from headlong.layers.norm import RMSNorm
+from headlong.layers.weights import Weights
+from headlong.models.base import Model
+from headlong.models.learned.base import Head
+from headlong.models.llama import LlamaConfig
+
+
+class EagleConfig(LlamaConfig, frozen=True, kw_only=True):
+    num_hidden_layers: Literal[1] = 1
+    bias: bool = True
+
+
+class EagleLayer(Head):
+    """What EAGLE-3 has too."""
+
+    has_cache = True
+    unused: ClassVar[list[str]] = ["*.rotary_emb.inv_freq"]
+
+    def __init__(self, config: LlamaConfig, weights: Weights, target: Model, indices: Mapping[str, Tensor]) -> None:
+        super().__init__(config, weights, target, indices)
+        self.config, self.cache_shape, self.lengths = config, config.cache_shape, target.lengths
+        if weights.source.has("embed_tokens.weight"):
+            self.embed_tokens = Embedding(weights / "embed_tokens", config.vocab_size, config.hidden_size)
+        else:
+            self.embed_tokens = target.embed_tokens.whole()
+
+    def load_layer(self, weights: Weights, in_features: int) -> None:
+        config, own = self.config, weights / "self_attn"
+        hidden, heads = config.hidden_size, config.heads
+        queries, keys, values = heads.cut(weights.team)
+        biased = [
+            name for name in ("q_proj", "k_proj", "v_proj", "o_proj") if own.source.has(f"{own.prefix}{name}.bias")
+        ]
+        qkv_proj = Linear(own, in_features, {"q_proj": queries, "k_proj": keys, "v_proj": values}, bias=biased)
+        o_proj = Linear(own, queries, {"o_proj": hidden}, bias="o_proj" in biased)
+        rotations = config.rope_parameters.rotations(heads.dim, *self.lengths, self.kernels.device)
+        self.attention = Attention(self.cache_layer, qkv_proj, o_proj, rotations, heads.dim**-0.5)
+        self.mlp_norm = RMSNorm(weights / "post_attention_layernorm", hidden, config.rms_norm_eps)
+        self.mlp = MLP.load(weights / "mlp", hidden, config.intermediate_size, config.hidden_act, bias=config.mlp_bias)
+
+    def run_layer(self, x: Tensor, stream: Tensor, batch: Batch) -> Tensor:
+        """Attention reads `x`. Overwrites `stream`."""
+        update = self.mlp(self.mlp_norm(stream, self.attention(x, batch)), batch)
+        return self.kernels.add(stream, update, stream)
+
+
+class Eagle(EagleLayer):
+    config_type = EagleConfig
+
+    def __init__(self, config: EagleConfig, weights: Weights, target: Model, indices: Mapping[str, Tensor]) -> None:
+        super().__init__(config, weights, target, indices)
+        self.fc = Linear(weights, 2 * config.hidden_size, {"fc": config.hidden_size}, bias=config.bias)
+        self.load_layer(weights / "layers" / 0, config.hidden_size)
+        self.lm_head = target.lm_head.whole()
+
+    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
+        return self.advance(tapped, batch)
+
+    def advance(self, carry: Tensor, batch: Batch) -> Tensor:
+        stream = self.fc(self.join(self.embed_tokens(batch.rows.token), carry), batch)
+        return self.run_layer(stream, stream, batch)
+
+    def logits(self, carry: Tensor, depth: int, out: Tensor) -> None:
+        self.lm_head.logits(carry, out)

@@ -1,0 +1,80 @@
+"""EAGLE-3: one layer on the states of three of the model's, with a head of its own for the commonest tokens."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from headlong.kernels.data import Batch
+from headlong.layers.linear import Embedding, Linear
+from headlong.layers.norm import RMSNorm
+from headlong.layers.weights import Weights
+from headlong.models.base import Config, Model
+from headlong.models.learned.eagle import EagleLayer
+from headlong.models.llama import LlamaConfig
+from headlong.types.errors import ModelError
+from headlong.types.options import Count
+
+
+class _Choices(Struct, frozen=True):
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    use_aux_hidden_state: Literal[True] = True
+
+
+class Eagle3Config(LlamaConfig, frozen=True, kw_only=True):
+    num_hidden_layers: Literal[1] = 1
+    draft_vocab_size: Count | None = None
+    target_hidden_size: Count | None = None
+    norm_before_residual: bool = False
+    eagle_config: _Choices = _Choices()
+
+
+class Eagle3(EagleLayer):
+    config_type = Eagle3Config
+    config: Eagle3Config
+    renames: ClassVar[Mapping[str, str]] = {r"^layers\.0\.": "midlayer."}
+
+    def __init__(self, config: Eagle3Config, weights: Weights, target: Model, indices: Mapping[str, Tensor]) -> None:
+        super().__init__(config, weights, target, indices)
+        hidden, eps, layer = config.hidden_size, config.rms_norm_eps, weights / "midlayer"
+        if hidden != self.hidden_size and not weights.source.has("embed_tokens.weight"):
+            raise ModelError(
+                f"a hidden_size of {hidden}, unlike the model's {self.hidden_size}, needs embed_tokens.weight"
+            )
+        size = config.draft_vocab_size or self.vocab_size
+        if "d2t" in indices:
+            if indices["d2t"].shape != (size,):
+                raise ModelError(f"d2t has the shape {list(indices['d2t'].shape)}, but draft_vocab_size is {size}")
+            self.reduce_vocabulary("d2t", torch.arange(size) + indices["d2t"])
+        elif size != self.vocab_size:
+            if weights.source.has("lm_head.weight"):  # and so is no dummy
+                raise ModelError("the tensor d2t is missing")
+            self.reduce_vocabulary("draft_vocab_size", torch.arange(size))
+        self.carry_width = hidden
+        self.fc = Linear(weights, len(self.taps(config, target.config)) * self.hidden_size, {"fc": hidden})
+        self.input_layernorm, self.hidden_norm = (
+            RMSNorm(layer / name, hidden, eps) for name in ("input_layernorm", "hidden_norm")
+        )
+        self.load_layer(layer, 2 * hidden)
+        self.norm, self.lm_head = RMSNorm(weights / "norm", hidden, eps), Embedding(weights / "lm_head", size, hidden)
+
+    @classmethod
+    def taps(cls, config: Eagle3Config, target: Config) -> tuple[int, ...]:
+        count = target.num_hidden_layers
+        layers = config.eagle_config.eagle_aux_hidden_state_layer_ids or [2, count // 2, count - 3]
+        if not all(0 <= layer < count for layer in layers):
+            raise ModelError(f"it reads the layers {layers}, and the model has {count}")
+        return tuple(layers)
+
+    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
+        return self.advance(self.fc(tapped, batch), batch)
+
+    def advance(self, carry: Tensor, batch: Batch) -> Tensor:
+        normed = self.hidden_norm(carry)
+        x = self.join(self.input_layernorm(self.embed_tokens(batch.rows.token)), normed)
+        return self.run_layer(x, normed if self.config.norm_before_residual else carry, batch)
+
+    def logits(self, carry: Tensor, depth: int, out: Tensor) -> None:
+        self.lm_head.logits(self.norm(carry), out)

@@ -1,0 +1,44 @@
+"""DeepSeek's multi-token prediction: one more of the model's own layers, which lies in the model's checkpoint."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from headlong.kernels.data import Batch
+from headlong.layers.linear import Linear
+from headlong.layers.weights import Weights
+from headlong.models.base import Model
+from headlong.models.deepseek_v3 import DeepseekV3, DeepseekV3Config
+from headlong.models.learned.base import Head
+
+
+class MTP(Head):
+    config_type = DeepseekV3Config
+    has_cache = True
+
+    def __init__(
+        self, config: DeepseekV3Config, weights: Weights, target: Model, indices: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__(config, weights, target, indices)
+        assert isinstance(target, DeepseekV3)
+        self.cache_shape, self.cache_layer, hidden = config.cache_shape, config.num_hidden_layers, config.hidden_size
+        own = weights / "model.layers" / self.cache_layer
+        self.enorm, self.hnorm, self.norm = (
+            target.load_norm(own / name, hidden) for name in ("enorm", "hnorm", "shared_head.norm")
+        )
+        self.eh_proj, self.block = (
+            Linear(own, 2 * hidden, {"eh_proj": hidden}),
+            target.load_block(own, self.cache_layer),
+        )
+        # The layer's own embedding and head are copies of these.
+        self.embed_tokens, self.lm_head = target.embed_tokens.whole(), target.lm_head.whole()
+
+    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
+        return self.advance(tapped, batch)
+
+    def advance(self, carry: Tensor, batch: Batch) -> Tensor:
+        x = self.join(self.enorm(self.embed_tokens(batch.rows.token)), self.hnorm(carry))
+        return self.norm(*self.block(self.eh_proj(x, batch), None, batch))
+
+    def logits(self, carry: Tensor, depth: int, out: Tensor) -> None:
+        self.lm_head.logits(carry, out)
