@@ -25,6 +25,7 @@ from timing import time_batch
 from headlong import LLM
 
 OUTPUT_LEN = 256
+SHORT_LEN = 96  # drafts shrink within two trees of a request's end
 WINDOW = (10, 3, 0)  # lookahead with no guesses: a tree of 19 nodes in every step, less those that coincide
 EAGLE_3 = {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
 
@@ -35,14 +36,14 @@ def seconds(llm: LLM, batch: int, draw: random.Random, **params: Any) -> float:
 
 
 def time_steps(llm: LLM, draw: random.Random, **params: Any) -> dict[str, float]:
-    """The difference between a long run and a short one, which leaves out the prompt and the smaller first trees."""
+    """The difference between a long run and a short one, which leaves out the prompt, and smaller trees at the ends."""
     prompt = draw.choices(range(10_000), k=128)
     rounds = []
     for _ in range(3):
         before = llm.stats()
-        short = time_batch(llm, [prompt], [32], temperature=1, **params)
+        short = time_batch(llm, [prompt], [SHORT_LEN], temperature=1, **params)
         between = llm.stats()
-        long = time_batch(llm, [prompt], [32 + OUTPUT_LEN], temperature=1, **params)
+        long = time_batch(llm, [prompt], [SHORT_LEN + OUTPUT_LEN], temperature=1, **params)
         after = llm.stats()
         steps, nodes = (
             getattr(after, n) - 2 * getattr(between, n) + getattr(before, n) for n in ("steps", "draft_tokens")

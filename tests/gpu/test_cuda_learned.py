@@ -21,7 +21,7 @@ OPTIONS = {
 
 def run(llm, **params):
     """What five requests give, and how many drafted tokens they accept."""
-    settings = [SamplingParams(max_tokens=70, seed=seed, temperature=3, logprobs=0, **params) for seed in range(5)]
+    settings = [SamplingParams(max_tokens=70, seed=seed, logprobs=0, **params) for seed in range(5)]
     before = llm.stats().accepted_tokens
     outputs = llm.generate([Request(prompt(3 + 40 * i, i), each) for i, each in enumerate(settings)])
     return [digest(output) for output in outputs], llm.stats().accepted_tokens - before
