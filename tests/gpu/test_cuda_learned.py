@@ -9,6 +9,7 @@ from headlong.drafters.learned import LearnedDrafter
 from tests.every_kind import digest
 from tests.features.test_learned import checked_against, prompt
 from tests.learned import save_pair
+from tests.training.test_training import count_time, save_predictable, train
 
 OPTIONS = {
     "device": "cuda",
@@ -48,3 +49,13 @@ def test_the_governor_sizes_drafts_that_it_never_sees(tmp_path):
         (expected, _), (outputs, _) = run(llm, speculate="off"), run(llm)
         assert llm.stats().draft_tokens
     assert outputs == [(choices, pytest.approx(numbers, abs=2e-4)) for choices, numbers in expected]
+
+
+@pytest.mark.parametrize("kind", ["medusa", "redrafter", "eagle", "eagle3"])
+def test_one_that_is_trained_on_the_gpu_guesses_well(tmp_path, monkeypatch, kind):
+    model, output = save_predictable(tmp_path / "model"), tmp_path / "drafter"
+    count_time(monkeypatch)
+    assert train(model, output, "--minutes", 5, kind=kind, device="cuda") == 0
+    with LLM(model, draft_model=output, speculate="draft", num_speculative_tokens=1, **OPTIONS) as llm:
+        llm.generate([prompt(4, seed) for seed in range(8)], SamplingParams(max_tokens=40, temperature=0))
+        assert llm.stats().accepted_tokens > 0.1 * llm.stats().draft_tokens > 0  # chance is 1 in 301

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -20,16 +20,18 @@ _SAMPLING_FLAGS = {
 }
 
 
-def add_option_flags(parser: argparse.ArgumentParser, title: str, options: type[Options]) -> None:
+def add_option_flags(
+    parser: argparse.ArgumentParser, title: str, options: type[Options], only: Container[str] | None = None
+) -> None:
     group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
-    for field in dataclasses.fields(options):
+    for field in (field for field in dataclasses.fields(options) if only is None or field.name in only):
         default = {True: "on", False: "off"}[field.default] if isinstance(field.default, bool) else field.default
         text = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
         group.add_argument(_flag(field.name), help=text.replace("%", "%%"), **_reading(field.type))
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    add_option_flags(parser, "engine options", EngineOptions)
+def add_engine_flags(parser: argparse.ArgumentParser, only: Container[str] | None = None) -> None:
+    add_option_flags(parser, "engine options", EngineOptions, only)
 
 
 def given_options(args: argparse.Namespace, options: type[Options]) -> dict[str, Any]:

@@ -5,14 +5,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from headlong.cli import bench, chat, generate, serve, tgi
+from headlong.cli import bench, chat, generate, serve, tgi, train
 from headlong.cli.flags import add_engine_flags, given_options
 from headlong.cli.ranks import as_leader
 from headlong.types.errors import HeadlongError
 from headlong.types.options import EngineOptions
 from headlong.types.version import version
 
-_COMMANDS = {"serve": serve, "tgi": tgi, "generate": generate, "chat": chat, "bench": bench}
+_COMMANDS = {"serve": serve, "tgi": tgi, "generate": generate, "chat": chat, "bench": bench, "train-drafter": train}
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130
@@ -63,7 +63,7 @@ def _make_parser() -> argparse.ArgumentParser:
         module.add_flags(command)
         if not is_launcher:
             command.add_argument("model", metavar="MODEL", help="A Hugging Face id or a folder.")
-            add_engine_flags(command)
+            add_engine_flags(command, getattr(module, "ENGINE_FLAGS", None))
     return parser
 
 

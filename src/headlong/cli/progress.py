@@ -38,9 +38,12 @@ class Progress:
             self._bar.stop()
 
     def advance(self) -> None:
-        self._done += 1
+        self.update(self._label, self._done + 1)
+
+    def update(self, label: str, done: int) -> None:
+        self._label, self._done = label, done
         if not self._bar.disable:
-            self._bar.advance(self._task)
+            self._bar.update(self._task, description=label, completed=done)
         elif time.monotonic() - self._logged_at >= _LOG_SECONDS:
             self._logged_at = time.monotonic()
             print(f"{self._label}: {self._done:,}" + (f" of {self._total:,}" if self._total else ""), file=sys.stderr)

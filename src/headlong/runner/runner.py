@@ -60,8 +60,8 @@ class Runner(Stage):
             sampler.commit(shape.num_logits, needs, True)
         elif shape.num_logits:
             self._replayer.run(self._choose, shape.num_logits, self.limits.max_logit_rows, needs, shape.has_drafts)
-        if shape.num_logits and not self._model.team.alone:
-            self._model.team.share(sampler.tokens[: shape.num_logits])
+        if shape.num_logits and not self.model.team.alone:
+            self.model.team.share(sampler.tokens[: shape.num_logits])
         pending, encoded = sampler.fetch(entries, shape, needs), self._encoded
         if self._drafting:
             self._drafting.observe(shape.num_rows, self._promises, has_drafts=shape.has_drafts)

@@ -48,7 +48,7 @@ class Stage:
         layout = lay_out(config.windows[own.start : own.stop], limits.windows)
         self.limits = limits
         self.cache = kernels.allocate_cache(layout.depth, limits.num_pages, model.cache_shape, cache_dtype)
-        self._model, self._kernels, self._replayer, self._link = model, kernels, replayer, link
+        self.model, self._kernels, self._replayer, self._link = model, kernels, replayer, link
         self._state = DeviceState(limits, kernels.device)
         self._layer_caches = dict(zip(own, layout.views(self.cache, self._state.page_tables), strict=True))
         self._prompts = PromptFeed(kernels, config, limits.max_num_batched_tokens)
@@ -79,7 +79,7 @@ class Stage:
             self._encoder = EncoderPass(model, replayer, self._adapters, self._layer_caches, limits)
 
     def forward(self, plan: StepPlan) -> None:
-        model, state, limits, run = self._model, self._state, self.limits, self._replayer.run
+        model, state, limits, run = self.model, self._state, self.limits, self._replayer.run
         shape = self._shape = state.apply(plan)
         self._prompts.apply(plan, shape.first_rows)
         self._adapters.admit(plan)
@@ -108,12 +108,18 @@ class Stage:
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
         raise NotImplementedError("only the sampler can")
 
+    def read_taps(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The slot, the place and the tapped states of each of the step's rows."""
+        assert self.tapped is not None
+        rows = self._state.rows.first(self._shape.num_rows)
+        return rows.slot, rows.place, self.tapped[: self._shape.num_rows]
+
     def grow(self, growth: Growth) -> list[GrownTree]:
         raise NotImplementedError("only the sampler has a drafter")
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         if count := self._shape.num_logits:
-            self._model.team.share(self._told.token[:count])
+            self.model.team.share(self._told.token[:count])
             commit(self._kernels, self._state, self.cache, self._told, self._shape.has_drafts)
         return lambda: StepResult([])
 
@@ -139,7 +145,7 @@ class Stage:
             for only_trees in (False, True):
                 replayer.run(self._run_model, rows, max_rows, _Features(True, True, only_trees))
         for rows in replayer.sizes(max(limits.max_num_seqs, COMMON_DRAFT_ROWS * drafts), max_logits):
-            if self._model.is_last:
+            if self.model.is_last:
                 replayer.run(self._project, rows, max_logits)
 
     def run_largest_step(self) -> None:
@@ -149,12 +155,12 @@ class Stage:
         self._run_model(
             self.limits.max_num_batched_tokens, _Features(True, self.limits.max_draft_nodes > 0, adapters=True)
         )
-        if self._model.is_last:
+        if self.model.is_last:
             self._project(self.limits.max_logit_rows)
 
     @property
     def _passed_on(self) -> list[Tensor]:
-        return [self._stream] if self.tapped is None or self._model.taps == (FINAL,) else [self._stream, self.tapped]
+        return [self._stream] if self.tapped is None or self.model.taps == (FINAL,) else [self._stream, self.tapped]
 
     def _prepare(self, plan: StepPlan) -> None:
         """What must come between a plan's writes and its forward pass."""
@@ -162,7 +168,7 @@ class Stage:
             self._kernels.copy_pages(self.cache, self._state.copies)
 
     def _run_model(self, num_rows: int, features: _Features) -> None:
-        model, state, prompts = self._model, self._state, self._prompts
+        model, state, prompts = self.model, self._state, self._prompts
         rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
         self._kernels.gather(state.slots, state.entries, prompts.positions, rows, state.draws)
         adapters = self._adapters.tensors if features.adapters else None
@@ -177,4 +183,4 @@ class Stage:
             self._kernels.add(stream, update, self._stream[:num_rows])
 
     def _project(self, num_logits: int) -> None:
-        self._model.logits(self._states[:num_logits], self._logits[:num_logits])
+        self.model.logits(self._states[:num_logits], self._logits[:num_logits])

@@ -46,8 +46,13 @@ def start_runner(
     seat: Seat = _ALONE,
     store: Any = None,
     agree: Callable[[Limits], Limits] = lambda limits: limits,
+    *,
+    taps: tuple[int, ...] = (),
 ) -> Runners:
-    """`options.draft_model` must be a folder. Several ranks find each other by a `store`, and `agree` on the limits."""
+    """`options.draft_model` must be a folder. Several ranks find each other by a `store`, and `agree` on the limits.
+
+    With no learned drafter, `taps` are layers whose states the caller will read.
+    """
     device = fitness.choose_device(options)
     recipes = [Recipe(*read_config(folder), folder)]
     config, draft_folder = recipes[0].config, Path(options.draft_model) if options.draft_model else None
@@ -77,6 +82,7 @@ def start_runner(
         own = recipes if index == 0 else recipes[:1]
         shard = Shard(options, own, device, max(1, (threads + index) // len(shares)), max_rows)
         shard.load(_team(shard, peers, crew, index, len(shares)), (seat.stage, seat.num_stages), lengths)
+        shard.models[0].taps = taps
         if head:
             shard.attach(head)
         return shard

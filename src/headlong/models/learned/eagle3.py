@@ -31,6 +31,14 @@ class Eagle3Config(LlamaConfig, frozen=True, kw_only=True):
     eagle_config: _Choices = _Choices()
 
 
+def layers_to_tap(target: Config, chosen: list[int] | None = None) -> tuple[int, ...]:
+    count = target.num_hidden_layers
+    layers = chosen or [2, count // 2, count - 3]
+    if not all(0 <= layer < count for layer in layers):
+        raise ModelError(f"EAGLE-3 reads the layers {layers}, and the model has {count}")
+    return tuple(layers)
+
+
 class Eagle3(EagleLayer):
     config_type = Eagle3Config
     config: Eagle3Config
@@ -62,11 +70,7 @@ class Eagle3(EagleLayer):
 
     @classmethod
     def taps(cls, config: Eagle3Config, target: Config) -> tuple[int, ...]:
-        count = target.num_hidden_layers
-        layers = config.eagle_config.eagle_aux_hidden_state_layer_ids or [2, count // 2, count - 3]
-        if not all(0 <= layer < count for layer in layers):
-            raise ModelError(f"it reads the layers {layers}, and the model has {count}")
-        return tuple(layers)
+        return layers_to_tap(target, config.eagle_config.eagle_aux_hidden_state_layer_ids)
 
     def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
         return self.advance(self.fc(tapped, batch), batch)

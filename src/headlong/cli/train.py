@@ -1,0 +1,49 @@
+"""Train a drafter for a model, to pass as --draft-model."""
+
+import argparse
+import math
+from pathlib import Path
+
+from headlong.cli.flags import given_options
+from headlong.types.options import EngineOptions
+
+USAGE = "--kind KIND --output DIR [options]"
+ENGINE_FLAGS = ("revision", "device", "dtype", "quantization", "threads")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    kinds = ["medusa", "eagle", "eagle3", "redrafter"]
+    parser.add_argument("--kind", choices=kinds, required=True, help="The drafter's architecture.")
+    parser.add_argument(
+        "--output", type=Path, metavar="DIR", required=True, help="A new folder, or an unfinished run's."
+    )
+    parser.add_argument(
+        "--data",
+        type=Path,
+        metavar="FILE",
+        help="JSON lines with prompt or messages. By default the model writes its own.",
+    )
+    parser.add_argument("--minutes", type=_minutes, metavar="M", default=30.0, help="For the whole run. Default: 30.")
+
+
+def run(args: argparse.Namespace) -> int:
+    from headlong.cli.progress import Progress
+    from headlong.training.run import Run
+
+    options, seconds = EngineOptions.parse(given_options(args, EngineOptions)), 60 * args.minutes
+    training = Run(args.model, options, args.kind, args.output, args.data, seconds)
+    with Progress("Starting", math.ceil(seconds)) as progress:
+        score = training.complete(lambda label: progress.update(label, int(training.spent)))
+    print(f"Saved in {args.output}. At {score.num_places:,} places in greedy answers to held-out prompts:")
+    print(f"  its best guess is accepted at {score.accepted[0]:.1%}, and the commonest token at {score.commonest:.1%}")
+    print(f"  a chain of {len(score.accepted)} guesses gives {1 + sum(score.accepted):.2f} tokens a step")
+    return 0
+
+
+def _minutes(text: str) -> float:
+    try:
+        if 0 < (minutes := float(text)) < math.inf:
+            return minutes
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a positive number, not {text!r}")

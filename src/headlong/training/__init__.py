@@ -1,0 +1,1 @@
+"""Trains a learned drafter for a model, on text that the model writes itself."""

@@ -1,0 +1,94 @@
+"""How a drafter learns from transcripts, and how well it has."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad, smooth_l1_loss
+from torch.nn.utils.rnn import pad_sequence
+
+from headlong.training.networks import DEPTH, Basis, Network
+from headlong.training.recorder import Transcript
+
+_SAMPLE = 64  # transcripts, from which the states' sizes are taken
+_COVERAGE = 0.98  # of the answers' tokens, by those that are kept
+_SHARPNESS = 1.5  # a draft is accepted for the model's likeliest tokens, so its tail matters less
+
+
+class Lesson(NamedTuple):
+    """Transcripts, padded."""
+
+    tokens: Tensor  # [batch, rows + DEPTH + 1]
+    inputs: Tensor  # [batch, rows, width]: what the drafter reads
+    final: Tensor  # [batch, rows + DEPTH, hidden]: from which the model made its logits
+    answered: Tensor  # as `tokens`: whether the model chose it
+
+    @classmethod
+    def of(cls, transcripts: Sequence[Transcript], basis: Basis) -> "Lesson":
+        device, hidden = basis.head.device, basis.head.shape[1]
+        states = pad_sequence([each.states for each in transcripts], batch_first=True).to(device).float()
+        tokens = pad_sequence([each.tokens for each in transcripts], batch_first=True)
+        chosen = [torch.arange(len(each.tokens)) >= each.prompt_length for each in transcripts]
+        answered = pad_sequence(chosen, batch_first=True)
+        tokens, answered = (pad(each, (0, DEPTH)).to(device) for each in (tokens, answered))
+        return cls(tokens, states[..., : len(basis.spread)], pad(states[..., -hidden:], (0, 0, 0, DEPTH)), answered)
+
+    def ahead(self, values: Tensor, distance: int) -> Tensor:
+        return values[:, distance : distance + self.inputs.shape[1]]
+
+
+class Score(NamedTuple):
+    accepted: list[float]  # the share of places at which the best guess is right to each depth
+    commonest: float  # at which the commonest token would be
+    num_places: int
+
+
+def count_tokens(transcripts: Sequence[Transcript], vocab_size: int) -> Tensor:
+    return torch.cat([each.tokens[each.prompt_length :] for each in transcripts]).bincount(minlength=vocab_size)
+
+
+def make_basis(transcripts: Sequence[Transcript], embedding: Tensor, head: Tensor, device: torch.device) -> Basis:
+    counts, order = count_tokens(transcripts, len(embedding)).sort(descending=True, stable=True)
+    needed = int((counts.cumsum(0) < _COVERAGE * counts.sum()).sum()) + 1
+    kept = order[: -(-needed // 64) * 64].sort().values
+    states = torch.cat([each.states[each.prompt_length - 1 :] for each in transcripts[:_SAMPLE]]).float()
+    width = max(head.shape[1], states.shape[1] - head.shape[1])  # beside other taps, the final one only teaches
+    spread = states[:, :width].square().mean(0).sqrt().clamp_(min=1e-6)
+    return Basis(*(each.to(device) for each in (embedding, head[kept], kept, spread)))
+
+
+def loss_of(network: Network, lesson: Lesson) -> Tensor:
+    """Cross-entropy against the model's own distribution, wherever it chose a kept token."""
+    basis, total = network.basis, lesson.inputs.new_zeros(())
+    wanted = (_SHARPNESS * linear(lesson.final, basis.head)).float().softmax(-1)
+    counted = lesson.answered & torch.isin(lesson.tokens, basis.kept)
+    for depth, guess in enumerate(network(lesson.tokens[:, :-1], lesson.inputs)):
+        logprobs = guess.logits.float().log_softmax(-1)[..., : len(basis.kept)]
+        losses = -(lesson.ahead(wanted, 1 + depth) * logprobs).sum(-1)
+        if guess.states is not None:  # which alone keeps the other tokens' logits low
+            true = lesson.ahead(lesson.final, 1 + depth)
+            losses += 4 * smooth_l1_loss(guess.states / basis.spread, true / basis.spread, reduction="none").mean(-1)
+        weights = lesson.ahead(counted, 2 + depth)
+        total = total + 0.8**depth * (losses * weights).sum() / weights.sum().clamp(min=1)
+    return total
+
+
+@torch.no_grad()
+def score(network: Network, transcripts: Sequence[Transcript], head: Tensor, commonest: int) -> Score:
+    """On greedy answers, at every place where the engine would draft. `head` is the model's whole one."""
+    kept, totals = network.basis.kept, torch.zeros(DEPTH + 2)
+    for transcript in transcripts:
+        lesson = Lesson.of([transcript], network.basis)
+        right = places = lesson.ahead(lesson.answered, 1) & lesson.ahead(lesson.answered, 2)
+        rows = [places, places & (lesson.ahead(lesson.tokens, 2) == commonest)]
+        for depth, guess in enumerate(network(lesson.tokens[:, :-1], lesson.inputs)):
+            if guess.states is None:
+                best = kept[guess.logits[..., : len(kept)].argmax(-1)]
+            else:
+                best = linear(guess.states, head).argmax(-1)
+            right = right & lesson.ahead(lesson.answered, 2 + depth) & (best == lesson.ahead(lesson.tokens, 2 + depth))
+            rows.append(right)
+        totals += torch.cat(rows).sum(1).cpu()
+    _, baseline, *accepted = (totals / totals[0].clamp(min=1)).tolist()
+    return Score(accepted, baseline, int(totals[0]))

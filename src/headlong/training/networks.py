@@ -1,0 +1,223 @@
+"""The four trainable drafters in PyTorch, with their published layouts.
+
+Each yields logits depth by depth, over the commonest tokens. At depth d, row t knows the model's states up to t and the
+tokens up to t + 1 + d, and guesses the next. Tokens are [batch, rows + DEPTH], and states [batch, rows, width].
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, scaled_dot_product_attention, silu
+
+DEPTH = 3
+_THETA, _EPSILON = 10_000.0, 1e-6
+
+
+class Basis(NamedTuple):
+    """What a drafter starts from."""
+
+    embedding: Tensor  # the model's, [vocab, hidden]
+    head: Tensor  # the model's, [kept, hidden]
+    kept: Tensor  # the commonest tokens, in order of id
+    spread: Tensor  # the root mean square of each of the states' columns
+
+
+class Guess(NamedTuple):
+    logits: Tensor
+    states: Tensor | None = None  # from a drafter that predicts the model's own
+
+
+class Network(nn.Module, ABC):
+    def __init__(self, basis: Basis) -> None:
+        super().__init__()
+        self.basis, (self.vocab, self.hidden) = basis, basis.embedding.shape
+
+    @abstractmethod
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]: ...
+
+    @abstractmethod
+    def config(self) -> dict[str, Any]: ...
+
+    def tensors(self) -> dict[str, Tensor]:
+        scaled = {f"{name}.weight": each.matrix for name, each in self.named_modules() if isinstance(each, _Scaled)}
+        return self.state_dict() | scaled
+
+    def embed(self, tokens: Tensor, depth: int) -> Tensor:
+        return self.basis.embedding[tokens[:, 1 + depth : 1 + depth + tokens.shape[1] - DEPTH]]
+
+    @property
+    def embedding_spread(self) -> Tensor:
+        return self.basis.embedding[self.basis.kept].square().mean().sqrt().expand(self.hidden)
+
+
+class _Scaled(nn.Linear):
+    """Trains as if its inputs were all of one size. A model's states are far from that."""
+
+    def __init__(self, spread: Tensor, width: int, *, bias: bool = False) -> None:
+        super().__init__(len(spread), width, bias)
+        self._spread = spread
+
+    @property
+    def matrix(self) -> Tensor:
+        return self.weight / self._spread
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x / self._spread, self.weight, self.bias)
+
+
+def _copy_of(matrix: Tensor) -> nn.Linear:
+    layer = nn.Linear(matrix.shape[1], len(matrix), bias=False)
+    layer.weight.data.copy_(matrix)
+    return layer
+
+
+class _Residual(nn.Module):
+    def __init__(self, size: int, *, bias: bool) -> None:
+        super().__init__()
+        self.linear = nn.Linear(size, size, bias)
+        nn.init.zeros_(self.linear.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + silu(self.linear(x))
+
+
+class Medusa(Network):
+    """In vLLM's layout, which has a place for a reduced vocabulary."""
+
+    def __init__(self, basis: Basis) -> None:
+        super().__init__(basis)
+        self.blocks = nn.ModuleList(_Residual(self.hidden, bias=False) for _ in range(DEPTH))
+        self.lm_heads = nn.ModuleList(_copy_of(basis.head / 2) for _ in range(DEPTH))
+
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]:
+        for block, head in zip(self.blocks, self.lm_heads, strict=True):
+            yield Guess(head(block(states)))
+
+    def config(self) -> dict[str, Any]:
+        names = {"architectures": ["MedusaModel"], "model_type": "medusa"}
+        return names | {"num_heads": DEPTH, "num_hidden_layers": 1, "truncated_vocab_size": len(self.basis.kept)}
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = {name.replace(".linear.", ".layers.0."): x for name, x in super().tensors().items()}
+        return own | {"token_map": self.basis.kept}
+
+
+class ReDrafter(Network):
+    """Its layout has a row for every token. Those that are not kept share one, which is the last logit here."""
+
+    def __init__(self, basis: Basis) -> None:
+        super().__init__(basis)
+        hidden = self.hidden
+        self.rnn_w, self.rnn_u = _Scaled(self.embedding_spread, hidden), nn.Linear(hidden, hidden)
+        self.input_proj = _Scaled(torch.cat([basis.spread, torch.ones_like(basis.spread)]), hidden, bias=True)
+        head = _copy_of(torch.cat([basis.head, torch.zeros_like(basis.head[:1])]))
+        self.lm_head = nn.Sequential(_Residual(hidden, bias=True), _Residual(hidden, bias=True), head)
+
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]:
+        state = torch.zeros_like(states)
+        for depth in range(DEPTH):
+            state = silu(self.rnn_w(self.embed(tokens, depth)) + self.rnn_u(state))
+            logits = self.lm_head(self.input_proj(torch.cat([states, state], -1)))
+            others = torch.tensor(float(self.vocab - len(self.basis.kept))).log()
+            yield Guess(torch.cat([logits[..., :-1], logits[..., -1:] + others], -1))
+
+    def config(self) -> dict[str, Any]:
+        return {"model_type": "recurrent_drafting_drafter", "exit_dim": self.hidden, "num_draft_layers": 2, "rnn": True}
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = super().tensors()
+        head = own["lm_head.2.weight"]
+        return own | {"lm_head.2.weight": head[-1].repeat(self.vocab, 1).index_copy(0, self.basis.kept, head[:-1])}
+
+
+class _Layer(nn.Module):
+    """A Llama layer. A guess attends to the true rows up to its own, and to the guesses above it."""
+
+    def __init__(self, hidden: int, in_features: int) -> None:
+        super().__init__()
+        self.dim = 128 if hidden >= 2048 else 64
+        heads, inner = max(1, hidden // self.dim), -(-hidden // 24) * 64
+        kv_heads = next(heads // group for group in (4, 3, 2, 1) if heads % group == 0)
+        widths = {"q": heads * self.dim, "k": kv_heads * self.dim, "v": kv_heads * self.dim}
+        attention = {f"{name}_proj": nn.Linear(in_features, width, bias=False) for name, width in widths.items()}
+        self.self_attn = nn.ModuleDict(attention | {"o_proj": nn.Linear(widths["q"], hidden, bias=False)})
+        shapes = {"gate_proj": (hidden, inner), "up_proj": (hidden, inner), "down_proj": (inner, hidden)}
+        self.mlp = nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
+        self.post_attention_layernorm = nn.RMSNorm(hidden, _EPSILON)
+        sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": self.dim}
+        constants = {"num_hidden_layers": 1, "rope_theta": _THETA, "rms_norm_eps": _EPSILON}
+        self.config = {"model_type": "llama", "intermediate_size": inner} | sizes | constants
+
+    def forward(self, x: Tensor, stream: Tensor, earlier: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """`earlier` has the keys and values of each depth, and gains this one's."""
+        rows = torch.arange(x.shape[1], device=x.device)
+        q, k, v = (self.self_attn[f"{name}_proj"](x).unflatten(2, (-1, self.dim)).transpose(1, 2) for name in "qkv")
+        q, k = (self._rotate(each, rows + len(earlier)).to(v.dtype) for each in (q, k))
+        mask = torch.cat([rows[:, None] >= rows, *[rows[:, None] == rows] * len(earlier)], 1)
+        earlier.append((k, v))
+        keys, values = (torch.cat(each, 2) for each in zip(*earlier, strict=True))
+        mixed = scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
+        stream = stream + self.self_attn["o_proj"](mixed.transpose(1, 2).flatten(2))
+        x = self.post_attention_layernorm(stream.float())
+        update = self.mlp["down_proj"](silu(self.mlp["gate_proj"](x)) * self.mlp["up_proj"](x))
+        return stream.add(update)
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        angles = positions[:, None] * _THETA ** -(torch.arange(0, self.dim, 2, device=x.device) / self.dim)
+        (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+class Eagle(Network):
+    def __init__(self, basis: Basis) -> None:
+        super().__init__(basis)
+        self.fc = _Scaled(torch.cat([self.embedding_spread, basis.spread]), self.hidden, bias=True)
+        self.layer = _Layer(self.hidden, self.hidden)
+
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]:
+        earlier: list[tuple[Tensor, Tensor]] = []
+        for depth in range(DEPTH):
+            x = self.fc(torch.cat([self.embed(tokens, depth), states], -1))
+            states = self.layer(x, x, earlier)
+            yield Guess(linear(states, self.basis.head), states)
+
+    def config(self) -> dict[str, Any]:
+        return {"architectures": ["LlamaForCausalLM"], "bias": True} | self.layer.config
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = {name.replace("layer.", "layers.0."): x for name, x in super().tensors().items()}
+        return own | {"embed_tokens.weight": self.basis.embedding}
+
+
+class Eagle3(Network):
+    def __init__(self, basis: Basis) -> None:
+        super().__init__(basis)
+        self.fc, self.midlayer = _Scaled(basis.spread, self.hidden), _Layer(self.hidden, 2 * self.hidden)
+        self.input_layernorm, self.hidden_norm, self.norm = (nn.RMSNorm(self.hidden, _EPSILON) for _ in range(3))
+        self.lm_head = _copy_of(basis.head)
+
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]:
+        carry, earlier = self.fc(states).float(), list[tuple[Tensor, Tensor]]()
+        for depth in range(DEPTH):
+            x = torch.cat([self.input_layernorm(self.embed(tokens, depth)), self.hidden_norm(carry)], -1)
+            carry = self.midlayer(x, carry, earlier)
+            yield Guess(self.lm_head(self.norm(carry)))
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "draft_vocab_size": len(self.basis.kept),
+        } | self.midlayer.config
+
+    def tensors(self) -> dict[str, Tensor]:
+        own, kept = super().tensors(), self.basis.kept
+        for name in ("input_layernorm.weight", "hidden_norm.weight"):
+            own[f"midlayer.{name}"] = own.pop(name)
+        ids = torch.arange(self.vocab, device=kept.device)
+        return own | {"d2t": kept - ids[: len(kept)], "t2d": torch.isin(ids, kept)}
+
+
+NETWORKS: dict[str, type[Network]] = {"medusa": Medusa, "eagle": Eagle, "eagle3": Eagle3, "redrafter": ReDrafter}

@@ -1,0 +1,97 @@
+"""What the model is asked: the user's prompts, or questions that it writes itself."""
+
+import itertools
+import os
+import random
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from headlong.text.tokenizer import Tokenizer
+from headlong.training.recorder import Order, Transcript
+from headlong.types.errors import HeadlongError, OptionError
+
+QUESTION, TRAINING, HELD_OUT = "question", "training", "held_out"
+_MOST_HELD_OUT = 32
+_QUESTION_TOKENS, _ANSWER_TOKENS = 48, 192
+
+
+class _Row(msgspec.Struct):
+    prompt: str | list[int] | None = None
+    messages: list[dict[str, Any]] | None = None
+
+
+def read_prompts(path: Path, tokenizer: Tokenizer, vocab_size: int) -> list[list[int]]:
+    """Each JSON line has a `prompt` or `messages`. Repeats are dropped, or one held out might be trained on."""
+    prompts = {}
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            if line.strip():
+                tokens = _encode(msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"), type=_Row), tokenizer)
+                if not tokens or not all(0 <= token < vocab_size for token in tokens):
+                    raise ValueError("the prompt is empty, or has ids outside the vocabulary")
+                prompts[tuple(tokens)] = tokens
+        except (ValueError, HeadlongError) as error:
+            raise OptionError(f"--data {path}, line {number}: {error}") from None
+    if len(prompts) < 2:
+        raise OptionError(f"--data {path} must hold at least two different prompts, as some are held out")
+    return list(prompts.values())
+
+
+def _encode(row: _Row, tokenizer: Tokenizer) -> list[int]:
+    if row.messages is not None and row.prompt is None:
+        return tokenizer.encode_chat(row.messages)
+    if row.prompt is None or row.messages is not None:
+        raise ValueError("it must have either prompt or messages")
+    return tokenizer.encode(row.prompt) if isinstance(row.prompt, str) else row.prompt
+
+
+class Prompts:
+    """Held-out answers are greedy, so that they say which guess would be accepted. The others are sampled."""
+
+    def __init__(self, tokenizer: Tokenizer, given: list[list[int]] | None, length: int) -> None:
+        self._tokenizer, self._length = tokenizer, length
+        self._ready, self._asked, self._num_held = deque[Order](), set[str](), 0
+        self._given = None
+        if given:
+            given = random.Random(0).sample(given, len(given))
+            count = min(_MOST_HELD_OUT, -(-len(given) // 10))
+            self._ready.extend(self._answer(prompt, HELD_OUT) for prompt in given[:count])
+            self._given = itertools.cycle(random.sample(given[count:], len(given) - count))
+        else:
+            try:  # a chat model writes a user's turn as readily as its own
+                self._opening = list(os.path.commonprefix([self._as_chat("a"), self._as_chat("7")]))  # noqa: RUF071
+            except HeadlongError as error:
+                raise OptionError(
+                    f"the model cannot write its own prompts ({error}); give it some with --data"
+                ) from None
+
+    def skip_held_out(self, count: int) -> None:
+        """For a run that goes on, and has answered so many of them."""
+        self._num_held = count
+        if count:
+            self._ready.clear()
+
+    def next(self) -> Order:
+        if self._ready:
+            return self._ready.popleft()
+        if self._given:
+            return self._answer(next(self._given), TRAINING)
+        return Order(self._opening, min(_QUESTION_TOKENS, self._length - len(self._opening)), 1.0, QUESTION)
+
+    def take_question(self, transcript: Transcript) -> None:
+        text = self._tokenizer.decode(transcript.tokens[transcript.prompt_length :].tolist()).strip()
+        if text and text not in self._asked:
+            holds = len(self._asked) % 8 == 0 and self._num_held < _MOST_HELD_OUT
+            self._asked.add(text)
+            self._num_held += holds
+            self._ready.append(self._answer(self._as_chat(text), HELD_OUT if holds else TRAINING))
+
+    def _as_chat(self, text: str) -> list[int]:
+        return self._tokenizer.encode_chat([{"role": "user", "content": text}])
+
+    def _answer(self, prompt: list[int], purpose: str) -> Order:
+        room = min(_ANSWER_TOKENS, self._length // 2)
+        return Order(prompt[room - self._length :], room, 0.0 if purpose == HELD_OUT else 0.8, purpose)

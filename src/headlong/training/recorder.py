@@ -1,0 +1,120 @@
+"""Runs the model in an engine of its own, and keeps the states that a drafter learns from."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, cast
+
+import torch
+from torch import Tensor
+
+from headlong.api.assembly import Caller, EngineServices, build_engine
+from headlong.runner.runner import Runner
+from headlong.runner.startup import start_runner
+from headlong.types.errors import EngineError
+from headlong.types.messages import Cancel, Job, Stops, Submit
+from headlong.types.options import EngineOptions
+from headlong.types.sampling import Sampling
+from headlong.types.steps import StepPlan, StepRunner
+
+_LANES = {"cpu": 32, "cuda": 128}
+
+
+class Order(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+    temperature: float
+    purpose: str
+
+
+class Transcript(NamedTuple):
+    tokens: Tensor
+    states: Tensor  # bfloat16, a row for every token but the last; the taps lie side by side
+    prompt_length: int
+
+
+class Recorder:
+    """Each open job has a *lane*, to which every step adds its rows. A job's seed tells its lane."""
+
+    def __init__(
+        self, folder: Path, options: EngineOptions, device: torch.device, taps: tuple[int, ...], length: int
+    ) -> None:
+        self.num_lanes = lanes = _LANES[device.type]
+        own = {"max_model_len": length, "max_num_seqs": lanes, "kv_cache_tokens": lanes * (length + 64)}
+        own_options: dict[str, Any] = own | {"speculate": "off", "enable_prefix_caching": False, "numa_shards": 1}
+        options = dataclasses.replace(options, **own_options)
+        runner, info, _ = start_runner(folder, options, taps=taps)
+        assert isinstance(runner, Runner)
+        self._runner, self._hidden = runner, info.model.hidden_size
+        self._states = torch.empty(lanes, length, len(taps) * self._hidden, dtype=torch.bfloat16, device=device)
+        self._lane_of_slot = torch.zeros(lanes, dtype=torch.int64, device=device)
+        self._free, self._open, self._ids = list(range(lanes)), dict[int, tuple[Order, int]](), itertools.count()
+        services = EngineServices(None, info.vocab_size, Caller(_never, _never))
+        self._engine = build_engine(cast(StepRunner, _Tapped(runner, self)), options, services)
+
+    @property
+    def num_open(self) -> int:
+        return len(self._open)
+
+    def submit(self, order: Order, seed: int, eos_ids: frozenset[int]) -> None:
+        id, lane = next(self._ids), self._free.pop()
+        sampling = Sampling(temperature=order.temperature, min_p=0.02, seed=seed * self.num_lanes + lane)
+        self._open[id] = order, lane
+        job = Job(
+            id=id, prompt=order.prompt, max_tokens=order.max_tokens, sampling=sampling, stops=Stops(eos_ids=eos_ids)
+        )
+        self._engine.handle(Submit([job]))
+
+    def cut_short(self) -> None:
+        """The next step ends every job with what it has."""
+        for id in self._open:
+            self._engine.handle(Cancel(id))
+
+    def step(self) -> Iterator[tuple[Order, Transcript]]:
+        for update in self._engine.step().updates:
+            order, lane = self._open.pop(update.id)
+            if update.error:
+                raise EngineError(update.error)
+            self._free.append(lane)
+            tokens = torch.tensor(order.prompt + [token.id for token in update.parts[0].tokens])
+            states = self._states[lane, : len(tokens) - 1].to("cpu", copy=True)
+            yield order, Transcript(tokens, states, len(order.prompt))
+
+    def record(self, plan: StepPlan) -> None:
+        for admission in plan.admissions:
+            self._lane_of_slot[admission.slot] = admission.sampling.seed % self.num_lanes
+        slots, places, states = self._runner.read_taps()
+        self._states[self._lane_of_slot[slots], places] = states.bfloat16()
+
+    def read_tables(self) -> tuple[Tensor, Tensor]:
+        """The embedding and the head as the engine applies them, [vocab, hidden], whatever their names and packing."""
+        model = self._runner.model
+        kernels, vocab = model.kernels, model.config.vocab_size
+        ids = torch.arange(vocab, dtype=torch.int32, device=kernels.device)
+        embedding = torch.cat(
+            [model.embed_tokens(chunk).to("cpu", torch.float32, copy=True) for chunk in ids.split(1024)]
+        )
+        identity, head = (
+            kernels.allocate(self._hidden, self._hidden),
+            kernels.allocate(self._hidden, vocab, torch.float32),
+        )
+        identity.fill_diagonal_(1)
+        model.lm_head.logits(identity, head)
+        return embedding, head.T.cpu().contiguous()
+
+
+class _Tapped:
+    def __init__(self, runner: Runner, recorder: Recorder) -> None:
+        self._runner, self._recorder = runner, recorder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runner, name)
+
+    def forward(self, plan: StepPlan) -> None:
+        self._runner.forward(plan)
+        self._recorder.record(plan)
+
+
+def _never(message: object) -> NoReturn:
+    raise AssertionError("no job here has a logits processor")

@@ -1,0 +1,142 @@
+"""One run within its time: the model writes, the drafter learns, and is scored and saved."""
+
+import hashlib
+import math
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from headlong.models.base import FINAL, Config
+from headlong.models.files import locate_model, read_eos_ids
+from headlong.models.learned.eagle3 import layers_to_tap
+from headlong.models.registry import read_config
+from headlong.runner.fitness import choose_device
+from headlong.runner.machine import usable_cores
+from headlong.runner.startup import release_memory
+from headlong.text.tokenizer import Tokenizer
+from headlong.training.lessons import Lesson, Score, count_tokens, loss_of, make_basis, score
+from headlong.training.networks import NETWORKS, Network
+from headlong.training.prompts import HELD_OUT, QUESTION, TRAINING, Prompts, read_prompts
+from headlong.training.recorder import Recorder, Transcript
+from headlong.training.workshop import Workshop
+from headlong.types.errors import ModelError, OptionError
+from headlong.types.options import EngineOptions
+
+_LENGTH = 512  # of a transcript, at most
+_WRITING_ENDS, _LEARNING_ENDS = 0.5, 0.97  # shares of the time
+_SAVE_SECONDS = 30
+_BATCH = {"cpu": 1, "cuda": 8}  # transcripts
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+_RATE = 0.8  # over the hidden size
+
+
+class Run:
+    def __init__(
+        self, model: str, options: EngineOptions, kind: str, output: Path, data: Path | None, seconds: float
+    ) -> None:
+        began = time.monotonic()
+        self._options, self._kind, self._seconds, self._device = options, kind, seconds, choose_device(options)
+        self._folder = locate_model(model, options.revision, weights=True)
+        self._config: Config = read_config(self._folder)[1]
+        if self._config.encoder:
+            raise ModelError("learned drafters cannot draft for an encoder-decoder")
+        if (tokenizer := Tokenizer.load(self._folder)) is None:
+            raise ModelError(f"{model} has no tokenizer")
+        self._taps = (*layers_to_tap(self._config), FINAL) if kind == "eagle3" else (FINAL,)
+        self._eos_ids = read_eos_ids(self._folder) | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set())
+        self._length = min(_LENGTH, self._config.context)
+        given = read_prompts(data, tokenizer, self._config.vocab_size) if data else None
+        self._prompts = Prompts(tokenizer, given, self._length)
+        digest = hashlib.sha256(repr(given).encode()).hexdigest()
+        self._workshop = Workshop(output, {"model": str(self._folder.resolve()), "kind": kind, "data": digest})
+        self._origin = began - self._workshop.seconds_spent
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self._origin
+
+    def complete(self, show: Callable[[str], None]) -> Score:
+        """`show` hears often how things stand."""
+        if not self._workshop.load("learning") and (self.spent < _WRITING_ENDS * self._seconds or not self._has_text()):
+            self._write(show)
+            release_memory()
+        if not self._has_text():
+            raise OptionError("the time ran out before the model had written enough; give it more --minutes")
+        transcripts, tables = self._workshop.transcripts(TRAINING), self._workshop.load("tables")
+        torch.set_num_threads(self._options.threads or usable_cores())
+        torch.manual_seed(0)
+        basis = make_basis(transcripts, tables["embedding"], tables["head"], self._device)
+        network = NETWORKS[self._kind](basis).to(self._device)
+        self._learn(network, transcripts, show)
+        commonest = int(count_tokens(transcripts, self._config.vocab_size).argmax())
+        result = score(network, self._workshop.transcripts(HELD_OUT), tables["head"].to(self._device), commonest)
+        sizes = {
+            "hidden_size": network.hidden,
+            "vocab_size": network.vocab,
+            "max_position_embeddings": self._config.context,
+        }
+        self._workshop.finish(network.config() | sizes, network.tensors())
+        return result
+
+    def _has_text(self) -> bool:
+        return bool(self._workshop.transcripts(TRAINING) and self._workshop.transcripts(HELD_OUT))
+
+    def _write(self, show: Callable[[str], None]) -> None:
+        workshop, prompts, rng = self._workshop, self._prompts, random.Random()
+        recorder = Recorder(self._folder, self._options, self._device, self._taps, self._length)
+        workshop.save("tables", dict(zip(("embedding", "head"), recorder.read_tables(), strict=True)), self.spent)
+        prompts.skip_held_out(len(workshop.transcripts(HELD_OUT)))
+        unsaved: dict[str, list[Transcript]] = {TRAINING: [], HELD_OUT: []}
+        num_tokens, saved_at, is_over = 0, self.spent, False
+        while not is_over or recorder.num_open:
+            if is_over := is_over or self.spent > _WRITING_ENDS * self._seconds:
+                recorder.cut_short()
+            while not is_over and recorder.num_open < recorder.num_lanes:
+                recorder.submit(prompts.next(), rng.getrandbits(40), self._eos_ids)
+            for order, transcript in recorder.step():
+                if order.purpose == QUESTION:
+                    prompts.take_question(transcript)
+                elif (answered := len(transcript.tokens) - transcript.prompt_length) > 1:
+                    unsaved[order.purpose].append(transcript)
+                    num_tokens += answered
+            is_due = self.spent > saved_at + _SAVE_SECONDS or len(unsaved[TRAINING]) >= recorder.num_lanes
+            if is_due or (is_over and not recorder.num_open):
+                for purpose, transcripts in unsaved.items():
+                    if transcripts:
+                        workshop.add_transcripts(purpose, transcripts, self.spent)
+                        transcripts.clear()
+                saved_at, is_over = self.spent, is_over or workshop.is_full
+            show(f"Writing ({num_tokens:,} tokens), second")
+
+    def _learn(self, network: Network, transcripts: list[Transcript], show: Callable[[str], None]) -> None:
+        """The rate follows the clock, so it has fallen to nothing when the time is up."""
+        device, saved = self._device.type, self._workshop.load("learning")
+        optimizer = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.98), weight_decay=0.05, fused=True)
+        began, steps = saved.get("clock", torch.tensor([self.spent, 0])).tolist()
+        for name, weight in network.named_parameters() if saved else ():
+            weight.data.copy_(saved[name])
+            optimizer.state[weight] = {key: saved[f"{name} {key}"].to(device, copy=True) for key in _ADAM_STATE}
+        end, saved_at, queue, mean = _LEARNING_ENDS * self._seconds, self.spent, list[Transcript](), 0.0
+        while not steps or self.spent < end:
+            steps, queue = steps + 1, queue or random.sample(transcripts, len(transcripts))
+            batch, queue = queue[: _BATCH[device]], queue[_BATCH[device] :]
+            left = min(max((end - self.spent) / max(end - began, 1e-3), 0), 1)
+            optimizer.param_groups[0]["lr"] = min(_RATE / network.hidden, 3e-3) * min(steps / 30, 1, 1.5 * left)
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                loss = loss_of(network, Lesson.of(batch, network.basis))
+            optimizer.zero_grad()
+            torch.autograd.backward(loss)
+            if not math.isfinite(torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)):
+                raise ModelError("the loss is not a number; try --dtype float32")
+            optimizer.step()
+            mean += (loss.item() - mean) * (0.05 if mean else 1)
+            if self.spent > saved_at + _SAVE_SECONDS:
+                tensors = {"clock": torch.tensor([began, steps])}
+                for name, weight in network.named_parameters():
+                    tensors |= {name: weight} | {f"{name} {key}": optimizer.state[weight][key] for key in _ADAM_STATE}
+                self._workshop.save("learning", tensors, self.spent)
+                saved_at = self.spent
+            show(f"Learning (step {int(steps):,}, loss {mean:.2f}), second")

@@ -1,0 +1,88 @@
+"""The files of a run that is under way. Each appears whole or not at all, so an interrupted run can go on."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from headlong.training.recorder import Transcript
+from headlong.types.errors import OptionError
+
+
+class Workshop:
+    def __init__(self, output: Path, identity: Mapping[str, str]) -> None:
+        self._output, self._folder = output, output / "unfinished"
+        record = self._folder / "run.json"
+        if record.exists():
+            earlier = json.loads(record.read_text())
+            if name := next((name for name in identity if earlier.get(name) != identity[name]), None):
+                raise OptionError(
+                    f"{self._folder} is of a run with another {name}; remove it, or choose another --output"
+                )
+        elif output.exists() and any(path != self._folder for path in output.iterdir()):
+            raise OptionError(f"--output {output} is not empty")
+        else:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / "partial").write_text(json.dumps(dict(identity)))
+            (self._folder / "partial").replace(record)
+
+    @property
+    def seconds_spent(self) -> float:
+        """When the last file was saved."""
+        return max((float(_metadata(path)["seconds"]) for path in self._folder.glob("*.safetensors")), default=0.0)
+
+    @property
+    def is_full(self) -> bool:
+        """Transcripts take at most half of the space that they find."""
+        return sum(path.stat().st_size for path in self._folder.iterdir()) > shutil.disk_usage(self._folder).free
+
+    def save(self, name: str, tensors: Mapping[str, Tensor], seconds: float) -> None:
+        self._write(self._folder / f"{name}.safetensors", tensors, {"seconds": str(seconds)})
+
+    def load(self, name: str) -> dict[str, Tensor]:
+        """Maps the file, if there is one."""
+        path = self._folder / f"{name}.safetensors"
+        return safetensors.torch.load_file(path) if path.exists() else {}
+
+    def add_transcripts(self, purpose: str, transcripts: list[Transcript], seconds: float) -> None:
+        tensors = {
+            "tokens": torch.cat([each.tokens for each in transcripts]),
+            "states": torch.cat([each.states for each in transcripts]),
+            "lengths": torch.tensor([(len(each.tokens), each.prompt_length) for each in transcripts]),
+        }
+        self.save(f"{purpose}-{len(self._names(purpose)):06}", tensors, seconds)
+
+    def transcripts(self, purpose: str) -> list[Transcript]:
+        found: list[Transcript] = []
+        for tensors in map(self.load, self._names(purpose)):
+            lengths, prompt_lengths = tensors["lengths"].T.tolist()
+            states = tensors["states"].split([length - 1 for length in lengths])
+            found += map(Transcript, tensors["tokens"].split(lengths), states, prompt_lengths)
+        return found
+
+    def finish(self, config: Mapping[str, object], tensors: Mapping[str, Tensor]) -> None:
+        self._write(self._output / "model.safetensors", tensors, {"format": "pt"})
+        (self._output / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        shutil.rmtree(self._folder)
+
+    def _names(self, purpose: str) -> list[str]:
+        return sorted(path.stem for path in self._folder.glob(f"{purpose}-*.safetensors"))
+
+    def _write(self, path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+        try:
+            safetensors.torch.save_file(
+                {name: x.detach().cpu().contiguous() for name, x in tensors.items()}, self._folder / "partial", metadata
+            )
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{path} could not be written: {error}") from None
+        (self._folder / "partial").replace(path)
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    with safetensors.safe_open(path, "pt") as file:
+        return dict(file.metadata())

@@ -1,0 +1,151 @@
+"""Training drafters. Time is counted in calls to the clock, so that no result depends on the machine's speed."""
+
+import itertools
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from headlong import LLM
+from headlong.cli.main import main
+from headlong.models.base import FINAL
+from headlong.training import run
+from headlong.training.networks import DEPTH, NETWORKS
+from headlong.training.recorder import Order, Recorder
+from headlong.types.options import EngineOptions
+from tests.features.oracle import EXACT, greedy
+from tests.features.test_learned import checked_against
+from tests.tiny import edited_weights, random_prompt, save_byte_tokenizer, save_llama
+
+TAPS = 2, 3, 4
+
+
+def save_predictable(folder):
+    save_llama(folder, num_hidden_layers=7, max_position_embeddings=48)
+    with edited_weights(folder) as tensors:  # so that a token says much about the next few, and there is that to learn
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] *= 6 if name.startswith("lm") else 60
+    return save_byte_tokenizer(folder)
+
+
+def count_time(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 8))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_predictable(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def oracle(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model).requires_grad_(False)
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    count_time(monkeypatch)
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = [{"prompt": random_prompt(5, seed)} for seed in range(60)]
+    rows += [{"prompt": "text"}, {"messages": [{"role": "user", "content": "hi"}]}]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return tmp_path / "data.jsonl"
+
+
+def train(model, output, *flags, kind="medusa", device="cpu"):
+    flags = "--kind", kind, "--output", output, "--device", device, "--threads", 1, "--minutes", 2, *flags
+    return main(["train-drafter", *map(str, (model, *flags))])
+
+
+def states_of(oracle, tokens, taps):
+    states = oracle(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    return torch.cat([states[tap] for tap in taps], -1)
+
+
+def test_the_recorder_keeps_transformers_states_and_tables(model, oracle):
+    recorder = Recorder(model, EngineOptions(**EXACT), torch.device("cpu"), (*TAPS, FINAL), 48)
+    orders, transcripts = [Order(random_prompt(3 + i % 9, i), 2 + i % 20, 1.0, "") for i in range(40)], []
+    while orders or recorder.num_open:
+        while orders and recorder.num_open < recorder.num_lanes:
+            recorder.submit(orders.pop(), len(orders), frozenset())
+        transcripts += [transcript for _, transcript in recorder.step()]
+    assert len(transcripts) == 40
+    for tokens, states, _ in transcripts:
+        wanted = states_of(oracle, tokens[:-1].tolist(), (*TAPS, FINAL))[0]
+        torch.testing.assert_close(states.float(), wanted, rtol=2**-8, atol=1e-4)
+    torch.testing.assert_close(recorder.read_tables(), (oracle.model.embed_tokens.weight, oracle.lm_head.weight))
+
+
+class AsTrained:
+    """The network that was trained, as `checked_against` wants it."""
+
+    def __init__(self, network, oracle, taps):
+        self.network, self.oracle, self.taps = network, oracle, taps
+
+    @torch.no_grad()
+    def logprobs(self, tokens, path):
+        padded, kept = torch.tensor([[*tokens, *path, *[0] * (DEPTH - 1 - len(path))]]), self.network.basis.kept
+        guess = list(self.network(padded, states_of(self.oracle, tokens[:-1], self.taps)))[len(path)]
+        if guess.states is not None:
+            return self.oracle.lm_head(guess.states[0, -1]).log_softmax(0)
+        logprobs = guess.logits[0, -1].log_softmax(0)  # ReDrafter's last is for all other tokens
+        rest = logprobs[len(kept) :].logsumexp(0) - math.log(max(1, self.network.vocab - len(kept)))
+        return rest.repeat(self.network.vocab).index_copy(0, kept, logprobs[: len(kept)])
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_a_drafter_learns_and_the_engine_runs_what_was_trained(
+    model, oracle, data, tmp_path, monkeypatch, capsys, kind
+):
+    calls, loss_of = [], run.loss_of
+    monkeypatch.setattr(run, "loss_of", lambda *given: calls.append((given[0], loss_of(*given))) or calls[-1][1])
+    assert train(model, tmp_path / "out", "--data", data, kind=kind) == 0
+    assert "its best guess is accepted at" in capsys.readouterr().out
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["config.json", "model.safetensors"]
+    losses = [loss.item() for _, loss in calls]
+    assert sum(losses[-15:]) < 0.95 * sum(losses[:15])
+    plain = AsTrained(calls[0][0], oracle, TAPS if kind == "eagle3" else [FINAL])
+    options = {"draft_model": tmp_path / "out", "speculate": "draft", "num_speculative_tokens": 7}  # 3 deep
+    with LLM(model, **options, **EXACT) as llm, checked_against(plain):
+        llm.generate([random_prompt(9)], greedy(max_tokens=20))
+
+
+@pytest.mark.parametrize("phase", ["Writing", "Learning"])
+def test_an_interrupted_run_goes_on_with_the_time_that_it_had_left(model, tmp_path, monkeypatch, capsys, phase):
+    def update(self, label, done):
+        shown.append((label, done))
+        if interrupts and label.startswith(phase) and done > {"Writing": 45, "Learning": 100}[phase]:
+            raise KeyboardInterrupt
+
+    shown, interrupts, output = [], True, tmp_path / "out"
+    monkeypatch.setattr("headlong.cli.progress.Progress.update", update)
+    assert train(model, output) == 130
+    assert train(model, output, kind="eagle") == 1 and "a run with another kind" in capsys.readouterr().err
+    shown, interrupts = [], False
+    assert train(model, output) == 0
+    assert shown[0][0].startswith(phase) and "(step 1," not in shown[0][0] and shown[0][1] > 20 and shown[-1][1] <= 120
+    assert safetensors.torch.load_file(output / "model.safetensors")
+    assert train(model, output) == 1 and "is not empty" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"prompt": "a"}\n\n{"prompt": [301]}', "line 3: the prompt is empty, or has ids outside"),
+        ('{"text": "a"}', "line 1: it must have either prompt or messages"),
+        ('{"prompt": "a"}\n{"prompt', "line 2: "),
+        ('{"prompt": "a"}\n{"prompt": "a"}', "at least two different prompts"),
+    ],
+)
+def test_bad_data_is_refused_before_anything_is_written(model, tmp_path, capsys, text, message):
+    (tmp_path / "data").write_text(text)
+    assert train(model, tmp_path / "out", "--data", tmp_path / "data") == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
