@@ -2,9 +2,11 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 
+from headlong.drafters.learned import LearnedDrafter
 from headlong.drafters.lookahead import LookaheadDrafter
 from headlong.engine.costs import StepCosts
 from headlong.engine.drafter import Drafter, Proposal
@@ -122,3 +124,12 @@ def test_lookaheads_window_runs_where_rows_are_cheap(curve, runs):
     sequence = sequence_of([*range(9)], drafters=("lookahead",))
     governor.offer([sequence], 1, 60)
     assert bool(sequence.draft and sequence.draft.probed) == runs
+
+
+def test_a_device_that_always_drafts_for_itself_is_never_asked_for_a_tree():
+    rig = Rig(max_draft_nodes=8, growth_depth=3, resident_drafts=True, max_steps_in_flight=2, num_speculative_tokens=8)
+    for length in (12, 20):
+        rig.submit([length % 5], length, drafters=("draft",))
+    with mock.patch.object(LearnedDrafter, "propose") as propose:
+        rig.finish()
+    assert rig.stats.draft_tokens and not propose.called

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +20,7 @@ from headlong.training.recorder import Order, Recorder
 from headlong.types.options import EngineOptions
 from tests.features.oracle import EXACT, greedy
 from tests.features.test_learned import checked_against
-from tests.tiny import edited_weights, random_prompt, save_byte_tokenizer, save_llama
+from tests.tiny import edit_json, edited_weights, random_prompt, save_byte_tokenizer, save_llama
 
 TAPS = 2, 3, 4
 
@@ -61,7 +62,8 @@ def data(tmp_path):
 
 
 def train(model, output, *flags, kind="medusa", device="cpu"):
-    flags = "--kind", kind, "--output", output, "--device", device, "--threads", 1, "--minutes", 2, *flags
+    flags = "--kind", kind, "--output", output, "--device", device, "--minutes", 2, *flags
+    flags += ("--threads", 1) if device == "cpu" else ()
     return main(["train-drafter", *map(str, (model, *flags))])
 
 
@@ -149,3 +151,15 @@ def test_bad_data_is_refused_before_anything_is_written(model, tmp_path, capsys,
     (tmp_path / "data").write_text(text)
     assert train(model, tmp_path / "out", "--data", tmp_path / "data") == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_folder_of_the_users_is_left_alone(model, tmp_path, capsys):
+    (tmp_path / "unfinished").mkdir()
+    (tmp_path / "unfinished" / "mine").touch()
+    assert train(model, tmp_path) == 1 and "is not empty" in capsys.readouterr().err
+
+
+def test_a_template_that_opens_no_turn_needs_data(model, tmp_path, capsys):
+    copy = shutil.copytree(model, tmp_path / "model")
+    edit_json(copy / "tokenizer_config.json", chat_template="{{ messages[0].content }};")
+    assert train(copy, tmp_path / "out") == 1 and "give it some with --data" in capsys.readouterr().err

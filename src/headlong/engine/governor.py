@@ -55,7 +55,8 @@ class Governor:
     def offer(self, decoding: list[Sequence], num_rows: int, budget: int) -> None:
         """Sets the drafts of a step's decoding sequences. No step in flight may be sampling for them."""
         step = self._describe(len(decoding), num_rows, budget)
-        trees, probes = self._gather([s for s in decoding if s.job.drafters and not s.given], step, forecast=False)
+        wanting = [s for s in decoding if s.job.drafters and not s.given and not self.leaves_to_device(s)]
+        trees, probes = self._gather(wanting, step, forecast=False)
         self._num_offers += 1
         trial = {_TRIAL_PERIOD // 2: 0, 0: 2}.get(self._num_offers % _TRIAL_PERIOD, 1)
         gain, seconds = self._choose(trees, step, excess=1 if self._fixed_nodes else trial)
@@ -72,7 +73,7 @@ class Governor:
         decoding = [s for s in running if s.backlog == 1 and s.room > 1]
         if not (candidates := [s for s in decoding if s.job.drafters]):
             return False
-        if self._waiting_pays or (self._fixed_nodes and not all(map(self._is_resident, candidates))):
+        if self._waiting_pays or (self._fixed_nodes and not all(map(self.leaves_to_device, candidates))):
             return True
         if self._fixed_nodes:
             return False
@@ -85,12 +86,15 @@ class Governor:
         return self._pays(gain, seconds + self._wait_seconds, step)
 
     def plan_growth(self, decoding: list[Sequence], num_rows: int, budget: int) -> tuple[list[Sequence], int]:
-        """In a step that runs ahead: those for which the device is to draft, and how many nodes each."""
-        if not (
-            chosen := [s for s in decoding if self._is_resident(s) and s.has_sampled and not s.given and s.room > 1]
-        ):
+        """Those for which the device is to draft, and how many nodes each."""
+        chosen = [s for s in decoding if self._is_resident(s) and s.has_sampled and not s.given and s.room > 1]
+        if not chosen:
             return [], 0
         return chosen, self._fixed_nodes or self.resident.choose(len(chosen), num_rows, budget)
+
+    def leaves_to_device(self, sequence: Sequence) -> bool:
+        """With one source and a fixed size, the host has nothing to choose."""
+        return bool(self._fixed_nodes) and self._is_resident(sequence)
 
     def observe_wait(self, seconds: float) -> None:
         self._wait_seconds += 0.1 * (min(seconds, 4 * self._wait_seconds) - self._wait_seconds)
@@ -187,9 +191,5 @@ class Governor:
 
     def _pays(self, gain: float, seconds: float, step: _Step) -> bool:
         """Beyond what the device's own drafts would give without a wait."""
-        rival = (
-            self.resident.best_speed_up(step.num_decoding, step.budget)
-            if gain > 0 and self._limits.resident_drafts
-            else 0
-        )
+        rival = self.resident.best_speed_up(step.num_decoding) if gain > 0 and self._limits.resident_drafts else 0
         return gain > 0 and self._speed_up(gain, seconds, step) > max(rival, _MARGIN)

@@ -28,7 +28,8 @@ class ResidentSizes:
         trial = {0: 1, _TRIAL_PERIOD // 2: -1}.get(self._num_choices % _TRIAL_PERIOD, 0)
         return sizes[min(max(best + trial, 0), len(sizes) - 1)]
 
-    def best_speed_up(self, count: int, budget: int) -> float:
+    def best_speed_up(self, count: int) -> float:
+        budget = max(0, self._limits.max_logit_rows - count)
         return max(self.speed_up(size, count, count) for size in _SIZES if size * count <= budget)
 
     def speed_up(self, size: int, count: int, num_rows: int) -> float:

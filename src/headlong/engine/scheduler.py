@@ -173,7 +173,7 @@ class Scheduler:
         decoding = [sequence for sequence in decoding if shares.rows[sequence] and sequence not in drafts]
         if decoding and not self._runs_ahead:
             self.governor.offer(decoding, sum(shares.rows.values()), budget)
-        grown = self._place_growth(step, decoding, sum(shares.rows.values()), budget) if self._runs_ahead else {}
+        grown = self._place_growth(step, decoding, sum(shares.rows.values()), budget)
         for sequence, count in shares.rows.items():
             if sequence.draft and (draft := self._take_draft(sequence, budget - sum(grown.values()))):
                 drafts[sequence] = draft
@@ -186,7 +186,8 @@ class Scheduler:
         """Has the device draft for itself. Returns how many nodes of each tree are run."""
         if not self.limits.resident_drafts:
             return {}
-        chosen, nodes = self.governor.plan_growth([s for s in decoding if not s.draft], num_rows, budget)
+        unoffered = [s for s in decoding if not s.draft and (self._runs_ahead or self.governor.leaves_to_device(s))]
+        chosen, nodes = self.governor.plan_growth(unoffered, num_rows, budget)
         if not nodes or not (nodes := min(nodes, budget // len(chosen), self.limits.max_draft_nodes)):
             return {}
         growth, grown = Growth.of([s.slot or 0 for s in chosen], nodes, self.limits), {}

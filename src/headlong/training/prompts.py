@@ -1,7 +1,6 @@
 """What the model is asked: the user's prompts, or questions that it writes itself."""
 
 import itertools
-import os
 import random
 from collections import deque
 from pathlib import Path
@@ -53,41 +52,48 @@ class Prompts:
 
     def __init__(self, tokenizer: Tokenizer, given: list[list[int]] | None, length: int) -> None:
         self._tokenizer, self._length = tokenizer, length
-        self._ready, self._asked, self._num_held = deque[Order](), set[str](), 0
+        self._waiting = {TRAINING: deque[Order](), HELD_OUT: deque[Order]()}
+        self._seen, self._num_held, self._turns = set[tuple[int, ...]](), 0, itertools.count()
         self._given = None
         if given:
             given = random.Random(0).sample(given, len(given))
             count = min(_MOST_HELD_OUT, -(-len(given) // 10))
-            self._ready.extend(self._answer(prompt, HELD_OUT) for prompt in given[:count])
+            self._waiting[HELD_OUT].extend(self._answer(prompt, HELD_OUT) for prompt in given[:count])
             self._given = itertools.cycle(random.sample(given[count:], len(given) - count))
-        else:
-            try:  # a chat model writes a user's turn as readily as its own
-                self._opening = list(os.path.commonprefix([self._as_chat("a"), self._as_chat("7")]))  # noqa: RUF071
-            except HeadlongError as error:
-                raise OptionError(
-                    f"the model cannot write its own prompts ({error}); give it some with --data"
-                ) from None
+            return
+        try:  # a chat model writes a user's turn as readily as its own
+            pairs = zip(self._as_chat("a"), self._as_chat("7"), strict=False)
+            self._opening = [token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+            if not 0 < len(self._opening) < length:
+                raise OptionError("its chat template has no usable opening of a user's turn")
+        except HeadlongError as error:
+            raise OptionError(f"the model cannot write its own prompts ({error}); give it some with --data") from None
 
-    def skip_held_out(self, count: int) -> None:
-        """For a run that goes on, and has answered so many of them."""
-        self._num_held = count
-        if count:
-            self._ready.clear()
+    def recall(self, held_out: list[Transcript]) -> None:
+        """For a run that goes on."""
+        self._seen = {tuple(each.tokens[: each.prompt_length].tolist()) for each in held_out}
+        self._num_held = len(held_out)
+        self._waiting[HELD_OUT] = deque(
+            each for each in self._waiting[HELD_OUT] if tuple(each.prompt) not in self._seen
+        )
 
     def next(self) -> Order:
-        if self._ready:
-            return self._ready.popleft()
+        if next(self._turns) % 4 == 0 and self._waiting[HELD_OUT]:  # spread out, so that a short run has both kinds
+            return self._waiting[HELD_OUT].popleft()
+        if self._waiting[TRAINING]:
+            return self._waiting[TRAINING].popleft()
         if self._given:
             return self._answer(next(self._given), TRAINING)
         return Order(self._opening, min(_QUESTION_TOKENS, self._length - len(self._opening)), 1.0, QUESTION)
 
     def take_question(self, transcript: Transcript) -> None:
         text = self._tokenizer.decode(transcript.tokens[transcript.prompt_length :].tolist()).strip()
-        if text and text not in self._asked:
-            holds = len(self._asked) % 8 == 0 and self._num_held < _MOST_HELD_OUT
-            self._asked.add(text)
+        holds = len(self._seen) % 8 == 0 and self._num_held < _MOST_HELD_OUT
+        order = self._answer(self._as_chat(text), HELD_OUT if holds else TRAINING)
+        if text and tuple(order.prompt) not in self._seen:
+            self._seen.add(tuple(order.prompt))
             self._num_held += holds
-            self._ready.append(self._answer(self._as_chat(text), HELD_OUT if holds else TRAINING))
+            self._waiting[order.purpose].append(order)
 
     def _as_chat(self, text: str) -> list[int]:
         return self._tokenizer.encode_chat([{"role": "user", "content": text}])

@@ -1,6 +1,7 @@
 """One run within its time: the model writes, the drafter learns, and is scored and saved."""
 
 import hashlib
+import logging
 import math
 import random
 import time
@@ -25,6 +26,8 @@ from headlong.training.workshop import Workshop
 from headlong.types.errors import ModelError, OptionError
 from headlong.types.options import EngineOptions
 
+logger = logging.getLogger(__name__)
+
 _LENGTH = 512  # of a transcript, at most
 _WRITING_ENDS, _LEARNING_ENDS = 0.5, 0.97  # shares of the time
 _SAVE_SECONDS = 30
@@ -37,7 +40,6 @@ class Run:
     def __init__(
         self, model: str, options: EngineOptions, kind: str, output: Path, data: Path | None, seconds: float
     ) -> None:
-        began = time.monotonic()
         self._options, self._kind, self._seconds, self._device = options, kind, seconds, choose_device(options)
         self._folder = locate_model(model, options.revision, weights=True)
         self._config: Config = read_config(self._folder)[1]
@@ -51,8 +53,11 @@ class Run:
         given = read_prompts(data, tokenizer, self._config.vocab_size) if data else None
         self._prompts = Prompts(tokenizer, given, self._length)
         digest = hashlib.sha256(repr(given).encode()).hexdigest()
-        self._workshop = Workshop(output, {"model": str(self._folder.resolve()), "kind": kind, "data": digest})
-        self._origin = began - self._workshop.seconds_spent
+        numbers = {"dtype": options.dtype, "quantization": str(options.quantization)}
+        self._workshop = Workshop(
+            output, {"model": str(self._folder.resolve()), "kind": kind, "data": digest} | numbers
+        )
+        self._origin = time.monotonic() - self._workshop.seconds_spent
 
     @property
     def spent(self) -> float:
@@ -88,7 +93,7 @@ class Run:
         workshop, prompts, rng = self._workshop, self._prompts, random.Random()
         recorder = Recorder(self._folder, self._options, self._device, self._taps, self._length)
         workshop.save("tables", dict(zip(("embedding", "head"), recorder.read_tables(), strict=True)), self.spent)
-        prompts.skip_held_out(len(workshop.transcripts(HELD_OUT)))
+        prompts.recall(workshop.transcripts(HELD_OUT))
         unsaved: dict[str, list[Transcript]] = {TRAINING: [], HELD_OUT: []}
         num_tokens, saved_at, is_over = 0, self.spent, False
         while not is_over or recorder.num_open:
@@ -108,7 +113,9 @@ class Run:
                     if transcripts:
                         workshop.add_transcripts(purpose, transcripts, self.spent)
                         transcripts.clear()
-                saved_at, is_over = self.spent, is_over or workshop.is_full
+                saved_at = self.spent
+                if not is_over and (is_over := workshop.is_full):
+                    logger.warning("The model stops writing early, as its states have taken half of the free disk")
             show(f"Writing ({num_tokens:,} tokens), second")
 
     def _learn(self, network: Network, transcripts: list[Transcript], show: Callable[[str], None]) -> None:
@@ -130,7 +137,7 @@ class Run:
             optimizer.zero_grad()
             torch.autograd.backward(loss)
             if not math.isfinite(torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)):
-                raise ModelError("the loss is not a number; try --dtype float32")
+                raise ModelError("the loss is not a number; start again in another folder, with --dtype float32")
             optimizer.step()
             mean += (loss.item() - mean) * (0.05 if mean else 1)
             if self.spent > saved_at + _SAVE_SECONDS:

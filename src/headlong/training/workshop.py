@@ -24,7 +24,7 @@ class Workshop:
                 raise OptionError(
                     f"{self._folder} is of a run with another {name}; remove it, or choose another --output"
                 )
-        elif output.exists() and any(path != self._folder for path in output.iterdir()):
+        elif output.exists() and not set(output.rglob("*")) <= {self._folder, self._folder / "partial"}:
             raise OptionError(f"--output {output} is not empty")
         else:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ class Workshop:
     @property
     def is_full(self) -> bool:
         """Transcripts take at most half of the space that they find."""
-        return sum(path.stat().st_size for path in self._folder.iterdir()) > shutil.disk_usage(self._folder).free
+        return sum(path.stat().st_size for path in self._folder.glob("*-*")) > shutil.disk_usage(self._folder).free
 
     def save(self, name: str, tensors: Mapping[str, Tensor], seconds: float) -> None:
         self._write(self._folder / f"{name}.safetensors", tensors, {"seconds": str(seconds)})
@@ -68,6 +68,7 @@ class Workshop:
     def finish(self, config: Mapping[str, object], tensors: Mapping[str, Tensor]) -> None:
         self._write(self._output / "model.safetensors", tensors, {"format": "pt"})
         (self._output / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        (self._folder / "run.json").unlink()  # first, as what is then left can be no run to go on with
         shutil.rmtree(self._folder)
 
     def _names(self, purpose: str) -> list[str]:

@@ -81,7 +81,7 @@ class HeadTensors:
             cause = str(error).partition("\n")[0][:200]
             raise ModelError(f"{self._path} is missing, damaged, or holds more than tensors ({cause})") from None
         self.indices = {name: x.long() for name, x in self._tensors.items() if not x.is_floating_point()}
-        self._unread = self._tensors.keys() - self.indices.keys()
+        self._unread = self._tensors.keys() - {"d2t", "t2d", "token_map"}
 
     def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
         if not self.has(name) or name in self.indices:
