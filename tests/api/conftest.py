@@ -22,7 +22,7 @@ def gate(monkeypatch):
             assert gate.acquire(timeout=60), "the test never let this step run"
             super().forward(plan)
 
-    monkeypatch.setattr("headlong.runner.startup.Runner", GatedRunner)
+    monkeypatch.setattr("headlong.runner.runner.Runner", GatedRunner)
     return gate
 
 

@@ -5,6 +5,7 @@ import safetensors.torch
 import torch
 
 from headlong import LLM, LoRA, Request, RequestError
+from headlong.models.files import read_json
 from tests.every_kind import digest, every_kind, lora_targets, negate
 from tests.families import WINDOW, save_case
 from tests.features.oracle import EXACT, complete, gap_to, generate, greedy
@@ -31,6 +32,12 @@ def alone(folder):
         return [digest(llm.generate(request)[0]) for request in every_kind(lora_targets(folder))]
 
 
+def fitted(folder, options):
+    """With windows alone, `CRAMPED` starts no more sequences than it can finish. One more page makes some pause."""
+    is_windowed = read_json(folder / "config.json")["model_type"] == "mistral"
+    return options | {"kv_cache_tokens": 240} if is_windowed and options is CRAMPED else options
+
+
 def run_every_kind(llm, folder):
     return [digest(output) for output in llm.generate(every_kind(lora_targets(folder)))]
 
@@ -45,7 +52,7 @@ def run_every_kind(llm, folder):
     ids=["roomy", "chunked", "paused"],
 )
 def test_each_request_gets_the_bits_that_it_gets_alone(folder, alone, options):
-    with LLM(folder, **OPTIONS | options) as llm:
+    with LLM(folder, **OPTIONS | fitted(folder, options)) as llm:
         assert run_every_kind(llm, folder) == alone
         assert llm.stats().preemptions > 0 or options is not CRAMPED
         assert llm.stats().used_pages == 0
@@ -76,7 +83,7 @@ def test_prefixes_that_end_where_windows_have_long_passed(folder, options):
 )
 def test_no_drafter_changes_a_bit(folder, alone, source, options):
     drafting = {"speculate": source, "draft_model": folder, "num_speculative_tokens": WINDOW + 6}
-    with LLM(folder, **OPTIONS | drafting | options) as llm:
+    with LLM(folder, **OPTIONS | drafting | fitted(folder, options)) as llm:
         assert run_every_kind(llm, folder) == alone
         assert 0 < llm.stats().accepted_tokens < llm.stats().draft_tokens
         assert llm.stats().preemptions > 0 or not options

@@ -41,7 +41,7 @@ except ValueError as error:
 """
 
 
-def test_mpirun_with_a_draft_model_that_only_the_leader_holds(start, long_model, alone):
+def test_mpirun_with_a_draft_model(start, long_model, alone):
     drafting = {"draft_model": str(long_model), "speculate": "draft", "num_speculative_tokens": 3}
     job = start(*mpirun(), *script(long_model, TENSOR | drafting, AFTERMATH))
     assert job.finish() == 0, job.err

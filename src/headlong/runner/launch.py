@@ -149,7 +149,7 @@ def _lead(
     ours, theirs = socket.socketpair()
     worker = Worker(Connection(theirs.detach()))
     thread = threading.Thread(
-        target=worker.serve, args=(options, seat, lambda: (folder, store)), name="headlong-worker", daemon=True
+        target=lambda: worker.serve(seat, lambda: (folder, options, store)), name="headlong-worker", daemon=True
     )
     thread.start()
     stack.callback(thread.join, _LEAVING_SECONDS)
