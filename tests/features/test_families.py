@@ -33,9 +33,9 @@ def alone(folder):
 
 
 def fitted(folder, options):
-    """With windows alone, `CRAMPED` starts no more sequences than it can finish. One more page makes some pause."""
+    """Windows give pages back as they go, so `CRAMPED` pauses nothing in a model that has only those."""
     is_windowed = read_json(folder / "config.json")["model_type"] == "mistral"
-    return options | {"kv_cache_tokens": 240} if is_windowed and options is CRAMPED else options
+    return {"kv_cache_tokens": 320, "max_num_batched_tokens": 32} if is_windowed and options is CRAMPED else options
 
 
 def run_every_kind(llm, folder):

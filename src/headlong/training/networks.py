@@ -162,8 +162,7 @@ class _Layer(nn.Module):
         mixed = scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
         stream = stream + self.self_attn["o_proj"](mixed.transpose(1, 2).flatten(2))
         x = self.post_attention_layernorm(stream.float())
-        stream = stream + self.mlp["down_proj"](silu(self.mlp["gate_proj"](x)) * self.mlp["up_proj"](x))
-        return stream
+        return torch.add(stream, self.mlp["down_proj"](silu(self.mlp["gate_proj"](x)) * self.mlp["up_proj"](x)))
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         angles = positions[:, None] * _THETA ** -(torch.arange(0, self.dim, 2, device=x.device) / self.dim)
