@@ -61,3 +61,17 @@ WORKLOADS = {
     "summaries": [f"Summarize this in three sentences.\n\n{text}" for text in (FERRY, BEES)],
     "chat": ["What should I think about before getting a dog?", "Explain why the sky is blue."],
 }
+
+CHAT_QUESTIONS = [
+    *WORKLOADS["chat"],
+    "How can I get better at waking up early?",
+    "What is the difference between a virus and a bacterium?",
+    "Give me some ideas for a rainy weekend with two children.",
+    "Why did the Roman Empire fall?",
+    "I have a job interview tomorrow and I am nervous. Any advice?",
+    "How does a refrigerator work?",
+    "Write a short note thanking my neighbour for watering my plants.",
+    "Is it better to rent or to buy a home?",
+    "What do I need to bake a loaf of bread?",
+    "Tell me about the moons of Jupiter.",
+]

@@ -251,6 +251,11 @@ void bind_sampling_ops(nb::class_<Machine>& machine) {
     const Sample op = {logits_of(raw, draws, settings, scores), A(out)};
     return bind(m.isa->sample, op, true, {op.raw.rows, op.out.token.size});
   });
+  define(machine, "add_noise", [](Machine& m, Value logits, Value tokens, Value draws, Value settings) {
+    const AddNoise op = {A(logits), A(tokens).or_null<List<int32_t>>(), A(draws), A(settings)};
+    const bool agree = (!op.tokens.data || op.tokens.size == op.logits.width) && op.settings.noise_key.width == 2;
+    return bind(m.isa->add_noise, op, agree, {op.logits.rows, op.draws.slot.size});
+  });
   define(machine, "list_candidates",
          [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value samples, Value out) {
            const ListCandidates op = {logits_of(raw, draws, settings, scores), A(samples), A(out)};

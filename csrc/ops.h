@@ -317,6 +317,13 @@ struct Sample : Logits {
   Samples out;
 };
 
+struct AddNoise {
+  Table<float> logits;
+  List<int32_t> tokens;  // its data may be null
+  Draws draws;
+  Settings settings;
+};
+
 struct ListCandidates : Logits {
   Samples sampled;
   Candidates out;
@@ -402,6 +409,7 @@ Op<CopyPages> copy_pages;
   X(Logits, find_bands)                            \
   X(Logits, expose_scores)                         \
   X(Sample, sample)                                \
+  X(AddNoise, add_noise)                           \
   X(ListCandidates, list_candidates)               \
   X(TopLogprobs, top_logprobs)
 

@@ -12,16 +12,38 @@ Word scramble(Word x) {
   return x ^ x >> 16;
 }
 
+// Gives each token 31 random bits.
+class Noise {
+ public:
+  Noise(const Settings& settings, const Draws& draws, int row) {
+    const int32_t* key = settings.noise_key[draws.slot[row]];
+    const uint32_t turn = scramble<uint32_t>(draws.output_index[row]);
+    inner_ = scramble(turn ^ key[0]), outer_ = scramble(turn ^ key[1]);
+  }
+
+  Ints bits(Ints tokens) const { return (Ints)(scramble(scramble((Words)tokens ^ inner_) ^ outer_) >> 1); }
+
+ private:
+  uint32_t inner_, outer_;
+};
+
+Floats uniform(Ints bits) { return (to_floats(bits) + 0.5f) * 0x1p-31f; }
+
+// -log(-log(1 - u)). Where u is small, 1 - u would lose the digits that decide a race.
+Floats gumbel(Ints bits) {
+  const Floats u = uniform(bits), series = u * (1 + u * (0.5f + u * (1.0f / 3 + u * 0.25f)));
+  return -log(u < 0x1p-6f ? series : -log(uniform(INT32_MAX - bits)));
+}
+
 // Gumbel-max, as a race: the token with the largest weight / -log(1 - u) wins. That is at most weight / u, so all but
 // a few tokens lose without a logarithm being taken.
-int race(const float* weights, int vocab, const int32_t* key, uint32_t output_index) {
-  const uint32_t inner = scramble(scramble(output_index) ^ key[0]), outer = scramble(scramble(output_index) ^ key[1]);
+int race(const float* weights, int vocab, const Noise& noise) {
   int winner = 0;
   float best = 0;
   for (int first = 0; first < vocab; first += kLanes) {
-    const Words bits = scramble(scramble((Words)(lane_numbers() + first) ^ inner) ^ outer) >> 1;
+    const Ints bits = noise.bits(lane_numbers() + first);
     const Floats weight = load(weights + first);
-    const Ints hopeful = weight > (to_floats((Ints)bits) + 0.5f) * 0x1p-31f * best;
+    const Ints hopeful = weight > uniform(bits) * best;
     if (!any(hopeful)) continue;
     for (int lane = 0; lane < kLanes; ++lane) {
       const float score = hopeful[lane] ? weight[lane] / -std::log1p(-(bits[lane] + 0.5) * 0x1p-31) : 0;
@@ -45,7 +67,7 @@ int draw(const Sample& op, int row, float raw_peak, Scratch& scratch) {
   for (int i = 0; i < vocab; i += kLanes) {
     store(weights + i, exp((band.keep(load(x + i, vocab - i, -INFINITY)) - peak) / temperature));
   }
-  return race(weights, vocab, op.settings.noise_key[slot], op.draws.output_index[row]);
+  return race(weights, vocab, Noise(op.settings, op.draws, row));
 }
 
 }  // namespace
@@ -62,6 +84,21 @@ void sample(const Sample& op, Pool& pool, int rows) {
     }
     op.out.token[row] = std::max(token, 0);
     op.out.logprob[row] = token < 0 ? INFINITY : logits[token] - log_sum;
+  });
+}
+
+void add_noise(const AddNoise& op, Pool& pool, int rows) {
+  check_slots(op.draws, op.settings, rows);
+  const int width = op.logits.width;
+  for_each_row(pool, rows, width, [&](int row) {
+    const float temperature = op.settings.temperature[op.draws.slot[row]];
+    const Noise noise(op.settings, op.draws, row);
+    for (int i = 0; temperature && i < width; i += kLanes) {
+      Ints tokens = lane_numbers() + i;
+      if (op.tokens.data) std::memcpy(&tokens, &op.tokens[i], sizeof(int32_t) * std::min(kLanes, width - i));
+      float* x = op.logits[row] + i;
+      store(x, width - i, load(x, width - i, 0) + temperature * gumbel(noise.bits(tokens)));
+    }
   });
 }
 

@@ -196,4 +196,14 @@ inline Floats exp(Floats x) {
   return x < -64.0f ? Floats{} : series * (Floats)(((Words)power + 127) << 23);
 }
 
+// For positive normal x: with x = 2^power * m and m within a factor of sqrt(2) of 1, log m = 2 atanh((m - 1) / (m +
+// 1)).
+inline Floats log(Floats x) {
+  const Ints power = ((Ints)x - (Ints)splat(0.70710678f)) >> 23;
+  const Floats m = (Floats)((Words)x - ((Words)power << 23)), t = (m - 1) / (m + 1);
+  Floats series = splat(2.0f / 9);
+  for (const float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series = fma(series, t * t, splat(term));
+  return fma(to_floats(power), splat(0.69314718f), series * t);
+}
+
 }  // namespace headlong::HEADLONG_ISA

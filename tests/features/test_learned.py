@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from headlong import LLM, ModelError, OptionError, Request, SamplingParams
+from headlong.decoding.tables import noise_key
 from headlong.drafters.learned import LearnedDrafter
+from headlong.kernels.reference.sampling import gumbel_noise
 from tests import learned
 from tests.features.oracle import EXACT, greedy
 from tests.learned import KINDS, VOCAB, save_pair, save_target
@@ -24,6 +26,13 @@ def prompt(length, seed=0):
     return random.Random(seed).choices(range(VOCAB), k=length)
 
 
+def with_noise(logprobs, sequence, history):
+    """That with which the token after this history will be drawn."""
+    sampling, index = sequence.job.sampling, len(history) - len(sequence.job.prompt)
+    noise = gumbel_noise(torch.tensor(noise_key(sampling.seed, sequence.index)), index, len(logprobs))
+    return (logprobs + sampling.temperature * noise).log_softmax(0)
+
+
 @contextlib.contextmanager
 def checked_against(plain):
     """Compares a sample of the drafts that are made within this."""
@@ -31,17 +40,17 @@ def checked_against(plain):
 
     def spy(self, wishes, market):
         proposals = propose(self, wishes, market)
-        seen.extend((list(w.sequence.tokens), p) for w, p in zip(wishes, proposals, strict=True) if p)
+        seen.extend((w.sequence, list(w.sequence.tokens), p) for w, p in zip(wishes, proposals, strict=True) if p)
         return proposals
 
     with mock.patch.object(LearnedDrafter, "propose", spy):
         yield
     assert seen
-    for tokens, proposal in [*seen[:: -(-len(seen) // 4)], seen[-1]]:
+    for sequence, tokens, proposal in [*seen[:: -(-len(seen) // 4)], seen[-1]]:
         paths, wanted = {-1: ()}, {}
         for node, (token, parent) in enumerate(zip(proposal.tokens, proposal.parents, strict=True)):
             if parent not in wanted:
-                wanted[parent] = plain.logprobs(tokens, paths[parent])
+                wanted[parent] = with_noise(plain.logprobs(tokens, paths[parent]), sequence, [*tokens, *paths[parent]])
             paths[node] = (*paths[parent], token)
             assert math.log(proposal.chances[node]) == pytest.approx(wanted[parent][token].item(), abs=1e-3)
         assert proposal.tokens[0] == wanted[-1].argmax() and len(set(paths.values())) == len(paths)

@@ -6,7 +6,7 @@ import torch
 from headlong.kernels.reference import ReferenceKernels
 from headlong.types.sampling import Rules, Sampling
 from tests.kernels.draws import Row, kept, make_step, run_step
-from tests.kernels.steps import assert_close
+from tests.kernels.steps import assert_close, copy_to
 
 VOCABS = pytest.mark.parametrize("vocab", [21, 9001])
 RULES = Rules(masked=True, bias={1: 3.0}, top_p_decay=0.9, top_p_min=0.1)
@@ -38,6 +38,20 @@ def test_sample(decoding_kernels, vocab, samplings):
     actual, expected = run_both(decoding_kernels, logits, rows)
     assert torch.equal(kept(actual), kept(expected))
     assert_close(actual.samples, expected.samples)
+
+
+@VOCABS
+@pytest.mark.parametrize("stride", [1, 3], ids=["whole vocabulary", "reduced"])
+def test_the_noise_that_a_draft_adds_foretells_the_draw(decoding_kernels, vocab, stride):
+    rows = [Row(Sampling(temperature=i % 4 * 0.7), output=[0] * (i % 5)) for i in range(12)]
+    ids, logits = torch.arange(vocab)[::stride].flip(0) if stride > 1 else torch.arange(vocab), torch.randn(12, vocab)
+    step = make_step(logits.where(torch.isin(torch.arange(vocab), ids), -math.inf), rows)
+    arguments = logits[:, ids], ids.int() if stride > 1 else None, step.draws, step.settings
+    actual, expected = copy_to(arguments, decoding_kernels.device), copy_to(arguments, "cpu")
+    decoding_kernels.add_noise(*actual)
+    ReferenceKernels().add_noise(*expected)
+    torch.testing.assert_close(actual[0].cpu().exp(), expected[0].exp(), rtol=2e-4, atol=1e-3)
+    assert ids[actual[0].argmax(1).cpu()].tolist() == run_step(decoding_kernels, step).samples.token.tolist()
 
 
 @pytest.mark.parametrize("temperature", [1e-20, 1, 1e20])

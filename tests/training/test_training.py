@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -72,8 +73,11 @@ def states_of(oracle, tokens, taps):
     return torch.cat([states[tap] for tap in taps], -1)
 
 
-def test_the_recorder_keeps_transformers_states_and_tables(model, oracle):
-    recorder = Recorder(model, EngineOptions(**EXACT), torch.device("cpu"), (*TAPS, FINAL), 48)
+@pytest.mark.parametrize("cache", [None, 512], ids=["room for all", "with pauses"])
+def test_the_recorder_keeps_transformers_states_and_tables(model, oracle, cache):
+    recorder = Recorder(
+        model, EngineOptions(**EXACT | {"kv_cache_tokens": cache}), torch.device("cpu"), (*TAPS, FINAL), 48
+    )
     orders, transcripts = [Order(random_prompt(3 + i % 9, i), 2 + i % 20, 1.0, "") for i in range(40)], []
     while orders or recorder.num_open:
         while orders and recorder.num_open < recorder.num_lanes:
@@ -151,6 +155,14 @@ def test_bad_data_is_refused_before_anything_is_written(model, tmp_path, capsys,
     (tmp_path / "data").write_text(text)
     assert train(model, tmp_path / "out", "--data", tmp_path / "data") == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_run_that_exhausts_the_gpu_says_so_and_can_go_on(model, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "loss_of", mock.Mock(side_effect=torch.OutOfMemoryError))
+        assert train(model, tmp_path) == 1 and "the GPU's memory ran out" in capsys.readouterr().err
+    monkeypatch.setattr(run, "Recorder", None)  # the text that it has written is enough
+    assert train(model, tmp_path, "--minutes", 1.5) == 0
 
 
 def test_a_folder_of_the_users_is_left_alone(model, tmp_path, capsys):

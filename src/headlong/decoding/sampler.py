@@ -49,6 +49,7 @@ class Sampler:
         self._tables = SamplingTables(limits.max_num_seqs, vocab_size, kernels.device)
         self._results = Results(self.logits)
         self.tokens, self.accepted = self._results.samples.token, self._results.samples.accepted
+        self.settings = self._tables.settings
         self._sampling = [Sampling()] * limits.max_num_seqs
         self._needs = [Needs()] * limits.max_num_seqs
 

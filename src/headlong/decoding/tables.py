@@ -68,9 +68,7 @@ class SamplingTables:
             num_logprobs=max(-1 if count is None else count for count in (wanted.logprobs, wanted.prompt_logprobs)),
             num_candidates=wanted.num_candidates,
         )
-        # Two words, unrelated even for neighbouring seeds and choices.
-        key = hashlib.blake2b(struct.pack("<QQ", wanted.seed, choice), digest_size=8).digest()
-        self._arena.write(self.settings.noise_key, struct.unpack("<ii", key), slot)
+        self._arena.write(self.settings.noise_key, noise_key(wanted.seed, choice), slot)
 
     def _write_rules(self, slot: int, wanted: sampling.Rules) -> None:
         words = [[token] for token in wanted.openers + wanted.enders] + wanted.bad_words
@@ -111,6 +109,11 @@ class SamplingTables:
     def _write(self, group: Settings | Rules, slot: int, **values: float) -> None:
         for name, value in values.items():
             self._arena.write(getattr(group, name), [value], slot)
+
+
+def noise_key(seed: int, choice: int) -> tuple[int, ...]:
+    """Two words, unrelated even for neighbouring seeds and choices."""
+    return struct.unpack("<ii", hashlib.blake2b(struct.pack("<QQ", seed, choice), digest_size=8).digest())
 
 
 def _held(value: float) -> float:

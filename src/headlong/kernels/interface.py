@@ -264,6 +264,10 @@ class Kernels(ABC):
         """Draws a token for each row, or takes the one that is given."""
 
     @abstractmethod
+    def add_noise(self, logits: Tensor, tokens: Tensor | None, draws: Draws, settings: Settings) -> None:
+        """Adds the noise that `sample` would, times the temperature. Column i stands for `tokens[i]`, or for token i."""
+
+    @abstractmethod
     def list_candidates(
         self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
     ) -> None:

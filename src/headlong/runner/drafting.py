@@ -4,26 +4,26 @@ It observes a step's own rows, each paired with the token that follows it. So it
 and is copied, shared and compacted as the model's is. Only a growing draft needs more: a few pages for each sequence.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from headlong.decoding.growth import Forest
-from headlong.decoding.results import Results
-from headlong.decoding.tables import SamplingTables
+from headlong.decoding.ranking import Ranker
+from headlong.decoding.sampler import Sampler
 from headlong.execution.arena import Arena, ints
 from headlong.execution.graphs import Graphs
 from headlong.execution.replay import Eager, Replayer
 from headlong.execution.state import DeviceState
 from headlong.execution.transfers import download, upload
-from headlong.kernels.data import Batch, Draws, Entries, KVCache, LayerCache, Rows, Scores
+from headlong.kernels.data import Batch, Entries, KVCache, LayerCache, Rows
 from headlong.models.learned.base import Head
-from headlong.types.sampling import Sampling
-from headlong.types.steps import MAX_GROWTH_DEPTH, MAX_GROWTH_WIDTH, Admission, GrownTree, Growth, Limits
+from headlong.types.steps import MAX_GROWTH_DEPTH, MAX_GROWTH_WIDTH, GrownTree, Growth, Limits
 
 _MOST_CELLS = (MAX_GROWTH_DEPTH - 1) * MAX_GROWTH_WIDTH  # the last level's nodes are never run
+_FEW_SEQUENCES = 8
 
 
 class Drafting:
@@ -34,31 +34,28 @@ class Drafting:
         state: DeviceState,
         limits: Limits,
         tapped: Tensor,
-        accepted: Tensor,
+        sampler: Sampler,
         cache_dtype: torch.dtype,
     ) -> None:
         kernels, seqs, size = head.kernels, limits.max_num_seqs, limits.page_size
         self._head, self._kernels, self._state, self._limits = head, kernels, state, limits
-        self._tapped, self._accepted = tapped, accepted
+        self._tapped, self._accepted = tapped, sampler.accepted
         # A graph can hold the bookkeeping too, which is PyTorch's. A recording holds only the network.
         self._whole: Replayer = replayer if isinstance(replayer, Graphs) else Eager()
         self._network: Replayer = Eager() if isinstance(replayer, Graphs) else replayer
         self._capacity = rows = 2 * limits.max_growth_rows  # a graph's bucket at most doubles them
         self._own_pages = -(-_MOST_CELLS // size)
-        self._nodes, self._entries, self._draws = Arena(
+        self._nodes, self._entries = Arena(
             kernels.device,
             Rows(*[ints(rows)] * 9)._replace(ancestors=ints(rows, -(-(size + _MOST_CELLS) // 32))),
             Entries(ints(1), *[ints(seqs)] * 7),
-            Draws(ints(1), *[ints(rows)] * 4)._replace(path=ints(rows, 1)),
         ).groups
-        self._draws.size.fill_(rows)
-        self._draws.given.fill_(-1)
         self._following, self._root_slots = kernels.allocate(2, limits.max_num_batched_tokens, torch.int32)
         self._slots = torch.zeros(seqs, dtype=torch.int32, device=kernels.device)  # of the growing sequences
         self._table = kernels.allocate(seqs, state.page_tables[0].shape[1] + self._own_pages, torch.int32)
         self._roots = kernels.allocate(seqs, head.carry_width)  # by slot, the carry after its last token
         self._parents, self._carries = (kernels.allocate(rows, head.carry_width) for _ in range(2))
-        self._ranker = _Ranker(head, rows, self._draws)
+        self._ranker = Ranker(kernels, rows, head.vocab_size, head.token_map, sampler.settings)
         self._logprobs = torch.zeros_like(state.slots.draft_tokens, dtype=torch.float32)  # by slot and node
         self.cache: KVCache | None = None
         if head.has_cache:
@@ -86,6 +83,14 @@ class Drafting:
         copies = [download(x[members, :count]) for x in (slots.draft_tokens, slots.draft_parents, self._logprobs)]
         return lambda: [GrownTree(*each) for each in zip(*(wait().tolist() for wait in copies), strict=True)]
 
+    def warm_up(self, steps: Iterable[tuple[int, tuple[bool, bool, bool]]]) -> None:
+        """For steps of these rows and promises, and for the drafts of a few sequences, where drafting pays most."""
+        for num_rows, promises in steps:
+            self.observe(num_rows, promises, has_drafts=False)
+        for count in self._whole.sizes(_FEW_SEQUENCES, len(self._slots)):
+            for nodes in 32, 16, 8, 4, 2, 1:
+                self.grow(Growth.of([0] * count, nodes, self._limits))
+
     def run_largest(self) -> None:
         self._observe(self._limits.max_num_batched_tokens, (True, True, True))
         self._grow(len(self._slots), min(2, self._head.max_depth), 1)
@@ -111,6 +116,8 @@ class Drafting:
         slots, members, rows = self._state.slots, self._slots[:count], count * width
         forest, nodes = Forest(count, members.device), self._nodes.first(rows)
         self._carries[:count] = self._roots[members]
+        generated = slots.lengths[members] - slots.prompt_lengths[members]
+        self._ranker.aim(members, generated, 1)
         self._network.run(self._rank_roots, count, self._capacity)
         forest.add_level(*self._ranker.best(count, 1, width))
         if depth > 1:
@@ -131,6 +138,7 @@ class Drafting:
                 nodes.position.add_(1).clamp_(max=self._head.num_positions - 1)
             else:
                 paths = paths.expand(-1, width, -1)
+            self._ranker.aim(members, generated + level, width)
             self._network.run(self._rank_nodes, rows, self._capacity, level)
             forest.add_level(*self._ranker.best(count, width, width))
         outputs = slots.draft_tokens, slots.draft_parents, self._logprobs
@@ -154,40 +162,16 @@ class Drafting:
         return first_page * size
 
     def _rank_roots(self, count: int) -> None:
-        self._ranker.rank(self._carries[:count], 0)
+        self._rank(self._carries[:count], 0)
 
     def _rank_nodes(self, rows: int, level: int) -> None:
         batch = Batch(self._nodes.first(rows), self._entries, self._caches(self._table), True, True, has_singles=False)
         carries = self._kernels.add(self._head.advance(self._parents[:rows], batch), None, self._carries[:rows])
-        self._ranker.rank(carries, level)
+        self._rank(carries, level)
+
+    def _rank(self, carries: Tensor, level: int) -> None:
+        self._head.logits(carries, level, self._ranker.logits[: len(carries)])
+        self._ranker.rank(len(carries))
 
     def _caches(self, page_table: Tensor) -> dict[int, LayerCache]:
         return {self._head.cache_layer: self.cache.layer(0, page_table)} if self.cache else {}
-
-
-class _Ranker:
-    """Finds the likeliest children of nodes, with the sampler's own ops."""
-
-    def __init__(self, head: Head, rows: int, draws: Draws) -> None:
-        kernels, vocab = head.kernels, head.vocab_size
-        self._head, self._draws, self._logits = head, draws, kernels.allocate(rows, vocab, torch.float32)
-        unused = (
-            kernels.allocate(rows, -(-vocab // 32), torch.int32),
-            *torch.zeros(rows * 4, device=kernels.device).split([rows, 3 * rows]),
-        )
-        self._scores = Scores(self._logits, unused[0], unused[1], unused[2].view(rows, 3))
-        self._results, self._tables = Results(self._logits), SamplingTables(1, vocab, kernels.device)
-        wanted = Sampling(logprobs=min(MAX_GROWTH_WIDTH, vocab))
-        self._tables.admit([Admission(slot=0, tokens=[], prompt_length=0, sampling=wanted)])
-
-    def rank(self, carries: Tensor, depth: int) -> None:
-        kernels, logits, results = self._head.kernels, self._logits[: len(carries)], self._results
-        self._head.logits(carries, depth, logits)
-        kernels.sample(logits, self._draws, self._tables.settings, self._scores, results.samples)
-        kernels.top_logprobs(logits, self._draws, self._tables.settings, results.samples, results.top)
-
-    def best(self, count: int, parents: int, width: int) -> tuple[Tensor, Tensor]:
-        """Tokens and log-probs [count, parents, width]."""
-        tokens, logprobs = (x[: count * parents, :width].unflatten(0, (count, parents)) for x in self._results.top[1:])
-        tokens = tokens.clamp(0, self._head.vocab_size - 1)
-        return tokens if self._head.token_map is None else self._head.token_map[tokens], logprobs

@@ -28,7 +28,7 @@ class Runner(Stage):
         self._drafting: Drafting | None = None
         if model.head and self.tapped is not None:
             self._drafting = Drafting(
-                model.head, replayer, self._state, limits, self.tapped, self._sampler.accepted, cache_dtype
+                model.head, replayer, self._state, limits, self.tapped, self._sampler, cache_dtype
             )
 
     def forward(self, plan: StepPlan) -> None:
@@ -74,6 +74,8 @@ class Runner(Stage):
 
     def warm_up(self, *, adapters: bool = False, drafts: bool = False) -> None:
         super().warm_up(adapters=adapters, drafts=drafts)
+        if self._drafting:
+            self._drafting.warm_up((rows, features.promises) for rows, features in self._common_steps(False, drafts))
         max_logits = self.limits.max_logit_rows
         for has_drafts, most in ((False, self.limits.max_num_seqs), (True, COMMON_DRAFT_ROWS))[: 1 + drafts]:
             for rows in self._replayer.sizes(most, max_logits):

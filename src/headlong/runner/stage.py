@@ -1,7 +1,7 @@
 """One shard's share of a step: gather from the slots, run its layers, and commit what the sampler drew."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,10 @@ class _Features(NamedTuple):
     drafts: bool = False
     only_trees: bool = False
     adapters: bool = False
+
+    @property
+    def promises(self) -> tuple[bool, bool, bool]:
+        return self.chunks, self.drafts, not self.only_trees
 
 
 class Stage:
@@ -90,7 +94,7 @@ class Stage:
         if self._kernels.uses_promises:
             only_trees = shape.has_drafts and all(entry.num_drafts for entry in plan.entries)
             features = _Features(shape.has_chunks, shape.has_drafts, only_trees, adapted)
-        self._promises = features.chunks, features.drafts, not features.only_trees
+        self._promises = features.promises
         if self._link and not model.is_first:
             for x in self._passed_on:
                 self._link.receive(x[: shape.num_rows])
@@ -136,14 +140,8 @@ class Stage:
         max_rows, max_logits = limits.max_num_batched_tokens, limits.max_logit_rows
         if self._encoder:
             self._encoder.warm_up()
-        for adapted in (False, True)[: 1 + adapters]:
-            for rows in replayer.sizes(max_rows, max_rows):
-                replayer.run(self._run_model, rows, max_rows, _Features(chunks=True, adapters=adapted))
-            for rows in replayer.sizes(limits.max_num_seqs, max_rows):
-                replayer.run(self._run_model, rows, max_rows, _Features(adapters=adapted))
-        for rows in replayer.sizes(COMMON_DRAFT_ROWS, max_logits) if drafts else ():
-            for only_trees in (False, True):
-                replayer.run(self._run_model, rows, max_rows, _Features(True, True, only_trees))
+        for rows, features in self._common_steps(adapters, drafts):
+            replayer.run(self._run_model, rows, max_rows, features)
         for rows in replayer.sizes(max(limits.max_num_seqs, COMMON_DRAFT_ROWS * drafts), max_logits):
             if self.model.is_last:
                 replayer.run(self._project, rows, max_logits)
@@ -161,6 +159,14 @@ class Stage:
     @property
     def _passed_on(self) -> list[Tensor]:
         return [self._stream] if self.tapped is None or self.model.taps == (FINAL,) else [self._stream, self.tapped]
+
+    def _common_steps(self, adapters: bool, drafts: bool) -> Iterator[tuple[int, _Features]]:
+        limits, sizes, max_rows = self.limits, self._replayer.sizes, self.limits.max_num_batched_tokens
+        for adapted in (False, True)[: 1 + adapters]:
+            yield from ((rows, _Features(chunks=True, adapters=adapted)) for rows in sizes(max_rows, max_rows))
+            yield from ((rows, _Features(adapters=adapted)) for rows in sizes(limits.max_num_seqs, max_rows))
+        for rows in sizes(COMMON_DRAFT_ROWS, limits.max_logit_rows) if drafts else ():
+            yield from ((rows, _Features(True, True, only_trees)) for only_trees in (False, True))
 
     def _prepare(self, plan: StepPlan) -> None:
         """What must come between a plan's writes and its forward pass."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from headlong.api.assembly import Caller, EngineServices, build_engine
+from headlong.models.registry import read_config
 from headlong.runner.runner import Runner
 from headlong.runner.startup import start_runner
 from headlong.types.errors import EngineError
@@ -41,13 +42,20 @@ class Recorder:
         self, folder: Path, options: EngineOptions, device: torch.device, taps: tuple[int, ...], length: int
     ) -> None:
         self.num_lanes = lanes = _LANES[device.type]
-        own = {"max_model_len": length, "max_num_seqs": lanes, "kv_cache_tokens": lanes * (length + 64)}
-        own_options: dict[str, Any] = own | {"speculate": "off", "enable_prefix_caching": False, "numa_shards": 1}
-        options = dataclasses.replace(options, **own_options)
+        self._hidden = read_config(folder)[1].hidden_size
+        # Before the engine starts, so that its cache takes only the memory that is left.
+        self._states = torch.empty(lanes, length, len(taps) * self._hidden, dtype=torch.bfloat16, device=device)
+        options = dataclasses.replace(
+            options,
+            max_model_len=length,
+            max_num_seqs=lanes,
+            speculate="off",
+            enable_prefix_caching=False,
+            numa_shards=1,
+        )
         runner, info, _ = start_runner(folder, options, taps=taps)
         assert isinstance(runner, Runner)
-        self._runner, self._hidden = runner, info.model.hidden_size
-        self._states = torch.empty(lanes, length, len(taps) * self._hidden, dtype=torch.bfloat16, device=device)
+        self._runner = runner
         self._lane_of_slot = torch.zeros(lanes, dtype=torch.int64, device=device)
         self._free, self._open, self._ids = list(range(lanes)), dict[int, tuple[Order, int]](), itertools.count()
         services = EngineServices(None, info.vocab_size, Caller(_never, _never))

@@ -65,6 +65,15 @@ class Run:
 
     def complete(self, show: Callable[[str], None]) -> Score:
         """`show` hears often how things stand."""
+        try:
+            return self._complete(show)
+        except torch.OutOfMemoryError:
+            raise OptionError(
+                "the GPU's memory ran out; what was saved is kept, so free some and repeat the command, "
+                "or add --device cpu"
+            ) from None
+
+    def _complete(self, show: Callable[[str], None]) -> Score:
         if not self._workshop.load("learning") and (self.spent < _WRITING_ENDS * self._seconds or not self._has_text()):
             self._write(show)
             release_memory()

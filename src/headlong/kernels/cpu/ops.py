@@ -234,6 +234,9 @@ class CpuKernels(Kernels):
     def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
         self._issue(self._machine.sample(logits, draws, settings, scores, out), len(logits))
 
+    def add_noise(self, logits: Tensor, tokens: Tensor | None, draws: Draws, settings: Settings) -> None:
+        self._issue(self._machine.add_noise(logits, tokens, draws, settings), len(logits))
+
     def list_candidates(
         self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
     ) -> None:

@@ -93,5 +93,6 @@ class CudaKernels(Kernels):
     find_bands = staticmethod(filters.find_bands)
     expose_scores = staticmethod(filters.expose_scores)
     sample = staticmethod(sampling.sample)
+    add_noise = staticmethod(sampling.add_noise)
     list_candidates = staticmethod(ranking.list_candidates)
     top_logprobs = staticmethod(ranking.top_logprobs)

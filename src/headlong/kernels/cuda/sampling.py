@@ -21,6 +21,24 @@ def sample(logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out
     _choose[(rows,)](logits, draws, heats, out, layout, parts, padded(parts), num_warps=1)
 
 
+def add_noise(logits: Tensor, tokens: Tensor | None, draws: Draws, settings: Settings) -> None:
+    rows, width = logits.shape
+    _add_noise[(rows, triton.cdiv(width, _PART.value))](logits, tokens, draws, settings, width, logits.stride(0))
+
+
+@triton.jit
+def _add_noise(
+    logits: Value, tokens: Value, draws: Value, settings: Value, WIDTH: tl.constexpr, STRIDE: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PART + tl.arange(0, _PART)
+    slot, own, inside = tl.load(draws.slot + row), logits + row * STRIDE + column, column < WIDTH
+    temperature = tl.load(settings.temperature + slot)
+    if temperature > 0:
+        token = column if tokens is None else tl.load(tokens + column, inside, 0)
+        noise = _gumbel(settings.noise_key + 2 * slot, tl.load(draws.output_index + row), token)
+        tl.store(own, tl.load(own, inside) + temperature * noise, inside)
+
+
 @triton.jit
 def _race_parts(logits: Value, draws: Value, settings: Value, scores: Value, heats: Value, layout: Value) -> None:
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PART

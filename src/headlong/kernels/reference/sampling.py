@@ -97,6 +97,11 @@ class ReferenceSamplingOps(Kernels):
                 token = int(x.argmax())
             out.token[row], out.logprob[row] = token, raw[token] - out.log_sum[row]
 
+    def add_noise(self, logits: Tensor, tokens: Tensor | None, draws: Draws, settings: Settings) -> None:
+        ids = torch.arange(logits.shape[1]) if tokens is None else tokens
+        for row, slot, index in zip(logits, draws.slot, draws.output_index.tolist(), strict=False):
+            row += settings.temperature[slot] * gumbel_noise(settings.noise_key[slot], index, int(ids.max()) + 1)[ids]
+
     def list_candidates(
         self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
     ) -> None:
