@@ -15,6 +15,9 @@ MAX_SCORE = 1e30
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
+Form: TypeAlias = Literal["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+"""Of a quantized weight, by GGUF's names: a row is cut into groups of small integers, each with its own scales."""
+
 
 class Matrix(NamedTuple):
     """A weight of logical shape [out_features, in_features], in its back end's layout. A *stack* has several."""

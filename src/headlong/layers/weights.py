@@ -5,12 +5,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import PANEL, Matrix
+from headlong.kernels.data import PANEL, Form, Matrix
 from headlong.kernels.interface import Kernels
 from headlong.parallel.team import Team
 from headlong.types.adapters import Target
@@ -31,6 +31,17 @@ class TensorSource(Protocol):
 
     def differs(self, name: str, other: str) -> bool:
         """Whether the first tensor is there, and is not a copy of the second."""
+
+
+@runtime_checkable
+class QuantizedSource(TensorSource, Protocol):
+    """Its `read` widens a quantized tensor to float32, exactly. A back end that can keep one as it is asks here."""
+
+    def form_of(self, name: str, *, transposed: bool) -> Form | None:
+        """None unless it is quantized, with groups that run along its inputs. If `transposed`, `read` gives [in, out]."""
+
+    def read_groups(self, name: str, outputs: range) -> Tensor:
+        """uint8 [outputs, bytes]: whole rows, laid out as GGUF lays out that form."""
 
 
 class Part(NamedTuple):

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from headlong.layers.weights import Index
-from headlong.models.base import BlockScales
+from headlong.models.base import BlockScales, Config, Model
 from headlong.models.files import read_json
 from headlong.types.errors import ModelError
 
@@ -128,6 +128,10 @@ class DummyWeights:
 
     def differs(self, name: str, other: str) -> bool:
         return False
+
+
+def open_checkpoint(folder: Path, family: type[Model], config: Config, widened: torch.dtype) -> Checkpoint:
+    return Checkpoint(folder, family.renames, config.quantization_config, widened)
 
 
 def rename(name: str, renames: Mapping[str, str]) -> str:

@@ -14,7 +14,7 @@ from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import TensorSource, Weights
 from headlong.models.base import Config, Lengths, Model
-from headlong.models.checkpoint import Checkpoint, DummyWeights
+from headlong.models.checkpoint import Checkpoint, DummyWeights, open_checkpoint
 from headlong.models.learned.files import HeadRecipe, HeadTensors, blaming_draft_model
 from headlong.parallel.collectives import Link
 from headlong.parallel.team import Team
@@ -38,8 +38,7 @@ class Recipe(NamedTuple):
     def open(self, options: EngineOptions, device: torch.device) -> Checkpoint | DummyWeights:
         if options.load_format == "dummy":
             return DummyWeights(DTYPES.get(self.config.dtype or "", torch.float32), device)
-        widened = DTYPES.get(options.dtype, torch.bfloat16)
-        return Checkpoint(self.folder, self.family.renames, self.config.quantization_config, widened)
+        return open_checkpoint(self.folder, self.family, self.config, DTYPES.get(options.dtype, torch.bfloat16))
 
 
 class Shard:
