@@ -20,19 +20,22 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 file(GLOB SIMD_SOURCES CONFIGURE_DEPENDS csrc/simd/*.cpp)
 
 # Compiles csrc/simd for one instruction set, in a namespace of that name.
-function(add_isa name)
+function(add_isa name lanes)
   add_library(${name} OBJECT ${SIMD_SOURCES})
   target_include_directories(${name} PRIVATE csrc)
-  target_compile_definitions(${name} PRIVATE HEADLONG_ISA=${name})
+  target_compile_definitions(${name} PRIVATE HEADLONG_ISA=${name} HEADLONG_LANES=${lanes}
+                                             HEADLONG_TARGET="simd/targets/${name}.h")
   target_compile_options(${name} PRIVATE ${FLAGS} ${ARGN})
   target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
 # Portable goes first: of an inline function that several objects share, the linker keeps the first copy.
-add_isa(portable)
+add_isa(portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_isa(avx2 -mavx2 -mfma -mf16c)
-  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+  add_isa(avx2 8 -mavx2 -mfma -mf16c)
+  add_isa(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon 4 -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION headlong/kernels/cpu)

@@ -40,8 +40,15 @@ inline Format format_of(const Array& array) {
   if (Code{code} == Code::Float && bits == 32) return Format::kFloat32;
   if (Code{code} == Code::Float && bits == 16) return Format::kFloat16;
   if (Code{code} == Code::Bfloat && bits == 16) return Format::kBFloat16;
-  require(Code{code} == Code::Int && bits == 8, "a tensor has an unsupported type");
-  return Format::kInt8;
+  constexpr int kE4M3 = 10;  // DLPack's code, which older versions of nanobind do not name
+  require(code == kE4M3 && bits == 8, "a tensor has an unsupported type");
+  return Format::kFloat8;
+}
+
+inline Format form_named(std::string_view name) {
+  const auto found = std::ranges::find(kFormNames, name);
+  require(found != std::end(kFormNames), "no such quantized form");
+  return nth_form(found - kFormNames);
 }
 
 // Converts to whichever argument type is being initialized, so that a binding reads as a list of its fields.
@@ -109,8 +116,7 @@ class Argument {
     const int64_t layers = layered ? keys.shape(0) : 1, key_dim = shape[3], value_dim = values.shape(3 + layered);
     const int64_t key = key_dim * kPanel, value = round_up(value_dim, kPanel) * kPanel;
     require(std::equal(keys.shape_ptr(), shape + 3, values.shape_ptr()) && keys.dtype() == values.dtype() &&
-                format_of(keys) != Format::kInt8 && shape[2] == kPanel && layers * pages <= INT_MAX &&
-                has_strides(keys, {heads * key, key, 1, kPanel}) &&
+                shape[2] == kPanel && layers * pages <= INT_MAX && has_strides(keys, {heads * key, key, 1, kPanel}) &&
                 has_strides(values, {heads * value, value, value / kPanel, 1}) &&
                 (layers == 1 || (keys.stride(0) == pages * heads * key && values.stride(0) == pages * heads * value)),
             "a cache is not laid out in pages");
@@ -154,14 +160,22 @@ class Argument {
 
   Stack stack(bool stacked) const {
     const Array data = array_of(value_[0], 3 + stacked);
-    const Matrix matrix = {data.data(), format_of(data), nb::cast<int>(value_[1]), nb::cast<int>(value_[2])};
-    const bool int8 = matrix.format == Format::kInt8;
-    const int64_t depth = int8 ? ceil_div(matrix.in, kBlock) : matrix.in, width = int8 ? sizeof(Int8Block) : kPanel;
+    const bool quantized = !value_[3].is_none();
+    const Format format = quantized ? form_named(nb::cast<const char*>(value_[3])) : format_of(data);
+    const Matrix matrix = {data.data(), format, nb::cast<int>(value_[1]), nb::cast<int>(value_[2]),
+                           nb::cast<int>(value_[4])};
+    const GroupSizes group = quantized ? sizes_of(format) : GroupSizes{1, kPanel, 0};
+    require((quantized ? data.dtype() == nb::dtype<uint8_t>() : format != Format::kFloat8) &&
+                within(matrix.skip, group.inputs) && within(matrix.in - 1L, 1 << 30) &&
+                within(matrix.out - 1L, 1 << 30) && reinterpret_cast<uintptr_t>(matrix.data) % 4 == 0,
+            "a weight is not packed");
+    const int64_t depth = matrix.groups(group.inputs), width = group.packed_bytes;
     const int64_t* shape = data.shape_ptr() + stacked;
     require(shape[0] == ceil_div(matrix.out, kPanel) && shape[1] == depth && shape[2] == width &&
                 has_strides(data, {depth * width, width, 1}),
             "a weight is not packed");
-    return {matrix, stacked ? static_cast<int>(data.shape(0)) : 1, data.stride(0) * static_cast<int>(data.itemsize())};
+    return {matrix, stacked ? static_cast<int>(data.shape(0)) : 1,
+            data.stride(0) * static_cast<int64_t>(data.itemsize())};
   }
 
   // A named tuple, field by field. If it is `Sized`, its first field is a count and not a column.
@@ -176,8 +190,9 @@ class Argument {
   template <class T>
   Array typed(size_t dimensions) const {
     Array array = array_of(value_, dimensions);
-    require(array.dtype() == nb::dtype<T>(),
-            std::is_integral_v<T> ? "a tensor is not int32" : "a tensor is not float32");
+    require(array.dtype() == nb::dtype<T>(), sizeof(T) == 1          ? "a tensor is not uint8"
+                                             : std::is_integral_v<T> ? "a tensor is not int32"
+                                                                     : "a tensor is not float32");
     require(has_strides(array, {1}), "a tensor's rows are not contiguous");
     return array;
   }

@@ -6,6 +6,10 @@
 #include <numeric>
 #include <string>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "arguments.h"
 #include "meeting.h"
 
@@ -35,6 +39,10 @@ std::vector<std::pair<std::string, const Isa*>> usable_isas() {
     found.emplace_back("avx512", &avx512::isa);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &avx2::isa);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.emplace_back("neon", &neon::isa);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.emplace_back("neon", &neon::isa);
 #endif
   found.emplace_back("portable", &portable::isa);
   return found;
@@ -103,10 +111,17 @@ void bind_model_ops(nb::class_<Machine>& machine) {
     const Array source = array_of(weight, 2);
     const Pack op = {source.data(), format_of(source), A(packed)};
     const Matrix& to = op.packed;
-    const bool types =
-        op.source_format != Format::kInt8 && (to.format == op.source_format || to.format == Format::kInt8);
+    const bool rounds = (to.format == Format::kQ8_0 || to.format == Format::kQ4_0) && !to.skip;
+    const bool types = op.source_format != Format::kFloat8 && (to.format == op.source_format || rounds);
     const bool shapes = source.shape_ptr()[0] == to.out && source.shape_ptr()[1] == to.in;
     return bind(m.isa->pack, op, types && shapes && has_strides(source, {to.in, 1}), {});
+  });
+  define(machine, "pack_groups", [](Machine& m, Value stored, Value packed) {
+    const PackGroups op = {A(stored), A(packed)};
+    const GroupSizes group = sizes_of(op.packed.format);
+    const bool agree = is_quantized(op.packed.format) && op.source.rows == op.packed.out &&
+                       op.source.width == int64_t{op.packed.groups(group.inputs)} * group.stored_bytes;
+    return bind(m.isa->pack_groups, op, agree, {});
   });
   define(machine, "embed",
          [](Machine& m, Value tokens, Value table, Value others, float scale, int first, int vocab, Value out) {
@@ -315,8 +330,10 @@ void bind_slot_ops(nb::class_<Machine>& machine) {
 
 NB_MODULE(_native, module) {
   module.attr("PANEL") = kPanel;
-  module.attr("BLOCK") = kBlock;
-  module.attr("INT8_BLOCK_BYTES") = sizeof(Int8Block);
+  module.def("group_sizes", [](const char* form) {
+    const auto [inputs, packed_bytes, stored_bytes] = sizes_of(form_named(form));
+    return nb::make_tuple(inputs, packed_bytes, stored_bytes);
+  });
   module.def("usable_isas", [] {
     std::vector<std::string> names;
     for (const auto& [name, table] : usable_isas()) names.push_back(name);

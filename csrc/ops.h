@@ -10,30 +10,13 @@
 #include <optional>
 #include <vector>
 
+#include "formats.h"
 #include "pool.h"
 
 namespace headlong {
 
-// Output channels side by side in a packed weight, and tokens in a page: a page of keys is then a weight panel.
-constexpr int kPanel = 16;
-// Inputs that share a scale in int8.
-constexpr int kBlock = 32;
 constexpr float kMaxScore = 1e30f;
 
-struct BFloat16 {
-  uint16_t bits;
-};
-struct Float16 {
-  uint16_t bits;
-};
-
-// A panel's weights for kBlock inputs, with neighbouring inputs paired for the 16-bit dot product.
-struct Int8Block {
-  int8_t values[kBlock / 2][kPanel][2];
-  Float16 scales[kPanel];
-};
-
-enum class Format { kFloat32, kBFloat16, kFloat16, kInt8 };
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -69,11 +52,14 @@ struct Heads {
   Table<float> head(int index) const { return {data + index * head_stride, rows, width, stride}; }
 };
 
-// Floats are [panels][in][kPanel], and int8 is Int8Block[panels][blocks]. Padding is zero.
+// Floats are [panels][in][kPanel], and quantized weights are Group[panels][groups]. Padding is zero.
 struct Matrix {
   void* data;
   Format format;
   int out, in;
+  int skip;  // inputs of its first group that come before its own
+
+  int groups(int inputs) const { return ceil_div(skip + in, inputs); }
 };
 
 struct Stack {
@@ -81,7 +67,7 @@ struct Stack {
   int count;
   int64_t bytes;  // of each
   Matrix operator[](int index) const {
-    return {static_cast<std::byte*>(first.data) + index * bytes, first.format, first.out, first.in};
+    return {static_cast<std::byte*>(first.data) + index * bytes, first.format, first.out, first.in, first.skip};
   }
 };
 
@@ -197,6 +183,11 @@ struct Moves {
 struct Pack {
   const void* source;  // [out][in]
   Format source_format;
+  Matrix packed;
+};
+
+struct PackGroups {
+  Table<uint8_t> source;  // [out][its groups, as GGUF stores them]
   Matrix packed;
 };
 
@@ -392,6 +383,7 @@ Op<CopyPages> copy_pages;
 // The ops that compute, as X(arguments, name): simd/, compiled once for each instruction set.
 #define HEADLONG_SIMD_OPS(X)                       \
   X(Pack, pack)                                    \
+  X(PackGroups, pack_groups)                       \
   X(Embed, embed)                                  \
   X(Linear, linear)                                \
   X(LinearHeads, linear_heads)                     \
@@ -425,6 +417,9 @@ namespace avx2 {
 extern const Isa isa;
 }
 namespace avx512 {
+extern const Isa isa;
+}
+namespace neon {
 extern const Isa isa;
 }
 

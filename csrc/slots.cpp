@@ -44,7 +44,8 @@ template <class Body>
 void for_each_layer(const Cache& cache, int layers, Pool& pool, const Body& body) {
   pool.run(layers, [&](int layer, Scratch&) {
     const int first = layer * (cache.pages / layers);
-    cache.format == Format::kFloat32 ? body(uint32_t{}, first) : body(uint16_t{}, first);
+    if (cache.format == Format::kFloat32) return body(uint32_t{}, first);
+    cache.format == Format::kFloat8 ? body(uint8_t{}, first) : body(uint16_t{}, first);
   });
 }
 

@@ -130,9 +130,8 @@ void soften(float* scores, int first, int end, int padded, float& peak, float& w
 // From a page of values, [kPanel][width], to a page of keys, [width][kPanel], in blocks of 8 by 8.
 template <class T>
 void transpose_page(const T* values, int width, T* keys) {
-  using Halves = uint16_t __attribute__((vector_size(16)));
-  using Wholes = uint32_t __attribute__((vector_size(32)));
-  using Eight = std::conditional_t<sizeof(T) == 2, Halves, Wholes>;
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
+  using Eight = typename VectorOf<Bits, 8>::Type;
   for (int column = 0; column < width; column += 8) {
     for (int row = 0; row < kPanel; row += 8) {
       Eight rounds[4][8];
@@ -302,7 +301,7 @@ void attention(const Attention& op, Pool& pool, int rows) {
   const int group = op.queries.count / op.cache.heads, tile_rows = std::max(1, kTileQueries / group);
   const std::vector<Tile> tiles = make_tiles(op, rows, tile_rows);
   if (tiles.empty()) return;
-  with_float_type(op.cache.format, [&]<class T>(T) { attend_tiles<T>(op, pool, tiles, tile_rows * group); });
+  with_cache_type(op.cache.format, [&]<class T>(T) { attend_tiles<T>(op, pool, tiles, tile_rows * group); });
 }
 
 }  // namespace headlong::HEADLONG_ISA

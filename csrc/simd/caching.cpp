@@ -30,7 +30,7 @@ void write_cell(const LayerCache& cache, const Rows& rows, int row, const float*
   if (rows.slot[row] < 0) return;
   const int page = cache.page_table[rows.slot[row]][rows.cell[row] / kPanel], offset = rows.cell[row] % kPanel;
   const int key_dim = cache.key_dim, value_dim = cache.value_dim;
-  with_float_type(cache.format, [&]<class T>(T) {
+  with_cache_type(cache.format, [&]<class T>(T) {
     for (int head = 0; head < cache.heads; ++head) {
       T* key = cache.key_page<T>(page, head) + offset;
       T* value = cache.value_page<T>(page, head) + offset * cache.value_stride();

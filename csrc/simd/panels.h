@@ -43,6 +43,23 @@ inline void with_constant(int n, const Body& body) {
   body(Constant<Most>{});
 }
 
+// Cuts rows into strips of about one height, and calls body(Constant height, first row) for each.
+template <class Body>
+inline void for_each_strip(int rows, const Body& body) {
+  for (int strips = ceil_div(rows, kTileRows), row = 0; strips; --strips) {
+    const int height = ceil_div(rows - row, strips);
+    with_constant<kTileRows>(height, [&](auto constant) { body(constant, row); });
+    row += height;
+  }
+}
+
+// Calls body(row, vector) over a strip of one panel, unrolled so that its sums can stay in registers.
+template <int Rows, class Body>
+[[gnu::always_inline]] inline void for_each_sum(const Body& body) {
+  HEADLONG_UNROLL
+  for (int index = 0; index < Rows * kPanelVectors; ++index) body(index / kPanelVectors, index % kPanelVectors);
+}
+
 // Covers rows x panels with calls of tile(Constant rows, Constant panels, first row, first panel). Few rows take
 // several panels at once, which keeps enough sums in progress and enough streams of memory open.
 template <class Tile>
@@ -52,16 +69,11 @@ inline void for_each_tile(int rows, int panels, const Tile& tile) {
     for (; panel + kWidth <= end; panel += kWidth) tile(height, Constant<kWidth>{}, row, panel);
     for (; panel < end; ++panel) tile(height, Constant<1>{}, row, panel);
   };
-  const int strips = ceil_div(rows, kTileRows);
   // With several strips, finish a tile's panels while they are in the cache.
-  const int group = strips == 1 ? panels : tile_width(kTileRows);
+  const int group = rows <= kTileRows ? panels : tile_width(kTileRows);
   for (int panel = 0; panel < panels; panel += group) {
     const int end = std::min(panels, panel + group);
-    for (int strip = 0, row = 0; strip < strips; ++strip) {
-      const int height = ceil_div(rows - row, strips - strip);
-      with_constant<kTileRows>(height, [&](auto constant) { sweep(constant, row, panel, end); });
-      row += height;
-    }
+    for_each_strip(rows, [&](auto height, int row) { sweep(height, row, panel, end); });
   }
 }
 

@@ -1,122 +1,29 @@
-// The thin vector layer: all that differs between instruction sets. Arithmetic is the compiler's vector extension.
+// The thin vector layer. Each header in targets/ defines all that differs between instruction sets:
+//
+//   load(16-bit floats)        widens them exactly
+//   load_shorts, load_ints     widen int8
+//   to_float16(x)              rounds to nearest even
+//   fma(a, b, c)               a * b + c, fused where the machine can
+//   any(mask)
+//   dot_quads(w, x, sums)      adds each lane's dot product of four unsigned bytes with four signed ones
+//
+// With kByteDot those sums are int32, and with kSignedDot w is signed too. Without kByteDot, w must be below 128, and a
+// lane holds two sums of 16 bits that wrap around: of its first two products, and of its last two.
 #pragma once
 
-#include <bit>
-#include <cmath>
-#include <cstring>
+#include <algorithm>
 
 #include "ops.h"
-
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
+#include HEADLONG_TARGET
 
 namespace headlong::HEADLONG_ISA {
 
-#if defined(__AVX512F__)
-constexpr int kLanes = 16, kRegisters = 32;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
-#else
-constexpr int kLanes = 4, kRegisters = 16;
-#endif
-
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
-
-template <class Vector>
-inline Vector read(const void* from) {
-  Vector value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+// E4M3's bits lie within float16's, at 1/256 of the value. Its NaN is the one magnitude that carries into bit 14.
+inline Floats load(const Float8* from) {
+  using Bits = VectorOf<uint16_t>::Type;
+  const Bits bits = (Bits)load_shorts(&from->bits) << 7, halves = (bits & 0xBF80) | (((bits & 0x3F80) + 0x80) & 0x4000);
+  return load(reinterpret_cast<const Float16*>(&halves)) * 256;
 }
-
-template <class Vector>
-inline void store(void* to, Vector value) {
-  std::memcpy(to, &value, sizeof value);
-}
-
-inline Floats splat(float value) { return value - Floats{}; }
-inline Floats load(const float* from) { return read<Floats>(from); }
-
-// Each of these comes in a version for each instruction set:
-//   load(16-bit floats)   widens them exactly
-//   fma(a, b, c)          a * b + c, fused where the machine can
-//   load_pairs(int8)      2 * kLanes values, as the operand that dot_pairs wants
-//   dot_pairs(a, b, c)    for each lane, the dot product of a's and b's pairs of int16, plus c
-//   any(mask)
-#if defined(__AVX512F__)
-
-// The masked forms, as GCC 12 warns about the undefined operand of the plain ones.
-inline Floats load(const BFloat16* from) {
-  return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(0xFFFF, read<__m256i>(from)) << 16);
-}
-inline Floats load(const Float16* from) { return _mm512_maskz_cvtph_ps(0xFFFF, read<__m256i>(from)); }
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-inline Ints load_pairs(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from)); }
-inline Ints dot_pairs(Ints a, Ints b, Ints c) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // around the intrinsic, GCC copies every sum twice
-  return c;
-}
-inline bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
-
-#elif defined(__AVX2__)
-
-inline Floats load(const BFloat16* from) {
-  const __m256i to_high_halves = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
-                                                   -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
-  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), to_high_halves);
-}
-inline Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-inline Ints load_pairs(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
-inline Ints dot_pairs(Ints a, Ints b, Ints c) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b) + c; }
-inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
-
-#else
-
-inline Words widen_bits(const void* from) { return (Words) __builtin_convertvector(read<Shorts>(from), Ints); }
-inline Floats load(const BFloat16* from) { return (Floats)(widen_bits(from) << 16); }
-
-inline Floats load(const Float16* from) {
-  const Words bits = widen_bits(from), magnitude = (bits & 0x7FFF) << 13;
-  // Multiplying moves the exponent's bias from 15 to 127, and normalizes subnormals.
-  const Words finite = (Words)((Floats)magnitude * 0x1p112f);
-  return (Floats)((magnitude >= 0x0F800000 ? magnitude | 0x7F800000 : finite) | (bits & 0x80000000));
-}
-
-inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-
-inline Ints load_pairs(const int8_t* from) {
-  using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
-  using Halves = int16_t __attribute__((vector_size(4 * kLanes)));
-  return (Ints) __builtin_convertvector(read<Bytes>(from), Halves);
-}
-
-inline Ints dot_pairs(Ints a, Ints b, Ints c) { return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16) + c; }
-inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
-
-#endif
-
-// Rounds to nearest even.
-#if defined(__F16C__)
-inline Float16 to_float16(float value) { return {static_cast<uint16_t>(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT))}; }
-#else
-inline Float16 to_float16(float value) {
-  const uint32_t bits = std::bit_cast<uint32_t>(value), sign = bits >> 16 & 0x8000, magnitude = bits & 0x7FFFFFFF;
-  uint32_t half;
-  if (magnitude >= 0x47800000) {  // 2^16 and above, or NaN
-    half = magnitude > 0x7F800000 ? 0x7E00 : 0x7C00;
-  } else if (magnitude < 0x38800000) {  // subnormal: near 0.5, float32's last place is float16's smallest step
-    half = std::bit_cast<uint32_t>(std::fabs(value) + 0.5f) - std::bit_cast<uint32_t>(0.5f);
-  } else {
-    half = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
-  }
-  return {static_cast<uint16_t>(sign | half)};
-}
-#endif
 
 inline float widen(float value) { return value; }
 
@@ -133,12 +40,26 @@ inline void narrow(float value, BFloat16& to) {
   to.bits = value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+// What is finite stops at the largest value, 448.
+inline void narrow(float value, Float8& to) {
+  const float size = std::min(std::fabs(value), 448.0f);
+  const uint32_t bits = std::bit_cast<uint32_t>(size);
+  const uint32_t normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20;
+  const uint32_t subnormal = std::bit_cast<uint32_t>(size + 0x1p14f) - std::bit_cast<uint32_t>(0x1p14f);
+  to.bits = (!std::isfinite(value) ? 0x7F : size < 0x1p-6f ? subnormal : normal) | std::signbit(value) << 7;
+}
+
 // Calls body(a value of the format's type).
 template <class Body>
 inline void with_float_type(Format format, const Body& body) {
   if (format == Format::kFloat32) return body(float{});
   if (format == Format::kBFloat16) return body(BFloat16{});
   return body(Float16{});
+}
+
+template <class Body>
+inline void with_cache_type(Format format, const Body& body) {
+  format == Format::kFloat8 ? body(Float8{}) : with_float_type(format, body);
 }
 
 // Loads and stores at the ragged end of a row, where `left` values remain.
@@ -163,6 +84,11 @@ inline Ints lane_numbers() {
 template <class Vector>
 inline Vector max(Vector a, Vector b) {
   return a > b ? a : b;
+}
+
+template <class Vector>
+inline Vector min(Vector a, Vector b) {
+  return a < b ? a : b;
 }
 
 template <class Vector>

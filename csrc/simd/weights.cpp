@@ -1,6 +1,6 @@
 // Packing a weight into panels, and reading a row back out of them.
 #include "simd/isa.h"
-#include "simd/vector.h"
+#include "simd/quads.h"
 
 namespace headlong::HEADLONG_ISA {
 namespace {
@@ -14,30 +14,82 @@ void pack_floats(const T* source, int channels, int in, T* panel) {
   }
 }
 
-// Symmetric, with the scale that takes a block's largest weight to 127. A block with a NaN gets a NaN scale.
-template <class T>
-void quantize(const T* source, int count, Int8Block& block, int channel) {
-  T padded[kBlock] = {};
-  std::copy_n(source, count, padded);
+using Column = Floats[32];  // a block's weights for a vector of channels
+
+// The integer nearest to x * inverse that the form can hold, less kZero.
+template <class G>
+Floats level(Floats x, Floats inverse) {
+  constexpr float kLeast = G::kBits == 8 ? -127 : -G::kZero, kMost = G::kZero - 1;
+  return to_floats(round_to_ints(min(max(x * inverse, splat(kLeast)), splat(kMost))));  // a NaN gives kLeast
+}
+
+Floats inverse_of(Floats scale) { return scale * scale > 0 ? 1 / scale : Floats{}; }
+
+// With 16 levels, it pays to try several places for the weight of largest size, on the side that has one level more.
+// Each rounding gets its least-squares scale. An error counts by its weight's size, as large weights matter more.
+Floats fit_four_bits(const Column& weights, Floats extreme) {
+  Floats best_scale = extreme / -8, best_gain{};
+  for (const float place : {-8.0f, -7.0f, -7.3f, -7.6f, -8.3f, -8.6f, -8.9f}) {
+    const Floats inverse = place * inverse_of(extreme);
+    Floats cross{}, square{};
+    for (const Floats x : weights) {
+      const Floats q = level<Int4Group>(x, inverse), counted = q * x * x;
+      cross = fma(counted, x, cross), square = fma(counted, q, square);
+    }
+    const Floats scale = cross / square, gain = scale * cross;
+    best_scale = gain > best_gain ? scale : best_scale, best_gain = max(gain, best_gain);
+  }
+  return best_scale;
+}
+
+// A block with a NaN gets a NaN scale.
+template <class G>
+void quantize(const Column& weights, G& group, int channel) {
   Ints largest{};
-  for (int k = 0; k < kBlock; k += kLanes) largest = max(largest, (Ints)load(padded + k) & 0x7FFFFFFF);
-  block.scales[channel] = to_float16(std::bit_cast<float>(max_of(largest)) / 127);
-  const float scale = widen(block.scales[channel]), inverse = scale > 0 ? 1 / scale : 0;
-  for (int k = 0; k < kBlock; k += kLanes) {
-    const Ints values = round_to_ints(load(padded + k) * inverse);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      block.values[(k + lane) / 2][channel][lane % 2] = static_cast<int8_t>(std::clamp(values[lane], -127, 127));
+  Floats extreme{};
+  for (const Floats x : weights) {
+    const Ints size = (Ints)x & 0x7FFFFFFF;
+    extreme = size > largest ? x : extreme, largest = max(largest, size);
+  }
+  const Floats scale = G::kBits == 8 ? (Floats)largest / 127 : fit_four_bits(weights, extreme);
+  for (int lane = 0; lane < kLanes; ++lane) group.scales[channel + lane] = to_float16(scale[lane]);
+  const Floats inverse = inverse_of(load(group.scales + channel));
+  for (int quad = 0; quad < G::kQuads; ++quad) {
+    Words bits{};
+    for (int i = 0; i < 4; ++i)
+      bits |= (Words)round_to_ints(level<G>(weights[4 * quad + i], inverse) + G::kZero) << 8 * i;
+    write_quad<G>(group.blocks[0], quad, channel, bits);
+  }
+}
+
+template <class G, class T>
+void pack_quantized(const T* source, int channels, int in, G* group) {
+  for (int first = 0; first < in; first += G::kInputs, ++group) {
+    *group = {};
+    for (int channel = 0; channel < channels; channel += kLanes) {
+      T turned[G::kInputs][kLanes] = {};
+      for (int lane = 0; lane < std::min(kLanes, channels - channel); ++lane) {
+        const T* row = source + int64_t{channel + lane} * in + first;
+        for (int k = 0; k < std::min(G::kInputs, in - first); ++k) turned[k][lane] = row[k];
+      }
+      Column weights;
+      for (int k = 0; k < G::kInputs; ++k) weights[k] = load(turned[k]);
+      quantize(weights, *group, channel);
     }
   }
 }
 
-template <class T>
-void pack_int8(const T* source, int channels, int in, Int8Block* blocks) {
-  for (int k = 0; k < in; k += kBlock) {
-    Int8Block& block = blocks[k / kBlock] = {};
-    for (int channel = 0; channel < channels; ++channel) {
-      quantize(source + int64_t{channel} * in + k, std::min(kBlock, in - k), block, channel);
-    }
+template <class G>
+void widen_row(const Matrix& matrix, int output, float factor, float* out) {
+  const G* groups = static_cast<const G*>(matrix.data) + int64_t{output / kPanel} * matrix.groups(G::kInputs);
+  const int channel = output % kPanel, lane = channel % kLanes;
+  for (int k = 0; k < matrix.in; ++k) {
+    const int stored = matrix.skip + k;
+    const G& group = groups[stored / G::kInputs];
+    const auto& block = group.blocks[stored % G::kInputs / G::kDepth];
+    const int q = read_quad<G, uint32_t>(block, stored % G::kDepth / 4, channel) >> stored % 4 * 8 & 0xFF;
+    const auto [scale, floor] = scaling_of(group, block, channel - lane);
+    out[k] = (G::kFloored ? scale[lane] * q + floor[lane] : scale[lane] * (q - G::kZero)) * factor;
   }
 }
 
@@ -49,9 +101,11 @@ void pack(const Pack& op, Pool& pool, int) {
     pool.run(ceil_div(packed.out, kPanel), [&](int64_t panel, Scratch&) {
       const T* source = static_cast<const T*>(op.source) + panel * kPanel * packed.in;
       const int channels = std::min<int>(kPanel, packed.out - panel * kPanel);
-      if (packed.format == Format::kInt8) {
-        pack_int8(source, channels, packed.in,
-                  static_cast<Int8Block*>(packed.data) + panel * ceil_div(packed.in, kBlock));
+      const int64_t first_group = panel * packed.groups(Int8Group::kInputs);
+      if (packed.format == Format::kQ8_0) {
+        pack_quantized(source, channels, packed.in, static_cast<Int8Group*>(packed.data) + first_group);
+      } else if (packed.format == Format::kQ4_0) {
+        pack_quantized(source, channels, packed.in, static_cast<Int4Group*>(packed.data) + first_group);
       } else {
         pack_floats(source, channels, packed.in, static_cast<T*>(packed.data) + panel * kPanel * packed.in);
       }
@@ -68,16 +122,12 @@ void embed(const Embed& op, Pool& pool, int rows) {
     const int token = op.tokens[row] - op.first_token;
     if (op.tokens[row] >= op.vocab && !op.first_token) return void(std::copy_n(op.others[row], table.in, op.out[row]));
     if (!within(token, table.out)) return void(std::fill_n(op.out[row], table.in, 0.0f));
-    const int64_t panel = token / kPanel, channel = token % kPanel;
-    if (table.format == Format::kInt8) {
-      const auto* blocks = static_cast<const Int8Block*>(table.data) + panel * ceil_div(table.in, kBlock);
-      for (int k = 0; k < table.in; ++k) {
-        const Int8Block& block = blocks[k / kBlock];
-        op.out[row][k] = block.values[k % kBlock / 2][channel][k % 2] * widen(block.scales[channel]) * op.scale;
-      }
+    if (is_quantized(table.format)) {
+      with_group(table.format, [&]<class G>() { widen_row<G>(table, token, op.scale, op.out[row]); });
     } else {
       with_float_type(table.format, [&]<class T>(T) {
-        const T* column = static_cast<const T*>(table.data) + panel * kPanel * table.in + channel;
+        const T* column =
+            static_cast<const T*>(table.data) + int64_t{token / kPanel} * kPanel * table.in + token % kPanel;
         for (int k = 0; k < table.in; ++k) op.out[row][k] = widen(column[k * kPanel]) * op.scale;
       });
     }

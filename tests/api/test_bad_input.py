@@ -114,7 +114,7 @@ def test_a_request_is_cut_to_what_fits_or_refused(tiny_model, limit, policy):
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_a_request_that_meets_nan_fails_alone(tiny_copy, quantization, poison):
     options = {"device": "cpu", "threads": 1, "quantization": quantization, "kv_cache_tokens": 128}
     healthy = [random_prompt(length, seed=1) for length in (3, 20)]

@@ -24,7 +24,11 @@ def wide_model(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("wide"), hidden_size=192, intermediate_size=400, vocab_size=1000)
 
 
-@pytest.fixture(scope="module", params=[{}, {"dtype": "float32"}, {"quantization": "int8"}], ids=str)
+@pytest.fixture(
+    scope="module",
+    params=[{}, {"dtype": "float32"}, {"quantization": "int8"}, {"quantization": "int4", "kv_cache_dtype": "fp8"}],
+    ids=str,
+)
 def run(request, wide_model):
     """Runs batches in turn on a new engine. Returns what `REQUESTS` got, each time that they ran, and the stats."""
 

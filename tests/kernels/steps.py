@@ -79,7 +79,7 @@ def random_caches(kernels, state, batch, shape, dtype, layers=1):
         index = torch.arange(cell + 1 if slot >= 0 else 0)
         written[table[slot, index // size] * size + index % size] = True
     for our, their in zip(ours, theirs, strict=True):
-        our.copy_(their.normal_().masked_fill_(~written.view(-1, 1, size, 1), math.nan))
+        our.copy_(their.copy_(torch.randn(their.shape).masked_fill_(~written.view(-1, 1, size, 1), math.nan)))
     return ours, theirs
 
 

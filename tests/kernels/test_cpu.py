@@ -10,9 +10,10 @@ from headlong.kernels.cpu import CpuKernels, Meeting
 from headlong.kernels.reference import ReferenceKernels
 from headlong.types.sampling import MAX_LOGPROBS, MAX_WORD_TOKENS, Rules, Sampling
 from tests.kernels.draws import Row, make_step, run_step
-from tests.kernels.steps import MIXED, assert_close, ints, random_adapters, random_layers, random_step
+from tests.kernels.steps import MIXED, TREES, assert_close, ints, random_adapters, random_layers, random_step
 
 FORMATS = [(torch.float32, None), (torch.bfloat16, None), (torch.float16, None), (torch.bfloat16, "int8")]
+FP8 = torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
@@ -41,7 +42,7 @@ def test_every_16_bit_value_widens_exactly(cpu_kernels, dtype):
     torch.testing.assert_close(widened, weight.float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, FP8])
 def test_the_cache_rounds_as_pytorch_does_and_is_read_back(cpu_kernels, dtype):
     batch, ours, theirs = random_layers(cpu_kernels, MIXED, (1, 32, 32), dtype, padding=0)
     qkv = torch.randn(len(batch.rows.cell), 96) * 10.0 ** torch.linspace(-9, 0, 96)
@@ -50,8 +51,26 @@ def test_the_cache_rounds_as_pytorch_does_and_is_read_back(cpu_kernels, dtype):
     for kernels, cache in ((cpu_kernels, ours), (ReferenceKernels(), theirs)):
         kernels.rotate_and_cache(qkv.clone(), rotations, batch.rows, cache)
         outputs.append(kernels.attention(qkv[:, None, 64:], cache, batch, 0.2))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    for our, their in zip(ours[:2], theirs[:2], strict=True):
+        torch.testing.assert_close(our.float(), their.float(), rtol=0, atol=0, equal_nan=True)
     assert_close(*outputs)
+
+
+def test_an_fp8_cache_keeps_every_value_stops_at_the_largest_and_passes_on_nan(cpu_kernels):
+    every = torch.arange(256).byte().view(FP8).float().nan_to_num(1e9)
+    batch, cache, _ = random_layers(cpu_kernels, [(1, 1, 1, 0)] * 3, (1, 256, 256), FP8, padding=0)
+    qkv = torch.cat([torch.zeros(512), every]).repeat(3, 1)  # each row sees itself alone, and so gets its own value
+    qkv[1, 300], qkv[2, 600] = torch.nan, torch.inf
+    cpu_kernels.rotate_and_cache(qkv, None, batch.rows, cache)
+    out = cpu_kernels.attention(qkv[:, None, :256], cache, batch, 1.0)
+    assert torch.equal(out[0], every.clamp(max=448)) and out[1:].isnan().all()
+
+
+def test_latent_attention_over_an_fp8_cache(cpu_kernels):
+    batch, *caches = random_layers(cpu_kernels, TREES, (1, 6, 21), FP8, padding=0)
+    queries, latent = torch.randn(len(batch.rows.cell), 3, 27).split([6, 21], dim=2)
+    pairs = zip((cpu_kernels, ReferenceKernels()), caches, strict=True)
+    assert_close(*(ops.attention(queries, cache, batch, 0.2, latent_queries=latent) for ops, cache in pairs))
 
 
 def test_a_recording_reads_its_inputs_and_row_count_when_it_runs(cpu_kernels):

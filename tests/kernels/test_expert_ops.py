@@ -66,7 +66,7 @@ def test_experts_mix_and_read_only_those_chosen(kernels, reference, rows, expert
     assert_close(*results, kernels.dtype)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_a_rows_experts_give_the_same_bits_in_any_batch(cpu_kernels, quantization):
     stacks = [cpu_kernels.pack(torch.randn(3, *shape), quantization) for shape in ((42, 70), (70, 21))]
     x, routes, alone = torch.randn(205, 70), random_routes(205, 3, 2), CpuKernels(1, cpu_kernels.isa)

@@ -5,6 +5,7 @@ An *index* counts a sequence's tokens from 0. Its *cell* in the cache lies in th
 """
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -25,6 +26,16 @@ class Matrix(NamedTuple):
     data: Tensor
     out_features: int
     in_features: int
+    form: Form | None = None
+    skip: int = 0  # inputs of its first group that come before its own, where a cut between shards goes through a group
+    runs: tuple["Matrix", ...] = ()  # if its outputs differ in form, it is these end to end, and has no data itself
+
+    @property
+    def pieces(self) -> list[tuple[slice, "Matrix"]]:
+        """Its runs or else itself, each with its outputs."""
+        runs = self.runs or (self,)
+        ends = accumulate(run.out_features for run in runs)
+        return [(slice(end - run.out_features, end), run) for end, run in zip(ends, runs, strict=True)]
 
     def member(self, index: int) -> "Matrix":
         return self._replace(data=self.data[index])

@@ -15,6 +15,7 @@ from headlong.kernels.data import (
     Candidates,
     Draws,
     Entries,
+    Form,
     KVCache,
     LayerCache,
     Matrix,
@@ -45,6 +46,7 @@ class Kernels(ABC):
     dtype: torch.dtype  # of activations and biases
     page_size: int
     uses_promises = False  # whether it gains by those of a `Batch`; if not, one recording serves all steps
+    keeps_groups = False
 
     # Storage
 
@@ -65,6 +67,14 @@ class Kernels(ABC):
     def fill_matrix(self, matrix: Matrix, first_output: int, weight: Tensor) -> None:
         """Copies in some of the rows. They start at a multiple of PANEL, and end at one or with the matrix."""
         matrix.data[first_output : first_output + len(weight)] = weight
+
+    def allocate_groups(self, out_features: int, inputs: range, form: Form, stack: tuple[int, ...] = ()) -> Matrix:
+        """Room for these inputs of weights that are quantized already, if it `keeps_groups`."""
+        raise NotImplementedError
+
+    def fill_groups(self, matrix: Matrix, first_output: int, rows: Tensor, inputs: range) -> None:
+        """As `fill_matrix`, from the bytes of whole rows as GGUF stores them."""
+        raise NotImplementedError
 
     def pack(self, weight: Tensor, quantization: str | None = None) -> Matrix:
         """Takes a weight [out, in], or a stack [count, out, in], onto the device."""
@@ -176,7 +186,7 @@ class Kernels(ABC):
         pairs with i + n / 2. `norms`, with no bias and not centered, first apply to each query and each key.
 
         A head whose values are not all finite in the cache's type gets NaN keys and zero values. A row that sees it
-        still fails, and one that masks it can multiply it by 0.
+        still fails, and one that masks it can multiply it by 0. In FP8, finite values stop at its largest.
         """
 
     @abstractmethod
@@ -265,7 +275,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def add_noise(self, logits: Tensor, tokens: Tensor | None, draws: Draws, settings: Settings) -> None:
-        """Adds the noise that `sample` would, times the temperature. Column i stands for `tokens[i]`, or for token i."""
+        """Adds the noise that `sample` would, times the temperature. Column i is for `tokens[i]`, or token i."""
 
     @abstractmethod
     def list_candidates(

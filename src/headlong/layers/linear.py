@@ -116,7 +116,7 @@ class Embedding:
         if (self.team.count - 1) * self.share >= vocab_size:
             raise OptionError(f"a vocabulary of {vocab_size} tokens is too small for {self.team.count} shards")
         self.tokens = Cut(vocab_size, range(vocab_size)[self.team.index * self.share :][: self.share])
-        self.weight = weights.matrix(Part("weight", (vocab_size, hidden_size), self.tokens.own))
+        self.weight = weights.fine.matrix(Part("weight", (vocab_size, hidden_size), self.tokens.own))
         self.scale = torch.tensor(scale, dtype=self.kernels.dtype).item()  # rounded as in training
         self._weights = weights
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import NamedTuple, Protocol, runtime_checkable
+from itertools import accumulate, groupby, product
+from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from headlong.kernels.data import PANEL, Form, Matrix
 from headlong.kernels.interface import Kernels
 from headlong.parallel.team import Team
 from headlong.types.adapters import Target
+
+logger = logging.getLogger(__name__)
 
 _SLAB = 1 << 24  # the most values in transit between a file and a matrix
 
@@ -38,7 +41,7 @@ class QuantizedSource(TensorSource, Protocol):
     """Its `read` widens a quantized tensor to float32, exactly. A back end that can keep one as it is asks here."""
 
     def form_of(self, name: str, *, transposed: bool) -> Form | None:
-        """None unless it is quantized, with groups that run along its inputs. If `transposed`, `read` gives [in, out]."""
+        """None unless it is quantized in groups that run along its inputs. If `transposed`, `read` gives [in, out]."""
 
     def read_groups(self, name: str, outputs: range) -> Tensor:
         """uint8 [outputs, bytes]: whole rows, laid out as GGUF lays out that form."""
@@ -105,6 +108,11 @@ class Weights:
         return dataclasses.replace(self, quantization=None, team=Team())
 
     @property
+    def fine(self) -> "Weights":
+        """For the embedding and the head, whose errors go straight into the logits."""
+        return dataclasses.replace(self, quantization="int8") if self.quantization == "int4" else self
+
+    @property
     def of_experts(self) -> "Weights":
         return dataclasses.replace(
             self, kernels=self.kernels.expert_home, quantization=self.expert_quantization or self.quantization
@@ -117,29 +125,61 @@ class Weights:
 
     def matrix(self, *parts: Part) -> Matrix:
         """The parts, joined by output so that one product serves them all."""
-        return self.stack([parts]).member(0)
+        runs = [list(run) for _, run in groupby(parts, self._form_of)]
+        if len(runs) == 1 or any(_width(run) % PANEL for run in runs[:-1]):
+            return self.stack([parts]).member(0)
+        pieces = tuple(self.matrix(*run) for run in runs)
+        return Matrix(torch.empty(0), _width(parts), pieces[0].in_features, runs=pieces)
 
     def stack(self, members: Sequence[Sequence[Part]]) -> Matrix:
         stored = {self.source.dtype_of(self.prefix + part.name, part.shape) for parts in members for part in parts}
         dtype = self.dtype or functools.reduce(torch.promote_types, stored)
-        out_features, in_features = sum(len(part.spans[0]) for part in members[0]), len(members[0][0].spans[1])
+        out_features, inputs, count = _width(members[0]), members[0][0].spans[1], (len(members),)
         if not self.held:
-            return Matrix(torch.empty(len(members), 0), out_features, in_features)
-        stack = self.kernels.allocate_matrix(out_features, in_features, dtype, self.quantization, (len(members),))
-        step = max(1, _SLAB // in_features // PANEL) * PANEL
-        for index, parts in enumerate(members):
-            for start in range(0, out_features, step):
-                self.kernels.fill_matrix(stack.member(index), start, self._read(parts, start, start + step, dtype))
+            return Matrix(torch.empty(len(members), 0), out_features, len(inputs))
+        form, *others = {self._form_of(part) for parts in members for part in parts}
+        if others:
+            logger.warning("%s%s is widened, as it joins tensors of other types", self.prefix, members[0][0].name)
+        if keeps := form is not None and not others:
+            stack = self.kernels.allocate_groups(out_features, inputs, cast(Form, form), count)
+        else:
+            stack = self.kernels.allocate_matrix(out_features, len(inputs), dtype, self.quantization, count)
+        step = max(1, _SLAB // len(inputs) // PANEL) * PANEL
+        for (index, parts), start in product(enumerate(members), range(0, out_features, step)):
+            slab = _slab(parts, start, start + step)
+            if keeps:
+                self.kernels.fill_groups(stack.member(index), start, _join(map(self._read_groups, slab)), inputs)
+            else:
+                self.kernels.fill_matrix(stack.member(index), start, _join(self._read(part, dtype) for part in slab))
         return stack
 
-    def _read(self, parts: Sequence[Part], start: int, end: int, dtype: torch.dtype) -> Tensor:
-        """Some of the joined outputs."""
-        pieces = []
-        for part, offset in zip(parts, accumulate((len(part.spans[0]) for part in parts), initial=0), strict=False):
-            outputs, inputs = part.spans
-            if outputs := outputs[max(0, start - offset) : max(0, end - offset)]:
-                spans = (inputs, outputs) if part.transposed else (outputs, inputs)
-                index = tuple(slice(span.start, span.stop) for span in spans)
-                piece = self.source.read(self.prefix + part.name, part.shape, index).to(self.kernels.device, dtype)
-                pieces.append(piece.T if part.transposed else piece)
-        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    def _form_of(self, part: Part) -> Form | None:
+        """In which the part can stay."""
+        if self.quantization or not self.kernels.keeps_groups or not isinstance(self.source, QuantizedSource):
+            return None
+        self.source.dtype_of(self.prefix + part.name, part.shape)
+        return self.source.form_of(self.prefix + part.name, transposed=part.transposed)
+
+    def _read(self, part: Part, dtype: torch.dtype) -> Tensor:
+        index = tuple(slice(span.start, span.stop) for span in (part.spans[::-1] if part.transposed else part.spans))
+        piece = self.source.read(self.prefix + part.name, part.shape, index).to(self.kernels.device, dtype)
+        return piece.T if part.transposed else piece
+
+    def _read_groups(self, part: Part) -> Tensor:
+        return cast(QuantizedSource, self.source).read_groups(self.prefix + part.name, part.spans[0])
+
+
+def _width(parts: Iterable[Part]) -> int:
+    return sum(len(part.spans[0]) for part in parts)
+
+
+def _slab(parts: Sequence[Part], start: int, end: int) -> Iterator[Part]:
+    """What the parts hold of some of the joined outputs."""
+    for part, offset in zip(parts, accumulate((len(part.spans[0]) for part in parts), initial=0), strict=False):
+        if outputs := part.spans[0][max(0, start - offset) : max(0, end - offset)]:
+            yield part._replace(outputs=outputs)
+
+
+def _join(pieces: Iterable[Tensor]) -> Tensor:
+    first, *rest = pieces
+    return torch.cat([first, *rest]) if rest else first

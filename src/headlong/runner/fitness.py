@@ -23,6 +23,8 @@ def choose_device(options: EngineOptions) -> torch.device:
     for name in ("deterministic", *(() if options.cpu_experts else ("quantization", "threads"))):
         if value := getattr(options, name):
             raise OptionError(f"{name}={value} is not supported on CUDA; it needs device=cpu")
+    if options.kv_cache_dtype == "fp8":
+        raise OptionError("kv_cache_dtype=fp8 is not supported on CUDA; it needs device=cpu")
     if options.numa_shards not in ("auto", 1):
         raise OptionError(f"numa_shards={options.numa_shards} is not supported on CUDA; it needs device=cpu")
     return torch.device("cuda")

@@ -26,6 +26,7 @@ from headlong.types.options import EngineOptions
 from headlong.types.steps import Limits
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CACHE_DTYPES = DTYPES | {"fp8": torch.float8_e4m3fn}
 
 
 class Recipe(NamedTuple):
@@ -66,7 +67,7 @@ class Shard:
             self._matrix_dtype = None if chosen is torch.float32 else chosen
             cache_dtype = chosen or torch.float16
         self.weights_dtype = self._matrix_dtype or stored
-        self.cache_dtype = DTYPES.get(options.kv_cache_dtype, cache_dtype)
+        self.cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype, cache_dtype)
 
     def load(self, team: Team, stage: tuple[int, int], lengths: Lengths) -> None:
         self.models = []

@@ -19,6 +19,7 @@ Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Parts: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=128)]
 Share: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=1)]
 DType: TypeAlias = Literal["auto", "float32", "bfloat16", "float16"]
+CacheDType: TypeAlias = Literal["auto", "float32", "bfloat16", "float16", "fp8"]
 SchedulerPolicy: TypeAlias = Literal["max_utilization", "guaranteed_no_evict", "static_batch"]
 ChunkingPolicy: TypeAlias = Literal["first_come_first_served", "equal_progress"]
 
@@ -61,7 +62,7 @@ class EngineOptions(Options):
         "Precision of weights and cache; auto follows the checkpoint. A CPU always computes in float32, "
         "and with auto it caches in float16.",
     )
-    quantization: Literal["int8"] | None = option(
+    quantization: Literal["int8", "int4"] | None = option(
         None, "Quantize the weights while loading: on a CPU, or the cpu_experts."
     )
     load_format: Literal["auto", "dummy"] = option(
@@ -72,7 +73,7 @@ class EngineOptions(Options):
         None, "Threads for the CPU kernels, in each rank; by default its share of the physical cores."
     )
     gpu_memory_utilization: Share = option(0.9, "Share of the GPU's memory that weights, steps and cache may fill.")
-    kv_cache_dtype: DType = option("auto", "Precision of the cache; auto follows dtype.")
+    kv_cache_dtype: CacheDType = option("auto", "Precision of the cache; auto follows dtype, and fp8 is E4M3.")
     max_model_len: Count | None = option(
         None, "Most tokens in a prompt and its output together; by default the model's context, or what fits."
     )

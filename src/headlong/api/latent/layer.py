@@ -22,10 +22,10 @@ from headlong.parallel.team import Team
 from headlong.runner import fitness
 from headlong.runner.crew import Crew
 from headlong.runner.machine import available_memory, trim_heap, usable_cores
-from headlong.runner.shard import DTYPES
+from headlong.runner.shard import CACHE_DTYPES
 from headlong.runner.topology import count_nodes, cpus_of, read_cores, split_cores
 from headlong.types.errors import EngineError, ModelError, OptionError, RequestError
-from headlong.types.options import DType, EngineOptions
+from headlong.types.options import CacheDType, EngineOptions
 
 T = TypeVar("T")
 
@@ -44,14 +44,14 @@ class ShardedLatentAttention:
         *,
         numa_shards: int | Literal["auto"] = "auto",
         threads: int | None = None,
-        kv_cache_dtype: DType = "auto",
-        quantization: Literal["int8"] | None = None,
+        kv_cache_dtype: CacheDType = "auto",
+        quantization: Literal["int8", "int4"] | None = None,
         max_model_len: int | None = None,
     ) -> None:
         layout = {"numa_shards": numa_shards, "threads": threads, "max_model_len": max_model_len}
         options = EngineOptions.parse(layout | {"kv_cache_dtype": kv_cache_dtype, "quantization": quantization})
         self._config, self._quantization = parse_config(config), options.quantization
-        self._cache_dtype = DTYPES.get(options.kv_cache_dtype, DTYPES["float16"])
+        self._cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype, CACHE_DTYPES["float16"])
         self._context = options.max_model_len or self._config.context
         if self._context > self._config.longest_context:
             raise OptionError(f"max_model_len={max_model_len} exceeds the model's {self._config.longest_context}")

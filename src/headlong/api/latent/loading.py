@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headlong.layers.weights import Index, TensorSource
-from headlong.models.checkpoint import Checkpoint
+from headlong.models.checkpoint import SafetensorsCheckpoint
 from headlong.models.deepseek_v2 import DeepseekConfig
 from headlong.models.files import read_json
 from headlong.models.registry import FAMILIES
@@ -87,7 +87,7 @@ def open_weights(
         folder = _folder("weights", weights)
         if layer is None:
             raise ModelError(f"say which `layer` of {folder} to load")
-        source = Checkpoint(folder, scales=config.quantization_config)
+        source = SafetensorsCheckpoint(folder, scales=config.quantization_config)
     prefix = "" if layer is None else f"model.layers.{layer}.self_attn."
     if not config.attention_bias and source.has(bias := f"{prefix}o_proj.bias"):
         raise ModelError(f"the weights have {bias}, but the config does not set attention_bias")

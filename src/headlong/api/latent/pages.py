@@ -54,4 +54,4 @@ def _has_zero_padding(latent: Tensor, padded: int) -> bool:
     end = int(latent.storage_offset()) + len(latent) * latent.stride(0)
     if end * latent.dtype.itemsize > latent.untyped_storage().nbytes():
         return False
-    return not latent.as_strided((len(latent), PANEL, padded), latent.stride())[..., latent.shape[2] :].any()
+    return not latent.as_strided((len(latent), PANEL, padded), latent.stride())[..., latent.shape[2] :].float().any()

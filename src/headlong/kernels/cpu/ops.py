@@ -17,6 +17,7 @@ from headlong.kernels.data import (
     Candidates,
     Draws,
     Entries,
+    Form,
     KVCache,
     LayerCache,
     Matrix,
@@ -36,6 +37,7 @@ from headlong.kernels.data import (
 from headlong.kernels.interface import Kernels
 
 _PANEL: int = _native.PANEL
+_FORMS: dict[str, Form] = {"int8": "Q8_0", "int4": "Q4_0"}
 
 Meeting: TypeAlias = _native.Meeting
 Merge: TypeAlias = Literal["sum", "first", "join"]
@@ -50,6 +52,7 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
     page_size = _PANEL
+    keeps_groups = True
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         self.threads = threads
@@ -77,19 +80,25 @@ class CpuKernels(Kernels):
         quantization: str | None,
         stack: tuple[int, ...] = (),
     ) -> Matrix:
-        if quantization == "int8":
-            panel, dtype = (-(-in_features // _native.BLOCK), _native.INT8_BLOCK_BYTES), torch.int8
-        elif quantization is None:
-            panel = in_features, _PANEL
-        else:
-            raise NotImplementedError(f"the CPU kernels have no {quantization} weights")
-        data = self._weights.allocate((*stack, -(-out_features // _PANEL), *panel), dtype)
+        if quantization:
+            return self.allocate_groups(out_features, range(in_features), _FORMS[quantization], stack)
+        data = self._weights.allocate((*stack, -(-out_features // _PANEL), in_features, _PANEL), dtype)
         return Matrix(data, out_features, in_features)
 
     def fill_matrix(self, matrix: Matrix, first_output: int, weight: Tensor) -> None:
-        panels = matrix.data[first_output // _PANEL : -(-(first_output + len(weight)) // _PANEL)]
         weight = weight.contiguous()
-        self._issue(self._machine.pack(weight, Matrix(panels, *weight.shape)))
+        self._issue(self._machine.pack(weight, _panels(matrix, first_output, len(weight))))
+
+    def allocate_groups(self, out_features: int, inputs: range, form: Form, stack: tuple[int, ...] = ()) -> Matrix:
+        depth, packed_bytes, _ = _native.group_sizes(form)
+        groups = -(-inputs.stop // depth) - inputs.start // depth
+        data = self._weights.allocate((*stack, -(-out_features // _PANEL), groups, packed_bytes), torch.uint8)
+        return Matrix(data, out_features, len(inputs), form, inputs.start % depth)
+
+    def fill_groups(self, matrix: Matrix, first_output: int, rows: Tensor, inputs: range) -> None:
+        depth, _, stored_bytes = _native.group_sizes(matrix.form)
+        own = rows[:, inputs.start // depth * stored_bytes : -(-inputs.stop // depth) * stored_bytes]
+        self._issue(self._machine.pack_groups(own, _panels(matrix, first_output, len(rows))))
 
     def allocate_cache(self, layers: int, pages: int, shape: CacheShape, dtype: torch.dtype) -> KVCache:
         keys = lazy_tensor((layers, pages, shape.heads, shape.key_dim, _PANEL), dtype)
@@ -127,7 +136,9 @@ class CpuKernels(Kernels):
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
         shape = len(x), _whole_panels(weight.out_features)
         panels = self._output(*shape) if out is None else out.as_strided(shape, out.stride())
-        self._issue(self._machine.linear(x, weight, bias, panels), len(x))
+        for own, piece in weight.pieces:
+            target = panels[:, own.start : _whole_panels(own.stop)]
+            self._issue(self._machine.linear(x, piece, None if bias is None else bias[own], target), len(x))
         return panels[:, : weight.out_features]
 
     def adapt(self, x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths: tuple[int, ...]) -> None:
@@ -264,6 +275,11 @@ class CpuKernels(Kernels):
             Recording(self._machine, [call]).run(rows)
         else:
             self._recorded.append(call)
+
+
+def _panels(matrix: Matrix, first_output: int, count: int) -> Matrix:
+    data = matrix.data[first_output // _PANEL : -(-(first_output + count) // _PANEL)]
+    return matrix._replace(data=data, out_features=count)
 
 
 def _whole_panels(size: int) -> int:

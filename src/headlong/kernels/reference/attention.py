@@ -78,10 +78,15 @@ class ReferenceAttentionOps(Kernels):
         live = rows.slot >= 0
         index = rows.cell[live]
         page, offset = cache.page_table[rows.slot[live], index // self.page_size], index % self.page_size
-        values = values.to(cache.values.dtype)
-        sound = values.isfinite().all(-1, keepdim=True)
-        cache.keys[page, :, offset] = keys.where(sound, torch.nan)[live].to(cache.keys.dtype)
-        cache.values[page, :, offset] = values.where(sound, 0)[live]
+        sound = _narrow(values, cache.values.dtype).float().isfinite().all(-1, keepdim=True)
+        cache.keys[page, :, offset] = _narrow(keys.where(sound, torch.nan)[live], cache.keys.dtype)
+        cache.values[page, :, offset] = _narrow(values.where(sound, 0)[live], cache.values.dtype)
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype is torch.float8_e4m3fn:
+        x = x.clamp(-(most := torch.finfo(dtype).max), most).where(x.isfinite(), torch.nan)
+    return x.to(dtype)
 
 
 def _rotate(heads: Tensor, rotations: Tensor, interleaved: bool) -> Tensor:
