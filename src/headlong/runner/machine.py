@@ -5,28 +5,37 @@ import ctypes
 import math
 import os
 import platform
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
 import psutil
 
 from headlong.runner.topology import read_cores
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
     """Physical cores: two threads on one core only compete for its vector units."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    cores = len(read_cores())
-    quota, _, period = _read(_CGROUP / "cpu.max").partition(" ")
-    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+    quotas = [
+        (
+            _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        ).split()
+        for group in _control_groups("cpu")
+    ]
+    limits = [math.ceil(int(quota[0]) / int(quota[1])) for quota in quotas if quota and quota[0].isdigit()]
+    return min([len(read_cores()), *limits])
 
 
 def available_memory() -> int:
     available: int = psutil.virtual_memory().available
-    limit = _read(_CGROUP / "memory.max")
-    return min(available, int(limit) - psutil.Process().memory_info().rss) if limit.isdigit() else available
+    limits = [
+        _read(group / "memory.max") or _read(group / "memory.limit_in_bytes") for group in _control_groups("memory")
+    ]
+    return min([available, *(int(limit) - psutil.Process().memory_info().rss for limit in limits if limit.isdigit())])
 
 
 def trim_heap() -> None:
@@ -40,6 +49,15 @@ def processor_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The process's own and all above it, of version 1 or 2. A container may see its own as the root."""
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = PurePosixPath(name.lstrip("/"))
+            yield from (_CGROUP / (controllers and controller) / path for path in (own, *own.parents))
 
 
 def _read(path: Path) -> str:
