@@ -15,12 +15,14 @@ SMALL = {"config.json": "{}", "tokenizer.json": "tokens"}
 CLUTTER = dict.fromkeys(["onnx/model.safetensors", "consolidated.safetensors", "pytorch_model.bin"], "clutter")
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})}
 SHARDS = {**INDEX, "1.safetensors": "one", "2.safetensors": "two"}
+PARTS = ["Q8_0/big-00001-of-00002.gguf", "Q8_0/big-00002-of-00002.gguf"]
 REPOS = {
     "org/single": {**SMALL, **CLUTTER, "model.safetensors": "weights"},
     "org/sharded": SMALL | CLUTTER | SHARDS,
     "org/torn": SMALL | INDEX,
     "org/pickled": SMALL | CLUTTER,
-    "org/quantized": {"model.gguf": "weights"},
+    "org/quantized": {"model.gguf": "weights"} | dict.fromkeys(PARTS, "part"),
+    "org/described": SMALL | {"model.gguf": "weights", PARTS[0]: "part"},
     "org/gated": SMALL | SHARDS,
 }
 
@@ -93,6 +95,19 @@ def test_only_needed_files_are_downloaded_and_then_found_offline(hub, capfd, rep
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(("file", "fetched"), [("model.gguf", ["model.gguf"]), (PARTS[0], PARTS), (PARTS[1], PARTS)])
+def test_a_gguf_file_is_downloaded_with_its_parts_and_then_found_offline(hub, file, fetched):
+    path = locate_model(f"org/quantized/{file}", None, weights=True)
+    snapshot = next(folder for folder in path.parents if folder.name == COMMIT)
+    assert path == snapshot / fetched[0]
+    assert set(snapshot.rglob("*.gguf")) == {snapshot / name for name in fetched}
+    hub()
+    assert locate_model(f"org/quantized/{file}", None, weights=True) == path
+    (snapshot / fetched[-1]).unlink()
+    with pytest.raises(ModelError, match="cannot be reached"):
+        locate_model(f"org/quantized/{file}", None, weights=True)
+
+
 def test_a_partial_download_is_not_used_offline(hub):
     (locate_model("org/sharded", None, weights=True) / "2.safetensors").unlink()
     hub()
@@ -116,12 +131,18 @@ def test_offline_mode_is_named(hub, monkeypatch):
         ("empty", None, "has no config.json"),
         ("local", "main", "local folder"),
         ("local/config.json", None, "is a file"),
-        ("model.gguf", None, "not supported yet"),
+        ("absent.gguf", None, "does not exist"),
+        ("model.gguf", "main", "local file"),
+        (".", None, "no config.json; name one of its GGUF files, as in ./model.gguf"),
         ("org/unknown", None, "neither a folder nor a model"),
         ("org/bad--name", None, "neither a folder nor a model"),
         ("org/gated", None, "is gated"),
         ("org/single", "v9", "no revision 'v9'"),
-        ("org/quantized", None, "no config.json, and GGUF"),
+        ("org/quantized", None, f"as in org/quantized/{PARTS[0]}: {PARTS[0]}, model.gguf$"),
+        ("org/described", None, "has no model.safetensors.*GGUF files.*model.gguf"),
+        ("org/quantized/other.gguf", None, "has no other.gguf.*model.gguf"),
+        (f"org/described/{PARTS[0]}", None, f"has no {PARTS[1]}"),
+        ("org/unknown/model.gguf", None, "not a local file; org/unknown is neither"),
         ("org/pickled", None, "has no model.safetensors"),
         ("org/torn", None, "lacks 1.safetensors"),
     ],

@@ -22,7 +22,7 @@ _MAX_UNREAD = 512  # updates of one stream
 
 class AsyncLLM(ClientOwner):
     def __init__(self, model: Model, **options: Any) -> None:
-        """Blocks until the model is loaded. `model` is a Hugging Face id or a folder; keywords are engine options."""
+        """Blocks until `model` is loaded: a Hugging Face id, a folder or a GGUF file. Keywords are engine options."""
         self._router = _Router()
         self._client = Client(model, options, self._router.deliver, own_process=True)
         weakref.finalize(self, self._client.close)

@@ -22,7 +22,7 @@ class ThreadedEngine(ClientOwner):
     """An engine in a background thread, whose updates collect in a mailbox."""
 
     def __init__(self, model: Model, **options: Any) -> None:
-        """`model` is a Hugging Face id or a folder. The keywords are the engine options."""
+        """`model` is a Hugging Face id, a folder or a GGUF file. The keywords are the engine options."""
         self._mailbox = Mailbox()
         self._client = Client(model, options, self._mailbox.deliver, own_process=False)
         weakref.finalize(self, self._client.close)

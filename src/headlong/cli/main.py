@@ -62,7 +62,7 @@ def _make_parser() -> argparse.ArgumentParser:
         )
         module.add_flags(command)
         if not is_launcher:
-            command.add_argument("model", metavar="MODEL", help="A Hugging Face id or a folder.")
+            command.add_argument("model", metavar="MODEL", help="A Hugging Face id, a folder or a GGUF file.")
             add_engine_flags(command, getattr(module, "ENGINE_FLAGS", None))
     return parser
 

@@ -1,24 +1,27 @@
-"""Where tensors come from: safetensors files, or a seeded generator."""
+"""Where tensors come from: safetensors files, a GGUF file, or a seeded generator."""
 
 import fnmatch
 import math
 import re
 import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from headlong.kernels.data import Form
 from headlong.layers.weights import Index
 from headlong.models.base import BlockScales, Config, Model
-from headlong.models.files import read_json
+from headlong.models.files import is_gguf, read_json
+from headlong.models.gguf.header import read_header
+from headlong.models.gguf.tensors import FLOAT_TYPES, view_tensors
 from headlong.types.errors import ModelError
 
-_FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _FP8 = "F8_E4M3"
 _COMPARED_ROWS = 4096
 
@@ -30,54 +33,24 @@ class _Header(NamedTuple):
     kind: str
 
 
-class Checkpoint:
+class Checkpoint(ABC):
     """Every file's header is checked at once, so that damage shows before the first weight is read."""
 
-    def __init__(
-        self,
-        folder: Path,
-        renames: Mapping[str, str] = {},
-        scales: BlockScales | None = None,
-        widened: torch.dtype = torch.bfloat16,
-    ) -> None:
-        """FP8 weights need `scales`, and are read as `widened`."""
-        self._folder, self._scales = folder, scales
-        self._types = _FLOAT_TYPES | ({_FP8: widened} if scales else {})
-        self._headers: dict[str, _Header] = {}
-        for path in _weight_files(folder):
-            with _open(path) as file:
-                for stored in file.keys():  # noqa: SIM118 (not a dict)
-                    name, header = rename(stored, renames), file.get_slice(stored)
-                    if name in self._headers:
-                        raise ModelError(f"{path}: {stored} repeats a tensor of {self._headers[name].path.name}")
-                    self._headers[name] = _Header(path, stored, tuple(header.get_shape()), header.get_dtype())
-        self._unread = set(self._headers)
+    settings: ClassVar[str]  # where the shapes come from, for messages
+    dtype: torch.dtype  # that holds most of its weights, if they must be floats
+
+    def __init__(self, place: Path, headers: Mapping[str, _Header]) -> None:
+        self._place, self._headers, self._unread = place, headers, set(headers)
         sizes: Counter[str] = Counter()
-        for header in self._headers.values():
+        for header in headers.values():
             sizes[header.kind] += math.prod(header.shape)
-        self.dtype = self._types.get(max(sizes, key=sizes.__getitem__, default=""), torch.float32)
+        self.kind = max(sizes, key=sizes.__getitem__, default="")  # how most weights are stored, such as BF16 or Q4_K
 
-    def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
-        if name not in self._headers:
-            raise ModelError(f"{self._folder}: the tensor {name} is missing")
-        path, stored, found, kind = self._headers[name]
-        if found != shape:
-            raise ModelError(f"{path}: {stored} has the shape {list(found)}, but config.json implies {list(shape)}")
-        if kind == _FP8 and not self._scales:
-            raise ModelError(f"{path}: {stored} is stored as {kind}, but config.json has no quantization_config")
-        if kind not in self._types or (kind == _FP8 and len(shape) != 2):
-            raise ModelError(f"{path}: {stored} is stored as {kind}, which is not supported")
-        self._unread.discard(name)
-        if kind == _FP8:
-            self._unread.discard(f"{name}_scale_inv")
-        return self._types[kind]
+    @abstractmethod
+    def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype: ...
 
-    def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
-        dtype, header = self.dtype_of(name, shape), self._headers[name]
-        # A mapping for each read: its file pages leave the process with it, so only the packed copy stays.
-        with _open(header.path) as file:
-            tensor: Tensor = file.get_tensor(header.name)[index]
-        return self._scale(tensor.float(), name, shape, index).to(dtype) if header.kind == _FP8 else tensor
+    @abstractmethod
+    def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor: ...
 
     def has(self, name: str) -> bool:
         return name in self._headers
@@ -93,7 +66,58 @@ class Checkpoint:
         extra = self._unread.difference(*(fnmatch.filter(self._unread, pattern) for pattern in unused))
         if extra:
             first = self._headers[min(extra)].name
-            raise ModelError(f"{self._folder}: config.json has no place for {len(extra)} tensors, such as {first}")
+            raise ModelError(f"{self._place}: {self.settings} has no place for {len(extra)} tensors, such as {first}")
+
+    def _claim(self, name: str, shape: tuple[int, ...]) -> _Header:
+        """Checks a tensor, and counts it as read."""
+        if name not in self._headers:
+            raise ModelError(f"{self._place}: the tensor {name} is missing")
+        path, stored, found, _ = header = self._headers[name]
+        if found != shape:
+            raise ModelError(f"{path}: {stored} has the shape {list(found)}, but {self.settings} implies {list(shape)}")
+        self._unread.discard(name)
+        return header
+
+
+class SafetensorsCheckpoint(Checkpoint):
+    settings = "config.json"
+
+    def __init__(
+        self,
+        folder: Path,
+        renames: Mapping[str, str] = {},
+        scales: BlockScales | None = None,
+        widened: torch.dtype = torch.bfloat16,
+    ) -> None:
+        """FP8 weights need `scales`, and are read as `widened`."""
+        headers: dict[str, _Header] = {}
+        for path in _weight_files(folder):
+            with _open(path) as file:
+                for stored in file.keys():  # noqa: SIM118 (not a dict)
+                    name, header = rename(stored, renames), file.get_slice(stored)
+                    if name in headers:
+                        raise ModelError(f"{path}: {stored} repeats a tensor of {headers[name].path.name}")
+                    headers[name] = _Header(path, stored, tuple(header.get_shape()), header.get_dtype())
+        super().__init__(folder, headers)
+        self._scales, self._types = scales, FLOAT_TYPES | ({_FP8: widened} if scales else {})
+        self.dtype = self._types.get(self.kind, torch.float32)
+
+    def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+        path, stored, _, kind = self._claim(name, shape)
+        if kind == _FP8 and not self._scales:
+            raise ModelError(f"{path}: {stored} is stored as {kind}, but config.json has no quantization_config")
+        if kind not in self._types or (kind == _FP8 and len(shape) != 2):
+            raise ModelError(f"{path}: {stored} is stored as {kind}, which is not supported")
+        if kind == _FP8:
+            self._unread.discard(f"{name}_scale_inv")
+        return self._types[kind]
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
+        dtype, header = self.dtype_of(name, shape), self._headers[name]
+        # A mapping for each read: its file pages leave the process with it, so only the packed copy stays.
+        with _open(header.path) as file:
+            tensor: Tensor = file.get_tensor(header.name)[index]
+        return self._scale(tensor.float(), name, shape, index).to(dtype) if header.kind == _FP8 else tensor
 
     def _scale(self, part: Tensor, name: str, shape: tuple[int, ...], index: Index) -> Tensor:
         """The blocks at a weight's edges may be partial."""
@@ -104,6 +128,35 @@ class Checkpoint:
         scales = self.read(f"{name}_scale_inv", tuple(int(block[-1]) + 1 for block in blocks)).float()
         rows, columns = (block[span] for block, span in zip(blocks, (*index, slice(None), slice(None)), strict=False))
         return part.mul_(scales[:, columns][rows])
+
+
+class GgufCheckpoint(Checkpoint):
+    """A `QuantizedSource`."""
+
+    settings = "the header"
+
+    def __init__(self, path: Path) -> None:
+        self._views = view_tensors(read_header(path))
+        headers = {
+            name: _Header(view.stored.path, view.stored.name, view.shape, view.stored.kind.name)
+            for name, view in self._views.items()
+        }
+        super().__init__(path, headers)
+        self.dtype = FLOAT_TYPES.get(self.kind, torch.bfloat16)  # in which, unlike float16, no model overflows
+
+    def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+        self._claim(name, shape)
+        return self._views[name].dtype
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
+        self._claim(name, shape)
+        return self._views[name].read(index)
+
+    def form_of(self, name: str, *, transposed: bool) -> Form | None:
+        return self._views[name].form(transposed=transposed) if name in self._views else None
+
+    def read_groups(self, name: str, outputs: range) -> Tensor:
+        return self._views[name].read_groups(outputs)
 
 
 class DummyWeights:
@@ -131,7 +184,9 @@ class DummyWeights:
 
 
 def open_checkpoint(folder: Path, family: type[Model], config: Config, widened: torch.dtype) -> Checkpoint:
-    return Checkpoint(folder, family.renames, config.quantization_config, widened)
+    if is_gguf(folder):
+        return GgufCheckpoint(folder)
+    return SafetensorsCheckpoint(folder, family.renames, config.quantization_config, widened)
 
 
 def rename(name: str, renames: Mapping[str, str]) -> str:

@@ -1,5 +1,9 @@
-"""Finding a model's folder, on disk or on the Hugging Face Hub, and reading its small files."""
+"""Finding a model's folder, on disk or on the Hugging Face Hub, and reading its small files.
 
+A GGUF file stands for a folder: `exists`, `read_text` and `read_json` find `model.gguf/config.json` and its like there.
+"""
+
+import glob
 import json
 import os
 import re
@@ -7,6 +11,8 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
+from headlong.models.gguf import folder as gguf_folder
+from headlong.models.gguf import locating as gguf
 from headlong.types.errors import ModelError
 
 _CONFIG = "config.json"
@@ -36,38 +42,63 @@ def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights
     """
     name = os.fspath(model)
     if not name:
-        raise ModelError("the model's name is empty; give a folder or a Hugging Face id")
+        raise ModelError("the model's name is empty; give a folder, a GGUF file or a Hugging Face id")
     path = os.path.expanduser(name)
-    if os.path.isdir(path):
-        if revision is not None:
-            raise ModelError(f"revision applies only to models on the Hugging Face Hub, and {name} is a local folder")
-        if not os.path.isfile(os.path.join(path, _CONFIG)):
-            raise ModelError(f"{name} has no {_CONFIG}")
-        return Path(path)
-    if name.lower().endswith(".gguf"):
-        raise ModelError(f"{name}: GGUF files are not supported yet")
     if os.path.exists(path):
-        raise ModelError(f"{name} is a file; give the folder that holds {_CONFIG}")
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
+        return _check_local(name, path, revision)
+    repo, file = name, None
+    if isinstance(model, str) and (match := gguf.HUB_FILE.fullmatch(name)):
+        repo, file = match.groups()
+    elif gguf.has_suffix(name):
+        raise ModelError(f"the file {name} does not exist; one on the Hugging Face Hub is named owner/repo/file.gguf")
+    elif not isinstance(model, str) or not _HUB_ID.fullmatch(name):
         raise ModelError(f"the folder {name} does not exist")
 
+    others = DRAFTER_WEIGHTS if drafter else ()
     try:
-        return _download(name, revision, weights, DRAFTER_WEIGHTS if drafter else ())
+        listing = _list(repo, revision)
+        if file:
+            return gguf.download(repo, file, revision, listing)
+        return _download(repo, revision, listing, weights, others)
     except ModelError:
         raise
     except Exception as error:  # The Hub client lets through the errors of its HTTP library, which varies by version.
-        if folder := _find_cached(name, revision, weights, DRAFTER_WEIGHTS if drafter else ()):
-            return folder
-        raise ModelError(_explain_hub_error(error, name, revision)) from error
+        if found := gguf.find_cached(repo, file, revision) if file else _find_cached(repo, revision, weights, others):
+            return found
+        cause = _explain_hub_error(error, repo, revision)
+        raise ModelError(f"{name} is not a local file; {cause}" if file else cause) from error
+
+
+def is_gguf(model: Path) -> bool:
+    """Of what `locate_model` returned."""
+    return os.path.isfile(model)
+
+
+def source_of(path: Path) -> Path:
+    """For messages: the file on disk that this one is read from."""
+    return path.parent if is_gguf(path.parent) else path
+
+
+def exists(path: Path) -> bool:
+    return gguf_folder.holds(path.parent, path.name) if is_gguf(path.parent) else path.exists()
+
+
+def read_text(path: Path) -> str:
+    if is_gguf(path.parent) and exists(path):
+        return gguf_folder.make_text(path.parent, path.name)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (FileNotFoundError, NotADirectoryError):
+        raise ModelError(f"{path} is missing") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise ModelError(f"{path} is missing") from None
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+        content = json.loads(read_text(path))
+    except ModelError:
+        raise
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
@@ -79,7 +110,7 @@ def read_eos_ids(folder: Path) -> frozenset[int]:
     """Every EOS id that either config names. Chat models often list their end-of-turn token in only one."""
     eos_ids: set[int] = set()
     for path in (folder / _CONFIG, folder / _GENERATION_CONFIG):
-        config = read_json(path) if path.exists() else {}
+        config = read_json(path) if exists(path) else {}
         text = config.get("text_config")  # of a multimodal model
         value = ((text if isinstance(text, dict) else {}) | config).get("eos_token_id")
         ids = [id for id in (value if isinstance(value, list) else [value]) if id is not None]
@@ -92,7 +123,7 @@ def read_eos_ids(folder: Path) -> frozenset[int]:
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     """What the model's makers recommend, as fields of `SamplingParams`."""
     path = folder / _GENERATION_CONFIG
-    config = read_json(path) if path.exists() else {}
+    config = read_json(path) if exists(path) else {}
     defaults = {}
     for name in (*_SAMPLING_COUNTS, *_SAMPLING_NUMBERS):
         if (value := config.get(name)) is None:
@@ -104,17 +135,34 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     return defaults | {"temperature": 0} if config.get("do_sample") is False else defaults
 
 
-def _download(repo: str, revision: str | None, weights: bool, others: tuple[str, ...]) -> Path:
-    # File by file, because snapshot_download draws progress bars even when it has nothing to fetch.
-    from huggingface_hub import HfApi, hf_hub_download
+def _check_local(name: str, path: str, revision: str | None) -> Path:
+    kind = "folder" if os.path.isdir(path) else "file"
+    if revision is not None:
+        raise ModelError(f"revision applies only to models on the Hugging Face Hub, and {name} is a local {kind}")
+    if kind == "folder":
+        if not os.path.isfile(os.path.join(path, _CONFIG)):
+            raise ModelError(f"{name} has no {_CONFIG}{gguf.offer(name, glob.glob('*', root_dir=path))}")
+    elif not os.path.isfile(path) or not (gguf.has_suffix(name) or gguf.has_magic(path)):
+        raise ModelError(f"{name} is a file, but not in GGUF; give the folder that holds {_CONFIG}")
+    return Path(path)
+
+
+def _list(repo: str, revision: str | None) -> set[str]:
+    from huggingface_hub import HfApi
 
     info = HfApi().model_info(repo, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
-    listing = {file.rfilename for file in info.siblings or ()}
+    return {file.rfilename for file in info.siblings or ()}
+
+
+def _download(repo: str, revision: str | None, listing: set[str], weights: bool, others: tuple[str, ...]) -> Path:
+    # File by file, because snapshot_download draws progress bars even when it has nothing to fetch.
+    from huggingface_hub import hf_hub_download
+
     if _CONFIG not in listing:
-        is_gguf = any(name.endswith(".gguf") for name in listing)
-        raise ModelError(f"{repo} has no {_CONFIG}" + (", and GGUF files are not supported yet" if is_gguf else ""))
+        raise ModelError(f"{repo} has no {_CONFIG}{gguf.offer(repo, listing)}")
     if weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX, *others)):
-        raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}; other weight formats are not supported")
+        advice = gguf.offer(repo, listing) or "; other weight formats are not supported"
+        raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
 
     # Asking by `revision` records its commit for offline use. Asking for the rest by that commit, which names the
     # folder, keeps the files consistent and costs no request for those already cached.

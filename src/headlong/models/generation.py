@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 
 import msgspec
 
-from headlong.models.files import read_json
+from headlong.models.files import exists, read_json, source_of
 from headlong.types.errors import ModelError
 from headlong.types.sampling import MAX_FORCED
 
@@ -30,10 +30,10 @@ class Conventions(msgspec.Struct, frozen=True, kw_only=True):
 def read_conventions(folder: Path, vocab_size: int) -> Conventions:
     """As in transformers, config.json counts only where there is no generation_config.json."""
     config, path = read_json(folder / "config.json"), folder / "generation_config.json"
-    raw = read_json(path) if path.exists() else config
+    raw = read_json(path) if exists(path) else config
     starts = [each.get(name) for name in ("decoder_start_token_id", "bos_token_id") for each in (raw, config)]
     raw = raw | {"decoder_start_token_id": next((id for id in starts if id is not None), None)}
-    name = path if path.exists() else folder / "config.json"
+    name = source_of(path if exists(path) else folder / "config.json")
     try:
         found = msgspec.convert({key: value for key, value in raw.items() if value is not None}, Conventions)
     except msgspec.ValidationError as error:

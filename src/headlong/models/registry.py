@@ -8,7 +8,7 @@ from headlong.models.bart import Bart
 from headlong.models.base import Config, Model
 from headlong.models.deepseek_v2 import DeepseekV2
 from headlong.models.deepseek_v3 import DeepseekV3
-from headlong.models.files import read_json
+from headlong.models.files import read_json, source_of
 from headlong.models.gemma2 import Gemma2
 from headlong.models.gemma3 import Gemma3
 from headlong.models.gpt2 import GPT2
@@ -45,8 +45,7 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
 
 
 def read_config(folder: Path) -> tuple[type[Model], Config]:
-    path = folder / "config.json"
-    raw = read_json(path)
+    raw, path = read_json(folder / "config.json"), source_of(folder / "config.json")
     named = raw.get("architectures") or raw.get("model_type")
     name = str(named[0] if isinstance(named, list) else named)
     family = next((family for *names, family in FAMILIES if name in names), None)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from headlong.models.files import read_json
+from headlong.models.files import exists, read_json, read_text, source_of
 from headlong.text.chat import ChatTemplate
 from headlong.text.spelling import Speller
 from headlong.types.errors import ModelError, RequestError
@@ -41,12 +41,14 @@ class Tokenizer:
     def load(cls, folder: Path) -> Self | None:
         """Returns None if the folder has no tokenizer.json."""
         path = folder / "tokenizer.json"
-        if not path.exists():
+        if not exists(path):
             return None
         try:
-            backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+            backend = tokenizers.Tokenizer.from_str(read_text(path))
+        except ModelError:
+            raise
         except Exception as error:  # `tokenizers` raises nothing more specific.
-            raise ModelError(f"{path} is damaged: {error}") from None
+            raise ModelError(f"{source_of(path)} is damaged: {error}") from None
 
         config = _read_config(folder)
         if config.get("tokenizer_class") in ("T5Tokenizer", "T5TokenizerFast"):
@@ -140,7 +142,7 @@ class Tokenizer:
 
 def _read_config(folder: Path) -> dict[str, Any]:
     config, token_map = (
-        read_json(path) if path.exists() else {}
+        read_json(path) if exists(path) else {}
         for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json")
     )
     # The map has the last word only in checkpoints from before the config listed its added tokens.

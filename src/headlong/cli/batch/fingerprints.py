@@ -9,7 +9,8 @@ import msgspec
 
 from headlong.cli.batch.lines import Format, Line
 from headlong.cli.batch.records import Defaults
-from headlong.models.files import locate_model
+from headlong.models.files import is_gguf, locate_model
+from headlong.models.gguf.header import read_parts
 from headlong.types.options import EngineOptions
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.*")
@@ -27,7 +28,8 @@ class Setup(msgspec.Struct, frozen=True):
 def identify_setup(model: str, options: EngineOptions, defaults: Defaults, format: Format) -> Setup:
     has_weights = options.load_format != "dummy"
     folder = locate_model(model, options.revision, weights=has_weights)
-    contents = [_digest_files(folder, (*_SETTINGS, "model*.safetensors") if has_weights else _SETTINGS)]
+    patterns = (*_SETTINGS, "model*.safetensors") if has_weights else _SETTINGS
+    contents = [_digest(_sample_gguf(folder, has_weights)) if is_gguf(folder) else _digest_files(folder, patterns)]
     for name, path in sorted((options.lora_modules or {}).items()):
         contents += [name, _digest_files(Path(path).expanduser(), ["adapter_*"])]
     choices: list[object] = [format, defaults.lora, defaults.sampling, options.dtype, options.quantization]
@@ -45,6 +47,15 @@ def identify_line(line: Line) -> str:
 def _digest_files(folder: Path, patterns: Iterable[str]) -> str:
     files = [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
     return _digest(sample for file in files for sample in _sample(file))
+
+
+def _sample_gguf(path: Path, has_weights: bool) -> Iterator[bytes]:
+    """Headers count whole, as samples would miss a change of template."""
+    for part in read_parts(path):
+        with part.path.open("rb") as file:
+            yield file.read(part.size)
+        if has_weights:
+            yield from _sample(part.path)
 
 
 def _sample(path: Path) -> Iterator[bytes]:

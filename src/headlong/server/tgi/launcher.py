@@ -65,7 +65,7 @@ _ALWAYS_ON = Flag("launch", "Always on here.", is_switch=True)
 _REFUSED = Flag("refused", "Refused.")
 
 FLAGS = {
-    "model_id": Flag("launch", "A Hugging Face id or a folder.", lambda text: {"model": text}),
+    "model_id": Flag("launch", "A Hugging Face id, a folder or a GGUF file.", lambda text: {"model": text}),
     "revision": _engine("revision", str),
     "huggingface_hub_cache": Flag("launch", "Where downloads are kept.", lambda text: {"hub_cache": text}),
     "lora_adapters": Flag("launch", "Adapters to register: id[=path][@revision], with commas between.", _adapters),
@@ -138,8 +138,8 @@ class Launch:
             launch._settle_shards(_boolean(sharded), environment.get("CUDA_VISIBLE_DEVICES", ""))
         if launch.server.get("max_input_tokens", 0) >= launch.engine.get("max_model_len", 2**31):
             raise OptionError("--max-input-tokens must be below --max-total-tokens")
-        if os.path.isdir(launch.model) and launch.engine.pop("revision", None):
-            launch.notes.append("--revision has no effect on a local folder")
+        if os.path.exists(launch.model) and launch.engine.pop("revision", None):
+            launch.notes.append("--revision has no effect on a local folder or file")
         return launch
 
     def fetch_adapters(self) -> dict[str, str]:

@@ -1,0 +1,150 @@
+"""A GGUF file's vocabulary tokenizes as the tokenizer.json that it came from."""
+
+import base64
+import json
+import re
+
+import pytest
+import tokenizers
+from gguf import TokenType
+from tokenizers import normalizers
+
+from headlong.models.files import locate_model, read_json, read_text
+from headlong.models.gguf.splitting import SPLITTINGS
+from headlong.text.grammar import Grammars
+from headlong.text.tokenizer import Tokenizer
+from tests.models.gguf_files import BYTE_VOCABULARY, write
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = (type.value for type in TokenType)
+TEXTS = ["", " ", "the  ab the\n\n  é a", "I'LL pay 12345.6  \t", " 🦒 日本語 ｆｕｌｌ", "a<|im_end|> b</s>the"]  # noqa: RUF001
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(architecture="llama", others=None, **keys):
+        values = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.gguf"
+        return write(path, {"general.architecture": architecture} | (others or {}) | values)
+
+    return save
+
+
+@pytest.fixture
+def save_pieces(save, write_pieces):
+    """The vocabulary of `write_pieces`, and then some tokens with their types."""
+    vocab = json.loads((write_pieces() / "tokenizer.json").read_text())["model"]["vocab"]
+
+    def save_pieces(added=None, **keys):
+        tokens = [*sorted(vocab, key=vocab.get), *(added or {})]
+        types = [UNKNOWN, CONTROL, CONTROL, *[BYTE] * 256, *[NORMAL] * (len(vocab) - 259), *(added or {}).values()]
+        scores = [-float(id) for id in range(len(tokens))]
+        return save(**{"model": "llama", "tokens": tokens, "token_type": types, "scores": scores} | keys)
+
+    return save_pieces
+
+
+def assert_alike(ours, theirs):
+    for text in TEXTS:
+        assert ours.encode(text) == (ids := theirs.encode(text))
+        assert ours.decode(ids) == theirs.decode(ids)
+    assert ours.eos_id == theirs.eos_id
+
+
+def test_byte_level_bpe_matches_the_published_tokenizer(save, smol_model, smol, smol_oracle):
+    model = read_json(smol_model / "tokenizer.json")["model"]
+    path = save(
+        model="gpt2",
+        pre="smollm",
+        tokens=sorted(model["vocab"], key=model["vocab"].get),
+        token_type=[CONTROL if id in smol.special_ids else NORMAL for id in range(len(model["vocab"]))],
+        merges=[merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]],
+        eos_token_id=2,
+        bos_token_id=11_000,  # an ordinary token, which must stay one
+        others={"tokenizer.chat_template": smol_oracle.chat_template},
+    )
+    assert_alike(ours := Tokenizer.load(path), smol)
+    assert ours.special_ids == smol.special_ids
+    assert ours.encode_chat(CHAT) == smol_oracle.apply_chat_template(CHAT, add_generation_prompt=True).input_ids
+
+
+def test_unigram_matches_the_published_tokenizer(save):
+    folder = locate_model("google/flan-t5-small", None, weights=False)
+    published = read_json(folder / "tokenizer.json")
+    [table] = re.findall(r'"precompiled_charsmap": "([^"]+)"', json.dumps(published["normalizer"]))
+    tokens, scores = map(list, zip(*published["model"]["vocab"][:32000], strict=True))
+    path = save(
+        "t5",
+        model="t5",
+        tokens=tokens,
+        scores=scores,
+        token_type=[CONTROL, CONTROL, UNKNOWN] + [NORMAL] * 31997,
+        precompiled_charsmap=base64.b64decode(table),
+        remove_extra_whitespaces=True,
+    )
+    assert_alike(Tokenizer.load(path), Tokenizer.load(folder))
+
+
+@pytest.mark.parametrize("scores", [{}, {"scores": [-1000.0] * 272}], ids=["by score", "by order"])
+def test_sentencepiece_matches_its_merges(save_pieces, write_pieces, scores):
+    def as_in_llama_2(backend):
+        backend.pre_tokenizer = None
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+
+    ours = Tokenizer.load(save_pieces(**scores))
+    assert_alike(ours, Tokenizer.load(write_pieces(as_in_llama_2)))
+    Grammars(ours, 272).define("regex", "the( ab)+")
+
+
+def test_bos_eos_and_the_leading_space_follow_the_keys(save_pieces):
+    tokenizer = Tokenizer.load(save_pieces(add_bos_token=False, add_eos_token=True, add_space_prefix=False))
+    assert [tokenizer.token_bytes(id) for id in tokenizer.encode("he the")] == [b"he", b" the", b"</s>"]
+    assert tokenizer.decode(tokenizer.encode(" the")) == " the"
+
+
+def test_added_tokens_are_matched_whole_and_only_control_tokens_are_hidden(save_pieces):
+    added = {"<think>": USER_DEFINED, "<end_of_turn>": USER_DEFINED, "<go>": CONTROL, "<e>": CONTROL, "[PAD]": UNUSED}
+    path = save_pieces(added, eot_token_id=275)
+    tokenizer = Tokenizer.load(path)
+    assert tokenizer.encode("<think><end_of_turn><go>") == [1, 272, 273, 274]
+    assert tokenizer.decode(range(272, 277)) == "<think>"
+    assert read_json(path / "generation_config.json")["eos_token_id"] == [2, 273, 275]
+
+
+def test_phi3s_markers_swallow_white_space(save_pieces):
+    tokenizer = Tokenizer.load(save_pieces({"<|user|>": CONTROL}, architecture="phi3"))
+    assert tokenizer.encode("<|user|>\nthe") == tokenizer.encode("<|user|>the")
+
+
+def test_templates_are_chosen_by_name(save_pieces):
+    templates = {"tokenizer.chat_template": "{{ bos_token }}a", "tokenizer.chat_template.tool_use": "b{{ eos_token }}"}
+    template = Tokenizer.load(save_pieces(others=templates)).chat_template
+    assert [template.render(CHAT, variables) for variables in ({}, {"tools": []})] == ["<s>a", "b</s>"]
+
+
+@pytest.mark.parametrize("name", SPLITTINGS)
+def test_no_pre_tokenizer_loses_text(save, name):
+    tokenizer = Tokenizer.load(save(others=BYTE_VOCABULARY, pre=name))
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in TEXTS] == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gpt-2", "I|'|LL| payMe| 12345|.|\n"),
+        ("qwen2", "I|'LL| payMe| |1|2|3|4|5|.\n"),
+        ("llama-bpe", "I|'LL| payMe| |123|45|.\n"),
+        ("tekken", "I|'LL| pay|Me| |1|2|3|4|5|.\n"),
+        ("gpt-4o", "I'LL| pay|Me| |123|45|.\n"),
+        ("deepseek-v3", "I|'LL| payMe| |123|45|.\n"),
+        ("deepseek-llm", "I|'|LL| payMe| |12345|.|\n"),
+    ],
+)
+def test_each_pre_tokenizer_cuts_words_its_own_way(save, name, words):
+    text, path = words.replace("|", ""), save(others=BYTE_VOCABULARY, pre=name)
+    pieces = tokenizers.Tokenizer.from_str(read_text(path / "tokenizer.json")).pre_tokenizer.pre_tokenize_str(text)
+    assert "|".join(text[start:end] for _, (start, end) in pieces) == words
+
+
+def test_a_file_may_have_no_vocabulary(save):
+    assert Tokenizer.load(save(model="none")) is None
