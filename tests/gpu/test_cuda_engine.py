@@ -13,7 +13,7 @@ from headlong.execution.graphs import Graphs
 from headlong.execution.replay import Eager
 from headlong.layers.weights import Weights
 from headlong.models.base import Lengths
-from headlong.models.checkpoint import Checkpoint
+from headlong.models.checkpoint import SafetensorsCheckpoint
 from headlong.models.registry import read_config
 from headlong.runner.runner import Runner
 from headlong.types.messages import Submit
@@ -32,7 +32,7 @@ def gpu_runner(folder, replayer, **shard):
     kernels, (family, config) = CudaKernels(torch.float32), read_config(folder)
     limits = replace(make_runner(folder).limits, num_pages=9, page_size=64, max_steps_in_flight=2)
     return Runner(
-        family(config, Weights(Checkpoint(folder), kernels, **shard), Lengths(160, 512)),
+        family(config, Weights(SafetensorsCheckpoint(folder), kernels, **shard), Lengths(160, 512)),
         replayer,
         limits,
         torch.float32,

@@ -10,7 +10,7 @@ from headlong import LLM
 from headlong.kernels.cpu import CpuKernels
 from headlong.layers.weights import Weights
 from headlong.models.base import Lengths
-from headlong.models.checkpoint import Checkpoint
+from headlong.models.checkpoint import SafetensorsCheckpoint
 from headlong.models.registry import read_config
 from headlong.parallel.team import Team
 from tests import encoder_decoders
@@ -23,7 +23,7 @@ PROMPT, LOGITS = random_prompt(37), greedy(5, return_generation_logits=True)
 UNCUT = ("q_a_proj", "kv_a_proj_with_mqa", "mlp.gate.")  # DeepSeek's
 
 
-class CountingCheckpoint(Checkpoint):
+class CountingCheckpoint(SafetensorsCheckpoint):
     def __init__(self, folder):
         super().__init__(folder)
         self.counts, self.sizes = Counter(), {}

@@ -16,7 +16,7 @@ from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.reference import ReferenceKernels
 from headlong.layers.weights import Weights
 from headlong.models.base import Lengths
-from headlong.models.checkpoint import Checkpoint
+from headlong.models.checkpoint import SafetensorsCheckpoint
 from headlong.models.registry import read_config
 from headlong.runner.runner import Runner
 from headlong.types.messages import Job, Submit
@@ -51,7 +51,9 @@ def make_runner(folder, kernels=None, *, replay=True, quantization=None, cache_d
         max_steps_in_flight=in_flight,
     )
     family, config = read_config(folder)
-    model = family(config, Weights(Checkpoint(folder), kernels, quantization=quantization), Lengths(160, 512))
+    model = family(
+        config, Weights(SafetensorsCheckpoint(folder), kernels, quantization=quantization), Lengths(160, 512)
+    )
     return Runner(model, Recordings(kernels) if replay else Eager(), limits, cache_dtype)
 
 

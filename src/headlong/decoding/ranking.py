@@ -21,7 +21,7 @@ class Ranker:
         """`tokens` are those of a reduced vocabulary, and `settings` are the sampler's."""
         self.logits = kernels.allocate(rows, vocab_size, torch.float32)
         self._kernels, self._tokens, self._settings = kernels, tokens, settings
-        draws = Draws(ints(1), *[ints(rows)] * 3, ints(rows, 1))
+        draws = Draws(ints(1), ints(rows), ints(rows), ints(rows), ints(rows, 1))
         unused = Scores(ints(1), ints(rows, -(-vocab_size // 32)), floats(rows), floats(rows, 3))
         # Noise is drawn for the sequences' own slots. The ranking then runs in one greedy slot of its own.
         self._noisy, self._greedy, scores = Arena(kernels.device, draws, draws, unused).groups

@@ -140,14 +140,15 @@ class Weights:
         form, *others = {self._form_of(part) for parts in members for part in parts}
         if others:
             logger.warning("%s%s is widened, as it joins tensors of other types", self.prefix, members[0][0].name)
-        if keeps := form is not None and not others:
-            stack = self.kernels.allocate_groups(out_features, inputs, cast(Form, form), count)
+            form = None
+        if form:
+            stack = self.kernels.allocate_groups(out_features, inputs, form, count)
         else:
             stack = self.kernels.allocate_matrix(out_features, len(inputs), dtype, self.quantization, count)
         step = max(1, _SLAB // len(inputs) // PANEL) * PANEL
         for (index, parts), start in product(enumerate(members), range(0, out_features, step)):
             slab = _slab(parts, start, start + step)
-            if keeps:
+            if form:
                 self.kernels.fill_groups(stack.member(index), start, _join(map(self._read_groups, slab)), inputs)
             else:
                 self.kernels.fill_matrix(stack.member(index), start, _join(self._read(part, dtype) for part in slab))

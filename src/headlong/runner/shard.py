@@ -4,13 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 
 from headlong.execution.graphs import Graphs
 from headlong.execution.replay import Eager, Recordings, Replayer
 from headlong.kernels.cpu import CpuKernels
+from headlong.kernels.data import Form
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import TensorSource, Weights
 from headlong.models.base import Config, Lengths, Model
@@ -27,6 +28,10 @@ from headlong.types.steps import Limits
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CACHE_DTYPES = DTYPES | {"fp8": torch.float8_e4m3fn}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return {dtype: name for name, dtype in CACHE_DTYPES.items()}[dtype]
 
 
 class Recipe(NamedTuple):
@@ -66,7 +71,14 @@ class Shard:
             # Widening to float32 is exact, so the kernels do it as they read and the weights stay small.
             self._matrix_dtype = None if chosen is torch.float32 else chosen
             cache_dtype = chosen or torch.float16
-        self.weights_dtype = self._matrix_dtype or stored
+        source = self._sources[0]
+        kept = (
+            self.kernels.keeps_groups
+            and isinstance(source, Checkpoint)
+            and source.kind in get_args(Form)
+            and source.kind
+        )
+        self.weights_kind = options.quantization or kept or dtype_name(self._matrix_dtype or stored)
         self.cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype, cache_dtype)
 
     def load(self, team: Team, stage: tuple[int, int], lengths: Lengths) -> None:

@@ -20,7 +20,7 @@ from headlong.runner import fitness
 from headlong.runner.crew import Crew, CrewRunner
 from headlong.runner.machine import processor_name, trim_heap, usable_cores
 from headlong.runner.runner import Runner
-from headlong.runner.shard import Recipe, Shard
+from headlong.runner.shard import Recipe, Shard, dtype_name
 from headlong.runner.sizing import fit_to_memory, position_lengths, wanted_limits
 from headlong.runner.stage import Stage
 from headlong.runner.topology import Core, count_nodes, cpus_of, read_cores, split_cores
@@ -164,21 +164,17 @@ def _describe(shard: Shard, options: EngineOptions, limits: Limits, hardware: st
     return EngineInfo(
         device=shard.kernels.device.type,
         hardware=hardware,
-        weights_dtype=options.quantization or _name(shard.weights_dtype),
-        cache_dtype=_name(shard.cache_dtype),
+        weights_dtype=shard.weights_kind,
+        cache_dtype=dtype_name(shard.cache_dtype),
         model=ModelInfo(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             num_positions=model.lengths.positions,
             targets=[projection.target for projection in model.projections],
-            adapter_dtype=_name(shard.kernels.dtype),
+            adapter_dtype=dtype_name(shard.kernels.dtype),
             renames=dict(model.renames),
             unused=config.unused,
             encoder=config.encoder,
         ),
         limits=limits,
     )
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
