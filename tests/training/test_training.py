@@ -15,8 +15,10 @@ import transformers
 from headlong import LLM
 from headlong.cli.main import main
 from headlong.models.base import FINAL
+from headlong.text.tokenizer import Tokenizer
 from headlong.training import run
 from headlong.training.networks import DEPTH, NETWORKS
+from headlong.training.prompts import read_prompts
 from headlong.training.recorder import Order, Recorder
 from headlong.types.options import EngineOptions
 from tests.features.oracle import EXACT, greedy
@@ -116,6 +118,7 @@ def test_a_drafter_learns_and_the_engine_runs_what_was_trained(
     assert train(model, tmp_path / "out", "--data", data, kind=kind) == 0
     assert "its best guess is accepted at" in capsys.readouterr().out
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["config.json", "model.safetensors"]
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1  # neither is more private
     losses = [loss.item() for _, loss in calls]
     assert sum(losses[-15:]) < 0.95 * sum(losses[:15])
     plain = AsTrained(calls[0][0], oracle, TAPS if kind == "eagle3" else [FINAL])
@@ -148,13 +151,47 @@ def test_an_interrupted_run_goes_on_with_the_time_that_it_had_left(model, tmp_pa
         ('{"prompt": "a"}\n\n{"prompt": [301]}', "line 3: the prompt is empty, or has ids outside"),
         ('{"text": "a"}', "line 1: it must have either prompt or messages"),
         ('{"prompt": "a"}\n{"prompt', "line 2: "),
+        ("Why is the sky blue?", "each line must be an object such as"),
+        pytest.param('{"messages": [{"a": ' + "[" * 100_000, "line 1: ", id="deeply nested"),
+        ('{"prompt": "caf\xe9"}', "is not text in UTF-8"),
         ('{"prompt": "a"}\n{"prompt": "a"}', "at least two different prompts"),
     ],
 )
 def test_bad_data_is_refused_before_anything_is_written(model, tmp_path, capsys, text, message):
-    (tmp_path / "data").write_text(text)
+    (tmp_path / "data").write_text(text, "latin-1")
     assert train(model, tmp_path / "out", "--data", tmp_path / "data") == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_data_is_read_however_it_was_saved(model, tmp_path, encoding):
+    texts, tokenizer = ["caf\xe9", "one\u2028line"], Tokenizer.load(model)
+    (tmp_path / "data").write_text("".join(f'{{"prompt": "{text}"}}\r\n' for text in texts), encoding)
+    assert read_prompts(tmp_path / "data", tokenizer, 300) == [tokenizer.encode(text) for text in texts]
+
+
+def test_the_model_writes_a_conversations_last_answer_itself(model, tmp_path):
+    turns = [{"role": role, "content": str(i)} for i, role in enumerate(["user", "assistant"] * 2)]
+    (tmp_path / "data").write_text("\n".join(json.dumps({"messages": turns[:count]}) for count in (2, 4)))
+    tokenizer = Tokenizer.load(model)
+    assert read_prompts(tmp_path / "data", tokenizer, 300) == [tokenizer.encode_chat(turns[:count]) for count in (1, 3)]
+
+
+@pytest.mark.parametrize("minutes", ["0", "nan", "1e308", "1h"])
+def test_minutes_must_be_a_positive_number(model, tmp_path, capsys, minutes):
+    with pytest.raises(SystemExit):
+        train(model, tmp_path, "--minutes", minutes)
+    assert "must be a positive number" in capsys.readouterr().err
+
+
+def test_a_folder_takes_one_run_at_a_time(model, tmp_path, monkeypatch, capsys):
+    def start_another(*given):
+        monkeypatch.setattr(run, "Recorder", None)
+        assert train(model, tmp_path) == 1
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(run, "Recorder", start_another)
+    assert train(model, tmp_path) == 130 and "is being written by another run" in capsys.readouterr().err
 
 
 def test_a_run_that_exhausts_the_gpu_says_so_and_can_go_on(model, tmp_path, monkeypatch, capsys):

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _minutes(text: str) -> float:
     try:
-        if 0 < (minutes := float(text)) < math.inf:
+        if 0 < 60 * (minutes := float(text)) < math.inf:
             return minutes
     except ValueError:
         pass

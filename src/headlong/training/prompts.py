@@ -1,6 +1,7 @@
 """What the model is asked: the user's prompts, or questions that it writes itself."""
 
 import itertools
+import json
 import random
 from collections import deque
 from pathlib import Path
@@ -24,14 +25,21 @@ class _Row(msgspec.Struct):
 
 def read_prompts(path: Path, tokenizer: Tokenizer, vocab_size: int) -> list[list[int]]:
     """Each JSON line has a `prompt` or `messages`. Repeats are dropped, or one held out might be trained on."""
-    prompts = {}
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+    prompts, content = {}, path.read_bytes()
+    try:
+        content = content.decode(json.detect_encoding(content)).encode()
+    except UnicodeError as error:
+        raise OptionError(f"--data {path} is not text in UTF-8, -16 or -32: {error}") from None
+    for number, line in enumerate(content.splitlines(), 1):
         try:
             if line.strip():
                 tokens = _encode(msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"), type=_Row), tokenizer)
                 if not tokens or not all(0 <= token < vocab_size for token in tokens):
                     raise ValueError("the prompt is empty, or has ids outside the vocabulary")
                 prompts[tuple(tokens)] = tokens
+        except (msgspec.DecodeError, RecursionError) as error:
+            form = 'each line must be an object such as {"prompt": "..."}'
+            raise OptionError(f"--data {path}, line {number}: {error}; {form}") from None
         except (ValueError, HeadlongError) as error:
             raise OptionError(f"--data {path}, line {number}: {error}") from None
     if len(prompts) < 2:
@@ -41,9 +49,12 @@ def read_prompts(path: Path, tokenizer: Tokenizer, vocab_size: int) -> list[list
 
 def _encode(row: _Row, tokenizer: Tokenizer) -> list[int]:
     if row.messages is not None and row.prompt is None:
-        return tokenizer.encode_chat(row.messages)
+        messages = row.messages
+        while len(messages) > 1 and messages[-1].get("role") == "assistant":  # as in data for fine-tuning
+            messages = messages[:-1]  # or the model would answer an answer
+        return tokenizer.encode_chat(messages)
     if row.prompt is None or row.messages is not None:
-        raise ValueError("it must have either prompt or messages")
+        raise ValueError("it must have either prompt or messages, and not both")
     return tokenizer.encode(row.prompt) if isinstance(row.prompt, str) else row.prompt
 
 

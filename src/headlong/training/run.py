@@ -72,6 +72,8 @@ class Run:
                 "the GPU's memory ran out; what was saved is kept, so free some and repeat the command, "
                 "or add --device cpu"
             ) from None
+        finally:
+            self._workshop.close()
 
     def _complete(self, show: Callable[[str], None]) -> Score:
         if not self._workshop.load("learning") and (self.spent < _WRITING_ENDS * self._seconds or not self._has_text()):

@@ -1,5 +1,6 @@
 """The files of a run that is under way. Each appears whole or not at all, so an interrupted run can go on."""
 
+import fcntl
 import json
 import shutil
 from collections.abc import Mapping
@@ -30,6 +31,15 @@ class Workshop:
             self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / "partial").write_text(json.dumps(dict(identity)))
             (self._folder / "partial").replace(record)
+        self._lock = record.open("a")  # it goes with the process, however that ends
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise OptionError(f"--output {output} is being written by another run") from None
+
+    def close(self) -> None:
+        self._lock.close()
 
     @property
     def seconds_spent(self) -> float:
@@ -68,7 +78,10 @@ class Workshop:
     def finish(self, config: Mapping[str, object], tensors: Mapping[str, Tensor]) -> None:
         self._write(self._output / "model.safetensors", tensors, {"format": "pt"})
         (self._output / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        # safetensors makes its files private, and a server may run as another user.
+        shutil.copymode(self._output / "config.json", self._output / "model.safetensors")
         (self._folder / "run.json").unlink()  # first, as what is then left can be no run to go on with
+        self.close()
         shutil.rmtree(self._folder)
 
     def _names(self, purpose: str) -> list[str]:

@@ -50,7 +50,7 @@ def find_head(folder: Path | None, target: Config) -> HeadRecipe | None:
         }
         for name, size in sizes.items():
             if size not in (None, getattr(target, name)):
-                raise ModelError(f"it was made for a {name} of {size}, and the model's is {getattr(target, name)}")
+                raise ModelError(f"it was made for a {name} of {size!r}, and the model's is {getattr(target, name)}")
         try:
             config = msgspec.convert(getattr(kind.config_type, "respell", dict)(raw), kind.config_type)
         except (ValueError, TypeError) as error:
