@@ -7,9 +7,9 @@ void* Scratch::bytes(size_t size) {
   return lines_.data();
 }
 
-Pool::Pool(int threads) : own_(threads) {
+Pool::Pool(int threads) : members_(threads) {
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(own_[thread]); });
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
   } catch (...) {
     stop();
     throw;
@@ -28,30 +28,39 @@ void Pool::stop() {
 }
 
 void Pool::dispatch(int tasks, const void* closure, Call call) {
-  tasks_ = tasks, closure_ = closure, call_ = call;
+  closure_ = closure, call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  unclaimed_ = tasks;
+  for (int thread = 0, start = 0; start < tasks; ++thread) {
+    Member& member = members_[thread];
+    const int share = (tasks - start + threads() - thread - 1) / (threads() - thread);
+    member.end = start += share;
+    member.unclaimed.store(share, std::memory_order_release);
+  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // a worker sees its tasks, or this sees that it sleeps
   if (sleepers_ > 0) {
     std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  drain(own_[0]);
+  drain(0);
   await([this] { return unfinished_.load(std::memory_order_acquire) == 0; }, false);
 }
 
-void Pool::drain(Scratch& own) {
+void Pool::drain(int thread) {
   int finished = 0;
-  for (int left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    call_(closure_, tasks_ - left, own);
-    ++finished;
-    left = unclaimed_;
+  for (int turn = 0; turn < threads(); ++turn) {
+    Member& owner = members_[(thread + turn) % threads()];
+    for (int left = owner.unclaimed; left > 0;) {
+      if (!owner.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      call_(closure_, owner.end - left, members_[thread].scratch);
+      ++finished;
+      left = owner.unclaimed;
+    }
   }
   if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
-void Pool::work(Scratch& own) {
-  const auto called = [this] { return unclaimed_ > 0 || stopping_; };
+void Pool::work(int thread) {
+  const auto called = [&] { return members_[thread].unclaimed > 0 || stopping_; };
   while (!stopping_) {
     if (!await(called, true)) {
       std::unique_lock lock(mutex_);
@@ -59,7 +68,7 @@ void Pool::work(Scratch& own) {
       if (!called()) wake_.wait(lock);  // any wake-up means that a step has begun, even if its first op is over
       --sleepers_;
     }
-    drain(own);
+    drain(thread);
   }
 }
 

@@ -50,20 +50,21 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
-// Threads claim tasks one at a time, and a loop ends when its tasks do, not when every thread has turned up. So a
-// thread that the system has set aside delays at most the task that it holds. Idle workers sleep.
+// Each thread gets a run of neighbouring tasks, so that it reads memory in one sweep, and then takes from the others'.
+// A loop ends when its tasks do, not when every thread has turned up. So a thread that the system has set aside delays
+// at most the task that it holds. Idle workers sleep.
 class Pool {
  public:
   explicit Pool(int threads);
   ~Pool();
 
-  int threads() const { return static_cast<int>(own_.size()); }
+  int threads() const { return static_cast<int>(members_.size()); }
   Scratch& shared() { return shared_; }
 
   // Calls body(task, the running thread's scratch) for each task, on this thread and the workers. It must not throw.
   template <class Body>
   void run(int tasks, const Body& body) {
-    if (tasks == 1) return body(0, own_[0]);
+    if (tasks == 1) return body(0, members_[0].scratch);
     dispatch(tasks, &body,
              [](const void* closure, int task, Scratch& own) { (*static_cast<const Body*>(closure))(task, own); });
   }
@@ -71,14 +72,19 @@ class Pool {
  private:
   using Call = void (*)(const void*, int, Scratch&);
   void dispatch(int tasks, const void* closure, Call call);
-  void drain(Scratch& own);
-  void work(Scratch& own);
+  void drain(int thread);
+  void work(int thread);
   void stop();
 
-  // The current loop. A thread reads these only while it holds a task, and the loop cannot end before that does.
-  alignas(64) std::atomic<int> unclaimed_ = 0;
-  int tasks_ = 0;
-  const void* closure_ = nullptr;
+  struct alignas(64) Member {
+    std::atomic<int> unclaimed = 0;  // the last so many tasks before `end`
+    int end = 0;
+    alignas(64) Scratch scratch;
+  };
+
+  // The current loop, as is each member's `end`. A thread reads these only while it holds a task, and the loop cannot
+  // end before that does.
+  alignas(64) const void* closure_ = nullptr;
   Call call_ = nullptr;
   alignas(64) std::atomic<int> unfinished_ = 0;
 
@@ -88,7 +94,7 @@ class Pool {
   std::condition_variable wake_;
 
   Scratch shared_;
-  std::vector<Scratch> own_;
+  std::vector<Member> members_;
   std::vector<std::thread> workers_;
 };
 

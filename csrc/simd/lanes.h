@@ -38,11 +38,16 @@ inline void store(void* to, Vector value) {
 inline Floats splat(float value) { return value - Floats{}; }
 inline Floats load(const float* from) { return read<Floats>(from); }
 
-// For each lane, the dot product of a's and b's pairs of int16, plus c. A target may overload it.
+// For each lane, the dot product of a's and b's pairs of int16. A target may overload these.
 template <class = void>
-inline Ints dot_pairs(Ints a, Ints b, Ints c) {
+inline Ints dot_pairs(Ints a, Ints b) {
   const auto low = [](Ints x) { return (Ints)((Words)x << 16) >> 16; };
-  return low(a) * low(b) + (a >> 16) * (b >> 16) + c;
+  return low(a) * low(b) + (a >> 16) * (b >> 16);
+}
+
+template <class = void>
+inline Ints dot_pairs(Ints a, Ints b, Ints sums) {
+  return dot_pairs(a, b) + sums;
 }
 
 }  // namespace headlong::HEADLONG_ISA

@@ -27,8 +27,8 @@ constexpr int tile_width(int rows) {
 
 // With a few rows the arithmetic slows the loads enough that the processor stops reading ahead by itself, and the time
 // for memory then adds to the time for arithmetic instead of hiding behind it.
-inline void prefetch(const void* reading) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(reading) + 2048));
+inline void prefetch(const void* reading, int streams) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(reading) + 2048 / streams));
 }
 
 template <int N>
@@ -100,7 +100,7 @@ template <int Rows, int Width, class T>
   for (int64_t k = 0, at = 0; k < panels.depth; ++k, at += panels.stride) {
     Floats w[kVectors];
     HEADLONG_UNROLL
-    for (int panel = 0; panel < Width; ++panel) prefetch(weights[panel] + at);
+    for (int panel = 0; panel < Width; ++panel) prefetch(weights[panel] + at, Width);
     HEADLONG_UNROLL
     for (int v = 0; v < kVectors; ++v) w[v] = load(weights[v / kPanelVectors] + at + v % kPanelVectors * kLanes);
     HEADLONG_UNROLL

@@ -65,9 +65,7 @@ struct Inputs {
     return kInPairs ? dot_pairs(weights, inputs, sums) : dot_quads(weights, inputs, sums);
   }
 
-  static Floats end(Ints sums) {
-    return to_floats(kByteDot || kInPairs ? sums : dot_pairs(sums, 0x10001 + Ints{}, Ints{}));
-  }
+  static Floats end(Ints sums) { return to_floats(kByteDot || kInPairs ? sums : dot_pairs(sums, 0x10001 + Ints{})); }
 };
 
 // The matrix may begin and end within a group, where it was cut between shards. Zeros meet the weights beyond it.
@@ -85,47 +83,53 @@ void quantize_row(const float* x, const Matrix& matrix, Inputs<G>* blocks) {
   }
 }
 
+// With so few rows, one stream of weights would not keep the memory busy. A tile then takes turns between panels.
+constexpr int streams_for(int rows) { return rows <= 2 ? kTilePanels : 1; }
+
+// Adds one block's products to a strip's totals. Each row's inputs lie `stride` blocks after the last's.
 template <class G, int Rows>
-[[gnu::noinline]] void multiply_tile(const Inputs<G>* x, const G* groups, int64_t count, float* out, int64_t stride) {
-  const int64_t blocks = count * G::kBlocks;
-  Floats totals[Rows][kPanelVectors] = {};
-  for (const G& group : std::span(groups, count)) {
-    prefetch(&group);
-#pragma GCC unroll 1
-    for (const typename G::Block& block : group.blocks) {
-      Ints sums[Rows][kPanelVectors] = {};
-      if (G::kHasHigh) prefetch(&block);
+[[gnu::always_inline]] inline void add_block(const Inputs<G>* x, int64_t stride, const G& group,
+                                             const typename G::Block& block, Floats (&totals)[Rows][kPanelVectors]) {
+  Ints sums[Rows][kPanelVectors] = {};
+  if (G::kHasHigh) prefetch(&block, streams_for(Rows));
+  HEADLONG_UNROLL
+  for (int pass = 0; pass < Inputs<G>::kPasses; ++pass) {
+    for_each_sum<Rows>([&](int row, int v) { sums[row][v] = x[row * stride].begin(pass, sums[row][v]); });
+    HEADLONG_UNROLL
+    for (int quad = 0; quad < G::kQuads; ++quad) {
+      if (quad % 2 == 0) prefetch(block.low[(pass * G::kQuads + quad) / 2], streams_for(Rows));
+      Ints w[kPanelVectors];
       HEADLONG_UNROLL
-      for (int pass = 0; pass < Inputs<G>::kPasses; ++pass) {
-        for_each_sum<Rows>([&](int row, int v) { sums[row][v] = x[row * blocks].begin(pass, sums[row][v]); });
-#pragma GCC unroll 1
-        for (int pair = 0; pair < G::kQuads / 2; ++pair) {
-          prefetch(block.low[G::kBits == 8 ? pass * G::kQuads / 2 + pair : pair]);
-          HEADLONG_UNROLL
-          for (int half = 0; half < 2; ++half) {
-            const int quad = 2 * pair + half;
-            Ints w[kPanelVectors];
-            HEADLONG_UNROLL
-            for (int v = 0; v < kPanelVectors; ++v)
-              w[v] = x->operand(read_quad<G, Words>(block, quad, v * kLanes), pass);
-            for_each_sum<Rows>(
-                [&](int row, int v) { sums[row][v] = x[row * blocks].add(pass, quad, w[v], sums[row][v]); });
-          }
-        }
-      }
-      Scaling own[kPanelVectors];
-      HEADLONG_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) own[v] = scaling_of(group, block, v * kLanes);
-      for_each_sum<Rows>([&](int row, int v) {
-        Floats& total = totals[row][v];
-        total = fma(x->end(sums[row][v]), own[v].scale * x[row * blocks].scale, total);
-        if constexpr (G::kFloored)
-          total = fma(fma(own[v].scale, splat(G::kZero), own[v].floor), splat(x[row * blocks].sum), total);
-      });
-      ++x;
+      for (int v = 0; v < kPanelVectors; ++v) w[v] = x->operand(read_quad<G, Words>(block, quad, v * kLanes), pass);
+      for_each_sum<Rows>([&](int row, int v) { sums[row][v] = x[row * stride].add(pass, quad, w[v], sums[row][v]); });
     }
   }
-  for_each_sum<Rows>([&](int row, int v) { store(out + row * stride + v * kLanes, totals[row][v]); });
+  Scaling own[kPanelVectors];
+  HEADLONG_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) own[v] = scaling_of(group, block, v * kLanes);
+  for_each_sum<Rows>([&](int row, int v) {
+    const Inputs<G>& inputs = x[row * stride];
+    Floats total = fma(inputs.end(sums[row][v]), own[v].scale * inputs.scale, totals[row][v]);
+    if constexpr (G::kFloored) total = fma(fma(own[v].scale, splat(G::kZero), own[v].floor), splat(inputs.sum), total);
+    totals[row][v] = total;
+  });
+}
+
+template <class G, int Rows>
+[[gnu::noinline]] void multiply_tile(const Inputs<G>* x, const G* weights, int64_t groups, Table<float> out) {
+  const int panels = streams_for(Rows) == 1 ? 1 : out.width / kPanel;
+  Floats totals[streams_for(Rows)][Rows][kPanelVectors] = {};
+  for (int64_t block = 0, blocks = groups * G::kBlocks; block < blocks; ++block) {
+#pragma GCC unroll 1
+    for (int panel = 0; panel < panels; ++panel) {
+      const G& group = weights[panel * groups + block / G::kBlocks];
+      prefetch(&group, streams_for(Rows));
+      add_block(x + block, blocks, group, group.blocks[block % G::kBlocks], totals[panel]);
+    }
+  }
+  for (int panel = 0; panel < panels; ++panel) {
+    for_each_sum<Rows>([&](int row, int v) { store(out[row] + panel * kPanel + v * kLanes, totals[panel][row][v]); });
+  }
 }
 
 template <class G>
@@ -146,10 +150,10 @@ void multiply_groups(std::span<const Linear> products, Pool& pool) {
   for_each_patch(products, pool, [&](int number, int first_row, int first_panel, Table<float> out) {
     const G* weights = static_cast<const G*>(products[number].weight.data) + first_panel * groups;
     const Inputs<G>* inputs = x + (first_rows[number] + first_row) * blocks;
-    for (int panel = 0; panel < out.width / kPanel; ++panel) {
+    for (int column = 0, step = streams_for(out.rows) * kPanel; column < out.width; column += step) {
       for_each_strip(out.rows, [&](auto height, int row) {
-        multiply_tile<G, height>(inputs + row * blocks, weights + panel * groups, groups, out[row] + panel * kPanel,
-                                 out.stride);
+        const Table<float> own = {out[row] + column, height, std::min(step, out.width - column), out.stride};
+        multiply_tile<G, height>(inputs + row * blocks, weights + column / kPanel * groups, groups, own);
       });
     }
   });

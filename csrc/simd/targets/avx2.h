@@ -22,17 +22,16 @@ inline Float16 to_float16(float value) { return {static_cast<uint16_t>(_cvtss_sh
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 
-// GCC would regroup a run of integer sums, and then hold more of their terms than it has registers.
-inline Ints in_order(__m256i sums) {
-  asm("" : "+x"(sums));
-  return (Ints)sums;
-}
+inline Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
-inline Ints dot_pairs(Ints a, Ints b, Ints c) {
-  return in_order(_mm256_add_epi32(_mm256_madd_epi16((__m256i)a, (__m256i)b), (__m256i)c));
+// Given intrinsics for these additions, GCC regroups them and then holds more terms than it has registers.
+inline Ints dot_pairs(Ints a, Ints b, Ints sums) {
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(dot_pairs(a, b)));
+  return sums;
 }
 inline Ints dot_quads(Ints weights, Ints inputs, Ints sums) {
-  return in_order(_mm256_add_epi16(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs), (__m256i)sums));
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
+  return sums;
 }
 
 }  // namespace headlong::HEADLONG_ISA
