@@ -41,7 +41,7 @@ def cache_values_per_token(folder: Path) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--quantization", choices=["int8", "int4"])
     parser.add_argument("--tokens", type=int, default=4096, help="how much of the cache to fill (default: %(default)s)")
     args = parser.parse_args()
 

@@ -28,7 +28,7 @@ CACHE_TOKENS = 16_384
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--quantization", choices=["int8", "int4"])
     args, draw = parser.parse_args(), random.Random(0)
 
     def prompts(count: int, length: int) -> list[list[int]]:

@@ -1,0 +1,114 @@
+"""Holds Headlong against this CPU's limits, on SmolLM2-360M or on random weights in Llama 3.2 1B's shape.
+
+The workloads are those of cpu_vs_llama_cpp.py. Decoding is held against the read bandwidth, for the weights that a
+step reads. Prompts and batches are held against the rate of a product in that format whose weights stay in the cache,
+for the model's own products; attention, norms and sampling then count as loss. Each ceiling is measured just before
+its workload, and a share is the median of the rounds'.
+
+  outside     the share of a decoding step that is not spent in the kernels
+  neighbour   the share of its decoding speed that is left beside one busy process
+  idle        processor time that the engine takes in a second with no requests
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from unittest import mock
+
+import torch
+from bandwidth import bandwidth_meter, seconds
+from cpu_vs_llama_cpp import measure_headlong
+from gpu_throughput import LLAMA_3, SHAPES
+from llama_cpp import MODEL
+
+from headlong import LLM
+from headlong.kernels.cpu import CpuKernels, Recording
+from headlong.models.files import locate_model
+from headlong.models.registry import read_config
+from headlong.runner.machine import usable_cores
+
+BITS = {"16-bit": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}  # for a weight of the layers, and of the head
+
+
+def count_weights(folder: Path) -> tuple[int, int]:
+    config = read_config(folder)[1]
+    queries, key_values, dim = config.heads
+    layer = config.hidden_size * (2 * (queries + key_values) * dim + 3 * config.intermediate_size)
+    return config.num_hidden_layers * layer, config.vocab_size * config.hidden_size
+
+
+def product_meter(quantization: str | None) -> Callable[[], float]:
+    """Calling it gives multiplications a second."""
+    kernels, x, weight = CpuKernels(usable_cores()), torch.randn(192, 1024), torch.randn(4096, 1024).bfloat16()
+    matrix = kernels.pack(weight, quantization)
+    out = kernels.allocate(len(x), len(weight))
+    return lambda: len(x) * weight.numel() / median(seconds(lambda: kernels.linear(x, matrix, out=out)) for _ in range(25))
+
+
+def share_outside_kernels(llm: LLM) -> float:
+    run, inside = Recording.run, []
+    with mock.patch.object(Recording, "run", lambda self, rows: inside.append(seconds(lambda: run(self, rows)))):
+        total = seconds(lambda: measure_headlong(llm, "decode"))
+    return 1 - sum(inside) / total
+
+
+def share_beside_a_neighbour(llm: LLM) -> float:
+    alone = measure_headlong(llm, "decode")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            return measure_headlong(llm, "decode") / alone
+        finally:
+            neighbour.kill()
+
+
+def idle_seconds() -> float:
+    time.sleep(0.1)
+    began = time.process_time()
+    time.sleep(1)
+    return time.process_time() - began
+
+
+def measure(folder: Path, name: str, load_format: str, rounds: int, bandwidth: Callable[[], float]) -> None:
+    quantization, (layers, head) = None if name == "16-bit" else name, count_weights(folder)
+    products, head_products = product_meter(quantization), product_meter(quantization and "int8")
+    floors = {  # in tokens/s
+        "decode": lambda: 8e9 * bandwidth() / (layers * BITS[name][0] + head * BITS[name][1]),
+        "prompt": lambda: products() / layers,
+        "batch": lambda: 1 / (layers / products() + head / head_products()),
+    }
+    with LLM(folder, device="cpu", speculate="off", quantization=quantization, load_format=load_format) as llm:
+        measure_headlong(llm, "batch")
+        for workload, floor in floors.items():
+            pairs = [(floor(), measure_headlong(llm, workload)) for _ in range(rounds)]
+            speed, share = median(speed for _, speed in pairs), median(speed / most for most, speed in pairs)
+            print(f"{name:8}{workload:10}{speed:7.1f} tokens/s, {share:.0%} of the floor", flush=True)
+        for label, probe in ("outside", share_outside_kernels), ("neighbour", share_beside_a_neighbour):
+            print(f"{name:8}{label:10}{median(probe(llm) for _ in range(rounds)):7.1%}", flush=True)
+        print(f"{name:8}{'idle':10}{1000 * idle_seconds():7.1f} ms", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=["360m", "1b"])
+    parser.add_argument("--formats", nargs="+", choices=BITS, default=list(BITS))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    bandwidth = bandwidth_meter(1)
+    print(f"The machine reads {bandwidth():.1f} GB/s")
+    with tempfile.TemporaryDirectory() as empty:
+        Path(empty, "config.json").write_text(json.dumps(LLAMA_3 | SHAPES["1b"]))
+        real = args.shape == "360m"
+        folder = locate_model(MODEL, None, weights=True) if real else Path(empty)
+        for name in args.formats:
+            measure(folder, name, "auto" if real else "dummy", args.rounds, bandwidth)
+
+
+if __name__ == "__main__":
+    main()
