@@ -13,7 +13,7 @@ find_package(Threads REQUIRED)
 # Bit-identical results need every rounding to be the one that the source spells out.
 set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/meeting.cpp csrc/pool.cpp csrc/slots.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/growth.cpp csrc/meeting.cpp csrc/pool.cpp csrc/slots.cpp)
 target_compile_options(_native PRIVATE ${FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -101,6 +101,19 @@ class Argument {
     return routes;
   }
 
+  operator Forest() const {
+    const auto field = [&](int index) { return unchecked(index); };
+    const Forest f = {field(0), field(1), field(2), field(3), field(4),  field(5),
+                      field(6), field(7), field(8), field(9), field(10), nb::cast<int>(value_[11])};
+    const int rows = f.source.size, levels = f.score.rows, members = f.members.size;
+    require(f.token.rows == int64_t{levels} * rows && f.logprob.rows == f.token.rows && f.origin.rows == levels &&
+                std::min(f.token.width, f.logprob.width) >= kBranches && f.score.width == rows &&
+                f.origin.width == rows && f.owner.size == rows && f.page_table.rows == members &&
+                f.spare_pages.rows == members && f.num_positions > 0,
+            "the tensors' shapes do not agree");
+    return f;
+  }
+
   operator LayerCache() const {
     const int window = nb::cast<int>(value_[3]);
     require(window >= 0, "a window is negative");

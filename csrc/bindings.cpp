@@ -266,11 +266,6 @@ void bind_sampling_ops(nb::class_<Machine>& machine) {
     const Sample op = {logits_of(raw, draws, settings, scores), A(out)};
     return bind(m.isa->sample, op, true, {op.raw.rows, op.out.token.size});
   });
-  define(machine, "add_noise", [](Machine& m, Value logits, Value tokens, Value draws, Value settings) {
-    const AddNoise op = {A(logits), A(tokens).or_null<List<int32_t>>(), A(draws), A(settings)};
-    const bool agree = (!op.tokens.data || op.tokens.size == op.logits.width) && op.settings.noise_key.width == 2;
-    return bind(m.isa->add_noise, op, agree, {op.logits.rows, op.draws.slot.size});
-  });
   define(machine, "list_candidates",
          [](Machine& m, Value raw, Value draws, Value settings, Value scores, Value samples, Value out) {
            const ListCandidates op = {logits_of(raw, draws, settings, scores), A(samples), A(out)};
@@ -305,8 +300,8 @@ void bind_slot_ops(nb::class_<Machine>& machine) {
     return bind(add, op, op.x.width == op.out.width && fits(op.y, op.x.width), {op.x.rows, rows_of(op.y), op.out.rows});
   });
   define(machine, "scatter_rows", [](Machine&, Value x, Value targets, Value out) {
-    const ScatterRows op = {A(x), A(targets), A(out)};
-    return bind(scatter_rows, op, op.x.width == op.out.width, {op.x.rows, op.targets.size});
+    const MoveRows op = {A(x), A(targets), A(out)};
+    return bind(scatter_rows, op, op.x.width == op.out.width, {op.x.rows, op.places.size});
   });
   define(machine, "commit", [](Machine&, Value slots, Value entries, Value samples, Value moves) {
     const Commit op = {A(slots), A(entries), A(samples), A(moves)};
@@ -323,6 +318,39 @@ void bind_slot_ops(nb::class_<Machine>& machine) {
   define(machine, "copy_pages", [](Machine&, Value cache, Value size, Value source, Value target) {
     const CopyPages op = {A(cache).cache(true), A(cache).at(0).length(), A(size), A(source), A(target)};
     return bind(copy_pages, op, op.source.size == op.target.size, {});
+  });
+}
+
+void bind_growth_ops(nb::class_<Machine>& machine) {
+  define(machine, "follow", [](Machine&, Value slots, Value rows, Value accepted, int vocab, Value tokens, Value ends) {
+    const Follow op = {A(slots), A(rows), A(accepted), vocab, A(tokens), A(ends)};
+    return bind(follow, op, true, {op.rows.slot.size, op.tokens.size, op.ends.size});
+  });
+  define(machine, "add_noise",
+         [](Machine& m, Value logits, Value tokens, Value owners, int ahead, Value slots, Value settings) {
+           const AddNoise op = {A(logits), A(tokens), A(owners), ahead, A(slots), A(settings)};
+           const bool agree = op.tokens.size == op.logits.width && op.settings.noise_key.width == 2 &&
+                              op.settings.ruled.size == op.slots.lengths.size;
+           return bind(m.isa->add_noise, op, agree, {op.logits.rows, op.owners.size});
+         });
+  define(machine, "branch",
+         [](Machine&, Value forest, Value slots, Value page_table, Value rows, int level, int width) {
+           const Branch op = {A(forest), A(slots), A(page_table), A(rows), level, width};
+           const bool shape = level > 0 && level < op.forest.score.rows && width > 0 && width <= kBranches;
+           const bool agree = shape && op.page_table.rows == op.slots.lengths.size &&
+                              op.rows.ancestors.width >= ceil_div(kPanel + level * width, 32) &&
+                              op.forest.page_table.width - op.forest.spare_pages.width >= op.page_table.width;
+           return bind(branch, op, agree, {op.rows.slot.size});
+         });
+  define(machine, "harvest", [](Machine&, Value forest, Value slots, Value logprobs, int depth, int width) {
+    const Harvest op = {A(forest), A(slots), A(logprobs), depth, width};
+    const bool shape = depth > 0 && depth <= op.forest.score.rows && width > 0 && width <= kBranches;
+    const int nodes = std::min(op.slots.draft_tokens.width, op.slots.draft_parents.width);
+    return bind(harvest, op, shape && op.logprobs.rows >= op.forest.members.size && op.logprobs.width <= nodes, {});
+  });
+  define(machine, "gather_rows", [](Machine&, Value x, Value sources, Value out) {
+    const MoveRows op = {A(x), A(sources), A(out)};
+    return bind(gather_rows, op, op.x.width == op.out.width, {op.places.size, op.out.rows});
   });
 }
 
@@ -360,6 +388,7 @@ NB_MODULE(_native, module) {
   bind_expert_ops(machine);
   bind_sampling_ops(machine);
   bind_slot_ops(machine);
+  bind_growth_ops(machine);
 }
 
 }  // namespace headlong

@@ -15,7 +15,8 @@
 
 namespace headlong {
 
-constexpr float kMaxScore = 1e30f;
+constexpr float kMaxScore = 1e30f, kLeastLogprob = -30, kMostLogprob = -1e-4f;
+constexpr int kBranches = 8;
 
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
@@ -176,6 +177,16 @@ struct Candidates {
   Table<int32_t> rank;
 };
 
+struct Forest {
+  List<int32_t> size, members;
+  Table<int32_t> token;
+  Table<float> logprob, score;
+  Table<int32_t> origin;
+  List<int32_t> source, owner, vocabulary;
+  Table<int32_t> page_table, spare_pages;
+  int num_positions;
+};
+
 struct Moves {
   Table<int32_t> source, target;
 };
@@ -310,8 +321,9 @@ struct Sample : Logits {
 
 struct AddNoise {
   Table<float> logits;
-  List<int32_t> tokens;  // its data may be null
-  Draws draws;
+  List<int32_t> tokens, owners;
+  int ahead;
+  Slots slots;
   Settings settings;
 };
 
@@ -342,9 +354,9 @@ struct Add {
   Table<float> x, y, out;  // y.data may be null
 };
 
-struct ScatterRows {
+struct MoveRows {
   Table<float> x;
-  List<int32_t> targets;
+  List<int32_t> places;
   Table<float> out;
 };
 
@@ -369,16 +381,44 @@ struct CopyPages {
   List<int32_t> size, source, target;
 };
 
+struct Follow {
+  Slots slots;
+  Rows rows;
+  List<int32_t> accepted;
+  int vocab;
+  List<int32_t> tokens, ends;
+};
+
+struct Branch {
+  Forest forest;
+  Slots slots;
+  Table<int32_t> page_table;
+  Rows rows;
+  int level, width;
+};
+
+struct Harvest {
+  Forest forest;
+  Slots slots;
+  Table<float> logprobs;
+  int depth, width;
+};
+
 template <class Arguments>
 using Op = void(const Arguments&, Pool&, int rows);
 
 // The ops that do little but move integers and bytes: slots.cpp.
 Op<Gather> gather;
 Op<Add> add;
-Op<ScatterRows> scatter_rows;
+Op<MoveRows> scatter_rows;
 Op<Commit> commit;
 Op<MoveCells> move_cells;
 Op<CopyPages> copy_pages;
+// growth.cpp
+Op<Follow> follow;
+Op<Branch> branch;
+Op<Harvest> harvest;
+Op<MoveRows> gather_rows;
 
 // The ops that compute, as X(arguments, name): simd/, compiled once for each instruction set.
 #define HEADLONG_SIMD_OPS(X)                       \

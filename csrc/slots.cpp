@@ -99,10 +99,10 @@ void add(const Add& op, Pool&, int rows) {
   }
 }
 
-void scatter_rows(const ScatterRows& op, Pool&, int rows) {
+void scatter_rows(const MoveRows& op, Pool&, int rows) {
   for (int row = 0; row < rows; ++row) {
-    require(op.targets[row] < op.out.rows, "no such target row");
-    if (op.targets[row] >= 0) std::copy_n(op.x[row], op.x.width, op.out[op.targets[row]]);
+    require(op.places[row] < op.out.rows, "no such target row");
+    if (op.places[row] >= 0) std::copy_n(op.x[row], op.x.width, op.out[op.places[row]]);
   }
 }
 

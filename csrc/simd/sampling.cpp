@@ -15,9 +15,8 @@ Word scramble(Word x) {
 // Gives each token 31 random bits.
 class Noise {
  public:
-  Noise(const Settings& settings, const Draws& draws, int row) {
-    const int32_t* key = settings.noise_key[draws.slot[row]];
-    const uint32_t turn = scramble<uint32_t>(draws.output_index[row]);
+  Noise(const int32_t* key, uint32_t output_index) {
+    const uint32_t turn = scramble(output_index);
     inner_ = scramble(turn ^ key[0]), outer_ = scramble(turn ^ key[1]);
   }
 
@@ -67,7 +66,7 @@ int draw(const Sample& op, int row, float raw_peak, Scratch& scratch) {
   for (int i = 0; i < vocab; i += kLanes) {
     store(weights + i, exp((band.keep(load(x + i, vocab - i, -INFINITY)) - peak) / temperature));
   }
-  return race(weights, vocab, Noise(op.settings, op.draws, row));
+  return race(weights, vocab, Noise(op.settings.noise_key[slot], op.draws.output_index[row]));
 }
 
 }  // namespace
@@ -88,14 +87,16 @@ void sample(const Sample& op, Pool& pool, int rows) {
 }
 
 void add_noise(const AddNoise& op, Pool& pool, int rows) {
-  check_slots(op.draws, op.settings, rows);
+  for (int row = 0; row < rows; ++row) require(within(op.owners[row], op.slots.lengths.size), "no such slot");
   const int width = op.logits.width;
   for_each_row(pool, rows, width, [&](int row) {
-    const float temperature = op.settings.temperature[op.draws.slot[row]];
-    const Noise noise(op.settings, op.draws, row);
+    const int slot = op.owners[row];
+    const float temperature = op.settings.temperature[slot];
+    const Noise noise(op.settings.noise_key[slot],
+                      int64_t{op.ahead} + op.slots.lengths[slot] - op.slots.prompt_lengths[slot]);
     for (int i = 0; temperature && i < width; i += kLanes) {
-      Ints tokens = lane_numbers() + i;
-      if (op.tokens.data) std::memcpy(&tokens, &op.tokens[i], sizeof(int32_t) * std::min(kLanes, width - i));
+      Ints tokens{};
+      std::memcpy(&tokens, &op.tokens[i], sizeof(int32_t) * std::min(kLanes, width - i));
       float* x = op.logits[row] + i;
       store(x, width - i, load(x, width - i, 0) + temperature * gumbel(noise.bits(tokens)));
     }

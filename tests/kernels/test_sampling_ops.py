@@ -43,10 +43,10 @@ def test_sample(decoding_kernels, vocab, samplings):
 @VOCABS
 @pytest.mark.parametrize("stride", [1, 3], ids=["whole vocabulary", "reduced"])
 def test_the_noise_that_a_draft_adds_foretells_the_draw(decoding_kernels, vocab, stride):
-    rows = [Row(Sampling(temperature=i % 4 * 0.7), output=[0] * (i % 5)) for i in range(12)]
+    rows = [Row(Sampling(temperature=i % 4 * 0.7), output=[0] * (i % 5), path=[0, 0]) for i in range(12)]
     ids, logits = torch.arange(vocab)[::stride].flip(0) if stride > 1 else torch.arange(vocab), torch.randn(12, vocab)
     step = make_step(logits.where(torch.isin(torch.arange(vocab), ids), -math.inf), rows)
-    arguments = logits[:, ids], ids.int() if stride > 1 else None, step.draws, step.settings
+    arguments = logits[:, ids], ids.int(), step.draws.slot, 2, step.slots, step.settings
     actual, expected = copy_to(arguments, decoding_kernels.device), copy_to(arguments, "cpu")
     decoding_kernels.add_noise(*actual)
     ReferenceKernels().add_noise(*expected)

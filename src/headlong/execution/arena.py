@@ -39,9 +39,9 @@ class Snapshot:
 class Arena:
     """Zeroed 32-bit words. The tensors' addresses never change, so graphs and recordings may hold them."""
 
-    def __init__(self, device: torch.device, *groups: tuple[Tensor, ...]) -> None:
-        """`groups` are named tuples of placeholders; `self.groups` are the same with real tensors."""
-        sizes = [-(-like.numel() // _LINE) * _LINE for group in groups for like in group]
+    def __init__(self, device: torch.device, *groups: tuple[Any, ...]) -> None:
+        """`groups` are named tuples of placeholders, and of numbers; `self.groups` are the same with real tensors."""
+        sizes = [-(-like.numel() // _LINE) * _LINE for group in groups for like in group if isinstance(like, Tensor)]
         self._host: NDArray[np.int32] | None = None
         if device.type == "cpu":
             self._host = np.zeros(sum(sizes), np.int32)  # costs memory only where it is written
@@ -49,10 +49,11 @@ class Arena:
         else:
             self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         blocks = iter(self._words.split(sizes))
-        self.groups: list[Any] = [
-            type(group)(*(next(blocks)[: like.numel()].view(like.dtype).view(like.shape) for like in group))
-            for group in groups
-        ]
+
+        def place(like: Any) -> Any:
+            return next(blocks)[: like.numel()].view(like.dtype).view(like.shape) if isinstance(like, Tensor) else like
+
+        self.groups: list[Any] = [type(group)(*map(place, group)) for group in groups]
         self._addresses, self._values = array("i"), array("i")
 
     def write(self, tensor: Tensor, values: Sequence[float], row: int = 0, column: int = 0) -> None:

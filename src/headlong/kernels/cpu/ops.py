@@ -1,6 +1,6 @@
 """The ops, as calls into the native module. Each makes its output, and runs at once or joins a recording."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
@@ -17,6 +17,7 @@ from headlong.kernels.data import (
     Candidates,
     Draws,
     Entries,
+    Forest,
     Form,
     KVCache,
     LayerCache,
@@ -29,6 +30,7 @@ from headlong.kernels.data import (
     Rows,
     Rules,
     Samples,
+    Scheme,
     Scores,
     Settings,
     Slots,
@@ -52,7 +54,7 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
     page_size = _PANEL
-    keeps_groups = True
+    finest = "int8"
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         self.threads = threads
@@ -89,14 +91,19 @@ class CpuKernels(Kernels):
         weight = weight.contiguous()
         self._issue(self._machine.pack(weight, _panels(matrix, first_output, len(weight))))
 
+    def keeps(self, form: Form | Scheme) -> bool:
+        return not isinstance(form, Scheme)
+
     def allocate_groups(self, out_features: int, inputs: range, form: Form, stack: tuple[int, ...] = ()) -> Matrix:
         depth, packed_bytes, _ = _native.group_sizes(form)
         groups = -(-inputs.stop // depth) - inputs.start // depth
         data = self._weights.allocate((*stack, -(-out_features // _PANEL), groups, packed_bytes), torch.uint8)
         return Matrix(data, out_features, len(inputs), form, inputs.start % depth)
 
-    def fill_groups(self, matrix: Matrix, first_output: int, rows: Tensor, inputs: range) -> None:
-        depth, _, stored_bytes = _native.group_sizes(matrix.form)
+    def fill_groups(
+        self, matrix: Matrix, first_output: int, pieces: Sequence[Tensor], inputs: range, form: Form
+    ) -> None:
+        (depth, _, stored_bytes), rows = _native.group_sizes(form), torch.cat(list(pieces)) if pieces[1:] else pieces[0]
         own = rows[:, inputs.start // depth * stored_bytes : -(-inputs.stop // depth) * stored_bytes]
         self._issue(self._machine.pack_groups(own, _panels(matrix, first_output, len(rows))))
 
@@ -245,9 +252,6 @@ class CpuKernels(Kernels):
     def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
         self._issue(self._machine.sample(logits, draws, settings, scores, out), len(logits))
 
-    def add_noise(self, logits: Tensor, tokens: Tensor | None, draws: Draws, settings: Settings) -> None:
-        self._issue(self._machine.add_noise(logits, tokens, draws, settings), len(logits))
-
     def list_candidates(
         self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
     ) -> None:
@@ -266,6 +270,23 @@ class CpuKernels(Kernels):
 
     def copy_pages(self, cache: KVCache, copies: PageCopies) -> None:
         self._issue(self._machine.copy_pages(cache, *copies))
+
+    def follow(self, slots: Slots, rows: Rows, accepted: Tensor, vocab_size: int, tokens: Tensor, ends: Tensor) -> None:
+        self._issue(self._machine.follow(slots, rows, accepted, vocab_size, tokens, ends), len(rows.slot))
+
+    def add_noise(
+        self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings
+    ) -> None:
+        self._issue(self._machine.add_noise(logits, tokens, owners, ahead, slots, settings), len(logits))
+
+    def branch(self, forest: Forest, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int) -> None:
+        self._issue(self._machine.branch(forest, slots, page_table, rows, level, width), len(rows.slot))
+
+    def harvest(self, forest: Forest, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
+        self._issue(self._machine.harvest(forest, slots, logprobs, depth, width))
+
+    def gather_rows(self, x: Tensor, sources: Tensor, out: Tensor) -> None:
+        self._issue(self._machine.gather_rows(x, sources, out), len(sources))
 
     def _output(self, rows: int, width: int) -> Tensor:
         return torch.empty(rows, width, dtype=self.dtype) if self._recorded is None else self._buffers.take(rows, width)

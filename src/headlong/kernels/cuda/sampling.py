@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headlong.kernels.cuda.common import INF, Value, padded
 from headlong.kernels.cuda.logits import layout_of, load_block, passing, source_of
-from headlong.kernels.data import Draws, Samples, Scores, Settings
+from headlong.kernels.data import Draws, Samples, Scores, Settings, Slots
 
 _PART = tl.constexpr(2048)  # tokens that one program races
 
@@ -21,21 +21,24 @@ def sample(logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out
     _choose[(rows,)](logits, draws, heats, out, layout, parts, padded(parts), num_warps=1)
 
 
-def add_noise(logits: Tensor, tokens: Tensor | None, draws: Draws, settings: Settings) -> None:
+def add_noise(logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings) -> None:
     rows, width = logits.shape
-    _add_noise[(rows, triton.cdiv(width, _PART.value))](logits, tokens, draws, settings, width, logits.stride(0))
+    _add_noise[(rows, triton.cdiv(width, _PART.value))](
+        logits, tokens, owners, ahead, slots, settings, width, logits.stride(0)
+    )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ahead"])
 def _add_noise(
-    logits: Value, tokens: Value, draws: Value, settings: Value, WIDTH: tl.constexpr, STRIDE: tl.constexpr
-) -> None:
+    logits: Value, tokens: Value, owners: Value, ahead: Value, slots: Value, settings: Value,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr,
+) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PART + tl.arange(0, _PART)
-    slot, own, inside = tl.load(draws.slot + row), logits + row * STRIDE + column, column < WIDTH
+    slot, own, inside = tl.load(owners + row), logits + row * STRIDE + column, column < WIDTH
     temperature = tl.load(settings.temperature + slot)
     if temperature > 0:
-        token = column if tokens is None else tl.load(tokens + column, inside, 0)
-        noise = _gumbel(settings.noise_key + 2 * slot, tl.load(draws.output_index + row), token)
+        index = tl.load(slots.lengths + slot) - tl.load(slots.prompt_lengths + slot) + ahead
+        noise = _gumbel(settings.noise_key + 2 * slot, index, tl.load(tokens + column, inside, 0))
         tl.store(own, tl.load(own, inside) + temperature * noise, inside)
 
 

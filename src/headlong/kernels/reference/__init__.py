@@ -3,12 +3,15 @@
 import torch
 
 from headlong.kernels.reference.attention import ReferenceAttentionOps
+from headlong.kernels.reference.growth import ReferenceGrowthOps
 from headlong.kernels.reference.model import ReferenceModelOps
 from headlong.kernels.reference.sampling import ReferenceSamplingOps
 from headlong.kernels.reference.slots import ReferenceSlotOps
 
 
-class ReferenceKernels(ReferenceModelOps, ReferenceAttentionOps, ReferenceSamplingOps, ReferenceSlotOps):
+class ReferenceKernels(
+    ReferenceModelOps, ReferenceAttentionOps, ReferenceSamplingOps, ReferenceSlotOps, ReferenceGrowthOps
+):
     def __init__(self, page_size: int = 16, dtype: torch.dtype = torch.float32) -> None:
         self.device = torch.device("cpu")
         self.dtype = dtype

@@ -97,10 +97,15 @@ class ReferenceSamplingOps(Kernels):
                 token = int(x.argmax())
             out.token[row], out.logprob[row] = token, raw[token] - out.log_sum[row]
 
-    def add_noise(self, logits: Tensor, tokens: Tensor | None, draws: Draws, settings: Settings) -> None:
-        ids = torch.arange(logits.shape[1]) if tokens is None else tokens
-        for row, slot, index in zip(logits, draws.slot, draws.output_index.tolist(), strict=False):
-            row += settings.temperature[slot] * gumbel_noise(settings.noise_key[slot], index, int(ids.max()) + 1)[ids]
+    def add_noise(
+        self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings
+    ) -> None:
+        for row, slot in zip(logits, owners, strict=False):
+            index = int(slots.lengths[slot] - slots.prompt_lengths[slot]) + ahead
+            row += (
+                settings.temperature[slot]
+                * gumbel_noise(settings.noise_key[slot], index, int(tokens.max()) + 1)[tokens]
+            )
 
     def list_candidates(
         self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates

@@ -1,0 +1,150 @@
+"""The ops with which a learned drafter follows a step and grows its trees. A program takes one sequence."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headlong.kernels.cuda.common import INF, PAGE, Value, padded
+from headlong.kernels.data import BRANCHES, LEAST_LOGPROB, MOST_LOGPROB, Forest, Rows, Slots
+
+_BLOCK = tl.constexpr(128)
+_BRANCHES, _LEVEL = tl.constexpr(BRANCHES), tl.constexpr(BRANCHES**2)  # the most children of a row, and of a level
+_LEAST, _MOST = tl.constexpr(LEAST_LOGPROB), tl.constexpr(MOST_LOGPROB)
+
+
+def follow(slots: Slots, rows: Rows, accepted: Tensor, vocab_size: int, tokens: Tensor, ends: Tensor) -> None:
+    count = len(rows.slot)
+    _follow[(triton.cdiv(count, _BLOCK.value),)](
+        slots, rows, accepted, tokens, ends, count, vocab_size, slots.tokens.shape[1]
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _follow(
+    slots: Value, rows: Value, accepted: Value, tokens: Value, ends: Value, count: Value,
+    VOCAB: tl.constexpr, LENGTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.minimum(tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK), count - 1)
+    slot, place = tl.load(rows.slot + row), tl.load(rows.place + row)
+    following = tl.load(slots.tokens + tl.maximum(slot, 0) * LENGTH + tl.minimum(place + 1, LENGTH - 1))
+    on_path = tl.load(rows.cell + row) < tl.load(rows.visible + row)
+    on_path |= tl.load(accepted + tl.maximum(tl.load(rows.logit_row + row), 0)) == 1
+    tl.store(tokens + row, tl.where(following < VOCAB, following, 0))
+    tl.store(ends + row, tl.where(on_path & (place == tl.load(slots.lengths + tl.maximum(slot, 0)) - 2), slot, -1))
+
+
+class _Shape(NamedTuple):
+    rows: tl.constexpr  # of a level
+    ranked: tl.constexpr
+    vocab: tl.constexpr
+    spare_pages: tl.constexpr
+    table_stride: tl.constexpr
+
+
+def _shape(forest: Forest) -> _Shape:
+    sizes = len(forest.source), forest.token.shape[1], len(forest.vocabulary), forest.spare_pages.shape[1]
+    return _Shape(*map(tl.constexpr, (*sizes, forest.page_table.stride(0))))
+
+
+def branch(forest: Forest, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int) -> None:
+    count, words = rows.ancestors.shape
+    _branch[(triton.cdiv(count, width),)](
+        forest, slots, page_table, rows, count, level, width, page_table.stride(0), _shape(forest), words, padded(words)
+    )
+
+
+@triton.jit(do_not_specialize=["num_rows", "level", "width"])
+def _branch(
+    forest: Value, slots: Value, page_table: Value, rows: Value, num_rows: Value, level: Value, width: Value,
+    table_stride: Value, shape: Value, WORDS: tl.constexpr, BLOCK_WORDS: tl.constexpr,
+) -> None:  # fmt: skip
+    member, origin = tl.program_id(0), tl.arange(0, _LEVEL)
+    if member < tl.load(forest.size):
+        slot = tl.load(forest.members + member)
+        cached = tl.maximum(tl.load(slots.lengths + slot) - 1, 1)
+        pages, table = tl.cdiv(cached, PAGE), forest.page_table + member * shape.table_stride
+        for start in range(0, pages + shape.spare_pages, _BLOCK):
+            page = start + tl.arange(0, _BLOCK)
+            is_spare = (page >= pages) & (page < pages + shape.spare_pages)
+            spare = tl.load(forest.spare_pages + member * shape.spare_pages + page - pages, is_spare, 0)
+            own = tl.load(page_table + slot * table_stride + page, page < pages, 0)
+            tl.store(table + page, own + spare, page < pages + shape.spare_pages)
+
+        score, token, _ = _children(forest, member, level - 1, origin, width, shape)
+        place = _count_ahead(score, origin, score, origin)
+        row, kept, parent = member * width + place, place < width, origin // _BRANCHES
+        position = tl.minimum(cached - 1 + level + tl.load(slots.position_shifts + slot), forest.num_positions - 1)
+        tl.store(forest.score + level * shape.rows + row, score, kept)
+        tl.store(forest.origin + level * shape.rows + row, origin, kept)
+        tl.store(forest.source + row, tl.where(level > 1, member * width, member) + parent, kept)
+        tl.store(forest.owner + row, slot, kept)
+        tl.store(rows.token + row, token, kept)
+        tl.store(rows.slot + row, member, kept)
+        tl.store(rows.entry + row, member, kept)
+        tl.store(rows.visible + row, cached, kept)
+        tl.store(rows.cell + row, pages * PAGE + (level - 1) * width + place, kept)
+        tl.store(rows.place + row, cached - 1 + level, kept)
+        tl.store(rows.position + row, position, kept)
+
+        word, ancestors = tl.arange(0, BLOCK_WORDS)[None, :], tl.zeros([_LEVEL, BLOCK_WORDS], tl.int32)
+        for up in range(level):
+            above = level - up
+            bit = (pages * PAGE - cached + (above - 1) * width + place)[:, None]
+            ancestors |= (bit >> 5 == word).to(tl.int32) << (bit & 31)
+            place = parent
+            parent = tl.load(forest.origin + (above - 1) * shape.rows + member * width + place, kept, 0) // _BRANCHES
+        tl.store(rows.ancestors + row[:, None] * WORDS + word, ancestors, kept[:, None] & (word < WORDS))
+    else:
+        padding = member * width + origin
+        tl.store(rows.slot + padding, -1, (origin < width) & (padding < num_rows))
+        tl.store(rows.entry + padding, -1, (origin < width) & (padding < num_rows))
+
+
+def harvest(forest: Forest, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
+    nodes, stride = logprobs.shape[1], slots.draft_tokens.stride(0)
+    _harvest[(len(forest.members), depth)](forest, slots, logprobs, width, _shape(forest), nodes, stride)
+
+
+@triton.jit(do_not_specialize=["width"])
+def _harvest(
+    forest: Value, slots: Value, logprobs: Value, width: Value, shape: Value, NODES: tl.constexpr, STRIDE: tl.constexpr
+) -> None:
+    """Here a program takes one level of a sequence, and finds where its nodes and their parents come among all."""
+    member, level, origin = tl.program_id(0), tl.program_id(1), tl.arange(0, _LEVEL)
+    if member < tl.load(forest.size):
+        score, token, logprob = _children(forest, member, level, origin, width, shape)
+        row, is_below = level * shape.rows + member * width + origin // _BRANCHES, (level > 0) & (score > -INF)
+        parent_score = tl.load(forest.score + row, is_below, 0.0)
+        parent_id = (level - 1) * _LEVEL + tl.load(forest.origin + row, is_below, 0)
+        number, parent = tl.zeros_like(origin), tl.zeros_like(origin)
+        for other in range(tl.num_programs(1)):
+            rivals = _children(forest, member, other, origin, width, shape)[0]
+            number += _count_ahead(score, level * _LEVEL + origin, rivals, origin + other * _LEVEL)
+            parent += _count_ahead(parent_score, parent_id, rivals, origin + other * _LEVEL)
+        node, kept = tl.load(forest.members + member) * STRIDE + number, (score > -INF) & (number < NODES)
+        tl.store(slots.draft_tokens + node, token, kept)
+        tl.store(slots.draft_parents + node, tl.where(level > 0, parent, -1), kept)
+        tl.store(logprobs + member * NODES + number, logprob, kept)
+
+
+@triton.jit
+def _children(forest: Value, member: Value, level: Value, origin: Value, width: Value, shape: Value) -> Value:
+    """The score, token and log-prob of each. One that does not exist scores -inf."""
+    parents, rank = tl.where(level > 0, width, 1), origin % _BRANCHES
+    row, exists = (
+        level * shape.rows + member * parents + origin // _BRANCHES,
+        (origin // _BRANCHES < parents) & (rank < width),
+    )
+    logprob = tl.load(forest.logprob + row * shape.ranked + rank, exists, 0.0)
+    logprob = tl.where(logprob > _LEAST, tl.minimum(logprob, _MOST), _LEAST)
+    column = tl.minimum(tl.maximum(tl.load(forest.token + row * shape.ranked + rank, exists, 0), 0), shape.vocab - 1)
+    score = logprob + tl.load(forest.score + row, exists & (level > 0), 0.0)
+    return tl.where(exists, score, -INF), tl.load(forest.vocabulary + column), logprob
+
+
+@triton.jit
+def _count_ahead(score: Value, id: Value, rivals: Value, rival_ids: Value) -> Value:
+    tied = (rivals[None, :] == score[:, None]) & (rival_ids[None, :] < id[:, None])
+    return tl.sum(((rivals[None, :] > score[:, None]) | tied).to(tl.int32), 1)
