@@ -48,7 +48,9 @@ def product_meter(quantization: str | None) -> Callable[[], float]:
     kernels, x, weight = CpuKernels(usable_cores()), torch.randn(192, 1024), torch.randn(4096, 1024).bfloat16()
     matrix = kernels.pack(weight, quantization)
     out = kernels.allocate(len(x), len(weight))
-    return lambda: len(x) * weight.numel() / median(seconds(lambda: kernels.linear(x, matrix, out=out)) for _ in range(25))
+    return lambda: (
+        len(x) * weight.numel() / median(seconds(lambda: kernels.linear(x, matrix, out=out)) for _ in range(25))
+    )
 
 
 def share_outside_kernels(llm: LLM) -> float:

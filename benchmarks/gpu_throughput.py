@@ -7,8 +7,8 @@
   adapters_64    as batch_64, with the requests spread over 8 LoRA adapters of rank 16 on all seven projections
   start_s        seconds from before importing torch to the first token
 
-Prefix reuse is off, and so is speculation, which the repetitive output of random weights would flatter. The last line
-holds all figures as JSON.
+Prefix reuse is off, and by default so is speculation, which the repetitive output of random weights would flatter.
+The last line holds all figures as JSON.
 """
 
 import argparse
@@ -112,19 +112,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
+    parser.add_argument("--quantization", choices=["fp8", "int8", "int4"])
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--speculate", choices=["off", "auto"], default="off")
+    parser.add_argument("--deterministic", action="store_true")
     args = parser.parse_args()
+    options = {name: getattr(args, name) for name in ("quantization", "kv_cache_dtype", "speculate", "deterministic")}
 
     draw = random.Random(1)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_3 | SHAPES[args.shape]))
         began = time.perf_counter()
-        with LLM(folder, **OPTIONS) as llm:
+        with LLM(folder, **OPTIONS | options) as llm:
             tokens_per_s(llm, Workload([(128, 1)], runs=1), draw)
             figures = {"start_s": round(time.perf_counter() - began, 1)}
             for name in args.workloads:
                 figures[name] = round(tokens_per_s(llm, WORKLOADS[name], draw))
                 print(f"{name:14}{figures[name]:>9,} tokens/s", flush=True)
-    print(json.dumps({"engine": "headlong", "shape": args.shape, "hardware": llm.info.hardware, **figures}))
+    print(json.dumps({"engine": "headlong", "shape": args.shape, "hardware": llm.info.hardware, **options, **figures}))
 
 
 if __name__ == "__main__":

@@ -129,7 +129,7 @@ def test_launching_a_step_never_waits_for_the_device(tiny_model):
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("option", [{"quantization": "int8"}, {"deterministic": True}, {"threads": 2}])
+@pytest.mark.parametrize("option", [{"numa_shards": 2}, {"threads": 2}])
 def test_options_of_the_cpu_are_refused(tiny_model, option):
     with pytest.raises(OptionError, match=next(iter(option))):
         LLM(tiny_model, device="cuda", **option)

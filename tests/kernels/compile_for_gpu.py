@@ -16,12 +16,14 @@ from triton.runtime.jit import JITFunction
 from headlong.execution.replay import Eager
 from headlong.kernels.cuda import CudaKernels
 from headlong.layers.weights import Weights
-from headlong.models.base import Lengths
+from headlong.models.base import FINAL, Lengths
 from headlong.models.deepseek_v3 import DeepseekV3
 from headlong.models.gemma2 import Gemma2
+from headlong.models.learned.eagle import Eagle, EagleConfig
 from headlong.models.llama import Llama
 from headlong.models.t5 import T5
 from headlong.runner.runner import Runner
+from headlong.runner.stage import _Features
 from headlong.types.steps import Limits
 
 MODELS = {
@@ -78,6 +80,22 @@ def main(capability, dtype):
         runner = Runner(model, Eager(), replace(limits, max_source_len=config.source_length(512)), kernels.dtype)
         runner.run_largest_step()
     kernels.copy_pages(runner.cache, runner._state.copies)
+    compile_options(kernels, source, limits)
+
+
+def compile_options(plain, source, limits):
+    """What a model runs only if asked to: quantized weights, an FP8 cache, the same bits, and a learned drafter."""
+    for quantization in (None, "fp8", "int4"):
+        matrix = plain.pack(torch.empty(4096, 4096, device="meta"), quantization)
+        for rows in (1, 16, 128):
+            plain.linear(plain.allocate(rows, 4096), matrix)
+    kernels, raw = CudaKernels(plain.dtype, "meta", same_bits=True), {"vocab_size": 32_000, "num_hidden_layers": 1}
+    config = msgspec.convert(EagleConfig.respell(raw | MODELS[Llama]), EagleConfig)
+    model = Llama(config, Weights(source, kernels), Lengths(2048, 2048))
+    model.taps, model.head = (FINAL,), Eagle(config, Weights(source, kernels), model, {})
+    runner = Runner(model, Eager(), limits, torch.float8_e4m3fn)
+    runner._run_model(512, _Features(chunks=True, drafts=True))
+    runner._drafting.run_largest()
 
 
 if __name__ == "__main__":

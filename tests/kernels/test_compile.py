@@ -15,5 +15,7 @@ def test_the_triton_kernels_compile_for_an_h100(pytestconfig):
     run = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     names, needs = zip(*map(str.split, run.stdout.splitlines()), strict=True)
-    assert {"_attend_tiles", "_find_bands", "_move_cells", "_multiply"} <= set(names)
+    assert {"_attend_tiles", "_branch", "_find_bands", "_integer_row", "_tiles", "_move_cells", "_multiply"} <= set(
+        names
+    )
     assert max(map(int, needs)) <= H100_SHARED_MEMORY

@@ -29,7 +29,7 @@ def random_rows(form, outputs, inputs, fill=None):
 def keep(kernels, form, rows, inputs):
     matrix = kernels.allocate_groups(len(rows), inputs, form)
     for start in range(0, len(rows), 32):
-        kernels.fill_groups(matrix, start, rows[start : start + 32], inputs)
+        kernels.fill_groups(matrix, start, [rows[start : start + 32]], inputs, form)
     return matrix
 
 
@@ -124,7 +124,7 @@ def test_groups_that_do_not_fit_are_refused(cpu_kernels):
     rows, _ = random_rows("Q4_K", 16, 512)
     matrix, x = keep(cpu_kernels, "Q4_K", rows, range(512)), torch.ones(1, 512)
     with pytest.raises(ValueError, match="shapes do not agree"):
-        cpu_kernels.fill_groups(matrix, 0, rows[:, :-1], range(512))
+        cpu_kernels.fill_groups(matrix, 0, [rows[:, :-1]], range(512), "Q4_K")
     for change in {"form": "Q6_K"}, {"skip": 1}, {"skip": -1}, {"out_features": 17}, {"data": matrix.data.float()}:
         with pytest.raises(ValueError, match="not packed"):
             cpu_kernels.linear(x, matrix._replace(**change))

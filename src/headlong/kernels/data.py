@@ -10,14 +10,43 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from headlong.types.steps import MAX_GROWTH_WIDTH
+
 PANEL = 16  # side by side in an adapter: ranks, outputs and the rows of a tile
 GPU_PAGE = 64  # tokens; on a CPU a page is a PANEL
 MAX_SCORE = 1e30
+BRANCHES = MAX_GROWTH_WIDTH
+# A grown node's log-prob is held within these. It then scores below its parent, even in a row of NaN.
+LEAST_LOGPROB, MOST_LOGPROB = -30.0, -1e-4
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 Form: TypeAlias = Literal["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 """Of a quantized weight, by GGUF's names: a row is cut into groups of small integers, each with its own scales."""
+
+
+class Scheme(NamedTuple):
+    """Of a weight that is (value - zero) * scale, with a scale and a zero for each output and group of inputs."""
+
+    kind: Literal["fp8", "int8", "int4"]  # FP8 is E4M3, and has no zeros
+    group: int  # a power of two; or for FP8 alone, 0 for all inputs
+    order: tuple[int, ...] = ()  # the inputs as they are stored, if that is not in order
+
+
+class Rounded(NamedTuple):
+    """Whole rows of such a weight."""
+
+    values: Tensor  # [outputs, inputs] FP8 or uint8
+    scales: Tensor  # [outputs, groups] float32
+    zeros: Tensor | None  # [outputs, groups] uint8
+
+
+class Scaling(NamedTuple):
+    """What a GPU holds of such a weight besides its values."""
+
+    scheme: Scheme
+    scales: Tensor  # [out, groups] float32; for integers, its lowest byte is the zero instead
+    order: Tensor | None
 
 
 class Matrix(NamedTuple):
@@ -29,6 +58,7 @@ class Matrix(NamedTuple):
     form: Form | None = None
     skip: int = 0  # inputs of its first group that come before its own, where a cut between shards goes through a group
     runs: tuple["Matrix", ...] = ()  # if its outputs differ in form, it is these end to end, and has no data itself
+    scaling: Scaling | None = None
 
     @property
     def pieces(self) -> list[tuple[slice, "Matrix"]]:
@@ -38,7 +68,8 @@ class Matrix(NamedTuple):
         return [(slice(end - run.out_features, end), run) for end, run in zip(ends, runs, strict=True)]
 
     def member(self, index: int) -> "Matrix":
-        return self._replace(data=self.data[index])
+        own = self.scaling and self.scaling._replace(scales=self.scaling.scales[index])
+        return self._replace(data=self.data[index], scaling=own)
 
 
 class Norm(NamedTuple):
@@ -267,6 +298,27 @@ class Candidates(NamedTuple):
     score: Tensor  # [R, MAX_CANDIDATES] float32
     logprob: Tensor  # [R, MAX_CANDIDATES] float32
     rank: Tensor  # [R, MAX_CANDIDATES] only if the slot asks for log-probs
+
+
+class Forest(NamedTuple):
+    """Learned drafts as they grow. Level 0 has a row for each member's last token, and each later one `width` for each.
+
+    A row's *children* are its `width` likeliest tokens. A child's *origin* is its rank, plus BRANCHES times its row's
+    place among the member's, and its *score* is its path's log-prob. Ties go to the lower level, then the lower origin.
+    """
+
+    size: Tensor  # [1]
+    members: Tensor  # [S] their slots
+    token: Tensor  # [levels * N, MAX_LOGPROBS] each row's ranking, as `TopLogprobs`
+    logprob: Tensor
+    score: Tensor  # [levels, N] float32, of the child that each row runs
+    origin: Tensor  # [levels, N] likewise
+    source: Tensor  # [N] for each row of the last level, its parent's in the one before
+    owner: Tensor  # [N] and its member's slot
+    vocabulary: Tensor  # the token that each of the drafter's logits stands for
+    page_table: Tensor  # by member: its slot's pages, and then its spare ones, which cache its nodes
+    spare_pages: Tensor  # [S, any]
+    num_positions: int
 
 
 class Moves(NamedTuple):

@@ -1,8 +1,8 @@
 """The set of ops. `reference` defines what each computes, and the other back ends are tested against it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from headlong.kernels.data import (
     Candidates,
     Draws,
     Entries,
+    Forest,
     Form,
     KVCache,
     LayerCache,
@@ -27,6 +28,7 @@ from headlong.kernels.data import (
     Rows,
     Rules,
     Samples,
+    Scheme,
     Scores,
     Settings,
     Slots,
@@ -46,7 +48,7 @@ class Kernels(ABC):
     dtype: torch.dtype  # of activations and biases
     page_size: int
     uses_promises = False  # whether it gains by those of a `Batch`; if not, one recording serves all steps
-    keeps_groups = False
+    finest: str | None = None  # the quantization, if any is asked for, of the weights whose errors matter most
 
     # Storage
 
@@ -68,12 +70,16 @@ class Kernels(ABC):
         """Copies in some of the rows. They start at a multiple of PANEL, and end at one or with the matrix."""
         matrix.data[first_output : first_output + len(weight)] = weight
 
-    def allocate_groups(self, out_features: int, inputs: range, form: Form, stack: tuple[int, ...] = ()) -> Matrix:
-        """Room for these inputs of weights that are quantized already, if it `keeps_groups`."""
+    def keeps(self, form: Form | Scheme) -> bool:
+        """Whether it can run weights that are quantized already, as they are."""
+        return False
+
+    def allocate_groups(self, out_features: int, inputs: range, form: Any, stack: tuple[int, ...] = ()) -> Matrix:
+        """Room for these inputs of weights in a form that it keeps."""
         raise NotImplementedError
 
-    def fill_groups(self, matrix: Matrix, first_output: int, rows: Tensor, inputs: range) -> None:
-        """As `fill_matrix`, from the bytes of whole rows as GGUF stores them."""
+    def fill_groups(self, matrix: Matrix, first_output: int, pieces: Sequence[Any], inputs: range, form: Any) -> None:
+        """As `fill_matrix`, from pieces that hold whole rows: GGUF's bytes for a `Form`, `Rounded` for a `Scheme`."""
         raise NotImplementedError
 
     def pack(self, weight: Tensor, quantization: str | None = None) -> Matrix:
@@ -274,10 +280,6 @@ class Kernels(ABC):
         """Draws a token for each row, or takes the one that is given."""
 
     @abstractmethod
-    def add_noise(self, logits: Tensor, tokens: Tensor | None, draws: Draws, settings: Settings) -> None:
-        """Adds the noise that `sample` would, times the temperature. Column i is for `tokens[i]`, or token i."""
-
-    @abstractmethod
     def list_candidates(
         self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
     ) -> None:
@@ -302,3 +304,36 @@ class Kernels(ABC):
 
     @abstractmethod
     def copy_pages(self, cache: KVCache, copies: PageCopies) -> None: ...
+
+    # Learned drafts
+
+    @abstractmethod
+    def follow(self, slots: Slots, rows: Rows, accepted: Tensor, vocab_size: int, tokens: Tensor, ends: Tensor) -> None:
+        """After a commit, fills `tokens` with the one that follows each row; it is stale after a rejected node.
+
+        `ends` gets a row's slot if its token is now the last but one there, and otherwise -1.
+        """
+
+    @abstractmethod
+    def add_noise(
+        self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings
+    ) -> None:
+        """Adds the noise that `sample` will, times the temperature, so many tokens after each row's slot's next one.
+
+        Column i stands for `tokens[i]`.
+        """
+
+    @abstractmethod
+    def branch(self, forest: Forest, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int) -> None:
+        """Makes `rows` a level: each member's `width` best children of the level before. Their slots number members."""
+
+    @abstractmethod
+    def harvest(self, forest: Forest, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
+        """Makes each member's best children of all levels its slot's draft, in order, so that any start is a tree too.
+
+        `logprobs` [S, D] gets theirs, by member.
+        """
+
+    @abstractmethod
+    def gather_rows(self, x: Tensor, sources: Tensor, out: Tensor) -> None:
+        """out[i] = x[sources[i]]"""

@@ -89,7 +89,7 @@ class HeadLinear:
             Part(name_in_file, shape[::-1], None, rows, True) if transposed else Part(name_in_file, shape, rows)
             for rows in mine
         ]
-        self.weight = weights.stack([[part] for part in parts])
+        self.weight = weights.fine.stack([[part] for part in parts])
         self.first_target, self.widths = len(weights.projections) + own.start, (self.weight.out_features,) * len(own)
         for head, rows in enumerate(heads):
             target = Target(weights.prefix + name, shape[1], shape[0], Slice(rows.start, rows.stop, transposed))

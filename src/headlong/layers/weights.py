@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, cast, runtime_checkable
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import PANEL, Form, Matrix
+from headlong.kernels.data import PANEL, Form, Matrix, Rounded, Scheme
 from headlong.kernels.interface import Kernels
 from headlong.parallel.team import Team
 from headlong.types.adapters import Target
@@ -38,13 +38,13 @@ class TensorSource(Protocol):
 
 @runtime_checkable
 class QuantizedSource(TensorSource, Protocol):
-    """Its `read` widens a quantized tensor to float32, exactly. A back end that can keep one as it is asks here."""
+    """Its `read` widens a quantized tensor. A back end that can keep one as it is asks here."""
 
-    def form_of(self, name: str, *, transposed: bool) -> Form | None:
+    def form_of(self, name: str, *, transposed: bool) -> Form | Scheme | None:
         """None unless it is quantized in groups that run along its inputs. If `transposed`, `read` gives [in, out]."""
 
-    def read_groups(self, name: str, outputs: range) -> Tensor:
-        """uint8 [outputs, bytes]: whole rows, laid out as GGUF lays out that form."""
+    def read_groups(self, name: str, outputs: range) -> Tensor | Rounded:
+        """Whole rows. For a `Form` they are uint8 [outputs, bytes], laid out as in GGUF."""
 
 
 class Part(NamedTuple):
@@ -95,6 +95,7 @@ class Weights:
     stage: tuple[int, int] = 0, 1  # this one's number in the pipeline, and how many there are
     held: bool = True  # by this stage
     expert_quantization: str | None = None  # if it differs
+    widens: bool = False  # even what the back end could keep as it is stored
     prefix: str = ""
     # Shared by the whole tree; layers add theirs.
     projections: list[Projection] = dataclasses.field(default_factory=list)
@@ -105,12 +106,13 @@ class Weights:
     @property
     def exact(self) -> "Weights":
         """For a small matrix: neither quantized nor cut."""
-        return dataclasses.replace(self, quantization=None, team=Team())
+        return dataclasses.replace(self, quantization=None, widens=True, team=Team())
 
     @property
     def fine(self) -> "Weights":
-        """For the embedding and the head, whose errors go straight into the logits."""
-        return dataclasses.replace(self, quantization="int8") if self.quantization == "int4" else self
+        """For the embedding and the head, whose errors go straight into the logits, and for latents' projections."""
+        finest = self.kernels.finest
+        return dataclasses.replace(self, quantization=self.quantization and finest, widens=not finest)
 
     @property
     def of_experts(self) -> "Weights":
@@ -138,8 +140,10 @@ class Weights:
         if not self.held:
             return Matrix(torch.empty(len(members), 0), out_features, len(inputs))
         form, *others = {self._form_of(part) for parts in members for part in parts}
-        if others:
-            logger.warning("%s%s is widened, as it joins tensors of other types", self.prefix, members[0][0].name)
+        is_cut = len(inputs) < members[0][0].size[1]
+        if others or (isinstance(form, Scheme) and form.order and is_cut):
+            cause = "it joins tensors that are quantized differently" if others else "a cut would scatter its groups"
+            logger.warning("%s%s is widened, as %s", self.prefix, members[0][0].name, cause)
             form = None
         if form:
             stack = self.kernels.allocate_groups(out_features, inputs, form, count)
@@ -149,24 +153,25 @@ class Weights:
         for (index, parts), start in product(enumerate(members), range(0, out_features, step)):
             slab = _slab(parts, start, start + step)
             if form:
-                self.kernels.fill_groups(stack.member(index), start, _join(map(self._read_groups, slab)), inputs)
+                self.kernels.fill_groups(stack.member(index), start, [*map(self._read_groups, slab)], inputs, form)
             else:
                 self.kernels.fill_matrix(stack.member(index), start, _join(self._read(part, dtype) for part in slab))
         return stack
 
-    def _form_of(self, part: Part) -> Form | None:
+    def _form_of(self, part: Part) -> Form | Scheme | None:
         """In which the part can stay."""
-        if self.quantization or not self.kernels.keeps_groups or not isinstance(self.source, QuantizedSource):
+        if self.quantization or self.widens or not isinstance(self.source, QuantizedSource):
             return None
         self.source.dtype_of(self.prefix + part.name, part.shape)
-        return self.source.form_of(self.prefix + part.name, transposed=part.transposed)
+        form = self.source.form_of(self.prefix + part.name, transposed=part.transposed)
+        return form if form and self.kernels.keeps(form) else None
 
     def _read(self, part: Part, dtype: torch.dtype) -> Tensor:
         index = tuple(slice(span.start, span.stop) for span in (part.spans[::-1] if part.transposed else part.spans))
         piece = self.source.read(self.prefix + part.name, part.shape, index).to(self.kernels.device, dtype)
         return piece.T if part.transposed else piece
 
-    def _read_groups(self, part: Part) -> Tensor:
+    def _read_groups(self, part: Part) -> Tensor | Rounded:
         return cast(QuantizedSource, self.source).read_groups(self.prefix + part.name, part.spans[0])
 
 

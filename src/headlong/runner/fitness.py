@@ -16,15 +16,20 @@ _OF_ONE_HOST = ("threads", "gpu_memory_utilization", "draft_model")
 
 
 def choose_device(options: EngineOptions) -> torch.device:
-    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
+    on_cpu = options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available())
+    if options.quantization == "fp8" and (on_cpu or options.cpu_experts):
+        raise OptionError("quantization=fp8 is not supported on a CPU; choose int8 or int4")
+    if on_cpu:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise OptionError(f"device=cuda, but PyTorch {torch.__version__} finds no GPU")
-    for name in ("deterministic", *(() if options.cpu_experts else ("quantization", "threads"))):
-        if value := getattr(options, name):
-            raise OptionError(f"{name}={value} is not supported on CUDA; it needs device=cpu")
-    if options.kv_cache_dtype == "fp8":
-        raise OptionError("kv_cache_dtype=fp8 is not supported on CUDA; it needs device=cpu")
+    if options.threads and not options.cpu_experts:
+        raise OptionError(f"threads={options.threads} is not supported on CUDA; it needs device=cpu")
+    for name in ("quantization", "kv_cache_dtype"):
+        if getattr(options, name) == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+            raise OptionError(f"{name}=fp8 needs an Ada or Hopper GPU or later, not {torch.cuda.get_device_name()}")
+    if options.deterministic and options.tensor_parallel_size > 2:
+        raise OptionError("deterministic needs tensor_parallel_size of at most 2 on CUDA, as NCCL sums in any order")
     if options.numa_shards not in ("auto", 1):
         raise OptionError(f"numa_shards={options.numa_shards} is not supported on CUDA; it needs device=cpu")
     return torch.device("cuda")

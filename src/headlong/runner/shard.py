@@ -72,12 +72,7 @@ class Shard:
             self._matrix_dtype = None if chosen is torch.float32 else chosen
             cache_dtype = chosen or torch.float16
         source = self._sources[0]
-        kept = (
-            self.kernels.keeps_groups
-            and isinstance(source, Checkpoint)
-            and source.kind in get_args(Form)
-            and source.kind
-        )
+        kept = device.type == "cpu" and isinstance(source, Checkpoint) and source.kind in get_args(Form) and source.kind
         self.weights_kind = options.quantization or kept or dtype_name(self._matrix_dtype or stored)
         self.cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype, cache_dtype)
 
@@ -97,7 +92,11 @@ class Shard:
             return
         with blaming_draft_model():
             own = HeadTensors(head.folder, head.kind) if head.folder and isinstance(source, Checkpoint) else None
-            model.head = head.kind(head.config, self._weights(own or source), model, own.indices if own else {})
+            weights = self._weights(own or source)
+            if own and self.kernels.device.type == "cpu" and self._options.dtype == "auto":
+                # Reading them is most of its cost, and rounding them can change no answer.
+                weights = dataclasses.replace(weights, quantization=weights.quantization or "int8")
+            model.head = head.kind(head.config, weights, model, own.indices if own else {})
             if own:
                 own.check_all_read()
 
@@ -137,6 +136,7 @@ class Shard:
                     "dtype=float16 is not supported for this model on CUDA, where it overflows; use bfloat16"
                 )
             dtype = torch.bfloat16
-        return (
-            OffloadingKernels(dtype, CpuKernels(threads), max_rows) if self._options.cpu_experts else CudaKernels(dtype)
-        )
+        same_bits = bool(self._options.deterministic)
+        if self._options.cpu_experts:
+            return OffloadingKernels(dtype, CpuKernels(threads), max_rows, same_bits=same_bits)
+        return CudaKernels(dtype, same_bits=same_bits)

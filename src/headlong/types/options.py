@@ -62,8 +62,8 @@ class EngineOptions(Options):
         "Precision of weights and cache; auto follows the checkpoint. A CPU always computes in float32, "
         "and with auto it caches in float16.",
     )
-    quantization: Literal["int8", "int4"] | None = option(
-        None, "Quantize the weights while loading: on a CPU, or the cpu_experts."
+    quantization: Literal["int8", "int4", "fp8"] | None = option(
+        None, "Quantize the weights while loading; with cpu_experts, only those. fp8 needs CUDA."
     )
     load_format: Literal["auto", "dummy"] = option(
         "auto", "dummy makes seeded random weights from config.json alone, and needs no tokenizer."
@@ -95,7 +95,7 @@ class EngineOptions(Options):
         "first_come_first_served", "Whether prompts take a step's tokens in turn or share them equally."
     )
     deterministic: bool | None = option(
-        None, "Require the same bits whatever the batch, chunking or cache state. CPUs always give this; CUDA refuses."
+        None, "Require the same bits whatever the batch, chunking or cache state. CPUs always give this."
     )
     speculate: Literal["auto", "off", "suffix", "lookahead", "draft"] = option(
         "auto", "Source of draft tokens; auto uses all that are at hand. They never change the answer."

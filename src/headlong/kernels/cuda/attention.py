@@ -2,6 +2,9 @@
 
 An entry of one row is bound by reading its cache, so its pages are split between programs. An entry of several rows
 is bound by arithmetic, so its rows are tiled. Either way the query heads of a group share one read of their keys.
+
+Where the bits must be the same, nothing is split, both kinds of program take the same steps, and a draft's node is a
+single row, which gathers its ancestors at the places that they would have if accepted.
 """
 
 import math
@@ -12,6 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headlong.kernels.cuda.card import H100, card_of
+from headlong.kernels.cuda.chaining import chained, release, wait
 from headlong.kernels.cuda.common import INF, PAGE, Value, capped, padded
 from headlong.kernels.data import Batch, LayerCache
 
@@ -33,7 +38,7 @@ def tunings(token_bytes: int, element_size: int, device: torch.device) -> tuple[
         tokens = 64 if token_bytes <= 512 else 16
         return Tuning(512, tokens, 4, 1), Tuning(32, tokens, 4, 1)
     if token_bytes > 512:
-        roomy = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] in (9, 10)  # 227 KB shared
+        roomy = card_of(device).shared_bytes >= H100.shared_bytes
         return Tuning(264, 32, 4, 5), Tuning(64, 64, 8, 3) if roomy else Tuning(32, 32, 4, 3)
     return Tuning(512, 64, 4, 3), Tuning(64, 64, 4, 5)  # five stages hold three pages: two read the page table ahead
 
@@ -56,6 +61,7 @@ class _Shape(NamedTuple):
     soft_cap: tl.constexpr
     has_lengths: tl.constexpr
     bias_width: tl.constexpr  # 0 for none
+    same_bits: tl.constexpr
     size: tl.constexpr  # these two as in `Tuning`
     tokens: tl.constexpr
 
@@ -69,18 +75,24 @@ def attention(
     soft_cap: float = 0.0,
     latent_queries: Tensor | None = None,
     bias: Tensor | None = None,
+    same_bits: bool = False,
 ) -> Tensor:
     (rows, heads, key_dim), (_, kv_heads, _, value_dim) = queries.shape, cache.values.shape
     blocks, element_size = (padded(key_dim, 16), padded(value_dim, 16)), max(queries.itemsize, cache.keys.itemsize)
     for_singles, for_tiles = tunings(sum(blocks) * element_size, element_size, queries.device)
+    if same_bits:
+        for_singles, for_tiles = for_singles._replace(size=1), for_tiles._replace(tokens=for_singles.tokens)
+    words = batch.rows.ancestors.shape[1] * (batch.has_drafts and cache.lengths is None)
+    options = chained(queries) | {"enable_fp_fusion": not same_bits}  # which would differ from loop to loop
     strides = *queries.stride()[:2], *((0, 0) if latent_queries is None else latent_queries.stride()[:2])
     rest = (
         cache.page_table.stride(0),
-        batch.rows.ancestors.shape[1] * (batch.has_drafts and cache.lengths is None),
+        words,
         cache.window,
         soft_cap * _LOG2_E.value,
         cache.lengths is not None,
         0 if bias is None else bias.shape[1],
+        same_bits,
     )
 
     def shape_for(group: int, tuning: Tuning) -> _Shape:
@@ -93,21 +105,37 @@ def attention(
     inputs = both, tables, batch.rows, batch.entries, scale * _LOG2_E.value, out
     if batch.has_chunks:
         _attend_tiles[(triton.cdiv(rows * group, for_tiles.size), kv_heads)](
-            *inputs, rows, shape_for(group, for_tiles), num_warps=for_tiles.warps, num_stages=for_tiles.stages
+            *inputs,
+            rows,
+            shape_for(group, for_tiles),
+            num_warps=for_tiles.warps,
+            num_stages=for_tiles.stages,
+            **options,
         )
-    if batch.has_singles:
+    by_row = same_bits and words > 0
+    if batch.has_singles or by_row:
         group = group if group <= _MAX_GROUP else math.gcd(group, _MAX_GROUP)
         shape, most = shape_for(group, for_singles), for_singles.size
-        entries, groups = min(rows, len(batch.entries.slot)), heads // group
+        entries, groups = rows if by_row else min(rows, len(batch.entries.slot)), heads // group
         # For each program and query head: its weighted mean of values, and the logarithm of its sum of weights.
         means = queries.new_empty(most, group, value_dim, dtype=torch.float32)
         log_sums = queries.new_empty(most, group, dtype=torch.float32)
         programs = min(max(most, entries * groups), entries * groups * _MAX_SPLITS.value)
         warps = for_singles.warps * (2 if group * value_dim > 16384 else 1)
         _attend_single_rows[(programs,)](
-            *inputs, means, log_sums, shape, padded(group, 16), num_warps=warps, num_stages=for_singles.stages
+            *inputs,
+            means,
+            log_sums,
+            shape,
+            padded(group, 16),
+            num_warps=warps,
+            num_stages=for_singles.stages,
+            **options,
         )
-        _merge_splits[(max(1, min(entries, most // groups // 2)), heads)](batch.entries, means, log_sums, out, shape)
+        if not same_bits:
+            _merge_splits[(max(1, min(entries, most // groups // 2)), heads)](
+                batch.entries, means, log_sums, out, shape, **options
+            )
     return out
 
 
@@ -116,30 +144,48 @@ def _attend_single_rows(
     queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value,
     means: Value, log_sums: Value, shape: Value, BLOCK_GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
+    release()
     splits = _num_splits(entries, shape)
     program = tl.program_id(0)
     entry, group, split = program // splits // shape.groups, program // splits % shape.groups, program % splits
-    if _is_single_row(entries, entry):
-        row = tl.load(entries.first_row + entry).to(tl.int64)
+    by_row: tl.constexpr = shape.same_bits and shape.words > 0
+    if by_row:
+        row = entry.to(tl.int64)
+        entry = tl.load(rows.entry + row)
+        is_node = tl.load(rows.cell + row) >= tl.load(rows.visible + row)
+        is_single = (entry >= 0) & (is_node | _is_single_row(entries, tl.maximum(entry, 0)))
+    else:
+        is_single = _is_single_row(entries, entry)
+        row = tl.load(entries.first_row + entry, is_single, 0).to(tl.int64)
+    if is_single:
         slot = tl.load(entries.slot + entry)
         table, place = cache[2] + slot * shape.table_stride, tl.load(rows.place + row)
         visible = tl.load(cache[3] + slot) if shape.has_lengths else place + 1
         member, column = tl.arange(0, BLOCK_GROUP), tl.arange(0, shape.value_block)[None, :]
         head = group * shape.group + member
+        wait()
         query = _load_queries(queries, row + 0 * member, head, member < shape.group, shape)
 
         start = _window_start(visible, shape)
         first, end = start // shape.tokens, tl.cdiv(visible, shape.tokens)
         share = tl.cdiv(end - first, splits)
         state = _start(BLOCK_GROUP, shape)
-        for step in range(first + split * share, tl.minimum(first + (split + 1) * share, end)):
+        kv_head, sight = (
+            group * shape.kv_heads // shape.groups,
+            (group * shape.group + member % shape.group, place, start, visible),
+        )
+        in_line = tl.maximum(tl.load(rows.visible + row) // shape.tokens, first) if by_row else end
+        for step in range(first + split * share, tl.minimum(first + (split + 1) * share, in_line)):
             index = step * shape.tokens + tl.arange(0, shape.tokens)
-            keys, values = _load_cells(
-                cache, table, step, group * shape.kv_heads // shape.groups, index < visible, shape
-            )
-            seen = (index >= start) & (index < visible)
-            bias = _bias(cache, group * shape.group + member % shape.group, index[None, :] - place, shape)
-            state = _absorb(query, keys, values, seen[None, :], scale, bias, state, shape)
+            cells = _load_cells(cache, table, step, kv_head, index < visible, shape)
+            state = _absorb_for_row(query, cache, cells, index, sight, scale, state, shape)
+        if by_row:
+            for step in tl.range(in_line, end, num_stages=1):
+                index = step * shape.tokens + tl.arange(0, shape.tokens)
+                cells = _gather_cells(
+                    cache, table, _find_cells(rows, row, index, shape), kv_head, index < visible, shape
+                )
+                state = _absorb_for_row(query, cache, cells, index, sight, scale, state, shape)
 
         total, peak, weight = state
         mean = total / tl.maximum(weight, 1.0)[:, None]  # a split that saw anything has a weight of at least 1
@@ -150,20 +196,45 @@ def _attend_single_rows(
             vector = program * shape.group + member
             tl.store(means + vector[:, None] * shape.value_dim + column, mean, inside)
             tl.store(log_sums + vector, peak + tl.log2(tl.maximum(weight, 1.0)), member < shape.group)
+    wait()  # or a kernel with nothing to do would end before those that it follows
+
+
+@triton.jit
+def _absorb_for_row(
+    query: Value, cache: Value, cells: Value, index: Value, sight: Value, scale: Value, state: Value, shape: Value
+) -> Value:
+    head, place, start, end = sight
+    seen, bias = (index >= start) & (index < end), _bias(cache, head, index[None, :] - place, shape)
+    return _absorb(query, cells[0], cells[1], seen[None, :], scale, bias, state, shape)
+
+
+@triton.jit
+def _find_cells(rows: Value, row: Value, places: Value, shape: Value) -> Value:
+    """Where the tokens are cached that would have these places if the row's node were accepted."""
+    visible, bit = tl.load(rows.visible + row), tl.arange(0, 32)
+    depths, cells, above = places - visible, tl.minimum(places, visible), 0
+    for word in range(shape.words):
+        bits = tl.load(rows.ancestors + row * shape.words + word) >> bit & 1
+        cells += tl.sum((above + tl.cumsum(bits)[None, :] <= depths[:, None]).to(tl.int32), 1)
+        above += tl.sum(bits)
+    return cells
 
 
 @triton.jit
 def _merge_splits(entries: Value, means: Value, log_sums: Value, out: Value, shape: Value) -> None:
+    release()
     splits = _num_splits(entries, shape)
     entry, head = tl.program_id(0), tl.program_id(1)
-    if _is_single_row(entries, entry) & (splits > 1):
+    was_split = _is_single_row(entries, entry) & (splits > 1)
+    row = tl.load(entries.first_row + entry, was_split, 0).to(tl.int64)
+    wait()
+    if was_split:
         split, column = tl.arange(0, _MAX_SPLITS), tl.arange(0, shape.value_block)
         vector = ((entry * shape.groups + head // shape.group) * splits + split) * shape.group + head % shape.group
         logs = tl.load(log_sums + vector, split < splits, -INF)
         inside = (split < splits)[:, None] & (column < shape.value_dim)[None, :]
         parts = tl.load(means + vector[:, None] * shape.value_dim + column[None, :], inside, 0.0)
         weights = tl.exp2(logs - tl.max(logs))
-        row = tl.load(entries.first_row + entry).to(tl.int64)
         target = out + (row * shape.groups * shape.group + head) * shape.value_dim + column
         tl.store(target, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), column < shape.value_dim)
 
@@ -183,6 +254,8 @@ def _attend_tiles(
         visible = tl.load(rows.visible + row, row < num_rows, 0)
     cell, place = tl.load(rows.cell + row, row < num_rows, 0), tl.load(rows.place + row, row < num_rows, 0)
     start = _window_start(place + 1, shape)
+    release()
+    wait()
     query = _load_queries(queries, row.to(tl.int64), head, owner >= 0, shape)
 
     for entry in range(tl.min(tl.where(owner >= 0, owner, num_rows)), tl.max(owner) + 1):
@@ -280,20 +353,29 @@ def _load_queries(queries: Value, row: Value, head: Value, live: Value, shape: V
 def _load_cells(cache: Value, table: Value, step: Value, head: Value, written: Value, shape: Value) -> Value:
     page = tl.load(table + step * shape.tokens // PAGE).to(tl.int64)
     first = (page * shape.kv_heads + head) * PAGE + step * shape.tokens % PAGE
-    keys = _load_block(cache[0] + first * shape.key_dim, written, shape.tokens, shape.key_dim, shape.key_block)
-    return keys, _load_block(
-        cache[1] + first * shape.value_dim, written, shape.tokens, shape.value_dim, shape.value_block
-    )
+    return _load_blocks(cache, first, tl.arange(0, shape.tokens), written, shape)
 
 
 @triton.jit
-def _load_block(start: Value, written: Value, TOKENS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+def _gather_cells(cache: Value, table: Value, cells: Value, head: Value, written: Value, shape: Value) -> Value:
+    page = tl.load(table + cells // PAGE, written, 0).to(tl.int64)
+    return _load_blocks(cache, 0, (page * shape.kv_heads + head) * PAGE + cells % PAGE, written, shape)
+
+
+@triton.jit
+def _load_blocks(cache: Value, first: Value, offsets: Value, written: Value, shape: Value) -> Value:
+    keys = _load_block(cache[0] + first * shape.key_dim, offsets, written, shape.key_dim, shape.key_block)
+    return keys, _load_block(cache[1] + first * shape.value_dim, offsets, written, shape.value_dim, shape.value_block)
+
+
+@triton.jit
+def _load_block(start: Value, offsets: Value, written: Value, DIM: tl.constexpr, BLOCK: tl.constexpr) -> Value:
     """Cells that are not `written` read as 0: they may hold NaN, and a weight of 0 would not hide that."""
     column = tl.arange(0, BLOCK)[None, :]
     inside = column < DIM
     if written is not None:
         inside = inside & written[:, None]
-    return tl.load(start + (tl.arange(0, TOKENS)[:, None] * DIM + column), inside, 0.0)
+    return tl.load(start + (offsets[:, None] * DIM + column), inside, 0.0)
 
 
 @triton.jit
@@ -327,4 +409,9 @@ def _absorb(
     top = tl.maximum(peak, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
     total = tl.dot(weights.to(query.dtype), values, total * decay[:, None], input_precision="ieee")
-    return total, top, weight * decay + tl.sum(weights, 1)
+    if shape.same_bits:  # a product sums in one order, and a reduction as the tile lies across the threads
+        ones = tl.full([shape.tokens, 16], 1, query.dtype)
+        added = tl.max(tl.dot(weights.to(query.dtype), ones, input_precision="ieee"), 1)
+    else:
+        added = tl.sum(weights, 1)
+    return total, top, weight * decay + added

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headlong.kernels.cuda.chaining import chained, take_turn
 from headlong.kernels.cuda.common import PAGE, Value, padded
 from headlong.kernels.data import LayerCache, Norm, Rows
 
@@ -45,6 +46,7 @@ def rotate_and_cache(
         qkv.stride(0),
         _shape(heads, cache, rotations, False),
         num_warps=2,
+        **chained(qkv),
     )
 
 
@@ -57,6 +59,10 @@ def _rotate_and_cache(
     head = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None]  # queries, then keys with their values
     inside, is_query = (column < shape.key_dim) & (head < shape.heads + shape.kv_heads), head < shape.heads
     start, partner = qkv + row * stride + head * shape.key_dim, _partner(column, shape)
+    cell = _locate(cache, rows, row, shape)
+    if rotations is not None:
+        angles = _angles(rotations, tl.load(rows.position + row), column, shape)
+    take_turn()
     x, other = tl.load(start + column, inside, 0.0).to(tl.float32), tl.load(start + partner, inside, 0.0).to(tl.float32)
     values = tl.load(start + shape.kv_heads * shape.key_dim + column, inside & ~is_query, 0.0)
     if query_gain is not None:
@@ -66,10 +72,10 @@ def _rotate_and_cache(
         )
         x, other = x * scale * tl.load(gain + column, inside, 0.0), other * scale * tl.load(gain + partner, inside, 0.0)
     if rotations is not None:
-        x = _rotate(x, other, rotations, tl.load(rows.position + row), column, shape)
+        x = _rotate(x, other, angles)
     tl.debug_barrier()  # other threads read what this one overwrites
     tl.store(start + column, x, inside & is_query)
-    _write(cache, rows, row, head - shape.heads, x, values, shape)
+    _write(cache, cell, head - shape.heads, x, values, shape)
 
 
 def rotate_and_cache_latent(
@@ -85,7 +91,17 @@ def rotate_and_cache_latent(
     count, heads, _ = queries.shape
     strides, shape = (*queries.stride()[:2], compressed.stride(0)), _shape(heads, cache, rotations, interleaved)
     _rotate_and_cache_latent[(count, 1 + triton.cdiv(heads, _HEADS.value))](
-        queries, compressed, norm.weight, norm.eps, rotations, rows, tuple(cache[:3]), *strides, shape, num_warps=2
+        queries,
+        compressed,
+        norm.weight,
+        norm.eps,
+        rotations,
+        rows,
+        tuple(cache[:3]),
+        *strides,
+        shape,
+        num_warps=2,
+        **chained(queries),
     )
 
 
@@ -96,7 +112,9 @@ def _rotate_and_cache_latent(
 ) -> None:  # fmt: skip
     """A row's first program takes its latent and its key, and the others its queries."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, shape.key_block)[None, :]
-    position, partner = tl.load(rows.position + row), _partner(column, shape)
+    angles, partner = _angles(rotations, tl.load(rows.position + row), column, shape), _partner(column, shape)
+    cell = _locate(cache, rows, row, shape)
+    take_turn()
     if tl.program_id(1) == 0:
         own, wide = compressed + row * stride, tl.arange(0, shape.value_block)[None, :]
         latent = tl.load(own + wide, wide < shape.value_dim, 0.0).to(tl.float32)
@@ -105,22 +123,14 @@ def _rotate_and_cache_latent(
         )
         key = tl.load(own + shape.value_dim + column, column < shape.key_dim, 0.0)
         key_partner = tl.load(own + shape.value_dim + partner, column < shape.key_dim, 0.0)
-        turned = _rotate(key, key_partner, rotations, position, column, shape)
-        _write(cache, rows, row, tl.zeros([1, 1], tl.int32), turned, latent, shape)
+        _write(cache, cell, tl.zeros([1, 1], tl.int32), _rotate(key, key_partner, angles), latent, shape)
     else:
         head = (tl.program_id(1) - 1) * _HEADS + tl.arange(0, _HEADS)[:, None]
         start, inside = (
             queries + row * query_stride + head * head_stride,
             (head < shape.heads) & (column < shape.key_dim),
         )
-        x = _rotate(
-            tl.load(start + column, inside, 0.0),
-            tl.load(start + partner, inside, 0.0),
-            rotations,
-            position,
-            column,
-            shape,
-        )
+        x = _rotate(tl.load(start + column, inside, 0.0), tl.load(start + partner, inside, 0.0), angles)
         tl.debug_barrier()
         tl.store(start + column, x, inside)
 
@@ -137,7 +147,8 @@ def _partner(column: Value, shape: Value) -> Value:
 
 
 @triton.jit
-def _rotate(x: Value, other: Value, rotations: Value, position: Value, column: Value, shape: Value) -> Value:
+def _angles(rotations: Value, position: Value, column: Value, shape: Value) -> Value:
+    """What multiplies each dimension, and what multiplies its partner."""
     half: tl.constexpr = shape.rotary_dim // 2
     if shape.interleaved:
         pair, is_first = column // 2, column % 2 == 0
@@ -145,19 +156,28 @@ def _rotate(x: Value, other: Value, rotations: Value, position: Value, column: V
         pair, is_first = column % half, column < half
     angles = rotations + position.to(tl.int64) * shape.rotary_dim + pair
     cos, sin = tl.load(angles, column < 2 * half, 1.0), tl.load(angles + half, column < 2 * half, 0.0)
-    return x * cos + other * tl.where(is_first, -sin, sin)
+    return cos, tl.where(is_first, -sin, sin)
 
 
 @triton.jit
-def _write(cache: Value, rows: Value, row: Value, head: Value, keys: Value, values: Value, shape: Value) -> None:
-    """Of a column of heads, those that the cache has."""
+def _rotate(x: Value, other: Value, angles: Value) -> Value:
+    return x * angles[0] + other * angles[1]
+
+
+@triton.jit
+def _locate(cache: Value, rows: Value, row: Value, shape: Value) -> Value:
+    """The row's cell for its first head, or a negative number for padding."""
     slot, index = tl.load(rows.slot + row), tl.load(rows.cell + row)
-    page = tl.load(cache[2] + slot * shape.table_stride + index // PAGE, slot >= 0, 0).to(tl.int64)
-    cell, live = (
-        (page * shape.kv_heads + head) * PAGE + index % PAGE,
-        (slot >= 0) & (head >= 0) & (head < shape.kv_heads),
-    )
-    values = values.to(cache[1].dtype.element_ty)
+    page = tl.load(cache[2] + slot * shape.table_stride + index // PAGE, slot >= 0, -1).to(tl.int64)
+    return page * shape.kv_heads * PAGE + index % PAGE
+
+
+@triton.jit
+def _write(cache: Value, first: Value, head: Value, keys: Value, values: Value, shape: Value) -> None:
+    """Of a column of heads, those that the cache has."""
+    cell, live = first + head * PAGE, (first >= 0) & (head >= 0) & (head < shape.kv_heads)
+    if not cache[1].dtype.element_ty.is_fp8():  # which stops at its largest value
+        values = values.to(cache[1].dtype.element_ty)
     poison = tl.sum(values.to(tl.float32) * 0, 1, keep_dims=True)  # 0 or NaN
     narrow, wide = tl.arange(0, shape.key_block)[None, :], tl.arange(0, shape.value_block)[None, :]
     tl.store(cache[0] + cell * shape.key_dim + narrow, keys + poison, live & (narrow < shape.key_dim))

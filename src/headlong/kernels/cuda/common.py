@@ -2,12 +2,14 @@
 
 from typing import TypeAlias
 
+import torch
 import triton
 import triton.language as tl
 
 from headlong.kernels.data import GPU_PAGE
 
 PAGE = tl.constexpr(GPU_PAGE)
+FP8, FP8_MAX = torch.float8_e4m3fn, tl.constexpr(448.0)
 INF = tl.constexpr(float("inf"))
 
 # A kernel's argument: a pointer, a number, or a named tuple of those. Triton's tuples have a `values` of their own, so

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.common import INF, Value, padded, sort_key
+from headlong.kernels.cuda.weights import load_tile, operands
 from headlong.kernels.data import Matrix, Router, Routes, Rows
 
 _BLOCK = tl.constexpr(512)
@@ -127,10 +128,14 @@ def run_listed(x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix) -> Te
 
     def multiply(inputs: Tensor, stack: Matrix, tiling: Tiling, gated: bool) -> Tensor:
         width = stack.out_features // (1 + gated)
+        if stack.scaling:  # its tiles pass through registers, in float32
+            tiling = tiling._replace(outputs=min(tiling.outputs, 64), stages=3)
+        if stack.scaling and stack.scaling.order is not None:
+            inputs = inputs[:, stack.scaling.order]
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
         out, tiles = x.new_empty(num_pairs, width), num_pairs // tiling.pairs + min(experts, num_pairs)
         _multiply[(tiles * triton.cdiv(width, tiling.outputs),)](
-            inputs, stack.data, members, counts, out, rows, inputs.stride(0), top_k if gated else 1, gated,
+            inputs, *operands(stack), members, counts, out, rows, inputs.stride(0), top_k if gated else 1, gated,
             width, stack.in_features, experts, padded(experts), *tiling[:3], **options,
         )  # fmt: skip
         return out
@@ -152,7 +157,7 @@ def _list_pairs(chosen: Value, members: Value, counts: Value, rows: Value, num_p
 
 @triton.jit(do_not_specialize=["rows"])
 def _multiply(
-    x: Value, weights: Value, members: Value, counts: Value, out: Value, rows: Value, stride: Value,
+    x: Value, weight: Value, storage: Value, members: Value, counts: Value, out: Value, rows: Value, stride: Value,
     PAIRS_PER_INPUT: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
     PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
@@ -169,18 +174,16 @@ def _multiply(
         pair = tl.load(members + expert * rows + place, live, 0).to(tl.int64)
         column, k = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
         inputs = x + (pair // PAIRS_PER_INPUT * stride)[:, None] + k[None, :]
-        own = (
-            weights + expert.to(tl.int64) * (1 + GATED) * WIDTH * DEPTH + (column % WIDTH * DEPTH)[None, :] + k[:, None]
-        )
+        own = expert.to(tl.int64) * (1 + GATED) * WIDTH + column % WIDTH
         total, up = tl.zeros([PAIRS, OUTPUTS], tl.float32), tl.zeros([PAIRS, OUTPUTS], tl.float32)
         for start in range(0, DEPTH, INPUTS):
             inside = k < (DEPTH - start if DEPTH % INPUTS else INPUTS)
             block = tl.load(inputs + start, live[:, None] & inside[None, :], 0.0)
-            total = tl.dot(block, tl.load(own + start, inside[:, None], 0.0), total, input_precision="ieee")
+            first = load_tile(weight, storage, own, start, DEPTH, INPUTS, block.dtype)
+            total = tl.dot(block, first.T, total, input_precision="ieee")
             if GATED:
-                up = tl.dot(
-                    block, tl.load(own + WIDTH * DEPTH + start, inside[:, None], 0.0), up, input_precision="ieee"
-                )
+                second = load_tile(weight, storage, own + WIDTH, start, DEPTH, INPUTS, block.dtype)
+                up = tl.dot(block, second.T, up, input_precision="ieee")
         if GATED:
             total *= tl.sigmoid(total) * up
         tl.store(out + pair[:, None] * WIDTH + column[None, :], total, live[:, None] & (column < WIDTH)[None, :])

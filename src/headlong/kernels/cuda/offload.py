@@ -24,8 +24,8 @@ class _Mailbox:
 
 
 class OffloadingKernels(CudaKernels):
-    def __init__(self, dtype: torch.dtype, host: CpuKernels, max_rows: int) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: torch.dtype, host: CpuKernels, max_rows: int, *, same_bits: bool = False) -> None:
+        super().__init__(dtype, same_bits=same_bits)
         self._host, self._max_rows = host, max_rows
         self._mailboxes: dict[tuple[int, int], _Mailbox] = {}
         self._recordings: dict[int, Recording] = {}  # by the address of the layer's weights

@@ -1,9 +1,9 @@
 """The ops on a GPU. Grids depend only on shapes, and kernels read live counts from memory, so graphs can hold them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from headlong.kernels.cuda import (
@@ -12,13 +12,17 @@ from headlong.kernels.cuda import (
     caching,
     experts,
     filters,
+    growth,
+    products,
     ranking,
     rowwise,
     rules,
     sampling,
     slots,
+    weights,
 )
-from headlong.kernels.data import GPU_PAGE, Matrix, Norm, Router, Routes, Rows
+from headlong.kernels.cuda.card import card_of
+from headlong.kernels.data import GPU_PAGE, Batch, Form, LayerCache, Matrix, Norm, Rounded, Router, Routes, Rows, Scheme
 from headlong.kernels.interface import Kernels, T
 
 _FEW_ROWS = 16
@@ -28,30 +32,71 @@ class CudaKernels(Kernels):
     page_size = GPU_PAGE
     uses_promises = True
 
-    def __init__(self, dtype: torch.dtype, device: str = "cuda") -> None:
-        self.dtype = dtype
-        self.device = torch.device(device)
+    def __init__(self, dtype: torch.dtype, device: str = "cuda", *, same_bits: bool = False) -> None:
+        """With `same_bits`, no row's result depends on the step's other rows, or on whether it is a draft's."""
+        self.dtype, self.device, self._same_bits = dtype, torch.device(device), same_bits
         self._side = torch.cuda.Stream() if self.device.type == "cuda" else None
 
+    def allocate_matrix(
+        self,
+        out_features: int,
+        in_features: int,
+        dtype: torch.dtype,
+        quantization: str | None,
+        stack: tuple[int, ...] = (),
+    ) -> Matrix:
+        if quantization:
+            return self.allocate_groups(out_features, range(in_features), weights.SCHEMES[quantization], stack)
+        return super().allocate_matrix(out_features, in_features, dtype, None, stack)
+
+    def fill_matrix(self, matrix: Matrix, first_output: int, weight: Tensor) -> None:
+        if not matrix.scaling:
+            return super().fill_matrix(matrix, first_output, weight)
+        scheme = matrix.scaling.scheme
+        rows = weights.quantize(weight.to(self.device), scheme)
+        return weights.fill(matrix, first_output, rows, range(matrix.in_features), scheme.group)
+
+    def keeps(self, form: Form | Scheme) -> bool:
+        return isinstance(form, Scheme) and (form.kind != "fp8" or card_of(self.device).has_fp8)
+
+    def allocate_groups(self, out_features: int, inputs: range, form: Scheme, stack: tuple[int, ...] = ()) -> Matrix:
+        return weights.allocate(out_features, inputs, form, stack, self.device)
+
+    def fill_groups(
+        self, matrix: Matrix, first_output: int, pieces: Sequence[Rounded], inputs: range, form: Scheme
+    ) -> None:
+        for rows in pieces:
+            weights.fill(matrix, first_output, rows, inputs, form.group)
+            first_output += len(rows.values)
+
+    def embed(
+        self,
+        tokens: Tensor,
+        table: Matrix,
+        others: Tensor | None = None,
+        scale: float = 1.0,
+        part: tuple[int, int] | None = None,
+    ) -> Tensor:
+        return rowwise.embed(tokens, weights.widen(table, self.dtype) if table.scaling else table, others, scale, part)
+
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
-        if out is None:
-            return F.linear(x, weight.data, bias)
-        if x.dtype is out.dtype or x.is_cpu:  # where PyTorch cannot widen a product
-            torch.mm(x.float(), weight.data.T.float(), out=out)
-        else:
-            torch.mm(x, weight.data.T, out_dtype=out.dtype, out=out)
-        return out if bias is None else out.add_(bias)
+        out = x.new_empty(len(x), weight.out_features) if out is None else out
+        for own, piece in weight.pieces:
+            products.multiply(x, piece, None if bias is None else bias[own], out[:, own], same_bits=self._same_bits)
+        return out
 
     def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
-        out = x.new_empty(*x.shape[:2], stack.out_features)
-        torch.bmm(x.transpose(0, 1), stack.data.mT, out=out.transpose(0, 1))
-        return out.flatten(1)
+        return products.multiply_heads(x, stack, same_bits=self._same_bits)
+
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, **options: Any) -> Tensor:
+        return attention.attention(queries, cache, batch, scale, same_bits=self._same_bits, **options)
 
     def normalize(self, stream: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         return rowwise.normalize(stream, update, norm, self.dtype)
 
     def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
-        logits = experts.score(x, router.weight) if len(x) <= _FEW_ROWS else self.linear_wide(x, router.weight, None)
+        is_few = len(x) <= _FEW_ROWS and not self._same_bits
+        logits = experts.score(x, router.weight) if is_few else self.linear_wide(x, router.weight, None)
         return experts.choose(logits, router, rows)
 
     def apply_experts(
@@ -75,7 +120,6 @@ class CudaKernels(Kernels):
 
         return join
 
-    embed = staticmethod(rowwise.embed)
     adapt = staticmethod(adapters.adapt)
     activate = staticmethod(rowwise.activate)
     soft_cap = staticmethod(rowwise.soft_cap)
@@ -84,7 +128,6 @@ class CudaKernels(Kernels):
     run_experts = staticmethod(experts.run_experts)
     mix_experts = staticmethod(experts.mix_experts)
     scatter_rows = staticmethod(rowwise.scatter_rows)
-    attention = staticmethod(attention.attention)
     gather = staticmethod(slots.gather)
     commit = staticmethod(slots.commit)
     move_cells = staticmethod(slots.move_cells)
@@ -96,3 +139,7 @@ class CudaKernels(Kernels):
     add_noise = staticmethod(sampling.add_noise)
     list_candidates = staticmethod(ranking.list_candidates)
     top_logprobs = staticmethod(ranking.top_logprobs)
+    follow = staticmethod(growth.follow)
+    branch = staticmethod(growth.branch)
+    harvest = staticmethod(growth.harvest)
+    gather_rows = staticmethod(rowwise.gather_rows)

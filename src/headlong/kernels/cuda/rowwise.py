@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headlong.kernels.cuda.chaining import chained, take_turn
 from headlong.kernels.cuda.common import Value, capped, padded
 from headlong.kernels.data import Activation, Matrix, Norm
 
@@ -48,7 +49,9 @@ def normalize(stream: Tensor, update: Tensor | None, norm: Norm, dtype: torch.dt
     out, width = stream.new_empty(stream.shape, dtype=dtype), stream.shape[1]
     strides = stream.stride(0), 0 if update is None else update.stride(0)
     warps = min(16, padded(width, 512) // 512)
-    _normalize[(len(stream),)](stream, update, out, *strides, *norm, width, padded(width), num_warps=warps)
+    _normalize[(len(stream),)](
+        stream, update, out, *strides, *norm, width, padded(width), num_warps=warps, **chained(out)
+    )
     return out
 
 
@@ -60,6 +63,7 @@ def _normalize(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
     gain = tl.load(weight + column, inside)
+    take_turn()
     x = tl.load(stream + row * stream_stride + column, inside, 0.0)
     if update is not None:
         change = tl.load(update + row * update_stride + column, inside, 0.0)
@@ -77,7 +81,9 @@ def _normalize(
 def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     width = x.shape[1] // (1 + gated)
     out = x.new_empty(len(x), width)
-    _activate[(len(x) * triton.cdiv(width, _BLOCK.value),)](x, out, x.stride(0), width, activation, gated)
+    _activate[(len(x) * triton.cdiv(width, _BLOCK.value),)](
+        x, out, x.stride(0), width, activation, gated, **chained(out)
+    )
     return out
 
 
@@ -86,6 +92,7 @@ def _activate(
     x: Value, out: Value, stride: Value, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr
 ) -> None:
     row, column = _locate_block(WIDTH)
+    take_turn()
     y = tl.load(x + row * stride + column, column < WIDTH, 0.0).to(tl.float32)
     if KIND == "silu":
         y *= tl.sigmoid(y)
@@ -132,3 +139,16 @@ def _scatter_rows(
         tl.store(
             out + target * out_stride + column, tl.load(x + row * x_stride + column, column < WIDTH), column < WIDTH
         )
+
+
+def gather_rows(x: Tensor, sources: Tensor, out: Tensor) -> None:
+    _gather_rows[(len(sources),)](x, sources, out, x.stride(0), out.stride(0), x.shape[1], padded(x.shape[1]))
+
+
+@triton.jit
+def _gather_rows(
+    x: Value, sources: Value, out: Value, x_stride: Value, out_stride: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    source = x + tl.load(sources + row).to(tl.int64) * x_stride
+    tl.store(out + row * out_stride + column, tl.load(source + column, column < WIDTH), column < WIDTH)

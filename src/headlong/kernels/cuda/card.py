@@ -1,0 +1,27 @@
+"""What the choice of a kernel's settings needs to know about a GPU."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    generation: int  # 8 is Ampere and Ada, and 9 is Hopper
+    has_fp8: bool
+    multiprocessors: int
+    shared_bytes: int  # for one program
+
+
+H100 = Card(9, True, 132, 227 << 10)
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    """Without a GPU, kernels are interpreted or compiled as they would be for an H100."""
+    if device.type != "cuda":
+        return H100
+    own = torch.cuda.get_device_properties(device)
+    return Card(
+        own.major, (own.major, own.minor) >= (8, 9), own.multi_processor_count, own.shared_memory_per_block_optin
+    )

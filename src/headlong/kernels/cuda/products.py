@@ -1,0 +1,194 @@
+"""Products with weights.
+
+One row is bound by reading the weights, which plain loads do fastest. Up to a few hundred rows go through tiles, which
+chain with their neighbours as the library's kernels do not. Beyond that the library wins. In a tile each output sums
+its inputs in one order, so all tilings give the same bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from headlong.kernels.cuda import one_row
+from headlong.kernels.cuda.card import Card, card_of
+from headlong.kernels.cuda.chaining import chained, take_turn
+from headlong.kernels.cuda.common import FP8, FP8_MAX, Value, padded
+from headlong.kernels.cuda.weights import fetch, load_tile, operands, widen
+from headlong.kernels.data import Matrix
+
+_MOST_ROWS = 256  # for tiles, unless the bits must not depend on the rows
+_MOST_DECODING_ROWS = 64  # beyond which it is cheaper to widen integer weights once than in every tile
+_CACHED_ROWS = tl.constexpr(2048)  # whose tiles run together, so that their inputs stay in the second-level cache
+
+
+class Tiling(NamedTuple):
+    outputs: int
+    rows: int
+    step: int  # bytes of each row, in one turn of the loop
+    warps: int
+    stages: int
+
+
+# Tuned on an H100. A product takes the first of these that needs no more tiles than there are multiprocessors.
+_ONE_WAVE = [
+    Tiling(64, 16, 512, 4, 4),
+    Tiling(64, 32, 512, 4, 4),
+    Tiling(64, 64, 256, 4, 6),
+    Tiling(64, 128, 256, 4, 4),
+    Tiling(128, 128, 128, 8, 6),
+]
+# Otherwise, the first of these that holds its rows.
+_SEVERAL_WAVES = [
+    Tiling(64, 16, 256, 4, 4),
+    Tiling(64, 32, 512, 4, 4),
+    Tiling(64, 64, 256, 4, 3),
+    Tiling(128, 128, 128, 4, 3),
+    Tiling(128, 256, 128, 8, 4),
+]
+# Tiles that pass through registers, with as many rows as the above give them, up to 64.
+_DECODING, _FLOAT32 = Tiling(32, 64, 512, 4, 3), Tiling(64, 64, 128, 4, 3)
+
+
+def choose_tiling(rows: int, outputs: int, card: Card) -> Tiling:
+    def fits(tiling: Tiling) -> bool:
+        tiles = triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, tiling.outputs)
+        return tiles <= card.multiprocessors and tiling.rows <= padded(rows, 16)
+
+    tiling = next(filter(fits, _ONE_WAVE), None) or next(
+        (t for t in _SEVERAL_WAVES if t.rows >= rows), _SEVERAL_WAVES[-1]
+    )
+    room = (card.shared_bytes - 2048) // ((tiling.outputs + tiling.rows) * tiling.step)
+    return tiling._replace(stages=min(tiling.stages, room))
+
+
+def multiply(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, *, same_bits: bool) -> None:
+    rows, scheme = len(x), weight.scaling.scheme if weight.scaling else None
+    if weight.scaling and weight.scaling.order is not None:
+        x = x[:, weight.scaling.order]
+    if rows == 1 and not same_bits and one_row.takes(x, weight):
+        one_row.multiply(x, weight, bias, out)
+        return
+    x_scales = None
+    if scheme and scheme.kind == "fp8" and not scheme.group:
+        x, x_scales = _to_fp8(x)
+    elif scheme and rows > _MOST_DECODING_ROWS:
+        weight = widen(weight, x.dtype)
+    tiling = choose_tiling(rows, weight.out_features, card_of(x.device))
+    is_large = rows > _MOST_ROWS or (rows > 128 and tiling.outputs > 64)
+    if same_bits or not is_large or not _run_library(x, x_scales, weight, bias, out):
+        _run_tiles(x[:, None], x_scales, weight, bias, out, tiling)
+
+
+def multiply_heads(x: Tensor, stack: Matrix, *, same_bits: bool) -> Tensor:
+    out = x.new_empty(*x.shape[:2], stack.out_features)
+    if same_bits:
+        tiling = choose_tiling(len(x), out[0].numel(), card_of(x.device))
+        _run_tiles(x, None, stack, None, out.flatten(1), tiling)
+    else:
+        torch.bmm(x.transpose(0, 1), stack.data.mT, out=out.transpose(0, 1))
+    return out.flatten(1)
+
+
+def _run_library(x: Tensor, x_scales: Tensor | None, weight: Matrix, bias: Tensor | None, out: Tensor) -> bool:
+    """False if it has no such product."""
+    columns = weight.data.T
+    if x_scales is not None and weight.scaling:
+        takes = out.dtype is torch.bfloat16 and out.is_contiguous() and not any(size % 16 for size in columns.shape)
+        if takes := takes and card_of(x.device).generation == 9:
+            scales = x_scales[:, None], weight.scaling.scales.T
+            torch._scaled_mm(x, columns, *scales, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
+        return takes
+    if x.dtype is out.dtype:
+        torch.mm(x, columns, out=out) if bias is None else torch.addmm(bias, x, columns, out=out)
+    elif x.is_cuda:
+        torch.mm(x, columns, out_dtype=out.dtype, out=out)
+        if bias is not None:
+            out += bias
+    return x.dtype is out.dtype or x.is_cuda
+
+
+def _run_tiles(
+    x: Tensor, x_scales: Tensor | None, weight: Matrix, bias: Tensor | None, out: Tensor, tiling: Tiling
+) -> None:
+    """`x` is by head, and the weight has a member for each."""
+    (rows, heads, depth), outputs, decodes = x.shape, weight.out_features, weight.scaling and x_scales is None
+    if decodes:
+        tiling = _DECODING._replace(rows=min(tiling.rows, 64))
+    elif x.itemsize == 4:
+        tiling = _FLOAT32._replace(rows=min(tiling.rows, 64))
+    inputs = min(tiling.step // x.itemsize, padded(depth, 32))
+    sources: tuple[object, object] = None, None
+    if heads == 1 and not decodes and card_of(x.device).generation >= 9 and _is_aligned(x) and _is_aligned(weight.data):
+        sources = (
+            TensorDescriptor.from_tensor(x[:, 0], [tiling.rows, inputs]),
+            TensorDescriptor.from_tensor(weight.data.view(outputs, depth), [tiling.outputs, inputs]),
+        )
+    _tiles[(triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, tiling.outputs), heads)](
+        x, x_scales, *operands(weight), *sources, bias, out, rows, outputs, depth, x.stride(0), x.stride(1),
+        out.stride(0), tiling.outputs, tiling.rows, inputs, num_warps=tiling.warps, num_stages=tiling.stages,
+        **chained(x),
+    )  # fmt: skip
+
+
+def _is_aligned(x: Tensor) -> bool:
+    return x.data_ptr() % 16 == 0 and x.stride(0) * x.itemsize % 16 == 0 and x.shape[-1] * x.itemsize % 16 == 0
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _tiles(
+    x: Value, x_scales: Value, weight: Value, storage: Value, x_source: Value, weight_source: Value, bias: Value,
+    out: Value, rows: Value, outputs: Value, depth: Value, stride: Value, head_stride: Value, out_stride: Value,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The weights are the left operand, as only that may come from registers and only the right may be narrow."""
+    band, head = _CACHED_ROWS // ROWS * tl.cdiv(outputs, OUTPUTS), tl.program_id(1)
+    top, within = tl.program_id(0) // band * _CACHED_ROWS, tl.program_id(0) % band
+    height = tl.cdiv(tl.minimum(rows - top, _CACHED_ROWS), ROWS)
+    first_row, first_output = top + within % height * ROWS, within // height * OUTPUTS
+    row, wanted = (first_row + tl.arange(0, ROWS)).to(tl.int64), first_output + tl.arange(0, OUTPUTS)
+    output = (head * outputs + wanted % outputs).to(tl.int64)
+    take_turn()
+    total = tl.zeros([OUTPUTS, ROWS], tl.float32)
+    for start in range(0, depth, INPUTS):
+        if x_source is not None:
+            tile, inputs = weight_source.load([first_output, start]), x_source.load([first_row, start])
+        else:
+            k = start + tl.arange(0, INPUTS)[None, :]
+            inputs = tl.load(
+                x + row[:, None] * stride + head * head_stride + k, (row < rows)[:, None] & (k < depth), 0.0
+            )
+            if x_scales is None:
+                tile = load_tile(weight, storage, output, start, depth, INPUTS, inputs.dtype)
+            else:
+                tile = fetch(weight, storage, output, start, depth, INPUTS, "")
+        total = tl.dot(tile, inputs.T, total, input_precision="ieee")
+    if x_scales is not None:
+        total *= tl.load(weight[1] + output)[:, None] * tl.load(x_scales + row, row < rows, 0.0)[None, :]
+    if bias is not None:
+        total += tl.load(bias + output)[:, None]
+    target = out + row[:, None] * out_stride + head * outputs + wanted[None, :]
+    tl.store(target, total.T, (row < rows)[:, None] & (wanted < outputs)[None, :])
+
+
+def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row with a scale of its own."""
+    (rows, width), block = x.shape, padded(x.shape[1])
+    out, scales = x.new_empty(rows, width, dtype=FP8), x.new_empty(rows, dtype=torch.float32)
+    _round_rows[(rows,)](
+        x, out, scales, x.stride(0), width, block, num_warps=min(16, max(1, block // 1024)), **chained(x)
+    )
+    return out, scales
+
+
+@triton.jit
+def _round_rows(x: Value, out: Value, scales: Value, stride: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    take_turn()
+    values = tl.load(x + row * stride + column, column < WIDTH, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)) / FP8_MAX, 1e-30)
+    tl.store(scales + row, scale)
+    tl.store(out + row * WIDTH + column, values * (1 / scale), column < WIDTH)
