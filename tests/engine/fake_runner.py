@@ -41,6 +41,7 @@ class FakeRunner:
         self._check_write = check_write
         self._slots = {}
         self._pages = [[None] * limits.page_size for _ in range(limits.num_pages)]
+        self._host = [None] * limits.num_host_pages
         self._adapters = {-1: None}
 
     def forward(self, plan):
@@ -63,6 +64,11 @@ class FakeRunner:
             self._slots[write.slot].tokens[write.start :] = write.tokens
         for write in plan.page_writes:
             self._slots[write.slot].pages[write.table].update(enumerate(write.pages, write.start))
+        for transfer in plan.transfers:
+            if transfer.to_host:
+                self._host[transfer.place] = list(self._pages[transfer.page])
+            else:
+                self._pages[transfer.page] = list(self._host[transfer.place])
         for source, target in plan.page_copies:
             self._check_write(target)
             self._pages[target] = list(self._pages[source])

@@ -3,6 +3,8 @@
 import concurrent.futures
 from collections import Counter, defaultdict
 
+from msgspec.structs import replace
+
 from headlong.api.assembly import build_engine
 from headlong.drafters.model import ModelDrafter
 from headlong.types.adapters import Adapter
@@ -30,7 +32,7 @@ class Rig:
         self.runner = FakeRunner(Limits(**LIMITS | limits), self._note_rows, self._check_write)
         self.services = Services()
         # The draft model is the model itself, so only guidance, adapters and positions make it wrong.
-        twin = FakeRunner(self.runner.limits, lambda plan: None, lambda page: None)
+        twin = FakeRunner(replace(self.runner.limits, num_host_pages=0), lambda plan: None, lambda page: None)
         self.drafter = ModelDrafter(twin, VOCAB, reuse_prefixes=True)
         self.engine = build_engine(self.runner, EngineOptions(**settings), self.services, self.drafter)
         self.pool = self.engine.scheduler.cache.pool

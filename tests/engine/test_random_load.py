@@ -33,7 +33,8 @@ def random_limits(rng, max_steps_in_flight):
     limits["max_source_len"] = rng.choice([0, 12]) if limits["windows"] == (0,) else 0
     limits["num_stages"] = 3 if max_steps_in_flight == 3 else 1
     least = Limits(**limits, num_pages=0, max_steps_in_flight=max_steps_in_flight).pages_for_sequence(length)
-    return limits | {"num_pages": least * rng.choice([2, 2, 3, 4, 8]) // 2}  # often just one request's worth
+    pages = least * rng.choice([2, 2, 3, 4, 8]) // 2  # often just one request's worth
+    return limits | {"num_pages": pages, "num_host_pages": length % 3 * seqs**2}
 
 
 def random_features(rng):

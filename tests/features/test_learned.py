@@ -99,6 +99,15 @@ def test_a_reused_prefix_holds_the_drafters_cells_for_the_token_that_follows_it(
 
 
 @CACHED
+def test_the_drafters_cells_spill_to_the_host_with_the_models(tmp_path, kind):
+    plain, options = save_pair(tmp_path, kind)
+    with LLM(**options, **OPTIONS, kv_cache_tokens=128, host_cache_tokens=256) as llm:
+        llm.generate([prompt(50), prompt(120, 1)], greedy(max_tokens=4))
+        [output] = assert_same_as_off(llm, plain, [Request(prompt(50), greedy(max_tokens=30))])
+        assert output.num_cached_tokens == 48
+
+
+@CACHED
 def test_chunked_and_paused(tmp_path, kind):
     plain, options = save_pair(tmp_path, kind)
     with LLM(**options, **OPTIONS, max_num_batched_tokens=24, kv_cache_tokens=144) as llm:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from headlong import LLM, Request, SamplingParams
 from headlong.kernels.data import CacheShape
@@ -42,7 +43,7 @@ def test_a_rows_product_has_the_same_bits_in_any_batch(quantization):
 def test_batches_chunks_reuse_pauses_and_drafts_change_no_bit(tmp_path, family, options):
     folder, lora = tmp_path / "model", None
     if family == "llama":
-        save_lora(save_llama(folder, **WIDE), lora := tmp_path / "lora")
+        save_lora(AutoModelForCausalLM.from_pretrained(save_llama(folder, **WIDE)), lora := tmp_path / "lora")
     else:
         save_case(folder, family, max_position_embeddings=512)
 
@@ -67,7 +68,12 @@ def test_batches_chunks_reuse_pauses_and_drafts_change_no_bit(tmp_path, family, 
     options = SMALL | options | {"deterministic": True}
     with LLM(folder, **options, speculate="off", enable_prefix_caching=False, max_num_batched_tokens=256) as llm:
         alone = [llm.generate(request)[0].outputs for request in requests("off")]
-    tight = {"kv_cache_tokens": 640, "max_num_batched_tokens": 48, "num_speculative_tokens": 20}
+    tight = {
+        "kv_cache_tokens": 384,
+        "host_cache_tokens": 256,
+        "max_num_batched_tokens": 48,
+        "num_speculative_tokens": 20,
+    }
     with LLM(folder, **options | tight, draft_model=folder) as llm:
         for speculate in "off", "auto":
             assert [output.outputs for output in llm.generate(requests(speculate))] == alone
@@ -75,25 +81,37 @@ def test_batches_chunks_reuse_pauses_and_drafts_change_no_bit(tmp_path, family, 
     assert stats.preemptions and stats.prefix_hit_tokens and stats.accepted_tokens > 50
 
 
+def simulate(model, option, kind):
+    """Makes transformers round, in float32, what the engine would."""
+    from headlong.kernels.cuda.weights import SCHEMES, quantize
+
+    def rounded(x):
+        values, scales, zeros = quantize(x.flatten(0, -2), SCHEMES[kind])
+        groups = values.float().unflatten(1, (scales.shape[1], -1)) - (0 if zeros is None else zeros[..., None])
+        return (groups * scales[..., None]).view_as(x)
+
+    for name, layer in model.model.named_modules():
+        if option == "kv_cache_dtype" and name.endswith(("k_proj", "v_proj")):
+            layer.register_forward_hook(lambda _, inputs, out: out.to(torch.float8_e4m3fn).float())
+        elif option == "quantization" and name.endswith("_proj"):
+            layer.weight.data = rounded(layer.weight.data)
+            if kind == "fp8":
+                layer.register_forward_pre_hook(lambda _, inputs: rounded(*inputs))
+    return model
+
+
 @pytest.mark.parametrize(
-    ("options", "most"),
-    [
-        ({"quantization": "int8"}, 0.05),
-        ({"quantization": "fp8"}, 0.2),
-        ({"quantization": "int4"}, 0.5),
-        ({"kv_cache_dtype": "fp8"}, 0.15),
-    ],
-    ids=str,
+    ("option", "kind"), [*(("quantization", kind) for kind in ("int8", "fp8", "int4")), ("kv_cache_dtype", "fp8")]
 )
-def test_quantizing_moves_the_logits_a_little(tmp_path, options, most):
-    folder, prompt, logits = save_llama(tmp_path, **WIDE), random_prompt(150), []
-    for own in {"device": "cpu", "dtype": "float32", "threads": 1}, SMALL | options | {"max_num_batched_tokens": 64}:
-        with LLM(folder, **own, speculate="off") as llm:
-            [output] = llm.generate([prompt], SamplingParams(max_tokens=3, return_context_logits=True))
-        logits.append(output.context_logits)
-    error = ((logits[1] - logits[0]).norm() / logits[0].norm()).item()
-    print(f"{options}: the logits' relative error is {error:.3f}")
-    assert most / 10 < error < most
+def test_quantizing_moves_the_logits_as_far_as_it_does_in_transformers(tmp_path, option, kind):
+    folder, prompt = save_llama(tmp_path, **WIDE), random_prompt(150)
+    with LLM(folder, **SMALL | {option: kind, "max_num_batched_tokens": 64}, speculate="off") as llm:
+        [output] = llm.generate([prompt], SamplingParams(max_tokens=3, return_context_logits=True))
+    models = [AutoModelForCausalLM.from_pretrained(folder, dtype=dtype) for dtype in ("float32", "bfloat16", "float32")]
+    simulate(models[2], option, kind)
+    exact, *others = (model.requires_grad_(False)(torch.tensor([prompt])).logits[0] for model in models)
+    narrow, simulated, ours = ((logits - exact).norm() for logits in (*others, output.context_logits))
+    assert 0.7 * simulated < ours < 1.3 * torch.hypot(narrow, simulated)
 
 
 def test_an_fp8_cache_holds_what_the_reference_does():

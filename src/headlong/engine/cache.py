@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headlong.engine.pages import PagePool
+from headlong.engine.pages import SPILLED, Key, PagePool
 from headlong.engine.sequence import Sequence
 from headlong.engine.sources import SourceHit, Sources
 from headlong.engine.tables import PageTable
@@ -23,6 +23,7 @@ class Hit(NamedTuple):
     num_tokens: int  # may end inside the last page, which must then be copied before it is written
     grows: bool  # a running sequence is about to publish the next page
     source: SourceHit
+    spilled: list[Key]  # of the pages that are SPILLED
 
 
 class Cache:
@@ -33,7 +34,7 @@ class Cache:
 
     def __init__(self, limits: Limits, *, reuse_prefixes: bool, reach: int | None = None) -> None:
         self.limits = limits
-        self.pool = PagePool(limits.num_pages)
+        self.pool = PagePool(limits.num_pages, limits.num_host_pages)
         self.sources = Sources(self.pool, limits)
         self.page_size = limits.page_size
         self._reach = reach or limits.max_rows_in_flight
@@ -61,27 +62,34 @@ class Cache:
         count = len(keys)
         for number, window in enumerate(windows):
             if not window:  # such a table needs every page, which bounds the search
-                count = next((index for index in range(count) if not self.pool.has((number, keys[index]))), count)
+                count = next((index for index in range(count) if not self.pool.can_serve((number, keys[index]))), count)
         sliding = [(number, window) for number, window in enumerate(windows) if window]
         while (gap := self._find_gap(sliding, keys, count, last)) is not None:
             count = gap  # any start that ends later would need that page too
         num_tokens = min(count * self.page_size, last)
-        pages = [
-            [self.pool.page_of((number, key)) for key in keys[self.first_page(window, num_tokens) : count]]
+        found = [
+            [(number, key) for key in keys[self.first_page(window, num_tokens) : count]]
             for number, window in enumerate(windows)
         ]
+        pages = [[self.pool.page_of(key) for key in own] for own in found]
+        spilled = [key for own in found for key in own if not self.pool.has(key)]
         source = self.sources.look_up(sequence, self._root_key(sequence.job)) if sequence.job.source else _NO_SOURCE
         is_promised = count < len(keys) and sequence.may_wait_for(self._promised.get(keys[count]))
-        return Hit(pages, num_tokens, source.pending or is_promised, source)
+        return Hit(pages, num_tokens, source.pending or is_promised, source, spilled)
 
     def cost(self, sequence: Sequence, hit: Hit) -> int:
         """How far attaching the sequence lowers the pool's `num_available`."""
-        num_idle = sum(self.pool.counts[page] == 0 for pages in hit.pages for page in pages)
+        num_idle = sum(not self.pool.is_held(page) for pages in hit.pages for page in pages)
         ends = (self.end_page(window, hit.num_tokens, len(sequence.tokens)) for window in self.limits.windows)
         return hit.source.cost + num_idle + sum(end - hit.num_tokens // self.page_size for end in ends)
 
     def attach(self, sequence: Sequence, hit: Hit) -> None:
         """Gives a sequence pages for its known tokens."""
+        if hit.spilled:
+            self.pool.restore(
+                hit.spilled, [page for own in (*hit.pages, hit.source.pages) for page in own if page != SPILLED]
+            )
+            hit = self.look_up(sequence)
         for table, pages in zip(self._tables(sequence), hit.pages, strict=True):
             self._lend(table, self.first_page(table.window, hit.num_tokens), pages, hit.num_tokens)
         if hit.source.pages:  # all that was found is held before any allocation could evict it
@@ -167,7 +175,7 @@ class Cache:
         """A page that one of these numbered windows lacks, to go on from a hit of `count` pages."""
         for number, window in tables:
             for index in reversed(range(self.first_page(window, min(count * self.page_size, last)), count)):
-                if not self.pool.has((number, keys[index])):
+                if not self.pool.can_serve((number, keys[index])):
                     return index
         return None
 

@@ -41,12 +41,12 @@ class Capacity:
         pages = cost = cache.cost(sequence, hit)
         for window, found in zip(cache.limits.windows, hit.pages, strict=True):
             end = cache.end_page(window, hit.num_tokens, length)
-            borrowed = sum(cache.pool.counts[page] > 0 for page in found) if window else 0
+            borrowed = sum(map(cache.pool.is_held, found)) if window else 0
             first = cache.first_page(window, hit.num_tokens)
             growth = self._growth(sequence, window, first, end, borrowed)
             # A copied page's source is let go after one step, so it can count towards the growth.
             copies = first + len(found) > hit.num_tokens // cache.page_size
-            pages += growth - bool(growth and copies and cache.pool.counts[found[-1]] == 0)
+            pages += growth - bool(growth and copies and not cache.pool.is_held(found[-1]))
         if sequence.given and not alone:
             extra = cache.pages_for(length + sequence.num_given) - cache.pages_for(length)
             pages = max(pages, cost + extra * len(hit.pages))

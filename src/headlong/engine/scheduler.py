@@ -83,6 +83,7 @@ class Scheduler:
             return None
         while self._make_room():
             if (step := self._plan()).sequences:
+                step.plan.transfers.extend(self.cache.pool.spill.take_transfers())
                 self._steps_in_flight += 1
                 self._lockstep_in_flight += step.num_in_lockstep
                 return step

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from headlong.execution.replay import Stage
+from headlong.execution.replay import Eager, Replayer, Stage
 
 
 def bucket(rows: int, capacity: int) -> int:
@@ -15,9 +15,17 @@ def bucket(rows: int, capacity: int) -> int:
     return min(-(-rows // step) * step, capacity)
 
 
-class Graphs:
+class Rehearsal(Eager):
+    """Prepares one size in each doubling, which between them call for the common kernels."""
+
+    def sizes(self, most: int, capacity: int) -> list[int]:
+        return [rows for rows in (1, 2, 16, 32, 64, 128, 256) if rows <= min(most, capacity)]
+
+
+class Graphs(Replayer):
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._begun: set[Hashable] = set()  # the stages and features that have run at some size
         self._memory = torch.cuda.graph_pool_handle()  # shared, as no stage leaves anything in it for another
         self._stream = torch.cuda.Stream()
 
@@ -27,19 +35,29 @@ class Graphs:
         if graph := self._graphs.get(key):
             graph.replay()
         else:
-            self._graphs[key] = self._run_and_capture(lambda: stage(size, *features))
+            self._graphs[key] = self._capture(lambda: stage(size, *features), runs=True)
+            self._begun.add((stage.__name__, features))
+
+    def prepare(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
+        """Only its first size runs, which lets libraries set themselves up outside a capture."""
+        size = bucket(rows, capacity)
+        if (stage.__name__, features) not in self._begun:
+            self.run(stage, rows, capacity, *features)
+        elif (key := (stage.__name__, size, features)) not in self._graphs:
+            self._graphs[key] = self._capture(lambda: stage(size, *features), runs=False)
 
     def sizes(self, most: int, capacity: int) -> list[int]:
         """Largest first, so that the smaller graphs fit in its memory."""
         return sorted({bucket(rows, capacity) for rows in range(1, min(most, capacity) + 1)}, reverse=True)
 
-    def _run_and_capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """The eager run does the work and compiles its kernels. Capturing executes nothing and waits for nothing."""
+    def _capture(self, work: Callable[[], None], *, runs: bool) -> torch.cuda.CUDAGraph:
+        """Capturing executes nothing and waits for nothing, so the work is done first if it `runs`."""
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         collecting = gc.isenabled()
         with torch.cuda.stream(self._stream):
-            work()
+            if runs:
+                work()
             gc.disable()  # collecting some other graph now would break the capture
             graph.capture_begin(self._memory, capture_error_mode="thread_local")
             try:

@@ -4,33 +4,37 @@ A stage is a function of (rows, *features) that reads and writes only tensors at
 rows than are live, and treat the rest as padding.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from headlong.kernels.cpu import CpuKernels, Recording
 
 Stage: TypeAlias = Callable[..., None]
 
 
-class Replayer(Protocol):
+class Replayer(ABC):
+    @abstractmethod
     def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
         """`capacity` is the most rows that the stage is ever given."""
 
     def sizes(self, most: int, capacity: int) -> list[int]:
-        """The row counts that are worth running once at start-up, for steps of up to `most` rows."""
+        """The row counts that are worth preparing at start-up, for steps of up to `most` rows."""
+        return []
+
+    def prepare(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
+        """Makes a later `run` quick. It may run the stage."""
+        self.run(stage, rows, capacity, *features)
 
 
-class Eager:
+class Eager(Replayer):
     """No replay: for the reference ops, and to check the others against."""
 
     def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
         stage(rows, *features)
 
-    def sizes(self, most: int, capacity: int) -> list[int]:
-        return []
 
-
-class Recordings:
+class Recordings(Replayer):
     """One native recording for each stage and set of features. It serves every row count, with no padding."""
 
     def __init__(self, kernels: CpuKernels) -> None:
@@ -42,6 +46,3 @@ class Recordings:
         if key not in self._recordings:
             self._recordings[key] = self._kernels.record(lambda: stage(capacity, *features))
         self._recordings[key].run(rows)
-
-    def sizes(self, most: int, capacity: int) -> list[int]:
-        return []  # recording takes milliseconds

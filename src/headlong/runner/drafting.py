@@ -12,10 +12,11 @@ from torch import Tensor
 from headlong.decoding.growth import Grower
 from headlong.decoding.sampler import Sampler
 from headlong.execution.replay import Replayer
+from headlong.execution.spill import HostPages
 from headlong.execution.state import DeviceState
 from headlong.kernels.data import Batch, KVCache, LayerCache
 from headlong.models.learned.base import Head
-from headlong.types.steps import GrownTree, Growth, Limits
+from headlong.types.steps import GrownTree, Growth, Limits, StepPlan
 
 _FEW_SEQUENCES = 8
 
@@ -41,9 +42,19 @@ class Drafting:
         self.cache: KVCache | None = None
         if head.has_cache:
             self.cache = kernels.allocate_cache(1, self._grower.num_pages, head.cache_shape, cache_dtype)
+            self._host_pages = HostPages(self.cache, limits.num_host_pages)
             # A draft skips the rest of its sequence's last page, which a GPU reads all the same.
             if kernels.device.type == "cuda":
                 self.cache.values.zero_()
+
+    def prepare(self, plan: StepPlan) -> None:
+        """Before the step's forward pass."""
+        if self.cache:
+            self._host_pages.transfer(plan.transfers)
+        if self.cache and plan.page_copies:
+            self._kernels.copy_pages(self.cache, self._state.copies)
+        if plan.growth:
+            self.grow(plan.growth)
 
     def observe(self, num_rows: int, promises: tuple[bool, bool, bool], *, has_drafts: bool) -> None:
         """After the step's commit. `promises` are a `Batch`'s: of chunks, drafts and singles."""
@@ -64,7 +75,7 @@ class Drafting:
     def warm_up(self, steps: Iterable[tuple[int, tuple[bool, bool, bool]]]) -> None:
         """For steps of these rows and promises, and for the drafts of a few sequences, where drafting pays most."""
         for num_rows, promises in steps:
-            self.observe(num_rows, promises, has_drafts=promises[1])
+            self._replayer.prepare(self._observe, num_rows, self._limits.max_num_batched_tokens, promises)
         for count in self._replayer.sizes(_FEW_SEQUENCES, self._limits.max_num_seqs):
             for nodes in 32, 16, 8, 4, 2, 1:
                 self.grow(Growth.of(list(range(count)), nodes, self._limits))

@@ -54,7 +54,7 @@ class EncoderPass:
 
     def warm_up(self) -> None:
         for rows in self._replayer.sizes(self._capacity, self._capacity):
-            self._replayer.run(self._encode, rows, self._capacity, False)
+            self._replayer.prepare(self._encode, rows, self._capacity, False)
 
     def run_largest(self) -> None:
         self._encode(self._capacity, True)

@@ -80,7 +80,7 @@ class Runner(Stage):
         for has_drafts, most in ((False, self.limits.max_num_seqs), (True, COMMON_DRAFT_ROWS))[: 1 + drafts]:
             for rows in self._replayer.sizes(most, max_logits):
                 for needs in _COMMON_NEEDS:
-                    self._replayer.run(self._choose, rows, max_logits, needs, has_drafts)
+                    self._replayer.prepare(self._choose, rows, max_logits, needs, has_drafts)
 
     def run_largest_step(self) -> None:
         super().run_largest_step()
@@ -90,10 +90,8 @@ class Runner(Stage):
 
     def _prepare(self, plan: StepPlan) -> None:
         super()._prepare(plan)
-        if self._drafting and self._drafting.cache and plan.page_copies:
-            self._kernels.copy_pages(self._drafting.cache, self._state.copies)
-        if self._drafting and plan.growth:
-            self._drafting.grow(plan.growth)
+        if self._drafting:
+            self._drafting.prepare(plan)
 
     def _choose(self, num_logits: int, needs: Needs, has_drafts: bool) -> None:
         self._sampler.draw(num_logits, needs)

@@ -5,8 +5,8 @@ import bisect
 import torch
 from msgspec.structs import replace
 
+from headlong.execution.graphs import Rehearsal
 from headlong.execution.layout import choose_tables, lay_out
-from headlong.execution.replay import Eager
 from headlong.kernels.data import GPU_PAGE, PANEL
 from headlong.kernels.interface import Kernels
 from headlong.layers.adapters import packed_size
@@ -65,6 +65,7 @@ def wanted_limits(
         balance_rows=200 if on_gpu else 8,
         num_pages=pages * len(windows),
         page_size=page_size,
+        num_host_pages=-(-(options.host_cache_tokens or 0) // page_size) * len(windows),
         max_steps_in_flight=stages + on_gpu,  # on a CPU, planning ahead would only take a core from the step
         num_stages=stages,
         max_loras=options.max_loras,
@@ -105,6 +106,7 @@ def limits_for_drafting(limits: Limits, config: Config) -> Limits:
         max_lora_rank=1,
         windows=windows,
         num_pages=pages,
+        num_host_pages=0,
     )
 
 
@@ -122,8 +124,15 @@ def fit_to_memory(
     if head := models[0].head:
         limits = replace(limits, growth_depth=head.max_depth)
         token_bytes += cache_dtype.itemsize * len(limits.windows) * head.cache_shape.size if head.has_cache else 0
+    if (options.host_cache_tokens or 0) * token_bytes * num_sharing > available_memory():
+        most = available_memory() // num_sharing // token_bytes
+        raise OptionError(f"host_cache_tokens={options.host_cache_tokens} does not fit in memory; {most} tokens do")
     if kernels.device.type == "cuda":
-        probes = [make_stage(m, Eager(), replace(own, num_pages=1), cache_dtype) for m, own in each]
+        probes = [
+            make_stage(m, Rehearsal(), replace(own, num_pages=1, num_host_pages=0), cache_dtype) for m, own in each
+        ]
+        if not options.cpu_experts:  # whose kernels would run, on routes that were never written
+            _compile(probes, options)
         spare = _spare_gpu_memory(probes, options.gpu_memory_utilization, num_sharing)
     else:
         spare = int(available_memory() * (1 if options.kv_cache_tokens else _CPU_CACHE_SHARE) / num_sharing)
@@ -164,6 +173,15 @@ def _largest_rank(options: EngineOptions, model: Model, kernels: Kernels) -> int
         budget = torch.cuda.get_device_properties().total_memory * _CUDA_ADAPTER_SHARE
         most = min(most, int(budget / options.max_loras / kernels.dtype.itemsize))
     return next((rank for rank in (256, 128, 64, 32) if packed_size(targets, rank) <= most), 16)
+
+
+def _compile(probes: list[Stage], options: EngineOptions) -> None:
+    from headlong.kernels.cuda.launching import rehearsal  # imports Triton, which a CPU build of torch lacks
+
+    with rehearsal():
+        for probe in probes:
+            probe.run_largest_step()
+            probe.warm_up(drafts=options.speculate != "off" and probe.limits.max_draft_nodes > 0)
 
 
 def _spare_gpu_memory(probes: list[Stage], utilization: float, num_sharing: int) -> int:

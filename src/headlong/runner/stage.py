@@ -14,6 +14,7 @@ from headlong.execution.arena import Arena, floats, ints
 from headlong.execution.layout import lay_out
 from headlong.execution.prompts import PromptFeed
 from headlong.execution.replay import Replayer
+from headlong.execution.spill import HostPages
 from headlong.execution.state import DeviceState, StepShape
 from headlong.execution.transfers import upload
 from headlong.kernels.data import Batch, Samples
@@ -53,6 +54,7 @@ class Stage:
         self.limits = limits
         self.cache = kernels.allocate_cache(layout.depth, limits.num_pages, model.cache_shape, cache_dtype)
         self.model, self._kernels, self._replayer, self._link = model, kernels, replayer, link
+        self._host_pages = HostPages(self.cache, limits.num_host_pages)
         self._state = DeviceState(limits, kernels.device)
         self._layer_caches = dict(zip(own, layout.views(self.cache, self._state.page_tables), strict=True))
         self._prompts = PromptFeed(kernels, config, limits.max_num_batched_tokens)
@@ -87,9 +89,9 @@ class Stage:
         shape = self._shape = state.apply(plan)
         self._prompts.apply(plan, shape.first_rows)
         self._adapters.admit(plan)
+        self._prepare(plan)
         self._encoded = self._encoder.run(plan.encodings) if self._encoder and plan.encodings else None
         adapted = self._adapters.arrange((entry.slot, entry.count + entry.num_drafts) for entry in plan.entries)
-        self._prepare(plan)
         features = _Features(chunks=True, drafts=True, adapters=adapted)
         if self._kernels.uses_promises:
             only_trees = shape.has_drafts and all(entry.num_drafts for entry in plan.entries)
@@ -135,16 +137,16 @@ class Stage:
             commit(self._kernels, self._state, self.cache, self._told, self._state.recall(entries).has_drafts)
 
     def warm_up(self, *, adapters: bool = False, drafts: bool = False) -> None:
-        """Runs the common stages on nothing but padding, so that no request waits for a compiler or a capture."""
+        """Prepares the common stages, on nothing but padding, so that no request waits for a compiler or a capture."""
         limits, replayer = self.limits, self._replayer
         max_rows, max_logits = limits.max_num_batched_tokens, limits.max_logit_rows
         if self._encoder:
             self._encoder.warm_up()
         for rows, features in self._common_steps(adapters, drafts):
-            replayer.run(self._run_model, rows, max_rows, features)
+            replayer.prepare(self._run_model, rows, max_rows, features)
         for rows in replayer.sizes(max(limits.max_num_seqs, COMMON_DRAFT_ROWS * drafts), max_logits):
             if self.model.is_last:
-                replayer.run(self._project, rows, max_logits)
+                replayer.prepare(self._project, rows, max_logits)
 
     def run_largest_step(self) -> None:
         """Eagerly and on padding. This finds how much memory a step needs, and compiles every kernel."""
@@ -170,6 +172,7 @@ class Stage:
 
     def _prepare(self, plan: StepPlan) -> None:
         """What must come between a plan's writes and its forward pass."""
+        self._host_pages.transfer(plan.transfers)
         if plan.page_copies:
             self._kernels.copy_pages(self.cache, self._state.copies)
 

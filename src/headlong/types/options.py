@@ -82,6 +82,9 @@ class EngineOptions(Options):
         None, "Most tokens in one step; by default 512 on CPU, and on CUDA 8192, or 2048 with cpu_experts."
     )
     kv_cache_tokens: Count | None = option(None, "Size of the page pool in tokens; by default what fits.")
+    host_cache_tokens: Count | None = option(
+        None, "Size of a pool in host memory, to which evicted prefix pages spill; by default there is none."
+    )
     max_queued_requests: Annotated[int, msgspec.Meta(ge=0)] = option(
         16384, "Most requests open beyond max_num_seqs; further ones are refused until some finish."
     )
@@ -140,6 +143,8 @@ class EngineOptions(Options):
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def __post_init__(self) -> None:
+        if self.host_cache_tokens and not self.enable_prefix_caching:
+            raise OptionError("host_cache_tokens needs enable_prefix_caching, or there is nothing to spill")
         if self.lookahead_config:
             config = LookaheadConfig(*self.lookahead_config)
             if problem := config.problem or (config.resources.drafts > 1024 and "takes over 1024 tokens a step"):

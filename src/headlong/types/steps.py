@@ -21,6 +21,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_logit_rows: int  # of a step's rows, how many may need logits; enough for every sequence to sample
     num_pages: int
     page_size: int
+    num_host_pages: int = 0  # to which evicted ones spill
     vocab_size: int = 2**31 - 1
     max_draft_nodes: int = 0
     max_steps_in_flight: int = 1
@@ -193,6 +194,14 @@ class Entry(Struct, frozen=True, gc=False):
         return len(self.draft.tokens) if self.draft else self.num_grown
 
 
+class Transfer(Struct, frozen=True, array_like=True):
+    """Between a page and a place in host memory."""
+
+    page: int
+    place: int
+    to_host: bool
+
+
 class StepPlan(Struct, frozen=True, kw_only=True):
     """A runner applies these fields in order."""
 
@@ -200,6 +209,7 @@ class StepPlan(Struct, frozen=True, kw_only=True):
     admissions: list[Admission] = []
     token_writes: list[TokenWrite] = []
     page_writes: list[PageWrite] = []
+    transfers: list[Transfer] = []
     page_copies: list[tuple[int, int]] = []  # (source, target)
     growth: Growth | None = None
     encodings: list[Encoding] = []

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import Value, padded
+from headlong.kernels.cuda.common import Value, ceil_div, padded
+from headlong.kernels.cuda.launching import varying
 from headlong.kernels.data import PANEL, Adapters
 
 _PANEL = tl.constexpr(PANEL)
@@ -32,21 +33,21 @@ class _Shape(NamedTuple):
 def adapt(x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths: tuple[int, ...]) -> None:
     rows, in_features, parts = len(x), x.shape[-1], len(widths)
     tiles = min(rows, rows // PANEL + len(adapters.table))
-    splits = min(8, padded(triton.cdiv(in_features, 2 * _INPUTS.value)))
+    splits = min(8, padded(ceil_div(in_features, 2 * _INPUTS.value)))
     sizes = in_features, parts, splits, adapters.max_rank, adapters.weights.stride(0), adapters.table.stride(0)
     shape, pool = _Shape(*map(tl.constexpr, sizes)), tuple(adapters[:-1])
     low = x.new_empty(tiles, parts, adapters.max_rank // PANEL, splits, PANEL, PANEL, dtype=torch.float32)
     _shrink[(tiles, parts, splits)](x, pool, low, x.stride(0), x.stride(1) if x.ndim == 3 else 0, first_target, shape)
 
     # For each part: its first program, its first column and its width.
-    firsts = list(accumulate((triton.cdiv(width, _OUTPUTS.value) for width in widths), initial=0))
+    firsts = list(accumulate((ceil_div(width, _OUTPUTS.value) for width in widths), initial=0))
     spans = tuple(
         tuple(map(tl.constexpr, span)) for span in zip(firsts, accumulate(widths, initial=0), widths, strict=False)
     )
     _expand[(tiles, firsts[-1])](out, pool, low, out.stride(0), first_target, shape, spans)
 
 
-@triton.jit(do_not_specialize=["first_target"])
+@varying("first_target")
 def _shrink(
     x: Value, pool: Value, low: Value, stride: Value, head_stride: Value, first_target: Value, shape: Value
 ) -> None:
@@ -68,7 +69,7 @@ def _shrink(
             tl.store(_partial(low, tile, part, panel, split, shape), total, rows >= 0)
 
 
-@triton.jit(do_not_specialize=["first_target"])
+@varying("first_target")
 def _expand(
     out: Value, pool: Value, low: Value, stride: Value, first_target: Value, shape: Value, spans: Value
 ) -> None:

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from headlong.kernels.cuda.card import H100, card_of
 from headlong.kernels.cuda.chaining import chained, release, wait
-from headlong.kernels.cuda.common import INF, PAGE, Value, capped, padded
+from headlong.kernels.cuda.common import INF, PAGE, Value, capped, ceil_div, padded
+from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.data import Batch, LayerCache
 
 _MAX_SPLITS = tl.constexpr(32)
@@ -104,7 +105,7 @@ def attention(
     tables = *cache[:3], *(cache.page_table if x is None else x for x in (cache.lengths, bias))  # a tuple holds no None
     inputs = both, tables, batch.rows, batch.entries, scale * _LOG2_E.value, out
     if batch.has_chunks:
-        _attend_tiles[(triton.cdiv(rows * group, for_tiles.size), kv_heads)](
+        _attend_tiles[(ceil_div(rows * group, for_tiles.size), kv_heads)](
             *inputs,
             rows,
             shape_for(group, for_tiles),
@@ -139,7 +140,7 @@ def attention(
     return out
 
 
-@triton.jit
+@Kernel
 def _attend_single_rows(
     queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value,
     means: Value, log_sums: Value, shape: Value, BLOCK_GROUP: tl.constexpr,
@@ -220,7 +221,7 @@ def _find_cells(rows: Value, row: Value, places: Value, shape: Value) -> Value:
     return cells
 
 
-@triton.jit
+@Kernel
 def _merge_splits(entries: Value, means: Value, log_sums: Value, out: Value, shape: Value) -> None:
     release()
     splits = _num_splits(entries, shape)
@@ -239,7 +240,7 @@ def _merge_splits(entries: Value, means: Value, log_sums: Value, out: Value, sha
         tl.store(target, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), column < shape.value_dim)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@varying("num_rows")
 def _attend_tiles(
     queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value, num_rows: Value, shape: Value
 ) -> None:

@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.chaining import chained, take_turn
-from headlong.kernels.cuda.common import PAGE, Value, padded
+from headlong.kernels.cuda.common import PAGE, Value, ceil_div, padded
+from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.data import LayerCache, Norm, Rows
 
 _HEADS = tl.constexpr(8)  # for one program
@@ -37,7 +38,7 @@ def rotate_and_cache(
     _, kv_heads, _, dim = cache.keys.shape
     heads = qkv.shape[1] // dim - 2 * kv_heads
     gains = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
-    _rotate_and_cache[(len(qkv), triton.cdiv(heads + kv_heads, _HEADS.value))](
+    _rotate_and_cache[(len(qkv), ceil_div(heads + kv_heads, _HEADS.value))](
         qkv,
         rotations,
         rows,
@@ -50,7 +51,7 @@ def rotate_and_cache(
     )
 
 
-@triton.jit
+@Kernel
 def _rotate_and_cache(
     qkv: Value, rotations: Value, rows: Value, cache: Value, query_gain: Value, key_gain: Value, eps: Value,
     stride: Value, shape: Value,
@@ -90,7 +91,7 @@ def rotate_and_cache_latent(
 ) -> None:
     count, heads, _ = queries.shape
     strides, shape = (*queries.stride()[:2], compressed.stride(0)), _shape(heads, cache, rotations, interleaved)
-    _rotate_and_cache_latent[(count, 1 + triton.cdiv(heads, _HEADS.value))](
+    _rotate_and_cache_latent[(count, 1 + ceil_div(heads, _HEADS.value))](
         queries,
         compressed,
         norm.weight,
@@ -105,7 +106,7 @@ def rotate_and_cache_latent(
     )
 
 
-@triton.jit
+@Kernel
 def _rotate_and_cache_latent(
     queries: Value, compressed: Value, gain: Value, eps: Value, rotations: Value, rows: Value, cache: Value,
     query_stride: Value, head_stride: Value, stride: Value, shape: Value,

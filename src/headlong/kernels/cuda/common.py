@@ -17,6 +17,11 @@ INF = tl.constexpr(float("inf"))
 Value: TypeAlias = tl.tensor
 
 
+def ceil_div(size: int, step: int) -> int:
+    """Triton's own takes microseconds, which add up over a start's captures."""
+    return -(-size // step)
+
+
 def padded(size: int, least: int = 1) -> int:
     """The block that holds `size` values."""
     return max(least, 1 << (size - 1).bit_length())

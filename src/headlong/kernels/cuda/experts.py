@@ -8,11 +8,11 @@ no expert is read that no row chose.
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, Value, padded, sort_key
+from headlong.kernels.cuda.common import INF, Value, ceil_div, padded, sort_key
+from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.cuda.weights import load_tile, operands
 from headlong.kernels.data import Matrix, Router, Routes, Rows
 
@@ -53,7 +53,7 @@ def score(x: Tensor, weight: Matrix) -> Tensor:
     return out
 
 
-@triton.jit
+@Kernel
 def _score(x: Value, weight: Value, out: Value, stride: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     expert, row, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     own = tl.load(weight + expert * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
@@ -71,7 +71,7 @@ def choose(logits: Tensor, router: Router, rows: Rows) -> Routes:
     return routes
 
 
-@triton.jit
+@Kernel
 def _choose(
     logits: Value, slots: Value, routes: Value, bias: Value, TOP_K: tl.constexpr, SIGMOID: tl.constexpr,
     NORMALIZE: tl.constexpr, scale: Value, GROUPS: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr,
@@ -134,7 +134,7 @@ def run_listed(x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix) -> Te
             inputs = inputs[:, stack.scaling.order]
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
         out, tiles = x.new_empty(num_pairs, width), num_pairs // tiling.pairs + min(experts, num_pairs)
-        _multiply[(tiles * triton.cdiv(width, tiling.outputs),)](
+        _multiply[(tiles * ceil_div(width, tiling.outputs),)](
             inputs, *operands(stack), members, counts, out, rows, inputs.stride(0), top_k if gated else 1, gated,
             width, stack.in_features, experts, padded(experts), *tiling[:3], **options,
         )  # fmt: skip
@@ -144,7 +144,7 @@ def run_listed(x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix) -> Te
     return multiply(multiply(x, gate_up, first, True), down, second, False).view(rows, -1)
 
 
-@triton.jit(do_not_specialize=["rows", "num_pairs"])
+@varying("rows", "num_pairs")
 def _list_pairs(chosen: Value, members: Value, counts: Value, rows: Value, num_pairs: Value) -> None:
     expert, count = tl.program_id(0), 0
     for start in range(0, num_pairs, _BLOCK):
@@ -155,7 +155,7 @@ def _list_pairs(chosen: Value, members: Value, counts: Value, rows: Value, num_p
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@varying("rows")
 def _multiply(
     x: Value, weight: Value, storage: Value, members: Value, counts: Value, out: Value, rows: Value, stride: Value,
     PAIRS_PER_INPUT: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
@@ -193,11 +193,11 @@ def mix_experts(outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tenso
     rows, top_k = routes.weight.shape
     width = outputs.shape[1] // top_k
     out, strides = outputs.new_empty(rows, width), (outputs.stride(0), 0 if shared is None else shared.stride(0))
-    _mix[(rows, triton.cdiv(width, _BLOCK.value))](outputs, routes, shared, out, *strides, top_k, width)
+    _mix[(rows, ceil_div(width, _BLOCK.value))](outputs, routes, shared, out, *strides, top_k, width)
     return out
 
 
-@triton.jit
+@Kernel
 def _mix(
     outputs: Value, routes: Value, shared: Value, out: Value, stride: Value, shared_stride: Value,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr,

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, Value, from_sort_key, padded
+from headlong.kernels.cuda.common import INF, Value, ceil_div, from_sort_key, padded
+from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.cuda.logits import layout_of, load_block, passing, peak_of, samples, source_of
 from headlong.kernels.data import MAX_SCORE, Draws, Scores, Settings
 
@@ -20,7 +21,7 @@ def find_bands(logits: Tensor, draws: Draws, settings: Settings, scores: Scores)
     _find_bands[(len(logits),)](logits, draws, settings, scores, layout_of(logits, scores), block, num_warps=32)
 
 
-@triton.jit
+@Kernel
 def _find_bands(
     logits: Value, draws: Value, settings: Value, scores: Value, layout: Value, BLOCK: tl.constexpr
 ) -> None:
@@ -107,7 +108,7 @@ def _weigh(x: Value, curve: Value) -> Value:
 
 
 def expose_scores(logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
-    grid = len(logits), triton.cdiv(logits.shape[1], _PART.value)
+    grid = len(logits), ceil_div(logits.shape[1], _PART.value)
     _expose_scores[grid](logits, draws, settings, scores, layout_of(logits, scores))
 
 

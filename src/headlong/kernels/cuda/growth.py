@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, PAGE, Value, padded
+from headlong.kernels.cuda.common import INF, PAGE, Value, ceil_div, padded
+from headlong.kernels.cuda.launching import varying
 from headlong.kernels.data import BRANCHES, LEAST_LOGPROB, MOST_LOGPROB, Forest, Rows, Slots
 
 _BLOCK = tl.constexpr(128)
@@ -16,12 +17,12 @@ _LEAST, _MOST = tl.constexpr(LEAST_LOGPROB), tl.constexpr(MOST_LOGPROB)
 
 def follow(slots: Slots, rows: Rows, accepted: Tensor, vocab_size: int, tokens: Tensor, ends: Tensor) -> None:
     count = len(rows.slot)
-    _follow[(triton.cdiv(count, _BLOCK.value),)](
+    _follow[(ceil_div(count, _BLOCK.value),)](
         slots, rows, accepted, tokens, ends, count, vocab_size, slots.tokens.shape[1]
     )
 
 
-@triton.jit(do_not_specialize=["count"])
+@varying("count")
 def _follow(
     slots: Value, rows: Value, accepted: Value, tokens: Value, ends: Value, count: Value,
     VOCAB: tl.constexpr, LENGTH: tl.constexpr,
@@ -50,12 +51,12 @@ def _shape(forest: Forest) -> _Shape:
 
 def branch(forest: Forest, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int) -> None:
     count, words = rows.ancestors.shape
-    _branch[(triton.cdiv(count, width),)](
+    _branch[(ceil_div(count, width),)](
         forest, slots, page_table, rows, count, level, width, page_table.stride(0), _shape(forest), words, padded(words)
     )
 
 
-@triton.jit(do_not_specialize=["num_rows", "level", "width"])
+@varying("num_rows", "level", "width")
 def _branch(
     forest: Value, slots: Value, page_table: Value, rows: Value, num_rows: Value, level: Value, width: Value,
     table_stride: Value, shape: Value, WORDS: tl.constexpr, BLOCK_WORDS: tl.constexpr,
@@ -107,7 +108,7 @@ def harvest(forest: Forest, slots: Slots, logprobs: Tensor, depth: int, width: i
     _harvest[(len(forest.members), depth)](forest, slots, logprobs, width, _shape(forest), nodes, stride)
 
 
-@triton.jit(do_not_specialize=["width"])
+@varying("width")
 def _harvest(
     forest: Value, slots: Value, logprobs: Value, width: Value, shape: Value, NODES: tl.constexpr, STRIDE: tl.constexpr
 ) -> None:

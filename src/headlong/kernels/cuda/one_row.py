@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.chaining import chained, take_turn
-from headlong.kernels.cuda.common import Value, padded
+from headlong.kernels.cuda.common import Value, ceil_div, padded
+from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.cuda.weights import decode, fetch, operands, split_scale
 from headlong.kernels.data import Matrix
 
@@ -26,12 +27,12 @@ def multiply(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> Non
     outputs, depth = weight.out_features, weight.in_features
     arguments = x, *operands(weight), bias, out, outputs, depth
     if weight.scaling and weight.scaling.scheme.kind != "fp8":
-        _integer_row[(triton.cdiv(outputs, _INTEGER_OUTPUTS),)](*arguments, _INTEGER_OUTPUTS, **chained(x))
+        _integer_row[(ceil_div(outputs, _INTEGER_OUTPUTS),)](*arguments, _INTEGER_OUTPUTS, **chained(x))
     else:
-        _float_row[(triton.cdiv(outputs, 2),)](*arguments, 2, min(2048, padded(depth, 16)), **chained(x))
+        _float_row[(ceil_div(outputs, 2),)](*arguments, 2, min(2048, padded(depth, 16)), **chained(x))
 
 
-@triton.jit
+@Kernel
 def _float_row(
     x: Value, weight: Value, storage: Value, bias: Value, out: Value, outputs: Value,
     DEPTH: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
@@ -55,7 +56,7 @@ def _float_row(
     tl.store(out + wanted, total, wanted < outputs)
 
 
-@triton.jit
+@Kernel
 def _integer_row(
     x: Value, weight: Value, storage: Value, bias: Value, out: Value, outputs: Value,
     DEPTH: tl.constexpr, OUTPUTS: tl.constexpr,

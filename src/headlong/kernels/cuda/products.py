@@ -5,10 +5,10 @@ chain with their neighbours as the library's kernels do not. Beyond that the lib
 its inputs in one order, so all tilings give the same bits.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -16,7 +16,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from headlong.kernels.cuda import one_row
 from headlong.kernels.cuda.card import Card, card_of
 from headlong.kernels.cuda.chaining import chained, take_turn
-from headlong.kernels.cuda.common import FP8, FP8_MAX, Value, padded
+from headlong.kernels.cuda.common import FP8, FP8_MAX, Value, ceil_div, padded
+from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.cuda.weights import fetch, load_tile, operands, widen
 from headlong.kernels.data import Matrix
 
@@ -50,12 +51,13 @@ _SEVERAL_WAVES = [
     Tiling(128, 256, 128, 8, 4),
 ]
 # Tiles that pass through registers, with as many rows as the above give them, up to 64.
-_DECODING, _FLOAT32 = Tiling(32, 64, 512, 4, 3), Tiling(64, 64, 128, 4, 3)
+_DECODING, _FLOAT32 = Tiling(64, 64, 512, 4, 4), Tiling(64, 64, 128, 4, 3)
 
 
+@functools.cache
 def choose_tiling(rows: int, outputs: int, card: Card) -> Tiling:
     def fits(tiling: Tiling) -> bool:
-        tiles = triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, tiling.outputs)
+        tiles = ceil_div(rows, tiling.rows) * ceil_div(outputs, tiling.outputs)
         return tiles <= card.multiprocessors and tiling.rows <= padded(rows, 16)
 
     tiling = next(filter(fits, _ONE_WAVE), None) or next(
@@ -127,7 +129,7 @@ def _run_tiles(
             TensorDescriptor.from_tensor(x[:, 0], [tiling.rows, inputs]),
             TensorDescriptor.from_tensor(weight.data.view(outputs, depth), [tiling.outputs, inputs]),
         )
-    _tiles[(triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, tiling.outputs), heads)](
+    _tiles[(ceil_div(rows, tiling.rows) * ceil_div(outputs, tiling.outputs), heads)](
         x, x_scales, *operands(weight), *sources, bias, out, rows, outputs, depth, x.stride(0), x.stride(1),
         out.stride(0), tiling.outputs, tiling.rows, inputs, num_warps=tiling.warps, num_stages=tiling.stages,
         **chained(x),
@@ -138,7 +140,7 @@ def _is_aligned(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and x.stride(0) * x.itemsize % 16 == 0 and x.shape[-1] * x.itemsize % 16 == 0
 
 
-@triton.jit(do_not_specialize=["rows"])
+@varying("rows")
 def _tiles(
     x: Value, x_scales: Value, weight: Value, storage: Value, x_source: Value, weight_source: Value, bias: Value,
     out: Value, rows: Value, outputs: Value, depth: Value, stride: Value, head_stride: Value, out_stride: Value,
@@ -184,7 +186,7 @@ def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     return out, scales
 
 
-@triton.jit
+@Kernel
 def _round_rows(x: Value, out: Value, scales: Value, stride: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     take_turn()

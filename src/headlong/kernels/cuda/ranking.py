@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import Value, from_sort_key, padded, sort_key
+from headlong.kernels.cuda.common import Value, ceil_div, from_sort_key, padded, sort_key
+from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.cuda.logits import passing, samples
 from headlong.kernels.data import Candidates, Draws, Samples, Scores, Settings, TopLogprobs
 
@@ -25,7 +26,7 @@ class _Grid(NamedTuple):
 def _grid_of(logits: Tensor) -> _Grid:
     vocab = logits.shape[1]
     columns = min(4096, padded(vocab))
-    return _Grid(*map(tl.constexpr, (vocab, columns, padded(triton.cdiv(vocab, columns)))))
+    return _Grid(*map(tl.constexpr, (vocab, columns, padded(ceil_div(vocab, columns)))))
 
 
 def top_logprobs(logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs) -> None:
@@ -34,7 +35,7 @@ def top_logprobs(logits: Tensor, draws: Draws, settings: Settings, samples: Samp
     )
 
 
-@triton.jit
+@Kernel
 def _top_logprobs(
     logits: Value, draws: Value, settings: Value, sampled: Value, out: Value, stride: Value, width: Value, grid: Value
 ) -> None:
@@ -59,7 +60,7 @@ def list_candidates(
     )
 
 
-@triton.jit
+@Kernel
 def _list_candidates(
     logits: Value, draws: Value, settings: Value, scores: Value, sampled: Value, out: Value,
     raw_stride: Value, score_stride: Value, width: Value, grid: Value,

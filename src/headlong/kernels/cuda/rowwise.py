@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.chaining import chained, take_turn
-from headlong.kernels.cuda.common import Value, capped, padded
+from headlong.kernels.cuda.common import Value, capped, ceil_div, padded
+from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.data import Activation, Matrix, Norm
 
 _BLOCK = tl.constexpr(1024)
@@ -31,7 +32,7 @@ def embed(
     return out
 
 
-@triton.jit
+@Kernel
 def _embed(
     tokens: Value, table: Value, others: Value, out: Value, scale: Value,
     FIRST: tl.constexpr, VOCAB: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
@@ -55,7 +56,7 @@ def normalize(stream: Tensor, update: Tensor | None, norm: Norm, dtype: torch.dt
     return out
 
 
-@triton.jit
+@Kernel
 def _normalize(
     stream: Value, update: Value, out: Value, stream_stride: Value, update_stride: Value,
     weight: Value, bias: Value, eps: Value, CENTERED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
@@ -81,13 +82,11 @@ def _normalize(
 def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     width = x.shape[1] // (1 + gated)
     out = x.new_empty(len(x), width)
-    _activate[(len(x) * triton.cdiv(width, _BLOCK.value),)](
-        x, out, x.stride(0), width, activation, gated, **chained(out)
-    )
+    _activate[(len(x) * ceil_div(width, _BLOCK.value),)](x, out, x.stride(0), width, activation, gated, **chained(out))
     return out
 
 
-@triton.jit
+@Kernel
 def _activate(
     x: Value, out: Value, stride: Value, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr
 ) -> None:
@@ -108,10 +107,10 @@ def _activate(
 
 
 def soft_cap(x: Tensor, cap: float) -> None:
-    _soft_cap[(len(x) * triton.cdiv(x.shape[1], _BLOCK.value),)](x, cap, x.stride(0), x.shape[1])
+    _soft_cap[(len(x) * ceil_div(x.shape[1], _BLOCK.value),)](x, cap, x.stride(0), x.shape[1])
 
 
-@triton.jit
+@Kernel
 def _soft_cap(x: Value, cap: Value, stride: Value, WIDTH: tl.constexpr) -> None:
     row, column = _locate_block(WIDTH)
     own = x + row * stride + column
@@ -129,7 +128,7 @@ def scatter_rows(x: Tensor, targets: Tensor, out: Tensor) -> None:
     _scatter_rows[(len(x),)](x, targets, out, x.stride(0), out.stride(0), x.shape[1], padded(x.shape[1]))
 
 
-@triton.jit
+@Kernel
 def _scatter_rows(
     x: Value, targets: Value, out: Value, x_stride: Value, out_stride: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
@@ -145,7 +144,7 @@ def gather_rows(x: Tensor, sources: Tensor, out: Tensor) -> None:
     _gather_rows[(len(sources),)](x, sources, out, x.stride(0), out.stride(0), x.shape[1], padded(x.shape[1]))
 
 
-@triton.jit
+@Kernel
 def _gather_rows(
     x: Value, sources: Value, out: Value, x_stride: Value, out_stride: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:

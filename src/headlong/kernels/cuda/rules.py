@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, Value, padded
+from headlong.kernels.cuda.common import INF, Value, ceil_div, padded
+from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.cuda.logits import layout_of, load_block, peak_of, samples
 from headlong.kernels.data import MAX_SCORE, Draws, Rules, Scores, Settings, Slots
 
@@ -40,11 +41,11 @@ def apply_rules(logits: Tensor, slots: Slots, draws: Draws, settings: Settings, 
     norms = logits.new_empty(rows, 3)  # a beam's largest logit and its log-sum below that; the penalty for one count
     inputs = logits, draws, settings, rules, scores, tallies, norms, layout, widths
     _tally[(rows,)](slots, *inputs, min(4096, padded(vocab)), num_warps=16)
-    _score[(rows, triton.cdiv(vocab, _PART.value))](*inputs)
+    _score[(rows, ceil_div(vocab, _PART.value))](*inputs)
     _overrule[(rows,)](slots, draws, settings, rules, scores, layout, widths, min(4096, padded(vocab)), num_warps=8)
 
 
-@triton.jit
+@Kernel
 def _tally(
     slots: Value, logits: Value, draws: Value, settings: Value, rules: Value, scores: Value, tallies: Value,
     norms: Value, layout: Value, widths: Value, BLOCK: tl.constexpr,
@@ -121,7 +122,7 @@ def _ban(
     tl.atomic_or(tally + token, _BANNED, matching & (token < layout.vocab), sem="relaxed")
 
 
-@triton.jit
+@Kernel
 def _score(
     logits: Value, draws: Value, settings: Value, rules: Value, scores: Value, tallies: Value, norms: Value,
     layout: Value, widths: Value,
@@ -152,7 +153,7 @@ def _score(
         tl.store(target, tl.where(allowed, tl.minimum(x, _MAX_SCORE), -INF), inside)
 
 
-@triton.jit
+@Kernel
 def _overrule(
     slots: Value, draws: Value, settings: Value, rules: Value, scores: Value, layout: Value, widths: Value,
     BLOCK: tl.constexpr,

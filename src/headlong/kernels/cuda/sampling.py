@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, Value, padded
+from headlong.kernels.cuda.common import INF, Value, ceil_div, padded
+from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.cuda.logits import layout_of, load_block, passing, source_of
 from headlong.kernels.data import Draws, Samples, Scores, Settings, Slots
 
@@ -14,7 +15,7 @@ _PART = tl.constexpr(2048)  # tokens that one program races
 
 def sample(logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
     (rows, vocab), layout = logits.shape, layout_of(logits, scores)
-    parts = triton.cdiv(vocab, _PART.value)
+    parts = ceil_div(vocab, _PART.value)
     # For each part: its largest logit, its sum of exp(logit - largest), its best noisy score, and that score's token.
     heats = (*(logits.new_empty(rows, parts) for _ in range(3)), logits.new_empty(rows, parts, dtype=torch.int32))
     _race_parts[(rows, parts)](logits, draws, settings, scores, heats, layout)
@@ -23,12 +24,12 @@ def sample(logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out
 
 def add_noise(logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings) -> None:
     rows, width = logits.shape
-    _add_noise[(rows, triton.cdiv(width, _PART.value))](
+    _add_noise[(rows, ceil_div(width, _PART.value))](
         logits, tokens, owners, ahead, slots, settings, width, logits.stride(0)
     )
 
 
-@triton.jit(do_not_specialize=["ahead"])
+@varying("ahead")
 def _add_noise(
     logits: Value, tokens: Value, owners: Value, ahead: Value, slots: Value, settings: Value,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr,
@@ -42,7 +43,7 @@ def _add_noise(
         tl.store(own, tl.load(own, inside) + temperature * noise, inside)
 
 
-@triton.jit
+@Kernel
 def _race_parts(logits: Value, draws: Value, settings: Value, scores: Value, heats: Value, layout: Value) -> None:
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PART
     slot = tl.load(draws.slot + row)
@@ -64,7 +65,7 @@ def _race_parts(logits: Value, draws: Value, settings: Value, scores: Value, hea
     tl.store(heats[3] + heat, start + winner)
 
 
-@triton.jit
+@Kernel
 def _choose(
     logits: Value, draws: Value, heats: Value, out: Value, layout: Value, PARTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:

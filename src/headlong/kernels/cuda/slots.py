@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import PAGE, Value, padded
+from headlong.kernels.cuda.common import PAGE, Value, ceil_div, padded
+from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.data import Draws, Entries, KVCache, Moves, PageCopies, Rows, Samples, Slots
 
 _ROWS = tl.constexpr(128)  # gathered by one program
@@ -26,12 +27,12 @@ def _widths(slots: Slots) -> _Widths:
 
 def gather(slots: Slots, entries: Entries, positions: Tensor, rows: Rows, draws: Draws) -> None:
     (count, words), entry_bits = rows.ancestors.shape, len(entries.slot).bit_length()
-    _gather[(triton.cdiv(count, _ROWS.value),)](
+    _gather[(ceil_div(count, _ROWS.value),)](
         slots, entries, positions, rows, draws, count, _widths(slots), entry_bits, words, padded(words)
     )
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@varying("num_rows")
 def _gather(
     slots: Value, entries: Value, positions: Value, rows: Value, draws: Value, num_rows: Value, widths: Value,
     ENTRY_BITS: tl.constexpr, WORDS: tl.constexpr, BLOCK_WORDS: tl.constexpr,
@@ -95,7 +96,7 @@ def commit(slots: Slots, entries: Entries, samples: Samples, moves: Moves) -> No
     _commit[(len(entries.slot),)](slots, entries, samples, moves, _widths(slots), block, num_warps=1)
 
 
-@triton.jit
+@Kernel
 def _commit(slots: Value, entries: Value, samples: Value, moves: Value, widths: Value, BLOCK: tl.constexpr) -> None:
     entry, nodes = tl.program_id(0), tl.arange(0, BLOCK)
     if entry < tl.load(entries.size):
@@ -130,7 +131,7 @@ def move_cells(cache: KVCache, page_table: Tensor, entries: Entries, moves: Move
     )
 
 
-@triton.jit
+@Kernel
 def _move_cells(
     cache: Value, page_table: Value, entries: Value, moves: Value, pages: Value, table_stride: Value,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr,
@@ -165,7 +166,7 @@ def copy_pages(cache: KVCache, copies: PageCopies) -> None:
         _copy_pages[(len(copies.source), len(x))](x, copies, x.shape[1], x.shape[2:].numel())
 
 
-@triton.jit
+@Kernel
 def _copy_pages(x: Value, copies: Value, pages: Value, SIZE: tl.constexpr) -> None:
     copy, first_page = tl.program_id(0), tl.program_id(1).to(tl.int64) * pages
     if copy < tl.load(copies.size):

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headlong.kernels.cuda.common import FP8, FP8_MAX, Value
+from headlong.kernels.cuda.common import FP8, FP8_MAX, Value, ceil_div
+from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.data import Matrix, Rounded, Scaling, Scheme
 
 SCHEMES = {"fp8": Scheme("fp8", 0), "int8": Scheme("int8", 128), "int4": Scheme("int4", 64)}
@@ -84,11 +85,11 @@ def widen(matrix: Matrix, dtype: torch.dtype) -> Matrix:
     """Its inputs stay in their stored order."""
     outputs, depth = matrix.out_features, matrix.in_features
     out = matrix.data.new_empty(outputs, depth, dtype=dtype)
-    _widen[(triton.cdiv(outputs, 4), triton.cdiv(depth, 1024))](*operands(matrix), out, outputs, depth)
+    _widen[(ceil_div(outputs, 4), ceil_div(depth, 1024))](*operands(matrix), out, outputs, depth)
     return Matrix(out, outputs, depth)
 
 
-@triton.jit
+@Kernel
 def _widen(weight: Value, storage: Value, out: Value, outputs: Value, depth: Value) -> None:
     output, start = (tl.program_id(0) * 4 + tl.arange(0, 4)).to(tl.int64), tl.program_id(1) * 1024
     k = start + tl.arange(0, 1024)[None, :]

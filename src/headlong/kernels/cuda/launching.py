@@ -1,0 +1,54 @@
+"""Launching kernels, and compiling many at once.
+
+Triton compiles a kernel when it is first launched, and builds its launcher with a C compiler. For all of a model's
+kernels in turn, that would be most of a first start.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import triton
+
+_rehearsed: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
+
+
+class Kernel:
+    def __init__(self, function: Callable[..., None], varying: Sequence[str] = ()) -> None:
+        """No version is compiled for particular values of the `varying` arguments."""
+        self._function = triton.jit(function, do_not_specialize=varying)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Any:
+        if (rehearsed := _rehearsed.get()) is None:
+            return self._function[grid]
+        return lambda *args, **options: rehearsed.add(self._function.warmup(*args, grid=grid, **options))
+
+
+def varying(*names: str) -> Callable[[Callable[..., None]], Kernel]:
+    return functools.partial(Kernel, varying=names)
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Within this no kernel runs. Those that would are compiled side by side, and are ready when it ends."""
+    rehearsed: set[Any] = set()
+    workers = min(16, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(
+        workers, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)
+    ) as pool:
+        token = _rehearsed.set(rehearsed)
+        try:
+            with triton.AsyncCompileMode(pool):
+                yield
+        finally:
+            _rehearsed.reset(token)
+        list(
+            pool.map(
+                lambda kernel: (kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel).run, rehearsed
+            )
+        )
