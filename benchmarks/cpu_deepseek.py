@@ -22,10 +22,10 @@ from statistics import median
 import deepseek
 import torch
 import transformers
-from bandwidth import bandwidth_meter, seconds
 from timing import decoding_speed
 
 from headlong import LLM
+from headlong.bench.ceilings import bandwidth_meter, seconds
 
 CONTEXT, TOKENS = 4096, 32
 

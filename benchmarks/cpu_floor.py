@@ -22,12 +22,12 @@ from statistics import median
 from unittest import mock
 
 import torch
-from bandwidth import bandwidth_meter, seconds
 from cpu_vs_llama_cpp import measure_headlong
 from gpu_throughput import LLAMA_3, SHAPES
 from llama_cpp import MODEL
 
 from headlong import LLM
+from headlong.bench.ceilings import bandwidth_meter, seconds
 from headlong.kernels.cpu import CpuKernels, Recording
 from headlong.models.files import locate_model
 from headlong.models.registry import read_config

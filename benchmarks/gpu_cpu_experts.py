@@ -18,10 +18,10 @@ from statistics import median
 
 import deepseek
 import torch
-from bandwidth import bandwidth_meter
 from timing import decoding_speed, time_batch
 
 from headlong import LLM
+from headlong.bench.ceilings import bandwidth_meter
 
 CACHE_TOKENS = 16_384
 

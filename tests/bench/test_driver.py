@@ -28,8 +28,8 @@ class CountingExecutor(Executor):
         self.most_open = max(self.most_open, self.num_open)
         return super().submit(request)
 
-    def pull(self):
-        outputs = super().pull()
+    def pull(self, timeout):
+        outputs = super().pull(timeout=timeout)
         self.num_open -= len(outputs)
         return outputs
 
@@ -49,9 +49,19 @@ def test_all_the_work_is_done_after_the_warm_up_and_none_is_reused(executor):
     assert (len(measurement.timings), executor.most_open, after.prefix_hit_tokens) == (7, 3, 0)
 
 
+@pytest.mark.parametrize("concurrency", [1, 6])
+def test_at_a_rate_latency_counts_from_the_planned_arrival(executor, concurrency):
+    workload = Workload(input_len=8, output_len=4, num_prompts=6, concurrency=concurrency, request_rate=200)
+    timings = measure(executor, workload).timings
+    arrivals = sorted(timing.arrival for timing in timings)
+    assert [arrival - arrivals[0] for arrival in arrivals] == pytest.approx(workload.arrivals(), abs=1e-6)
+    assert all(timing.first_token > 0 for timing in timings)  # none was sent before it was due
+    assert executor.most_open <= concurrency
+
+
 def test_requests_take_the_adapters_in_turn(executor, tmp_path, monkeypatch):
     submit, used = executor.submit, []
-    monkeypatch.setattr(executor, "submit", lambda request: (used.append(request.lora), submit(request)))
+    monkeypatch.setattr(executor, "submit", lambda request: used.append(request.lora) or submit(request))
     for seed, name in enumerate("ab"):
         executor.load_lora(name, save_adapter(tmp_path / name, 64, seed))
     workload = Workload(input_len=8, output_len=2, num_prompts=3, concurrency=3)

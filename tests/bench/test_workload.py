@@ -1,7 +1,10 @@
+import statistics
+from itertools import pairwise
+
 import pytest
 
 from headlong import OptionError
-from headlong.bench.workload import distinct_prompts
+from headlong.bench.workload import Workload, distinct_prompts
 
 
 @pytest.mark.parametrize(("count", "length", "parted_by"), [(10, 1, 1), (10, 30, 1), (11, 30, 2), (1000, 3, 3)])
@@ -15,6 +18,17 @@ def test_prompts_part_as_early_as_they_can(count, length, parted_by):
 def test_the_seed_chooses_the_prompts():
     first, again, other = (distinct_prompts(4, 8, 1000, seed) for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_arrivals_are_a_seeded_poisson_process():
+    def arrivals(**pace):
+        return Workload(input_len=1, output_len=1, num_prompts=10_000, concurrency=1, **pace).arrivals()
+
+    first, again, other = (arrivals(request_rate=4, seed=seed) for seed in (1, 1, 2))
+    gaps = [late - early for early, late in pairwise(first)]
+    assert first == again != other
+    assert (statistics.fmean(gaps), statistics.stdev(gaps)) == pytest.approx((1 / 4, 1 / 4), rel=0.05)
+    assert arrivals() == [0] * 10_000
 
 
 def test_more_prompts_than_exist():

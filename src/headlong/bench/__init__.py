@@ -1,1 +1,1 @@
-"""Measures the whole engine: scheduling, the model, sampling and detokenizing."""
+"""Measures the whole engine against the hardware's floors, or any server that speaks OpenAI's protocol."""

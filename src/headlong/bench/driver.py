@@ -1,36 +1,18 @@
-"""Runs a workload in a closed loop: as one request ends, the next is submitted."""
+"""Runs a workload on an engine in this process."""
 
 import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from headlong.api.executor import Executor
-from headlong.bench.workload import Workload, distinct_prompts
+from headlong.bench.measurement import Measurement, Timing
+from headlong.bench.workload import WARM_UP_TOKENS, Workload, distinct_prompts
 from headlong.text.sources import require_text_input
 from headlong.types.errors import EngineError, OptionError, QueueFullError
 from headlong.types.messages import EngineInfo
-from headlong.types.outputs import RequestOutput, Stats
+from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request, SamplingParams
-
-_WARM_UP_TOKENS = 8
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Seconds from a request's submission."""
-
-    first_token: float
-    last_token: float
-
-
-@dataclass(frozen=True)
-class Measurement:
-    seconds: float
-    timings: list[Timing]
-    stats_before: Stats
-    stats_after: Stats
 
 
 def measure(executor: Executor, workload: Workload, on_finish: Callable[[], None] = lambda: None) -> Measurement:
@@ -38,17 +20,18 @@ def measure(executor: Executor, workload: Workload, on_finish: Callable[[], None
     warm_up, *prompts = distinct_prompts(
         workload.num_prompts + 1, workload.input_len, executor.info.vocab_size, workload.seed
     )
-    warm_ups = [warm_up] * (len(executor.list_loras()) or 1)
-    outputs = list(_run(executor, warm_ups, min(workload.output_len, _WARM_UP_TOKENS), concurrency=1))
-    if any(output.prompt_token_ids != warm_up for output in outputs):
+    warm_ups = [(0.0, warm_up)] * (len(executor.list_loras()) or 1)
+    outputs = list(_run(executor, warm_ups, min(workload.output_len, WARM_UP_TOKENS), concurrency=1))
+    if any(output.prompt_token_ids != warm_up for _, output in outputs):
         raise OptionError("lora_modules holds a soft prompt, which would change input_len and spoil the figures")
 
-    timings = []
-    stats_before, began = executor.stats(), time.perf_counter()
-    for output in _run(executor, prompts, workload.output_len, workload.concurrency):
-        timings.append(_timing(output))
+    timings, arrivals = [], workload.arrivals()
+    stats_before, began = executor.stats(), time.monotonic()
+    plan = [(began + arrival, prompt) for arrival, prompt in zip(arrivals, prompts, strict=True)]
+    for due, output in _run(executor, plan, workload.output_len, workload.concurrency):
+        timings.append(_timing(output, due if workload.request_rate else output.metrics.arrival_time, workload))
         on_finish()
-    return Measurement(time.perf_counter() - began, timings, stats_before, executor.stats())
+    return Measurement(time.monotonic() - began, timings, stats_before, executor.stats())
 
 
 def _check_fit(info: EngineInfo, workload: Workload) -> None:
@@ -66,26 +49,35 @@ def _check_fit(info: EngineInfo, workload: Workload) -> None:
         raise OptionError(f"output_len={output_len} and the start token do not fit in max_model_len={context}")
 
 
-def _run(executor: Executor, prompts: list[list[int]], output_len: int, concurrency: int) -> Iterator[RequestOutput]:
-    """Requests take the registered adapters in turn."""
+def _run(
+    executor: Executor, plan: list[tuple[float, list[int]]], output_len: int, concurrency: int
+) -> Iterator[tuple[float, RequestOutput]]:
+    """Each prompt, and each output, comes with the moment when it was due. Requests take the adapters in turn."""
     loras = itertools.cycle(executor.list_loras() or [None])
     params = SamplingParams(max_tokens=output_len, temperature=0, ignore_eos=True)
-    unsent, num_open = deque(prompts), 0
-    while unsent or num_open:
-        while unsent and num_open < concurrency:
+    unsent, dues = deque(plan), dict[int, float]()
+    while unsent or dues:
+        wait = unsent[0][0] - time.monotonic() if unsent and len(dues) < concurrency else None
+        if wait is not None and wait <= 0:
+            due, prompt = unsent.popleft()
             try:
-                executor.submit(Request(unsent.popleft(), params, lora=next(loras)))
+                dues[executor.submit(Request(prompt, params, lora=next(loras)))] = due
             except QueueFullError as error:
                 raise OptionError(f"concurrency={concurrency} is too high; {error}") from None
-            num_open += 1
-        for output in executor.pull():
+            continue
+        for output in executor.pull(timeout=wait):
             if output.error:
                 raise EngineError(output.error)
-            num_open -= 1
-            yield output
+            yield dues.pop(output.request_id), output
 
 
-def _timing(output: RequestOutput) -> Timing:
+def _timing(output: RequestOutput, arrival: float, workload: Workload) -> Timing:
     metrics = output.metrics
     assert metrics.first_token_time is not None and metrics.finished_time is not None
-    return Timing(metrics.first_token_time - metrics.arrival_time, metrics.finished_time - metrics.arrival_time)
+    return Timing(
+        arrival=arrival,
+        first_token=metrics.first_token_time - arrival,
+        last_token=metrics.finished_time - arrival,
+        prompt_tokens=workload.input_len,
+        output_tokens=workload.output_len,
+    )

@@ -1,10 +1,13 @@
 """The requests that a measurement sends."""
 
 import random
+from itertools import accumulate
 
 from msgspec import Struct
 
 from headlong.types.errors import OptionError
+
+WARM_UP_TOKENS = 8
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -13,6 +16,14 @@ class Workload(Struct, frozen=True, kw_only=True):
     num_prompts: int
     concurrency: int
     seed: int = 0
+    request_rate: float | None = None  # a second; None sends each request as soon as `concurrency` allows
+
+    def arrivals(self) -> list[float]:
+        """Seconds from the start, before which each request is not sent. At a rate, they are a Poisson process."""
+        if self.request_rate is None:
+            return [0.0] * self.num_prompts
+        draw = random.Random(f"arrivals {self.seed}")
+        return list(accumulate((draw.expovariate(self.request_rate) for _ in range(self.num_prompts - 1)), initial=0.0))
 
 
 def distinct_prompts(count: int, length: int, vocab_size: int, seed: int) -> list[list[int]]:

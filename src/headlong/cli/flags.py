@@ -1,8 +1,9 @@
 """Flags that several commands share. One that was not given is absent from the namespace, so defaults live once."""
 
 import argparse
+import contextlib
 import dataclasses
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -84,6 +85,19 @@ def integer(low: int, high: int | None = None) -> Callable[[str], int]:
         return int(text)
 
     return read
+
+
+def positive(text: str) -> float:
+    """An argparse `type` for numbers above 0, infinity included."""
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
+
+
+def refuse_flags(names: Iterable[str], reason: str) -> None:
+    if flags := ", ".join(map(_flag, names)):
+        raise OptionError(f"{flags} cannot be used {reason}")
 
 
 def _flag(name: str) -> str:

@@ -17,6 +17,7 @@ from headlong.parallel.groups import NO_PEERS, Peers, connect, exchange_profiles
 from headlong.parallel.shards import Nested, Shards
 from headlong.parallel.team import Team
 from headlong.runner import fitness
+from headlong.runner.census import count_sizes
 from headlong.runner.crew import Crew, CrewRunner
 from headlong.runner.machine import processor_name, trim_heap, usable_cores
 from headlong.runner.runner import Runner
@@ -177,4 +178,6 @@ def _describe(shard: Shard, options: EngineOptions, limits: Limits, hardware: st
             encoder=config.encoder,
         ),
         limits=limits,
+        threads=shard.kernels.threads if isinstance(shard.kernels, CpuKernels) else 0,
+        sizes=count_sizes(model, shard.cache_dtype),
     )

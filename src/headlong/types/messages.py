@@ -28,6 +28,26 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     encoder: EncoderInfo | None = None
 
 
+class Matrices(Struct, frozen=True):
+    """Weights of one kind, summed over the model."""
+
+    format: str  # in which they are multiplied: a dtype, "fp8" or one of GGUF's forms
+    values: int
+    bytes: int  # as held, with their scales
+    share: float = 1.0  # that one token uses; less for routed experts
+
+
+class Sizes(Struct, frozen=True, kw_only=True):
+    """What a forward pass must read and multiply. Norms and biases are too small to count."""
+
+    layers: list[Matrices]
+    head: list[Matrices]
+    windows: list[int]  # how many tokens each layer sees, or 0 for all
+    cell_bytes: int  # that a layer caches of a token
+    cell_multiplications: int  # for one row to attend to them
+    dtype: str  # of activations
+
+
 class EngineInfo(Struct, frozen=True, kw_only=True):
     """What the engine settled on at start-up."""
 
@@ -37,6 +57,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     cache_dtype: str
     model: ModelInfo
     limits: Limits
+    threads: int = 0  # of one shard, if it runs on a CPU
+    sizes: Sizes | None = None  # only of a model that one device holds whole, and that has no encoder
 
     @property
     def vocab_size(self) -> int:

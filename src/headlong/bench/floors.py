@@ -1,0 +1,128 @@
+"""The best figures that the hardware allows. Work takes as long as its reading or its multiplying, whichever is longer.
+
+Latencies are bounded for the arrivals and the batch size that the run had, so they hold under any load.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from headlong.bench.measurement import Timing
+from headlong.bench.workload import Workload
+from headlong.types.messages import Sizes
+
+
+class Ceilings(Struct, frozen=True):
+    read_bytes_per_s: float
+    multiplications_per_s: dict[str, float]  # by the weights' format
+
+
+class Floors(Struct, frozen=True, kw_only=True):
+    """For the report's figures of the same names; a latency's is for its mean. None where there is no floor."""
+
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float | None
+    output_tokens_per_s: float | None
+    time_to_first_token_ms: float
+    time_per_output_token_ms: float | None
+    request_latency_ms: float | None
+    ceilings: Ceilings
+    sizes: Sizes
+
+
+class _Work(NamedTuple):
+    """Seconds."""
+
+    reading: float
+    multiplying: float
+
+
+def find_floors(
+    sizes: Sizes, ceilings: Ceilings, workload: Workload, timings: Sequence[Timing], *, max_num_seqs: int, drafted: bool
+) -> Floors:
+    """`drafted` means that drafts were accepted. A step then gives several tokens, and only prompts keep a floor."""
+    costs, later = _Costs(sizes, ceilings, workload.input_len, workload.output_len), workload.output_len - 1
+    first_token = _mean_first_token(costs.prompts(1), sorted(timing.arrival for timing in timings))
+    per_token = max(costs.step(_mean_batch(timings))) if later and not drafted else None
+    output = None
+    if not drafted and workload.request_rate is None:
+        seconds = _duration(costs, workload.num_prompts, min(workload.concurrency, max_num_seqs))
+        output = workload.num_prompts * workload.output_len / seconds
+    return Floors(
+        prefill_tokens_per_s=workload.input_len / first_token,
+        decode_tokens_per_s=per_token and 1 / per_token,
+        output_tokens_per_s=output,
+        time_to_first_token_ms=1000 * first_token,
+        time_per_output_token_ms=per_token and 1000 * per_token,
+        request_latency_ms=None if drafted else 1000 * (first_token + later * (per_token or 0)),
+        ceilings=ceilings,
+        sizes=sizes,
+    )
+
+
+@dataclass(frozen=True)
+class _Costs:
+    sizes: Sizes
+    ceilings: Ceilings
+    input_len: int
+    output_len: int
+
+    def prompts(self, count: int) -> _Work:
+        """In one pass, whose keys and values need never be read back from memory."""
+        return self._pass(count * self.input_len, count, count * self._cells_seen(self.input_len), cells_read=0)
+
+    def step(self, batch: float) -> _Work:
+        """The mean of the decoding steps."""
+        cells = self._cells_seen(self.input_len + self.output_len - 1) - self._cells_seen(self.input_len)
+        mean = batch * cells / max(self.output_len - 1, 1)
+        return self._pass(batch, batch, mean, cells_read=mean)
+
+    def wave(self, batch: int) -> _Work:
+        """Of requests that start and end together."""
+        both = zip(self.prompts(batch), self.step(batch), strict=True)
+        return _Work(*(prompts + (self.output_len - 1) * step for prompts, step in both))
+
+    def _cells_seen(self, rows: int) -> int:
+        """By a sequence's first rows, over all layers."""
+        spans = (min(window or rows, rows) for window in self.sizes.windows)
+        return sum(span * (span + 1) // 2 + (rows - span) * span for span in spans)
+
+    def _pass(self, rows: float, logit_rows: float, cells_seen: float, cells_read: float) -> _Work:
+        sizes, rates = self.sizes, self.ceilings.multiplications_per_s
+        read, multiplying = cells_read * sizes.cell_bytes, cells_seen * sizes.cell_multiplications / rates[sizes.dtype]
+        for kinds, count in (sizes.layers, rows), (sizes.head, logit_rows):
+            for each in kinds:
+                read += each.bytes * (1 - (1 - each.share) ** count)  # the experts that some row chooses
+                multiplying += count * each.values * each.share / rates[each.format]
+        return _Work(read / self.ceilings.read_bytes_per_s, multiplying)
+
+
+def _mean_first_token(prompt: _Work, arrivals: Sequence[float]) -> float:
+    """Prompts that overlap can share their reading, but must take turns to multiply."""
+    waits, free = [], -math.inf
+    for arrival in arrivals:
+        free = max(free, arrival) + prompt.multiplying
+        waits.append(max(free - arrival, prompt.reading))
+    return fmean(waits)
+
+
+def _mean_batch(timings: Sequence[Timing]) -> float:
+    """How many requests were decoding, while any was."""
+    total, busy, until = 0.0, 0.0, -math.inf
+    for start, end in sorted((each.arrival + each.first_token, each.arrival + each.last_token) for each in timings):
+        total += end - start
+        busy += max(0, end - max(start, until))
+        until = max(until, end)
+    return total / busy if busy else 1
+
+
+def _duration(costs: _Costs, count: int, batch: int) -> float:
+    """One request's prompt may share a step with another's decoding, but its own steps come one after another."""
+    full, rest = divmod(count, batch)
+    totals = (full * whole + part for whole, part in zip(costs.wave(batch), costs.wave(rest), strict=True))
+    alone = max(costs.prompts(1)) + (costs.output_len - 1) * max(costs.step(1))
+    return max(*totals, math.ceil(count / batch) * alone)

@@ -1,0 +1,65 @@
+"""Counts a loaded model's weights and cache, as they are held."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from headlong.kernels.data import Matrix
+from headlong.layers.experts import Experts
+from headlong.layers.latent_attention import LatentAttention
+from headlong.models.base import Model
+from headlong.runner.shard import dtype_name
+from headlong.types.messages import Matrices, Sizes
+
+
+class _Use(NamedTuple):
+    matrix: Matrix
+    members: int = 1  # of a stack
+    share: float = 1.0  # of them, for one token
+
+
+def count_sizes(model: Model, cache_dtype: torch.dtype) -> Sizes | None:
+    config, kernels, cell = model.config, model.kernels, model.cache_shape
+    is_whole = model.team.alone and model.is_first and model.is_last and kernels.expert_home is kernels
+    if not is_whole or config.encoder is not None:
+        return None
+    is_latent = any(isinstance(layer, LatentAttention) for _, layer in model.layers[0].steps)
+    key_dim = cell.key_dim + is_latent * cell.value_dim  # a latent is both key and value
+    return Sizes(
+        layers=_sum_up(_layer_matrices(model), kernels.dtype),
+        head=_sum_up([_Use(model.lm_head.weight)], kernels.dtype),
+        windows=config.windows,
+        cell_bytes=cell.size * cache_dtype.itemsize,
+        cell_multiplications=config.heads.queries * (key_dim + cell.value_dim),
+        dtype=dtype_name(kernels.dtype),
+    )
+
+
+def _layer_matrices(model: Model) -> Iterator[_Use]:
+    joined = {id(each.matrix): each.matrix for each in model.projections if each.matrix}  # several may share one
+    yield from map(_Use, joined.values())
+    for _, layer in (step for block in model.layers for step in block.steps):
+        if isinstance(layer, Experts):
+            count = layer.router.weight.out_features
+            yield _Use(layer.router.weight)
+            yield from (_Use(stack, count, layer.router.top_k / count) for stack in (layer.gate_up, layer.down))
+        elif isinstance(layer, LatentAttention):
+            yield from (_Use(each.weight, layer.own_heads) for each in (layer.absorb, layer.expand))
+
+
+def _sum_up(uses: Iterable[_Use], dtype: torch.dtype) -> list[Matrices]:
+    values, held = Counter[tuple[str, float]](), Counter[tuple[str, float]]()
+    for matrix, members, share in uses:
+        for _, piece in matrix.pieces:
+            kind = _format(piece, dtype), share
+            values[kind] += members * piece.out_features * piece.in_features
+            held[kind] += piece.data.nbytes + (piece.scaling.scales.nbytes if piece.scaling else 0)
+    return [Matrices(format, count, held[format, share], share) for (format, share), count in values.items()]
+
+
+def _format(matrix: Matrix, dtype: torch.dtype) -> str:
+    if matrix.scaling:  # a GPU widens weights that have groups before it multiplies
+        return dtype_name(dtype) if matrix.scaling.scheme.group else matrix.scaling.scheme.kind
+    return matrix.form or dtype_name(matrix.data.dtype)
