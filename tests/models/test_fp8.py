@@ -91,9 +91,10 @@ def test_a_bad_scale(folder, name, tensor, causes):
     ("quantization", "cause"),
     [
         (None, "F8_E4M3"),
-        (FP8 | {"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        (FP8 | {"weight_block_size": None}, "weight_block_size"),
+        (FP8 | {"quant_method": "fbgemm_fp8"}, "weight_scale_inv has the shape"),
+        ({"quant_method": "gptq", "bits": 4}, "F8_E4M3"),
+        (FP8 | {"weight_block_size": None}, "quantization_config implies [1, 1]"),
+        (FP8 | {"weight_block_size": [128, 0]}, "weight_block_size"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -15,6 +15,7 @@ from headlong.layers.block import Block
 from headlong.layers.linear import Embedding
 from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Weights
+from headlong.models.quantized.config import Quantization
 from headlong.types.messages import EncoderInfo
 from headlong.types.options import Count
 
@@ -22,21 +23,6 @@ if TYPE_CHECKING:
     from headlong.models.learned.base import Head
 
 FINAL = -1  # as a layer to tap: the states from which logits are made
-
-
-class BlockScales(Struct, frozen=True, forbid_unknown_fields=True):
-    """FP8 weights, with a scale for each block. They are widened as they load, so no activation is quantized."""
-
-    quant_method: Literal["fp8"]
-    weight_block_size: tuple[Count, Count]
-    fmt: Literal["e4m3"] = "e4m3"
-    activation_scheme: Literal["dynamic"] = "dynamic"
-    scale_fmt: Literal["float", "ue8m0"] | None = None  # the latter's are powers of two
-    modules_to_not_convert: list[str] | None = None  # which the tensors' types show too
-    modules_to_convert: list[str] | None = None
-    ignored_layers: list[str] | None = None
-    expert_dtype: Literal["fp8"] | None = None
-    dequantize: bool = False
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -54,7 +40,7 @@ class Config(Struct, frozen=True, kw_only=True):
     max_position_embeddings: Count = 2048
     tie_word_embeddings: bool = False
     dtype: str | None = None
-    quantization_config: BlockScales | None = None
+    quantization_config: Quantization | None = None
     is_causal: Literal[True] = True
     per_layer_config: None = None
 

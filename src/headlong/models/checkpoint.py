@@ -8,29 +8,23 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, cast, get_args
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headlong.kernels.data import Form
+from headlong.kernels.data import Form, Rounded, Scheme
 from headlong.layers.weights import Index
-from headlong.models.base import BlockScales, Config, Model
-from headlong.models.files import is_gguf, read_json
+from headlong.models.base import Config, Model
+from headlong.models.files import is_gguf
 from headlong.models.gguf.header import read_header
 from headlong.models.gguf.tensors import FLOAT_TYPES, view_tensors
+from headlong.models.quantized.config import Quantization
+from headlong.models.quantized.finding import find_unused, find_weights
+from headlong.models.tensor_files import Header, TensorFiles
 from headlong.types.errors import ModelError
 
-_FP8 = "F8_E4M3"
 _COMPARED_ROWS = 4096
-
-
-class _Header(NamedTuple):
-    path: Path
-    name: str  # in the file
-    shape: tuple[int, ...]
-    kind: str
 
 
 class Checkpoint(ABC):
@@ -38,13 +32,11 @@ class Checkpoint(ABC):
 
     settings: ClassVar[str]  # where the shapes come from, for messages
     dtype: torch.dtype  # that holds most of its weights, if they must be floats
+    form: Form | Scheme | None = None  # of its `kind`, if that is quantized
 
-    def __init__(self, place: Path, headers: Mapping[str, _Header]) -> None:
+    def __init__(self, place: Path, headers: Mapping[str, Header]) -> None:
         self._place, self._headers, self._unread = place, headers, set(headers)
-        sizes: Counter[str] = Counter()
-        for header in headers.values():
-            sizes[header.kind] += math.prod(header.shape)
-        self.kind = max(sizes, key=sizes.__getitem__, default="")  # how most weights are stored, such as BF16 or Q4_K
+        self.kind = _commonest(headers.values())  # how most weights are stored, such as BF16, Q4_K or awq-int4
 
     @abstractmethod
     def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype: ...
@@ -68,7 +60,7 @@ class Checkpoint(ABC):
             first = self._headers[min(extra)].name
             raise ModelError(f"{self._place}: {self.settings} has no place for {len(extra)} tensors, such as {first}")
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> _Header:
+    def _claim(self, name: str, shape: tuple[int, ...]) -> Header:
         """Checks a tensor, and counts it as read."""
         if name not in self._headers:
             raise ModelError(f"{self._place}: the tensor {name} is missing")
@@ -80,54 +72,53 @@ class Checkpoint(ABC):
 
 
 class SafetensorsCheckpoint(Checkpoint):
+    """A `QuantizedSource`. The several tensors of a quantized weight go by the one name `LAYER.weight`."""
+
     settings = "config.json"
 
     def __init__(
         self,
         folder: Path,
         renames: Mapping[str, str] = {},
-        scales: BlockScales | None = None,
-        widened: torch.dtype = torch.bfloat16,
+        scales: Quantization | None = None,
+        widened: torch.dtype | None = None,
     ) -> None:
-        """FP8 weights need `scales`, and are read as `widened`."""
-        headers: dict[str, _Header] = {}
-        for path in _weight_files(folder):
-            with _open(path) as file:
-                for stored in file.keys():  # noqa: SIM118 (not a dict)
-                    name, header = rename(stored, renames), file.get_slice(stored)
-                    if name in headers:
-                        raise ModelError(f"{path}: {stored} repeats a tensor of {headers[name].path.name}")
-                    headers[name] = _Header(path, stored, tuple(header.get_shape()), header.get_dtype())
-        super().__init__(folder, headers)
-        self._scales, self._types = scales, FLOAT_TYPES | ({_FP8: widened} if scales else {})
-        self.dtype = self._types.get(self.kind, torch.float32)
+        """Quantized weights need `scales`. They are read as `widened`, by default the other weights' 16-bit type."""
+        self._files = files = TensorFiles(folder, lambda name: rename(name, renames))
+        with files.sharing_mappings():
+            self._quantized = find_weights(files, scales)
+            unused = set(find_unused(files) if scales else ())
+        taken = {name for weight in self._quantized.values() for name in weight.tensors}
+        plain = {name: header for name, header in files.headers.items() if name not in taken}
+        quantized = {name: weight.header for name, weight in self._quantized.items()}
+        super().__init__(folder, plain | quantized)
+        self._unread -= unused
+        if quantized:
+            self.kind = _commonest(quantized.values())  # even where a large vocabulary outweighs them
+            self.form = next(weight.scheme for weight in self._quantized.values() if weight.header.kind == self.kind)
+            self.dtype = widened or (torch.float16 if _commonest(plain.values()) == "F16" else torch.bfloat16)
+        else:
+            self.dtype = FLOAT_TYPES.get(self.kind, torch.float32)
 
     def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
-        path, stored, _, kind = self._claim(name, shape)
-        if kind == _FP8 and not self._scales:
-            raise ModelError(f"{path}: {stored} is stored as {kind}, but config.json has no quantization_config")
-        if kind not in self._types or (kind == _FP8 and len(shape) != 2):
-            raise ModelError(f"{path}: {stored} is stored as {kind}, which is not supported")
-        if kind == _FP8:
-            self._unread.discard(f"{name}_scale_inv")
-        return self._types[kind]
+        header = self._claim(name, shape)
+        if name in self._quantized:
+            return self.dtype
+        if header.kind not in FLOAT_TYPES:
+            raise header.error(f"is stored as {header.kind}, which is not supported")
+        return FLOAT_TYPES[header.kind]
 
     def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
-        dtype, header = self.dtype_of(name, shape), self._headers[name]
-        # A mapping for each read: its file pages leave the process with it, so only the packed copy stays.
-        with _open(header.path) as file:
-            tensor: Tensor = file.get_tensor(header.name)[index]
-        return self._scale(tensor.float(), name, shape, index).to(dtype) if header.kind == _FP8 else tensor
+        dtype = self.dtype_of(name, shape)
+        if name in self._quantized:
+            return self._quantized[name].widen(index).to(dtype)
+        return self._files.view(name)[index]
 
-    def _scale(self, part: Tensor, name: str, shape: tuple[int, ...], index: Index) -> Tensor:
-        """The blocks at a weight's edges may be partial."""
-        assert self._scales is not None
-        blocks = [
-            torch.arange(size) // block for size, block in zip(shape, self._scales.weight_block_size, strict=True)
-        ]
-        scales = self.read(f"{name}_scale_inv", tuple(int(block[-1]) + 1 for block in blocks)).float()
-        rows, columns = (block[span] for block, span in zip(blocks, (*index, slice(None), slice(None)), strict=False))
-        return part.mul_(scales[:, columns][rows])
+    def form_of(self, name: str, *, transposed: bool) -> Scheme | None:
+        return self._quantized[name].scheme if name in self._quantized and not transposed else None
+
+    def read_groups(self, name: str, outputs: range) -> Rounded:
+        return self._quantized[name].read_groups(outputs)
 
 
 class GgufCheckpoint(Checkpoint):
@@ -138,11 +129,12 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         self._views = view_tensors(read_header(path))
         headers = {
-            name: _Header(view.stored.path, view.stored.name, view.shape, view.stored.kind.name)
+            name: Header(view.stored.path, view.stored.name, view.shape, view.stored.kind.name)
             for name, view in self._views.items()
         }
         super().__init__(path, headers)
         self.dtype = FLOAT_TYPES.get(self.kind, torch.bfloat16)  # in which, unlike float16, no model overflows
+        self.form = cast(Form, self.kind) if self.kind in get_args(Form) else None
 
     def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
         self._claim(name, shape)
@@ -183,7 +175,7 @@ class DummyWeights:
         return False
 
 
-def open_checkpoint(folder: Path, family: type[Model], config: Config, widened: torch.dtype) -> Checkpoint:
+def open_checkpoint(folder: Path, family: type[Model], config: Config, widened: torch.dtype | None) -> Checkpoint:
     if is_gguf(folder):
         return GgufCheckpoint(folder)
     return SafetensorsCheckpoint(folder, family.renames, config.quantization_config, widened)
@@ -195,20 +187,8 @@ def rename(name: str, renames: Mapping[str, str]) -> str:
     return name
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
-        return [single]
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-        raise ModelError(f"{index} has no weight_map from tensors to files")
-    return [folder / name for name in sorted(set(names.values()))]
-
-
-def _open(path: Path) -> Any:
-    if not path.is_file():
-        raise ModelError(f"{path} is missing; Headlong reads weights from safetensors files")
-    try:
-        return safe_open(path, framework="pt")
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"{path} is truncated or damaged ({error})") from None
+def _commonest(headers: Iterable[Header]) -> str:
+    sizes: Counter[str] = Counter()
+    for header in headers:
+        sizes[header.kind] += math.prod(header.shape)
+    return max(sizes, key=sizes.__getitem__, default="")

@@ -14,6 +14,7 @@ from headlong.layers.norm import LayerNorm
 from headlong.layers.weights import Weights
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.llama import Epsilon
+from headlong.models.quantized.config import Awq, Gptq
 from headlong.parallel.team import Cut
 from headlong.types.options import Count
 
@@ -39,6 +40,8 @@ class GPT2Config(Config, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_attention_heads:
             raise ValueError("n_embd must be a multiple of n_head")
+        if isinstance(self.quantization_config, Awq | Gptq):
+            raise ValueError("GPT-2 does not load from awq or gptq, which transpose its weights")
 
     @classmethod
     def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:

@@ -54,10 +54,6 @@ def read_config(folder: Path) -> tuple[type[Model], Config]:
         raise ModelError(f"{path}: the architecture {name} is not supported; Headlong runs {known}")
     if any(raw.get("model_type") == kind and other is not family for _, kind, other in FAMILIES):
         raise ModelError(f"{path}: the architecture {name} and the model_type {raw['model_type']} are of two families")
-    if isinstance(scheme := raw.get("quantization_config"), dict) and scheme.get("quant_method") != "fp8":
-        raise ModelError(
-            f"{path}: the quant_method {scheme.get('quant_method')} of its quantization_config is not supported"
-        )
     try:
         return family, msgspec.convert(family.config_type.respell(raw), family.config_type)
     except (ValueError, TypeError) as error:

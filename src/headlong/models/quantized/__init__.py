@@ -1,0 +1,1 @@
+"""Quantized weights in safetensors files: FP8, compressed-tensors, AWQ and GPTQ."""

@@ -1,0 +1,125 @@
+"""FP8, compressed-tensors, AWQ and GPTQ checkpoints, against the weights that they stand for."""
+
+import pytest
+import safetensors.torch
+import torch
+
+from headlong.models.checkpoint import open_checkpoint
+from headlong.models.registry import read_config
+from tests.families import ODD_SIZES, save_case
+from tests.models.oracle import assert_same_logits, load
+from tests.models.quantized_files import METHODS, SIZES, awq, gptq, is_projection, quantize_layers, save_quantized
+from tests.parallel.harness import PIPELINE, TENSOR
+from tests.tiny import edited_weights, save_llama
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("plain"), attention_bias=True, **SIZES)
+
+
+def open_source(folder, widened=torch.float32):
+    return open_checkpoint(folder, *read_config(folder), widened)
+
+
+def assert_matches(quantized, dequantized, **options):
+    assert_same_logits(quantized, model=load(dequantized), **options)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_it_matches_transformers_on_the_dequantized_weights(plain, tmp_path, method):
+    assert_matches(*save_quantized(plain, tmp_path, *METHODS[method]))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("outputs", [range(96), range(3, 4), range(13, 70)], ids=str)
+def test_any_rows_are_read_exactly(plain, tmp_path, method, outputs):
+    quantized, dequantized = save_quantized(plain, tmp_path, *METHODS[method])
+    source, rows = open_source(quantized), slice(outputs.start, outputs.stop)
+    expected = safetensors.torch.load_file(dequantized / "model.safetensors")[DOWN][rows]
+    assert torch.equal(source.read(DOWN, (96, 176), (rows, slice(45, 150))), expected[:, 45:150])
+
+    (kind, group, order), (values, scales, zeros) = (
+        source.form_of(DOWN, transposed=False),
+        source.read_groups(DOWN, outputs),
+    )
+    assert group.bit_count() == 1 or (kind, group) == ("fp8", 0)
+    assert bool(order) == ("act-order" in method)
+    own = torch.arange(176) // (group or 176)
+    assert scales.shape == (len(outputs), own[-1] + 1)
+    weight = (values.float() - (0 if kind == "fp8" else zeros[:, own])) * scales[:, own]
+    assert torch.equal(weight, expected[:, list(order)] if order else expected)
+    assert source.form_of(DOWN, transposed=True) is None
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "method"),
+    [
+        ("phi3 rotating half of each head", {}, "gptq int4, zeros, act-order"),
+        ("mixtral", {}, "awq"),
+        ("qwen3_moe", {}, "packed int4"),
+        ("deepseek_v3", {}, "awq"),
+        ("gemma3 multimodal", {}, "compressed fp8 by channel"),
+        ("qwen2", ODD_SIZES, "packed int4, zeros, act-order"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_families(tmp_path, family, changes, method):
+    assert_matches(*save_quantized(save_case(tmp_path / "plain", family, **changes), tmp_path, *METHODS[method]))
+
+
+def test_shards_and_stages(plain, tmp_path):
+    assert_matches(*save_quantized(plain, tmp_path, *METHODS["gptq int4, zeros, act-order"]), **TENSOR | PIPELINE)
+
+
+def test_a_quantized_embedding_and_head_beside_plain_layers(plain, tmp_path):
+    def chosen(layer):
+        return layer.endswith(("embed_tokens", "lm_head", "k_proj", "up_proj"))
+
+    assert_matches(*save_quantized(plain, tmp_path, *METHODS["packed int8 by channel, zeros"], chosen))
+
+
+@pytest.mark.parametrize("names", [("packed int4", "packed int8 by channel, zeros", "compressed fp8 by block"), None])
+def test_layers_of_several_precisions(plain, tmp_path, names):
+    methods = [METHODS[name] for name in names] if names else [gptq(4, 32), gptq(8, 32), gptq(4, -1)]
+    if names:
+        groups = {str(number): own["config_groups"]["group_0"] for number, (own, _) in enumerate(methods)}
+        config = methods[0][0] | {"format": "mixed-precision", "config_groups": groups}
+    else:
+        config = methods[0][0] | {"dynamic": {".*v_proj": {"bits": 8}, ".*up_proj": {"group_size": -1}, "-:.*k_": {}}}
+    folders = save_quantized(plain, tmp_path, config, methods[0][1], lambda layer: layer.endswith("q_proj"))
+    quantize_layers(*folders, methods[1][1], lambda layer: layer.endswith("v_proj"))
+    quantize_layers(*folders, methods[2][1], lambda layer: layer.endswith("up_proj"))
+    assert_matches(*folders)
+
+
+def test_older_gptq_files_have_no_g_idx_and_biases_of_zeros(plain, tmp_path):
+    quantized, dequantized = save_quantized(plain, tmp_path, *METHODS["gptq int4"])
+    with edited_weights(quantized) as tensors:
+        for layer in filter(is_projection, {name.rpartition(".")[0] for name in tensors}):
+            del tensors[f"{layer}.g_idx"]
+            tensors.setdefault(f"{layer}.bias", torch.zeros(tensors[f"{layer}.scales"].shape[1]))
+    assert_matches(quantized, dequantized)
+
+
+def test_groups_too_small_to_keep_are_widened(plain, tmp_path):
+    folders = save_quantized(plain, tmp_path, *awq(12))
+    assert open_source(folders[0]).form_of(DOWN, transposed=False) is None
+    assert_matches(*folders)
+
+
+@pytest.mark.parametrize(
+    ("method", "dtype", "kind"),
+    [
+        ("awq", torch.float16, "awq-int4"),
+        ("gptq int8, zeros", torch.bfloat16, "gptq-int8"),
+        ("fbgemm", torch.bfloat16, "fp8"),
+    ],
+)
+def test_it_names_its_kind_and_widens_to_the_other_weights_type(tmp_path, method, dtype, kind):
+    plain = save_llama(tmp_path / "plain", dtype=dtype, vocab_size=4000)
+    source = open_source(save_quantized(plain, tmp_path, *METHODS[method])[0], None)
+    assert (source.kind, source.dtype, source.dtype_of(DOWN, (64, 112))) == (kind, dtype, dtype)
+    assert kind.endswith(source.form.kind)
