@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
 project(headlong LANGUAGES CXX)
 
+option(HEADLONG_CHECKED "Build with sanitizers and emulated instruction sets, for make test-native")
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -12,6 +14,7 @@ find_package(Threads REQUIRED)
 
 # Bit-identical results need every rounding to be the one that the source spells out.
 set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+set(AVX2 -mavx2 -mfma -mf16c)
 
 nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/growth.cpp csrc/meeting.cpp csrc/pool.cpp csrc/slots.cpp)
 target_compile_options(_native PRIVATE ${FLAGS})
@@ -31,8 +34,10 @@ endfunction()
 
 # Portable goes first: of an inline function that several objects share, the linker keeps the first copy.
 add_isa(portable 4)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_isa(avx2 8 -mavx2 -mfma -mf16c)
+if(HEADLONG_CHECKED)
+  include(tests/native/checked.cmake)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx2 8 ${AVX2})
   add_isa(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon 4 -march=armv8.2-a+dotprod)

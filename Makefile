@@ -3,6 +3,7 @@
 #   make serve [MODEL=id-or-folder] [ARGS='--port 8001']
 #   make test [ARGS='-k chat']
 #   make test-slow
+#   make test-native [ARGS='-k neon']
 #   make install | lint | format
 
 PYTHON ?= python3
@@ -17,9 +18,13 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check
 # Without isolation the build tools keep their paths, so a rebuild compiles only what changed.
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable
 BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
-CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+CXX_SOURCES := $(shell find csrc tests/native -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+CHECKED := build/checked
+# Python is not built with AddressSanitizer, whose library must load first and find the C++ library's `throw`.
+SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 
-.PHONY: install serve test test-slow lint format
+.PHONY: install serve test test-slow test-native lint format
 
 install: $(VENV)/.headlong
 
@@ -31,6 +36,15 @@ test: $(VENV)/.headlong $(VENV)/.dev
 
 test-slow: $(VENV)/.headlong $(VENV)/.slow
 	$(BIN)/python -m pytest tests/slow $(ARGS)
+
+# The CPU kernels' tests on every instruction set, under sanitizers; see tests/native. Needs GCC, AVX2 and SIMDe.
+# A sanitizer ends the process, so its report must not be captured.
+test-native: $(VENV)/.headlong $(VENV)/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -B $(CHECKED) -G Ninja --log-level=WARNING -DHEADLONG_CHECKED=ON \
+		-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake --build $(CHECKED)
+	$(SANITIZED) HEADLONG_CHECKED=$(CHECKED) \
+		$(BIN)/python -m pytest -p tests.native.plugin --capture=sys tests/kernels $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

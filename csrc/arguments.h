@@ -177,18 +177,19 @@ class Argument {
     const Format format = quantized ? form_named(nb::cast<const char*>(value_[3])) : format_of(data);
     const Matrix matrix = {data.data(), format, nb::cast<int>(value_[1]), nb::cast<int>(value_[2]),
                            nb::cast<int>(value_[4])};
+    const int count = stacked ? data.shape(0) : 1;
+    const int64_t bytes = count > 1 ? data.stride(0) * data.itemsize() : 0;
     const GroupSizes group = quantized ? sizes_of(format) : GroupSizes{1, kPanel, 0};
     require((quantized ? data.dtype() == nb::dtype<uint8_t>() : format != Format::kFloat8) &&
-                within(matrix.skip, group.inputs) && within(matrix.in - 1L, 1 << 30) &&
-                within(matrix.out - 1L, 1 << 30) && reinterpret_cast<uintptr_t>(matrix.data) % 4 == 0,
+                within(matrix.skip, group.inputs) && within(matrix.in - 1L, INT_MAX / kPanel) &&
+                within(matrix.out - 1L, 1 << 30) && (reinterpret_cast<uintptr_t>(matrix.data) | bytes) % 4 == 0,
             "a weight is not packed");
     const int64_t depth = matrix.groups(group.inputs), width = group.packed_bytes;
     const int64_t* shape = data.shape_ptr() + stacked;
     require(shape[0] == ceil_div(matrix.out, kPanel) && shape[1] == depth && shape[2] == width &&
                 has_strides(data, {depth * width, width, 1}),
             "a weight is not packed");
-    return {matrix, stacked ? static_cast<int>(data.shape(0)) : 1,
-            data.stride(0) * static_cast<int64_t>(data.itemsize())};
+    return {matrix, count, bytes};
   }
 
   // A named tuple, field by field. If it is `Sized`, its first field is a count and not a column.

@@ -33,7 +33,9 @@ struct Program {
 // The instruction sets that this processor runs, best first.
 std::vector<std::pair<std::string, const Isa*>> usable_isas() {
   std::vector<std::pair<std::string, const Isa*>> found;
-#if defined(__x86_64__)
+#if defined(HEADLONG_CHECKED)  // the last two are emulated
+  found = {{"avx2", &avx2::isa}, {"avx512", &avx512::isa}, {"neon", &neon::isa}};
+#elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.emplace_back("avx512", &avx512::isa);
@@ -211,8 +213,8 @@ void bind_expert_ops(nb::class_<Machine>& machine) {
     const Route op = {A(logits), A(router), A(slot), A(routes)};
     const Router& r = op.router;
     const int experts = op.logits.width, size = r.num_groups > 0 ? experts / r.num_groups : 0;
-    const bool groups = size * r.num_groups == experts && within(r.kept_groups - 1, r.num_groups) &&
-                        within(r.group_best - 1, std::min(2, size)) && r.top_k <= r.kept_groups * size;
+    const bool groups = size * r.num_groups == experts && within(r.kept_groups - 1L, r.num_groups) &&
+                        within(r.group_best - 1L, std::min(2, size)) && r.top_k <= r.kept_groups * size;
     const bool agree = groups && experts == nb::cast<int>(router[0][1]) && op.out.expert.width == r.top_k;
     return bind(m.isa->route, op, agree, {op.logits.rows, op.slot.size, op.out.expert.rows});
   });

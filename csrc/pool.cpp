@@ -1,9 +1,17 @@
 #include "pool.h"
 
+#if defined(HEADLONG_CHECKED)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace headlong {
 
 void* Scratch::bytes(size_t size) {
   if (size > lines_.size() * sizeof(Line)) lines_ = std::vector<Line>(size / sizeof(Line) * 5 / 4 + 1);
+#if defined(HEADLONG_CHECKED)  // the spare room would hide an overrun
+  ASAN_POISON_MEMORY_REGION(lines_.data(), lines_.size() * sizeof(Line));
+  ASAN_UNPOISON_MEMORY_REGION(lines_.data(), size);
+#endif
   return lines_.data();
 }
 
@@ -45,7 +53,7 @@ void Pool::dispatch(int tasks, const void* closure, Call call) {
   await([this] { return unfinished_.load(std::memory_order_acquire) == 0; }, false);
 }
 
-void Pool::drain(int thread) {
+void Pool::drain(int thread) noexcept {
   int finished = 0;
   for (int turn = 0; turn < threads(); ++turn) {
     Member& owner = members_[(thread + turn) % threads()];

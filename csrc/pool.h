@@ -72,7 +72,7 @@ class Pool {
  private:
   using Call = void (*)(const void*, int, Scratch&);
   void dispatch(int tasks, const void* closure, Call call);
-  void drain(int thread);
+  void drain(int thread) noexcept;  // unwinding would free the loop's body under the other threads
   void work(int thread);
   void stop();
 

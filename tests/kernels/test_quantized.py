@@ -130,3 +130,11 @@ def test_groups_that_do_not_fit_are_refused(cpu_kernels):
             cpu_kernels.linear(x, matrix._replace(**change))
     with pytest.raises(ValueError, match="no such quantized form"):
         cpu_kernels.linear(x, Matrix(matrix.data, 16, 512, "Q2_K"))
+
+
+def test_a_stack_whose_matrices_are_not_aligned_is_refused(cpu_kernels):
+    stack = cpu_kernels.allocate_matrix(16, 32, torch.float32, "int4", stack=(2,))
+    shape, (size, *strides) = stack.data.shape, stack.data.stride()
+    spaced = torch.zeros(2 * size + 1, dtype=torch.uint8).as_strided(shape, (size + 1, *strides))
+    with pytest.raises(ValueError, match="not packed"):
+        cpu_kernels.linear_heads(torch.ones(1, 2, 32), stack._replace(data=spaced))
