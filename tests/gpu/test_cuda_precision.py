@@ -50,7 +50,7 @@ def test_batches_chunks_reuse_pauses_and_drafts_change_no_bit(tmp_path, family, 
     def requests(speculate):
         params = [
             SamplingParams(
-                max_tokens=90,
+                max_tokens=200,
                 temperature=i / 4,
                 top_p=1 - i % 2 / 9,
                 seed=i,
@@ -61,7 +61,7 @@ def test_batches_chunks_reuse_pauses_and_drafts_change_no_bit(tmp_path, family, 
             for i in range(6)
         ]
         return [
-            Request(random_prompt(70) + random_prompt(25 * i, seed=i), own, lora=lora if i == 3 else None)
+            Request(random_prompt(70) + random_prompt(7 * i, seed=i), own, lora=lora if i == 3 else None)
             for i, own in enumerate(params)
         ]
 
@@ -69,7 +69,7 @@ def test_batches_chunks_reuse_pauses_and_drafts_change_no_bit(tmp_path, family, 
     with LLM(folder, **options, speculate="off", enable_prefix_caching=False, max_num_batched_tokens=256) as llm:
         alone = [llm.generate(request)[0].outputs for request in requests("off")]
     tight = {
-        "kv_cache_tokens": 384,
+        "kv_cache_tokens": 640,
         "host_cache_tokens": 256,
         "max_num_batched_tokens": 48,
         "num_speculative_tokens": 20,

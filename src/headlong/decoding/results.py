@@ -52,10 +52,7 @@ class Results:
         self._prompt_logits = {}
 
         def read() -> StepResult:
-            groups = []
-            for arena, wait in zip(self._arenas, copies, strict=True):
-                snapshot = wait and wait()
-                groups.append([snapshot[tensor][: shape.num_logits] for tensor in arena.groups[0]] if snapshot else [])
+            groups = [[values[: shape.num_logits] for values in wait()] if wait else [] for wait in copies]
             reader = _Reader(groups[0], groups[1], groups[2], logits, prompt_logits)
             tokens = [reader.outcome(root, entry, sampling) if root >= 0 else [] for entry, sampling, root, _ in plan]
             scores = {

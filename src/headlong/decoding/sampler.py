@@ -63,7 +63,7 @@ class Sampler:
             if first >= 0 and self._sampling[entry.slot].returns_prompt_logits:
                 self._results.keep_prompt_logits(range(first, first + entry.count))
         kinds = {self._needs[entry.slot] for entry in plan.entries if entry.samples or entry.scored}
-        return Needs(*map(any, zip(*kinds, strict=True)))
+        return kinds.pop() if len(kinds) == 1 else Needs(*map(any, zip(*kinds, strict=True)))
 
     def read_logits(self, nodes: list[Node], shape: StepShape) -> list[bytes]:
         copies = [download(self.logits[_row(node, shape)]) for node in nodes]

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from headlong.engine.pages import SPILLED, Key, PagePool
@@ -166,8 +166,10 @@ class Cache:
         sequence.tables, sequence.capacity = [], 0
         self.sources.detach(sequence)
 
-    def num_held_without(self, sequences: Iterable[Sequence]) -> int:
+    def num_held_without(self, sequences: Collection[Sequence]) -> int:
         """How many pages would still be held if these sequences let go."""
+        if not sequences:
+            return self.pool.num_held
         holds = Counter(page for sequence in sequences for table in sequence.all_tables for page in table.held)
         return self.pool.num_held - sum(self.pool.counts[page] == count for page, count in holds.items())
 

@@ -13,6 +13,7 @@ _LEVEL_DRIFT = 0.02**2  # a step: the machine's speed and the contexts' lengths 
 _SLOPE_DRIFT = 0.002**2
 _SLOPE_DOUBT = 0.2**2  # before any timing
 _WARM_UP = 2  # timings that are ignored, since they include recording or capturing
+_REPEATS = 8  # in a longer run of one size with no surprise, one timing in so many is worth its cost
 
 
 class StepCosts:
@@ -29,7 +30,7 @@ class StepCosts:
         variances = [100.0, *[_SLOPE_DOUBT] * len(_WIDTHS)]
         self._covariance = [[v if i == j else 0.0 for j in range(len(variances))] for i, v in enumerate(variances)]
         self._heights: list[float] = []
-        self._num_timings = 0
+        self._num_timings = self._num_repeats = self._last_rows = 0
         self._refresh()
 
     @property
@@ -45,6 +46,11 @@ class StepCosts:
         self._num_timings += 1
         if not self.known or seconds <= 0:
             return
+        surprise = math.log(seconds / self(rows))
+        self._num_repeats = self._num_repeats + 1 if rows == self._last_rows and surprise**2 < 4 * _NOISE else 0
+        self._last_rows = rows
+        if self._num_repeats > _REPEATS and self._num_repeats % _REPEATS:
+            return
         covariance, place = self._covariance, math.log(rows)
         covariance[0][0] += _LEVEL_DRIFT
         for i in range(1, len(covariance)):
@@ -52,7 +58,6 @@ class StepCosts:
         terms = [1.0, *(min(place - low, width) for low, width in zip(_KNOTS, _WIDTHS, strict=False) if low < place)]
         pull = [math.fsum(map(float.__mul__, row, terms)) for row in covariance]
         variance = math.fsum(map(float.__mul__, pull, terms)) + _NOISE
-        surprise = math.log(seconds / self(rows))
         if surprise > 0:  # a stall makes a step slower, never faster, so the larger such a surprise the less it counts
             variance = max(variance, surprise**2 / 4)
         for i, own in enumerate(pull):

@@ -163,6 +163,7 @@ class Scheduler:
         if (stages := self.limits.num_stages) > 1:  # a micro-batch for each
             decoding = [s for s in decoding if not s.unconfirmed][: -(-len(running) // stages)]
         del decoding[budget:]
+        decoding.sort(key=lambda s: len(s.tokens), reverse=True)  # so that attention does not end on a long one
         prompts, budget = [s for s in running if s.backlog > 1 or s.num_to_encode], budget - len(decoding)
         prompts = sorted(prompts + self.roster.admit(prompts, budget, self._chunking), key=lambda s: s.rank)
         if self.limits.max_source_len:

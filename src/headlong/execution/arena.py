@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,17 +23,14 @@ def floats(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="meta")
 
 
-class Snapshot:
-    """An arena's contents at one moment."""
+class _Place(NamedTuple):
+    """Where a tensor lies. Asking PyTorch each time would be a good part of the host's work in a step."""
 
-    def __init__(self, words: NDArray[np.int32]) -> None:
-        self._words = words
-
-    def __getitem__(self, tensor: Tensor) -> NDArray[Any]:
-        """The values of one of the arena's tensors."""
-        start = int(tensor.storage_offset())
-        words = self._words[start : start + tensor.numel()].reshape(tensor.shape)
-        return words.view(np.float32) if tensor.is_floating_point() else words
+    tensor: Tensor  # kept, so that its id stays its own
+    words: slice
+    shape: tuple[int, ...]
+    stride: int
+    code: str  # of its type, for both `array` and NumPy
 
 
 class Arena:
@@ -55,12 +52,14 @@ class Arena:
 
         self.groups: list[Any] = [type(group)(*map(place, group)) for group in groups]
         self._addresses, self._values = array("i"), array("i")
+        self._places: dict[int, _Place] = {}
 
     def write(self, tensor: Tensor, values: Sequence[float], row: int = 0, column: int = 0) -> None:
         """Queues `values` for one of the tensors, from [row, column] on. No word may be queued twice in a flush."""
-        start = int(tensor.storage_offset()) + row * tensor.stride(0) + column
+        place = self._place_of(tensor)
+        start = place.words.start + row * place.stride + column
         self._addresses.extend(range(start, start + len(values)))
-        self._values.frombytes(array("f" if tensor.is_floating_point() else "i", values).tobytes())
+        self._values.frombytes(array(place.code, values).tobytes())
 
     def flush(self) -> None:
         """Applies the queued writes behind all that the device was given before, without waiting for it."""
@@ -74,7 +73,19 @@ class Arena:
             addresses, values = to_device(changes, self._words.device)
             self._words.index_put_((addresses,), values)
 
-    def fetch(self) -> Callable[[], Snapshot]:
-        """Starts a copy to the host, behind all that the device was given before. Calling the result waits for it."""
-        words = download(self._words)
-        return lambda: Snapshot(words())
+    def fetch(self) -> Callable[[], list[NDArray[Any]]]:
+        """Starts a copy of its first group, behind all that the device was given before. The result waits for it."""
+        wait = download(self._words) if self._host is None else self._host.copy().view
+
+        def read() -> list[NDArray[Any]]:
+            words = wait()
+            return [words[at.words].view(at.code).reshape(at.shape) for at in map(self._place_of, self.groups[0])]
+
+        return read
+
+    def _place_of(self, tensor: Tensor) -> _Place:
+        if (place := self._places.get(id(tensor))) is None:
+            start, code = int(tensor.storage_offset()), "f" if tensor.is_floating_point() else "i"
+            place = _Place(tensor, slice(start, start + tensor.numel()), tuple(tensor.shape), tensor.stride(0), code)
+            self._places[id(tensor)] = place
+        return place

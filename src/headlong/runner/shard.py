@@ -4,14 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import torch
 
 from headlong.execution.graphs import Graphs
 from headlong.execution.replay import Eager, Recordings, Replayer
 from headlong.kernels.cpu import CpuKernels
-from headlong.kernels.data import Form
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import TensorSource, Weights
 from headlong.models.base import Config, Lengths, Model
@@ -44,7 +43,7 @@ class Recipe(NamedTuple):
     def open(self, options: EngineOptions, device: torch.device) -> Checkpoint | DummyWeights:
         if options.load_format == "dummy":
             return DummyWeights(DTYPES.get(self.config.dtype or "", torch.float32), device)
-        return open_checkpoint(self.folder, self.family, self.config, DTYPES.get(options.dtype, torch.bfloat16))
+        return open_checkpoint(self.folder, self.family, self.config, DTYPES.get(options.dtype))
 
 
 class Shard:
@@ -72,7 +71,7 @@ class Shard:
             self._matrix_dtype = None if chosen is torch.float32 else chosen
             cache_dtype = chosen or torch.float16
         source = self._sources[0]
-        kept = device.type == "cpu" and isinstance(source, Checkpoint) and source.kind in get_args(Form) and source.kind
+        kept = isinstance(source, Checkpoint) and source.form and self.kernels.keeps(source.form) and source.kind
         self.weights_kind = options.quantization or kept or dtype_name(self._matrix_dtype or stored)
         self.cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype, cache_dtype)
 

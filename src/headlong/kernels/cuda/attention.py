@@ -17,7 +17,7 @@ from torch import Tensor
 
 from headlong.kernels.cuda.card import H100, card_of
 from headlong.kernels.cuda.chaining import chained, release, wait
-from headlong.kernels.cuda.common import INF, PAGE, Value, capped, ceil_div, padded
+from headlong.kernels.cuda.common import INF, PAGE, Value, capped, ceil_div, new_rows, padded
 from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.data import Batch, LayerCache
 
@@ -100,7 +100,7 @@ def attention(
         fields = kv_heads, heads // group, group, key_dim, value_dim, *blocks, *strides, *rest, *tuning[:2]
         return _Shape(*map(tl.constexpr, fields))
 
-    out, group = queries.new_empty(rows, heads * value_dim), heads // kv_heads
+    out, group = new_rows(queries, rows, heads * value_dim), heads // kv_heads
     both = queries, queries if latent_queries is None else latent_queries
     tables = *cache[:3], *(cache.page_table if x is None else x for x in (cache.lengths, bias))  # a tuple holds no None
     inputs = both, tables, batch.rows, batch.entries, scale * _LOG2_E.value, out

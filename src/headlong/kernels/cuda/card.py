@@ -22,6 +22,5 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return H100
     own = torch.cuda.get_device_properties(device)
-    return Card(
-        own.major, (own.major, own.minor) >= (8, 9), own.multi_processor_count, own.shared_memory_per_block_optin
-    )
+    shared = getattr(own, "shared_memory_per_block_optin")  # noqa: B009 (missing from its type)
+    return Card(own.major, (own.major, own.minor) >= (8, 9), own.multi_processor_count, shared)

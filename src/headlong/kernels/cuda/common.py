@@ -5,6 +5,7 @@ from typing import TypeAlias
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from headlong.kernels.data import GPU_PAGE
 
@@ -25,6 +26,11 @@ def ceil_div(size: int, step: int) -> int:
 def padded(size: int, least: int = 1) -> int:
     """The block that holds `size` values."""
     return max(least, 1 << (size - 1).bit_length())
+
+
+def new_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    """For a product's input. Memory goes on to the end of its last tile, which TMA would be slow to fill with zeros."""
+    return like.new_empty(ceil_div(rows, 128) * 128, width, dtype=dtype)[:rows]
 
 
 @triton.jit

@@ -74,13 +74,14 @@ def _integer_row(
     for start in range(0, DEPTH // COUNT, _THREADS):
         stored, word = coming, start + thread
         coming = _fetch_words(weight, storage, first, outputs, word + _THREADS, DEPTH, COUNT, OUTPUTS)
-        inputs, inputs_sum = (), 0.0
+        inputs: Value = ()
+        inputs_sum = 0.0
         for k in tl.static_range(0, COUNT, 4):
             four = tl.load(x.to(tl.pointer_type(tl.int64)) + word * (COUNT // 4) + k // 4, word < DEPTH // COUNT, 0)
             for i in tl.static_range(4):
                 value = (four >> (16 * i)).to(tl.int16).to(x.dtype.element_ty, bitcast=True).to(tl.float32)
                 inputs, inputs_sum = inputs + (value,), inputs_sum + value  # noqa: RUF005 (Triton has no unpacking)
-        added = ()
+        added: Value = ()
         for o in tl.static_range(OUTPUTS):
             scale, zero = split_scale(stored[o][1])
             total = -(zero + (1 << BITS)).to(tl.float32) * inputs_sum
@@ -102,7 +103,8 @@ def _fetch_words(
     DEPTH: tl.constexpr, COUNT: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> Value:  # fmt: skip
     """For each output, its words and their scales."""
-    fetched, inside = (), word < DEPTH // COUNT
+    fetched: Value = ()
+    inside = word < DEPTH // COUNT
     for o in tl.static_range(OUTPUTS):
         output = tl.minimum(first + o, outputs - 1).to(tl.int64)
         words = weight[0].to(tl.pointer_type(tl.int64)) + output * (DEPTH // COUNT) + word

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from headlong.kernels.cuda import one_row
 from headlong.kernels.cuda.card import Card, card_of
 from headlong.kernels.cuda.chaining import chained, take_turn
-from headlong.kernels.cuda.common import FP8, FP8_MAX, Value, ceil_div, padded
+from headlong.kernels.cuda.common import FP8, FP8_MAX, Value, ceil_div, new_rows, padded
 from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.cuda.weights import fetch, load_tile, operands, widen
 from headlong.kernels.data import Matrix
@@ -118,15 +118,15 @@ def _run_tiles(
 ) -> None:
     """`x` is by head, and the weight has a member for each."""
     (rows, heads, depth), outputs, decodes = x.shape, weight.out_features, weight.scaling and x_scales is None
-    if decodes:
-        tiling = _DECODING._replace(rows=min(tiling.rows, 64))
-    elif x.itemsize == 4:
+    if x.itemsize == 4:
         tiling = _FLOAT32._replace(rows=min(tiling.rows, 64))
+    elif decodes:
+        tiling = _DECODING._replace(rows=min(tiling.rows, 64), step=256 if tiling.rows > 16 else 512)
     inputs = min(tiling.step // x.itemsize, padded(depth, 32))
     sources: tuple[object, object] = None, None
     if heads == 1 and not decodes and card_of(x.device).generation >= 9 and _is_aligned(x) and _is_aligned(weight.data):
         sources = (
-            TensorDescriptor.from_tensor(x[:, 0], [tiling.rows, inputs]),
+            TensorDescriptor.from_tensor(_with_rows_beyond(x[:, 0], tiling.rows), [tiling.rows, inputs]),
             TensorDescriptor.from_tensor(weight.data.view(outputs, depth), [tiling.outputs, inputs]),
         )
     _tiles[(ceil_div(rows, tiling.rows) * ceil_div(outputs, tiling.outputs), heads)](
@@ -134,6 +134,12 @@ def _run_tiles(
         out.stride(0), tiling.outputs, tiling.rows, inputs, num_warps=tiling.warps, num_stages=tiling.stages,
         **chained(x),
     )  # fmt: skip
+
+
+def _with_rows_beyond(x: Tensor, multiple: int) -> Tensor:
+    """As far as its memory goes. Whatever they hold reaches only results that are not stored."""
+    room = (x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset()) - x.shape[1]) // x.stride(0) + 1
+    return x.as_strided((min(ceil_div(len(x), multiple) * multiple, room), x.shape[1]), x.stride())
 
 
 def _is_aligned(x: Tensor) -> bool:
@@ -179,7 +185,7 @@ def _tiles(
 def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row with a scale of its own."""
     (rows, width), block = x.shape, padded(x.shape[1])
-    out, scales = x.new_empty(rows, width, dtype=FP8), x.new_empty(rows, dtype=torch.float32)
+    out, scales = new_rows(x, rows, width, FP8), x.new_empty(rows, dtype=torch.float32)
     _round_rows[(rows,)](
         x, out, scales, x.stride(0), width, block, num_warps=min(16, max(1, block // 1024)), **chained(x)
     )

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.chaining import chained, take_turn
-from headlong.kernels.cuda.common import Value, capped, ceil_div, padded
+from headlong.kernels.cuda.common import Value, capped, ceil_div, new_rows, padded
 from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.data import Activation, Matrix, Norm
 
@@ -47,7 +47,7 @@ def _embed(
 
 
 def normalize(stream: Tensor, update: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
-    out, width = stream.new_empty(stream.shape, dtype=dtype), stream.shape[1]
+    out, width = new_rows(stream, len(stream), stream.shape[1], dtype), stream.shape[1]
     strides = stream.stride(0), 0 if update is None else update.stride(0)
     warps = min(16, padded(width, 512) // 512)
     _normalize[(len(stream),)](
@@ -81,7 +81,7 @@ def _normalize(
 
 def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     width = x.shape[1] // (1 + gated)
-    out = x.new_empty(len(x), width)
+    out = new_rows(x, len(x), width)
     _activate[(len(x) * ceil_div(width, _BLOCK.value),)](x, out, x.stride(0), width, activation, gated, **chained(out))
     return out
 
