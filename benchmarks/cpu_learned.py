@@ -6,9 +6,10 @@ flatter any drafter, so they are left out.
 
   best guess    how often a draft of one token is accepted
   commonest     how often the commonest token of these very answers would be
-  tokens/step   with speculate="draft", and trees as large as the governor finds that they pay; then with 16 nodes
-  speed-up      in wall time over speculate="suffix", from the first token to the last: alone, and then as one of
-                the sources of speculate="auto". The engines take each question in turn, and must give the same tokens
+  the rest      tokens per step, and the speed-up in wall time over speculate="suffix" from the first token to the last:
+                for drafts of a fixed number of nodes, and for speculate="auto", where the governor sizes them
+
+The engines take each question in turn, and must give the same tokens.
 """
 
 import argparse
@@ -59,22 +60,18 @@ def ask(engines: dict[str, LLM], params: SamplingParams) -> tuple[dict[str, Coun
     return totals, tokens
 
 
-def measure(drafter: Path, params: SamplingParams) -> str:
-    learned = {"speculate": "draft", "draft_model": drafter}
-    settings = {
-        "suffix": {"speculate": "suffix"},
-        "alone": learned,
-        "auto": learned | {"speculate": "auto"},
-        "one": learned | {"num_speculative_tokens": 1},
-        "tree": learned | {"num_speculative_tokens": 16},
-    }
+def measure(drafter: Path, params: SamplingParams, sizes: list[int]) -> str:
+    fixed = {"speculate": "draft", "draft_model": drafter}
+    shown = {str(size): fixed | {"num_speculative_tokens": size} for size in sizes} | {"auto": {"draft_model": drafter}}
+    settings = {"suffix": {"speculate": "suffix"}, "one": fixed | {"num_speculative_tokens": 1}, **shown}
     with contextlib.ExitStack() as stack:
         engines = {name: stack.enter_context(LLM(MODEL, device="cpu", **own)) for name, own in settings.items()}
         totals, tokens = ask(engines, params)
     best, commonest = totals["one"]["accepted"] / totals["one"]["drafted"], max(tokens.values()) / tokens.total()
-    steps = [own["tokens"] / (own["tokens"] - own["accepted"]) for own in (totals["alone"], totals["tree"])]
-    gains = [totals["suffix"]["seconds"] / totals[name]["seconds"] for name in ("alone", "auto")]
-    figures = f"{best:12.1%}{commonest:11.1%}" + "".join(f"{value:7.2f}" for value in steps + gains)
+    figures = f"{best:12.1%}{commonest:11.1%}"
+    for own in map(totals.get, shown):
+        per_step = own["tokens"] / (own["tokens"] - own["accepted"])
+        figures += f"{per_step:8.2f},{totals['suffix']['seconds'] / own['seconds']:5.2f}x"
     return f"{figures}   ({tokens.total()} tokens in {totals['one']['answers']} answers)"
 
 
@@ -83,15 +80,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the drafters are kept")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--minutes", type=int, default=10)
+    parser.add_argument("--nodes", type=int, nargs="*", default=[4, 16])
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--max-tokens", type=int, default=96)
     args = parser.parse_args()
 
     drafters = {kind: train(kind, args.minutes, args.folder) for kind in args.kinds}
     params = SamplingParams(max_tokens=args.max_tokens, temperature=args.temperature, seed=0)
-    print(f"{'':12}best guess  commonest   tokens/step      speed-up")
+    print(f"{'':12}best guess  commonest" + "".join(f"{size:>9} nodes" for size in args.nodes) + f"{'auto':>15}")
     for kind, drafter in drafters.items():
-        print(f"{kind:10}{measure(drafter, params)}", flush=True)
+        print(f"{kind:10}{measure(drafter, params, args.nodes)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ std::vector<Child> children_of(const Forest& forest, int member, int first_level
       const int row = member * parents + parent, own = level * forest.source.size + row;
       const float above = level ? forest.score[level][row] : 0;
       require(above == above, "a path's score is not a number");
-      for (int rank = 0; rank < width; ++rank) {
+      for (int rank = 0; rank < kBranches; ++rank) {
         const float raw = forest.logprob[own][rank];
         const float logprob = raw > kLeastLogprob ? std::min(raw, kMostLogprob) : kLeastLogprob;
         const int token = forest.vocabulary[std::clamp(forest.token[own][rank], 0, forest.vocabulary.size - 1)];

@@ -74,9 +74,7 @@ class Grower:
         self._draws.given.fill_(-1)
         self._scores, self._results = scores._replace(values=self.logits), Results(self.logits)
         self._greedy = SamplingTables(1, vocab, device)
-        self._greedy.admit(
-            [Admission(slot=0, tokens=[], prompt_length=0, sampling=Sampling(logprobs=min(BRANCHES, vocab)))]
-        )
+        self._greedy.admit([Admission(slot=0, tokens=[], prompt_length=0, sampling=Sampling(logprobs=BRANCHES))])
 
     def plant(self, growth: Growth) -> None:
         forest, entries, write, count = self.forest, self.entries, self._arena.write, len(growth.slots)

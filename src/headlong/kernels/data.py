@@ -303,7 +303,7 @@ class Candidates(NamedTuple):
 class Forest(NamedTuple):
     """Learned drafts as they grow. Level 0 has a row for each member's last token, and each later one `width` for each.
 
-    A row's *children* are its `width` likeliest tokens. A child's *origin* is its rank, plus BRANCHES times its row's
+    A row's *children* are its BRANCHES likeliest tokens. A child's *origin* is its rank, plus BRANCHES times its row's
     place among the member's, and its *score* is its path's log-prob. Ties go to the lower level, then the lower origin.
     """
 

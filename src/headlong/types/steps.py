@@ -92,16 +92,13 @@ class Growth(Struct, frozen=True):
     @classmethod
     def of(cls, slots: list[int], nodes: int, limits: Limits) -> "Growth":
         """A shape from which to choose about so many nodes."""
-        depth, widest = (
-            min(limits.growth_depth, nodes.bit_length()),
-            min(MAX_GROWTH_WIDTH, limits.max_growth_rows // len(slots)),
-        )
-        shapes = (cls(slots, depth, width) for width in (1, 2, 4) if width < widest)
-        return next((shape for shape in shapes if shape.num_nodes >= nodes), cls(slots, depth, widest))
+        width = min(1 << max(0, (nodes - 1).bit_length() - 2), MAX_GROWTH_WIDTH, limits.max_growth_rows // len(slots))
+        return cls(slots, min(limits.growth_depth, nodes.bit_length()), width)
 
     @property
     def num_nodes(self) -> int:
-        return self.width + (self.depth - 1) * self.width**2
+        """Every row offers as many children as a level can be wide, which costs nothing."""
+        return MAX_GROWTH_WIDTH * (1 + (self.depth - 1) * self.width)
 
 
 class GrownTree(Struct, frozen=True, array_like=True):

@@ -136,7 +136,7 @@ def _children(forest: Value, member: Value, level: Value, origin: Value, width: 
     parents, rank = tl.where(level > 0, width, 1), origin % _BRANCHES
     row, exists = (
         level * shape.rows + member * parents + origin // _BRANCHES,
-        (origin // _BRANCHES < parents) & (rank < width),
+        origin // _BRANCHES < parents,
     )
     logprob = tl.load(forest.logprob + row * shape.ranked + rank, exists, 0.0)
     logprob = tl.where(logprob > _LEAST, tl.minimum(logprob, _MOST), _LEAST)

@@ -73,7 +73,7 @@ def _children(forest: Forest, member: int, level: int, width: int) -> list[_Chil
     for parent in range(parents):
         row = member * parents + parent
         own = level * len(forest.source) + row
-        for rank in range(width):
+        for rank in range(BRANCHES):
             logprob = forest.logprob[own, rank].nan_to_num(LEAST_LOGPROB).clamp(LEAST_LOGPROB, MOST_LOGPROB)
             token = forest.vocabulary[forest.token[own, rank].clamp(0, len(forest.vocabulary) - 1)]
             score = logprob + (forest.score[level, row] if level else 0)

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from headlong.kernels.data import Batch, CacheShape
+from headlong.kernels.data import BRANCHES, Batch, CacheShape
 from headlong.layers.linear import Linear
 from headlong.layers.weights import Weights
 from headlong.models.base import FINAL, Config, Model
@@ -64,6 +64,8 @@ class Head(ABC):
     def reduce_vocabulary(self, name: str, token_map: Tensor) -> None:
         if token_map.ndim != 1 or not len(token_map) or token_map.min() < 0 or token_map.max() >= self.vocab_size:
             raise ModelError(f"{name} names tokens outside the model's vocabulary of {self.vocab_size}")
+        if len(token_map) < BRANCHES:
+            raise ModelError(f"{name} names {len(token_map)} tokens, and drafting needs at least {BRANCHES}")
         self.token_map, self.vocab_size = token_map.to(self.kernels.device, torch.int32), len(token_map)
 
 
