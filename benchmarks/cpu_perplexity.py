@@ -11,11 +11,9 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from llama_cpp import FOLDER_HELP, FORMATS, MODEL, Format, run_tool
+from llama_cpp import FOLDER_HELP, FORMATS, Format, run_tool
 
 from headlong import SamplingParams
-from headlong.models.files import locate_model
-from headlong.text.tokenizer import Tokenizer
 
 CHUNK = 512
 CASES = {
@@ -28,7 +26,7 @@ CASES = {
 
 def ours(folder: Path, format: Format, text: str, chunks: int) -> float:
     with format.start(folder, enable_prefix_caching=False) as llm:
-        tokens = Tokenizer.load(locate_model(MODEL, None, weights=False)).encode(text)
+        tokens = llm.get_tokenizer().encode(text)
         prompts = [tokens[start : start + CHUNK] for start in range(0, len(tokens) - CHUNK + 1, CHUNK)][:chunks]
         results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     scored = range(CHUNK // 2 + 1, CHUNK)
@@ -49,7 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__ + FOLDER_HELP, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--text", type=Path, metavar="FILE")
-    parser.add_argument("--chunks", type=int, default=12)
+    parser.add_argument("--chunks", type=int, default=20)
     parser.add_argument("--ours", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--theirs", nargs="*", choices=FORMATS, default=list(FORMATS))
     args = parser.parse_args()

@@ -26,14 +26,15 @@ Floats level(Floats x, Floats inverse) {
 Floats inverse_of(Floats scale) { return scale * scale > 0 ? 1 / scale : Floats{}; }
 
 // With 16 levels, it pays to try several places for the weight of largest size, on the side that has one level more.
-// Each rounding gets its least-squares scale. An error counts by its weight's size, as large weights matter more.
+// Each rounding gets its least-squares scale. An error counts for more in a large weight, which lowers perplexity.
 Floats fit_four_bits(const Column& weights, Floats extreme) {
+  const Floats least = 0.15f * extreme * extreme;
   Floats best_scale = extreme / -8, best_gain{};
   for (const float place : {-8.0f, -7.0f, -7.3f, -7.6f, -8.3f, -8.6f, -8.9f}) {
     const Floats inverse = place * inverse_of(extreme);
     Floats cross{}, square{};
     for (const Floats x : weights) {
-      const Floats q = level<Int4Group>(x, inverse), counted = q * x * x;
+      const Floats q = level<Int4Group>(x, inverse), counted = q * fma(x, x, least);
       cross = fma(counted, x, cross), square = fma(counted, q, square);
     }
     const Floats scale = cross / square, gain = scale * cross;
