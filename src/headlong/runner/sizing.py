@@ -116,13 +116,13 @@ def fit_to_memory(
     """`models` are this shard of the target, and any draft model. So many shards use the same memory."""
     kernels = models[0].kernels
     limits = replace(limits, max_lora_rank=_largest_rank(options, models[0], kernels))
+    limits = replace(limits, growth_depth=models[0].head.max_depth) if models[0].head else limits
     each = list(zip(models, (limits, limits_for_drafting(limits, models[-1].config)), strict=False))
     token_bytes = cache_dtype.itemsize * sum(
         len(own.windows) * lay_out([m.config.windows[i] for i in m.own_layers], own.windows).depth * m.cache_shape.size
         for m, own in each
     )
     if head := models[0].head:
-        limits = replace(limits, growth_depth=head.max_depth)
         token_bytes += cache_dtype.itemsize * len(limits.windows) * head.cache_shape.size if head.has_cache else 0
     if (options.host_cache_tokens or 0) * token_bytes * num_sharing > available_memory():
         most = available_memory() // num_sharing // token_bytes

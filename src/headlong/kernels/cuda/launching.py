@@ -35,7 +35,7 @@ def varying(*names: str) -> Callable[[Callable[..., None]], Kernel]:
 
 @contextlib.contextmanager
 def rehearsal() -> Iterator[None]:
-    """Within this no kernel runs. Those that would are compiled side by side, and are ready when it ends."""
+    """Within this no kernel runs. Those that would are compiled side by side."""
     rehearsed: set[Any] = set()
     workers = min(16, len(os.sched_getaffinity(0)))
     with ThreadPoolExecutor(
@@ -47,8 +47,10 @@ def rehearsal() -> Iterator[None]:
                 yield
         finally:
             _rehearsed.reset(token)
-        list(
-            pool.map(
-                lambda kernel: (kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel).run, rehearsed
-            )
-        )
+        list(pool.map(_build_launcher, rehearsed))
+
+
+def _build_launcher(kernel: Any) -> None:
+    """Only into Triton's cache. All launchers' modules have one name, so threads that load them get each other's."""
+    compiled = kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)

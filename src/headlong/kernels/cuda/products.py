@@ -122,7 +122,8 @@ def _run_tiles(
         tiling = _FLOAT32._replace(rows=min(tiling.rows, 64))
     elif decodes:
         tiling = _DECODING._replace(rows=min(tiling.rows, 64), step=256 if tiling.rows > 16 else 512)
-    inputs = min(tiling.step // x.itemsize, padded(depth, 32))
+    group = weight.scaling.scheme.group if weight.scaling else 0  # a step's scales must fit in shared memory too
+    inputs = min(tiling.step // x.itemsize, padded(min(depth, 16 * group or depth), 32))
     sources: tuple[object, object] = None, None
     if heads == 1 and not decodes and card_of(x.device).generation >= 9 and _is_aligned(x) and _is_aligned(weight.data):
         sources = (
