@@ -30,6 +30,18 @@ def test_a_rows_product_has_the_same_bits_in_any_batch(quantization):
         assert torch.equal(kernels.linear(x[-rows:], matrix), whole[-rows:])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_row_attends_with_the_same_bits_in_a_prompt_and_by_itself(dtype, dim):
+    kernels = cuda_kernels(same_bits=True)
+    batch, cache, _ = random_layers(kernels, [(400, 160, 160, 0)], (8, dim, dim), dtype, padding=0)
+    batch, queries = copy_to(batch, "cuda"), torch.randn(160, 32, dim, device="cuda").bfloat16()
+    in_prompt = kernels.attention(queries, cache, batch, 0.1)
+    batch.rows.visible.sub_(1)  # each becomes a draft's node, whose only ancestor is itself
+    batch.rows.ancestors[:, 0] = 1
+    assert torch.equal(kernels.attention(queries, cache, batch._replace(has_drafts=True), 0.1), in_prompt)
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [

@@ -123,12 +123,17 @@ def attention(
         log_sums = queries.new_empty(most, group, dtype=torch.float32)
         programs = min(max(most, entries * groups), entries * groups * _MAX_SPLITS.value)
         warps = for_singles.warps * (2 if group * value_dim > 16384 else 1)
+        block = padded(group, 16)
+        if (
+            same_bits and cache.keys.itemsize < queries.itemsize
+        ):  # a small tile would sum widened cells in another order
+            block, warps = max(block, for_tiles.size), for_tiles.warps
         _attend_single_rows[(programs,)](
             *inputs,
             means,
             log_sums,
             shape,
-            padded(group, 16),
+            block,
             num_warps=warps,
             num_stages=for_singles.stages,
             **options,
