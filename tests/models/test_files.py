@@ -158,6 +158,18 @@ def test_failures_name_their_cause_in_one_line(hub, tmp_path, monkeypatch, model
     assert "\n" not in str(caught.value)
 
 
+def test_a_folder_whose_only_weights_are_gguf_lists_them_though_it_has_a_config(tmp_path):
+    (tmp_path / "config.json").touch()
+    (tmp_path / "model.gguf").touch()
+    with pytest.raises(ModelError, match=r"has no model\.safetensors.*GGUF files.*model\.gguf"):
+        locate_model(tmp_path, None, weights=True)
+    assert locate_model(tmp_path, None, weights=False) == tmp_path
+    (tmp_path / "pytorch_model.bin").touch()
+    assert locate_model(tmp_path, None, weights=True, drafter=True) == tmp_path
+    (tmp_path / "model.safetensors").touch()
+    assert locate_model(tmp_path, None, weights=True) == tmp_path
+
+
 def test_a_local_folder_is_used_as_it_is(tmp_path):
     (tmp_path / "config.json").touch()
     assert locate_model(tmp_path, None, weights=True) == locate_model(str(tmp_path), None, weights=False) == tmp_path

@@ -43,9 +43,9 @@ def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights
     name = os.fspath(model)
     if not name:
         raise ModelError("the model's name is empty; give a folder, a GGUF file or a Hugging Face id")
-    path = os.path.expanduser(name)
+    path, others = os.path.expanduser(name), DRAFTER_WEIGHTS if drafter else ()
     if os.path.exists(path):
-        return _check_local(name, path, revision)
+        return _check_local(name, path, revision, weights, others)
     repo, file = name, None
     if isinstance(model, str) and (match := gguf.HUB_FILE.fullmatch(name)):
         repo, file = match.groups()
@@ -54,7 +54,6 @@ def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights
     elif not isinstance(model, str) or not _HUB_ID.fullmatch(name):
         raise ModelError(f"the folder {name} does not exist")
 
-    others = DRAFTER_WEIGHTS if drafter else ()
     try:
         listing = _list(repo, revision)
         if file:
@@ -135,13 +134,16 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     return defaults | {"temperature": 0} if config.get("do_sample") is False else defaults
 
 
-def _check_local(name: str, path: str, revision: str | None) -> Path:
+def _check_local(name: str, path: str, revision: str | None, weights: bool, others: tuple[str, ...]) -> Path:
     kind = "folder" if os.path.isdir(path) else "file"
     if revision is not None:
         raise ModelError(f"revision applies only to models on the Hugging Face Hub, and {name} is a local {kind}")
     if kind == "folder":
+        advice = gguf.offer(name, listing := set(glob.glob("*", root_dir=path)))
         if not os.path.isfile(os.path.join(path, _CONFIG)):
-            raise ModelError(f"{name} has no {_CONFIG}{gguf.offer(name, glob.glob('*', root_dir=path))}")
+            raise ModelError(f"{name} has no {_CONFIG}{advice}")
+        if advice and weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX, *others)):
+            raise ModelError(f"{name} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
     elif not os.path.isfile(path) or not (gguf.has_suffix(name) or gguf.has_magic(path)):
         raise ModelError(f"{name} is a file, but not in GGUF; give the folder that holds {_CONFIG}")
     return Path(path)
