@@ -1,5 +1,6 @@
 """GGUF files give what transformers computes from the folders that they were converted from."""
 
+import itertools
 import shutil
 
 import gguf
@@ -19,7 +20,7 @@ from tests import encoder_decoders
 from tests.families import CASES, FULL, SLIDING, YARN, rope
 from tests.models.gguf_files import BYTE_VOCABULARY, convert, quantize, random_blocks, write
 from tests.models.oracle import PROMPTS, assert_same_logits, compare_logits, generate, load
-from tests.tiny import LLAMA, edited_weights, save_model
+from tests.tiny import LLAMA, edited_weights, save_llama, save_lora, save_model
 
 _LLAMA = LLAMA | {"architecture": "LlamaForCausalLM"}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -58,6 +59,20 @@ def folder_of(tmp_path_factory):
     return save
 
 
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """A file whose joined projections differ in type, and a folder of its values. Two shards cut through its groups."""
+    folder = save_llama(tmp_path_factory.mktemp("mixed"), intermediate_size=160, attention_bias=True)
+    values, tensors = convert(folder)
+    kinds = itertools.cycle([Type.Q4_0, Type.Q8_0, Type.Q5_1, Type.F16, Type.Q4_1, Type.Q5_0])
+    for name in sorted(name for name, x in tensors.items() if x.ndim > 1):
+        tensors |= quantize({name: tensors[name]}, next(kinds))
+    source = GgufCheckpoint(path := write(folder / "model.gguf", values, tensors))
+    with edited_weights(folder) as weights:
+        weights |= {key: source.read(key, tuple(x.shape)).float().contiguous() for key, x in weights.items()}
+    return path, folder
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.gguf"
@@ -92,6 +107,23 @@ def test_a_quantized_file_stays_near_transformers_on_the_same_weights(folder_of,
     with edited_weights(folder) as weights:
         weights |= {key: source.read(key, tuple(x.shape)).contiguous() for key, x in weights.items()}
     assert compare_logits(load(folder), generate(path, PROMPTS, logits=True, **SMALL))[1].median() < 0.3
+
+
+@pytest.mark.parametrize(("dora", "shards"), [(False, 1), (True, 1), (True, 2)])
+def test_an_adapter_on_a_file_of_several_types_stays_near_peft(mixed, tmp_path, dora, shards):
+    """What is left is the rounding of activations, which is small beside the adapter's effect."""
+    path, folder = mixed
+    tuned = save_lora(base := load(folder), tmp_path, use_dora=dora)
+    params = SamplingParams(max_tokens=4, temperature=0, return_context_logits=True, return_generation_logits=True)
+    with LLM(path, device="cpu", threads=shards, numa_shards=shards, **SMALL) as llm:
+        outputs = llm.generate(PROMPTS, params, lora_request=tmp_path)
+    assert compare_logits(tuned, outputs)[1].max() < compare_logits(base, outputs)[1].median() / 8
+
+
+def test_a_file_of_several_types_gives_the_same_bits_alone_and_in_chunks_of_a_batch(mixed):
+    alone = [generate(mixed[0], [prompt], speculate="off", **SMALL)[0].outputs for prompt in PROMPTS]
+    together = generate(mixed[0], PROMPTS, threads=2, max_num_batched_tokens=37, **SMALL)
+    assert [output.outputs for output in together] == alone
 
 
 @pytest.mark.parametrize("name", ["llama with biases", "mixtral", "gpt2", "deepseek_v3"])
