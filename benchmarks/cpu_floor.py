@@ -1,7 +1,7 @@
 """Holds Headlong against this CPU's limits, on SmolLM2-360M or on random weights in Llama 3.2 1B's shape.
 
 The workloads are those of cpu_vs_llama_cpp.py. Decoding is held against the read bandwidth, for the weights that a
-step reads. Prompts and batches are held against the rate of a product in that format whose weights stay in the cache,
+step reads. Prompts and batches are held against the rate of our own product in that format whose weights stay in the cache,
 for the model's own products; attention, norms and sampling then count as loss. Each ceiling is measured just before
 its workload, and a share is the median of the rounds'.
 
@@ -89,7 +89,7 @@ def measure(folder: Path, name: str, load_format: str, rounds: int, bandwidth: C
         for workload, floor in floors.items():
             pairs = [(floor(), measure_headlong(llm, workload)) for _ in range(rounds)]
             speed, share = median(speed for _, speed in pairs), median(speed / most for most, speed in pairs)
-            print(f"{name:8}{workload:10}{speed:7.1f} tokens/s, {share:.0%} of the floor", flush=True)
+            print(f"{name:8}{workload:10}{speed:7.1f} tokens/s, {share:.0%} of its ceiling", flush=True)
         for label, probe in ("outside", share_outside_kernels), ("neighbour", share_beside_a_neighbour):
             print(f"{name:8}{label:10}{median(probe(llm) for _ in range(rounds)):7.1%}", flush=True)
         print(f"{name:8}{'idle':10}{1000 * idle_seconds():7.1f} ms", flush=True)

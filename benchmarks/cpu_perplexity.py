@@ -20,7 +20,6 @@ CASES = {
     "float32": Format("F16", {"dtype": "float32"}),
     **FORMATS,
     "Q4_0": Format("Q4_0", None),
-    "fp8-cache": Format("F16", {"kv_cache_dtype": "fp8"}),
 }
 
 
@@ -49,7 +48,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, metavar="FILE")
     parser.add_argument("--chunks", type=int, default=20)
     parser.add_argument("--ours", nargs="*", choices=CASES, default=list(CASES))
-    parser.add_argument("--theirs", nargs="*", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--theirs", nargs="*", choices=FORMATS, default=["int4", "Q4_K_M"])
     args = parser.parse_args()
 
     text = args.text.read_text() if args.text else "\n".join(topics[name] for name in sorted(topics))

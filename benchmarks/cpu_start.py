@@ -1,6 +1,7 @@
 """Seconds from the end of `import torch` to a first token, and the peak memory of a prompt of 512, in a new process.
 
-The model's files are in the system's cache, as they are at any start but the first.
+Run it more than once, so that the model's files are in the system's cache. For a Hub id, the time includes asking the
+Hub whether they are current.
 """
 
 import argparse

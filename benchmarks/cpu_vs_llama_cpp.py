@@ -34,7 +34,8 @@ def measure_llama_cpp(folder: Path, format: Format, workload: str, threads: int)
             run_tool(folder, "llama-batched-bench", format, "-t", threads, "-tb", threads, *sizes), "speed_tg"
         )[0]
     counts = ("-p", PROMPT_TOKENS, "-n", 0) if workload == "prompt" else ("-p", 0, "-n", DECODE_TOKENS)
-    rest = "-d", LONG_CONTEXT * (workload == "long"), "-t", threads, "-r", 1, "-o", "jsonl"
+    depth = ("-d", LONG_CONTEXT, "-fa", 0) if workload == "long" else ()  # its flash attention is slower only there
+    rest = *depth, "-t", threads, "-r", 1, "-o", "jsonl"
     return figures(run_tool(folder, "llama-bench", format, *counts, *rest), "avg_ts")[0]
 
 

@@ -36,6 +36,7 @@ FORMATS = {
     "int8": Format("Q8_0", {"quantization": "int8"}),
     "int4": Format("Q4_0", {"quantization": "int4"}),
     "Q4_K_M": Format("Q4_K_M", None),
+    "fp8-cache": Format("F16", {"kv_cache_dtype": "fp8"}),
 }
 
 

@@ -127,29 +127,6 @@ void soften(float* scores, int first, int end, int padded, float& peak, float& w
   weight = sum_of(sums);
 }
 
-// From a page of values, [kPanel][width], to a page of keys, [width][kPanel], in blocks of 8 by 8.
-template <class T>
-void transpose_page(const T* values, int width, T* keys) {
-  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
-  using Eight = typename VectorOf<Bits, 8>::Type;
-  for (int column = 0; column < width; column += 8) {
-    for (int row = 0; row < kPanel; row += 8) {
-      Eight rounds[4][8];
-      HEADLONG_UNROLL
-      for (int i = 0; i < 8; ++i) std::memcpy(&rounds[0][i], values + (row + i) * width + column, sizeof(Eight));
-      HEADLONG_UNROLL
-      for (int step = 0; step < 12; ++step) {  // three perfect shuffles
-        const int round = step / 4, i = step % 4;
-        const Eight &a = rounds[round][i], &b = rounds[round][i + 4];
-        rounds[round + 1][2 * i] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
-        rounds[round + 1][2 * i + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
-      }
-      HEADLONG_UNROLL
-      for (int i = 0; i < 8; ++i) std::memcpy(keys + (column + i) * kPanel + row, &rounds[3][i], sizeof(Eight));
-    }
-  }
-}
-
 // One tile's queries for one key/value head.
 template <class T>
 class HeadAttention {
@@ -233,7 +210,8 @@ class HeadAttention {
     for (int page = 0; page < pages; page += kTilePanels) {
       const int count = std::min(kTilePanels, pages - page);
       T* keys[kTilePanels];
-      for (int i = 0; i < count; ++i) transpose_page(values[page + i], width_, keys[i] = turned_ + i * kPanel * width_);
+      for (int i = 0; i < count; ++i)
+        transpose_panel(values[page + i], width_, width_, keys[i] = turned_ + i * kPanel * width_);
       multiply<T>({queries_ + dim_, count_, depth, query_stride_}, {keys, count, depth, kPanel},
                   {scores_ + page * kPanel, count_, count * kPanel, kSpan}, Sum::kOntoOutput);
     }

@@ -77,6 +77,29 @@ inline void for_each_tile(int rows, int panels, const Tile& tile) {
   }
 }
 
+// From [kPanel][stride] to a panel [width][kPanel], in blocks of 8 by 8.
+template <class T>
+void transpose_panel(const T* from, int64_t stride, int width, T* panel) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
+  using Eight = typename VectorOf<Bits, 8>::Type;
+  for (int column = 0; column < width; column += 8) {
+    for (int row = 0; row < kPanel; row += 8) {
+      Eight rounds[4][8];
+      HEADLONG_UNROLL
+      for (int i = 0; i < 8; ++i) std::memcpy(&rounds[0][i], from + (row + i) * stride + column, sizeof(Eight));
+      HEADLONG_UNROLL
+      for (int step = 0; step < 12; ++step) {  // three perfect shuffles
+        const int round = step / 4, i = step % 4;
+        const Eight &a = rounds[round][i], &b = rounds[round][i + 4];
+        rounds[round + 1][2 * i] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+        rounds[round + 1][2 * i + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+      }
+      HEADLONG_UNROLL
+      for (int i = 0; i < 8; ++i) std::memcpy(panel + (column + i) * kPanel + row, &rounds[3][i], sizeof(Eight));
+    }
+  }
+}
+
 template <class T>
 struct Panels {
   const T* const* starts;  // input k of a panel is the kPanel values at start + k * stride

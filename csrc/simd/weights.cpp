@@ -1,5 +1,6 @@
 // Packing a weight into panels, and reading a row back out of them.
 #include "simd/isa.h"
+#include "simd/panels.h"
 #include "simd/quads.h"
 
 namespace headlong::HEADLONG_ISA {
@@ -7,7 +8,9 @@ namespace {
 
 template <class T>
 void pack_floats(const T* source, int channels, int in, T* panel) {
-  for (int k = 0; k < in; ++k) {
+  const int whole = channels == kPanel ? in / 8 * 8 : 0;
+  transpose_panel(source, in, whole, panel);
+  for (int k = whole; k < in; ++k) {
     for (int channel = 0; channel < kPanel; ++channel) {
       panel[k * kPanel + channel] = channel < channels ? source[int64_t{channel} * in + k] : T{};
     }

@@ -34,7 +34,13 @@ def test_threads_default_to_the_physical_cores_within_any_quota(monkeypatch, tmp
     assert machine.usable_cores() == cores
 
 
-@pytest.mark.parametrize(("membership", "file"), [("0::/a/b", "a/memory.max"), (V1, "memory/memory.limit_in_bytes")])
-def test_a_memory_limit_counts(monkeypatch, tmp_path, membership, file):
-    pretend(monkeypatch, tmp_path, membership, {file: 1000})
-    assert machine.available_memory() < 1000
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b", {"a/memory.max": 1000, "a/memory.current": 900, "a/memory.stat": "anon 700\ninactive_file 200"}),
+        (V1, {"memory/memory.limit_in_bytes": 1000, "memory/memory.usage_in_bytes": 700}),
+    ],
+)
+def test_memory_is_what_the_whole_group_has_left(monkeypatch, tmp_path, membership, files):
+    pretend(monkeypatch, tmp_path, membership, files)
+    assert machine.available_memory() == 300

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, product
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import torch
@@ -150,12 +150,14 @@ class Weights:
         else:
             stack = self.kernels.allocate_matrix(out_features, len(inputs), dtype, self.quantization, count)
         step = max(1, _SLAB // len(inputs) // PANEL) * PANEL
-        for (index, parts), start in product(enumerate(members), range(0, out_features, step)):
-            slab = _slab(parts, start, start + step)
-            if form:
-                self.kernels.fill_groups(stack.member(index), start, [*map(self._read_groups, slab)], inputs, form)
-            else:
-                self.kernels.fill_matrix(stack.member(index), start, _join(self._read(part, dtype) for part in slab))
+        for index, parts in enumerate(members):
+            for start, slab in _slabs(parts, step):
+                if form:
+                    self.kernels.fill_groups(stack.member(index), start, [*map(self._read_groups, slab)], inputs, form)
+                else:
+                    self.kernels.fill_matrix(
+                        stack.member(index), start, _join(self._read(part, dtype) for part in slab)
+                    )
         return stack
 
     def _form_of(self, part: Part) -> Form | Scheme | None:
@@ -179,11 +181,16 @@ def _width(parts: Iterable[Part]) -> int:
     return sum(len(part.spans[0]) for part in parts)
 
 
-def _slab(parts: Sequence[Part], start: int, end: int) -> Iterator[Part]:
-    """What the parts hold of some of the joined outputs."""
-    for part, offset in zip(parts, accumulate((len(part.spans[0]) for part in parts), initial=0), strict=False):
-        if outputs := part.spans[0][max(0, start - offset) : max(0, end - offset)]:
-            yield part._replace(outputs=outputs)
+def _slabs(parts: Sequence[Part], step: int) -> Iterator[tuple[int, list[Part]]]:
+    """Runs of the joined outputs, by their first, with what the parts hold of them.
+
+    Each starts with a panel. One ends with a part where it can, as joining parts would copy them.
+    """
+    offsets = list(accumulate((len(part.spans[0]) for part in parts), initial=0))
+    cuts = {*range(0, offsets[-1], step), *(offset for offset in offsets if offset % PANEL == 0), offsets[-1]}
+    for start, end in pairwise(sorted(cuts)):
+        spans = [part.spans[0][max(0, start - at) : max(0, end - at)] for part, at in zip(parts, offsets, strict=False)]
+        yield start, [part._replace(outputs=own) for part, own in zip(parts, spans, strict=True) if own]
 
 
 def _join(pieces: Iterable[Tensor]) -> Tensor:

@@ -32,10 +32,15 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     available: int = psutil.virtual_memory().available
-    limits = [
-        _read(group / "memory.max") or _read(group / "memory.limit_in_bytes") for group in _control_groups("memory")
-    ]
-    return min([available, *(int(limit) - psutil.Process().memory_info().rss for limit in limits if limit.isdigit())])
+    for group in _control_groups("memory"):
+        for limit, usage, prefix in ("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_"):
+            if (most := _read(group / f"memory.{limit}")).isdigit():
+                stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+                cached = sum(
+                    int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive")
+                )  # can be dropped
+                available = min(available, int(most) - int(_read(group / f"memory.{usage}") or 0) + cached)
+    return max(0, available)
 
 
 def trim_heap() -> None:

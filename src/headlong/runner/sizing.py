@@ -124,7 +124,8 @@ def fit_to_memory(
     )
     if head := models[0].head:
         token_bytes += cache_dtype.itemsize * len(limits.windows) * head.cache_shape.size if head.has_cache else 0
-    if (options.host_cache_tokens or 0) * token_bytes * num_sharing > available_memory():
+    host_bytes = (options.host_cache_tokens or 0) * token_bytes * num_sharing
+    if host_bytes > available_memory():
         most = available_memory() // num_sharing // token_bytes
         raise OptionError(f"host_cache_tokens={options.host_cache_tokens} does not fit in memory; {most} tokens do")
     if kernels.device.type == "cuda":
@@ -135,7 +136,9 @@ def fit_to_memory(
             _compile(probes, options)
         spare = _spare_gpu_memory(probes, options.gpu_memory_utilization, num_sharing)
     else:
-        spare = int(available_memory() * (1 if options.kv_cache_tokens else _CPU_CACHE_SHARE) / num_sharing)
+        spare = int(
+            (available_memory() - host_bytes) * (1 if options.kv_cache_tokens else _CPU_CACHE_SHARE) / num_sharing
+        )
     tokens = max(0, min(spare // token_bytes, 2**31 - 1)) // limits.page_size * limits.page_size
     if tokens >= limits.cache_tokens:
         return limits
