@@ -36,6 +36,8 @@ def identify_setup(model: str, options: EngineOptions, defaults: Defaults, forma
     shards = [options.tensor_parallel_size, 1 if options.numa_shards == "auto" else options.numa_shards]
     if shards != [1, 1]:  # they change the order of sums, which pipeline stages do not
         choices.append(shards)
+    if options.kv_cache_dtype != "auto":
+        choices.append(options.kv_cache_dtype)
     return Setup(_digest_json(contents), _digest_json(choices))
 
 
