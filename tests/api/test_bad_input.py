@@ -117,10 +117,12 @@ def test_a_request_is_cut_to_what_fits_or_refused(tiny_model, limit, policy):
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_a_request_that_meets_nan_fails_alone(tiny_copy, quantization, poison):
     options = {"device": "cpu", "threads": 1, "quantization": quantization, "kv_cache_tokens": 128}
-    healthy = [random_prompt(length, seed=1) for length in (3, 20)]
     with LLM(tiny_copy, **options) as llm:
-        expected = [output.outputs for output in llm.generate(healthy, SHORT)]
         [[late]] = (output.outputs for output in llm.generate([7], SHORT))
+        tried = llm.generate([random_prompt(length, seed) for seed in (1, 2, 3) for length in (3, 20)], SHORT)
+    spared = [each for each in tried if late.token_ids[2] not in each.prompt_token_ids + each.outputs[0].token_ids]
+    healthy, expected = [each.prompt_token_ids for each in spared[:2]], [each.outputs for each in spared[:2]]
+    assert len(healthy) == 2
     with edited_weights(tiny_copy) as tensors:
         tensors["model.embed_tokens.weight"][late.token_ids[2], 5] = poison
     doomed = [late.token_ids[2]] * 40
