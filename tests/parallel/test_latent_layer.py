@@ -277,7 +277,7 @@ def test_bad_pages_and_weights_are_refused_and_change_nothing(oracle, layer):
 
 
 def test_bad_settings_are_refused(oracle):
-    for options in ({"numa_shards": 3}, {"threads": 0}, {"quantization": "int4"}, {"max_model_len": 513}):
+    for options in ({"numa_shards": 3}, {"threads": 0}, {"quantization": "fp8"}, {"max_model_len": 513}):
         with pytest.raises(OptionError, match=next(iter(options))):
             ShardedLatentAttention(oracle.folder, **options)
     for config, message in (

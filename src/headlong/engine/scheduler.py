@@ -163,7 +163,6 @@ class Scheduler:
         if (stages := self.limits.num_stages) > 1:  # a micro-batch for each
             decoding = [s for s in decoding if not s.unconfirmed][: -(-len(running) // stages)]
         del decoding[budget:]
-        decoding.sort(key=lambda s: len(s.tokens), reverse=True)  # so that attention does not end on a long one
         prompts, budget = [s for s in running if s.backlog > 1 or s.num_to_encode], budget - len(decoding)
         prompts = sorted(prompts + self.roster.admit(prompts, budget, self._chunking), key=lambda s: s.rank)
         if self.limits.max_source_len:
@@ -176,11 +175,13 @@ class Scheduler:
         if decoding and not self._runs_ahead:
             self.governor.offer(decoding, sum(shares.rows.values()), budget)
         grown = self._place_growth(step, decoding, sum(shares.rows.values()), budget)
-        for sequence, count in shares.rows.items():
+        for sequence in shares.rows:
             if sequence.draft and (draft := self._take_draft(sequence, budget - sum(grown.values()))):
                 drafts[sequence] = draft
                 budget -= len(draft.tokens)
-            if count:
+        # Those that decode go longest first, so that attention does not end on a long one.
+        for sequence in sorted(shares.rows, key=lambda s: -len(s.tokens) if s.backlog == 1 else 0):
+            if count := shares.rows[sequence]:
                 self._enter(step, sequence, count, drafts.get(sequence), grown.get(sequence, 0))
         return step
 

@@ -50,6 +50,7 @@ class ShardedLatentAttention:
     ) -> None:
         layout = {"numa_shards": numa_shards, "threads": threads, "max_model_len": max_model_len}
         options = EngineOptions.parse(layout | {"kv_cache_dtype": kv_cache_dtype, "quantization": quantization})
+        fitness.choose_device(dataclasses.replace(options, device="cpu"))  # which refuses what a CPU cannot run
         self._config, self._quantization = parse_config(config), options.quantization
         self._cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype, CACHE_DTYPES["float16"])
         self._context = options.max_model_len or self._config.context
