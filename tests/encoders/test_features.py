@@ -66,7 +66,7 @@ def test_reuse_changes_no_bit(folder, requests, alone):
 
 @pytest.mark.parametrize(
     ("source", "options"),
-    [("suffix", {}), ("lookahead", {}), ("draft", {}), ("auto", CRAMPED | {"kv_cache_tokens": 384})],
+    [("suffix", {}), ("lookahead", {}), ("draft", {}), ("auto", CRAMPED | {"kv_cache_tokens": 320})],
     ids=["suffix", "lookahead", "draft", "auto and paused"],
 )
 def test_no_drafter_changes_a_bit(folder, requests, alone, source, options):
