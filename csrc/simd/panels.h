@@ -9,7 +9,7 @@
 
 #include "simd/vector.h"
 
-#define HEADLONG_UNROLL _Pragma("GCC unroll 16")
+#define HEADLONG_UNROLL _Pragma("GCC unroll 32")
 
 namespace headlong::HEADLONG_ISA {
 
@@ -27,8 +27,9 @@ constexpr int tile_width(int rows) {
 
 // With a few rows the arithmetic slows the loads enough that the processor stops reading ahead by itself, and the time
 // for memory then adds to the time for arithmetic instead of hiding behind it.
-inline void prefetch(const void* reading, int streams) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(reading) + 2048 / streams));
+constexpr int kReadAhead = 2048;  // bytes, shared between a tile's panels
+inline void prefetch(const void* reading, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(reading) + ahead));
 }
 
 template <int N>
@@ -53,11 +54,11 @@ inline void for_each_strip(int rows, const Body& body) {
   }
 }
 
-// Calls body(row, vector) over a strip of one panel, unrolled so that its sums can stay in registers.
-template <int Rows, class Body>
+// Calls body(row, vector) over a tile, unrolled so that its sums can stay in registers.
+template <int Rows, int Vectors, class Body>
 [[gnu::always_inline]] inline void for_each_sum(const Body& body) {
   HEADLONG_UNROLL
-  for (int index = 0; index < Rows * kPanelVectors; ++index) body(index / kPanelVectors, index % kPanelVectors);
+  for (int index = 0; index < Rows * Vectors; ++index) body(index / Vectors, index % Vectors);
 }
 
 // Covers rows x panels with calls of tile(Constant rows, Constant panels, first row, first panel). Few rows take
@@ -123,7 +124,7 @@ template <int Rows, int Width, class T>
   for (int64_t k = 0, at = 0; k < panels.depth; ++k, at += panels.stride) {
     Floats w[kVectors];
     HEADLONG_UNROLL
-    for (int panel = 0; panel < Width; ++panel) prefetch(weights[panel] + at, Width);
+    for (int panel = 0; panel < Width; ++panel) prefetch(weights[panel] + at, kReadAhead / Width);
     HEADLONG_UNROLL
     for (int v = 0; v < kVectors; ++v) w[v] = load(weights[v / kPanelVectors] + at + v % kPanelVectors * kLanes);
     HEADLONG_UNROLL

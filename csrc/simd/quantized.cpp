@@ -83,53 +83,57 @@ void quantize_row(const float* x, const Matrix& matrix, Inputs<G>* blocks) {
   }
 }
 
-// With so few rows, one stream of weights would not keep the memory busy. A tile then takes turns between panels.
-constexpr int streams_for(int rows) { return rows <= 2 ? kTilePanels : 1; }
-
-// Adds one block's products to a strip's totals. Each row's inputs lie `stride` blocks after the last's.
-template <class G, int Rows>
-[[gnu::always_inline]] inline void add_block(const Inputs<G>* x, int64_t stride, const G& group,
-                                             const typename G::Block& block, Floats (&totals)[Rows][kPanelVectors]) {
-  Ints sums[Rows][kPanelVectors] = {};
-  if (G::kHasHigh) prefetch(&block, streams_for(Rows));
+// Adds one block's products to a tile's totals. Its panels lie `groups` apart, as do its rows' groups of inputs.
+template <class G, int Rows, int Width, int Vectors = Width * kPanelVectors>
+[[gnu::always_inline]] inline void add_block(const Inputs<G>* x, const G* first, int index, int64_t groups,
+                                             int64_t ahead, Floats (&totals)[Rows][Vectors]) {
+  const auto inputs = [&](int row) -> auto& { return x[row * groups * G::kBlocks]; };
+  const auto group = [&](int v) -> auto& { return first[v / kPanelVectors * groups]; };
+  const auto block = [&](int v) -> auto& { return group(v).blocks[index]; };
+  Ints sums[Rows][Vectors] = {};
+  HEADLONG_UNROLL
+  for (int v = 0; v < Vectors; v += kPanelVectors) {
+    prefetch(&group(v), ahead);
+    if (G::kHasHigh) prefetch(&block(v), ahead);
+  }
   HEADLONG_UNROLL
   for (int pass = 0; pass < Inputs<G>::kPasses; ++pass) {
-    for_each_sum<Rows>([&](int row, int v) { sums[row][v] = x[row * stride].begin(pass, sums[row][v]); });
+    for_each_sum<Rows, Vectors>([&](int row, int v) { sums[row][v] = inputs(row).begin(pass, sums[row][v]); });
     HEADLONG_UNROLL
     for (int quad = 0; quad < G::kQuads; ++quad) {
-      if (quad % 2 == 0) prefetch(block.low[(pass * G::kQuads + quad) / 2], streams_for(Rows));
-      Ints w[kPanelVectors];
+      Ints w[Vectors];
       HEADLONG_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) w[v] = x->operand(read_quad<G, Words>(block, quad, v * kLanes), pass);
-      for_each_sum<Rows>([&](int row, int v) { sums[row][v] = x[row * stride].add(pass, quad, w[v], sums[row][v]); });
+      for (int v = 0; v < Vectors; ++v) {
+        if (quad % 2 == 0 && v % kPanelVectors == 0) prefetch(block(v).low[(pass * G::kQuads + quad) / 2], ahead);
+        w[v] = x->operand(read_quad<G, Words>(block(v), quad, v % kPanelVectors * kLanes), pass);
+      }
+      for_each_sum<Rows, Vectors>(
+          [&](int row, int v) { sums[row][v] = inputs(row).add(pass, quad, w[v], sums[row][v]); });
+      if (Width > 1) asm volatile("" ::: "memory");  // reading a word again is cheaper than spilling it
     }
   }
-  Scaling own[kPanelVectors];
+  Scaling own[Vectors];
   HEADLONG_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) own[v] = scaling_of(group, block, v * kLanes);
-  for_each_sum<Rows>([&](int row, int v) {
-    const Inputs<G>& inputs = x[row * stride];
-    Floats total = fma(inputs.end(sums[row][v]), own[v].scale * inputs.scale, totals[row][v]);
-    if constexpr (G::kFloored) total = fma(fma(own[v].scale, splat(G::kZero), own[v].floor), splat(inputs.sum), total);
+  for (int v = 0; v < Vectors; ++v) own[v] = scaling_of(group(v), block(v), v % kPanelVectors * kLanes);
+  for_each_sum<Rows, Vectors>([&](int row, int v) {
+    const Inputs<G>& met = inputs(row);
+    Floats total = fma(met.end(sums[row][v]), own[v].scale * met.scale, totals[row][v]);
+    if constexpr (G::kFloored) total = fma(fma(own[v].scale, splat(G::kZero), own[v].floor), splat(met.sum), total);
     totals[row][v] = total;
   });
 }
 
-template <class G, int Rows>
+template <class G, int Rows, int Width>
 [[gnu::noinline]] void multiply_tile(const Inputs<G>* x, const G* weights, int64_t groups, Table<float> out) {
-  const int panels = streams_for(Rows) == 1 ? 1 : out.width / kPanel;
-  Floats totals[streams_for(Rows)][Rows][kPanelVectors] = {};
+  Floats totals[Rows][Width * kPanelVectors] = {};
   for (int64_t block = 0, blocks = groups * G::kBlocks; block < blocks; ++block) {
-#pragma GCC unroll 1
-    for (int panel = 0; panel < panels; ++panel) {
-      const G& group = weights[panel * groups + block / G::kBlocks];
-      prefetch(&group, streams_for(Rows));
-      add_block(x + block, blocks, group, group.blocks[block % G::kBlocks], totals[panel]);
-    }
+    // Quantized panels are short. Near its end, each stream looks ahead to its own panel of the next tile.
+    constexpr int64_t kAhead = kReadAhead / Width;
+    const bool ending = (blocks - block) * sizeof(typename G::Block) <= kAhead;
+    const int64_t ahead = kAhead + ending * (Width - 1) * groups * sizeof(G);
+    add_block<G, Rows, Width>(x + block, weights + block / G::kBlocks, block % G::kBlocks, groups, ahead, totals);
   }
-  for (int panel = 0; panel < panels; ++panel) {
-    for_each_sum<Rows>([&](int row, int v) { store(out[row] + panel * kPanel + v * kLanes, totals[panel][row][v]); });
-  }
+  for_each_sum<Rows, Width * kPanelVectors>([&](int row, int v) { store(out[row] + v * kLanes, totals[row][v]); });
 }
 
 template <class G>
@@ -150,12 +154,10 @@ void multiply_groups(std::span<const Linear> products, Pool& pool) {
   for_each_patch(products, pool, [&](int number, int first_row, int first_panel, Table<float> out) {
     const G* weights = static_cast<const G*>(products[number].weight.data) + first_panel * groups;
     const Inputs<G>* inputs = x + (first_rows[number] + first_row) * blocks;
-    for (int column = 0, step = streams_for(out.rows) * kPanel; column < out.width; column += step) {
-      for_each_strip(out.rows, [&](auto height, int row) {
-        const Table<float> own = {out[row] + column, height, std::min(step, out.width - column), out.stride};
-        multiply_tile<G, height>(inputs + row * blocks, weights + column / kPanel * groups, groups, own);
-      });
-    }
+    for_each_tile(out.rows, out.width / kPanel, [&](auto height, auto width, int row, int panel) {
+      const Table<float> own = {out[row] + panel * kPanel, height, width * kPanel, out.stride};
+      multiply_tile<G, height, width>(inputs + row * blocks, weights + panel * groups, groups, own);
+    });
   });
 }
 
