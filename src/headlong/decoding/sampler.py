@@ -55,14 +55,18 @@ class Sampler:
 
     def apply(self, plan: StepPlan, shape: StepShape) -> Needs:
         """Call it once the step's logits are on their way."""
-        self._tables.admit(plan.admissions)
+        if plan.admissions:
+            self._tables.admit(plan.admissions)
         for admission in plan.admissions:
             self._sampling[admission.slot] = admission.sampling
             self._needs[admission.slot] = Needs.of(admission.sampling)
-        for entry, first in zip(plan.entries, shape.first_scored, strict=True):
-            if first >= 0 and self._sampling[entry.slot].returns_prompt_logits:
+        kinds = set()
+        for index, entry in enumerate(plan.entries):
+            if entry.scored and self._sampling[entry.slot].returns_prompt_logits:
+                first = shape.first_scored[index]
                 self._results.keep_prompt_logits(range(first, first + entry.count))
-        kinds = {self._needs[entry.slot] for entry in plan.entries if entry.samples or entry.scored}
+            if entry.scored or entry.samples:
+                kinds.add(self._needs[entry.slot])
         return kinds.pop() if len(kinds) == 1 else Needs(*map(any, zip(*kinds, strict=True)))
 
     def read_logits(self, nodes: list[Node], shape: StepShape) -> list[bytes]:

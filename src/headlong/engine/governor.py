@@ -54,8 +54,11 @@ class Governor:
 
     def offer(self, decoding: list[Sequence], num_rows: int, budget: int) -> None:
         """Sets the drafts of a step's decoding sequences. No step in flight may be sampling for them."""
-        step = self._describe(len(decoding), num_rows, budget)
         wanting = [s for s in decoding if s.job.drafters and not s.given and not self.leaves_to_device(s)]
+        if not wanting:
+            self._waiting_pays = False
+            return
+        step = self._describe(len(decoding), num_rows, budget)
         trees, probes = self._gather(wanting, step, forecast=False)
         self._num_offers += 1
         trial = {_TRIAL_PERIOD // 2: 0, 0: 2}.get(self._num_offers % _TRIAL_PERIOD, 1)

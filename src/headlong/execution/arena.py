@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headlong.execution.transfers import download, to_device
+
+Values: TypeAlias = "array[Any]"  # a tensor's rows, end to end
 
 _LINE = 16  # words; each tensor starts on a cache line
 
@@ -27,10 +29,9 @@ class _Place(NamedTuple):
     """Where a tensor lies. Asking PyTorch each time would be a good part of the host's work in a step."""
 
     tensor: Tensor  # kept, so that its id stays its own
-    words: slice
-    shape: tuple[int, ...]
+    start: int
     stride: int
-    code: str  # of its type, for both `array` and NumPy
+    code: str  # of its type, for `array`
 
 
 class Arena:
@@ -42,7 +43,7 @@ class Arena:
         self._host: NDArray[np.int32] | None = None
         if device.type == "cpu":
             self._host = np.zeros(sum(sizes), np.int32)  # costs memory only where it is written
-            self._words = torch.from_numpy(self._host)
+            self._words, self._bytes = torch.from_numpy(self._host), self._host.data.cast("B")
         else:
             self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         blocks = iter(self._words.split(sizes))
@@ -57,7 +58,7 @@ class Arena:
     def write(self, tensor: Tensor, values: Sequence[float], row: int = 0, column: int = 0) -> None:
         """Queues `values` for one of the tensors, from [row, column] on. No word may be queued twice in a flush."""
         place = self._place_of(tensor)
-        start = place.words.start + row * place.stride + column
+        start = place.start + row * place.stride + column
         self._addresses.extend(range(start, start + len(values)))
         self._values.frombytes(array(place.code, values).tobytes())
 
@@ -73,19 +74,24 @@ class Arena:
             addresses, values = to_device(changes, self._words.device)
             self._words.index_put_((addresses,), values)
 
-    def fetch(self) -> Callable[[], list[NDArray[Any]]]:
-        """Starts a copy of its first group, behind all that the device was given before. The result waits for it."""
-        wait = download(self._words) if self._host is None else self._host.copy().view
+    def fetch(self, rows: int) -> Callable[[], list[Values]]:
+        """Starts a copy of its first group, behind all that the device was given before.
 
-        def read() -> list[NDArray[Any]]:
-            words = wait()
-            return [words[at.words].view(at.code).reshape(at.shape) for at in map(self._place_of, self.groups[0])]
+        The result waits for it, and gives so many rows of each tensor.
+        """
+        if self._host is None:
+            wait = download(self._words)
+            return lambda: self._cut(wait().data.cast("B"), rows)
+        values = self._cut(self._bytes, rows)
+        return lambda: values
 
-        return read
+    def _cut(self, memory: memoryview, rows: int) -> list[Values]:
+        places = map(self._place_of, self.groups[0])
+        return [array(at.code, bytes(memory[4 * at.start : 4 * (at.start + rows * at.stride)])) for at in places]
 
     def _place_of(self, tensor: Tensor) -> _Place:
         if (place := self._places.get(id(tensor))) is None:
             start, code = int(tensor.storage_offset()), "f" if tensor.is_floating_point() else "i"
-            place = _Place(tensor, slice(start, start + tensor.numel()), tuple(tensor.shape), tensor.stride(0), code)
+            place = _Place(tensor, start, tensor.stride(0), code)
             self._places[id(tensor)] = place
         return place

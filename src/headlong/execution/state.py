@@ -64,6 +64,7 @@ class DeviceState:
         self.page_tables: list[Tensor] = list(paging.tables)
         self.source_table, self.source_lengths = paging.source_table, paging.source_lengths
         self._all_tables = [*self.page_tables, self.source_table]
+        self._staged: tuple[list[Entry], StepShape] | None = None  # as the device has them
 
     def apply(self, plan: StepPlan) -> StepShape:
         """Sends a plan to the device in one transfer."""
@@ -101,6 +102,8 @@ class DeviceState:
             self._arena.write(tensor, values)
 
     def _stage_entries(self, entries: list[Entry]) -> StepShape:
+        if self._staged and self._staged[0] == entries:
+            return self._staged[1]
         table = []
         num_rows = num_logits = 0
         has_drafts = False
@@ -121,4 +124,6 @@ class DeviceState:
         for tensor, column in zip(self.entries, [[len(entries)], *columns], strict=True):
             self._arena.write(tensor, column)
         self._arena.write(self.draws.size, [num_logits])
-        return StepShape(num_rows, num_logits, num_rows > len(entries), has_drafts, *columns[-3:])
+        shape = StepShape(num_rows, num_logits, num_rows > len(entries), has_drafts, *columns[-3:])
+        self._staged = None if has_drafts else (entries, shape)  # drafters on the device write over drafts
+        return shape
