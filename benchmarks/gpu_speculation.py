@@ -4,7 +4,8 @@ Random weights say nothing about acceptance, so these are costs and not speed-up
 out. To leave nothing to accept they are greedy and may repeat no pair of tokens. Sampling would not do: on flat logits
 the noise decides, and lookahead knows the noise. `accepted_tokens` says how nearly that succeeded.
 
-  step_ms   wall time for a step of one request, through the whole engine: plain, and with a tree of at least 16 nodes
+  step_ms   wall time for a step of one request, through the whole engine: plain, and with a tree of at least 16 nodes,
+            also after a prompt of 8,000
   eagle3    the same for a cycle of EAGLE-3: growing a tree 5 deep, and verifying its best 32 nodes
   kept      the share of its throughput that `auto` keeps, by batch size; the median of 3 alternating pairs of runs
 
@@ -35,9 +36,9 @@ def seconds(llm: LLM, batch: int, draw: random.Random, **params: Any) -> float:
     return time_batch(llm, prompts, [OUTPUT_LEN] * batch, no_repeat_ngram_size=2, **params)
 
 
-def time_steps(llm: LLM, draw: random.Random, **params: Any) -> dict[str, float]:
+def time_steps(llm: LLM, draw: random.Random, context: int = 128, **params: Any) -> dict[str, float]:
     """The difference between a long run and a short one, which leaves out the prompt, and smaller trees at the ends."""
-    prompt = draw.choices(range(10_000), k=128)
+    prompt = draw.choices(range(10_000), k=context)
     rounds = []
     for _ in range(3):
         before = llm.stats()
@@ -68,6 +69,8 @@ def main() -> None:
         with LLM(folder, **OPTIONS | {"speculate": "lookahead", "num_speculative_tokens": 19}) as llm:
             figures["plain_step"] = time_steps(llm, draw, speculate="off")
             figures["tree_step"] = time_steps(llm, draw, lookahead_config=WINDOW)
+            figures["plain_step_at_8000"] = time_steps(llm, draw, 8000, speculate="off")
+            figures["tree_step_at_8000"] = time_steps(llm, draw, 8000, lookahead_config=WINDOW)
         drafter = Path(folder, "eagle3")
         drafter.mkdir()
         (drafter / "config.json").write_text(json.dumps(LLAMA_3 | SHAPES[args.shape] | EAGLE_3))

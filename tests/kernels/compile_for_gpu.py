@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from headlong.execution.replay import Eager
-from headlong.kernels.cuda import CudaKernels
+from headlong.kernels.cuda import CudaKernels, card
 from headlong.layers.weights import Weights
 from headlong.models.base import FINAL, Lengths
 from headlong.models.deepseek_v3 import DeepseekV3
@@ -26,6 +26,8 @@ from headlong.runner.runner import Runner
 from headlong.runner.stage import _Features
 from headlong.types.steps import Limits
 
+# Of the cards that run these kernels, the RTX 3090 has the least shared memory.
+CARDS = {"90": card.H100, "86": card.Card(8, False, 82, 99 << 10)}
 MODELS = {
     Llama: {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8},
     Gemma2: {"sliding_window": 1024},
@@ -48,7 +50,7 @@ def main(capability, dtype):
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
-    launch = JITFunction.run
+    launch, card.STAND_IN = JITFunction.run, CARDS[capability]
 
     def compile_only(function, *args, warmup, **options):
         print(function.__name__, launch(function, *args, warmup=True, **options).metadata.shared)
@@ -79,21 +81,23 @@ def main(capability, dtype):
         model = family(config, Weights(source, kernels), Lengths(2048, 2048))
         runner = Runner(model, Eager(), replace(limits, max_source_len=config.source_length(512)), kernels.dtype)
         runner.run_largest_step()
+        runner._run_model(16, _Features(chunks=True, drafts=True))
     kernels.copy_pages(runner.cache, runner._state.copies)
     compile_options(kernels, source, limits)
 
 
 def compile_options(plain, source, limits):
     """What a model runs only if asked to: quantized weights, an FP8 cache, the same bits, and a learned drafter."""
-    for quantization in (None, "fp8", "int4"):
+    has_fp8 = card.STAND_IN.has_fp8
+    for quantization in (None, "int8", "int4", *["fp8"] * has_fp8):
         matrix = plain.pack(torch.empty(4096, 4096, device="meta"), quantization)
-        for rows in (1, 16, 128):
+        for rows in (1, 16, 64, 128):
             plain.linear(plain.allocate(rows, 4096), matrix)
     kernels, raw = CudaKernels(plain.dtype, "meta", same_bits=True), {"vocab_size": 32_000, "num_hidden_layers": 1}
     config = msgspec.convert(EagleConfig.respell(raw | MODELS[Llama]), EagleConfig)
     model = Llama(config, Weights(source, kernels), Lengths(2048, 2048))
     model.taps, model.head = (FINAL,), Eagle(config, Weights(source, kernels), model, {})
-    runner = Runner(model, Eager(), limits, torch.float8_e4m3fn)
+    runner = Runner(model, Eager(), limits, torch.float8_e4m3fn if has_fp8 else kernels.dtype)
     runner._run_model(512, _Features(chunks=True, drafts=True))
     runner._drafting.run_largest()
 

@@ -84,6 +84,19 @@ def test_attention(kernels, reference, entries, heads, kv_heads, dim, window, so
     assert_close(actual, expected, kernels.dtype)
 
 
+@pytest.mark.parametrize(("window", "across"), [(0, False), (290, False), (0, True)])
+def test_attention_of_a_few_rows_after_long_contexts(kernels, reference, window, across):
+    """On a GPU, each of these is split between a different number of programs."""
+    entries = [(430, 1, 1, 9), (300, 7, 7, 0), (400, 1, 1, 0), (20, 5, 5, 0)]
+    batch, *caches = random_layers(kernels, entries, (1, 20, 20), kernels.dtype, window=window)
+    lengths, results = torch.ones(6, dtype=torch.int32), []
+    lengths[batch.entries.slot[:4]] = torch.tensor([400, 260, 390, 9], dtype=torch.int32)
+    for ops, queries, cache in zip((kernels, reference), by_head(kernels, batch, 3, 20), caches, strict=True):
+        own = cache._replace(lengths=lengths.to(ops.device)) if across else cache
+        results.append(ops.attention(queries, own, copy_to(batch, ops.device), 0.3)[:-3])
+    assert_close(*results, kernels.dtype)
+
+
 @pytest.mark.parametrize(
     ("entries", "heads", "rotary", "latent"),
     [

@@ -1,7 +1,8 @@
 """Paged attention with tree masks and windows, over keys and values or over latents.
 
 An entry of one row is bound by reading its cache, so its pages are split between programs. An entry of several rows
-is bound by arithmetic, so its rows are tiled. Either way the query heads of a group share one read of their keys.
+is bound by arithmetic, so its rows are tiled, and its pages are split only if the tiles are too few to fill the card.
+Either way the query heads of a group share one read of their keys.
 
 Where the bits must be the same, nothing is split, both kinds of program take the same steps, and a draft's node is a
 single row, which gathers its ancestors at the places that they would have if accepted.
@@ -22,7 +23,7 @@ from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.data import Batch, LayerCache
 
 _MAX_SPLITS = tl.constexpr(32)
-_MAX_GROUP = 64  # query heads in one program of single rows; their sums must fit its registers
+_LEAST_SHARE = tl.constexpr(128)  # tokens, that are worth a split of a tile
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -35,12 +36,14 @@ class Tuning(NamedTuple):
 
 def tunings(token_bytes: int, element_size: int, device: torch.device) -> tuple[Tuning, Tuning]:
     """For single rows and for tiles, by the size of one head's key and value."""
+    roomy = card_of(device).shared_bytes >= H100.shared_bytes
     if element_size > 2 or token_bytes > 1152:
         tokens = 64 if token_bytes <= 512 else 16
-        return Tuning(512, tokens, 4, 1), Tuning(32, tokens, 4, 1)
+        return Tuning(512, tokens, 4, 1), Tuning(32 if roomy else 16, tokens, 4, 1)
+    if token_bytes > 512 and not roomy:
+        return Tuning(264, 16, 4, 5), Tuning(32, 16, 4, 3)
     if token_bytes > 512:
-        roomy = card_of(device).shared_bytes >= H100.shared_bytes
-        return Tuning(264, 32, 4, 5), Tuning(64, 64, 8, 3) if roomy else Tuning(32, 32, 4, 3)
+        return Tuning(264, 32, 4, 5), Tuning(64, 64, 8, 3)
     return Tuning(512, 64, 4, 3), Tuning(64, 64, 4, 5)  # five stages hold three pages: two read the page table ahead
 
 
@@ -105,50 +108,46 @@ def attention(
     tables = *cache[:3], *(cache.page_table if x is None else x for x in (cache.lengths, bias))  # a tuple holds no None
     inputs = both, tables, batch.rows, batch.entries, scale * _LOG2_E.value, out
     if batch.has_chunks:
-        _attend_tiles[(ceil_div(rows * group, for_tiles.size), kv_heads)](
-            *inputs,
-            rows,
-            shape_for(group, for_tiles),
-            num_warps=for_tiles.warps,
-            num_stages=for_tiles.stages,
-            **options,
+        tiles, shape = ceil_div(rows * group, for_tiles.size), shape_for(group, for_tiles)
+        room = 2 * card_of(queries.device).multiprocessors // (tiles * kv_heads)
+        splits = min(room, _MAX_SPLITS.value, cache.page_table.shape[1] * PAGE.value // _LEAST_SHARE.value)
+        parts = _new_parts(queries, rows * heads * splits, value_dim) if splits > 1 and not same_bits else None
+        _attend_tiles[(tiles, kv_heads, splits if parts else 1)](
+            *inputs, parts, rows, shape, num_warps=for_tiles.warps, num_stages=for_tiles.stages, **options
         )
+        if parts:
+            _merge_tiles[(rows, heads)](tables, batch.rows, batch.entries, parts, out, splits, shape, **options)
     by_row = same_bits and words > 0
     if batch.has_singles or by_row:
-        group = group if group <= _MAX_GROUP else math.gcd(group, _MAX_GROUP)
+        group = group if group <= for_tiles.size else math.gcd(group, for_tiles.size)  # as many queries as fit
         shape, most = shape_for(group, for_singles), for_singles.size
         entries, groups = rows if by_row else min(rows, len(batch.entries.slot)), heads // group
-        # For each program and query head: its weighted mean of values, and the logarithm of its sum of weights.
-        means = queries.new_empty(most, group, value_dim, dtype=torch.float32)
-        log_sums = queries.new_empty(most, group, dtype=torch.float32)
+        parts = _new_parts(queries, most * group, value_dim)
         programs = min(max(most, entries * groups), entries * groups * _MAX_SPLITS.value)
         warps = for_singles.warps * (2 if group * value_dim > 16384 else 1)
         block = padded(group, 16)
-        if (
-            same_bits and cache.keys.itemsize < queries.itemsize
-        ):  # a small tile would sum widened cells in another order
+        if same_bits and cache.keys.itemsize < queries.itemsize:
+            # A small tile would sum widened cells in another order.
             block, warps = max(block, for_tiles.size), for_tiles.warps
         _attend_single_rows[(programs,)](
-            *inputs,
-            means,
-            log_sums,
-            shape,
-            block,
-            num_warps=warps,
-            num_stages=for_singles.stages,
-            **options,
+            *inputs, parts, shape, block, num_warps=warps, num_stages=for_singles.stages, **options
         )
         if not same_bits:
-            _merge_splits[(max(1, min(entries, most // groups // 2)), heads)](
-                batch.entries, means, log_sums, out, shape, **options
+            _merge_single_rows[(max(1, min(entries, most // groups // 2)), heads)](
+                batch.entries, parts, out, shape, **options
             )
     return out
+
+
+def _new_parts(like: Tensor, count: int, value_dim: int) -> tuple[Tensor, Tensor]:
+    """For each split of each query: its weighted mean of values, and the logarithm of its sum of weights."""
+    return like.new_empty(count, value_dim, dtype=torch.float32), like.new_empty(count, dtype=torch.float32)
 
 
 @Kernel
 def _attend_single_rows(
     queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value,
-    means: Value, log_sums: Value, shape: Value, BLOCK_GROUP: tl.constexpr,
+    parts: Value, shape: Value, BLOCK_GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     release()
     splits = _num_splits(entries, shape)
@@ -167,7 +166,7 @@ def _attend_single_rows(
         slot = tl.load(entries.slot + entry)
         table, place = cache[2] + slot * shape.table_stride, tl.load(rows.place + row)
         visible = tl.load(cache[3] + slot) if shape.has_lengths else place + 1
-        member, column = tl.arange(0, BLOCK_GROUP), tl.arange(0, shape.value_block)[None, :]
+        member = tl.arange(0, BLOCK_GROUP)
         head = group * shape.group + member
         wait()
         query = _load_queries(queries, row + 0 * member, head, member < shape.group, shape)
@@ -193,15 +192,10 @@ def _attend_single_rows(
                 )
                 state = _absorb_for_row(query, cache, cells, index, sight, scale, state, shape)
 
-        total, peak, weight = state
-        mean = total / tl.maximum(weight, 1.0)[:, None]  # a split that saw anything has a weight of at least 1
-        inside = (member < shape.group)[:, None] & (column < shape.value_dim)
         if splits == 1:
-            tl.store(out + (row * shape.groups * shape.group + head[:, None]) * shape.value_dim + column, mean, inside)
+            _store_means(state, out, row * shape.groups * shape.group + head, member < shape.group, shape)
         else:
-            vector = program * shape.group + member
-            tl.store(means + vector[:, None] * shape.value_dim + column, mean, inside)
-            tl.store(log_sums + vector, peak + tl.log2(tl.maximum(weight, 1.0)), member < shape.group)
+            _store_parts(state, parts, program * shape.group + member, member < shape.group, shape)
     wait()  # or a kernel with nothing to do would end before those that it follows
 
 
@@ -227,7 +221,7 @@ def _find_cells(rows: Value, row: Value, places: Value, shape: Value) -> Value:
 
 
 @Kernel
-def _merge_splits(entries: Value, means: Value, log_sums: Value, out: Value, shape: Value) -> None:
+def _merge_single_rows(entries: Value, parts: Value, out: Value, shape: Value) -> None:
     release()
     splits = _num_splits(entries, shape)
     entry, head = tl.program_id(0), tl.program_id(1)
@@ -235,23 +229,18 @@ def _merge_splits(entries: Value, means: Value, log_sums: Value, out: Value, sha
     row = tl.load(entries.first_row + entry, was_split, 0).to(tl.int64)
     wait()
     if was_split:
-        split, column = tl.arange(0, _MAX_SPLITS), tl.arange(0, shape.value_block)
-        vector = ((entry * shape.groups + head // shape.group) * splits + split) * shape.group + head % shape.group
-        logs = tl.load(log_sums + vector, split < splits, -INF)
-        inside = (split < splits)[:, None] & (column < shape.value_dim)[None, :]
-        parts = tl.load(means + vector[:, None] * shape.value_dim + column[None, :], inside, 0.0)
-        weights = tl.exp2(logs - tl.max(logs))
-        target = out + (row * shape.groups * shape.group + head) * shape.value_dim + column
-        tl.store(target, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), column < shape.value_dim)
+        first = (entry * shape.groups + head // shape.group) * splits * shape.group + head % shape.group
+        _merge(parts, first, shape.group, splits, out, row * shape.groups * shape.group + head, shape)
 
 
 @varying("num_rows")
 def _attend_tiles(
-    queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value, num_rows: Value, shape: Value
-) -> None:
+    queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value,
+    parts: Value, num_rows: Value, shape: Value,
+) -> None:  # fmt: skip
     """A tile is a run of the batch's (row, member of the group) pairs. It serves each entry that reaches into it."""
     tile, group = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # a chunk's last rows see the most
-    vector, column = tile * shape.size + tl.arange(0, shape.size), tl.arange(0, shape.value_block)[None, :]
+    vector = tile * shape.size + tl.arange(0, shape.size)
     row, head = vector // shape.group, group * shape.group + vector % shape.group
     owner = tl.load(rows.entry + row, row < num_rows, -1)
     if shape.has_lengths:
@@ -265,7 +254,10 @@ def _attend_tiles(
     query = _load_queries(queries, row.to(tl.int64), head, owner >= 0, shape)
 
     for entry in range(tl.min(tl.where(owner >= 0, owner, num_rows)), tl.max(owner) + 1):
-        if not _is_single_row(entries, entry):
+        split, splits = 0, 1
+        if parts is not None:
+            split, splits = tl.program_id(2), _num_tile_splits(cache, rows, entries, entry, tl.num_programs(2), shape)
+        if (split < splits) & ~_is_single_row(entries, entry):
             mine = owner == entry
             table = cache[2] + tl.load(entries.slot + entry) * shape.table_stride
             first_node = tl.load(entries.first_row + entry) + tl.load(entries.num_known + entry)
@@ -273,22 +265,52 @@ def _attend_tiles(
             first_masked = tl.min(tl.where(mine, visible, reach)) // shape.tokens
             sight = row, head, place, mine, tl.where(mine, visible, reach), start, first_node, reach
 
+            # The splits share the steps that need no mask. The first also takes those before, and the last those after.
             state, first_whole = _start(shape.size, shape), 0
             if shape.window:
                 first = tl.minimum(tl.min(tl.where(mine, start, reach)) // shape.tokens, first_masked)
                 first_whole = tl.minimum(tl.cdiv(tl.max(tl.where(mine, start, 0)), shape.tokens), first_masked)
-                for step in tl.range(first, first_whole, num_stages=1):
+                for step in tl.range(first, tl.where(split == 0, first_whole, 0), num_stages=1):
                     state = _absorb_masked(query, cache, table, step, group, rows, sight, scale, state, shape)
-            for step in range(first_whole, first_masked):
+            share = tl.cdiv(first_masked - first_whole, splits)
+            own = first_whole + split * share
+            for step in range(own, tl.minimum(own + share, first_masked)):
                 keys, values = _load_cells(cache, table, step, group, None, shape)
                 index = step * shape.tokens + tl.arange(0, shape.tokens)
                 bias = _bias(cache, head, index[None, :] - place[:, None], shape)
                 state = _absorb(query, keys, values, None, scale, bias, state, shape)
-            for step in tl.range(first_masked, tl.cdiv(reach, shape.tokens), num_stages=1):
+            end = tl.where(split == splits - 1, tl.cdiv(reach, shape.tokens), 0)
+            for step in tl.range(first_masked, end, num_stages=1):
                 state = _absorb_masked(query, cache, table, step, group, rows, sight, scale, state, shape)
 
-            target = out + (row.to(tl.int64) * shape.groups * shape.group + head)[:, None] * shape.value_dim + column
-            tl.store(target, state[0] / state[2][:, None], mine[:, None] & (column < shape.value_dim))
+            target = row.to(tl.int64) * shape.groups * shape.group + head
+            if splits == 1:
+                _store_means(state, out, target, mine, shape)
+            elif parts is not None:
+                _store_parts(state, parts, target * tl.num_programs(2) + split, mine, shape)
+
+
+@varying("most_splits")
+def _merge_tiles(
+    cache: Value, rows: Value, entries: Value, parts: Value, out: Value, most_splits: Value, shape: Value
+) -> None:
+    release()
+    entry, target = tl.load(rows.entry + tl.program_id(0)), tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    splits = 1
+    if (entry >= 0) & ~_is_single_row(entries, tl.maximum(entry, 0)):
+        splits = _num_tile_splits(cache, rows, entries, entry, most_splits, shape)
+    wait()
+    if splits > 1:
+        _merge(parts, target * most_splits, 1, splits, out, target, shape)
+
+
+@triton.jit
+def _num_tile_splits(cache: Value, rows: Value, entries: Value, entry: Value, most: Value, shape: Value) -> Value:
+    if shape.has_lengths:
+        visible = tl.load(cache[3] + tl.load(entries.slot + entry))
+    else:
+        visible = tl.load(rows.visible + tl.load(entries.first_row + entry))
+    return tl.minimum(tl.maximum((visible - _window_start(visible, shape)) // _LEAST_SHARE, 1), most)
 
 
 @triton.jit
@@ -392,6 +414,31 @@ def _start(QUERIES: tl.constexpr, shape: Value) -> Value:
     """
     total = tl.zeros([QUERIES, shape.value_block], tl.float32)
     return total, tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+
+
+@triton.jit
+def _store_means(state: Value, out: Value, vector: Value, live: Value, shape: Value) -> None:
+    column = tl.arange(0, shape.value_block)[None, :]
+    means = state[0] / tl.maximum(state[2], 1.0)[:, None]  # a split that saw anything has a weight of at least 1
+    tl.store(out + vector[:, None] * shape.value_dim + column, means, live[:, None] & (column < shape.value_dim))
+
+
+@triton.jit
+def _store_parts(state: Value, parts: Value, vector: Value, live: Value, shape: Value) -> None:
+    _store_means(state, parts[0], vector, live, shape)
+    tl.store(parts[1] + vector, state[1] + tl.log2(tl.maximum(state[2], 1.0)), live)
+
+
+@triton.jit
+def _merge(parts: Value, first: Value, stride: Value, count: Value, out: Value, target: Value, shape: Value) -> None:
+    split, column = tl.arange(0, _MAX_SPLITS), tl.arange(0, shape.value_block)
+    vector = first + split * stride
+    logs = tl.load(parts[1] + vector, split < count, -INF)
+    inside = (split < count)[:, None] & (column < shape.value_dim)[None, :]
+    means = tl.load(parts[0] + vector[:, None] * shape.value_dim + column[None, :], inside, 0.0)
+    weights = tl.exp2(logs - tl.max(logs))
+    mean = tl.sum(means * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + target * shape.value_dim + column, mean, column < shape.value_dim)
 
 
 @triton.jit

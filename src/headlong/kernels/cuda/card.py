@@ -14,13 +14,13 @@ class Card(NamedTuple):
 
 
 H100 = Card(9, True, 132, 227 << 10)
+STAND_IN = H100  # for which kernels are interpreted or compiled without a GPU
 
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
-    """Without a GPU, kernels are interpreted or compiled as they would be for an H100."""
     if device.type != "cuda":
-        return H100
+        return STAND_IN
     own = torch.cuda.get_device_properties(device)
     shared = getattr(own, "shared_memory_per_block_optin")  # noqa: B009 (missing from its type)
     return Card(own.major, (own.major, own.minor) >= (8, 9), own.multi_processor_count, shared)
