@@ -78,6 +78,15 @@ def test_triton_quantized_weights_keep_their_values(scheme, rows):
     assert error(actual, x.double() @ weight.T + bias) < ROUNDING
 
 
+@pytest.mark.parametrize("scheme", SCHEMES[1:4], ids=lambda s: str(s[:2]))
+@pytest.mark.parametrize("rows", [3, 40])
+def test_triton_narrow_products_are_split_along_their_inputs(scheme, rows):
+    kernels, depth = triton_kernels(), 1600
+    (stored, weight), x, bias = random_rounded(scheme, 70, depth), eighths(rows, depth), torch.randn(70).to(DTYPE)
+    actual = kernels.linear(x.to(DEVICE, DTYPE), keep(kernels, scheme, stored, range(depth)), bias.to(DEVICE))
+    assert error(actual, x.double() @ weight.T + bias) < ROUNDING
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda s: str(s[:2]))
 @pytest.mark.parametrize("inputs", [range(96, 320), range(45, 290)], ids=str)
 def test_triton_quantized_weights_can_be_cut_anywhere(scheme, inputs):

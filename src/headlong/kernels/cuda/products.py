@@ -2,7 +2,7 @@
 
 One row is bound by reading the weights, which plain loads do fastest. Up to a few hundred rows go through tiles, which
 chain with their neighbours as the library's kernels do not. Beyond that the library wins. In a tile each output sums
-its inputs in one order, so all tilings give the same bits.
+its inputs in one order, so all tilings give the same bits, unless the inputs are split between programs.
 """
 
 import functools
@@ -23,6 +23,8 @@ from headlong.kernels.data import Matrix
 
 _MOST_ROWS = 256  # for tiles, unless the bits must not depend on the rows
 _MOST_DECODING_ROWS = 64  # beyond which it is cheaper to widen integer weights once than in every tile
+_DECODING_PROGRAMS = 4  # for a multiprocessor, to hide the latency of decoding a tile
+_LEAST_SHARE = 512  # inputs, that are worth a split
 _CACHED_ROWS = tl.constexpr(2048)  # whose tiles run together, so that their inputs stay in the second-level cache
 
 
@@ -82,14 +84,14 @@ def multiply(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, *, sam
     tiling = choose_tiling(rows, weight.out_features, card_of(x.device))
     is_large = rows > _MOST_ROWS or (rows > 128 and tiling.outputs > 64)
     if same_bits or not is_large or not _run_library(x, x_scales, weight, bias, out):
-        _run_tiles(x[:, None], x_scales, weight, bias, out, tiling)
+        _run_tiles(x[:, None], x_scales, weight, bias, out, tiling, may_split=not same_bits)
 
 
 def multiply_heads(x: Tensor, stack: Matrix, *, same_bits: bool) -> Tensor:
     out = x.new_empty(*x.shape[:2], stack.out_features)
     if same_bits:
         tiling = choose_tiling(len(x), out[0].numel(), card_of(x.device))
-        _run_tiles(x, None, stack, None, out.flatten(1), tiling)
+        _run_tiles(x, None, stack, None, out.flatten(1), tiling, may_split=False)
     else:
         torch.bmm(x.transpose(0, 1), stack.data.mT, out=out.transpose(0, 1))
     return out.flatten(1)
@@ -114,7 +116,14 @@ def _run_library(x: Tensor, x_scales: Tensor | None, weight: Matrix, bias: Tenso
 
 
 def _run_tiles(
-    x: Tensor, x_scales: Tensor | None, weight: Matrix, bias: Tensor | None, out: Tensor, tiling: Tiling
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Matrix,
+    bias: Tensor | None,
+    out: Tensor,
+    tiling: Tiling,
+    *,
+    may_split: bool,
 ) -> None:
     """`x` is by head, and the weight has a member for each."""
     (rows, heads, depth), outputs, decodes = x.shape, weight.out_features, weight.scaling and x_scales is None
@@ -130,11 +139,17 @@ def _run_tiles(
             TensorDescriptor.from_tensor(_with_rows_beyond(x[:, 0], tiling.rows), [tiling.rows, inputs]),
             TensorDescriptor.from_tensor(weight.data.view(outputs, depth), [tiling.outputs, inputs]),
         )
-    _tiles[(ceil_div(rows, tiling.rows) * ceil_div(outputs, tiling.outputs), heads)](
-        x, x_scales, *operands(weight), *sources, bias, out, rows, outputs, depth, x.stride(0), x.stride(1),
-        out.stride(0), tiling.outputs, tiling.rows, inputs, num_warps=tiling.warps, num_stages=tiling.stages,
-        **chained(x),
+    tiles, splits = ceil_div(rows, tiling.rows) * ceil_div(outputs, tiling.outputs), 1
+    if decodes and may_split:
+        splits = max(1, min(_DECODING_PROGRAMS * card_of(x.device).multiprocessors // tiles, depth // _LEAST_SHARE))
+    sums = x.new_empty(splits * rows, outputs, dtype=torch.float32) if splits > 1 else out
+    _tiles[(tiles, heads, splits)](
+        x, x_scales, *operands(weight), *sources, None if splits > 1 else bias, sums, rows, outputs, depth,
+        x.stride(0), x.stride(1), sums.stride(0), tiling.outputs, tiling.rows, inputs, splits > 1,
+        num_warps=tiling.warps, num_stages=tiling.stages, **chained(x),
     )  # fmt: skip
+    if splits > 1:
+        _add_splits[(rows, ceil_div(outputs, 512))](sums, bias, out, outputs, out.stride(0), splits, 512, **chained(x))
 
 
 def _with_rows_beyond(x: Tensor, multiple: int) -> Tensor:
@@ -151,7 +166,7 @@ def _is_aligned(x: Tensor) -> bool:
 def _tiles(
     x: Value, x_scales: Value, weight: Value, storage: Value, x_source: Value, weight_source: Value, bias: Value,
     out: Value, rows: Value, outputs: Value, depth: Value, stride: Value, head_stride: Value, out_stride: Value,
-    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr, IS_SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The weights are the left operand, as only that may come from registers and only the right may be narrow."""
     band, head = _CACHED_ROWS // ROWS * tl.cdiv(outputs, OUTPUTS), tl.program_id(1)
@@ -160,9 +175,14 @@ def _tiles(
     first_row, first_output = top + within % height * ROWS, within // height * OUTPUTS
     row, wanted = (first_row + tl.arange(0, ROWS)).to(tl.int64), first_output + tl.arange(0, OUTPUTS)
     output = (head * outputs + wanted % outputs).to(tl.int64)
+    first, end = 0, depth
+    if IS_SPLIT:  # each split has its own rows of `out`
+        share = tl.cdiv(depth, tl.num_programs(2) * INPUTS) * INPUTS
+        first, end = tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, depth)
+        out += tl.program_id(2) * rows * out_stride
     take_turn()
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
-    for start in range(0, depth, INPUTS):
+    for start in range(first, end, INPUTS):
         if x_source is not None:
             tile, inputs = weight_source.load([first_output, start]), x_source.load([first_row, start])
         else:
@@ -181,6 +201,20 @@ def _tiles(
         total += tl.load(bias + output)[:, None]
     target = out + row[:, None] * out_stride + head * outputs + wanted[None, :]
     tl.store(target, total.T, (row < rows)[:, None] & (wanted < outputs)[None, :])
+
+
+@Kernel
+def _add_splits(
+    sums: Value, bias: Value, out: Value, outputs: Value, out_stride: Value, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, output = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    take_turn()
+    for split in tl.static_range(SPLITS):
+        total += tl.load(sums + (split * tl.num_programs(0) + row) * outputs + output, output < outputs)
+    if bias is not None:
+        total += tl.load(bias + output, output < outputs)
+    tl.store(out + row * out_stride + output, total, output < outputs)
 
 
 def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
