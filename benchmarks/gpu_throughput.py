@@ -1,4 +1,4 @@
-"""Measures Headlong on a GPU, with random bfloat16 weights in the shape of Llama 3.1 8B or Llama 3.2 1B.
+"""Measures Headlong or vLLM on a GPU, with random bfloat16 weights in the shape of Llama 3.1 8B or Llama 3.2 1B.
 
   batch_N        output tokens/s for N requests of 128 tokens in and 256 out; the median of 3 runs
   prefill_8192   prompt tokens/s for one prompt of 8,192; the median of 3 runs
@@ -17,11 +17,13 @@ import random
 import tempfile
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from timing import time_batch
+from vllm_peer import Vllm
 
 from headlong import LLM, LoRA
 
@@ -49,13 +51,8 @@ SHAPES = {
     "8b": {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14_336, "tie_word_embeddings": False},
     "1b": {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True},
 }
-OPTIONS = {
-    "device": "cuda",
-    "load_format": "dummy",
-    "max_model_len": 8448,
-    "enable_prefix_caching": False,
-    "speculate": "off",
-}
+SHARED_OPTIONS = {"load_format": "dummy", "max_model_len": 8448, "enable_prefix_caching": False}
+OPTIONS = SHARED_OPTIONS | {"device": "cuda", "speculate": "off"}
 
 
 class Workload(NamedTuple):
@@ -92,17 +89,14 @@ def cache_adapter(llm: LLM, task_id: int) -> LoRA:
     return LoRA(task_id)
 
 
-def tokens_per_s(llm: LLM, workload: Workload, draw: random.Random) -> float:
+def tokens_per_s(llm: LLM | Vllm, workload: Workload, draw: random.Random) -> float:
     input_lens, output_lens = zip(*workload.lengths, strict=True)
-    loras = [cache_adapter(llm, task_id) for task_id in range(workload.adapters)]
+    if isinstance(llm, Vllm):
+        run = llm.time_batch
+    else:
+        run = partial(time_batch, llm, loras=[cache_adapter(llm, task_id) for task_id in range(workload.adapters)])
     seconds = median(
-        time_batch(
-            llm,
-            [draw.choices(range(10_000), k=length) for length in input_lens],
-            output_lens,
-            loras,
-            **workload.sampling,
-        )
+        run([draw.choices(range(10_000), k=length) for length in input_lens], output_lens, **workload.sampling)
         for _ in range(workload.runs)
     )
     return sum(input_lens if workload.counts_prompts else output_lens) / seconds
@@ -111,25 +105,35 @@ def tokens_per_s(llm: LLM, workload: Workload, draw: random.Random) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME")
     parser.add_argument("--quantization", choices=["fp8", "int8", "int4"])
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
     parser.add_argument("--speculate", choices=["off", "auto"], default="off")
     parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--vllm", type=Path, metavar="DIR", help="measures the vLLM that is in this folder instead")
     args = parser.parse_args()
-    options = {name: getattr(args, name) for name in ("quantization", "kv_cache_dtype", "speculate", "deterministic")}
+    options = {name: getattr(args, name) for name in ("quantization", "kv_cache_dtype")}
+    ours = {name: getattr(args, name) for name in ("speculate", "deterministic")}
+    workloads = args.workloads or [name for name, own in WORKLOADS.items() if not (args.vllm and own.adapters)]
+    if args.vllm and (args.speculate != "off" or args.deterministic or "adapters_64" in workloads):
+        parser.error("vLLM is measured without speculation, determinism or adapters")
 
     draw = random.Random(1)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_3 | SHAPES[args.shape]))
         began = time.perf_counter()
-        with LLM(folder, **OPTIONS | options) as llm:
+        with (
+            Vllm(args.vllm, folder, **SHARED_OPTIONS | options)
+            if args.vllm
+            else LLM(folder, **OPTIONS | options | ours)
+        ) as llm:
             tokens_per_s(llm, Workload([(128, 1)], runs=1), draw)
             figures = {"start_s": round(time.perf_counter() - began, 1)}
-            for name in args.workloads:
+            for name in workloads:
                 figures[name] = round(tokens_per_s(llm, WORKLOADS[name], draw))
                 print(f"{name:14}{figures[name]:>9,} tokens/s", flush=True)
-    print(json.dumps({"engine": "headlong", "shape": args.shape, "hardware": llm.info.hardware, **options, **figures}))
+    engine = {"engine": llm.name} if args.vllm else {"engine": "Headlong", "hardware": llm.info.hardware, **ours}
+    print(json.dumps({**engine, "shape": args.shape, **options, **figures}))
 
 
 if __name__ == "__main__":
