@@ -1,5 +1,6 @@
 """The whole engine on a GPU. In float32, only rounding separates it from transformers and from the CPU."""
 
+import json
 import math
 from unittest import mock
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from headlong import LLM, OptionError, SamplingParams
+from headlong import LLM, LoRA, OptionError, Request, SamplingParams
 from headlong.api.assembly import build_engine
 from headlong.execution.graphs import Graphs
 from headlong.execution.replay import Eager
@@ -127,6 +128,33 @@ def test_launching_a_step_never_waits_for_the_device(tiny_model):
         runner.sample()
     assert not busy.query()
     torch.cuda.synchronize()
+
+
+def test_the_heaviest_steps_stay_within_the_share_of_memory(tmp_path):
+    """The cache takes all that is left, and a full step of this model needs more than the allowance for slack."""
+    shape = {"hidden_size": 1024, "intermediate_size": 40_960, "num_attention_heads": 8, "num_key_value_heads": 8}
+    config = LLAMA | shape | {"vocab_size": 128_256, "max_position_embeddings": 16_384, "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"})
+    )
+    share = 12 * 2**30 / torch.cuda.get_device_properties().total_memory
+    with LLM(tmp_path, device="cuda", load_format="dummy", gpu_memory_utilization=share) as llm:
+        limits, tensors = llm.info.limits, {}
+        assert limits.cache_tokens < limits.max_num_seqs * limits.max_model_len
+        for target in llm.info.model.targets:
+            tensors[f"{target.name}.lora_A.weight"] = torch.randn(limits.max_lora_rank, target.in_features) / 100
+            tensors[f"{target.name}.lora_B.weight"] = torch.randn(target.out_features, limits.max_lora_rank) / 100
+        adapter = LoRA(1, tensors, {"r": limits.max_lora_rank})
+        heavy = {"max_tokens": 24, "top_p": 0.9, "logprobs": 5, "repetition_penalty": 1.1, "ignore_eos": True}
+        kinds = [SamplingParams(**heavy), SamplingParams(**heavy, prompt_logprobs=5)]
+        prompts = [random_prompt(40 if i % 32 else limits.max_num_batched_tokens, seed=i) for i in range(300)]
+        requests = [
+            Request(prompt, kinds[i % 7 == 1], lora=adapter if i % 2 else None, draft_tokens=[5] * 20)
+            for i, prompt in enumerate(prompts)
+        ]
+        torch.cuda.reset_peak_memory_stats()
+        assert [len(output.outputs[0].token_ids) for output in llm.generate(requests)] == [24] * 300
+        assert 8 * 2**30 < torch.cuda.max_memory_reserved() <= 12 * 2**30
 
 
 @pytest.mark.parametrize("option", [{"numa_shards": 2}, {"threads": 2}])

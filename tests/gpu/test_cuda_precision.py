@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.rounding_error import FORMATS, simulate
 from headlong import LLM, Request, SamplingParams
 from headlong.kernels.data import CacheShape
 from headlong.kernels.reference import ReferenceKernels
@@ -93,28 +94,7 @@ def test_batches_chunks_reuse_pauses_and_drafts_change_no_bit(tmp_path, family, 
     assert stats.preemptions and stats.prefix_hit_tokens and stats.accepted_tokens > 50
 
 
-def simulate(model, option, kind):
-    """Makes transformers round, in float32, what the engine would."""
-    from headlong.kernels.cuda.weights import SCHEMES, quantize
-
-    def rounded(x):
-        values, scales, zeros = quantize(x.flatten(0, -2), SCHEMES[kind])
-        groups = values.float().unflatten(1, (scales.shape[1], -1)) - (0 if zeros is None else zeros[..., None])
-        return (groups * scales[..., None]).view_as(x)
-
-    for name, layer in model.model.named_modules():
-        if option == "kv_cache_dtype" and name.endswith(("k_proj", "v_proj")):
-            layer.register_forward_hook(lambda _, inputs, out: out.to(torch.float8_e4m3fn).float())
-        elif option == "quantization" and name.endswith("_proj"):
-            layer.weight.data = rounded(layer.weight.data)
-            if kind == "fp8":
-                layer.register_forward_pre_hook(lambda _, inputs: rounded(*inputs))
-    return model
-
-
-@pytest.mark.parametrize(
-    ("option", "kind"), [*(("quantization", kind) for kind in ("int8", "fp8", "int4")), ("kv_cache_dtype", "fp8")]
-)
+@pytest.mark.parametrize(("option", "kind"), FORMATS)
 def test_quantizing_moves_the_logits_as_far_as_it_does_in_transformers(tmp_path, option, kind):
     folder, prompt = save_llama(tmp_path, **WIDE), random_prompt(150)
     with LLM(folder, **SMALL | {option: kind, "max_num_batched_tokens": 64}, speculate="off") as llm:
