@@ -50,6 +50,7 @@ def test_a_row_attends_with_the_same_bits_in_a_prompt_and_by_itself(dtype, dim):
         ("llama", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
         ("gemma2", {}),
         ("deepseek_v3", {}),
+        ("deepseek_v3", {"quantization": "int4"}),
     ],
     ids=str,
 )

@@ -17,6 +17,7 @@ from headlong.kernels.cuda.weights import load_tile, operands
 from headlong.kernels.data import Matrix, Router, Routes, Rows
 
 _BLOCK = tl.constexpr(512)
+_FEW_PAIRS = 8  # for an expert, up to which reading its weights takes all the time
 
 
 class Listing(NamedTuple):
@@ -37,7 +38,7 @@ def tilings(num_pairs: int, num_experts: int, element_size: int) -> tuple[Tiling
     """For the gated product and the one that follows it."""
     if element_size > 2:
         return Tiling(16, 32, 64, 4, 2), Tiling(16, 32, 64, 4, 2)
-    if num_pairs <= 8 * num_experts:  # bound by reading the weights
+    if num_pairs <= _FEW_PAIRS * num_experts:
         return Tiling(16, 32, 128, 4, 4), Tiling(16, 32, 128, 4, 5)
     if num_pairs <= 64 * num_experts:
         return Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)
@@ -118,11 +119,7 @@ def list_pairs(routes: Routes, num_experts: int) -> Listing:
     return listing
 
 
-def run_experts(x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
-    return run_listed(x, list_pairs(routes, len(down.data)), gate_up, down)
-
-
-def run_listed(x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix) -> Tensor:
+def run_listed(x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix, *, same_bits: bool) -> Tensor:
     (members, counts, top_k), (experts, rows) = listing, listing.members.shape
     num_pairs = rows * top_k
 
@@ -140,7 +137,9 @@ def run_listed(x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix) -> Te
         )  # fmt: skip
         return out
 
-    first, second = tilings(num_pairs, experts, x.itemsize)
+    # The smallest tiles would sum decoded weights in another order than the rest.
+    least = (_FEW_PAIRS + 1) * experts if same_bits and (gate_up.scaling or down.scaling) else 0
+    first, second = tilings(max(num_pairs, least), experts, x.itemsize)
     return multiply(multiply(x, gate_up, first, True), down, second, False).view(rows, -1)
 
 

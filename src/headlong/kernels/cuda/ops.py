@@ -104,7 +104,12 @@ class CudaKernels(Kernels):
     ) -> Tensor:
         # The shared experts start only now: a small kernel takes several times as long beside one that reads flat out.
         listing, join = experts.list_pairs(routes, len(down.data)), self.start(shared)
-        return experts.mix_experts(experts.run_listed(x, listing, gate_up, down), routes, join())
+        outputs = experts.run_listed(x, listing, gate_up, down, same_bits=self._same_bits)
+        return experts.mix_experts(outputs, routes, join())
+
+    def run_experts(self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
+        listing = experts.list_pairs(routes, len(down.data))
+        return experts.run_listed(x, listing, gate_up, down, same_bits=self._same_bits)
 
     def start(self, work: Callable[[], T]) -> Callable[[], T]:
         """The side stream starts behind the main one each time, so memory that either has freed is safe to reuse."""
@@ -125,7 +130,6 @@ class CudaKernels(Kernels):
     soft_cap = staticmethod(rowwise.soft_cap)
     rotate_and_cache = staticmethod(caching.rotate_and_cache)
     rotate_and_cache_latent = staticmethod(caching.rotate_and_cache_latent)
-    run_experts = staticmethod(experts.run_experts)
     mix_experts = staticmethod(experts.mix_experts)
     scatter_rows = staticmethod(rowwise.scatter_rows)
     gather = staticmethod(slots.gather)

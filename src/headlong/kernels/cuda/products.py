@@ -79,8 +79,8 @@ def multiply(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, *, sam
     x_scales = None
     if scheme and scheme.kind == "fp8" and not scheme.group:
         x, x_scales = _to_fp8(x)
-    elif scheme and rows > _MOST_DECODING_ROWS:
-        weight = widen(weight, x.dtype)
+    elif scheme and rows > _MOST_DECODING_ROWS and (not same_bits or card_of(x.device).generation == 9):
+        weight = widen(weight, x.dtype)  # only Hopper sums these in the order of a tile that it decodes
     tiling = choose_tiling(rows, weight.out_features, card_of(x.device))
     is_large = rows > _MOST_ROWS or (rows > 128 and tiling.outputs > 64)
     if same_bits or not is_large or not _run_library(x, x_scales, weight, bias, out):
