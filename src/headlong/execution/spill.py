@@ -1,5 +1,7 @@
 """Copies of cache pages in host memory."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -7,33 +9,44 @@ from headlong.kernels.data import KVCache
 from headlong.types.steps import Transfer
 
 _CHUNK_BYTES = 1 << 28  # PyTorch rounds pinned memory up to a power of two, so it is taken in such pieces
+_STAGING_BYTES = 1 << 26  # for keys, and for values; they come out of the slack that the cache leaves
 
 
 class HostPages:
-    """On a GPU a page leaves on a stream of its own, from a copy, so the step that reuses it need not wait."""
-
     def __init__(self, cache: KVCache, num_places: int) -> None:
         self._pairs = [(own, _allocate_like(own[:, 0], num_places)) for own in cache]
-        self._outward = torch.cuda.Stream() if cache.keys.is_cuda else None
+        self._doors = [_Door(own[:, 0]) for own in cache] if num_places and cache.keys.is_cuda else None
 
     def transfer(self, transfers: list[Transfer]) -> None:
-        for transfer in transfers:
-            for own, places in self._pairs:
-                (self._save if transfer.to_host else self._load)(own[:, transfer.page], places[transfer.place])
+        for transfer, (index, (own, places)) in itertools.product(transfers, enumerate(self._pairs)):
+            page, place, door = own[:, transfer.page], places[transfer.place], self._doors and self._doors[index]
+            if door:
+                (door.save if transfer.to_host else door.load)(page, place)
+            elif transfer.to_host:
+                place.copy_(page)
+            else:
+                page.copy_(place)
 
-    def _save(self, page: Tensor, place: Tensor) -> None:
-        if not self._outward:
-            place.copy_(page)
-            return
-        copy = page.clone(memory_format=torch.contiguous_format)
-        copy.record_stream(self._outward)
-        self._outward.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._outward):
+
+class _Door:
+    """A page leaves a GPU on a stream of its own, from a ring of copies, so the step that reuses it need not wait."""
+
+    def __init__(self, like: Tensor) -> None:
+        copies = like.new_empty(max(1, min(_STAGING_BYTES // like.nbytes, 64)), *like.shape)
+        self._ring = itertools.cycle([(copy, torch.cuda.Event()) for copy in copies])
+        self._stream = torch.cuda.Stream()
+
+    def save(self, page: Tensor, place: Tensor) -> None:
+        (copy, gone), main = next(self._ring), torch.cuda.current_stream()
+        main.wait_event(gone)
+        copy.copy_(page)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
             place.copy_(copy, non_blocking=True)
+            gone.record()
 
-    def _load(self, page: Tensor, place: Tensor) -> None:
-        if self._outward:
-            torch.cuda.current_stream().wait_stream(self._outward)
+    def load(self, page: Tensor, place: Tensor) -> None:
+        torch.cuda.current_stream().wait_stream(self._stream)
         page.copy_(place, non_blocking=True)
 
 
