@@ -7,6 +7,8 @@ import torch
 
 from headlong.execution.replay import Eager, Replayer, Stage
 
+_LONG_STEP = 1536  # rows, from which a step lasts long enough to hide the capture of its graph
+
 
 def bucket(rows: int, capacity: int) -> int:
     """Rounds up to 1, 2, 4, a multiple of 8, and beyond 64 to one of eight sizes in each doubling."""
@@ -48,7 +50,10 @@ class Graphs(Replayer):
 
     def sizes(self, most: int, capacity: int) -> list[int]:
         """Largest first, so that the smaller graphs fit in its memory."""
-        return sorted({bucket(rows, capacity) for rows in range(1, min(most, capacity) + 1)}, reverse=True)
+        most = min(most, capacity)
+        return sorted(
+            {bucket(rows, capacity) for rows in (*range(1, min(most, _LONG_STEP)), most) if rows}, reverse=True
+        )
 
     def _capture(self, work: Callable[[], None], *, runs: bool) -> torch.cuda.CUDAGraph:
         """Capturing executes nothing and waits for nothing, so the work is done first if it `runs`."""

@@ -1,8 +1,9 @@
 """What the runner asks of a model family."""
 
+import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
@@ -118,6 +119,7 @@ class Model(ABC):
         self.kernels, self.projections = weights.kernels, weights.projections
         self.team, (stage, stages) = weights.team, weights.stage
         self.own_layers = range(*(config.num_hidden_layers * number // stages for number in (stage, stage + 1)))
+        self._running: Sequence[int] = self.own_layers
         self.cache_shape = config.cache_shape._replace(heads=self.team.own_heads(config.cache_shape.heads))
         self.is_first, self.is_last = stage == 0, stage == stages - 1
 
@@ -133,10 +135,20 @@ class Model(ABC):
         `tapped` gets the stream as it enters each of the `taps`, side by side.
         """
         stream, update = self.embed(batch) if received is None else (received, None)
-        for layer in self.own_layers:
+        for layer in self._running:
             self.tap(layer, stream, update, tapped)
             stream, update = self.layers[layer](stream, update, batch)
         return stream, update
+
+    @contextlib.contextmanager
+    def abridged(self) -> Iterator[None]:
+        """Within this a pass runs only a few layers, which as a rule call for the same kernels as all."""
+        by_window = {self.config.windows[layer]: layer for layer in self.own_layers}
+        self._running = sorted({self.own_layers[0], *by_window.values()})
+        try:
+            yield
+        finally:
+            self._running = self.own_layers
 
     def tap(self, layer: int, stream: Tensor, update: Tensor | None, tapped: Tensor | None) -> None:
         for own, out in zip(self.taps, () if tapped is None else tapped.split(stream.shape[1], dim=1), strict=False):

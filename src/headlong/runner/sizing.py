@@ -183,8 +183,9 @@ def _compile(probes: list[Stage], options: EngineOptions) -> None:
 
     with rehearsal():
         for probe in probes:
-            probe.run_largest_step()
-            probe.warm_up(drafts=options.speculate != "off" and probe.limits.max_draft_nodes > 0)
+            with probe.model.abridged():
+                probe.run_largest_step()
+                probe.warm_up(drafts=options.speculate != "off" and probe.limits.max_draft_nodes > 0)
 
 
 def _spare_gpu_memory(probes: list[Stage], utilization: float, num_sharing: int) -> int:
