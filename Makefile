@@ -2,7 +2,7 @@
 #
 #   make serve [MODEL=id-or-folder] [ARGS='--port 8001']
 #   make test [ARGS='-k chat']
-#   make test-slow
+#   make test-matrix | test-slow
 #   make test-native [ARGS='-k neon']
 #   make install | lint | format
 
@@ -19,12 +19,13 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable
 BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 CXX_SOURCES := $(shell find csrc tests/native -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 CHECKED := build/checked
 # Python is not built with AddressSanitizer, whose library must load first and find the C++ library's `throw`.
 SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 
-.PHONY: install serve test test-slow test-native lint format
+.PHONY: install serve test test-matrix test-slow test-native lint format
 
 install: $(VENV)/.headlong
 
@@ -32,7 +33,10 @@ serve: $(VENV)/.headlong
 	$(BIN)/headlong serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.headlong $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-matrix: $(VENV)/.headlong $(VENV)/.dev
+	$(PYTEST) tests/matrix $(ARGS)
 
 test-slow: $(VENV)/.headlong $(VENV)/.slow
 	$(BIN)/python -m pytest tests/slow $(ARGS)
