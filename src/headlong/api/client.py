@@ -32,6 +32,7 @@ from headlong.types.messages import (
     Inspect,
     Job,
     Pause,
+    Problem,
     Report,
     Resume,
     SetDraft,
@@ -267,7 +268,7 @@ class ClientOwner:
 
 def _abandon(job: Job, reason: str) -> Update:
     metrics = RequestMetrics(job.arrival_time, finished_time=time.monotonic())
-    return Update(id=job.id, parts=[], metrics=metrics, finished=True, error=reason)
+    return Update(id=job.id, parts=[], metrics=metrics, finished=True, error=Problem("engine", reason))
 
 
 def _describe(model: Model, info: EngineInfo, seconds: float) -> str:

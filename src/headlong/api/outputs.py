@@ -86,7 +86,8 @@ class OutputBuilder:
             outputs=[self._completion(part) for part in parts],
             num_cached_tokens=update.num_cached_tokens,
             finished=update.finished,
-            error=update.error,
+            error=update.error.message if update.error else None,
+            fault=update.error.fault if update.error else None,
             metrics=update.metrics,
             decoder_prompt_token_ids=self._decoder_prompt,
         )

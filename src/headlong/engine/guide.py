@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from headlong.engine.referee import Grammar, Referee
 from headlong.engine.scheduler import Failure, Step
-from headlong.types.messages import Advice, Consult, Consultation
+from headlong.types.messages import Advice, Consult, Consultation, Problem
 from headlong.types.steps import Draft, Guidance, Node, StepRunner
 
 _Masks: TypeAlias = dict[int, dict[int, bytes] | ValueError]  # by entry, then by node
@@ -59,7 +59,7 @@ class Guide:
         for task in masks:
             for entry, found in task.result().items():
                 if isinstance(found, ValueError):
-                    step.failures[entry] = Failure(0, str(found))
+                    step.failures[entry] = Failure(0, Problem("request", str(found)))
                 else:
                     guidance.masks.update(((entry, node), mask) for node, mask in found.items())
         self._edit(step, guidance)
@@ -77,7 +77,8 @@ class Guide:
             rows = zip(walks, self._runner.read_logits([walk.node for walk in walks]), strict=True)
             advice = self._consult(Consult([Consultation(walk.id, list(walk.tokens), row) for walk, row in rows]))
             guidance.logits.update((walks[index].node, row) for index, row in advice.logits.items())
-            step.failures |= {walks[i].node[0]: Failure(walks[i].depth, error) for i, error in advice.errors.items()}
+            for index, error in advice.errors.items():
+                step.failures[walks[index].node[0]] = Failure(walks[index].depth, Problem("processor", error))
             walks = [walk for walk in walks if walk.draft and walk.node[1] in walk.draft.parents]
             tokens = self._runner.peek(guidance, [walk.node for walk in walks]) if walks else []
             walks = [

@@ -175,7 +175,7 @@ class Engine:
             try:
                 group.sequences[0].referee.grammar = self._compiling.pop(id).result()
             except ValueError as error:
-                self._fail(group, str(error))
+                self._fail(group, messages.Problem("request", str(error)))
             else:
                 self._release(id)
 
@@ -195,7 +195,7 @@ class Engine:
         group.close(ending, self._roster)
         self._report(group, time.monotonic())
 
-    def _fail(self, group: Group, error: str) -> None:
+    def _fail(self, group: Group, error: messages.Problem) -> None:
         group.fail(error, self._roster)
         self._report(group, time.monotonic())
 

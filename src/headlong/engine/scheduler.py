@@ -11,6 +11,7 @@ from headlong.engine.governor import Governor
 from headlong.engine.referee import Ending
 from headlong.engine.roster import Roster
 from headlong.engine.sequence import NOT_A_NUMBER, Group, Sequence
+from headlong.types.messages import Problem
 from headlong.types.outputs import Stats
 from headlong.types.steps import Draft, Entry, Growth, Limits, StepPlan, StepResult, Token
 
@@ -21,7 +22,7 @@ _LOCKSTEP_SHARE = 1 / 8
 
 class Failure(NamedTuple):
     num_tokens: int  # of the step's, that came before it
-    error: str
+    error: Problem
 
 
 @dataclass

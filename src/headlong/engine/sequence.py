@@ -5,11 +5,11 @@ from typing import ClassVar, Protocol
 
 from headlong.engine.referee import Ending, Referee
 from headlong.engine.tables import PageTable
-from headlong.types.messages import Job, Part
+from headlong.types.messages import Job, Part, Problem
 from headlong.types.steps import Admission, Draft, Encoding, StepPlan, Token, TokenWrite
 
-NOT_A_NUMBER = "the model produced NaN or infinite logits"
-NO_TOKEN_LEFT = "the request's bans, biases and grammar leave no token to choose"
+NOT_A_NUMBER = Problem("model", "the model produced NaN or infinite logits")
+NO_TOKEN_LEFT = Problem("request", "the request's bans, biases and grammar leave no token to choose")
 
 
 class Sequence:
@@ -132,7 +132,7 @@ class Group(ABC):
         self.prompt_scores: list[Token] = []
         self.owes_encoder_output = job.returns_encoder_output
         self.encoder_output: bytes | None = None  # until it is reported
-        self.error: str | None = None
+        self.error: Problem | None = None
         self.num_cached_tokens = 0
         self.first_scheduled_time: float | None = None
         self.first_token_time: float | None = None
@@ -146,7 +146,7 @@ class Group(ABC):
         for sequence in self.sequences:
             sequence.given = draft
 
-    def fail(self, error: str, scheduler: Branching) -> None:
+    def fail(self, error: Problem, scheduler: Branching) -> None:
         self.error = error
         self.close(Ending("error"), scheduler)
 

@@ -23,5 +23,9 @@ class UnknownModelError(HeadlongError):
     """The request names a model that is not served here."""
 
 
+class DeadEndError(HeadlongError):
+    """A request's own grammar, bans or biases left it no way to go on."""
+
+
 class GenerationError(HeadlongError):
-    """One request failed inside an engine that still runs."""
+    """One request failed inside an engine that still runs, through no fault of the caller's."""

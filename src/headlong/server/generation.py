@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from typing import Self
 
 from headlong.api.async_llm import AsyncLLM, OutputStream
-from headlong.server.errors import GenerationError
+from headlong.server.errors import DeadEndError, GenerationError
 from headlong.server.tracing import Outcome, current_trace
 from headlong.text.sources import count_prompt_tokens
+from headlong.types.errors import EngineError
 from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request
+
+_ERRORS = {"request": DeadEndError, "processor": GenerationError, "model": GenerationError, "engine": EngineError}
 
 
 class Generation:
@@ -51,9 +54,8 @@ class Generation:
         else:
             read = await self._arrived.get()
             index, output = self._reads.pop(read), read.result()
-        if output.error is not None:
-            self._llm.check_health()
-            raise GenerationError(output.error)
+        if output.fault:
+            raise _ERRORS[output.fault](output.error)
         self._num_tokens[index] += sum(len(completion.token_ids) for completion in output.outputs)
         if output.finished:
             self._finish(index, output)

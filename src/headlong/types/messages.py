@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from headlong.types.adapters import Adapter, Target
 from headlong.types.lookahead import DEFAULT_LOOKAHEAD, LookaheadConfig
-from headlong.types.outputs import FinishReason, Phase, RequestMetrics, Stats, StopReason
+from headlong.types.outputs import Fault, FinishReason, Phase, RequestMetrics, Stats, StopReason
 from headlong.types.sampling import Sampling
 from headlong.types.steps import Draft, Limits, PromptInputs, Source, Token
 
@@ -168,6 +168,13 @@ class Part(Struct, frozen=True, array_like=True):
     stop_reason: StopReason = None
 
 
+class Problem(Struct, frozen=True, array_like=True):
+    """Why a job failed."""
+
+    fault: Fault
+    message: str
+
+
 class Update(Struct, frozen=True, kw_only=True):
     """A job's news. Exactly one update of each job, its last, is `finished`."""
 
@@ -178,7 +185,7 @@ class Update(Struct, frozen=True, kw_only=True):
     num_cached_tokens: int = 0
     prompt_scores: list[Token] | None = None  # sent once: for each prompt token, the one that follows it
     encoder_output: bytes | None = None  # sent once
-    error: str | None = None
+    error: Problem | None = None
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,8 @@ from typing import Any, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "timeout", "error"]
 StopReason: TypeAlias = str | int | list[int] | None
+Fault: TypeAlias = Literal["request", "processor", "model", "engine"]
+"""What failed: the request's own grammar, bans or biases; a logits processor; the model's numbers; or the engine."""
 Phase: TypeAlias = Literal["waiting", "prefill", "decoding", "paused", "finished"]
 Tensor: TypeAlias = Any
 """A `torch.Tensor` in host memory. Naming the class would import torch."""
@@ -59,6 +61,8 @@ class RequestOutput:
     """Prompt tokens that came from the prefix cache."""
     finished: bool
     error: str | None
+    fault: Fault | None = None
+    """Whose fault the error is."""
     metrics: RequestMetrics
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     """For each prompt token; None for the first, and for a soft prompt's. A stream has it in its first update."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from headlong.server.errors import ApiKeyError, BodyError, BodyTooLargeError, UnknownModelError
+from headlong.server.errors import ApiKeyError, BodyError, BodyTooLargeError, DeadEndError, UnknownModelError
 from headlong.server.responses import JsonResponse
 from headlong.types.errors import EngineError, HeadlongError, ModelError, QueueFullError, RequestError
 
@@ -22,6 +22,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, param = 400, error.field
         case BodyError() | ModelError():
             status = 400
+        case DeadEndError():
+            status, code = 400, "dead_end"
         case ApiKeyError():
             status, code = 401, "invalid_api_key"
         case UnknownModelError():

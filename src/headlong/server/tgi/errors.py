@@ -2,7 +2,7 @@
 
 from starlette.exceptions import HTTPException
 
-from headlong.server.errors import ApiKeyError, BodyError, BodyTooLargeError, UnknownModelError
+from headlong.server.errors import ApiKeyError, BodyError, BodyTooLargeError, DeadEndError, UnknownModelError
 from headlong.server.responses import JsonResponse
 from headlong.types.errors import EngineError, HeadlongError, ModelError, QueueFullError, RequestError
 
@@ -19,7 +19,7 @@ def describe(error: Exception) -> tuple[int, dict[str, str]]:
     match error:
         case RequestError():
             status, kind, message = 422, "validation", f"Input validation error: `{error.field}` {error.problem}"
-        case UnknownModelError() | ModelError():
+        case UnknownModelError() | ModelError() | DeadEndError():
             status, kind, message = 422, "validation", f"Input validation error: {error}"
         case BodyError():
             status, kind = 400, "validation"
