@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from headlong.cli.main import COMMANDS
 from headlong.server.options import ServerOptions
 from headlong.types.options import EngineOptions
 
@@ -17,9 +18,10 @@ def served(monkeypatch):
     return calls
 
 
-def test_help_imports_nothing_heavy():
+@pytest.mark.parametrize("arguments", ["--help", "--version", *(f"{name} --help" for name in COMMANDS)])
+def test_help_imports_nothing_heavy(arguments):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "headlong", "serve", "--help"], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "headlong", *arguments.split()], capture_output=True, text=True
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0

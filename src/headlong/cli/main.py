@@ -12,7 +12,7 @@ from headlong.types.errors import HeadlongError
 from headlong.types.options import EngineOptions
 from headlong.types.version import version
 
-_COMMANDS = {"serve": serve, "tgi": tgi, "generate": generate, "chat": chat, "bench": bench, "train-drafter": train}
+COMMANDS = {"serve": serve, "tgi": tgi, "generate": generate, "chat": chat, "bench": bench, "train-drafter": train}
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130
@@ -20,7 +20,7 @@ _PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _make_parser().parse_args(argv)
+    args = make_parser().parse_args(argv)
     try:
         status = _run(args)
         sys.stdout.flush()
@@ -40,17 +40,17 @@ def _run(args: argparse.Namespace) -> int:
     if args.command == "tgi":  # which has yet to find its model and options
         return tgi.run(args)
     with as_leader(args.model, given_options(args, EngineOptions)):
-        status: int = _COMMANDS[args.command].run(args)
+        status: int = COMMANDS[args.command].run(args)
     return status
 
 
-def _make_parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="headlong", description="Run language models on CPUs and NVIDIA GPUs.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"headlong {version()}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name, module in COMMANDS.items():
         is_launcher = module is tgi  # which names the model, and some engine options, in TGI's way
         command = commands.add_parser(
             name,
