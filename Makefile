@@ -2,7 +2,7 @@
 #
 #   make serve [MODEL=id-or-folder] [ARGS='--port 8001']
 #   make test [ARGS='-k chat']
-#   make test-matrix | test-slow
+#   make test-matrix | test-docs | test-slow
 #   make test-native [ARGS='-k neon']
 #   make install | lint | format
 
@@ -25,7 +25,7 @@ CHECKED := build/checked
 SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 
-.PHONY: install serve test test-matrix test-slow test-native lint format
+.PHONY: install serve test test-matrix test-docs test-slow test-native lint format
 
 install: $(VENV)/.headlong
 
@@ -37,6 +37,10 @@ test: $(VENV)/.headlong $(VENV)/.dev
 
 test-matrix: $(VENV)/.headlong $(VENV)/.dev
 	$(PYTEST) tests/matrix $(ARGS)
+
+# The examples, and the snippets, command lines and links of README.md and docs/. It downloads small models.
+test-docs: $(VENV)/.headlong $(VENV)/.dev
+	$(BIN)/python -m pytest tests/docs $(ARGS)
 
 test-slow: $(VENV)/.headlong $(VENV)/.slow
 	$(BIN)/python -m pytest tests/slow $(ARGS)
