@@ -44,6 +44,7 @@ def test_defaults_are_tgis(launch):
     [
         ("--max-total-tokens 64 --max-batch-size 2", {"max_model_len": 64, "max_num_seqs": 2}),
         ("--quantize eetq --dtype float16", {"quantization": "int8", "dtype": "float16"}),
+        ("--kv-cache-dtype fp8_e4m3fn", {"kv_cache_dtype": "fp8"}),
         ("--cuda-memory-fraction 0.5", {"gpu_memory_utilization": 0.45}),
         ("--num-shard 2", {"tensor_parallel_size": 2}),
         ("--sharded true --num-shard 4", {"tensor_parallel_size": 4}),
@@ -76,6 +77,17 @@ def test_settings_without_effect_are_named_but_not_their_values(launch):
     assert notes.splitlines() == [f"headlong: {name} has no effect here" for name in names]
 
 
+@pytest.mark.parametrize("method", ["awq", "gptq", "marlin", "compressed-tensors"])
+def test_a_quantized_checkpoint_is_not_rounded_again(launch, method):
+    _, engine, _, notes = launch(f"--quantize {method}")
+    assert (engine, notes) == ({}, "headlong: --quantize has no effect here\n")
+
+
+def test_the_older_name_of_the_hubs_token(launch):
+    launch(HF_API_TOKEN="older", HF_TOKEN="newer")
+    assert os.environ["HF_TOKEN"] == "older"
+
+
 def test_adapters(launch, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, revision, **_: f"/cache/{repo}/{revision}")
     engine = launch("--lora-adapters a=/data/a,org/b@v2")[1]
@@ -87,6 +99,7 @@ def test_adapters(launch, monkeypatch):
     [
         "--rope-scaling linear",
         "--quantize bitsandbytes-nf4",
+        "--kv-cache-dtype fp8_e5m2",
         "--tokenizer-config-path a.json",
         "--max-best-of many",
         "--sharded false --num-shard 2",

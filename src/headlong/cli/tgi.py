@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"headlong: {note}", file=sys.stderr)
     if launch.hub_cache:
         os.environ["HF_HUB_CACHE"] = launch.hub_cache  # the Hub's client reads it on import
+    if token := os.environ.get("HF_API_TOKEN"):  # TGI's older name, which outranks the newer
+        os.environ["HF_TOKEN"] = token
     engine = launch.engine | engine_keywords(args)
     if launch.adapters:
         engine["lora_modules"] = launch.fetch_adapters() | engine.get("lora_modules", {})

@@ -86,6 +86,12 @@ def test_best_of_takes_the_highest_mean(api):
     assert result.generated_text == "".join(token.text for token in result.details.tokens)
 
 
+def test_best_of_takes_a_temperature_of_one_though_that_is_greedy(api):
+    result = tgi_client(api).generate(FRANCE, temperature=1.0, best_of=2, max_new_tokens=4)
+    [other] = result.details.best_of_sequences
+    assert result.generated_text == other.generated_text == generate(api)["generated_text"]
+
+
 @pytest.mark.parametrize("watermark", [True, False])
 def test_transformers_detects_the_watermark(api, model, watermark):
     tokens = generate(api, do_sample=True, seed=1, max_new_tokens=100, watermark=watermark)["details"]["tokens"]

@@ -18,7 +18,7 @@ _PROMISED_TOKENS = 1024  # of a larger `max_new_tokens`, only this many are sure
 @dataclass(frozen=True, kw_only=True)
 class Parameters:
     do_sample: bool = False
-    temperature: float = 1.0
+    temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     typical_p: float | None = None
@@ -41,11 +41,12 @@ class Parameters:
 
     @property
     def samples(self) -> bool:
-        return self.do_sample or self.temperature != 1 or (self.top_k, self.top_p, self.typical_p) != (None,) * 3
+        filters = (self.top_k, self.top_p, self.typical_p) != (None,) * 3
+        return self.do_sample or self.temperature not in (None, 1) or filters
 
     @property
     def reshapes_logits(self) -> bool:
-        neutral = (self.temperature, self.repetition_penalty, self.frequency_penalty) == (1, 1, 0)
+        neutral = (self.temperature or 1, self.repetition_penalty, self.frequency_penalty) == (1, 1, 0)
         return not neutral or any((self.top_k, self.top_p, self.typical_p, self.grammar, self.watermark))
 
 
@@ -85,10 +86,10 @@ class Call:
                 raise RequestError(name, f"must be from {low} to {high}, not {value}")
         faults = [
             ("inputs", not self.inputs, "cannot be empty"),
-            ("temperature", p.temperature <= 0, "must be above 0; leave it out for greedy decoding"),
+            ("temperature", p.temperature is not None and p.temperature <= 0, "must be above 0; omit it to be greedy"),
             ("top_p", p.top_p is not None and not 0 < p.top_p < 1, "must be above 0 and below 1"),
             ("typical_p", p.typical_p is not None and not 0 < p.typical_p < 1, "must be above 0 and below 1"),
-            ("best_of", p.best_of > 1 and not p.samples, "above 1 needs sampling"),
+            ("best_of", p.best_of > 1 and not p.samples and p.temperature is None, "above 1 needs sampling"),
             ("best_of", p.best_of > 1 and self.stream, "must be 1 in a stream"),
             ("seed", p.best_of > 1 and p.seed is not None, "cannot be set when `best_of` is above 1"),
             ("decoder_input_details", p.decoder_input_details and self.stream, "is not available in a stream"),
@@ -124,7 +125,7 @@ class Call:
             repetition_penalty=p.repetition_penalty,
             frequency_penalty=p.frequency_penalty,
             relative_frequency_penalty=p.frequency_penalty != 0,
-            temperature=p.temperature if p.samples else 0,
+            temperature=(p.temperature or 1) if p.samples else 0,
             top_k=p.top_k or 0,
             top_p=p.top_p or 1,
             typical_p=p.typical_p or 1,

@@ -14,6 +14,7 @@ from headlong.types.options import EngineOptions
 _ADAPTER = re.compile(r"(?P<name>[^=@]+)(=(?P<path>[^=@]+))?(@(?P<revision>[^=@]+))?")
 _ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _QUANTIZATIONS = {"eetq": "int8", "bitsandbytes": "int8"}
+_DETECTED = ("awq", "gptq", "marlin", "compressed-tensors")  # these only say how the checkpoint is stored
 _LOG_LEVELS = {"trace": "debug", "warn": "warning", "off": "error"}
 
 
@@ -40,6 +41,10 @@ def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "1", "false", "0"):
         raise ValueError("it must be true or false")
     return text.lower() in ("true", "1")
+
+
+def _quantization(text: str) -> dict[str, Any]:
+    return {} if text in _DETECTED else {"quantization": _QUANTIZATIONS.get(text, text)}
 
 
 def _speculation(text: str) -> dict[str, Any]:
@@ -70,8 +75,8 @@ FLAGS = {
     "huggingface_hub_cache": Flag("launch", "Where downloads are kept.", lambda text: {"hub_cache": text}),
     "lora_adapters": Flag("launch", "Adapters to register: id[=path][@revision], with commas between.", _adapters),
     "dtype": _engine("dtype", str),
-    "kv_cache_dtype": _engine("kv_cache_dtype", str),
-    "quantize": _engine("quantization", lambda text: _QUANTIZATIONS.get(text, text)),
+    "kv_cache_dtype": _engine("kv_cache_dtype", lambda text: "fp8" if text == "fp8_e4m3fn" else text),
+    "quantize": Flag("engine", "Sets the engine's quantization. A quantized checkpoint is detected.", _quantization),
     "speculate": Flag("engine", "Draft tokens in each step; 0 turns speculation off.", _speculation),
     "num_shard": _engine("tensor_parallel_size"),
     "sharded": Flag("launch", "Without --num-shard: a rank for each GPU in CUDA_VISIBLE_DEVICES.", is_switch=True),
@@ -162,6 +167,8 @@ class Launch:
                 return
             keywords = flag.read(text)
             match flag.target:
+                case "engine" | "idle" if not keywords:
+                    self.notes.append(f"{source} has no effect here")
                 case "engine":
                     EngineOptions.parse(keywords)
                     self.engine |= keywords
@@ -170,8 +177,6 @@ class Launch:
                     self.server |= keywords
                 case "launch":
                     vars(self).update(keywords)
-                case "idle":
-                    self.notes.append(f"{source} has no effect here")
                 case "refused":
                     raise ValueError("it would change the answers; put the change in a copy of the model's folder")
         except ValueError as error:
