@@ -105,6 +105,17 @@ def test_how_a_prompt_ends(tiny_api):
     assert prompt_of(tiny_api, HELLO, truncate_prompt_tokens=1) == "\n"
 
 
+def test_an_earlier_refusal_stays_in_the_conversation(tiny_api):
+    messages = [*HELLO, {"role": "assistant", "content": None, "refusal": "I will not."}, *HELLO]
+    assert "assistant\nI will not.<|im_end|>" in prompt_of(tiny_api, messages)
+
+
+def test_openais_defaults_may_be_spelled_out(tiny_api):
+    plain = tiny_api.chat()
+    spelled = tiny_api.chat(verbosity="medium", prompt_cache_retention="in_memory", service_tier="auto")
+    assert (spelled.choices, spelled.service_tier, plain.service_tier) == (plain.choices, "default", None)
+
+
 def test_prompt_logprobs_come_once(api):
     body = api.post(CHAT, prompt_logprobs=0).json()
     assert [len(entries or ()) for entries in body["prompt_logprobs"]] == [0] + [1] * (

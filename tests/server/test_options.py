@@ -1,10 +1,11 @@
 import collections
 import json
 import re
+import statistics
 
 import pytest
 
-from tests.server.harness import CHAT, COMPLETIONS, FRANCE, events
+from tests.server.harness import CHAT, COMPLETIONS, FRANCE, events, refusal
 
 ROUTES = pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
 
@@ -47,12 +48,30 @@ def test_choices_are_numbered_prompt_by_prompt(api, fields):
     assert (usage.prompt_tokens, usage.completion_tokens) == (5 + 4, 2 * 2 * 4)
 
 
-def test_best_of_returns_the_likeliest_sample(api):
+def test_best_of_ranks_by_log_prob_per_token(tiny_api):
     def scores(**fields):
-        choices = api.complete(temperature=1.5, seed=1, logprobs=0, **fields).choices
-        return [sum(choice.logprobs.token_logprobs) for choice in choices]
+        choices = tiny_api.complete(temperature=1, seed=1, logprobs=0, stop=["a"], **fields).choices
+        return [choice.logprobs.token_logprobs for choice in choices]
 
-    assert scores(n=2, best_of=4) == sorted(scores(n=4), reverse=True)[:2]
+    samples = scores(n=16)
+    by_mean, by_sum = (sorted(samples, key=key, reverse=True)[:3] for key in (statistics.fmean, sum))
+    assert scores(n=3, best_of=16) == by_mean != by_sum
+    assert refusal(tiny_api.post(COMPLETIONS, best_of=129))["param"] == "best_of"
+
+
+def test_best_of_prefers_a_finished_structure(tiny_api):
+    def reasons(**fields):
+        fields |= {"choices": ["a", "b" * 99], "temperature": 1, "seed": 1, "max_tokens": 2}
+        return [reason for _, reason in whole(tiny_api, COMPLETIONS, **fields)]
+
+    drawn = reasons(n=16)
+    assert set(drawn) == {"stop", "length"}
+    assert reasons(n=15, best_of=16) == sorted(drawn, reverse=True)[:15]
+
+
+@ROUTES
+def test_a_top_p_of_zero_leaves_the_likeliest_token(tiny_api, route):
+    assert whole(tiny_api, route, top_p=0, temperature=2) == whole(tiny_api, route)
 
 
 @ROUTES

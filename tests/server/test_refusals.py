@@ -44,6 +44,7 @@ BAD_ANYWHERE = [
     ("guided_json", BROKEN_SCHEMA),
     ("structured_outputs", {"regex": "a", "choice": ["a"]}),
     ("store", True),
+    ("service_tier", "flex"),
     ("model", 7),
     ("user", 7),
     ("temperature", "hot"),

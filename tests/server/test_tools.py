@@ -27,6 +27,8 @@ TEMPLATES = {
     "mistral list": DUMP % "[TOOL_CALLS]",
     "mistral": DUMP % "[TOOL_CALLS] [ARGS]",
     "unknown": DUMP % "<tool_call> <function=",
+    "effort": "{{ reasoning_effort }}",
+    "always thinks": "<think>{# </think> #}",
     "thinks": "{{ messages[-1].content }}{{ '<think></think>' if enable_thinking is false else '<think>\\n' }}",
 }
 
@@ -76,6 +78,10 @@ def favour(api, text):
     return dict.fromkeys(api.llm.get_tokenizer().encode(text, add_special_tokens=False), 100)
 
 
+def allow(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
+
+
 def rendered(api, **fields):
     return Conversation.take(api.llm.get_tokenizer(), Fields(fields)).text
 
@@ -117,6 +123,20 @@ def test_auto_is_free_to_answer_and_holds_a_strict_call_to_its_schema(using):
         assert answer(api, tools=[tool], logit_bias=favour(api, " ha"), max_tokens=2) == (None, " ha ha", [], "length")
     fields = {"tools": [strict], "logit_bias": favour(api, "<tool_call>"), "parallel_tool_calls": False}
     assert answer(api, **fields)[2] == [("f", {"id": 42})]
+
+
+def test_allowed_tools_narrow_the_calls_but_not_the_prompt(using):
+    api, fields = using("hermes"), {"tools": [F, G], "parallel_tool_calls": False}
+    assert answer(api, **fields, tool_choice="required", logit_bias=favour(api, "f"))[2] == [("f", {"id": 42})]
+    assert answer(api, **fields, tool_choice=allow("required", G), logit_bias=favour(api, "f"))[2] == [("g", {})]
+
+    fields = {"tools": [F, G], "tool_choice": allow("auto", G)}
+    assert answer(api, **fields, logit_bias=favour(api, " ha"), max_tokens=2) == (None, " ha ha", [], "length")
+    eager = favour(api, "<tool_call>f") | favour(api, "<|im_end|>")
+    assert answer(
+        api, **fields, logit_bias=eager | dict.fromkeys(favour(api, "<tool_call>"), 150), frequency_penalty=100
+    )[2] == [("g", {})]
+    assert json.loads(rendered(api, messages=HELLO, **fields))["tools"][0] == F
 
 
 def test_tgis_spellings(api):
@@ -165,6 +185,14 @@ def test_reasoning_that_the_template_opens(using):
     assert answer(api, **fields, chat_template_kwargs={"enable_thinking": False}) == (None, " ha ha", [], "length")
 
 
+def test_reasoning_effort_reaches_the_template_or_is_refused(using):
+    assert rendered(using("effort"), messages=HELLO, reasoning_effort="high") == "high"
+    assert rendered(using("thinks"), messages=HELLO, reasoning_effort="none") == "Hi<think></think>"
+    assert using("hermes").post(CHAT, reasoning_effort="none").status_code == 200
+    for template, effort in [("thinks", "low"), ("hermes", "low"), ("always thinks", "none"), ("effort", "vast")]:
+        assert refusal(using(template).post(CHAT, reasoning_effort=effort))["param"] == "reasoning_effort"
+
+
 def test_a_grammar_begins_after_the_thought(using):
     api = using("thinks")
     [ha], [end] = favour(api, " ha"), favour(api, "</think>")
@@ -186,6 +214,9 @@ def test_a_grammar_begins_after_the_thought(using):
         ("tools", {"tools": [{"function": {"name": "f", "parameters": {"properties": 7}}}], "tool_choice": "f"}),
         ("tool_choice", {"tools": [F], "tool_choice": "g"}),
         ("tool_choice", {"tools": [F], "tool_choice": {"type": "allowed_tools"}}),
+        ("tool_choice", {"tools": [F], "tool_choice": allow("auto", G)}),
+        ("tool_choice", {"tools": [F], "tool_choice": allow("required")}),
+        ("tool_choice.allowed_tools.mode", {"tools": [F], "tool_choice": allow("none", F)}),
     ],
 )
 def test_bad_tools_are_refused(api, param, fields):

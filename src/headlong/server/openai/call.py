@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
@@ -51,8 +51,9 @@ _NEUTRAL: dict[str, Collection[Any]] = {
     "functions": [[]],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
-    "service_tier": ["auto", "default"],
+    "prompt_cache_retention": ["in_memory"],
     "store": [False],
+    "verbosity": ["medium"],
 }
 
 _read_defaults = functools.cache(read_sampling_defaults)
@@ -77,6 +78,7 @@ class Call:
     stream: bool
     include_usage: bool
     continuous_usage: bool
+    names_tier: bool
 
     @classmethod
     def parse(cls, service: Service, fields: Fields, decoder_prompt: str | list[int] | None = None) -> Self:
@@ -99,6 +101,7 @@ class Call:
             stream=stream,
             include_usage=stream_options.take("include_usage", bool, False),
             continuous_usage=stream_options.take("continuous_usage_stats", bool, False),
+            names_tier=fields.take("service_tier", Literal["auto", "default"]) is not None,
         )
         if call.keep_last == 0:
             raise RequestError("truncate_prompt_tokens", "must be above 0, or -1 for as many as fit")
@@ -115,6 +118,11 @@ class Call:
     def choices_per_prompt(self) -> int:
         return int(self.params.get("n", 1))
 
+    @property
+    def picks_best(self) -> bool:
+        """OpenAI ranks samples by log-prob per token and the engine by its sum, so the engine must return them all."""
+        return self.params.get("beam_width", 1) == 1 and 0 < self.choices_per_prompt < self.params.get("best_of", 0)
+
     def truncate(self, tokens: list[int], engine: EngineInfo, tokenizer: Tokenizer | None) -> list[int]:
         """`tokenizer` is the one that made the tokens, unless the caller did."""
         if self.keep_last is None:
@@ -128,8 +136,11 @@ class Call:
     async def start(self, service: Service, prompts: Sequence[Prompt]) -> Generation:
         constraint = self.constraint
         params = SamplingParams(**self.params | ({constraint.field: constraint.value} if constraint else {}))
+        if self.picks_best:
+            params.n = self.params["best_of"]
+        streaming = self.stream and not self.picks_best
         requests = [
-            Request(prompt, params, streaming=self.stream, lora=self.model.lora, **self.request_options)
+            Request(prompt, params, streaming=streaming, lora=self.model.lora, **self.request_options)
             for prompt in prompts
         ]
         try:
@@ -137,6 +148,8 @@ class Call:
         except RequestError as error:
             if constraint and error.field == constraint.field:
                 raise RequestError(constraint.source, error.problem) from None
+            if self.picks_best and error.field == "n":
+                raise RequestError("best_of", error.problem) from None
             raise
 
     def _refuse_reading_back(self) -> None:
@@ -156,6 +169,8 @@ def _take_params(fields: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:
     params = fields.take_each(_PARAMS)
     if -(2**63) <= params.get("seed", 0) < 0:  # OpenAI's seed is signed
         params["seed"] += 2**64
+    if params.get("top_p") == 0:  # OpenAI allows it, and it leaves only the likeliest token
+        params |= {"top_p": 1, "top_k": 1}
     use_beams = fields.take("use_beam_search", bool)
     if use_beams and params.setdefault("beam_width", params.get("best_of", params.get("n", 1))) == 1:
         params["temperature"] = 0  # a search with one beam is greedy

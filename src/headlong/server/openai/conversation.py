@@ -1,7 +1,7 @@
 """A chat body's prompt, and what that prompt means for the answer."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from headlong.server.body import Fields
 from headlong.server.openai.messages import read_messages
@@ -16,6 +16,7 @@ from headlong.text.tool_styles import HERMES, ToolStyle, detect_style
 from headlong.types.errors import RequestError
 
 _NOT_VARIABLES = ("messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message")
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ class Conversation:
         template = tokenizer.chat_template.source(tools=bool(tools.offered))
         style = detect_style(template)
         messages = read_messages(fields.require("messages", list[dict[str, Any]]), style or HERMES)
-        variables = _take_variables(fields, ends_in_answer=_is_answer(messages[-1]))
+        variables = _take_effort(fields, template) | _take_variables(fields, ends_in_answer=_is_answer(messages[-1]))
         continued = messages[-1]["content"] if variables["continue_final_message"] else ""
 
         if tools.offered and tools.prompt:
@@ -90,6 +91,16 @@ class Conversation:
 
 def _is_answer(message: dict[str, Any]) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
+
+
+def _take_effort(fields: Fields, template: str) -> dict[str, Any]:
+    """The variables by which this template is told how hard to think."""
+    if (effort := fields.take("reasoning_effort", _Effort)) is None:
+        return {}
+    can_stop = "enable_thinking" in template or END_THINK not in template
+    if "reasoning_effort" not in template and not (effort == "none" and can_stop):
+        raise RequestError("reasoning_effort", f"cannot be {effort}: the model's chat template has no such setting")
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
 def _take_variables(fields: Fields, *, ends_in_answer: bool) -> dict[str, Any]:

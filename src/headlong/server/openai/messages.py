@@ -36,6 +36,8 @@ def read_messages(listed: list[Json], style: ToolStyle) -> list[Message]:
         for name in ("function_call", "audio"):  # a template would drop these without a word
             if message.get(name):
                 raise RequestError("messages", f"cannot hold {name}, as message {index} does")
+        if refusal := message.pop("refusal", None):  # templates know only the content
+            message["content"] = "\n".join(filter(None, [message["content"], str(refusal)]))
         if "reasoning" in message:
             message.setdefault("reasoning_content", message["reasoning"])
         if "tool_call_id" in message:

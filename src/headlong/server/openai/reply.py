@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from fastapi import Response
@@ -63,6 +63,8 @@ class Reply:
             "model": call.model.name,
             "system_fingerprint": _FINGERPRINT,
         }
+        if call.names_tier:
+            self._head["service_tier"] = "default"
         if "client_id" in call.request_options:
             self._head["client_id"] = call.request_options["client_id"]
 
@@ -113,10 +115,22 @@ class Reply:
         if output.finished:
             self._usage.cached += output.num_cached_tokens
         updates, base = [], position * self._call.choices_per_prompt
-        for completion in output.outputs:
+        for completion in _best(output.outputs, self._call) if self._call.picks_best else output.outputs:
             self._usage.completion += len(completion.token_ids)
             updates.append(Update(base + completion.index, position, first, completion))
         return updates
+
+
+def _best(samples: list[CompletionOutput], call: Call) -> list[CompletionOutput]:
+    """By log-prob per token, except that one which a timeout or the middle of a structure cut short comes last."""
+
+    def merit(sample: CompletionOutput) -> tuple[bool, float]:
+        ended_itself = sample.finish_reason == "stop" and sample.stop_reason is None
+        whole = ended_itself if call.constraint else sample.finish_reason != "timeout"
+        return whole, sample.cumulative_logprob / max(len(sample.token_ids), 1)
+
+    best = sorted(samples, key=merit, reverse=True)[: call.choices_per_prompt]
+    return [replace(sample, index=place) for place, sample in enumerate(best)]
 
 
 @dataclass

@@ -29,7 +29,10 @@ class Tools:
         if len(functions) < len(offered):
             raise RequestError("tools", "must each have a name of their own")
         several, prompt = fields.take("parallel_tool_calls", bool, True), fields.take("tool_prompt", str, "")
-        match choice := fields.take("tool_choice", str | dict[str, Any], "auto"):
+        choice = fields.take("tool_choice", str | dict[str, Any], "auto")
+        if isinstance(choice, dict) and "allowed_tools" in choice:
+            choice, functions = _read_allowed(choice, functions)
+        match choice:
             case "auto":
                 pass
             case "none":
@@ -38,18 +41,37 @@ class Tools:
                 if not functions:
                     raise RequestError("tool_choice", "requires a call, but there are no tools")
             case str(name) | {"function": {"name": str(name)}} | {"name": str(name)}:
-                if name not in functions:
-                    raise RequestError("tool_choice", f"names {name[:_MAX_NAME]!r}, which is not among the tools")
-                functions, several = {name: functions[name]}, False
+                functions, several = _select(functions, [name]), False
             case _:
-                raise RequestError("tool_choice", "must be auto, none or required, or name a function")
+                raise RequestError(
+                    "tool_choice", "must be auto, none or required, name a function or hold allowed_tools"
+                )
         required = choice not in ("auto", "none")
         return cls(offered=offered, functions=functions, required=required, several=several, prompt=prompt)
 
     @property
     def need_grammar(self) -> bool:
         strict = any(function.get("strict") for function in self.functions.values())
-        return bool(self.functions) and (self.required or strict or not self.several)
+        narrowed = len(self.functions) < len(self.offered)
+        return bool(self.functions) and (self.required or strict or narrowed or not self.several)
+
+
+def _read_allowed(values: Json, functions: dict[str, Json]) -> tuple[str, dict[str, Json]]:
+    """The mode, and the functions that are left to call. The model is still told of all, so the prompt stays cached."""
+    choice, path = Fields(values, "tool_choice."), "tool_choice.allowed_tools."
+    allowed = Fields(choice.require("allowed_tools", dict[str, Any]), path)
+    choice.refuse_rest({"type": ["allowed_tools"]})
+    mode, listed = allowed.require("mode", Literal["auto", "required"]), allowed.require("tools", list[dict[str, Any]])
+    allowed.refuse_rest({})
+    names = [_read_tool(tool, f"{path}tools[{index}].")["function"]["name"] for index, tool in enumerate(listed)]
+    return mode if names or mode == "required" else "none", _select(functions, names)
+
+
+def _select(functions: dict[str, Json], names: list[str]) -> dict[str, Json]:
+    for name in names:
+        if name not in functions:
+            raise RequestError("tool_choice", f"names {name[:_MAX_NAME]!r}, which is not among the tools")
+    return {name: functions[name] for name in names}
 
 
 def _read_tool(values: Json, path: str) -> Json:
