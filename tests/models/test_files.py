@@ -11,7 +11,7 @@ from headlong.models.files import locate_model, read_eos_ids, read_json
 from headlong.types.errors import ModelError
 
 COMMIT = "c" * 40
-SMALL = {"config.json": "{}", "tokenizer.json": "tokens"}
+SMALL = {"config.json": "{}", "tokenizer.json": "tokens", "additional_chat_templates/tool_use.jinja": "tools"}
 CLUTTER = dict.fromkeys(["onnx/model.safetensors", "consolidated.safetensors", "pytorch_model.bin"], "clutter")
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})}
 SHARDS = {**INDEX, "1.safetensors": "one", "2.safetensors": "two"}
@@ -24,6 +24,7 @@ REPOS = {
     "org/quantized": {"model.gguf": "weights"} | dict.fromkeys(PARTS, "part"),
     "org/described": SMALL | {"model.gguf": "weights", PARTS[0]: "part"},
     "org/gated": SMALL | SHARDS,
+    "org/adapter": {"adapter_config.json": "{}"},
 }
 
 
@@ -87,7 +88,7 @@ def hub(monkeypatch, tmp_path):
 )
 def test_only_needed_files_are_downloaded_and_then_found_offline(hub, capfd, repo, weights, extra):
     folder = locate_model(repo, None, weights=weights)
-    assert {path.name for path in folder.iterdir()} == {*SMALL, *extra}
+    assert {str(path.relative_to(folder)) for path in folder.rglob("*.*")} == {*SMALL, *extra}
     capfd.readouterr()
     assert locate_model(repo, None, weights=weights) == folder
     hub()
@@ -129,6 +130,8 @@ def test_offline_mode_is_named(hub, monkeypatch):
         ("./absent", None, "does not exist"),
         (Path("org/single"), None, "does not exist"),
         ("empty", None, "has no config.json"),
+        ("drafter", None, "training has not finished; repeat its `headlong train-drafter`"),
+        ("org/adapter", None, "an adapter, which goes in lora_modules"),
         ("local", "main", "local folder"),
         ("local/config.json", None, "is a file"),
         ("absent.gguf", None, "does not exist"),
@@ -150,6 +153,7 @@ def test_offline_mode_is_named(hub, monkeypatch):
 def test_failures_name_their_cause_in_one_line(hub, tmp_path, monkeypatch, model, revision, cause):
     monkeypatch.chdir(tmp_path)
     Path("empty").mkdir()
+    Path("drafter/unfinished").mkdir(parents=True)
     Path("local").mkdir()
     Path("local/config.json").touch()
     Path("model.gguf").touch()

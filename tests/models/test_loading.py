@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from headlong import LLM, ModelError, SamplingParams
+from headlong.models.registry import read_config
 from tests.tiny import edit_json, edited_weights, random_prompt, save_llama
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -45,6 +47,31 @@ def test_any_eos_id_ends_the_output(tiny_copy, file, as_list):
     ended = complete(tiny_copy)
     assert (ended.token_ids, ended.finish_reason, ended.stop_reason) == (tokens[:4], "stop", None)
     assert complete(tiny_copy, ignore_eos=True).token_ids == tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture"), [("llama", "LLaMAForCausalLM"), ("t5", "T5WithLMHeadModel"), ("bart", "BartModel")]
+)
+def test_an_older_name_of_an_architecture(tmp_path, family, architecture):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    expected = read_config(tmp_path)
+    edit_json(tmp_path / "config.json", architectures=[architecture])
+    assert read_config(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind"),
+    [
+        ({"architectures": ["MedusaModel"]}, "Medusa"),
+        ({"architectures": ["LlamaForCausalLMEagle3"]}, "Eagle3"),
+        ({"num_hidden_layers": 1}, "Eagle"),  # which only its tensors tell from a Llama
+    ],
+)
+def test_a_learned_drafter_is_no_model(tiny_copy, changes, kind):
+    edit_json(tiny_copy / "config.json", **changes)
+    with edited_weights(tiny_copy) as tensors:
+        tensors["fc.weight"] = torch.zeros(64, 128)
+    assert_refused(tiny_copy, f"learned drafter ({kind})", "draft_model")
 
 
 def test_the_leftovers_of_older_checkpoints_are_ignored(tmp_path):
@@ -108,6 +135,7 @@ def test_a_bad_tensor(tiny_copy, name, tensor, cause):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"model_type": "mistral"}, "two families"),
+        ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
         ({"head_dim": 15}, "head_dim"),

@@ -48,6 +48,33 @@ def test_template_files_outrank_the_config(write_pieces):
         assert tokenizer.decode(tokenizer.encode_chat(HELLO)) == name
 
 
+@pytest.mark.parametrize(("tools", "text"), [(None, "plain"), (TOOLS, "tools")])
+def test_named_templates_as_transformers_saves_them(write_pieces, tmp_path, tools, text):
+    oracle = AutoTokenizer.from_pretrained(write_pieces())
+    oracle.chat_template = {"default": "plain", "tool_use": "tools"}
+    oracle.save_pretrained(tmp_path)
+    assert Tokenizer.load(tmp_path).chat_template.render(HELLO, {"tools": tools}) == text
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "thinking", "reasoning"])
+def test_reasoning_under_any_name_matches_transformers(write_pieces, field):
+    folder = write_pieces(chat_template="{{ messages[0].reasoning_content }},{{ messages[0].thinking }}")
+    messages = [{"role": "assistant", "content": "", field: "hm"}]
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, tokenize=False)
+    assert Tokenizer.load(folder).chat_template.render(messages, {}) == expected == "hm,hm"
+
+
+def test_a_models_own_tokens_are_variables(write_pieces):
+    folder = write_pieces(chat_template="{{ turn_token }}", extra_special_tokens={"turn_token": "ab"})
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(HELLO, tokenize=False)
+    assert Tokenizer.load(folder).chat_template.render(HELLO, {}) == expected == "ab"
+
+
+def test_only_content_is_continued(smol):
+    with pytest.raises(RequestError, match=r"^continue_final_message .*only the content"):
+        smol.encode_chat(HELLO, add_generation_prompt=False, continue_final_message="reasoning_content")
+
+
 def test_text_parts_are_joined(smol):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     expected = smol.encode_chat([{"role": "user", "content": "one\ntwo"}])
@@ -92,6 +119,7 @@ def test_a_continued_message_matches_transformers(write_pieces, filter, start):
     ("template", "cause"),
     [
         (None, "no chat template"),
+        ([{"name": "rag", "template": "a"}], "no default chat template, only rag"),
         (7, "neither text nor"),
         ("{% if %}", "line 1"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),

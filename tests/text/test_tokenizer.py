@@ -79,6 +79,24 @@ def test_tokens_declared_only_in_the_config_are_added(write_pieces, pieces_oracl
     assert tokenizer.eos_id in tokenizer.special_ids
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"additional_special_tokens": ["he"]},
+        {"extra_special_tokens": ["he"]},
+        {"extra_special_tokens": {"turn_token": "he"}},
+        {"added_tokens_decoder": {2: {"content": "</s>", "special": True, "rstrip": True}}},
+        {"split_special_tokens": True},
+    ],
+    ids=lambda config: next(iter(config)),
+)
+def test_the_config_changes_special_tokens_as_in_transformers(write_pieces, pieces, config):
+    folder, text = write_pieces(**config), "the</s> a"
+    tokenizer, oracle = Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
+    assert tokenizer.encode(text) == (ids := oracle.encode(text)) != pieces.encode(text)
+    assert tokenizer.decode(ids) == oracle.decode(ids, skip_special_tokens=True)
+
+
 def test_an_old_special_tokens_map_overrides_the_config(write_pieces):
     folder = write_pieces()
     (folder / "special_tokens_map.json").write_text('{"eos_token": {"content": "<unk>"}}')

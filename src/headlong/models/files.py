@@ -3,6 +3,7 @@
 A GGUF file stands for a folder: `exists`, `read_text` and `read_json` find `model.gguf/config.json` and its like there.
 """
 
+import fnmatch
 import glob
 import json
 import os
@@ -20,6 +21,7 @@ _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 DRAFTER_WEIGHTS = (_WEIGHTS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
 _GENERATION_CONFIG = "generation_config.json"
+NAMED_TEMPLATES = "additional_chat_templates"
 _OPTIONAL_FILES = (
     _GENERATION_CONFIG,
     "tokenizer.json",
@@ -28,7 +30,13 @@ _OPTIONAL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "preprocessor_config.json",
+    f"{NAMED_TEMPLATES}/*.jinja",
 )
+# What a folder with no config.json may be instead.
+_MISTAKEN = {
+    "adapter_config.json": "it is an adapter, which goes in lora_modules, with the model that it was trained on",
+    "unfinished": "it is a drafter whose training has not finished; repeat its `headlong train-drafter` command",
+}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_TIMEOUT_SECONDS = 10
 _SAMPLING_COUNTS = ("max_new_tokens", "top_k", "no_repeat_ngram_size")
@@ -141,7 +149,7 @@ def _check_local(name: str, path: str, revision: str | None, weights: bool, othe
     if kind == "folder":
         advice = gguf.offer(name, listing := set(glob.glob("*", root_dir=path)))
         if not os.path.isfile(os.path.join(path, _CONFIG)):
-            raise ModelError(f"{name} has no {_CONFIG}{advice}")
+            raise ModelError(f"{name} has no {_CONFIG}{advice or _explain_mistake(listing)}")
         if advice and weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX, *others)):
             raise ModelError(f"{name} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
     elif not os.path.isfile(path) or not (gguf.has_suffix(name) or gguf.has_magic(path)):
@@ -161,7 +169,7 @@ def _download(repo: str, revision: str | None, listing: set[str], weights: bool,
     from huggingface_hub import hf_hub_download
 
     if _CONFIG not in listing:
-        raise ModelError(f"{repo} has no {_CONFIG}{gguf.offer(repo, listing)}")
+        raise ModelError(f"{repo} has no {_CONFIG}{gguf.offer(repo, listing) or _explain_mistake(listing)}")
     if weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX, *others)):
         advice = gguf.offer(repo, listing) or "; other weight formats are not supported"
         raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
@@ -175,8 +183,8 @@ def _download(repo: str, revision: str | None, listing: set[str], weights: bool,
             raise ModelError(f"{repo} lacks {name}, which its {_WEIGHTS_INDEX} names")
         hf_hub_download(repo, name, revision=folder.name)
 
-    for name in _OPTIONAL_FILES:
-        if name in listing:
+    for pattern in _OPTIONAL_FILES:
+        for name in fnmatch.filter(listing, pattern):
             fetch(name)
     if weights:
         if _WEIGHTS not in listing and _WEIGHTS_INDEX in listing:
@@ -209,6 +217,10 @@ def _weight_files(folder: Path, listing: Container[str], others: tuple[str, ...]
     if not isinstance(shards, dict) or not all(str(name).endswith(".safetensors") for name in shards.values()):
         raise ModelError(f"{folder / _WEIGHTS_INDEX} has no weight_map from tensors to safetensors files")
     return sorted(set(shards.values()))
+
+
+def _explain_mistake(listing: Container[str]) -> str:
+    return next((f": {what}" for name, what in _MISTAKEN.items() if name in listing), "")
 
 
 def _explain_hub_error(error: Exception, repo: str, revision: str | None) -> str:

@@ -12,6 +12,7 @@ from headlong.models.files import read_json, source_of
 from headlong.models.gemma2 import Gemma2
 from headlong.models.gemma3 import Gemma3
 from headlong.models.gpt2 import GPT2
+from headlong.models.learned.files import detect_head
 from headlong.models.llama import Llama
 from headlong.models.mistral import Mistral
 from headlong.models.mixtral import Mixtral
@@ -26,6 +27,7 @@ from headlong.types.errors import ModelError
 # The architecture, and the model_type for a config that was saved without its model.
 FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("BartForConditionalGeneration", "bart", Bart),
+    ("BartModel", "bart", Bart),
     ("DeepseekV2ForCausalLM", "deepseek_v2", DeepseekV2),
     ("DeepseekV3ForCausalLM", "deepseek_v3", DeepseekV3),
     ("Gemma2ForCausalLM", "gemma2", Gemma2),
@@ -33,6 +35,7 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Gemma3ForConditionalGeneration", "gemma3", Gemma3),
     ("GPT2LMHeadModel", "gpt2", GPT2),
     ("LlamaForCausalLM", "llama", Llama),
+    ("LLaMAForCausalLM", "llama", Llama),
     ("MistralForCausalLM", "mistral", Mistral),
     ("MixtralForCausalLM", "mixtral", Mixtral),
     ("Phi3ForCausalLM", "phi3", Phi3),
@@ -40,12 +43,20 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Qwen3ForCausalLM", "qwen3", Qwen3),
     ("Qwen3MoeForCausalLM", "qwen3_moe", Qwen3Moe),
     ("T5ForConditionalGeneration", "t5", T5),
+    ("T5WithLMHeadModel", "t5", T5),
     ("WhisperForConditionalGeneration", "whisper", Whisper),
 ]
 
 
 def read_config(folder: Path) -> tuple[type[Model], Config]:
     raw, path = read_json(folder / "config.json"), source_of(folder / "config.json")
+    if head := detect_head(raw, folder):
+        raise ModelError(
+            f"{folder} holds a learned drafter ({head.__name__}), which cannot run alone; "
+            "give it as draft_model, with the model that it was trained for"
+        )
+    if raw.get("transformers_weights") not in (None, "model.safetensors", "model.safetensors.index.json"):
+        raise ModelError(f"{path} names its weights' file in transformers_weights, which is not supported")
     named = raw.get("architectures") or raw.get("model_type")
     name = str(named[0] if isinstance(named, list) else named)
     family = next((family for *names, family in FAMILIES if name in names), None)

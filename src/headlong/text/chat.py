@@ -14,13 +14,14 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from headlong.models.files import read_json
+from headlong.models.files import NAMED_TEMPLATES, read_json
 from headlong.types.errors import ModelError, RequestError
 
 Message: TypeAlias = dict[str, Any]
 
 # Marks where a continued message ends. Its space shows whether the template trims.
 _CUT = "\ue000cut here\ue000 "
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TESTS_FOR_NO_CONTENT = re.compile(r"""\bcontent(['"][])])? is (not )?[nN]one""")
 _JOINS_ARGUMENTS = re.compile(r"""\barguments(['"]])? ?\+""")
 
@@ -40,7 +41,8 @@ class ChatTemplate:
     def source(self, *, tools: bool) -> str:
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
-            raise RequestError("messages", f"cannot be used: {self._why_missing}")
+            unnamed = f"the model has no default chat template, only {', '.join(map(str, self._sources))}"
+            raise RequestError("messages", f"cannot be used: {unnamed if self._sources else self._why_missing}")
         return self._sources[name]
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -50,6 +52,8 @@ class ChatTemplate:
         checked = check_messages(messages)
         if not variables.get("continue_final_message"):
             return self._run(checked, variables)
+        if variables["continue_final_message"] not in (True, "content"):  # transformers takes any field's name
+            raise RequestError("continue_final_message", "can continue only the content of a message")
         if variables.get("add_generation_prompt"):
             raise RequestError("continue_final_message", "cannot be combined with add_generation_prompt")
         checked[-1]["content"] += _CUT
@@ -89,11 +93,10 @@ def _spell_arguments(call: object) -> object:
 
 def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     """The model's templates by name."""
-    if (path := folder / "chat_template.jinja").exists():
-        try:
-            return {"default": path.read_text(encoding="utf-8-sig")}
-        except (OSError, UnicodeDecodeError) as error:
-            raise ModelError(f"{path.name} cannot be read: {error}") from None
+    paths = {"default": folder / "chat_template.jinja"}
+    paths |= {path.stem: path for path in sorted(folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
+    if sources := {name: _read_source(path) for name, path in paths.items() if path.exists()}:
+        return sources
     if (path := folder / "chat_template.json").exists():
         config = read_json(path)
     match config.get("chat_template"):
@@ -108,6 +111,13 @@ def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
                 raise ModelError("the model's chat template is neither text nor a list of named templates") from None
 
 
+def _read_source(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ModelError(f"{path.name} cannot be read: {error}") from None
+
+
 def check_messages(messages: object) -> list[Message]:
     """Returns copies, each with a string as its content."""
     if not isinstance(messages, list | tuple) or not messages:
@@ -119,8 +129,14 @@ def check_messages(messages: object) -> list[Message]:
         # Templates ask `"tool_calls" in message`, so a null field must look like an absent one.
         fields = {name: value for name, value in message.items() if value is not None}
         content = fields.get("content", "" if fields["role"] == "assistant" else None)  # it may only call tools
-        checked.append(fields | {"content": _content_text(content, index)})
+        checked.append(_name_reasoning(fields) | {"content": _content_text(content, index)})
     return checked
+
+
+def _name_reasoning(message: Message) -> Message:
+    """Clients have three names for it, and templates read two."""
+    reasoning = next((message[name] for name in _REASONING_FIELDS if name in message), None)
+    return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
 
 def _content_text(content: object, index: int) -> str:

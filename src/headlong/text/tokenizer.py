@@ -58,9 +58,10 @@ class Tokenizer:
             )
         try:
             named_tokens = _named_tokens(config)
-            _add_missing_tokens(backend, config, named_tokens.values())
+            _add_declared_tokens(backend, config, [*named_tokens.values(), *_unnamed_tokens(config)])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ModelError(f"{folder / 'tokenizer_config.json'} has a malformed token: {error!r}") from None
+        backend.encode_special_tokens = config.get("split_special_tokens") is True
         # DeepSeek asks for its BOS only here, and not in tokenizer.json.
         bos_token = named_tokens.get("bos_token") if config.get("add_bos_token") is True else None
         return cls(backend, ChatTemplate(folder, config, named_tokens), named_tokens.get("eos_token"), bos_token)
@@ -151,25 +152,33 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     """The text of `bos_token`, `eos_token` and their like."""
-    return {
-        name: value if isinstance(value, str) else value["content"]
-        for name, value in config.items()
-        if name.endswith("_token") and value and isinstance(value, str | dict)
-    }
+    named = {name: value for name, value in config.items() if name.endswith("_token")}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        named |= extra
+    return {name: _content(value) for name, value in named.items() if value and isinstance(value, str | dict)}
 
 
-def _add_missing_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], named: Iterable[str]) -> None:
-    """Fine-tuned models sometimes declare a token in the config and leave tokenizer.json as it was."""
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+def _unnamed_tokens(config: Mapping[str, Any]) -> list[str]:
+    """The other special ones. transformers 5 has renamed their list."""
+    listed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    return [_content(token) for token in listed] if isinstance(listed, list) else []
+
+
+def _content(token: str | Mapping[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _add_declared_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], special: Sequence[str]) -> None:
+    """Fine-tuned models sometimes declare or change a token in the config, and leave tokenizer.json as it was."""
+    known = {token.content: repr(token) for token in backend.get_added_tokens_decoder().values()}
     declared = config.get("added_tokens_decoder") or {}
-    missing = {
-        fields["content"]: tokenizers.AddedToken(**fields)
-        for fields in (declared[id] for id in sorted(declared, key=int))
-        if fields["content"] not in known
-    }
-    for content in named:
+    tokens = (tokenizers.AddedToken(**declared[id]) for id in sorted(declared, key=int))
+    missing = {token.content: token for token in tokens if repr(token) != known.get(token.content)}
+    for content in special:
         # A name outside the vocabulary would get an id that the model has never seen.
         if content not in known and backend.token_to_id(content) is not None:
             missing.setdefault(content, tokenizers.AddedToken(content, special=True))
+    for content in missing.keys() & set(special):
+        missing[content].special = True
     if missing:
         backend.add_tokens(list(missing.values()))

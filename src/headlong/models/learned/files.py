@@ -40,7 +40,7 @@ def find_head(folder: Path | None, target: Config) -> HeadRecipe | None:
         return HeadRecipe(MTP, target, MTP.taps(target, target), None)
     with blaming_draft_model():
         raw = read_json(folder / "config.json")
-        if (kind := _detect(raw, folder)) is None:
+        if (kind := detect_head(raw, folder)) is None:
             return None
         if target.encoder:
             raise ModelError(f"{kind.__name__} cannot draft for an encoder-decoder")
@@ -109,7 +109,8 @@ class HeadTensors:
             raise ModelError(f"{self._path}: config.json has no place for {len(extra)} tensors, such as {min(extra)}")
 
 
-def _detect(raw: dict[str, Any], folder: Path) -> type[Head] | None:
+def detect_head(raw: dict[str, Any], folder: Path) -> type[Head] | None:
+    """`raw` is the folder's config.json."""
     names = f"{raw.get('architectures')} {raw.get('model_type')}".lower()
     if "medusa" in names or "medusa_num_heads" in raw:
         return Medusa
