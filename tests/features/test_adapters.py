@@ -10,8 +10,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from headlong import LLM, Executor, LoRA, LoRARequest, QueueFullError, Request, RequestError
+from tests.families import save_case
 from tests.features.oracle import EXACT, SMOL_GAP, TINY_GAP, complete, gap_to, greedy, load, pull_to_end
-from tests.tiny import random_prompt, save_llama, save_lora
+from tests.models.oracle import TOLERANCE
+from tests.models.oracle import load as load_family
+from tests.tiny import edit_json, random_prompt, save_llama, save_lora
 
 PROMPT = random_prompt(37)
 LOGITS = greedy(5, return_generation_logits=True)
@@ -24,6 +27,10 @@ SETTINGS = {
     "dora": {"use_dora": True},
     "dora with rslora on some": {"use_dora": True, "use_rslora": True, "target_modules": ["k_proj", "up_proj"]},
     "one layer": {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": [1]},
+    "one stack": {"target_modules": ["o_proj"], "layers_to_transform": 0, "layers_pattern": ["h", "layers"]},
+    "all but some": {"target_modules": r".*\.mlp\..*_proj", "exclude_modules": ["0.mlp.up_proj"]},
+    "mica": {"init_lora_weights": "mica"},
+    "nora": {"init_lora_weights": "nora"},
     "patterns": {
         "rank_pattern": {"k_proj": 2, r"layers\.1\.mlp\..*": 18},
         "alpha_pattern": {"^model.layers.0.self_attn.q_proj": 20, "(o|up)_proj": 1.5},
@@ -80,6 +87,20 @@ def test_a_real_model(smol, smol_oracle, tmp_path):
 def test_settings(llm, oracle, tmp_path, name):
     assert gap(llm, save_lora(oracle, tmp_path, **SETTINGS[name]), tmp_path) < TINY_GAP
     assert gap(llm, oracle, tmp_path) > 0.1
+
+
+def test_settings_left_over_from_an_initialization(llm, oracle, tmp_path):
+    tuned = save_lora(oracle, tmp_path)
+    edit_json(tmp_path / "adapter_config.json", corda_config={"corda_method": "kpm"}, lora_ga_config={"scale": "unit"})
+    assert gap(llm, tuned, tmp_path) < TINY_GAP
+
+
+def test_patterns_match_pefts_names_of_modules(tmp_path):
+    model = load_family(save_case(tmp_path, "gemma3 multimodal"))
+    patterns = {"rank_pattern": {"language_model.layers.1.mlp.up_proj": 2}, "alpha_pattern": {"language_model.*": 20}}
+    tuned = save_lora(model, tmp_path / "lora", target_modules=r".*language_model.*_proj", **patterns)
+    with LLM(tmp_path, **EXACT) as llm:
+        assert gap(llm, tuned, tmp_path / "lora") < TOLERANCE
 
 
 @pytest.mark.parametrize(("quantization", "tolerance"), [(None, TINY_GAP), ("int8", 0.5)])

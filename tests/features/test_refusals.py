@@ -11,6 +11,7 @@ from headlong import LLM, LoRA, LoRARequest, OptionError, Request, RequestError,
 from tests.features.oracle import EXACT, complete, greedy
 from tests.tiny import edit_json, save_lora, save_soft_prompt
 
+PROJECTIONS = [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]
 BAD_PARAMS = {
     "min_tokens": [-1, 1.5, None, 9],
     "stop_words": [[1], [[]], [[301]], "ab", [["a"]]],
@@ -120,6 +121,18 @@ def test_a_prompt_beyond_its_table(llm):
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"use_something_new": True}, "use_something_new"),
+        ({"target_modules": ["k_proj"]}, "q_proj, which target_modules"),
+        ({"target_modules": ".*self_attn.*"}, "which target_modules"),
+        ({"target_modules": "("}, "target_modules"),
+        ({"exclude_modules": ["1.mlp.up_proj"]}, "1.mlp.up_proj, which exclude_modules"),
+        (
+            {"target_modules": PROJECTIONS, "layers_to_transform": 0},
+            "layers.1.self_attn.q_proj, which layers_to_transform",
+        ),
+        (
+            {"target_modules": PROJECTIONS, "layers_to_transform": [0, 1], "layers_pattern": "h"},
+            "which layers_to_transform",
+        ),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
         ({"lora_alpha": "8"}, "lora_alpha"),
         ({"lora_alpha": math.nan}, "lora_alpha"),
@@ -177,6 +190,12 @@ def test_folders_in_the_wrong_place(llm, oracle, lora, tmp_path):
     assert_refused(llm, Request("a", lora=tmp_path, prompt_embedding_table=tmp_path), field, "combined")
     edit_json(tmp_path / "adapter_config.json", num_virtual_tokens=6)
     assert_refused(llm, Request("a", lora=tmp_path), "lora", "[6, 64]")
+
+
+def test_a_soft_prompts_unknown_setting(llm, oracle, tmp_path):
+    save_soft_prompt(oracle, tmp_path)
+    edit_json(tmp_path / "adapter_config.json", use_something_new=True)
+    assert_refused(llm, Request("a", lora=tmp_path), "lora", "use_something_new")
 
 
 def test_loading_a_bad_name_or_path(llm, lora):
