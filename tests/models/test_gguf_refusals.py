@@ -50,6 +50,7 @@ def save(tiny_model, tmp_path):
         ({"tokenizer.ggml.model": "rwkv"}, "tokenizer 'rwkv'"),
         ({"tokenizer.ggml.pre": "falcon"}, "pre-tokenizer 'falcon'"),
         ({"tokenizer.ggml.pre": None}, "pre-tokenizer 'default'"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "normalizer.lowercase"),
         ({"tokenizer.ggml.token_type": [1]}, "token_type"),
         ({"tokenizer.ggml.tokens": ["a"] * 256}, "'a' twice"),
         ({"tokenizer.ggml.merges": ["no such"]}, "is damaged"),

@@ -111,6 +111,13 @@ def test_added_tokens_are_matched_whole_and_only_control_tokens_are_hidden(save_
     assert read_json(path / "generation_config.json")["eos_token_id"] == [2, 273, 275]
 
 
+@pytest.mark.parametrize("ender", ["<|im_end|>", "<EOT>", "<\uff5cend▁of▁sentence\uff5c>"])
+def test_a_known_ender_ends_the_text_though_it_is_marked_as_ordinary(save_pieces, ender):
+    path = save_pieces({ender: NORMAL})
+    assert Tokenizer.load(path).encode(ender) == [1, 272]
+    assert read_json(path / "generation_config.json")["eos_token_id"] == [2, 272]
+
+
 def test_phi3s_markers_swallow_white_space(save_pieces):
     tokenizer = Tokenizer.load(save_pieces({"<|user|>": CONTROL}, architecture="phi3"))
     assert tokenizer.encode("<|user|>\nthe") == tokenizer.encode("<|user|>the")

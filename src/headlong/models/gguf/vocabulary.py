@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import re
 
 from headlong.models.gguf.config import Json, read_architecture
 from headlong.models.gguf.header import Header
@@ -17,7 +16,11 @@ _DEFAULT_IDS: dict[str, dict[str, int]] = {
     "t5": {"pad": 0, "eos": 1, "unk": 2},
 }
 # A file keeps one EOS of a model's several, so the others are known by their text.
-_ENDERS = re.compile(r"<\|(im_end|eot_id|eom_id|end|endoftext|end_of_text|EOT)\|>|<(end_of_turn|eos)>")
+_ENDERS = frozenset(
+    {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|EOT|>"}
+    | {"<end_of_turn>", "<eos>", "<EOT>", "<\uff5cend▁of▁sentence\uff5c>"}
+)
+_NORMALIZERS = ("lowercase", "strip_accents", "nfkc")  # that are not implemented
 _OLD_SPLITTINGS = {"gpt2": "gpt-2", "qwen2": "qwen2"}  # by architecture, for files from before tokenizer.ggml.pre
 _TEMPLATE = "tokenizer.chat_template"
 _SPACE = "▁"
@@ -39,6 +42,8 @@ class Vocabulary:
             raise ModelError(f"{header.path}: tokenizer.ggml.token_type must have an entry for each token")
         while types and types[-1] == _UNUSED:  # they pad the vocabulary to the embedding's size
             del tokens[-1], types[-1]
+        # Older converters mark some enders as ordinary text, which llama.cpp too overrules.
+        types = [_CONTROL if token in _ENDERS else type for token, type in zip(tokens, types, strict=True)]
         self._tokens, self._types = tokens, types
         ids = {
             role: header.get(f"tokenizer.ggml.{key}_token_id", _DEFAULT_IDS[self._model].get(role, -1))
@@ -49,7 +54,7 @@ class Vocabulary:
     @functools.cached_property
     def eos_ids(self) -> list[int]:
         named = {self._ids[role] for role in ("eos", "eot", "eom") if role in self._ids}
-        return sorted(named.union(id for id in self._added if _ENDERS.fullmatch(self._tokens[id])))
+        return sorted(named.union(id for id in self._added if self._tokens[id] in _ENDERS))
 
     def make_config(self) -> Json:
         # A named token becomes special, and some files name an ordinary one in a role that the model does not have.
@@ -62,6 +67,9 @@ class Vocabulary:
         return {f"{role}_token": self._tokens[id] for role, id in named.items()} | {"chat_template": templates}
 
     def make_tokenizer(self) -> Json:
+        for key in (f"tokenizer.ggml.normalizer.{name}" for name in _NORMALIZERS):
+            if self._header.get(key, False):
+                raise ModelError(f"{self._header.path}: {key} is not supported")
         stages = {"gpt2": self._byte_level, "llama": self._sentencepiece, "t5": self._unigram}[self._model]()
         # Phi-3's markers swallow the white space that follows them, which no key records.
         strips = self._model == "llama" and read_architecture(self._header) == "phi3"
