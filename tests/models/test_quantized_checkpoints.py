@@ -8,9 +8,18 @@ from headlong.models.checkpoint import open_checkpoint
 from headlong.models.registry import read_config
 from tests.families import ODD_SIZES, save_case
 from tests.models.oracle import assert_same_logits, load
-from tests.models.quantized_files import METHODS, SIZES, awq, gptq, is_projection, quantize_layers, save_quantized
+from tests.models.quantized_files import (
+    METHODS,
+    SIZES,
+    awq,
+    compressed,
+    gptq,
+    is_projection,
+    quantize_layers,
+    save_quantized,
+)
 from tests.parallel.harness import PIPELINE, TENSOR
-from tests.tiny import edited_weights, save_llama
+from tests.tiny import edit_json, edited_weights, save_llama
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -52,6 +61,12 @@ def test_any_rows_are_read_exactly(plain, tmp_path, method, outputs):
     weight = (values.float() - (0 if kind == "fp8" else zeros[:, own])) * scales[:, own]
     assert torch.equal(weight, expected[:, list(order)] if order else expected)
     assert source.form_of(DOWN, transposed=True) is None
+
+
+def test_a_block_structure_in_its_earlier_spelling(tiny_copy):
+    config = compressed("float-quantized", type="float", strategy="block", block_structure="16x32")
+    edit_json(tiny_copy / "config.json", quantization_config=config)
+    assert [rule.block for rule in read_config(tiny_copy)[1].quantization_config.rules] == [(16, 32)]
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 The tensors show which layers are quantized, so the lists of their names go unread. So does all about activations.
 """
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from headlong.types.options import Count
 
@@ -109,7 +109,7 @@ class _WeightSettings(Struct, frozen=True):
     symmetric: bool = True
     strategy: str | None = None
     group_size: int | None = None
-    block_structure: tuple[Count, Count] | None = None
+    block_structure: tuple[Count, Count] | Annotated[str, Meta(pattern=r"^[1-9]\d*x[1-9]\d*$")] | None = None
     actorder: str | bool | None = None
 
     @property
@@ -122,7 +122,10 @@ class _WeightSettings(Struct, frozen=True):
                 block = 1, ALL
             case "group" if self.group_size:
                 block = _row_groups(self.group_size)
-            case "block" if self.block_structure:
+            case "block" if isinstance(self.block_structure, str):  # its earlier spelling
+                outputs, inputs = map(int, self.block_structure.split("x"))
+                block = outputs, inputs
+            case "block" if isinstance(self.block_structure, tuple):
                 block = self.block_structure
             case other:
                 raise ValueError(f"the strategy {other} is unknown, or lacks its group_size or block_structure")
