@@ -42,7 +42,8 @@ NO_PEERS = Peers(None, [], False, 1)
 
 
 def exchange_profiles(seat: Seat, store: Any, own: Profile) -> list[Profile]:
-    """Every rank calls it, and gets them all."""
+    """Every rank calls it first, and gets them all."""
+    store.set_timeout(_PATIENCE)  # a FileStore starts with five minutes
     store.set(f"profile/{seat.rank}", msgspec.json.encode(own).decode())
     return [msgspec.json.decode(store.get(f"profile/{rank}"), type=Profile) for rank in range(seat.num_ranks)]
 
@@ -59,16 +60,16 @@ def connect(seat: Seat, store: Any, device: torch.device, num_shards: int) -> Pe
                 "%d ranks share %d GPUs, so they exchange through the host, slowly", len(cards), len(set(cards))
             )
     if interface := _interface_of(seat.address):
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, interface)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # a bare eth1 would also take in eth10
 
     def group(name: str, rank: int, size: int) -> Any:
         own = dist.PrefixStore(name, store)
-        return (
-            dist.ProcessGroupNCCL(own, rank, size, dist.ProcessGroupNCCL.Options())
-            if on_device
-            else dist.ProcessGroupGloo(own, rank, size, _PATIENCE)
-        )
+        if not on_device:
+            return dist.ProcessGroupGloo(own, rank, size, _PATIENCE)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = _PATIENCE  # by default its watchdog aborts the process after ten minutes
+        return dist.ProcessGroupNCCL(own, rank, size, options)
 
     tensor = group(f"tensor/{seat.stage}", seat.tensor_index, seat.tensor_size) if seat.tensor_size > 1 else None
     lanes = [f"pipeline/{seat.tensor_index}/{shard}" for shard in range(num_shards) if seat.num_stages > 1]

@@ -1,4 +1,8 @@
-"""How the processes that torchrun or mpirun has started find each other."""
+"""How the processes that torchrun or mpirun has started find each other.
+
+torchrun keeps its store when it restarts a job, and its hosts need not agree on how often it has. So each follower asks
+for the leader under a fresh name, and all later keys lie under the leader's token.
+"""
 
 import contextlib
 import hmac
@@ -24,6 +28,7 @@ _VARIABLES = [
 _LOOPBACK = "127.0.0.1"
 _PATIENCE = timedelta(hours=1)  # a host may be downloading the model
 _SILENT_SECONDS = 5  # after which a host counts as lost
+_POLL_SECONDS = 0.1
 _TOKEN_BYTES = 16
 
 
@@ -61,12 +66,15 @@ def gather_followers(
     followers: dict[int, socket.socket] = {}
     token, deadline = secrets.token_bytes(_TOKEN_BYTES), time.monotonic() + _PATIENCE.total_seconds()
     with socket.create_server((seat.address, 0), family=_family(seat.address)) as listener:
-        store.set("leader", f"{seat.address} {listener.getsockname()[1]} {token.hex()}")
-        listener.settimeout(1)
+        card = f"{seat.address} {listener.getsockname()[1]} {token.hex()}"
+        listener.settimeout(_POLL_SECONDS)
         while len(followers) < launcher.num_ranks - 1:
             still_wanted()
             if time.monotonic() > deadline:
                 raise EngineError(f"only {len(followers) + 1} of {launcher.num_ranks} ranks have come")
+            for rank in range(1, launcher.num_ranks):
+                if rank not in followers and store.check([f"asking/{rank}"]):
+                    store.set(f"leader/{store.get(f'asking/{rank}').decode()}", card)
             with contextlib.suppress(OSError):  # nobody yet, or a stranger who says nothing
                 end, _ = listener.accept()
                 end.settimeout(_SILENT_SECONDS)
@@ -75,13 +83,14 @@ def gather_followers(
                     followers[int.from_bytes(greeting[_TOKEN_BYTES:])] = _watch(end)
                 else:
                     end.close()
-    return [followers[rank] for rank in sorted(followers)], seat, store
+    return [followers[rank] for rank in sorted(followers)], seat, _within(token.hex(), store)
 
 
 def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[Connection, Seat, Any]:
     seat, store = _check_in(launcher, options)
     try:
-        address, port, token = store.get("leader").decode().split()
+        store.set(f"asking/{launcher.rank}", name := secrets.token_hex(_TOKEN_BYTES))
+        address, port, token = store.get(f"leader/{name}").decode().split()
     except RuntimeError:  # the store's errors
         raise EngineError(f"rank {launcher.rank} waited in vain for the leader") from None
     try:
@@ -91,7 +100,7 @@ def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[Connection
         raise EngineError(
             f"rank {launcher.rank} cannot reach the leader at {address}, port {port}; check MASTER_ADDR ({error})"
         ) from None
-    return Connection(end.detach()), seat, store
+    return Connection(end.detach()), seat, _within(token, store)
 
 
 def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[Seat, Any]:
@@ -119,7 +128,13 @@ def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[Seat, Any]:
         num_local=launcher.num_local,
         address=address,
     )
-    return seat, dist.PrefixStore(f"headlong/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    return seat, _within("headlong", store)
+
+
+def _within(prefix: str, store: Any) -> Any:
+    import torch.distributed as dist
+
+    return dist.PrefixStore(prefix, store)
 
 
 def _address_towards(host: str, port: int) -> str:
