@@ -62,7 +62,7 @@ class AsyncLLM(ClientOwner):
             raise EngineError(f"the engine has not finished a step for {seconds:.0f} s")
 
     def watch_steps(self, watcher: Callable[[StepTiming], None]) -> None:
-        """`watcher` is called from a background thread after each step, and must be quick."""
+        """`watcher` is called from a background thread after each step, and must be quick. Its errors are logged."""
         self._client.step_watchers.append(watcher)
 
     async def __aenter__(self) -> Self:
@@ -109,9 +109,9 @@ class OutputStream:
         return self
 
     async def __anext__(self) -> RequestOutput:
+        await self._arrived.wait()
         if self._closed:
             raise StopAsyncIteration
-        await self._arrived.wait()
         # An error comes alone, so that a reader who stops at it has seen all that came before.
         count = max(1, len(self._unread) - (self._unread[-1].error is not None)) if self._coalesce else 1
         updates, self._unread = self._unread[:count], self._unread[count:]
@@ -127,6 +127,7 @@ class OutputStream:
 
     async def aclose(self) -> None:
         self._closed = True
+        self._arrived.set()  # another task may be waiting
         self._router.streams.pop(self.request_id, None)
         self._client.cancel(self.request_id)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import os
 import sys
 import threading
@@ -47,6 +48,8 @@ from headlong.types.messages import (
 from headlong.types.options import EngineOptions
 from headlong.types.outputs import RequestMetrics, Stats
 from headlong.types.requests import Folder, Request
+
+logger = logging.getLogger(__name__)
 
 Model: TypeAlias = str | os.PathLike[str]
 Listener: TypeAlias = Callable[[list[Update]], None]
@@ -192,7 +195,10 @@ class Client:
                     unseen = not busy and len(self._open) - sum(update.finished for update in updates) > stats.waiting
                     self._owed_since = time.monotonic() if busy or unseen else None
                 for step, watcher in itertools.product(steps, self.step_watchers):
-                    watcher(step)
+                    try:
+                        watcher(step)
+                    except Exception:  # which would end the thread that every request depends on
+                        logger.exception("A step watcher failed")
                 self._deliver(updates)
                 for snapshot in snapshots:
                     self._inspections.popleft().set_result(snapshot)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -29,7 +30,7 @@ def main(socket_fd: str, folder: str, options_json: str) -> None:
 
     def receive() -> None:
         decoder: msgspec.msgpack.Decoder[Command | Advice] = msgspec.msgpack.Decoder(Command | Advice)
-        with contextlib.suppress(EOFError, OSError):
+        try:
             while not isinstance(command := decoder.decode(connection.recv_bytes()), Shutdown):
                 if isinstance(command, Advice):
                     answers.put(command)
@@ -39,6 +40,11 @@ def main(socket_fd: str, folder: str, options_json: str) -> None:
                 answers.put(command)
                 commands.put(command)
                 return
+        except (EOFError, OSError):
+            pass
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)  # or the parent's requests would wait for ever
         os._exit(0)  # the parent is gone or gave up on the start, so there is nobody to report to
 
     def emit(event: Event | Consult) -> None:

@@ -1,6 +1,6 @@
 """Where an engine runs: a thread of the caller's process, or a process of its own."""
 
-import contextlib
+import logging
 import socket
 import subprocess
 import sys
@@ -17,6 +17,8 @@ from headlong.api.assembly import Caller, run_engine
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.messages import Advice, Command, Consult, Event, Shutdown, Stopped
 from headlong.types.options import EngineOptions
+
+logger = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 10  # how long a closed engine process may take before it is killed
 
@@ -78,12 +80,17 @@ class ProcessHost:
         self._connection.close()
 
     def _write(self) -> None:
-        with contextlib.suppress(OSError):  # the process is gone, and the reader reports it
+        try:
             while True:
                 command = self._commands.get()
-                self._connection.send_bytes(msgspec.msgpack.encode(command))
+                self._connection.send_bytes(msgspec.msgpack.encode(command, enc_hook=_as_plain_text))
                 if isinstance(command, Shutdown):
                     return
+        except OSError:
+            pass  # the process is gone, and the reader reports it
+        except Exception:
+            logger.exception("A command could not be sent to the engine")
+            self._process.kill()  # or its requests would wait for ever
 
     def _read(self, caller: Caller) -> None:
         decoder: msgspec.msgpack.Decoder[Event | Consult] = msgspec.msgpack.Decoder(Event | Consult)
@@ -98,6 +105,13 @@ class ProcessHost:
             caller.emit(event)
             if isinstance(event, Stopped):
                 return
+
+
+def _as_plain_text(value: object) -> str:
+    """msgspec refuses subclasses of str, such as NumPy's."""
+    if not isinstance(value, str):
+        raise TypeError(f"a {type(value).__name__} cannot be sent")
+    return str.__str__(value)
 
 
 def _start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
