@@ -6,6 +6,7 @@ import logging
 import math
 import signal
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -24,6 +25,7 @@ from headlong.types.errors import OptionError
 logger = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 5  # after the drain, for clients to read the error that ends the rest
+_TICKS_IN_A_SECOND = 10  # of uvicorn's main loop
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 
 
@@ -60,10 +62,16 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._service = service
         self._url = port.url
+        self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and since when there have been that many
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         logger.info("Serving %s at %s", self._service.model_name, self._url, extra={"fields": {"url": self._url}})
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_IN_A_SECOND == 0:
+            self._cut_stuck_connections()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(super().shutdown(sockets))
@@ -76,6 +84,17 @@ class Server(uvicorn.Server):
         """A second signal skips the drain. Unlike uvicorn's handler, this one does not raise it again later."""
         self.force_exit = self.should_exit
         self.should_exit = True
+
+    def _cut_stuck_connections(self) -> None:
+        """A closed connection keeps its socket and buffer until all is sent: for ever, if the client reads nothing."""
+        now, earlier, self._unsent = time.monotonic(), self._unsent, {}
+        for transport in [connection.transport for connection in self.server_state.connections]:
+            if size := transport.get_write_buffer_size():
+                last_size, since = earlier.get(transport, (size, now))
+                since = since if size == last_size else now
+                self._unsent[transport] = size, since
+                if transport.is_closing() and now - since >= self._service.options.slow_reader_seconds:
+                    transport.abort()
 
 
 @contextlib.contextmanager
