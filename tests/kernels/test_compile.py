@@ -12,7 +12,7 @@ def most_shared_memory(root, capability):
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=root, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     names, needs = zip(*map(str.split, run.stdout.splitlines()), strict=True)
-    assert {"_attend_tiles", "_merge_tiles", "_branch", "_integer_row", "_tiles", "_multiply"} <= set(names)
+    assert {"attend_tiles", "merge_tiles", "_branch", "_integer_row", "_tiles", "_multiply"} <= set(names)
     return max(map(int, needs))
 
 

@@ -1,0 +1,148 @@
+"""Chooses the kernels for a step, and their settings."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from headlong.kernels.cuda.attention.reading import LOG2_E
+from headlong.kernels.cuda.attention.single_rows import attend_single_rows, merge_single_rows
+from headlong.kernels.cuda.attention.softmax import MAX_SPLITS
+from headlong.kernels.cuda.attention.tiles import LEAST_SHARE, attend_tiles, merge_tiles
+from headlong.kernels.cuda.card import H100, card_of
+from headlong.kernels.cuda.chaining import chained
+from headlong.kernels.cuda.common import PAGE, ceil_div, new_rows, padded
+from headlong.kernels.data import Batch, LayerCache
+
+
+class Tuning(NamedTuple):
+    size: int  # for single rows, the programs that keep every multiprocessor reading; for tiles, their queries
+    tokens: int  # in one step of the loop
+    warps: int
+    stages: int
+
+
+def tunings(token_bytes: int, element_size: int, device: torch.device) -> tuple[Tuning, Tuning]:
+    """For single rows and for tiles, by the size of one head's key and value."""
+    roomy = card_of(device).shared_bytes >= H100.shared_bytes
+    if element_size > 2 or token_bytes > 1152:
+        tokens = 64 if token_bytes <= 512 else 16
+        return Tuning(512, tokens, 4, 1), Tuning(32 if roomy else 16, tokens, 4, 1)
+    if token_bytes > 512 and not roomy:
+        return Tuning(264, 16, 4, 5), Tuning(32, 16, 4, 3)
+    if token_bytes > 512:
+        return Tuning(264, 32, 4, 5), Tuning(64, 64, 8, 3)
+    return Tuning(512, 64, 4, 3), Tuning(64, 64, 4, 5)  # five stages hold three pages: two read the page table ahead
+
+
+class _Cache(NamedTuple):
+    key_pages: Tensor
+    value_pages: Tensor
+    page_table: Tensor
+    lengths: Tensor  # a kernel's tuple holds no None, so the page table stands in for these two
+    bias: Tensor
+
+
+class _Parts(NamedTuple):
+    """For each split of each query."""
+
+    means: Tensor  # of the values, weighted
+    log_sums: Tensor  # of the weights
+
+    @classmethod
+    def allocate(cls, like: Tensor, count: int, value_dim: int) -> Self:
+        return cls(like.new_empty(count, value_dim, dtype=torch.float32), like.new_empty(count, dtype=torch.float32))
+
+
+class _Shape(NamedTuple):
+    kv_heads: tl.constexpr
+    groups: tl.constexpr  # a multiple of them
+    group: tl.constexpr  # query heads in each
+    key_dim: tl.constexpr
+    value_dim: tl.constexpr
+    key_block: tl.constexpr
+    value_block: tl.constexpr
+    query_stride: tl.constexpr
+    query_head_stride: tl.constexpr
+    latent_stride: tl.constexpr  # 0 without latent queries
+    latent_head_stride: tl.constexpr
+    table_stride: tl.constexpr
+    words: tl.constexpr  # of a row's ancestors; 0 in a step without drafts
+    window: tl.constexpr
+    soft_cap: tl.constexpr
+    has_lengths: tl.constexpr
+    bias_width: tl.constexpr  # 0 for none
+    same_bits: tl.constexpr
+    size: tl.constexpr  # these two as in `Tuning`
+    tokens: tl.constexpr
+
+
+def attention(
+    queries: Tensor,
+    cache: LayerCache,
+    batch: Batch,
+    scale: float,
+    *,
+    soft_cap: float = 0.0,
+    latent_queries: Tensor | None = None,
+    bias: Tensor | None = None,
+    same_bits: bool = False,
+) -> Tensor:
+    (rows, heads, key_dim), (_, kv_heads, _, value_dim) = queries.shape, cache.values.shape
+    blocks, element_size = (padded(key_dim, 16), padded(value_dim, 16)), max(queries.itemsize, cache.keys.itemsize)
+    for_singles, for_tiles = tunings(sum(blocks) * element_size, element_size, queries.device)
+    if same_bits:
+        for_singles, for_tiles = for_singles._replace(size=1), for_tiles._replace(tokens=for_singles.tokens)
+    words = batch.rows.ancestors.shape[1] * (batch.has_drafts and cache.lengths is None)
+    options = chained(queries) | {"enable_fp_fusion": not same_bits}  # which would differ from loop to loop
+    strides = *queries.stride()[:2], *((0, 0) if latent_queries is None else latent_queries.stride()[:2])
+    rest = (
+        cache.page_table.stride(0),
+        words,
+        cache.window,
+        soft_cap * LOG2_E.value,
+        cache.lengths is not None,
+        0 if bias is None else bias.shape[1],
+        same_bits,
+    )
+
+    def shape_for(group: int, tuning: Tuning) -> _Shape:
+        fields = kv_heads, heads // group, group, key_dim, value_dim, *blocks, *strides, *rest, *tuning[:2]
+        return _Shape(*map(tl.constexpr, fields))
+
+    out, group = new_rows(queries, rows, heads * value_dim), heads // kv_heads
+    both = queries, queries if latent_queries is None else latent_queries
+    tables = _Cache(*cache[:3], *(cache.page_table if x is None else x for x in (cache.lengths, bias)))
+    inputs = both, tables, batch.rows, batch.entries, scale * LOG2_E.value, out
+    if batch.has_chunks:
+        tiles, shape = ceil_div(rows * group, for_tiles.size), shape_for(group, for_tiles)
+        room = 2 * card_of(queries.device).multiprocessors // (tiles * kv_heads)
+        splits = min(room, MAX_SPLITS.value, cache.page_table.shape[1] * PAGE.value // LEAST_SHARE.value)
+        parts = _Parts.allocate(queries, rows * heads * splits, value_dim) if splits > 1 and not same_bits else None
+        attend_tiles[(tiles, kv_heads, splits if parts else 1)](
+            *inputs, parts, rows, shape, num_warps=for_tiles.warps, num_stages=for_tiles.stages, **options
+        )
+        if parts:
+            merge_tiles[(rows, heads)](tables, batch.rows, batch.entries, parts, out, splits, shape, **options)
+    by_row = same_bits and words > 0
+    if batch.has_singles or by_row:
+        group = group if group <= for_tiles.size else math.gcd(group, for_tiles.size)  # as many queries as fit
+        shape, most = shape_for(group, for_singles), for_singles.size
+        entries, groups = rows if by_row else min(rows, len(batch.entries.slot)), heads // group
+        parts = _Parts.allocate(queries, most * group, value_dim)
+        programs = min(max(most, entries * groups), entries * groups * MAX_SPLITS.value)
+        warps = for_singles.warps * (2 if group * value_dim > 16384 else 1)
+        block = padded(group, 16)
+        if same_bits and cache.keys.itemsize < queries.itemsize:
+            # A small tile would sum widened cells in another order.
+            block, warps = max(block, for_tiles.size), for_tiles.warps
+        attend_single_rows[(programs,)](
+            *inputs, parts, shape, block, num_warps=warps, num_stages=for_singles.stages, **options
+        )
+        if not same_bits:
+            merge_single_rows[(max(1, min(entries, most // groups // 2)), heads)](
+                batch.entries, parts, out, shape, **options
+            )
+    return out

@@ -1,0 +1,116 @@
+"""Entries of several rows: chunks of prompts, and drafts."""
+
+import triton
+import triton.language as tl
+
+from headlong.kernels.cuda.attention.reading import bias_at, is_single_row, load_cells, load_queries, window_start
+from headlong.kernels.cuda.attention.softmax import absorb, merge_parts, start_softmax, store_means, store_parts
+from headlong.kernels.cuda.chaining import release, wait
+from headlong.kernels.cuda.common import Value
+from headlong.kernels.cuda.launching import varying
+
+LEAST_SHARE = tl.constexpr(128)  # tokens, that are worth a split of a tile
+
+
+@varying("num_rows")
+def attend_tiles(
+    queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value,
+    parts: Value, num_rows: Value, shape: Value,
+) -> None:  # fmt: skip
+    """A tile is a run of the batch's (row, member of the group) pairs. It serves each entry that reaches into it."""
+    tile, group = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # a chunk's last rows see the most
+    vector = tile * shape.size + tl.arange(0, shape.size)
+    row, head = vector // shape.group, group * shape.group + vector % shape.group
+    owner = tl.load(rows.entry + row, row < num_rows, -1)
+    if shape.has_lengths:
+        visible = tl.load(cache.lengths + tl.load(rows.slot + row, owner >= 0, 0), owner >= 0, 0)
+    else:
+        visible = tl.load(rows.visible + row, row < num_rows, 0)
+    cell, place = tl.load(rows.cell + row, row < num_rows, 0), tl.load(rows.place + row, row < num_rows, 0)
+    start = window_start(place + 1, shape)
+    release()
+    wait()
+    query = load_queries(queries, row.to(tl.int64), head, owner >= 0, shape)
+
+    for entry in range(tl.min(tl.where(owner >= 0, owner, num_rows)), tl.max(owner) + 1):
+        split, splits = 0, 1
+        if parts is not None:
+            split, splits = tl.program_id(2), _num_tile_splits(cache, rows, entries, entry, tl.num_programs(2), shape)
+        if (split < splits) & ~is_single_row(entries, entry):
+            mine = owner == entry
+            table = cache.page_table + tl.load(entries.slot + entry) * shape.table_stride
+            first_node = tl.load(entries.first_row + entry) + tl.load(entries.num_known + entry)
+            reach = tl.max(tl.where(mine, visible if shape.has_lengths else cell + 1, 0))
+            first_masked = tl.min(tl.where(mine, visible, reach)) // shape.tokens
+            sight = row, head, place, mine, tl.where(mine, visible, reach), start, first_node, reach
+
+            # The splits share the steps that need no mask. The first also takes those before, and the last those after.
+            state, first_whole = start_softmax(shape.size, shape), 0
+            if shape.window:
+                first = tl.minimum(tl.min(tl.where(mine, start, reach)) // shape.tokens, first_masked)
+                first_whole = tl.minimum(tl.cdiv(tl.max(tl.where(mine, start, 0)), shape.tokens), first_masked)
+                for step in tl.range(first, tl.where(split == 0, first_whole, 0), num_stages=1):
+                    state = _absorb_masked(query, cache, table, step, group, rows, sight, scale, state, shape)
+            share = tl.cdiv(first_masked - first_whole, splits)
+            own = first_whole + split * share
+            for step in range(own, tl.minimum(own + share, first_masked)):
+                keys, values = load_cells(cache, table, step, group, None, shape)
+                index = step * shape.tokens + tl.arange(0, shape.tokens)
+                bias = bias_at(cache, head, index[None, :] - place[:, None], shape)
+                state = absorb(query, keys, values, None, scale, bias, state, shape)
+            end = tl.where(split == splits - 1, tl.cdiv(reach, shape.tokens), 0)
+            for step in tl.range(first_masked, end, num_stages=1):
+                state = _absorb_masked(query, cache, table, step, group, rows, sight, scale, state, shape)
+
+            target = row.to(tl.int64) * shape.groups * shape.group + head
+            if splits == 1:
+                store_means(state, out, target, mine, shape)
+            elif parts is not None:
+                store_parts(state, parts, target * tl.num_programs(2) + split, mine, shape)
+
+
+@varying("most_splits")
+def merge_tiles(
+    cache: Value, rows: Value, entries: Value, parts: Value, out: Value, most_splits: Value, shape: Value
+) -> None:
+    release()
+    entry, target = tl.load(rows.entry + tl.program_id(0)), tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    splits = 1
+    if (entry >= 0) & ~is_single_row(entries, tl.maximum(entry, 0)):
+        splits = _num_tile_splits(cache, rows, entries, entry, most_splits, shape)
+    wait()
+    if splits > 1:
+        merge_parts(parts, target * most_splits, 1, splits, out, target, shape)
+
+
+@triton.jit
+def _num_tile_splits(cache: Value, rows: Value, entries: Value, entry: Value, most: Value, shape: Value) -> Value:
+    if shape.has_lengths:
+        visible = tl.load(cache.lengths + tl.load(entries.slot + entry))
+    else:
+        visible = tl.load(rows.visible + tl.load(entries.first_row + entry))
+    return tl.minimum(tl.maximum((visible - window_start(visible, shape)) // LEAST_SHARE, 1), most)
+
+
+@triton.jit
+def _absorb_masked(
+    query: Value, cache: Value, table: Value, step: Value, group: Value, rows: Value, sight: Value, scale: Value,
+    state: Value, shape: Value,
+) -> Value:  # fmt: skip
+    row, head, place, mine, visible, start, first_node, reach = sight
+    index = step * shape.tokens + tl.arange(0, shape.tokens)
+    keys, values = load_cells(cache, table, step, group, index < reach, shape)
+    beyond, key_place = index[None, :] - visible[:, None], index[None, :]
+    seen = beyond < 0
+    if shape.words:
+        in_tree = mine[:, None] & (beyond >= 0) & (beyond < 32 * shape.words)
+        word = tl.load(rows.ancestors + row[:, None] * shape.words + beyond // 32, in_tree, 0)
+        is_ancestor = word >> (beyond & 31) & 1 != 0
+        seen |= is_ancestor
+        if shape.window + shape.bias_width:
+            key_place = tl.where(is_ancestor, tl.load(rows.place + first_node + beyond, is_ancestor, 0), key_place)
+    if shape.window:
+        seen &= key_place >= start[:, None]
+    return absorb(
+        query, keys, values, seen, scale, bias_at(cache, head, key_place - place[:, None], shape), state, shape
+    )
