@@ -40,6 +40,15 @@ def test_requests_that_arrive_together_compute_and_hold_their_prefix_once():
     assert rig.stats.used_pages == 2 + 3
 
 
+@pytest.mark.parametrize(("num_sharing", "first_step"), [(3, {0: 9, 3: 1}), (4, {0: 9})])
+def test_requests_that_wait_for_a_prefix_are_passed_only_into_slots_that_they_do_not_need(num_sharing, first_step):
+    rig = Rig(max_num_seqs=4)
+    for last in range(num_sharing):
+        rig.submit([1] * 8 + [last])
+    rig.submit([2])
+    assert rig.finish()[0] == first_step
+
+
 def test_a_request_that_waits_for_a_prefix_computes_it_if_its_owner_is_cancelled():
     rig = Rig(max_num_batched_tokens=6, chunking_policy="equal_progress")
     rig.submit(A + B + TAIL)

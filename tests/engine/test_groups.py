@@ -73,6 +73,13 @@ def test_only_plain_requests_pass_one_that_waits_for_its_adapter():
     assert [set(step) for step in rig.finish()] == [{0, 3}] * 2 + [{1}] * 2 + [{2}] * 2
 
 
+def test_a_plain_request_passes_any_number_that_wait_for_their_adapters():
+    rig = Rig(max_loras=1)
+    for adapter in (b"a", *[b"b"] * 300, None):
+        rig.submit([1], adapter=adapter)
+    assert set(rig.step()) == {0, 301}
+
+
 def test_a_higher_priority_takes_the_adapters_place_and_pauses_no_one_else():
     rig = Rig(max_loras=1)
     rig.submit([1], 9, adapter=b"a")

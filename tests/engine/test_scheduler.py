@@ -1,7 +1,10 @@
 """Who runs in which step. Pages hold 4 tokens, and a step is shown as {job id: rows}."""
 
+import threading
+
 import pytest
 
+from headlong.types.messages import Cancel, Job, Pause, Submit
 from headlong.types.steps import Draft
 from tests.engine.fake_model import tokens_alone
 from tests.engine.rig import Rig
@@ -82,6 +85,18 @@ def test_a_small_request_does_not_overtake_a_large_one_that_waits_for_pages():
     for prompt in ([1] * 14, [2] * 25, [3]):
         rig.submit(prompt, 2)
     assert rig.finish() == [{0: 14}, {0: 1}, {1: 25, 2: 1}, {1: 1, 2: 1}]
+
+
+def test_a_request_that_is_paused_while_its_grammar_compiles_counts_once_as_waiting():
+    rig, compiled = Rig(), threading.Event()
+    rig.services.grammar = lambda job: compiled.wait()
+    orders = [Submit([Job(id=0, prompt=[1], max_tokens=1, grammar="slow")]), Pause(0), Cancel(0)]
+    try:
+        for order, waiting in zip(orders, (1, 1, 0), strict=True):
+            rig.engine.handle(order)
+            assert rig.engine.step().stats.waiting == waiting
+    finally:
+        compiled.set()
 
 
 def test_the_next_step_is_launched_before_the_last_is_read():

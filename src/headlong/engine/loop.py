@@ -1,8 +1,9 @@
 """The engine loop: take commands, launch a step, read an earlier one, report."""
 
 import heapq
+import itertools
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
@@ -42,9 +43,9 @@ class Engine:
         self._services = services
         self._guide = Guide(runner, services.consult)
         self._compiler = ThreadPoolExecutor(2, "headlong-grammars")
-        # A request is on the roster unless it is in one of these two.
-        self._compiling: dict[int, Future[Grammar]] = {}
+        self._compiling: OrderedDict[int, Future[Grammar]] = OrderedDict()
         self._paused: set[int] = set()
+        self._withdrawn: set[int] = set()  # in either of those two, and so not on the roster
         self._deadlines: list[tuple[float, int]] = []  # a heap, which may name jobs that have ended
         self._in_flight: deque[tuple[Step, PendingStep]] = deque()
         self._updates: list[Update] = []
@@ -91,6 +92,7 @@ class Engine:
                 self._drain()
                 if id in self.groups:
                     self._paused.add(id)
+                    self._withdrawn.add(id)
                     self._roster.withdraw(self.groups[id])
             case messages.SetDraft(id, draft):
                 self._drain()
@@ -114,7 +116,7 @@ class Engine:
                 self.scheduler.governor.costs.observe(*self._unlearned.pop(0))
         if self._in_flight and (not step or len(self._in_flight) == self._runner.limits.max_steps_in_flight):
             self._read_oldest()
-        stats = self.scheduler.stats(num_withdrawn=len(self._paused.union(self._compiling)))
+        stats = self.scheduler.stats(num_withdrawn=len(self._withdrawn))
         self._owes_report = False
         report = Report(self._updates, stats, self._snapshots, self._timings, busy=not self.idle)
         self._updates, self._snapshots, self._timings = [], [], []
@@ -159,6 +161,7 @@ class Engine:
         self.groups[job.id] = Beams(job, referee) if job.beams else Samples(job, referee)
         if job.grammar is not None:
             self._compiling[job.id] = self._compiler.submit(self._services.grammar, job)
+            self._withdrawn.add(job.id)
         if job.deadline is not None:
             if len(self._deadlines) > 2 * len(self.groups):
                 self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self.groups)
@@ -167,10 +170,13 @@ class Engine:
 
     def _release(self, id: int) -> None:
         if id not in self._compiling and id not in self._paused:
+            self._withdrawn.discard(id)
             self._roster.add(self.groups[id])
 
     def _collect_grammars(self) -> None:
-        for id in [id for id, task in self._compiling.items() if task.done()]:
+        # They start in order, so none is done behind one that has yet to start.
+        begun = itertools.takewhile(lambda item: item[1].running() or item[1].done(), self._compiling.items())
+        for id in [id for id, task in begun if task.done()]:
             group = self.groups[id]
             try:
                 group.sequences[0].referee.grammar = self._compiling.pop(id).result()
@@ -206,5 +212,6 @@ class Engine:
             id = group.job.id
             del self.groups[id]
             self._paused.discard(id)
+            self._withdrawn.discard(id)
             if task := self._compiling.pop(id, None):
                 task.cancel()

@@ -10,10 +10,9 @@ from headlong.engine.cache import Cache, Hit
 from headlong.engine.capacity import Capacity, Room
 from headlong.engine.chunking import Chunking
 from headlong.engine.sequence import Group, Sequence
+from headlong.engine.waiting import Waiting
 from headlong.types.options import SchedulerPolicy
 from headlong.types.steps import Limits
-
-_MOST_DEFERRED = 256  # waiting sequences that a step looks past
 
 
 class Roster:
@@ -28,7 +27,7 @@ class Roster:
         self.cache = cache
         self.adapters = AdapterPlaces(limits.max_loras)
         self.running: list[Sequence] = []  # by rank
-        self.waiting: list[Sequence] = []  # by rank, last first, so that admitting pops
+        self.waiting = Waiting()
         self.retiring: set[Sequence] = set()  # finished, but named by a step in flight
         self.counters: Counter[str] = Counter()
         self._policy = policy
@@ -109,9 +108,9 @@ class Roster:
 
     def find_obstacle(self) -> Sequence | None:
         """Under `max_utilization`, a running sequence that keeps one of higher priority waiting."""
-        if self._policy != "max_utilization" or not self.waiting or not self.running:
+        if self._policy != "max_utilization" or not self.running or not (first := self.waiting.first()):
             return None
-        first, last = self.waiting[-1], self.running[-1]
+        last = self.running[-1]
         if first.group.priority <= last.group.priority:
             return None
         if not self.adapters.has_room(first.job.adapter):
@@ -128,28 +127,29 @@ class Roster:
         admitted: list[Sequence] = []
         deferred: list[Sequence] = []
         reserved, adapters_open = self._capacity.reserved(self.running), True
-        while self.waiting and self._free_slots and len(deferred) < _MOST_DEFERRED:
-            sequence = self.waiting[-1]
+        # Each that is deferred keeps a slot free, which bounds how many a step looks past.
+        while len(deferred) < len(self._free_slots) and (sequence := self.waiting.first(with_adapters=adapters_open)):
             # A static batch is admitted whole, as it has no later chance.
             if not static and budget <= sum(_claim(p, chunking) for p in prompts if p.rank < sequence.rank):
                 break
             # Requests without adapters may pass one that waits for a place. Others would keep the places taken.
-            adapters_open = adapters_open and self.adapters.has_room(sequence.job.adapter)
-            if sequence.job.adapter and not adapters_open:
-                deferred.append(self.waiting.pop())
+            if not self.adapters.has_room(sequence.job.adapter):
+                adapters_open = False
                 continue
             hit = self.cache.look_up(sequence)
-            if hit.grows and not static:
-                deferred.append(self.waiting.pop())  # waiting for a shared page beats computing it twice
+            if hit.grows and not static:  # waiting for a shared page beats computing it twice
+                self.waiting.remove(sequence)
+                deferred.append(sequence)
                 continue
             if not self._room(reserved).holds(self._capacity.to_start(sequence, hit, alone=not self.running)):
                 break
-            self._start(self.waiting.pop(), hit)
+            self._start(sequence, hit)
             admitted.append(sequence)
             more = self._capacity.reserved([sequence])
             reserved = Room(reserved.slots + more.slots, reserved.pages + more.pages)
             budget -= _claim(sequence, chunking)
-        self.waiting.extend(reversed(deferred))
+        for sequence in deferred:
+            self.waiting.add(sequence)
         return admitted
 
     def _room(self, reserved: Room | None = None) -> Room:
@@ -163,7 +163,7 @@ class Roster:
         )
 
     def _start(self, sequence: Sequence, hit: Hit) -> None:
-        sequence.queued = False
+        self.waiting.remove(sequence)
         self._seat(sequence)
         self.cache.attach(sequence, hit)
         self.cache.grow(sequence, len(sequence.tokens) + sequence.num_given)
@@ -181,13 +181,11 @@ class Roster:
 
     def _enqueue(self, sequence: Sequence) -> None:
         if sequence.backlog:  # otherwise it has nothing to compute until `extend`
-            sequence.queued = True
-            bisect.insort(self.waiting, sequence, key=_reversed_rank)
+            self.waiting.add(sequence)
 
     def _unlist(self, sequence: Sequence) -> None:
         if sequence.queued:
-            sequence.queued = False
-            del self.waiting[bisect.bisect_left(self.waiting, _reversed_rank(sequence), key=_reversed_rank)]
+            self.waiting.remove(sequence)
         elif sequence.slot is not None:
             del self.running[bisect.bisect_left(self.running, sequence.rank, key=_rank)]
 
@@ -198,8 +196,3 @@ def _claim(sequence: Sequence, chunking: Chunking) -> int:
 
 def _rank(sequence: Sequence) -> tuple[float, int, int]:
     return sequence.rank
-
-
-def _reversed_rank(sequence: Sequence) -> tuple[float, int, int]:
-    priority, job, index = sequence.rank
-    return -priority, -job, -index
