@@ -29,7 +29,8 @@ class TextStream:
         self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=skip_special_tokens)
         self._searches = [_Search(string) for string in sorted(stop, key=len, reverse=True) if string]
         self._include_stop = include_stop
-        self._held = ""
+        # What is held back is the start of a stop string. It may be long, so it is not copied until it is released.
+        self._held_from, self._num_held = "", 0
         self._tokens_owed = min_tokens
 
     def push(self, token_id: int) -> str:
@@ -41,27 +42,31 @@ class TextStream:
             return piece
 
         self._tokens_owed -= 1
-        text = self._held + piece
-        for end, char in enumerate(piece, start=len(self._held) + 1):
+        for end, char in enumerate(piece, start=self._num_held + 1):
             for search in self._searches:
                 if search.advance(char) and self._tokens_owed < 0:
                     self.matched = search.string
-                    return text[: end if self._include_stop else end - len(search.string)]
-        safe = len(text) - max(search.progress for search in self._searches)
-        self._held = text[safe:]
-        return text[:safe]
+                    return self._unreleased(piece, end if self._include_stop else end - len(search.string))
+        nearest = max(self._searches, key=lambda search: search.progress)
+        safe = self._unreleased(piece, self._num_held + len(piece) - nearest.progress)
+        self._held_from, self._num_held = nearest.string, nearest.progress
+        return safe
 
     def flush(self) -> str:
         """Returns what was held back, for an output that ends without a match."""
         if self.matched is not None:
             return ""
-        held, self._held = self._held, ""
+        held, self._num_held = self._held_from[: self._num_held], 0
         return held + self._detokenizer.flush()
 
     def copy(self) -> Self:
         twin = copy.copy(self)
         twin._detokenizer, twin._searches = self._detokenizer.copy(), [copy.copy(search) for search in self._searches]
         return twin
+
+    def _unreleased(self, piece: str, count: int) -> str:
+        """The first characters of the held text and the piece that follows it."""
+        return self._held_from[: min(count, self._num_held)] + piece[: max(0, count - self._num_held)]
 
 
 class _Search:
