@@ -1,0 +1,227 @@
+"""Soaks `headlong serve` on loopback with mixed requests to a small random model, and checks all that comes back.
+
+The good requests are drawn from a pool (soak_workload.py) that mixes OpenAI's and TGI's routes, streams, seeds, n,
+beams, grammars, an adapter, stop strings, log-probs, priorities and shared prefixes. A first server, with no prefix
+cache and no drafts, answers each of the pool alone. A second, whose cache is small enough to pause requests, takes the
+load. A tenth of it is bad. Another tenth is abandoned: at a random time, or after a random piece of its stream.
+
+  answers    each equals the one given alone: text, log-probs bit for bit, finish reasons and token counts
+  refusals   each bad request gets its own 4xx
+  errors     no 5xx, no broken connection, no error in the server's log, and it exits with 0
+  leaks      at the end nothing runs or waits, and no page is held
+  memory     of the server and of its engine's process: resident and not backed by a file, read every 100 requests.
+             After the first quarter of the requests it never grows by more than 5%. Short runs do not warm up.
+  coverage   the engine did pause requests and reuse prefixes, and the server saw clients leave
+
+The last line holds all figures as JSON. The exit status is 1 if a check fails. Further flags go to the second server.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+from gpu_server import wait_for_port
+from soak_workload import ADAPTER, MAX_BODY, Call, bad_calls, good_calls, save_model
+
+CHECKS = ("answers", "refusals", "errors", "leaks", "memory", "coverage")
+SHARE_BAD = SHARE_ABANDONED = 0.1
+WARM_UP, MOST_GROWTH, MEMORY_PERIOD = 0.25, 0.05, 100
+PATIENCE, SETTLING = 300, 10  # seconds: for a reply, and for the engine to empty once the clients are gone
+
+Failures = defaultdict[str, list[str]]  # by check
+
+
+@contextlib.contextmanager
+def serve(folder: Path, flags: list[str], failures: Failures) -> Iterator[tuple[str, psutil.Process]]:
+    command = [sys.executable, "-m", "headlong", "serve", str(folder), "--host=127.0.0.1", "--port=0", "--device=cpu"]
+    command += ["--threads=1", f"--max-body-bytes={MAX_BODY}", f"--lora-modules={ADAPTER}={folder / ADAPTER}", *flags]
+    with tempfile.NamedTemporaryFile("a") as sink, open(sink.name) as log:
+        with subprocess.Popen(command, stderr=sink) as server:
+            try:
+                yield f"http://127.0.0.1:{wait_for_port(server, log)}", psutil.Process(server.pid)
+            finally:
+                server.terminate()
+        failures["errors"] += [line for line in log if re.search(r'"level": ?"(error|critical)"|Traceback', line)]
+        if server.returncode:
+            failures["errors"].append(f"the server exited with {server.returncode}")
+
+
+def connect(url: str, connections: int) -> aiohttp.ClientSession:
+    connector, timeout = aiohttp.TCPConnector(limit=connections), aiohttp.ClientTimeout(PATIENCE)
+    return aiohttp.ClientSession(
+        url, connector=connector, timeout=timeout, headers={"Content-Type": "application/json"}
+    )
+
+
+def essence(call: Call, reply: bytes) -> Any:
+    """A reply without what may differ: its id, time, cache hits and drafts, and where a stream is cut into chunks."""
+    reply = reply.replace(b',"drafted":true', b"")
+    frames = [frame.removeprefix(b"data:").strip() for frame in reply.split(b"\n\n") if frame not in (b"", b":")]
+    events = [json.loads(frame) for frame in frames if frame != b"[DONE]"]
+    if not call.route.startswith("/v1"):
+        return events
+    whole: dict[Any, Any] = {"done": frames[-1:] == [b"[DONE]"]}
+    for event in events:
+        if usage := event.get("usage"):
+            del usage["prompt_tokens_details"]
+        choices = {choice["index"]: choice for choice in event.get("choices", ())}
+        whole = join(whole, choices | {"usage": usage, "error": event.get("error")})
+    return whole
+
+
+def join(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: join(old.get(key), value) for key, value in new.items()}
+    if new is None:
+        return old
+    return old + new if isinstance(old, str | list) else new
+
+
+def contrast(got: str, wanted: str) -> str:
+    first = next((index for index, (a, b) in enumerate(zip(got, wanted, strict=False)) if a != b), 0)
+    around = slice(max(0, first - 100), first + 100)
+    return f"{got[around]} instead of {wanted[around]}"
+
+
+async def answer_alone(url: str, calls: list[Call]) -> dict[Call, Any]:
+    answers = {}
+    async with connect(url, 1) as session:
+        for call in calls:
+            async with session.post(call.route, data=call.body) as response:
+                reply = await response.read()
+            if response.status != 200 or b'"error":' in reply:
+                raise RuntimeError(f"{call} failed alone: {reply!r}")
+            answers[call] = essence(call, reply)
+    return answers
+
+
+class Soak:
+    def __init__(self, server: psutil.Process, answers: dict[Call, Any], failures: Failures, seed: int) -> None:
+        [engine] = server.children()
+        self._processes = {"server": server, "engine": engine}
+        self._memory: dict[str, list[int]] = {name: [] for name in self._processes}
+        self._answers, self._good, self._bad = answers, list(answers), bad_calls()
+        self._failures = failures
+        self._draw = random.Random(seed)
+        self._counts: Counter[str] = Counter()
+        self._num_leaving = 0  # have left, or mean to
+        self._latency = 0.1  # of recent answers
+
+    async def run(self, url: str, requests: int, connections: int) -> dict[str, Any]:
+        began, numbers = time.perf_counter(), iter(range(requests))
+        async with connect(url, connections) as session:
+            await asyncio.gather(*(self._keep_sending(session, numbers) for _ in range(connections)))
+            seconds = round(time.perf_counter() - began, 1)
+            stats = await self._check_engine(session)
+        return {**self._counts, "seconds": seconds, "memory": self._check_memory(), "engine": stats}
+
+    async def _keep_sending(self, session: aiohttp.ClientSession, numbers: Iterator[int]) -> None:
+        for number in numbers:
+            if number % MEMORY_PERIOD == 0:
+                for name, process in self._processes.items():
+                    self._memory[name].append((info := process.memory_info()).rss - info.shared)
+            is_bad = number % round(1 / SHARE_BAD) == 0
+            call = self._draw.choice(self._bad if is_bad else self._good)
+            # Where an answer comes before its client has left, a later request is abandoned instead.
+            leaves = not is_bad and self._num_leaving < SHARE_ABANDONED * number
+            self._num_leaving += leaves
+            try:
+                if outcome := await self._send(session, call, leaves=leaves):
+                    self._num_leaving -= leaves
+                    self._judge(call, *outcome)
+                self._counts["bad" if is_bad else "answered" if outcome else "abandoned"] += 1
+            except (aiohttp.ClientError, TimeoutError) as error:
+                self._failures["errors"].append(f"{error!r} for {call}")
+
+    async def _send(self, session: aiohttp.ClientSession, call: Call, *, leaves: bool) -> tuple[int, bytes] | None:
+        """The status and the reply, or None if the client left first."""
+        by_clock = self._draw.random() < 0.5
+        delay = self._draw.uniform(0, self._latency) if leaves and by_clock else None
+        last_piece = self._draw.randint(1, 8) if leaves and not by_clock else None
+        began, pieces = time.perf_counter(), []
+        try:
+            async with asyncio.timeout(delay) as clock, session.post(call.route, data=call.body) as response:
+                async for piece in response.content.iter_any():
+                    pieces.append(piece)
+                    if len(pieces) == last_piece and not response.content.is_eof():
+                        response.close()
+                        return None
+        except TimeoutError:
+            if clock.expired():
+                return None
+            raise
+        if response.status == 200:
+            self._latency += 0.02 * (time.perf_counter() - began - self._latency)
+        return response.status, b"".join(pieces)
+
+    def _judge(self, call: Call, status: int, reply: bytes) -> None:
+        if status != call.status:
+            check = "errors" if status >= 500 else "answers" if call.status == 200 else "refusals"
+            self._failures[check].append(f"{status} {reply[:400]!r} for {call}")
+        elif status == 200 and (got := essence(call, reply)) != (wanted := self._answers[call]):
+            self._failures["answers"].append(f"{contrast(str(got), str(wanted))} for {call}")
+
+    async def _check_engine(self, session: aiohttp.ClientSession) -> dict[str, int]:
+        deadline = time.monotonic() + SETTLING
+        while True:
+            stats = await (await session.get("/stats")).json()
+            held = {name: stats[name] for name in ("running", "waiting", "used_pages") if stats[name]}
+            if not held or time.monotonic() > deadline:
+                break
+            await asyncio.sleep(0.1)
+        metrics = await (await session.get("/metrics")).text()
+        stats["abandoned"] = int(float(metrics.split("\nheadlong_abandoned_requests_total ")[1].split()[0]))
+        self._failures["leaks"] += [f"{name} is {count}" for name, count in held.items()]
+        wanted = ("preemptions", "prefix_hit_tokens", "abandoned")
+        self._failures["coverage"] += [f"{name} is 0" for name in wanted if not stats[name]]
+        return stats
+
+    def _check_memory(self) -> dict[str, dict[str, float]]:
+        figures = {}
+        for name, readings in self._memory.items():
+            warm, *_ = later = readings[int(WARM_UP * len(readings)) :]
+            growth = max(later) / warm - 1
+            sizes = {"cold_mb": readings[0], "warm_mb": warm, "last_mb": later[-1]}
+            figures[name] = {key: round(size / 2**20, 1) for key, size in sizes.items()} | {"growth": round(growth, 4)}
+            if growth > MOST_GROWTH:
+                self._failures["memory"].append(f"the {name} grew by {growth:.1%}")
+        return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--connections", type=int, default=256)
+    parser.add_argument("--pool", type=int, default=400, help="distinct good requests")
+    parser.add_argument("--seed", type=int, default=0)
+    args, flags = parser.parse_known_args()
+
+    failures: Failures = defaultdict(list)
+    with tempfile.TemporaryDirectory() as name:
+        save_model(folder := Path(name))
+        with serve(folder, ["--no-enable-prefix-caching", "--speculate=off"], failures) as (url, _):
+            answers = asyncio.run(answer_alone(url, good_calls(args.pool, random.Random(args.seed))))
+        with serve(folder, ["--kv-cache-tokens=4096", *flags], failures) as (url, server):
+            figures = asyncio.run(Soak(server, answers, failures, args.seed).run(url, args.requests, args.connections))
+    for check in CHECKS:
+        found = failures[check]
+        print(f"{check:10}{len(found)} failed", *(failure[:1500] for failure in found[:3]), sep="\n  ")
+    print(json.dumps(figures | {"failures": {check: len(failures[check]) for check in CHECKS}}))
+    sys.exit(any(failures.values()))
+
+
+if __name__ == "__main__":
+    main()
