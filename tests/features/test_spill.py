@@ -3,6 +3,7 @@
 import pytest
 
 from headlong import LLM, OptionError
+from tests import encoder_decoders
 from tests.families import save_case
 from tests.features.oracle import EXACT, greedy
 from tests.tiny import random_prompt
@@ -29,6 +30,15 @@ def test_the_host_keeps_as_much_of_a_prefix_as_it_has_room_for(tiny_model, host_
 )
 def test_every_kind_of_page_spills(tmp_path, family, options):
     assert cached_after_eviction(save_case(tmp_path, family), host_cache_tokens=512, **options) == 64
+
+
+@pytest.mark.parametrize(("host_cache_tokens", "cached"), [(None, 0), (512, 70)])
+def test_an_encoded_source_spills(tmp_path, host_cache_tokens, cached):
+    folder, params = encoder_decoders.save_case(tmp_path, "t5"), greedy(max_tokens=8, logprobs=2)
+    first, *others = (random_prompt(length, seed=seed) for seed, length in enumerate([70, 120, 120]))
+    with LLM(folder, **OPTIONS | {"kv_cache_tokens": 256}, host_cache_tokens=host_cache_tokens) as llm:
+        before, *_, after = llm.generate([first, *others, first], params)
+    assert (after.outputs, after.num_cached_tokens) == (before.outputs, cached)
 
 
 @pytest.mark.parametrize(

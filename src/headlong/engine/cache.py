@@ -13,7 +13,7 @@ from headlong.engine.tables import PageTable
 from headlong.types.messages import Job
 from headlong.types.steps import Limits
 
-_NO_SOURCE = SourceHit([], 0, False)
+_NO_SOURCE = SourceHit([], 0)
 
 
 class Hit(NamedTuple):
@@ -75,7 +75,7 @@ class Cache:
         spilled = [key for own in found for key in own if not self.pool.has(key)]
         source = self.sources.look_up(sequence, self._root_key(sequence.job)) if sequence.job.source else _NO_SOURCE
         is_promised = count < len(keys) and sequence.may_wait_for(self._promised.get(keys[count]))
-        return Hit(pages, num_tokens, source.pending or is_promised, source, spilled)
+        return Hit(pages, num_tokens, source.pending or is_promised, source, [*spilled, *source.spilled])
 
     def cost(self, sequence: Sequence, hit: Hit) -> int:
         """How far attaching the sequence lowers the pool's `num_available`."""

@@ -11,7 +11,8 @@ from headlong.types.steps import Limits
 class SourceHit(NamedTuple):
     pages: list[int]  # all of them, or none
     cost: int  # how far attaching lowers the pool's `num_available`
-    pending: bool  # a running sequence is about to publish them
+    pending: bool = False  # a running sequence is about to publish them
+    spilled: tuple[Key, ...] = ()  # of the pages that are SPILLED
 
 
 class Sources:
@@ -26,11 +27,12 @@ class Sources:
         """`root` names the source, and all else that shapes its values."""
         keys = self._keys(sequence, root)
         if sequence.group.owes_encoder_output:  # which pages do not bring with them
-            return SourceHit([], len(keys), False)
-        if not all(map(self._pool.has, keys)):
+            return SourceHit([], len(keys))
+        if not all(map(self._pool.can_serve, keys)):
             return SourceHit([], len(keys), sequence.may_wait_for(self._encoders.get(root)))
         pages = [self._pool.page_of(key) for key in keys]
-        return SourceHit(pages, sum(self._pool.counts[page] == 0 for page in pages), False)
+        spilled = tuple(key for key in keys if not self._pool.has(key))
+        return SourceHit(pages, sum(not self._pool.is_held(page) for page in pages), spilled=spilled)
 
     def retain(self, sequence: Sequence, pages: list[int]) -> None:
         for page in pages:
