@@ -11,7 +11,7 @@ from headlong.execution.arena import Arena, floats, ints
 from headlong.execution.transfers import upload
 from headlong.kernels.data import Rules, Settings
 from headlong.types import sampling
-from headlong.types.sampling import MAX_FORCED, MAX_WORD_TOKENS
+from headlong.types.sampling import MAX_FORCED, MAX_WORD_TOKENS, sample_seed
 from headlong.types.steps import Admission
 
 _TINY, _HUGE = 1e-20, 1e20  # the range within which float32 can divide and multiply logits
@@ -113,7 +113,8 @@ class SamplingTables:
 
 def noise_key(seed: int, choice: int) -> tuple[int, ...]:
     """Two words, unrelated even for neighbouring seeds and choices."""
-    return struct.unpack("<ii", hashlib.blake2b(struct.pack("<QQ", seed, choice), digest_size=8).digest())
+    key = sample_seed(seed, choice).to_bytes(16, "little")
+    return struct.unpack("<ii", hashlib.blake2b(key, digest_size=8).digest())
 
 
 def _held(value: float) -> float:

@@ -1,5 +1,7 @@
 """How a sequence's tokens are chosen, as the device needs to know it. Arrays are float32 bytes."""
 
+import hashlib
+import struct
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -9,6 +11,13 @@ MAX_BEAM_WIDTH = 128
 MAX_CANDIDATES = 2 * MAX_BEAM_WIDTH
 MAX_WORD_TOKENS = 16384  # in a request's openers, enders and bad words together
 MAX_FORCED = 16
+
+
+def sample_seed(seed: int, choice: int) -> int:
+    """The seed with which a request for one sample draws this one of several."""
+    if not choice:
+        return seed
+    return int.from_bytes(hashlib.blake2b(struct.pack("<QQ", seed, choice), digest_size=8).digest())
 
 
 class Timestamps(NamedTuple):

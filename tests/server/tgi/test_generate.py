@@ -168,6 +168,10 @@ def test_info(api):
     assert (info["max_best_of"], info["max_stop_sequences"]) == (128, 64)
 
 
+def test_info_has_the_commit_of_a_model_from_the_hub(api, tiny_api, smol_model):
+    assert [each.http.get("/info").json()["model_sha"] for each in (api, tiny_api)] == [smol_model.name, None]
+
+
 @pytest.mark.parametrize(
     ("field", "parameters"),
     [

@@ -86,6 +86,12 @@ def test_best_of_takes_the_highest_mean(api):
     assert result.generated_text == "".join(token.text for token in result.details.tokens)
 
 
+def test_each_of_the_best_reports_a_seed_that_repeats_it(api):
+    details = generate(api, do_sample=True, best_of=3)["details"]
+    for sample in (details, *details["best_of_sequences"]):
+        assert generate(api, do_sample=True, seed=sample["seed"])["details"]["tokens"] == sample["tokens"]
+
+
 def test_best_of_takes_a_temperature_of_one_though_that_is_greedy(api):
     result = tgi_client(api).generate(FRANCE, temperature=1.0, best_of=2, max_new_tokens=4)
     [other] = result.details.best_of_sequences

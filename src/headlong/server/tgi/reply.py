@@ -22,6 +22,7 @@ from headlong.text.sources import continued_tokens, require_text_input
 from headlong.types.errors import HeadlongError, RequestError
 from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request, SamplingParams
+from headlong.types.sampling import sample_seed
 
 Json: TypeAlias = dict[str, Any]
 
@@ -134,7 +135,7 @@ class Reply:
             yield news
 
     def _summary(self, transcript: Transcript) -> Json:
-        seed = self._seed if transcript is self._transcripts[0] else None  # no seed repeats another sample by itself
+        seed = None if self._seed is None else sample_seed(self._seed, self._transcripts.index(transcript))
         return {"finish_reason": transcript.finish_reason, "generated_tokens": len(transcript.tokens), "seed": seed}
 
     def _details(self, transcript: Transcript, prefill: list[Json]) -> Json:

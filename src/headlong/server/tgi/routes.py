@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import re
 
 from fastapi import APIRouter, Request, Response
 
@@ -21,6 +22,8 @@ from headlong.types.messages import ModelInfo
 from headlong.types.version import version
 
 PAGES = ("/info",)
+
+_SNAPSHOT = re.compile(r"/models--[^/]+/snapshots/([0-9a-f]{40})\b")  # the Hub's cache names a folder by its commit
 
 
 def create_router(service: Service, admission: Admission) -> APIRouter:
@@ -98,10 +101,10 @@ def _pipeline(model: ModelInfo) -> str:
 
 
 def _describe(service: Service) -> Json:
-    engine = service.llm.info
+    engine, snapshot = service.llm.info, _SNAPSHOT.search(service.llm.folder.as_posix())
     return {
         "model_id": service.model_name,
-        "model_sha": None,
+        "model_sha": snapshot and snapshot[1],
         "model_pipeline_tag": _pipeline(engine.model),
         "model_dtype": engine.weights_dtype,
         "model_device_type": engine.device,
