@@ -5,9 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import llguidance
-
-from headlong.text.grammar import to_lark
+from headlong.text.grammar import regex_to_lark, to_lark
 from headlong.text.reasoning import END_THINK, THINK
 from headlong.text.tokenizer import Tokenizer
 from headlong.text.tool_styles import MISTRAL_ARGUMENTS, MISTRAL_ID, ToolStyle
@@ -40,7 +38,7 @@ class AnswerGrammar:
                 schema = json.loads(value) if isinstance(value, str) else value
                 return self._json({} if schema is True else schema, lenient=False)
             if field == "regex":
-                return self._rule(f"/{llguidance.regex_to_lark(value, '')}/")
+                return self._rule(regex_to_lark(value))
             if field == "grammar":
                 return self._rule(f"%lark {{\n{to_lark(value)}\n}}")
         except (TypeError, ValueError, RecursionError) as error:

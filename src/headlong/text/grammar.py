@@ -150,6 +150,12 @@ def to_lark(grammar: str) -> str:
         raise ValueError(f"it has no start rule, and is not valid GBNF: {error}") from None
 
 
+def regex_to_lark(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it without a word
+        raise ValueError("it ends in a lone backslash")
+    return f"/{llguidance.regex_to_lark(pattern, '')}/"
+
+
 def _after_space(definition: str) -> str:
     """A definition is Lark's text, or llguidance's JSON around one grammar."""
     is_list = definition.lstrip().startswith("{")
@@ -184,7 +190,7 @@ def _translate(field: str, value: Any) -> str:
         return LLMatcher.grammar_from_lark("start: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in value))
     if not isinstance(value, str):
         raise TypeError(f"it must be a string, not {type(value).__name__}")
-    return LLMatcher.grammar_from_regex(value) if field == "regex" else LLMatcher.grammar_from_lark(to_lark(value))
+    return LLMatcher.grammar_from_lark(f"start: {regex_to_lark(value)}" if field == "regex" else to_lark(value))
 
 
 def _check_size(schema: dict[str, Any]) -> dict[str, Any]:
