@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from headlong.server import operations, playground
+from headlong.server import openapi, operations, playground
 from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, LimitBody, RequireKey
 from headlong.server.openai import errors as openai_errors
 from headlong.server.openai import routes as openai_routes
@@ -22,7 +22,7 @@ from headlong.types.errors import HeadlongError
 logger = logging.getLogger(__name__)
 
 # Probes and scrapers seldom carry a key, and these say nothing of any request.
-_OPEN_PAGES = (*operations.PROBES, "/metrics", *tgi_routes.PAGES, *playground.PAGES)
+_OPEN_PAGES = (*operations.PROBES, "/metrics", openapi.PAGE, *tgi_routes.PAGES, *playground.PAGES)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -50,10 +50,11 @@ def create_app(service: Service) -> FastAPI:
     guards.append(Middleware(LimitBody, options.max_body_bytes, uploads))
     guards.append(Middleware(DropSlowReaders, options.slow_reader_seconds))
     guards.append(Middleware(CancelOnDisconnect))
-    app = FastAPI(openapi_url=None, middleware=guards)
+    app = FastAPI(openapi_url=None, middleware=guards)  # its own description would know of no body
     app.include_router(operations.create_router(service))
     app.include_router(openai_routes.create_router(service), dependencies=[Depends(admit_posts)])
     app.include_router(tgi_routes.create_router(service, admission))
+    app.include_router(openapi.create_router(service, _OPEN_PAGES))
     app.include_router(playground.create_router(service))
 
     @app.exception_handler(HTTPException)
