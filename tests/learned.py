@@ -11,7 +11,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 from tests.families import save_case
 from tests.tiny import LLAMA, edit_json, edited_weights, save_llama
 
-VOCAB, HIDDEN = 37, LLAMA["hidden_size"]
+VOCAB, HIDDEN = 53, LLAMA["hidden_size"]
 LAYERS = 7  # so that EAGLE-3 reads three different ones
 
 

@@ -1,0 +1,52 @@
+"""The features, and what their pairs mean. `python -m tests.matrix.features` writes the table in docs/features.md."""
+
+import itertools
+import re
+from pathlib import Path
+
+LEARNED = ("Medusa", "EAGLE", "EAGLE-3", "ReDrafter", "MTP")
+DRAFTERS = ("suffix", "lookahead", "caller's draft", "draft model", *LEARNED)
+OF_A_REQUEST = (
+    "beams",
+    "n",
+    "adapters",
+    "soft prompts",
+    "grammars",
+    "penalties",
+    "log-probs",
+    "processors",
+    "streaming",
+)
+OF_THE_ENGINE = ("prefix reuse", "chunking", "pausing", "quantization")
+MODELS = ("MLA", "windows", "encoder-decoders")
+SHARDS = ("tensor ranks", "pipeline ranks", "NUMA shards")
+FEATURES = (*DRAFTERS, *OF_A_REQUEST, *OF_THE_ENGINE, *MODELS, *SHARDS)
+PAIRS = list(itertools.combinations(FEATURES, 2))
+
+TOGETHER, SIDE_BY_SIDE, REFUSED, NO_MEANING = "●", "○", "✕", "·"
+PAGE = Path(__file__).parents[2] / "docs" / "features.md"
+
+
+def standing(*pair):
+    both = set(pair)
+    if both <= {"draft model", *LEARNED} or both <= set(MODELS) or both in ({"MTP", model} for model in MODELS[1:]):
+        return NO_MEANING
+    if "encoder-decoders" in both and both & set(LEARNED):
+        return REFUSED
+    return SIDE_BY_SIDE if "beams" in both and both & set(DRAFTERS) else TOGETHER
+
+
+def pairs_that_are(*standings):
+    return [pair for pair in PAIRS if standing(*pair) in standings]
+
+
+def with_table(page):
+    rows = [["", *map(str, range(1, len(FEATURES)))], ["---"] * len(FEATURES)]
+    for number, feature in enumerate(FEATURES):
+        rows.append([f"{number + 1} {feature}", *(standing(other, feature) for other in FEATURES[:number])])
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return re.sub(r"(?<=-->\n\n)(\|.*\n)+", table, page)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_table(PAGE.read_text()))

@@ -1,0 +1,142 @@
+"""A plain decoder. For each token, transformers runs the whole sequence again, alone and with no cache."""
+
+import functools
+import math
+import random
+from typing import NamedTuple
+
+import regex
+import torch
+
+from headlong.decoding.tables import noise_key
+from headlong.kernels.reference.sampling import gumbel_noise
+from tests.learned import HIDDEN, VOCAB
+from tests.matrix.models import LETTERS, START
+
+PATTERN = "([ab][b-f]|[c-f][ac]){40}"  # longer than any output
+PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 0.2, "frequency_penalty": 0.1}
+TEMPERATURE, MAX_TOKENS, BEAM_WIDTH, SOFT_ROWS = 0.9, 24, 3, 4
+SHAPING = frozenset({"beams", "n", "adapters", "soft prompts", "grammars", "penalties", "processors", "quantization"})
+"""The features that change an answer."""
+
+
+def process(request_id, logits, tokens, client_id):
+    logits[(tokens[-1] + len(tokens)) % 4] += 1.5
+
+
+class Task(NamedTuple):
+    """One of a batch's three requests, which all begin alike, for more than a GPU's page.
+
+    The last has another adapter, soft prompt and source than the others, so that pages show if they are wrongly shared.
+    """
+
+    kind: str | None
+    features: frozenset[str]
+    number: int
+    seed: int
+
+    @property
+    def prompt(self):
+        """The decoder's."""
+        start = [START] * (self.kind == "encoder-decoders") + _common_tokens(70, 0)
+        return self._softened(start, not self.source) + _common_tokens(5 + 21 * self.number, self.seed + 10)
+
+    @property
+    def source(self):
+        return self._softened(_common_tokens(37, 1 + self.variant), True) if self.kind == "encoder-decoders" else None
+
+    @property
+    def variant(self):
+        return self.number // 2
+
+    @property
+    def table(self):
+        return torch.randn(SOFT_ROWS, HIDDEN, generator=torch.Generator().manual_seed(self.variant)) * 2
+
+    @property
+    def temperature(self):
+        return TEMPERATURE if self.number or "n" in self.features else 0
+
+    @property
+    def n(self):
+        return 2 if "n" in self.features else 1
+
+    def _softened(self, tokens, wanted):
+        soft = range(VOCAB, VOCAB + SOFT_ROWS) if wanted and "soft prompts" in self.features else ()
+        return [*tokens[:20], *soft, *tokens[20 + len(soft) :]]
+
+
+def _common_tokens(count, seed):
+    """Of those that the models favour, so that a drafter finds repeats."""
+    return random.Random(seed).choices(range(4), k=count)
+
+
+class Answer(NamedTuple):
+    outputs: list[list[int]]
+    logprobs: list[torch.Tensor]  # for each output, [prompt + output - 1, vocab]
+    margin: float  # by which its closest choice was made
+
+
+@functools.cache
+@torch.no_grad()
+def decode(shelf, task, *, windows=True):
+    changes = frozenset(["int8"] * ("quantization" in task.features) + ["no windows"] * (not windows))
+    decoder = _Decoder(shelf.oracle(task.kind, changes, task.variant if "adapters" in task.features else None), task)
+    outputs = decoder.search() if "beams" in task.features else [decoder.sample(choice) for choice in range(task.n)]
+    return Answer(outputs, [decoder.logits(output[:-1]).log_softmax(1) for output in outputs], decoder.margin)
+
+
+class _Decoder:
+    def __init__(self, model, task):
+        self.model, self.task, self.prompt, self.margin = model, task, task.prompt, math.inf
+        self.embeddings = torch.cat([model.get_input_embeddings().weight, task.table])
+
+    def logits(self, output):
+        tokens, source = torch.tensor([self.prompt + output]), self.task.source
+        inputs = {"inputs_embeds": self.embeddings[torch.tensor([source]) if source else tokens], "use_cache": False}
+        return self.model(**inputs | ({"decoder_input_ids": tokens} if source else {})).logits[0]
+
+    def sample(self, choice):
+        output, key = [], torch.tensor(noise_key(self.task.seed, choice))
+        for index in range(MAX_TOKENS):
+            scores = self._ruled(self._processed(self.logits(output)[-1], output), output)
+            output.append(self._best(scores + self.task.temperature * gumbel_noise(key, index, VOCAB), 1)[0])
+        return output
+
+    def search(self):
+        beams, totals = [[]], torch.zeros(1)
+        for _ in range(MAX_TOKENS):
+            logprobs = [self._beam_logprobs(beam) for beam in beams]
+            scores = (torch.stack([*map(self._ruled, logprobs, beams)]) + totals[:, None]).flatten()
+            best = self._best(scores, BEAM_WIDTH)
+            beams, totals = [[*beams[index // VOCAB], index % VOCAB] for index in best], scores[best]
+        self._best(totals, self.task.n)
+        if self.task.n > 1:
+            self._best(totals, 1)
+        return beams[: self.task.n]
+
+    def _beam_logprobs(self, output):
+        """As in transformers, they are not normalized again after a processor."""
+        raw, temperature = self.logits(output)[-1], self.task.temperature or 1
+        return self._processed(raw.clone(), output) / temperature - (raw / temperature).logsumexp(0)
+
+    def _processed(self, logits, output):
+        if "processors" in self.task.features:
+            process(None, logits, self.prompt + output, None)
+        return logits
+
+    def _ruled(self, scores, output):
+        if "penalties" in self.task.features:
+            repetition, presence, frequency = PENALTIES.values()
+            for token in set(self.prompt + output) & set(range(VOCAB)):
+                scores[token] *= 1 / repetition if scores[token] > 0 else repetition
+                scores[token] -= presence * (token in output) + frequency * output.count(token)
+        if "grammars" in self.task.features:
+            text = "".join(LETTERS[token] for token in output)
+            scores[[not regex.fullmatch(PATTERN, text + letter, partial=True) for letter in LETTERS]] = -math.inf
+        return scores
+
+    def _best(self, scores, count):
+        values, indices = scores.topk(count + 1)
+        self.margin = min(self.margin, (values[-2] - values[-1]).item())
+        return indices[:count].tolist()

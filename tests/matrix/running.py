@@ -1,0 +1,135 @@
+"""Runs a batch with some features on the engine, and keeps the evidence of what that did."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from unittest import mock
+
+from headlong import Executor, Request, SamplingParams
+from headlong.drafters.learned import LearnedDrafter
+from headlong.drafters.lookahead import LookaheadDrafter
+from headlong.drafters.model import ModelDrafter
+from headlong.drafters.suffix import SuffixDrafter
+from headlong.engine.scheduler import Scheduler
+from tests.features.oracle import pull_to_end
+from tests.matrix import plain
+from tests.matrix.features import LEARNED
+
+PROPOSERS = {"suffix": SuffixDrafter, "lookahead": LookaheadDrafter, "draft model": ModelDrafter}
+PROPOSERS |= dict.fromkeys(LEARNED, LearnedDrafter)
+NUM_LOGPROBS, NUM_GIVEN = 3, 4
+
+_OPTIONS = {
+    "prefix reuse": {"enable_prefix_caching": True},
+    "chunking": {"max_num_batched_tokens": 44},
+    "quantization": {"quantization": "int8"},
+    "MTP": {"speculate": "draft"},
+    "tensor ranks": {"tensor_parallel_size": 2},
+    "pipeline ranks": {"pipeline_parallel_size": 2},
+    "NUMA shards": {"numa_shards": 2},
+}
+_PARAMS = {
+    "grammars": {"regex": plain.PATTERN},
+    "penalties": plain.PENALTIES,
+    "log-probs": {"logprobs": NUM_LOGPROBS},
+    "processors": {"logits_processor": plain.process},
+    "beams": {"beam_width": plain.BEAM_WIDTH},
+}
+
+
+def engine_arguments(shelf, features, tasks):
+    options = {"model": shelf.folder(tasks[0].kind), "device": shelf.device, "dtype": "float32", "speculate": "off"}
+    options |= {"threads": 1} if shelf.device == "cpu" else {}
+    options |= {"enable_prefix_caching": False, "num_speculative_tokens": 8, "max_model_len": 192}
+    options |= {"kv_cache_tokens": 4096, "max_num_seqs": 9, "max_num_batched_tokens": 512}
+    for feature in features:
+        options |= _OPTIONS.get(feature, {})
+        if feature in PROPOSERS.keys() - {"suffix", "lookahead", "MTP"}:
+            options["draft_model"] = options["model"] if feature == "draft model" else shelf.drafter(feature)
+    if "pausing" in features:  # the first two requests fill it, and the third then pushes one aside
+        options["max_num_seqs"] = 2 * (plain.BEAM_WIDTH if "beams" in features else tasks[0].n)
+    return options
+
+
+def make_request(shelf, features, task):
+    params = {name: value for feature in features for name, value in _PARAMS.get(feature, {}).items()}
+    params |= {"beam_width": 1} if "beams" not in task.features else {}
+    if "log-probs" in features and task.number == 2:  # only one, as a scored prompt takes nothing from the cache
+        params["prompt_logprobs"] = NUM_LOGPROBS
+    sources = [name if name in ("suffix", "lookahead") else "draft" for name in features if name in PROPOSERS]
+    params["speculate"] = "auto" if len(sources) > 1 else next(iter(sources), "off")
+    request = Request(
+        task.source or task.prompt,
+        SamplingParams(
+            max_tokens=plain.MAX_TOKENS,
+            ignore_eos=True,
+            temperature=task.temperature,
+            seed=task.seed,
+            n=task.n,
+            **params,
+        ),
+        decoder_prompt=task.source and task.prompt,
+        streaming="streaming" in features,
+        lora=shelf.adapter(task.kind, task.variant) if "adapters" in features else None,
+        prompt_embedding_table=task.table if "soft prompts" in features else None,
+    )
+    if "caller's draft" in features and "beams" not in task.features:
+        *right, last = plain.decode(shelf, task).outputs[0][: NUM_GIVEN + 1]
+        request.draft_tokens = [*right, last ^ 1]
+    return request
+
+
+class Engines:
+    """Keeps the last one, since ranks take seconds to start."""
+
+    def __init__(self):
+        self._arguments = self._executor = None
+
+    def start(self, arguments):
+        if arguments != self._arguments or arguments["enable_prefix_caching"]:
+            self.close()
+            self._executor, self._arguments = Executor(**arguments), arguments
+        return self._executor
+
+    def close(self):
+        if self._executor:
+            self._executor.close()
+        self._arguments = self._executor = None
+
+
+class Run:
+    def __init__(self, executor, requests, *, interrupts):
+        """If it `interrupts`, the last request comes with a higher priority once the one before is under way."""
+        self.info, self.steps, self.proposals = executor.info, [], defaultdict(int)
+        self._executor, self._latecomer = executor, requests[-1] if interrupts else None
+        before = executor.stats()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_watched(Scheduler, "complete", self._note_step))
+            for kind in set(PROPOSERS.values()):
+                stack.enter_context(_watched(kind, "propose", self._note_proposals))
+            self._ids = [executor.submit(request) for request in requests[: len(requests) - interrupts]]
+            self.updates = [pull_to_end(executor, id) for id in self._ids]
+        self.stats = executor.stats()
+        self.gained = lambda counter: getattr(self.stats, counter) - getattr(before, counter)
+
+    def _note_step(self, groups, scheduler, step, result):
+        self.steps.append((step.plan, result))
+        running = scheduler.roster.running
+        if self._latecomer and len(running) == self.info.limits.max_num_seqs and len(running[-1].output) >= 2:
+            self._latecomer.priority = 1
+            self._ids.append(self._executor.submit(self._latecomer))
+            self._latecomer = None
+
+    def _note_proposals(self, proposals, drafter, wishes, market):
+        self.proposals[type(drafter)] += sum(bool(proposal and proposal.tokens) for proposal in proposals)
+
+
+def _watched(owner, name, watcher):
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def wrapper(*arguments):
+        watcher(result := method(*arguments), *arguments)
+        return result
+
+    return mock.patch.object(owner, name, wrapper)

@@ -1,0 +1,142 @@
+"""Every pair of features gives a plain decoder's answers, and both were at work. It takes a GPU if there is one."""
+
+import itertools
+
+import pytest
+import torch
+
+from headlong import ModelError
+from tests.learned import VOCAB
+from tests.matrix import plain
+from tests.matrix.features import (
+    DRAFTERS,
+    MODELS,
+    PAGE,
+    REFUSED,
+    SHARDS,
+    SIDE_BY_SIDE,
+    TOGETHER,
+    pairs_that_are,
+    standing,
+    with_table,
+)
+from tests.matrix.models import LATENT_WIDTH, LETTERS, Shelf
+from tests.matrix.running import NUM_GIVEN, NUM_LOGPROBS, PROPOSERS, Engines, Run, engine_arguments, make_request
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+RUNNABLE = [pair for pair in pairs_that_are(TOGETHER, SIDE_BY_SIDE) if DEVICE == "cpu" or pair[1] not in SHARDS]
+RUNNABLE.sort(key=lambda pair: pair[::-1])  # so that neighbours share an engine
+
+
+@pytest.fixture(scope="module")
+def shelf(tmp_path_factory):
+    return Shelf(tmp_path_factory.mktemp("shelf"), DEVICE)
+
+
+@pytest.fixture(scope="module")
+def engines():
+    yield (engines := Engines())
+    engines.close()
+
+
+def tolerance(task):
+    """Of a log-prob. Beside int8 weights the engine rounds activations to 16 bits, which the plain decoder does not."""
+    return 2e-3 if "quantization" in task.features else 1e-4
+
+
+def make_tasks(shelf, pair):
+    """Each gets the first seed with which the plain decoder meets no near tie, as rounding could tip one."""
+    kind = "MLA" if "MTP" in pair else next((feature for feature in pair if feature in MODELS), None)
+    for number in range(3):
+        drafts_beside_beams = standing(*pair) == SIDE_BY_SIDE and number > 0
+        features = plain.SHAPING.intersection(pair) - ({"beams"} if drafts_beside_beams else set())
+        tasks = (plain.Task(kind, features, number, seed) for seed in itertools.count(number, 3))
+        yield next(task for task in tasks if plain.decode(shelf, task).margin > tolerance(task))
+
+
+@pytest.mark.parametrize("pair", RUNNABLE, ids=" + ".join)
+def test_a_pair(shelf, engines, pair):
+    tasks = list(make_tasks(shelf, pair))
+    requests = [make_request(shelf, pair, task) for task in tasks]
+    run = Run(engines.start(engine_arguments(shelf, pair, tasks)), requests, interrupts="pausing" in pair)
+    for task, request, updates in zip(tasks, requests, run.updates, strict=True):
+        assert_answers(task, request, updates, plain.decode(shelf, task))
+    assert run.stats.used_pages == 0
+    for feature in pair:
+        assert was_at_work(feature, pair, run, shelf, tasks), feature
+
+
+def assert_answers(task, request, updates, answer):
+    assert [update.error for update in updates] == [None] * len(updates)
+    parts, close = [part for update in updates for part in update.outputs], {"abs": tolerance(task)}
+    assert {part.index for part in parts} == set(range(task.n))
+    for index, (tokens, logprobs) in enumerate(zip(answer.outputs, answer.logprobs, strict=True)):
+        own, of_output = [part for part in parts if part.index == index], logprobs[-len(tokens) :]
+        assert [token for part in own for token in part.token_ids] == tokens
+        assert "".join(part.text for part in own) == "".join(LETTERS[token] for token in tokens)
+        assert own[-1].finish_reason == "length"
+        mean = of_output[range(len(tokens)), tokens].mean().item()
+        assert own[-1].cumulative_logprob / len(tokens) == pytest.approx(mean, **close)
+        if request.params.logprobs:
+            assert_tables([table for part in own for table in part.logprobs], tokens, of_output, close)
+    if request.params.prompt_logprobs:
+        prompt = task.prompt
+        assert_tables(updates[0].prompt_logprobs[1:], prompt[1:], answer.logprobs[0][: len(prompt) - 1], close)
+
+
+def assert_tables(tables, tokens, logprobs, close):
+    for table, token, row in zip(tables, tokens, logprobs, strict=True):
+        if token >= VOCAB:
+            assert table is None
+            continue
+        values = [entry.logprob for entry in table.values()]
+        assert next(iter(table)) == token and values == pytest.approx(row[list(table)].tolist(), **close)
+        assert sorted(values)[::-1][:NUM_LOGPROBS] == pytest.approx(row.topk(NUM_LOGPROBS).values.tolist(), **close)
+
+
+def was_at_work(feature, pair, run, shelf, tasks):
+    outcomes = [both for plan, result in run.steps for both in zip(plan.entries, result.tokens, strict=True)]
+    if feature in plain.SHAPING or feature == "windows":  # without it, the answers that were just checked would fail
+        others = (plain.decode(shelf, without(feature, task), windows=feature != "windows") for task in tasks)
+        return any(differ(plain.decode(shelf, task), other, task) for task, other in zip(tasks, others, strict=True))
+    if feature == "caller's draft":
+        given = [plain.decode(shelf, task).outputs[0][:NUM_GIVEN] for task in tasks]
+        return any(e.draft and e.draft.tokens[:-1] in given and len(tokens) == NUM_GIVEN + 1 for e, tokens in outcomes)
+    if feature in DRAFTERS:
+        own = [(e, tokens) for e, tokens in outcomes if "caller's draft" not in pair or e.num_drafts != NUM_GIVEN + 1]
+        proposed = run.proposals[PROPOSERS[feature]] or any(entry.num_grown for entry, _ in own)
+        return proposed and any(entry.num_drafts and len(tokens) > 1 for entry, tokens in own)
+    return {
+        "log-probs": lambda: all(updates[-1].outputs[0].logprobs is not None for updates in run.updates),
+        "streaming": lambda: any(len(updates) > 2 for updates in run.updates),
+        "prefix reuse": lambda: any(updates[-1].num_cached_tokens >= 64 for updates in run.updates),
+        "chunking": lambda: any(entry.count < entry.backlog for entry, _ in outcomes),
+        "pausing": lambda: run.gained("preemptions") > 0,
+        "MLA": lambda: (
+            any(target.name.endswith("kv_b_proj") for target in run.info.model.targets)
+            and (not run.info.sizes or run.info.sizes.cell_bytes == 4 * LATENT_WIDTH)
+        ),
+        "encoder-decoders": lambda: any(plan.encodings for plan, _ in run.steps),
+        "tensor ranks": lambda: run.info.hardware.startswith(f"{2 * run.info.limits.num_stages} ranks"),
+        "pipeline ranks": lambda: run.info.limits.num_stages == 2,
+        "NUMA shards": lambda: "2 NUMA shards" in run.info.hardware,
+    }[feature]()
+
+
+def without(feature, task):
+    return task._replace(features=task.features - {feature})
+
+
+def differ(answer, other, task):
+    return answer.outputs != other.outputs or (answer.logprobs[0] - other.logprobs[0]).abs().max() > 5 * tolerance(task)
+
+
+@pytest.mark.parametrize("pair", pairs_that_are(REFUSED), ids=" + ".join)
+def test_a_pair_that_is_refused(shelf, engines, pair):
+    with pytest.raises(ModelError, match="cannot draft for an encoder-decoder"):
+        engines.start(engine_arguments(shelf, pair, [plain.Task("encoder-decoders", frozenset(), 0, 0)]))
+
+
+def test_the_table_in_the_docs_is_this_one():
+    assert PAGE.read_text() == with_table(PAGE.read_text())
+    assert PAGE.read_text().count(TOGETHER) > len(pairs_that_are(TOGETHER))
