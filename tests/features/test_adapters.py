@@ -85,6 +85,7 @@ def test_a_real_model(smol, smol_oracle, tmp_path):
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_settings(llm, oracle, tmp_path, name):
+    """https://github.com/sgl-project/sglang/issues/40835"""
     assert gap(llm, save_lora(oracle, tmp_path, **SETTINGS[name]), tmp_path) < TINY_GAP
     assert gap(llm, oracle, tmp_path) > 0.1
 
@@ -172,6 +173,8 @@ def test_an_open_request_keeps_its_adapter(tiny_model, several):
 
 
 def test_cached_pages_follow_an_adapters_content_and_not_its_name(tiny_model, oracle, tmp_path):
+    """https://github.com/vllm-project/vllm/issues/30931"""
+
     def check(model, lora, cached):
         [output] = llm.generate(PROMPT, LOGITS, lora_request=lora)
         assert output.num_cached_tokens == cached and gap_to(model, PROMPT, output.outputs[0]) < TINY_GAP

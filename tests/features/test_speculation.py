@@ -163,6 +163,7 @@ def test_a_processor_is_called_once_for_each_emitted_token(eager, source, fields
 
 @SOURCES
 def test_a_stop_inside_an_accepted_run_cuts_tokens_and_calls(eager, source):
+    """https://github.com/vllm-project/vllm/pull/47616"""
     calls = []
     prompt, params = forced(eager, stop=["aaa"], logits_processor=lambda *_: calls.append(1))
     completion, accepted = same_as_off(eager, source, prompt, params)
@@ -174,6 +175,7 @@ def test_a_stop_inside_an_accepted_run_cuts_tokens_and_calls(eager, source):
 
 @SOURCES
 def test_penalties_and_min_tokens_count_every_token_of_a_run(eager, source):
+    """https://github.com/sgl-project/sglang/pull/33643"""
     prompt, _ = forced(eager)
     completion, accepted = same_as_off(
         eager, source, prompt, greedy(30, logit_bias={prompt[0]: 20}, frequency_penalty=2)
@@ -187,6 +189,7 @@ def test_penalties_and_min_tokens_count_every_token_of_a_run(eager, source):
 @SOURCES
 @pytest.mark.parametrize("length", [60, 63])
 def test_drafts_stop_at_the_edge_of_the_context(eager, source, length):
+    """https://github.com/vllm-project/vllm/issues/42533"""
     prompt, params = forced(eager, max_tokens=None)
     completion, accepted = same_as_off(eager, source, prompt[:1] * length, params)
     assert (len(completion.token_ids), completion.finish_reason) == (64 - length, "length")

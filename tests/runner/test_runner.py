@@ -140,6 +140,7 @@ def test_the_reference_ops_agree(tiny_model, size):
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("junk", [math.nan, math.inf])
 def test_junk_in_free_pages_reaches_no_result(tiny_model, cache_dtype, junk):
+    """https://github.com/vllm-project/vllm/pull/35219"""
     clean, dirty = (make_runner(tiny_model, cache_dtype=cache_dtype) for _ in range(2))
     for tensor in dirty.cache:
         tensor.fill_(junk)

@@ -74,6 +74,7 @@ def test_other_spellings_of_a_conversation(api):
 
 
 def test_a_tokenizer_that_adds_a_bos_does_not_double_the_templates(api, tiny_api):
+    """https://github.com/vllm-project/vllm/issues/2012"""
     assert tiny_api.chat().usage.prompt_tokens == api.chat().usage.prompt_tokens
     assert tiny_api.complete().usage.prompt_tokens == api.complete().usage.prompt_tokens + 1
 

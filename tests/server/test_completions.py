@@ -88,6 +88,7 @@ def test_a_negative_seed_is_its_unsigned_twin(api):
 
 
 def test_the_start_of_a_stop_string_does_not_leak(api):
+    """https://github.com/vllm-project/vllm/issues/3574"""
     chunks = list(api.complete(" ha" * 8, logit_bias={"421": 100}, stop=[" ha ha ha"], stream=True))
     assert [(text(chunk), chunk.choices[0].finish_reason) for chunk in chunks] == [("", "stop")]
 
@@ -115,6 +116,7 @@ def test_max_tokens_defaults_to_16(tiny_api):
 @pytest.mark.parametrize(("length", "max_tokens", "generated"), [(255, None, 1), (250, 50, 6)])
 @pytest.mark.parametrize("draft", [None, [260] * 8])
 def test_output_ends_at_the_edge_of_the_context(tiny_api, length, max_tokens, generated, draft):
+    """https://github.com/vllm-project/vllm/pull/36789"""
     fields = {"ignore_eos": True, "logit_bias": {"260": 100}, "draft_tokens": draft}
     completion = tiny_api.complete([260] * length, max_tokens=max_tokens, extra_body=fields)
     assert (completion.usage.completion_tokens, completion.choices[0].finish_reason) == (generated, "length")
@@ -122,6 +124,7 @@ def test_output_ends_at_the_edge_of_the_context(tiny_api, length, max_tokens, ge
 
 @pytest.mark.parametrize("length", [256, 257, 300])
 def test_a_prompt_that_can_never_fit_is_refused(tiny_api, length):
+    """https://github.com/vllm-project/vllm/issues/35541"""
     error = refusal(tiny_api.post(COMPLETIONS, prompt=[260] * length, max_tokens=None))
     assert error["param"] == "prompt"
     assert f"{length} tokens" in error["message"] and "max_model_len=256" in error["message"]
@@ -130,6 +133,7 @@ def test_a_prompt_that_can_never_fit_is_refused(tiny_api, length):
 
 @pytest.mark.parametrize("length", [15, 16, 17, 32, 33])
 def test_a_prompt_scores_the_same_from_a_warm_cache(api, length):
+    """https://github.com/vllm-project/vllm/issues/8268"""
     prompt = list(range(2000, 2000 + length))
     api.complete(prompt, max_tokens=1)
     first, again = (api.complete(prompt, echo=True, logprobs=1, max_tokens=1).choices[0].logprobs for _ in range(2))
@@ -138,6 +142,7 @@ def test_a_prompt_scores_the_same_from_a_warm_cache(api, length):
 
 
 def test_no_new_tokens_only_score_the_prompt(api):
+    """https://github.com/vllm-project/vllm/issues/6521"""
     paris = api.complete(max_tokens=1, logprobs=1).choices[0].logprobs
     completion = api.complete(FRANCE + " Paris", echo=True, logprobs=1, max_tokens=0)
     [choice] = completion.choices

@@ -118,6 +118,7 @@ def test_inner_fields_and_combinations(api, param, fields):
 
 
 def test_refusals_leave_a_running_stream_alone(api):
+    """https://github.com/vllm-project/vllm/pull/16529"""
     expected = api.complete(max_tokens=16).choices[0].text
     stream = api.complete(max_tokens=16, stream=True)
     for fields in ({"prompt": [49152]}, {"prompt": [-1]}, {"logit_bias": {"49152": 1}}, {"guided_json": BROKEN_SCHEMA}):

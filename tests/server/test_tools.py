@@ -89,6 +89,7 @@ def rendered(api, **fields):
 @pytest.mark.parametrize("speculate", ["off", "suffix"])
 @pytest.mark.parametrize(("name", "arguments"), [("f", {"id": 42}), ("g", {})])
 def test_a_named_call_with_a_template_that_knows_no_tools(api, name, arguments, speculate):
+    """https://github.com/vllm-project/vllm/issues/32152"""
     fields = {"tools": [F, G], "tool_choice": {"type": "function", "function": {"name": name}}, "speculate": speculate}
     assert answer(api, **fields) == (None, None, [(name, arguments)], "tool_calls")
 

@@ -1,0 +1,19 @@
+"""A command that cannot cross to the engine's process ends the open requests, which would otherwise hang."""
+
+import pytest
+
+from headlong import AsyncLLM, Request
+from headlong.types.messages import Cancel
+from tests.api.test_async_llm import collect, run, vast_model  # noqa: F401
+
+
+@pytest.mark.parametrize("id", [object(), "one"], ids=["unwritable", "unreadable"])
+def test_open_requests_end_with_an_error(vast_model, id):  # noqa: F811
+    async def main():
+        async with AsyncLLM(vast_model, device="cpu", threads=1) as llm:
+            stream = await llm.submit(Request("a"))
+            llm._client._host.send(Cancel(id))
+            return await collect(stream)
+
+    [output] = run(main())
+    assert output.fault == "engine" and "the engine process ended" in output.error
