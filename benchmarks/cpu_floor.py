@@ -21,19 +21,19 @@ from pathlib import Path
 from statistics import median
 from unittest import mock
 
-import torch
 from cpu_vs_llama_cpp import measure_headlong
 from gpu_throughput import LLAMA_3, SHAPES
 from llama_cpp import MODEL
 
 from headlong import LLM
-from headlong.bench.ceilings import bandwidth_meter, seconds
+from headlong.bench.ceilings import bandwidth_meter, product_meter, seconds
 from headlong.kernels.cpu import CpuKernels, Recording
 from headlong.models.files import locate_model
 from headlong.models.registry import read_config
 from headlong.runner.machine import usable_cores
 
-BITS = {"16-bit": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}  # for a weight of the layers, and of the head
+FORMS = {"16-bit": ("bfloat16", "bfloat16"), "int8": ("Q8_0", "Q8_0"), "int4": ("Q4_0", "Q8_0")}  # layers and head
+BITS = {"bfloat16": 16, "Q8_0": 8.5, "Q4_0": 4.5}
 
 
 def count_weights(folder: Path) -> tuple[int, int]:
@@ -41,16 +41,6 @@ def count_weights(folder: Path) -> tuple[int, int]:
     queries, key_values, dim = config.heads
     layer = config.hidden_size * (2 * (queries + key_values) * dim + 3 * config.intermediate_size)
     return config.num_hidden_layers * layer, config.vocab_size * config.hidden_size
-
-
-def product_meter(quantization: str | None) -> Callable[[], float]:
-    """Calling it gives multiplications a second."""
-    kernels, x, weight = CpuKernels(usable_cores()), torch.randn(192, 1024), torch.randn(4096, 1024).bfloat16()
-    matrix = kernels.pack(weight, quantization)
-    out = kernels.allocate(len(x), len(weight))
-    return lambda: (
-        len(x) * weight.numel() / median(seconds(lambda: kernels.linear(x, matrix, out=out)) for _ in range(25))
-    )
 
 
 def share_outside_kernels(llm: LLM) -> float:
@@ -78,9 +68,10 @@ def idle_seconds() -> float:
 
 def measure(folder: Path, name: str, load_format: str, rounds: int, bandwidth: Callable[[], float]) -> None:
     quantization, (layers, head) = None if name == "16-bit" else name, count_weights(folder)
-    products, head_products = product_meter(quantization), product_meter(quantization and "int8")
+    products, head_products = (product_meter(form, CpuKernels(usable_cores())) for form in FORMS[name])
+    bits = layers * BITS[FORMS[name][0]] + head * BITS[FORMS[name][1]]
     floors = {  # in tokens/s
-        "decode": lambda: 8e9 * bandwidth() / (layers * BITS[name][0] + head * BITS[name][1]),
+        "decode": lambda: 8e9 * bandwidth() / bits,
         "prompt": lambda: products() / layers,
         "batch": lambda: 1 / (layers / products() + head / head_products()),
     }
@@ -98,7 +89,7 @@ def measure(folder: Path, name: str, load_format: str, rounds: int, bandwidth: C
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=["360m", "1b"])
-    parser.add_argument("--formats", nargs="+", choices=BITS, default=list(BITS))
+    parser.add_argument("--formats", nargs="+", choices=FORMS, default=list(FORMS))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 

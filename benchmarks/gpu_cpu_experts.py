@@ -24,6 +24,7 @@ from headlong import LLM
 from headlong.bench.ceilings import bandwidth_meter
 
 CACHE_TOKENS = 16_384
+BITS = {None: 16, "int8": 8.5, "int4": 4.5}
 
 
 def main() -> None:
@@ -43,7 +44,7 @@ def main() -> None:
             figures = {
                 "read_gb_s": round(read, 1),
                 "decode": round(decode, 1),
-                "share_of_bandwidth": round(values * (34 / 32 if args.quantization else 2) / 1e9 * decode / read, 2),
+                "share_of_bandwidth": round(values * BITS[args.quantization] / 8 / 1e9 * decode / read, 2),
                 "batch_16": round(16 * 64 / time_batch(llm, prompts(16, 128), [64] * 16)),
                 "prefill_2048": round(2048 / time_batch(llm, prompts(1, 2048), [1])),
             }

@@ -1,6 +1,6 @@
 """Measures latent attention and experts on a GPU, with random bfloat16 weights in the shape of DeepSeek-V2-Lite.
 
-  read_gb_s        how fast the card reads 4 GB: the better of a sum and a matrix-vector product
+  read_gb_s        how fast the card reads 4 GB: the best of a sum and two matrix-vector products
   latent_gb_s      cache bytes a second through decoding attention: 16 heads, 64 sequences of 4,096, shuffled pages
   decode           tokens/s of one request through the whole engine, after a prompt of 128; the median of 3 runs
   share_of_floor   the time to read a token's weights at read_gb_s, over the time that a token takes
@@ -24,6 +24,7 @@ from timing import decoding_speed, time_batch
 from triton.testing import do_bench_cudagraph
 
 from headlong import LLM
+from headlong.bench.ceilings import bandwidth_meter
 from headlong.execution.state import DeviceState
 from headlong.kernels.cuda import CudaKernels
 from headlong.kernels.data import Batch, CacheShape
@@ -33,11 +34,6 @@ from headlong.types.steps import Admission, Entry, Limits, PageWrite, StepPlan
 
 def gb_per_s(size: int, work: Callable[[], object]) -> float:
     return size / do_bench_cudagraph(work, rep=50, return_mode="median") / 1e6
-
-
-def read_speed() -> float:
-    x = torch.randn(2**19, 2**12, dtype=torch.bfloat16, device="cuda")
-    return max(gb_per_s(x.nbytes, x.sum), gb_per_s(x.nbytes, lambda: x @ x[0]))
 
 
 def latent_attention(sequences: int, length: int, rows: int = 1) -> tuple[int, Callable[[], torch.Tensor]]:
@@ -63,7 +59,8 @@ def latent_attention(sequences: int, length: int, rows: int = 1) -> tuple[int, C
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
-    figures = {"read_gb_s": round(read_speed()), "latent_gb_s": round(gb_per_s(*latent_attention(64, 4096)))}
+    read = bandwidth_meter(4, CudaKernels(torch.bfloat16))()
+    figures = {"read_gb_s": round(read), "latent_gb_s": round(gb_per_s(*latent_attention(64, 4096)))}
     draw = random.Random(0)
 
     def prompts(count: int, length: int) -> list[list[int]]:

@@ -33,13 +33,11 @@ def measure_ceilings(device: str, threads: int, sizes: Sizes) -> Ceilings | None
         kernels, free = CpuKernels(threads), available_memory()
     if free < 1.25 * _GIBIBYTES[device] * 2**30:
         return None
-    formats, torch_threads = (
-        {sizes.dtype, *(each.format for each in sizes.layers + sizes.head)},
-        torch.get_num_threads(),
-    )
+    formats = {sizes.dtype, *(each.format for each in sizes.layers + sizes.head)}
+    torch_threads = torch.get_num_threads()
     torch.set_num_threads(threads or torch_threads)
     try:
-        rates = {format: _product_rate(kernels, format) for format in sorted(formats)}
+        rates = {format: product_meter(format, kernels)() for format in sorted(formats)}
         return Ceilings(1e9 * bandwidth_meter(_GIBIBYTES[device], kernels)(), rates)
     finally:
         torch.set_num_threads(torch_threads)
@@ -63,8 +61,8 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _product_rate(kernels: Kernels, format: str) -> float:
-    """Multiplications a second, with so many rows that reading the weights takes no time."""
+def product_meter(format: str, kernels: Kernels) -> Callable[[], float]:
+    """Calling it gives multiplications a second, with so many rows that reading the weights takes no time."""
     if isinstance(kernels, CpuKernels):
         rows, shape = 192, (1024 * max(kernels.threads, 2), 1024)
         if format in DTYPES:
@@ -77,7 +75,8 @@ def _product_rate(kernels: Kernels, format: str) -> float:
         matrix = kernels.pack(weight, None if format in DTYPES else format)
     x = torch.randn(rows, matrix.in_features, dtype=kernels.dtype, device=kernels.device)
     out = kernels.allocate(rows, matrix.out_features)
-    return x.numel() * matrix.out_features / _typical_seconds(kernels, lambda: kernels.linear(x, matrix, out=out), 15)
+    count = x.numel() * matrix.out_features
+    return lambda: count / _typical_seconds(kernels, lambda: kernels.linear(x, matrix, out=out), 15)
 
 
 def _typical_seconds(kernels: Kernels, work: Callable[[], object], runs: int) -> float:
