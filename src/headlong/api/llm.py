@@ -36,10 +36,8 @@ class LLM(ThreadedEngine):
         only where it has none. `use_tqdm` shows progress when standard error is a terminal.
         """
         items = _as_list(prompts)
-        params, loras = (
-            _one_each("sampling_params", sampling_params, items),
-            _one_each("lora_request", lora_request, items),
-        )
+        params = _one_each("sampling_params", sampling_params, items)
+        loras = _one_each("lora_request", lora_request, items)
         prepared = [self._client.prepare(_as_request(*each)) for each in zip(items, params, loras, strict=True)]
         outputs = {}
         with _progress(use_tqdm) as progress:

@@ -67,10 +67,8 @@ class ParamsReader:
     def sampling(
         self, params: SamplingParams, stops: Stops, *, beam_width: int, edited: bool, masked: bool
     ) -> Sampling:
-        temperature, top_k = (
-            checks.number("temperature", params.temperature, 0),
-            checks.integer("top_k", params.top_k, -1),
-        )
+        temperature = checks.number("temperature", params.temperature, 0)
+        top_k = checks.integer("top_k", params.top_k, -1)
         enders, beam_temperature, num_candidates = stops.eos_ids | stops.token_ids, 0.0, 0
         if beam_width > 1:  # the temperature goes into the beams' scores, which the filters then see as they are
             beam_temperature, temperature = temperature or 1.0, 1.0
@@ -100,10 +98,8 @@ class ParamsReader:
             field = "bad_words" if bad_words else "stop_token_ids"
             raise RequestError(field, f"comes to {size} banned tokens, and the limit is {MAX_WORD_TOKENS}")
         decay = checks.positive("top_p_decay", params.top_p_decay, 1)
-        least, reset_id = (
-            checks.positive("top_p_min", params.top_p_min, 1),
-            self._token("top_p_reset_id", params.top_p_reset_id),
-        )
+        least = checks.positive("top_p_min", params.top_p_min, 1)
+        reset_id = self._token("top_p_reset_id", params.top_p_reset_id)
         if decay < 1 and least > checks.positive("top_p", params.top_p, 1):
             raise RequestError("top_p_min", f"is {least}, above the top_p that decays to it")
         return Rules(
@@ -179,10 +175,8 @@ class ParamsReader:
 
 def read_widths(params: SamplingParams) -> tuple[int, int, BeamOptions | None]:
     """How many sequences run, how many are returned, and whether they are beams."""
-    beam_width, n = (
-        checks.integer("beam_width", params.beam_width, 1, MAX_BEAM_WIDTH),
-        checks.integer("n", params.n, 1, MAX_SAMPLES),
-    )
+    beam_width = checks.integer("beam_width", params.beam_width, 1, MAX_BEAM_WIDTH)
+    n = checks.integer("n", params.n, 1, MAX_SAMPLES)
     best_of = n if params.best_of is None else checks.integer("best_of", params.best_of, n, MAX_SAMPLES)
     early_stopping: Literal["at_once", "heuristic", "never"] = "never"
     if isinstance(params.early_stopping, bool):

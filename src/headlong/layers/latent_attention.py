@@ -44,13 +44,8 @@ class LatentAttention:
         bias: bool,
     ) -> None:
         self.kernels = weights.kernels
-        self.layer, self.heads, self.rotations, self.scale, self.interleaved = (
-            layer,
-            heads,
-            rotations,
-            scale,
-            interleaved,
-        )
+        self.layer, self.heads, self.scale = layer, heads, scale
+        self.rotations, self.interleaved = rotations, interleaved
         count, rank, latent, plain, rotary, value = heads
         self.own_heads, query_width = weights.team.own_heads(count), weights.team.cut_heads(count, plain + rotary)
         queries: dict[str, Width] = {"q_a_proj": rank} if rank else {"q_proj": query_width}

@@ -36,10 +36,8 @@ class Phi3(Llama):
         return Attention(layer, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
 
     def load_mlp(self, block: Weights, layer: int) -> Layer:
-        weights, hidden, width = (
-            block / "mlp",
-            self.config.hidden_size,
-            self.team.cut_width(self.config.intermediate_size),
-        )
+        weights = block / "mlp"
+        hidden = self.config.hidden_size
+        width = self.team.cut_width(self.config.intermediate_size)
         up = Linear(weights, hidden, {"gate_up_proj": [width, width]})
         return MLP(up, Linear(weights, width, {"down_proj": hidden}), self.config.hidden_act)

@@ -117,11 +117,9 @@ class T5(EncoderDecoder):
         return self.add_cross_attention(q, kv, Linear(weights, width, {"o": hidden}, wide=True), 1.0)
 
     def load_mlp(self, weights: Weights) -> MLP:
-        kind, hidden, width = (
-            self.config.feed_forward_proj,
-            self.config.hidden_size,
-            self.team.cut_width(self.config.d_ff),
-        )
+        kind = self.config.feed_forward_proj
+        hidden = self.config.hidden_size
+        width = self.team.cut_width(self.config.d_ff)
         up = Linear(weights, hidden, dict.fromkeys(("wi_0", "wi_1") if kind.startswith("gated") else ("wi",), width))
         return MLP(up, Linear(weights, width, {"wo": hidden}, wide=True), _ACTIVATIONS[kind])
 

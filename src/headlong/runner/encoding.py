@@ -67,11 +67,8 @@ class EncoderPass:
         entries.size[0] = len(encodings)
         for number, (encoding, start) in enumerate(zip(encodings, starts, strict=False)):
             source, own = encoding.source, slice(start, start + encoding.source.length)
-            entries.slot[number], entries.num_known[number], entries.first_row[number] = (
-                encoding.slot,
-                source.length,
-                start,
-            )
+            entries.slot[number] = encoding.slot
+            entries.first_row[number], entries.num_known[number] = start, source.length
             rows.slot[own], rows.entry[own] = encoding.slot, number
             rows.position[own] = rows.cell[own] = rows.place[own] = np.arange(source.length)
             if encoding.returned:

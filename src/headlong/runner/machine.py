@@ -36,10 +36,8 @@ def available_memory() -> int:
         for limit, usage, prefix in ("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_"):
             if (most := _read(group / f"memory.{limit}")).isdigit():
                 stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-                cached = sum(
-                    int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive")
-                )  # can be dropped
-                available = min(available, int(most) - int(_read(group / f"memory.{usage}") or 0) + cached)
+                droppable = sum(int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                available = min(available, int(most) - int(_read(group / f"memory.{usage}") or 0) + droppable)
     return max(0, available)
 
 

@@ -149,11 +149,8 @@ def _explained_shortage(device: torch.device, max_rows: int) -> Iterator[None]:
 
 
 def _hardware(shards: list[Shard], seat: Seat) -> str:
-    kernels, hosts = (
-        shards[0].kernels,
-        [home for shard in shards if isinstance(home := shard.kernels.expert_home, CpuKernels)],
-    )
-    parts = [torch.cuda.get_device_name()] if kernels.device.type == "cuda" else []
+    hosts = [home for shard in shards if isinstance(home := shard.kernels.expert_home, CpuKernels)]
+    parts = [torch.cuda.get_device_name()] if shards[0].kernels.device.type == "cuda" else []
     if hosts:
         numa = f" in {len(hosts)} NUMA shards" if len(hosts) > 1 else ""
         parts.append(f"{processor_name()} ({hosts[0].isa}, {sum(host.threads for host in hosts)} threads{numa})")

@@ -103,10 +103,8 @@ class Recorder:
         embedding = torch.cat(
             [model.embed_tokens(chunk).to("cpu", torch.float32, copy=True) for chunk in ids.split(1024)]
         )
-        identity, head = (
-            kernels.allocate(self._hidden, self._hidden),
-            kernels.allocate(self._hidden, vocab, torch.float32),
-        )
+        identity = kernels.allocate(self._hidden, self._hidden)
+        head = kernels.allocate(self._hidden, vocab, torch.float32)
         identity.fill_diagonal_(1)
         model.lm_head.logits(identity, head)
         return embedding, head.T.cpu().contiguous()

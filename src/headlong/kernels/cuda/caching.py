@@ -67,10 +67,8 @@ def _rotate_and_cache(
     x, other = tl.load(start + column, inside, 0.0).to(tl.float32), tl.load(start + partner, inside, 0.0).to(tl.float32)
     values = tl.load(start + shape.kv_heads * shape.key_dim + column, inside & ~is_query, 0.0)
     if query_gain is not None:
-        scale, gain = (
-            tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / shape.key_dim + eps),
-            tl.where(is_query, query_gain, key_gain),
-        )
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / shape.key_dim + eps)
+        gain = tl.where(is_query, query_gain, key_gain)
         x, other = x * scale * tl.load(gain + column, inside, 0.0), other * scale * tl.load(gain + partner, inside, 0.0)
     if rotations is not None:
         x = _rotate(x, other, angles)
@@ -127,10 +125,8 @@ def _rotate_and_cache_latent(
         _write(cache, cell, tl.zeros([1, 1], tl.int32), _rotate(key, key_partner, angles), latent, shape)
     else:
         head = (tl.program_id(1) - 1) * _HEADS + tl.arange(0, _HEADS)[:, None]
-        start, inside = (
-            queries + row * query_stride + head * head_stride,
-            (head < shape.heads) & (column < shape.key_dim),
-        )
+        start = queries + row * query_stride + head * head_stride
+        inside = (head < shape.heads) & (column < shape.key_dim)
         x = _rotate(tl.load(start + column, inside, 0.0), tl.load(start + partner, inside, 0.0), angles)
         tl.debug_barrier()
         tl.store(start + column, x, inside)

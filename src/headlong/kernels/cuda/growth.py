@@ -134,10 +134,8 @@ def _harvest(
 def _children(forest: Value, member: Value, level: Value, origin: Value, width: Value, shape: Value) -> Value:
     """The score, token and log-prob of each. One that does not exist scores -inf."""
     parents, rank = tl.where(level > 0, width, 1), origin % _BRANCHES
-    row, exists = (
-        level * shape.rows + member * parents + origin // _BRANCHES,
-        origin // _BRANCHES < parents,
-    )
+    row = level * shape.rows + member * parents + origin // _BRANCHES
+    exists = origin // _BRANCHES < parents
     logprob = tl.load(forest.logprob + row * shape.ranked + rank, exists, 0.0)
     logprob = tl.where(logprob > _LEAST, tl.minimum(logprob, _MOST), _LEAST)
     column = tl.minimum(tl.maximum(tl.load(forest.token + row * shape.ranked + rank, exists, 0), 0), shape.vocab - 1)

@@ -191,11 +191,9 @@ def _keep_time(
     first_time = tl.maximum(zero, _read(history, latest, latest >= 0) + tl.where(closes, 0, 1))
     last_time = tl.where(generated == 0, zero + tl.load(ids + 2), tl.where(is_time & ~closes, 0, layout.vocab))
 
-    text, peak, total = (
-        tl.full([BLOCK], -INF, tl.float32),
-        tl.full([BLOCK], -3e38, tl.float32),
-        tl.zeros([BLOCK], tl.float32),
-    )
+    text = tl.full([BLOCK], -INF, tl.float32)
+    peak = tl.full([BLOCK], -3e38, tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
     for start in range(0, layout.vocab, BLOCK):
         token = start + tl.arange(0, BLOCK)
         own = tl.load(x + token, token < layout.vocab, -INF)

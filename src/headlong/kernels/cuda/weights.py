@@ -38,10 +38,8 @@ def fill(matrix: Matrix, first_output: int, rows: Rounded, inputs: range, group:
     """From these inputs of rows whose groups have this size."""
     assert matrix.scaling is not None
     (scheme, scales, _), device = matrix.scaling, matrix.data.device
-    own, values = (
-        slice(first_output, first_output + len(rows.values)),
-        rows.values[:, inputs.start : inputs.stop].to(device),
-    )
+    own = slice(first_output, first_output + len(rows.values))
+    values = rows.values[:, inputs.start : inputs.stop].to(device)
     if scheme.kind == "int4":
         values = pad(values, (0, len(inputs) % 2))
         values = values[:, 0::2] | values[:, 1::2] << 4

@@ -36,16 +36,12 @@ class ReferenceGrowthOps(Kernels):
                 row, parent = member * width + place, child.origin // BRANCHES
                 forest.score[level, row], forest.origin[level, row] = child.score, child.origin
                 forest.source[row], forest.owner[row] = (member * width if level > 1 else member) + parent, slot
-                rows.token[row], rows.slot[row], rows.entry[row], rows.visible[row] = (
-                    child.token,
-                    member,
-                    member,
-                    cached,
-                )
-                rows.cell[row], rows.place[row] = (
-                    pages * self.page_size + (level - 1) * width + place,
-                    cached - 1 + level,
-                )
+                rows.token[row] = child.token
+                rows.slot[row] = member
+                rows.entry[row] = member
+                rows.visible[row] = cached
+                rows.cell[row] = pages * self.page_size + (level - 1) * width + place
+                rows.place[row] = cached - 1 + level
                 rows.position[row] = min(
                     cached - 1 + level + int(slots.position_shifts[slot]), forest.num_positions - 1
                 )

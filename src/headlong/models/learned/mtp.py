@@ -26,10 +26,8 @@ class MTP(Head):
         self.enorm, self.hnorm, self.norm = (
             target.load_norm(own / name, hidden) for name in ("enorm", "hnorm", "shared_head.norm")
         )
-        self.eh_proj, self.block = (
-            Linear(own, 2 * hidden, {"eh_proj": hidden}),
-            target.load_block(own, self.cache_layer),
-        )
+        self.eh_proj = Linear(own, 2 * hidden, {"eh_proj": hidden})
+        self.block = target.load_block(own, self.cache_layer)
         # The layer's own embedding and head are copies of these.
         self.embed_tokens, self.lm_head = target.embed_tokens.whole(), target.lm_head.whole()
 
