@@ -10,11 +10,10 @@ import pytest
 from tests.audio.files import KINDS, convert
 from tests.docs.pages import PAGES, ROOT, script, shell_lines
 from tests.docs.running import ADDRESS, run, served
-from tests.server.harness import MODEL
 from tests.speech import speak
 
 # What a page takes as given.
-PRELUDES = {"docs/scaling.md": f"from headlong import LLM; MODEL = {MODEL!r}"}
+PRELUDES = {"docs/scaling.md": "from headlong import LLM; MODEL = 'distilbert/distilgpt2'"}  # its heads divide by 2
 # What the output holds, where a page tells or a reader would expect it.
 PRINTED = {
     "README.md": [" Paris", '"role":"assistant"'],
