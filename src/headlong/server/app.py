@@ -7,10 +7,11 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from headlong.server import openapi, operations, playground
+from headlong.server import operations, playground
 from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, LimitBody, RequireKey
 from headlong.server.openai import errors as openai_errors
 from headlong.server.openai import routes as openai_routes
+from headlong.server.openapi import routes as openapi
 from headlong.server.service import Service
 from headlong.server.tgi import errors as tgi_errors
 from headlong.server.tgi import routes as tgi_routes

@@ -27,9 +27,9 @@ _PYTHON_ONLY = {
     "return_generation_logits",
     "return_encoder_output",
 }
-_PARAMS = {name: kind for name, kind in plain_fields(SamplingParams).items() if name not in _PYTHON_ONLY}
+PARAMS = {name: kind for name, kind in plain_fields(SamplingParams).items() if name not in _PYTHON_ONLY}
 # Listed by hand: a request can hold things, such as paths, that a remote caller must not choose.
-_REQUEST_OPTIONS: dict[str, Any] = {
+REQUEST_OPTIONS: dict[str, Any] = {
     "priority": float,
     "timeout": float,
     "client_id": int | Annotated[str, Meta(max_length=256)],  # every chunk repeats it
@@ -40,11 +40,11 @@ _REQUEST_OPTIONS: dict[str, Any] = {
     "draft_logits": list[list[float]],
     "acceptance_threshold": float,
 }
-_METADATA = {"user": str, "safety_identifier": str, "prompt_cache_key": str, "metadata": dict[str, Any]}
+METADATA = {"user": str, "safety_identifier": str, "prompt_cache_key": str, "metadata": dict[str, Any]}
 _FOR_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 # What clients send by default for features that a route does not have.
-_NEUTRAL: dict[str, Collection[Any]] = {
+NEUTRAL: dict[str, Collection[Any]] = {
     "suffix": [""],
     "tools": [[]],
     "tool_choice": ["none", "auto"],
@@ -94,7 +94,7 @@ class Call:
             speaks_tgi=speaks_tgi,
             params=_take_params(fields, sampling_defaults(service)),
             constraint=constraint,
-            request_options=fields.take_each(_REQUEST_OPTIONS) | {"decoder_prompt": decoder_prompt},
+            request_options=fields.take_each(REQUEST_OPTIONS) | {"decoder_prompt": decoder_prompt},
             keep_last=fields.take("truncate_prompt_tokens", Annotated[int, Meta(ge=-1)]),
             echo=fields.take("echo", bool, False),
             include_input=include_input,
@@ -110,8 +110,8 @@ class Call:
         if service.llm.info.model.encoder is not None and decoder_prompt is None:
             call._refuse_reading_back()
         stream_options.refuse_rest({"include_obfuscation": [False]})
-        fields.take_each(_METADATA)
-        fields.refuse_rest(_NEUTRAL)
+        fields.take_each(METADATA)
+        fields.refuse_rest(NEUTRAL)
         return call
 
     @property
@@ -166,7 +166,7 @@ class Call:
 
 
 def _take_params(fields: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    params = fields.take_each(_PARAMS)
+    params = fields.take_each(PARAMS)
     if -(2**63) <= params.get("seed", 0) < 0:  # OpenAI's seed is signed
         params["seed"] += 2**64
     if params.get("top_p") == 0:  # OpenAI allows it, and it leaves only the likeliest token

@@ -16,7 +16,7 @@ from headlong.text.tool_styles import HERMES, ToolStyle, detect_style
 from headlong.types.errors import RequestError
 
 _NOT_VARIABLES = ("messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message")
-_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ def _is_answer(message: dict[str, Any]) -> bool:
 
 def _take_effort(fields: Fields, template: str) -> dict[str, Any]:
     """The variables by which this template is told how hard to think."""
-    if (effort := fields.take("reasoning_effort", _Effort)) is None:
+    if (effort := fields.take("reasoning_effort", Effort)) is None:
         return {}
     can_stop = "enable_thinking" in template or END_THINK not in template
     if "reasoning_effort" not in template and not (effort == "none" and can_stop):

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 from headlong.server.body import Fields
 from headlong.types.errors import RequestError
 
-_KINDS: dict[str, Any] = {"json_schema": dict[str, Any] | str, "regex": str, "grammar": str, "choices": list[str]}
-_VLLM_NAMES = {"json": "json_schema", "regex": "regex", "grammar": "grammar", "choice": "choices"}
+KINDS: dict[str, Any] = {"json_schema": dict[str, Any] | str, "regex": str, "grammar": str, "choices": list[str]}
+VLLM_NAMES = {"json": "json_schema", "regex": "regex", "grammar": "grammar", "choice": "choices"}
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -17,9 +17,9 @@ class Constraint(NamedTuple):
 
 
 def take_constraint(fields: Fields) -> Constraint | None:
-    spellings = {field: field for field in _KINDS} | {f"guided_{name}": field for name, field in _VLLM_NAMES.items()}
+    spellings = {field: field for field in KINDS} | {f"guided_{name}": field for name, field in VLLM_NAMES.items()}
     found = [
-        Constraint(name, field, fields.take(name, _KINDS[field])) for name, field in spellings.items() if name in fields
+        Constraint(name, field, fields.take(name, KINDS[field])) for name, field in spellings.items() if name in fields
     ]
     for source, read in (("structured_outputs", _read_structured_outputs), ("response_format", _read_response_format)):
         if source in fields:
@@ -31,7 +31,7 @@ def take_constraint(fields: Fields) -> Constraint | None:
 
 
 def _read_structured_outputs(fields: Fields) -> list[tuple[str, Any]]:
-    found = [(field, fields.take(name, _KINDS[field])) for name, field in _VLLM_NAMES.items() if name in fields]
+    found = [(field, fields.take(name, KINDS[field])) for name, field in VLLM_NAMES.items() if name in fields]
     if fields.take("json_object", bool, False):
         found.append(("json_schema", _ANY_OBJECT))
     fields.refuse_rest({"disable_any_whitespace": [False], "disable_additional_properties": [False]})
@@ -43,15 +43,15 @@ def _read_response_format(fields: Fields) -> list[tuple[str, Any]]:
     found = []
     match fields.require("type", Literal["text", "json_object", "json_schema", "json", "regex"]):
         case "json_object":
-            found = [("json_schema", fields.take("value", _KINDS["json_schema"], _ANY_OBJECT))]
+            found = [("json_schema", fields.take("value", KINDS["json_schema"], _ANY_OBJECT))]
         case "json":
-            found = [("json_schema", fields.require("value", _KINDS["json_schema"]))]
+            found = [("json_schema", fields.require("value", KINDS["json_schema"]))]
         case "regex":
             found = [("regex", fields.require("value", str))]
         case "json_schema":
             key = "value" if "value" in fields else "json_schema"
             wrapper = Fields(fields.require(key, dict[str, Any]), f"response_format.{key}.")
-            found = [("json_schema", wrapper.require("schema", _KINDS["json_schema"]))]
+            found = [("json_schema", wrapper.require("schema", KINDS["json_schema"]))]
             wrapper.take_each({"name": str, "description": str, "strict": bool})  # the schema always holds
             wrapper.refuse_rest({})
     fields.refuse_rest({})

@@ -1,0 +1,182 @@
+"""The bodies and replies of OpenAI's routes."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from headlong.audio.transcriber import Segment
+from headlong.server.body import plain_fields
+from headlong.server.openai import audio_call, call, conversation, structure
+from headlong.server.openai.reply import Json
+from headlong.server.openapi.shapes import Kinds, body, either, only, shape, some
+from headlong.types.sampling import MAX_LOGPROBS
+
+# What they take
+
+_Schema: Any = structure.KINDS["json_schema"]
+_VLLM_KINDS = {name: structure.KINDS[field] for name, field in structure.VLLM_NAMES.items()}
+_NamedSchema: Any = body("NamedSchema", {"schema": _Schema}, {"name": str, "description": str, "strict": bool})
+_SHARED = {
+    **{name: only(*values) for name, values in call.NEUTRAL.items()},
+    **call.PARAMS,
+    **call.REQUEST_OPTIONS,
+    **call.METADATA,
+    **structure.KINDS,
+    **{f"guided_{name}": kind for name, kind in _VLLM_KINDS.items()},
+    "model": str,
+    "service_tier": Literal["auto", "default"],
+    "echo": bool,
+    "add_special_tokens": bool,
+    "use_beam_search": bool,
+    "truncate_prompt_tokens": Annotated[int, Meta(ge=-1)],
+    "stream": bool,
+    "stream_options": body(
+        "StreamOptions",
+        {},
+        {"include_usage": bool, "continuous_usage_stats": bool, "include_obfuscation": only(False)},
+    ),
+    "structured_outputs": body(
+        "StructuredOutputs",
+        {},
+        _VLLM_KINDS
+        | {"json_object": bool, "disable_any_whitespace": only(False), "disable_additional_properties": only(False)},
+    ),
+    "response_format": body(
+        "ResponseFormat",
+        {"type": Literal["text", "json_object", "json_schema", "json", "regex"]},
+        {"json_schema": _NamedSchema, "value": _Schema},
+    ),
+}
+CompletionBody: Any = body(
+    "CompletionBody",
+    {"prompt": either(str | list[int], list[str | list[int]])},
+    _SHARED | {"decoder_prompt": str | list[int]},
+)
+_Function: Any = body(
+    "Function",
+    {"name": str},
+    {"description": str, "parameters": Json, "arguments": Json, "strict": bool, "return": Json},
+)
+_PastFunction: Any = body("PastFunction", {"name": str}, {"arguments": str | Json}, closed=False)
+_PastCall: Any = body("PastCall", {"function": _PastFunction}, {"id": str | int}, closed=False)
+_TextPart: Any = body("TextPart", {"type": Literal["text"], "text": str}, closed=False)
+Message: Any = body(
+    "Message",
+    {"role": Literal["system", "developer", "user", "assistant", "tool"]},
+    {
+        "content": str | list[_TextPart],
+        "reasoning": str,
+        "refusal": str,
+        "tool_calls": list[_PastCall],
+        "tool_call_id": str | int,
+    },
+    closed=False,  # the chat template sees the rest
+)
+_Tool: Any = body("Tool", {"function": _Function}, {"type": Literal["function"]})
+CONVERSATION = {
+    "tools": list[_Tool],
+    "tool_choice": str | Json,
+    "tool_prompt": str,
+    "reasoning_effort": conversation.Effort,
+    "parallel_tool_calls": bool,
+    "chat_template_kwargs": Json,
+    "add_generation_prompt": bool,
+    "continue_final_message": bool,
+}
+ChatBody: Any = body(
+    "ChatBody",
+    {"messages": some(Message)},
+    {
+        **_SHARED,
+        **CONVERSATION,
+        "logprobs": bool,
+        "top_logprobs": Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)],
+        "max_completion_tokens": Annotated[int, Meta(ge=1)],
+    },
+)
+AudioForm: Any = shape(
+    "AudioForm",
+    {"file": Annotated[str, Meta(extra_json_schema={"format": "binary"})]},
+    {
+        **dict.fromkeys(("model", "language", "prompt"), str),
+        "temperature": Annotated[float, Meta(ge=0, le=1)],
+        "response_format": audio_call.Format,
+        "stream": bool,
+        "timestamp_granularities[]": list[Literal["segment"]],
+    },
+    closed=True,
+)
+
+# What they give
+
+_ErrorDetails: Any = shape("ErrorDetails", {"message": str, "type": str, "param": str | None, "code": str | None})
+OpenAiError: Any = shape("OpenAiError", {"error": _ErrorDetails})
+_Usage: Any = shape(
+    "Usage",
+    dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), int)
+    | {"prompt_tokens_details": shape("PromptTokensDetails", {"cached_tokens": int})},
+)
+_PromptLogprob: Any = shape("PromptLogprob", {"logprob": float, "rank": int, "decoded_token": str})
+_PROMPT_LOGPROBS = {"prompt_logprobs": list[dict[int, _PromptLogprob] | None]}
+_CompletionLogprobs: Any = shape(
+    "CompletionLogprobs",
+    {
+        "tokens": list[str],
+        "token_logprobs": list[float | None],
+        "top_logprobs": list[dict[str, float] | None],
+        "text_offset": list[int],
+    },
+)
+_LOGPROB = {"token": str, "logprob": float, "bytes": list[int]}
+_TopLogprob: Any = shape("TopLogprob", _LOGPROB)
+_ChatLogprob: Any = shape("ChatLogprob", _LOGPROB | {"top_logprobs": list[_TopLogprob]}, {"drafted": bool})
+_ChatLogprobs: Any = shape("ChatLogprobs", {"content": list[_ChatLogprob], "refusal": None})
+_ToolCall: Any = shape(
+    "ToolCall",
+    {"function": shape("CalledFunction", {"arguments": str}, {"name": str})},
+    {"index": int, "id": str, "type": Literal["function"]},
+)
+_ANSWER = {"role": Literal["assistant"], "content": str | None, "refusal": None}
+_ANSWER_EXTRAS = {"reasoning": str, "reasoning_content": str, "tool_calls": list[_ToolCall] | None}
+
+
+def _envelope(name: str, object: str, choice: Kinds, choice_extras: Kinds, extras: Kinds) -> Any:
+    one: Any = shape(f"{name}Choice", {"index": int, "finish_reason": str | None, **choice}, choice_extras)
+    head = {"id": str, "object": only(object), "created": int, "model": str, "system_fingerprint": str}
+    return shape(
+        name,
+        head | {"choices": list[one]},
+        {"usage": _Usage | None, "client_id": int | str, "service_tier": str, **extras},
+    )
+
+
+Completion: Any = _envelope(
+    "Completion", "text_completion", {"text": str, "logprobs": _CompletionLogprobs | None}, _PROMPT_LOGPROBS, {}
+)
+Chat: Any = _envelope(
+    "Chat",
+    "chat.completion",
+    {"message": shape("Answer", _ANSWER, _ANSWER_EXTRAS), "logprobs": _ChatLogprobs | None},
+    {},
+    _PROMPT_LOGPROBS,
+)
+ChatChunk: Any = _envelope(
+    "ChatChunk",
+    "chat.completion.chunk",
+    {"delta": shape("Delta", {}, _ANSWER | _ANSWER_EXTRAS), "logprobs": _ChatLogprobs | None},
+    {},
+    _PROMPT_LOGPROBS,
+)
+_Segment: Any = shape("Segment", {"id": int} | plain_fields(Segment))
+Transcript: Any = shape(
+    "Transcript",
+    {"text": str, "usage": shape("AudioUsage", {"type": Literal["duration"], "seconds": int})},
+    {"task": str, "language": str, "duration": float, "segments": list[_Segment]},
+)
+TranscriptEvent: Any = shape(
+    "TranscriptEvent", {"type": Literal["transcript.text.delta", "transcript.text.done"]}, {"delta": str, "text": str}
+)
+Model: Any = shape(
+    "Model", {"id": str, "object": Literal["model"], "created": int, "owned_by": str, "parent": str | None}
+)
+Models: Any = shape("Models", {"object": Literal["list"], "data": list[Model]})

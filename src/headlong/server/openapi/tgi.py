@@ -1,0 +1,50 @@
+"""The bodies and replies of TGI's routes."""
+
+from typing import Any
+
+from headlong.server.body import plain_fields
+from headlong.server.openapi import openai
+from headlong.server.openapi.shapes import body, either, shape, some
+from headlong.server.tgi.call import Parameters
+from headlong.server.tgi.limits import Limits
+from headlong.server.tgi.transcript import FinishReason, Token
+from headlong.text.offsets import Span
+
+# What they take. They ignore unknown fields.
+
+_PARAMETERS = {"parameters": body("Parameters", {}, plain_fields(Parameters), closed=False)}
+GenerateBody: Any = body("GenerateBody", {"inputs": str}, _PARAMETERS, closed=False)
+PipelineBody: Any = body("PipelineBody", {"inputs": str}, _PARAMETERS | {"stream": bool}, closed=False)
+TokenizeBody: Any = body("TokenizeBody", {"inputs": str}, closed=False)
+ChatTokenizeBody: Any = body("ChatTokenizeBody", {"messages": some(openai.Message)}, openai.CONVERSATION, closed=False)
+VertexBody: Any = body("VertexBody", {"instances": some(either(GenerateBody, openai.ChatBody))}, closed=False)
+
+# What they give
+
+TgiError: Any = shape("TgiError", {"error": str, "error_type": str}, {"reason": str})
+_SUMMARY = {"finish_reason": FinishReason, "generated_tokens": int, "seed": int | None}
+_PrefillToken: Any = shape("PrefillToken", {"id": int, "text": str, "logprob": float | None})
+_DETAILS = _SUMMARY | {"prefill": list[_PrefillToken], "tokens": list[Token]}
+_TOP_TOKENS = {"top_tokens": list[list[Token]]}
+_OtherSequence: Any = shape("OtherSequence", _DETAILS | {"generated_text": str}, _TOP_TOKENS)
+_Details: Any = shape("Details", _DETAILS, _TOP_TOKENS | {"best_of_sequences": list[_OtherSequence]})
+Generation: Any = shape("Generation", {"generated_text": str}, {"details": _Details})
+_StreamDetails: Any = shape("StreamDetails", _SUMMARY | {"input_length": int})
+TokenEvent: Any = shape(
+    "TokenEvent",
+    {"index": int, "token": Token, "generated_text": str | None, "details": _StreamDetails | None},
+    {"top_tokens": list[Token]},
+)
+ChatTokens: Any = shape("ChatTokens", {"tokenize_response": list[Span], "templated_text": str})
+Predictions: Any = shape("Predictions", {"predictions": list[str]})
+Info: Any = shape(
+    "Info",
+    {
+        **dict.fromkeys(
+            ("model_id", "model_pipeline_tag", "model_dtype", "model_device_type", "router", "version"), str
+        ),
+        **dict.fromkeys(("model_sha", "sha", "docker_label"), str | None),
+        "validation_workers": int,
+        **plain_fields(Limits),
+    },
+)
