@@ -11,7 +11,7 @@ repeats with rare slips, and characters of four bytes. Where the last come as to
 
 Each measurement runs in a forked process, and gives its CPU time and the rise of its peak resident memory. The lengths
 take turns, and the best round counts. Growth is the cost for each token at 128k over that at 16k: 1 is linear, and 8 is
-quadratic. Memory below 2 MB counts as that much. The last line holds all figures as JSON. The exit status is 1 if a
+quadratic. Memory below 0.25 MB counts as that much. The last line holds all figures as JSON. The exit status is 1 if a
 growth is above 2.
 """
 
@@ -46,7 +46,7 @@ from headlong.types.messages import Job
 from headlong.types.steps import Limits
 
 SHORT, LONG = 2**14, 2**17
-MOST_GROWTH, LEAST_MB, STRIDE = 2, 2, 16
+MOST_GROWTH, LEAST_MB, STRIDE = 2, 0.25, 16
 LIMITS = Limits(
     max_model_len=2 * LONG,
     max_num_seqs=1,
@@ -95,7 +95,7 @@ def draft(sample: Sample, *, name: str, drafter: Callable[[], Drafter]) -> None:
     tokens, half = sample.tokens, len(sample.tokens) // 2
     job = Job(id=0, prompt=tokens[:half], max_tokens=len(tokens), drafters=(name,))
     [sequence] = Samples(job, Referee(job)).sequences
-    governor = Governor({name: drafter()}, LIMITS, fixed_nodes=job.lookahead.resources.drafts)
+    governor = Governor({name: drafter()}, LIMITS, fixed_nodes=job.lookahead.num_drafts)
     for start in range(half, len(tokens), STRIDE):
         governor.offer([sequence], 1, LIMITS.max_draft_nodes)
         if sequence.draft and sequence.draft.probed:

@@ -18,11 +18,9 @@ FULL_WINDOW = [10, 10, 11, 11, 12, 10, 11, 10, 11]  # of (3, 3, 2), with two gue
 SIZES = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 64, "max_logit_rows": 64, "num_pages": 4}
 
 
-@pytest.mark.parametrize(
-    ("config", "resources"), [((1, 1, 0), (1, 1, 0, 0)), ((4, 3, 4), (16, 3, 15, 2)), ((7, 5, 7), (56, 5, 55, 4))]
-)
-def test_resources(config, resources):
-    assert LookaheadConfig(*config).resources == resources
+@pytest.mark.parametrize(("config", "count"), [((1, 1, 0), 0), ((4, 3, 4), 15), ((7, 5, 7), 55)])
+def test_the_most_nodes_in_a_step(config, count):
+    assert LookaheadConfig(*config).num_drafts == count
 
 
 def test_parents_follow_from_positions():
@@ -99,7 +97,7 @@ def test_a_prompt_of_one_token_keeps_within_the_resources(config):
     sequence = sequence_of([1], lookahead=config)
     for step in range(30):
         proposal = propose(drafter, sequence, samples=samples)
-        assert len(proposal.tokens) <= config.resources.drafts
+        assert len(proposal.tokens) <= config.num_drafts
         samples = [(step * node) % 3 for node in range(1 + proposal.num_probes)]
         sequence.tokens.append(step % 3)
     assert proposal.num_probes == config.window * (config.ngram - 1) - 1

@@ -97,6 +97,15 @@ def test_the_first_of_n_is_the_single_sample_and_best_of_keeps_the_likeliest(llm
     assert sample(n=2, best_of=5) == [dataclasses.replace(choice, index=i) for i, choice in enumerate(ranked[:2])]
 
 
+def test_best_of_may_go_by_the_mean(llm):
+    def sample(**fields):
+        params = SamplingParams(max_tokens=12, seed=5, stop_token_ids=range(50), **fields)
+        return [(c.cumulative_logprob, len(c.token_ids)) for c in complete(llm, random_prompt(21), params)]
+
+    by_mean = sorted(sample(n=8), key=lambda score: -score[0] / score[1])[:3]
+    assert sample(n=3, best_of=8, best_per_token=True) == by_mean != sample(n=3, best_of=8)
+
+
 @pytest.mark.parametrize("search", [{"n": 4}, {"best_of": 4}, {"beam_width": 4}], ids=str)
 def test_the_prompt_is_computed_and_stored_once(tiny_model, search):
     with LLM(tiny_model, max_num_batched_tokens=10, kv_cache_tokens=272, enable_prefix_caching=False, **EXACT) as llm:

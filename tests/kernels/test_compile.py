@@ -12,7 +12,8 @@ def most_shared_memory(root, capability):
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=root, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     names, needs = zip(*map(str.split, run.stdout.splitlines()), strict=True)
-    assert {"attend_tiles", "merge_tiles", "_branch", "_integer_row", "_tiles", "_multiply"} <= set(names)
+    assert {"attend_tiles", "merge_tiles", "attend_single_rows", "merge_single_rows"} <= set(names)
+    assert {"_branch", "_integer_row", "_tiles", "_multiply"} <= set(names)
     return max(map(int, needs))
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from headlong.models.files import locate_model, read_eos_ids, read_json
+from headlong.models.files import locate_model, read_json
+from headlong.models.generation import read_eos_ids
 from headlong.types.errors import ModelError
 
 COMMIT = "c" * 40

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from headlong import LLM, Request, SamplingParams
 from headlong.layers.weights import QuantizedSource
 from headlong.models.checkpoint import GgufCheckpoint
-from headlong.models.files import read_sampling_defaults
+from headlong.models.generation import read_sampling_defaults
 from headlong.models.gguf.header import KINDS
 from headlong.models.registry import read_config
 from tests import encoder_decoders

@@ -8,15 +8,16 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, Self
 
-from headlong.api.client import Client, ClientOwner, Model
+from headlong.api.client import Client, Model
 from headlong.api.outputs import OutputBuilder, merge_updates
+from headlong.api.owner import ClientOwner
 from headlong.types.errors import EngineError
 from headlong.types.messages import Pause, Resume, StepTiming, Update
 from headlong.types.outputs import RequestOutput
-from headlong.types.requests import Request
+from headlong.types.requests import GRAMMAR_FIELDS, Request
 
-_LONG_PROMPT = 2048  # characters or tokens; checking a longer one would hold up the event loop
-_SLOW_PARAMS = ("json_schema", "regex", "grammar", "choices", "bad_words", "logit_bias", "embedding_bias", "stop_words")
+LONG_PROMPT = 2048  # characters or tokens; checking a longer one would hold up the event loop
+_SLOW_PARAMS = (*GRAMMAR_FIELDS, "bad_words", "logit_bias", "embedding_bias", "stop_words")
 _MAX_UNREAD = 512  # updates of one stream
 
 
@@ -83,7 +84,7 @@ def _is_quick_to_check(request: Request) -> bool:
         request.decoder_prompt,
         *(getattr(request.params, name, None) for name in _SLOW_PARAMS),
     ]
-    return len(request.prompt) < _LONG_PROMPT and all(value is None for value in slow)
+    return len(request.prompt) < LONG_PROMPT and all(value is None for value in slow)
 
 
 class OutputStream:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 from headlong.api import checks
 from headlong.api.adapters import AdapterStore
@@ -20,8 +20,8 @@ from headlong.api.hosts import Host, ProcessHost, ThreadHost
 from headlong.api.params import find_signature_problem
 from headlong.api.processors import Processors
 from headlong.api.requests import JobMaker, Prepared
-from headlong.models.files import locate_model, read_eos_ids
-from headlong.models.generation import read_conventions
+from headlong.models.files import locate_model
+from headlong.models.generation import read_conventions, read_eos_ids
 from headlong.runner.launch import follow_if_launched, take_followers
 from headlong.text.tokenizer import Tokenizer
 from headlong.types import errors
@@ -47,7 +47,7 @@ from headlong.types.messages import (
 )
 from headlong.types.options import EngineOptions
 from headlong.types.outputs import RequestMetrics, Stats
-from headlong.types.requests import Folder, Request
+from headlong.types.requests import Request
 
 logger = logging.getLogger(__name__)
 
@@ -225,51 +225,6 @@ class Client:
                     if adapter := self._open.pop(update.id).adapter:
                         self.adapters.release(adapter)
         self._listener(updates)
-
-
-class ClientOwner:
-    """What the public classes have in common."""
-
-    _client: Client
-
-    @property
-    def info(self) -> EngineInfo:
-        """The device, precisions and limits that the engine settled on."""
-        return self._client.info
-
-    @property
-    def folder(self) -> Path:
-        """Where the model's files are."""
-        return self._client.folder
-
-    def stats(self) -> Stats:
-        return self._client.stats
-
-    def get_tokenizer(self) -> Tokenizer:
-        if self._client.tokenizer is None:
-            raise ModelError("this model has no tokenizer.json")
-        return self._client.tokenizer
-
-    def load_lora(self, name: str, path: Folder) -> None:
-        """Registers a PEFT folder, in place of any other of that name. Open requests keep what they began with."""
-        self._client.adapters.register("path", checks.text("name", name), path)
-
-    def unload_lora(self, name: str) -> None:
-        """Forgets a name. Open requests that use it still finish."""
-        self._client.adapters.unregister(name)
-
-    def list_loras(self) -> list[str]:
-        return list(self._client.adapters.names)
-
-    def close(self) -> None:
-        """Stops the engine and frees its memory. Open requests end with an error."""
-        self._client.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _abandon(job: Job, reason: str) -> Update:

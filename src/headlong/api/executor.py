@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from headlong.api import checks
-from headlong.api.client import Client, ClientOwner, Model
+from headlong.api.client import Client, Model
 from headlong.api.mailbox import Mailbox
 from headlong.api.outputs import make_state
+from headlong.api.owner import ClientOwner
 from headlong.api.requests import Prepared
 from headlong.types.errors import RequestError
 from headlong.types.messages import Pause, Resume, SetPriority

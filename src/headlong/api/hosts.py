@@ -94,17 +94,18 @@ class ProcessHost:
 
     def _read(self, caller: Caller) -> None:
         decoder: msgspec.msgpack.Decoder[Event | Consult] = msgspec.msgpack.Decoder(Event | Consult)
-        while True:
-            try:
-                event = decoder.decode(self._connection.recv_bytes())
-            except (EOFError, OSError):
-                event = Stopped(f"the engine process ended with status {self._process.wait()}")
-            if isinstance(event, Consult):
-                self._commands.put(caller.consult(event))
-                continue
-            caller.emit(event)
-            if isinstance(event, Stopped):
-                return
+        try:
+            while not isinstance(event := decoder.decode(self._connection.recv_bytes()), Stopped):
+                if isinstance(event, Consult):
+                    self._commands.put(caller.consult(event))
+                else:
+                    caller.emit(event)
+        except Exception as error:
+            if not isinstance(error, EOFError | OSError):
+                logger.exception("An event from the engine could not be handled")
+                self._process.kill()  # or its requests would wait for ever
+            event = Stopped(f"the engine process ended with status {self._process.wait()}")
+        caller.emit(event)
 
 
 def _as_plain_text(value: object) -> str:

@@ -13,12 +13,11 @@ from headlong.text.grammar import Grammars
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 from headlong.types.messages import BeamOptions, Stops
-from headlong.types.requests import SamplingParams
+from headlong.types.requests import GRAMMAR_FIELDS, SamplingParams
 from headlong.types.sampling import MAX_BEAM_WIDTH, MAX_CANDIDATES, MAX_LOGPROBS, MAX_WORD_TOKENS, Rules, Sampling
 
 MAX_SAMPLES = 1024
 MAX_STOPS = 256  # of strings, and of words: the step loop looks for each
-_GRAMMAR_FIELDS = ("json_schema", "regex", "grammar", "choices")
 _MAX_BIAS = 1e30
 
 
@@ -55,7 +54,7 @@ class ParamsReader:
         )
 
     def grammar(self, params: SamplingParams) -> str | None:
-        given = [field for field in _GRAMMAR_FIELDS if getattr(params, field) is not None]
+        given = [field for field in GRAMMAR_FIELDS if getattr(params, field) is not None]
         if not given:
             return None
         if len(given) > 1:

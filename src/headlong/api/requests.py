@@ -95,6 +95,7 @@ class JobMaker:
             stops=stops,
             width=width,
             num_outputs=num_outputs,
+            best_per_token=checks.flag("best_per_token", params.best_per_token),
             beams=beams,
             grammar=grammar,
             inputs=prompt.inputs,

@@ -139,7 +139,7 @@ class Governor:
         return trees, probes
 
     def _most_nodes(self, sequence: Sequence) -> int:
-        return self._fixed_nodes or max(_MOST_NODES, sequence.job.lookahead.resources.drafts)
+        return self._fixed_nodes or max(_MOST_NODES, sequence.job.lookahead.num_drafts)
 
     def _track(self, sequence: Sequence, name: str) -> _Track:
         tracks = self._tracks.setdefault(sequence, {})

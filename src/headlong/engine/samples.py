@@ -71,9 +71,10 @@ class Samples(Group):
             scheduler.fork(sibling, first, len(self.job.prompt) - 1)
 
     def _best(self) -> list[Part]:
-        def standing(index: int) -> tuple[bool, float]:
+        def standing(index: int) -> tuple[bool, bool, float]:
             output = self._outputs[index]
-            return not output or self._endings[index].cut, -sum(token.logprob for token in output)
+            divisor = max(len(output), 1) if self.job.best_per_token else 1
+            return not output, self._endings[index].cut, -sum(token.logprob for token in output) / divisor
 
         best = sorted(range(self.job.width), key=standing)[: self.job.num_outputs]
         return [Part(place, self._outputs[index], *self._endings[index][:2]) for place, index in enumerate(best)]

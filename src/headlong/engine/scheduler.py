@@ -13,6 +13,7 @@ from headlong.engine.roster import Roster
 from headlong.engine.sequence import NOT_A_NUMBER, Group, Sequence
 from headlong.types.messages import Problem
 from headlong.types.outputs import Stats
+from headlong.types.sampling import sample_seed
 from headlong.types.steps import Draft, Entry, Growth, Limits, StepPlan, StepResult, Token
 
 # A beam cannot be in two steps at once. Where beams are at least this share of the batch, it is cheaper for all to wait
@@ -261,7 +262,7 @@ class Scheduler:
         if size > budget or not self.cache.grow(sequence, len(sequence.tokens) + size):
             return None
         sequence.given = None
-        seed = hash((sequence.job.sampling.seed, sequence.index, len(sequence.output))) % 2**63
+        seed = hash((sample_seed(sequence.job.sampling.seed, sequence.index), len(sequence.output))) % 2**63
         rejection = draft.rejection and replace(draft.rejection, seed=seed)
         return Draft(draft.tokens[:size], draft.parents[:size], rejection=rejection) if size > 0 else None
 

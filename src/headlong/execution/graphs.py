@@ -1,11 +1,11 @@
-"""Replay on CUDA: a captured graph for each stage, set of features and size bucket."""
+"""Replay on CUDA: a captured graph for each routine, set of features and size bucket."""
 
 import gc
 from collections.abc import Callable, Hashable
 
 import torch
 
-from headlong.execution.replay import Eager, Replayer, Stage
+from headlong.execution.replay import Eager, Replayer, Routine
 
 _LONG_STEP = 1536  # rows, from which a step lasts long enough to hide the capture of its graph
 
@@ -27,26 +27,26 @@ class Rehearsal(Eager):
 class Graphs(Replayer):
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        self._begun: set[Hashable] = set()  # the stages and features that have run at some size
-        self._memory = torch.cuda.graph_pool_handle()  # shared, as no stage leaves anything in it for another
+        self._begun: set[Hashable] = set()  # the routines and features that have run at some size
+        self._memory = torch.cuda.graph_pool_handle()  # shared, as no routine leaves anything in it for another
         self._stream = torch.cuda.Stream()
 
-    def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
+    def run(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
         size = bucket(rows, capacity)
-        key = (stage.__name__, size, features)
+        key = (routine.__name__, size, features)
         if graph := self._graphs.get(key):
             graph.replay()
         else:
-            self._graphs[key] = self._capture(lambda: stage(size, *features), runs=True)
-            self._begun.add((stage.__name__, features))
+            self._graphs[key] = self._capture(lambda: routine(size, *features), runs=True)
+            self._begun.add((routine.__name__, features))
 
-    def prepare(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
+    def prepare(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
         """Only its first size runs, which lets libraries set themselves up outside a capture."""
         size = bucket(rows, capacity)
-        if (stage.__name__, features) not in self._begun:
-            self.run(stage, rows, capacity, *features)
-        elif (key := (stage.__name__, size, features)) not in self._graphs:
-            self._graphs[key] = self._capture(lambda: stage(size, *features), runs=False)
+        if (routine.__name__, features) not in self._begun:
+            self.run(routine, rows, capacity, *features)
+        elif (key := (routine.__name__, size, features)) not in self._graphs:
+            self._graphs[key] = self._capture(lambda: routine(size, *features), runs=False)
 
     def sizes(self, most: int, capacity: int) -> list[int]:
         """Largest first, so that the smaller graphs fit in its memory."""

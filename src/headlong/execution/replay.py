@@ -1,6 +1,6 @@
-"""Runs a stage of a step without running its Python again.
+"""Runs a part of a step without running its Python again.
 
-A stage is a function of (rows, *features) that reads and writes only tensors at fixed addresses. It must accept more
+A routine is a function of (rows, *features) that reads and writes only tensors at fixed addresses. It must accept more
 rows than are live, and treat the rest as padding.
 """
 
@@ -10,39 +10,39 @@ from typing import TypeAlias
 
 from headlong.kernels.cpu import CpuKernels, Recording
 
-Stage: TypeAlias = Callable[..., None]
+Routine: TypeAlias = Callable[..., None]
 
 
 class Replayer(ABC):
     @abstractmethod
-    def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
-        """`capacity` is the most rows that the stage is ever given."""
+    def run(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
+        """`capacity` is the most rows that the routine is ever given."""
 
     def sizes(self, most: int, capacity: int) -> list[int]:
         """The row counts that are worth preparing at start-up, for steps of up to `most` rows."""
         return []
 
-    def prepare(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
-        """Makes a later `run` quick. It may run the stage."""
-        self.run(stage, rows, capacity, *features)
+    def prepare(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
+        """Makes a later `run` quick. It may run the routine."""
+        self.run(routine, rows, capacity, *features)
 
 
 class Eager(Replayer):
     """No replay: for the reference ops, and to check the others against."""
 
-    def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
-        stage(rows, *features)
+    def run(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
+        routine(rows, *features)
 
 
 class Recordings(Replayer):
-    """One native recording for each stage and set of features. It serves every row count, with no padding."""
+    """One native recording for each routine and set of features. It serves every row count, with no padding."""
 
     def __init__(self, kernels: CpuKernels) -> None:
         self._kernels = kernels
         self._recordings: dict[Hashable, Recording] = {}
 
-    def run(self, stage: Stage, rows: int, capacity: int, *features: Hashable) -> None:
-        key = (stage.__name__, features)
+    def run(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
+        key = (routine.__name__, features)
         if key not in self._recordings:
-            self._recordings[key] = self._kernels.record(lambda: stage(capacity, *features))
+            self._recordings[key] = self._kernels.record(lambda: routine(capacity, *features))
         self._recordings[key].run(rows)

@@ -20,10 +20,9 @@ _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 DRAFTER_WEIGHTS = (_WEIGHTS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
-_GENERATION_CONFIG = "generation_config.json"
 NAMED_TEMPLATES = "additional_chat_templates"
 _OPTIONAL_FILES = (
-    _GENERATION_CONFIG,
+    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -39,8 +38,6 @@ _MISTAKEN = {
 }
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_TIMEOUT_SECONDS = 10
-_SAMPLING_COUNTS = ("max_new_tokens", "top_k", "no_repeat_ngram_size")
-_SAMPLING_NUMBERS = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
 def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights: bool, drafter: bool = False) -> Path:
@@ -111,35 +108,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} does not hold a JSON object")
     return content
-
-
-def read_eos_ids(folder: Path) -> frozenset[int]:
-    """Every EOS id that either config names. Chat models often list their end-of-turn token in only one."""
-    eos_ids: set[int] = set()
-    for path in (folder / _CONFIG, folder / _GENERATION_CONFIG):
-        config = read_json(path) if exists(path) else {}
-        text = config.get("text_config")  # of a multimodal model
-        value = ((text if isinstance(text, dict) else {}) | config).get("eos_token_id")
-        ids = [id for id in (value if isinstance(value, list) else [value]) if id is not None]
-        if any(type(id) is not int for id in ids):
-            raise ModelError(f"eos_token_id in {path} must be an integer or a list of integers, not {value!r}")
-        eos_ids.update(id for id in ids if id >= 0)  # Some configs write -1 for "none".
-    return frozenset(eos_ids)
-
-
-def read_sampling_defaults(folder: Path) -> dict[str, Any]:
-    """What the model's makers recommend, as fields of `SamplingParams`."""
-    path = folder / _GENERATION_CONFIG
-    config = read_json(path) if exists(path) else {}
-    defaults = {}
-    for name in (*_SAMPLING_COUNTS, *_SAMPLING_NUMBERS):
-        if (value := config.get(name)) is None:
-            continue
-        if type(value) is not int and (type(value) is not float or name in _SAMPLING_COUNTS):
-            kind = "an integer" if name in _SAMPLING_COUNTS else "a number"
-            raise ModelError(f"{name} in {path} must be {kind}, not {value!r}")
-        defaults["max_tokens" if name == "max_new_tokens" else name] = value
-    return defaults | {"temperature": 0} if config.get("do_sample") is False else defaults
 
 
 def _check_local(name: str, path: str, revision: str | None, weights: bool, others: tuple[str, ...]) -> Path:

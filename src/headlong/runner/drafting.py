@@ -16,6 +16,7 @@ from headlong.execution.spill import HostPages
 from headlong.execution.state import DeviceState
 from headlong.kernels.data import Batch, KVCache, LayerCache
 from headlong.models.learned.base import Head
+from headlong.runner.stage import Promises
 from headlong.types.steps import GrownTree, Growth, Limits, StepPlan
 
 _FEW_SEQUENCES = 8
@@ -56,8 +57,8 @@ class Drafting:
         if plan.growth:
             self.grow(plan.growth)
 
-    def observe(self, num_rows: int, promises: tuple[bool, bool, bool], *, has_drafts: bool) -> None:
-        """After the step's commit. `promises` are a `Batch`'s: of chunks, drafts and singles."""
+    def observe(self, num_rows: int, promises: Promises, *, has_drafts: bool) -> None:
+        """After the step's commit."""
         self._replayer.run(self._observe, num_rows, self._limits.max_num_batched_tokens, promises)
         if self.cache and has_drafts:
             self._replayer.run(self._move_cells, 1, 1)
@@ -72,7 +73,7 @@ class Drafting:
     def fetch(self, growth: Growth) -> Callable[[], list[GrownTree]]:
         return self._grower.fetch(growth)
 
-    def warm_up(self, steps: Iterable[tuple[int, tuple[bool, bool, bool]]]) -> None:
+    def warm_up(self, steps: Iterable[tuple[int, Promises]]) -> None:
         """For steps of these rows and promises, and for the drafts of a few sequences, where drafting pays most."""
         for num_rows, promises in steps:
             self._replayer.prepare(self._observe, num_rows, self._limits.max_num_batched_tokens, promises)
@@ -81,10 +82,10 @@ class Drafting:
                 self.grow(Growth.of(list(range(count)), nodes, self._limits))
 
     def run_largest(self) -> None:
-        self._observe(self._limits.max_num_batched_tokens, (True, True, True))
+        self._observe(self._limits.max_num_batched_tokens, Promises(True, True, True))
         self._grow_level(self._grower.capacity, min(1, self._head.max_depth - 1), 1, True)
 
-    def _observe(self, num_rows: int, promises: tuple[bool, bool, bool]) -> None:
+    def _observe(self, num_rows: int, promises: Promises) -> None:
         kernels, state, (chunks, drafts, singles) = self._kernels, self._state, promises
         rows, following, ends = state.rows.first(num_rows), self._following[:num_rows], self._ends[:num_rows]
         kernels.follow(state.slots, rows, self._accepted, self._limits.vocab_size, following, ends)

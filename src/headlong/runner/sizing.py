@@ -51,7 +51,7 @@ def wanted_limits(
         raise OptionError(f"max_num_seqs={seqs} times max_model_len={length} is too large; lower one of them")
     tokens = min(tokens, seqs * (length + source), pages * page_size)
     lookahead = LookaheadConfig(*options.lookahead_config or LARGEST_LOOKAHEAD)
-    nodes = max(_DRAFT_NODES, options.num_speculative_tokens or 0, lookahead.resources.drafts)
+    nodes = max(_DRAFT_NODES, options.num_speculative_tokens or 0, lookahead.num_drafts)
     windows, has_cache = choose_tables(config.windows, length), head is not None and head.kind.has_cache
     if has_cache and windows[0]:  # the drafter sees all that has been, through the first table
         windows = (0,)

@@ -27,6 +27,14 @@ from headlong.types.steps import Entry, GrownTree, Growth, Guidance, Limits, Nod
 COMMON_DRAFT_ROWS = 128
 
 
+class Promises(NamedTuple):
+    """What a `Batch` may have."""
+
+    chunks: bool
+    drafts: bool
+    singles: bool
+
+
 class _Features(NamedTuple):
     """Of a forward pass. Each set has graphs of its own, which leave out the kernels that it cannot need."""
 
@@ -36,15 +44,15 @@ class _Features(NamedTuple):
     adapters: bool = False
 
     @property
-    def promises(self) -> tuple[bool, bool, bool]:
-        return self.chunks, self.drafts, not self.only_trees
+    def promises(self) -> Promises:
+        return Promises(self.chunks, self.drafts, singles=not self.only_trees)
 
 
 class Stage:
     """A shard that does not sample. In the last stage its team tells it the tokens, and in the others the engine."""
 
     _shape: StepShape  # of the last step to be launched
-    _promises: tuple[bool, bool, bool]  # its batch's: of chunks, drafts and singles
+    _promises: Promises  # of that step's batch
 
     def __init__(
         self, model: Model, replayer: Replayer, limits: Limits, cache_dtype: torch.dtype, link: Link | None = None
@@ -137,7 +145,7 @@ class Stage:
             commit(self._kernels, self._state, self.cache, self._told, self._state.recall(entries).has_drafts)
 
     def warm_up(self, *, adapters: bool = False, drafts: bool = False) -> None:
-        """Prepares the common stages, on nothing but padding, so that no request waits for a compiler or a capture."""
+        """Prepares the common routines, on nothing but padding, so that no request waits for a compiler or capture."""
         limits, replayer = self.limits, self._replayer
         max_rows, max_logits = limits.max_num_batched_tokens, limits.max_logit_rows
         if self._encoder:
@@ -181,8 +189,8 @@ class Stage:
         rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
         self._kernels.gather(state.slots, state.entries, prompts.positions, rows, state.draws)
         adapters = self._adapters.tensors if features.adapters else None
-        promises = features.chunks, features.drafts
-        batch = Batch(rows, state.entries, self._layer_caches, *promises, embeddings, adapters, not features.only_trees)
+        chunks, drafts, singles = features.promises
+        batch = Batch(rows, state.entries, self._layer_caches, chunks, drafts, embeddings, adapters, singles)
         tapped = None if self.tapped is None else self.tapped[:num_rows]
         stream, update = model(batch, None if model.is_first else self._stream[:num_rows], tapped)
         if model.is_last:

@@ -8,6 +8,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from headlong.server import operations, playground
+from headlong.server.admission import Admission
 from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, LimitBody, RequireKey
 from headlong.server.openai import errors as openai_errors
 from headlong.server.openai import routes as openai_routes
@@ -15,7 +16,6 @@ from headlong.server.openapi import routes as openapi
 from headlong.server.service import Service
 from headlong.server.tgi import errors as tgi_errors
 from headlong.server.tgi import routes as tgi_routes
-from headlong.server.tgi.admission import Admission
 from headlong.server.tgi.metrics import TgiMetrics
 from headlong.server.tracing import Tracing, current_trace
 from headlong.types.errors import HeadlongError

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import msgspec
 
 from headlong.server.errors import BodyError
 from headlong.server.limits import check_nesting
 from headlong.types.errors import RequestError
+
+Json: TypeAlias = dict[str, Any]
 
 
 class Fields:

@@ -8,9 +8,7 @@ import msgspec
 from headlong.server.errors import BodyError
 from headlong.server.options import ServerOptions
 from headlong.types.errors import RequestError
-from headlong.types.requests import Request
-
-_GRAMMAR_FIELDS = ("json_schema", "regex", "grammar", "choices")
+from headlong.types.requests import GRAMMAR_FIELDS, Request
 
 
 def check_nesting(value: Any, limit: int) -> None:
@@ -36,7 +34,7 @@ def check_requests(requests: Sequence[Request], options: ServerOptions) -> None:
         ("stop", len(stops), "lists {} strings", options.max_stop_sequences),
         ("stop", max(map(len, stops), default=0), "has a string of {} characters", options.max_stop_length),
     ]
-    for field in _GRAMMAR_FIELDS:
+    for field in GRAMMAR_FIELDS:
         if (value := getattr(params, field)) is not None:
             sizes.append((field, len(msgspec.json.encode(value)), "takes {} bytes", options.max_grammar_bytes))
     for field, size, wording, limit in sizes:

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from headlong.models.base import FINAL, Config
-from headlong.models.files import locate_model, read_eos_ids
+from headlong.models.files import locate_model
+from headlong.models.generation import read_eos_ids
 from headlong.models.learned.eagle3 import layers_to_tap
 from headlong.models.registry import read_config
 from headlong.runner.fitness import choose_device

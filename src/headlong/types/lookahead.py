@@ -3,13 +3,6 @@
 from typing import NamedTuple
 
 
-class Resources(NamedTuple):
-    tokens_per_step: int
-    new_tokens: int  # the most that a step can gain
-    drafts: int
-    accepted_drafts: int
-
-
 class LookaheadConfig(NamedTuple):
     window: int  # W: rows of the Jacobi window
     ngram: int  # N
@@ -22,9 +15,9 @@ class LookaheadConfig(NamedTuple):
         return "with N=1 must be (1, 1, 0), which is off" if self.ngram == 1 and self != (1, 1, 0) else None
 
     @property
-    def resources(self) -> Resources:
-        drafts = max(self.ngram - 2, 0) + (self.window - 1 + self.guesses) * (self.ngram - 1)
-        return Resources(drafts + 1, self.ngram, drafts, self.ngram - 1)
+    def num_drafts(self) -> int:
+        """The most nodes in a step, besides the root."""
+        return max(self.ngram - 2, 0) + (self.window - 1 + self.guesses) * (self.ngram - 1)
 
 
 # What a request gets, and the most that it may ask for, on an engine without a `lookahead_config`.

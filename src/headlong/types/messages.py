@@ -92,6 +92,7 @@ class Job(Struct, frozen=True, kw_only=True):
     stops: Stops = Stops()
     width: int = 1  # samples or beams
     num_outputs: int = 1  # how many of the best are returned
+    best_per_token: bool = False
     beams: BeamOptions | None = None
     grammar: str | None = None  # in llguidance's own form
     adapter: bytes | None = None  # its key

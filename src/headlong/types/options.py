@@ -147,5 +147,5 @@ class EngineOptions(Options):
             raise OptionError("host_cache_tokens needs enable_prefix_caching, or there is nothing to spill")
         if self.lookahead_config:
             config = LookaheadConfig(*self.lookahead_config)
-            if problem := config.problem or (config.resources.drafts > 1024 and "takes over 1024 tokens a step"):
+            if problem := config.problem or (config.num_drafts > 1024 and "takes over 1024 tokens a step"):
                 raise OptionError(f"lookahead_config={self.lookahead_config} {problem}")

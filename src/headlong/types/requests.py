@@ -11,6 +11,8 @@ Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
 Folder: TypeAlias = str | os.PathLike[str]
 
+GRAMMAR_FIELDS = ("json_schema", "regex", "grammar", "choices")  # of `SamplingParams`; at most one may be set
+
 
 class LogitsProcessor(Protocol):
     def __call__(self, request_id: int, logits: Tensor, token_ids: list[int], client_id: Any, /) -> Tensor | None:
@@ -89,6 +91,8 @@ class SamplingParams:
     n: int = 1
     best_of: int | None = None
     """Draw this many samples, and return the `n` with the highest cumulative log-prob."""
+    best_per_token: bool = False
+    """As in OpenAI's API: `best_of` goes by the mean log-prob instead."""
     beam_width: int = 1
     length_penalty: float = 1.0
     """A finished beam's score is divided by its length to this power."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
-from headlong.models.files import read_sampling_defaults
+from headlong.models.generation import read_sampling_defaults
 from headlong.server.body import Fields, plain_fields
 from headlong.server.generation import Generation
 from headlong.server.openai.structure import Constraint, take_constraint
@@ -118,11 +118,6 @@ class Call:
     def choices_per_prompt(self) -> int:
         return int(self.params.get("n", 1))
 
-    @property
-    def picks_best(self) -> bool:
-        """OpenAI ranks samples by log-prob per token and the engine by its sum, so the engine must return them all."""
-        return self.params.get("beam_width", 1) == 1 and 0 < self.choices_per_prompt < self.params.get("best_of", 0)
-
     def truncate(self, tokens: list[int], engine: EngineInfo, tokenizer: Tokenizer | None) -> list[int]:
         """`tokenizer` is the one that made the tokens, unless the caller did."""
         if self.keep_last is None:
@@ -136,11 +131,8 @@ class Call:
     async def start(self, service: Service, prompts: Sequence[Prompt]) -> Generation:
         constraint = self.constraint
         params = SamplingParams(**self.params | ({constraint.field: constraint.value} if constraint else {}))
-        if self.picks_best:
-            params.n = self.params["best_of"]
-        streaming = self.stream and not self.picks_best
         requests = [
-            Request(prompt, params, streaming=streaming, lora=self.model.lora, **self.request_options)
+            Request(prompt, params, streaming=self.stream, lora=self.model.lora, **self.request_options)
             for prompt in prompts
         ]
         try:
@@ -148,8 +140,6 @@ class Call:
         except RequestError as error:
             if constraint and error.field == constraint.field:
                 raise RequestError(constraint.source, error.problem) from None
-            if self.picks_best and error.field == "n":
-                raise RequestError("best_of", error.problem) from None
             raise
 
     def _refuse_reading_back(self) -> None:
@@ -178,4 +168,4 @@ def _take_params(fields: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:
         if use_beams is False:
             raise RequestError("use_beam_search", "is false, but beam_width is above 1")
         defaults = {name: value for name, value in defaults.items() if name not in _FOR_SAMPLING_ONLY}
-    return {**defaults, **params}
+    return {"best_per_token": True, **defaults, **params}

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import ClassVar
 
+from headlong.server.body import Json
 from headlong.server.openai import logprobs
 from headlong.server.openai.call import Call
 from headlong.server.openai.conversation import Conversation
-from headlong.server.openai.reply import Json, Update
+from headlong.server.openai.reply import Update
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.outputs import CompletionOutput, RequestOutput
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, TypeAlias
 
 import msgspec
 
-from headlong.server.body import Fields
+from headlong.server.body import Fields, Json
 from headlong.server.openai import logprobs
 from headlong.server.openai.call import Call
-from headlong.server.openai.reply import Json, Reply, Update
+from headlong.server.openai.reply import Reply, Update
 from headlong.server.service import Service
 from headlong.text.detokenizer import Detokenizer
 from headlong.text.sources import continued_tokens, require_text_input

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
+from headlong.server.body import Json
 from headlong.server.errors import BodyError
 from headlong.server.limits import check_nesting
-from headlong.server.openai.reply import Json
 from headlong.text.chat import Message, check_messages
 from headlong.text.tool_styles import ToolStyle
 from headlong.types.errors import RequestError
@@ -38,8 +38,6 @@ def read_messages(listed: list[Json], style: ToolStyle) -> list[Message]:
                 raise RequestError("messages", f"cannot hold {name}, as message {index} does")
         if refusal := message.pop("refusal", None):  # templates know only the content
             message["content"] = "\n".join(filter(None, [message["content"], str(refusal)]))
-        if "reasoning" in message:
-            message.setdefault("reasoning_content", message["reasoning"])
         if "tool_call_id" in message:
             message["tool_call_id"] = style.fit_id(str(message["tool_call_id"]))
         if calls := message.pop("tool_calls", None):  # a template may take even an empty list for a call

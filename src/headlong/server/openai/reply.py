@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 from fastapi import Response
 
+from headlong.server.body import Json
 from headlong.server.generation import Generation
 from headlong.server.openai.call import Call
 from headlong.server.openai.errors import describe
@@ -18,8 +19,6 @@ from headlong.text.sources import count_prompt_tokens
 from headlong.types.errors import HeadlongError
 from headlong.types.outputs import CompletionOutput, RequestOutput
 from headlong.types.version import version
-
-Json: TypeAlias = dict[str, Any]
 
 _FINGERPRINT = f"headlong-{version()}"
 
@@ -115,22 +114,10 @@ class Reply:
         if output.finished:
             self._usage.cached += output.num_cached_tokens
         updates, base = [], position * self._call.choices_per_prompt
-        for completion in _best(output.outputs, self._call) if self._call.picks_best else output.outputs:
+        for completion in output.outputs:
             self._usage.completion += len(completion.token_ids)
             updates.append(Update(base + completion.index, position, first, completion))
         return updates
-
-
-def _best(samples: list[CompletionOutput], call: Call) -> list[CompletionOutput]:
-    """By log-prob per token, except that one which a timeout or the middle of a structure cut short comes last."""
-
-    def merit(sample: CompletionOutput) -> tuple[bool, float]:
-        ended_itself = sample.finish_reason == "stop" and sample.stop_reason is None
-        whole = ended_itself if call.constraint else sample.finish_reason != "timeout"
-        return whole, sample.cumulative_logprob / max(len(sample.token_ids), 1)
-
-    best = sorted(samples, key=merit, reverse=True)[: call.choices_per_prompt]
-    return [replace(sample, index=place) for place, sample in enumerate(best)]
 
 
 @dataclass

@@ -5,10 +5,10 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from headlong.audio.vocabulary import Task
+from headlong.server.body import Json
 from headlong.server.openai.call import sampling_defaults
 from headlong.server.openai.chat import start_chat
 from headlong.server.openai.completions import start_completion
-from headlong.server.openai.reply import Json
 from headlong.server.responses import JsonResponse
 from headlong.server.service import Service
 from headlong.types.errors import RequestError

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from headlong.server.body import Fields
-from headlong.server.openai.reply import Json
+from headlong.server.body import Fields, Json
 from headlong.text.tool_calls import NAME
 from headlong.types.errors import RequestError
 

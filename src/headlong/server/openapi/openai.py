@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from headlong.audio.transcriber import Segment
-from headlong.server.body import plain_fields
+from headlong.server.body import Json, plain_fields
 from headlong.server.openai import audio_call, call, conversation, structure
-from headlong.server.openai.reply import Json
 from headlong.server.openapi.shapes import Kinds, body, either, only, shape, some
 from headlong.types.sampling import MAX_LOGPROBS
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Response
 
-from headlong.server.openai.reply import Json
+from headlong.server.body import Json
 from headlong.server.openapi import openai, tgi
 from headlong.server.openapi.shapes import COMPONENTS, Kinds, either, events, schema
 from headlong.server.responses import EventStream, JsonResponse

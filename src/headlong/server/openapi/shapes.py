@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 from msgspec import UNSET, Meta
 
-from headlong.server.openai.reply import Json
+from headlong.server.body import Json
 from headlong.server.responses import JsonResponse
 
 Kinds: TypeAlias = Mapping[str, Any]

@@ -5,8 +5,10 @@ import contextlib
 import importlib
 import os
 from collections.abc import AsyncGenerator, Iterator
-from typing import Any, Self, TypeAlias
+from typing import Self
 
+from headlong.api.async_llm import LONG_PROMPT
+from headlong.server.body import Json
 from headlong.server.errors import UnknownModelError
 from headlong.server.generation import Generation
 from headlong.server.responses import EventStream, event
@@ -24,10 +26,7 @@ from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request, SamplingParams
 from headlong.types.sampling import sample_seed
 
-Json: TypeAlias = dict[str, Any]
-
 KEEP_ALIVE_SECONDS = 15.0
-_LONG_INPUT = 2048  # characters; tokenizing more would hold up the event loop
 _TGI_NAMES = {"prompt": "inputs", "json_schema": "grammar", "regex": "grammar", "logprobs": "top_n_tokens"}
 # Only an event can end a stream, but a model without an EOS may find its grammar finished between two tokens.
 _NO_TOKEN = Token(id=0, text="", logprob=0.0, special=True)
@@ -67,7 +66,7 @@ class Reply:
             await asyncio.to_thread(importlib.import_module, "torch")  # or the whole engine would wait for it
             params.logits_processor = Watermark(service.options.watermark_gamma, service.options.watermark_delta)
         try:
-            tokens = encode(text) if len(text) < _LONG_INPUT else await asyncio.to_thread(encode, text)
+            tokens = encode(text) if len(text) < LONG_PROMPT else await asyncio.to_thread(encode, text)
             prompt = call.fit(tokens, limits, service.llm.get_tokenizer())
             generation = await service.start([Request(prompt, params, streaming=call.stream, lora=model.lora)])
         except RequestError as error:

@@ -6,15 +6,15 @@ import re
 
 from fastapi import APIRouter, Request, Response
 
-from headlong.server.body import Fields
+from headlong.server.admission import Admission
+from headlong.server.body import Fields, Json
 from headlong.server.openai.chat import render_chat, start_chat
 from headlong.server.openai.completions import start_completion
 from headlong.server.responses import EventStream, JsonResponse
 from headlong.server.service import Service
-from headlong.server.tgi.admission import Admission
 from headlong.server.tgi.call import Call
 from headlong.server.tgi.limits import Limits
-from headlong.server.tgi.reply import Json, Reply, error_event
+from headlong.server.tgi.reply import Reply, error_event
 from headlong.server.tgi.vertex import predict
 from headlong.text.offsets import locate_tokens
 from headlong.types.errors import HeadlongError

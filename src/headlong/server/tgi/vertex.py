@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from headlong.server.body import Fields
+from headlong.server.body import Fields, Json
 from headlong.server.openai.chat import start_chat
 from headlong.server.service import Service
 from headlong.server.tgi.call import Call
 from headlong.server.tgi.limits import Limits
-from headlong.server.tgi.reply import Json, Reply
+from headlong.server.tgi.reply import Reply
 from headlong.types.errors import RequestError
 
 _MAX_INSTANCES = 256

@@ -91,26 +91,38 @@ def attention(
     same_bits: bool = False,
 ) -> Tensor:
     (rows, heads, key_dim), (_, kv_heads, _, value_dim) = queries.shape, cache.values.shape
-    blocks, element_size = (padded(key_dim, 16), padded(value_dim, 16)), max(queries.itemsize, cache.keys.itemsize)
-    for_singles, for_tiles = tunings(sum(blocks) * element_size, element_size, queries.device)
+    key_block, value_block = padded(key_dim, 16), padded(value_dim, 16)
+    element_size = max(queries.itemsize, cache.keys.itemsize)
+    for_singles, for_tiles = tunings((key_block + value_block) * element_size, element_size, queries.device)
     if same_bits:
         for_singles, for_tiles = for_singles._replace(size=1), for_tiles._replace(tokens=for_singles.tokens)
     words = batch.rows.ancestors.shape[1] * (batch.has_drafts and cache.lengths is None)
     options = chained(queries) | {"enable_fp_fusion": not same_bits}  # which would differ from loop to loop
-    strides = *queries.stride()[:2], *((0, 0) if latent_queries is None else latent_queries.stride()[:2])
-    rest = (
-        cache.page_table.stride(0),
-        words,
-        cache.window,
-        soft_cap * LOG2_E.value,
-        cache.lengths is not None,
-        0 if bias is None else bias.shape[1],
-        same_bits,
-    )
+    latent_strides = (0, 0) if latent_queries is None else latent_queries.stride()
 
     def shape_for(group: int, tuning: Tuning) -> _Shape:
-        fields = kv_heads, heads // group, group, key_dim, value_dim, *blocks, *strides, *rest, *tuning[:2]
-        return _Shape(*map(tl.constexpr, fields))
+        return _Shape(
+            kv_heads=tl.constexpr(kv_heads),
+            groups=tl.constexpr(heads // group),
+            group=tl.constexpr(group),
+            key_dim=tl.constexpr(key_dim),
+            value_dim=tl.constexpr(value_dim),
+            key_block=tl.constexpr(key_block),
+            value_block=tl.constexpr(value_block),
+            query_stride=tl.constexpr(queries.stride(0)),
+            query_head_stride=tl.constexpr(queries.stride(1)),
+            latent_stride=tl.constexpr(latent_strides[0]),
+            latent_head_stride=tl.constexpr(latent_strides[1]),
+            table_stride=tl.constexpr(cache.page_table.stride(0)),
+            words=tl.constexpr(words),
+            window=tl.constexpr(cache.window),
+            soft_cap=tl.constexpr(soft_cap * LOG2_E.value),
+            has_lengths=tl.constexpr(cache.lengths is not None),
+            bias_width=tl.constexpr(0 if bias is None else bias.shape[1]),
+            same_bits=tl.constexpr(same_bits),
+            size=tl.constexpr(tuning.size),
+            tokens=tl.constexpr(tuning.tokens),
+        )
 
     out, group = new_rows(queries, rows, heads * value_dim), heads // kv_heads
     both = queries, queries if latent_queries is None else latent_queries
