@@ -23,13 +23,15 @@ SHARDS = ("tensor ranks", "pipeline ranks", "NUMA shards")
 FEATURES = (*DRAFTERS, *OF_A_REQUEST, *OF_THE_ENGINE, *MODELS, *SHARDS)
 PAIRS = list(itertools.combinations(FEATURES, 2))
 
-TOGETHER, SIDE_BY_SIDE, REFUSED, NO_MEANING = "●", "○", "✕", "·"
+TOGETHER, SIDE_BY_SIDE, REFUSED, ONE_OF, NO_MEANING = "●", "○", "✕", "◐", "·"
 PAGE = Path(__file__).parents[2] / "docs" / "features.md"
 
 
 def standing(*pair):
     both = set(pair)
-    if both <= {"draft model", *LEARNED} or both <= set(MODELS) or both in ({"MTP", model} for model in MODELS[1:]):
+    if both <= {"draft model", *LEARNED}:
+        return ONE_OF
+    if both <= set(MODELS) or both in ({"MTP", model} for model in MODELS[1:]):
         return NO_MEANING
     if "encoder-decoders" in both and both & set(LEARNED):
         return REFUSED

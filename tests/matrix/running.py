@@ -12,6 +12,7 @@ from headlong.drafters.model import ModelDrafter
 from headlong.drafters.suffix import SuffixDrafter
 from headlong.engine.scheduler import Scheduler
 from tests.features.oracle import pull_to_end
+from tests.learned import VOCAB
 from tests.matrix import plain
 from tests.matrix.features import LEARNED
 
@@ -75,7 +76,7 @@ def make_request(shelf, features, task):
     )
     if "caller's draft" in features and "beams" not in task.features:
         *right, last = plain.decode(shelf, task).outputs[0][: NUM_GIVEN + 1]
-        request.draft_tokens = [*right, last ^ 1]
+        request.draft_tokens = [*right, (last + 1) % VOCAB]
     return request
 
 
@@ -100,7 +101,7 @@ class Engines:
 class Run:
     def __init__(self, executor, requests, *, interrupts):
         """If it `interrupts`, the last request comes with a higher priority once the one before is under way."""
-        self.info, self.steps, self.proposals = executor.info, [], defaultdict(int)
+        self.info, self.steps, self.proposals = executor.info, [], defaultdict(list)
         self._executor, self._latecomer = executor, requests[-1] if interrupts else None
         before = executor.stats()
         with contextlib.ExitStack() as stack:
@@ -112,6 +113,10 @@ class Run:
         self.stats = executor.stats()
         self.gained = lambda counter: getattr(self.stats, counter) - getattr(before, counter)
 
+    def accepted_a_guess_of(self, feature):
+        guesses = self.proposals[PROPOSERS[feature]]
+        return any(t.drafted and t.id in firsts for output, place, firsts in guesses for t in output[place : place + 1])
+
     def _note_step(self, groups, scheduler, step, result):
         self.steps.append((step.plan, result))
         running = scheduler.roster.running
@@ -121,7 +126,10 @@ class Run:
             self._latecomer = None
 
     def _note_proposals(self, proposals, drafter, wishes, market):
-        self.proposals[type(drafter)] += sum(bool(proposal and proposal.tokens) for proposal in proposals)
+        for wish, proposal in zip(wishes, proposals, strict=True):
+            if proposal:
+                firsts = {token for token, parent in zip(proposal.tokens, proposal.parents, strict=True) if parent < 0}
+                self.proposals[type(drafter)].append((wish.sequence.output, len(wish.sequence.output), firsts))
 
 
 def _watched(owner, name, watcher):

@@ -10,6 +10,7 @@ from tests.learned import VOCAB
 from tests.matrix import plain
 from tests.matrix.features import (
     DRAFTERS,
+    LEARNED,
     MODELS,
     PAGE,
     REFUSED,
@@ -21,7 +22,7 @@ from tests.matrix.features import (
     with_table,
 )
 from tests.matrix.models import LATENT_WIDTH, LETTERS, Shelf
-from tests.matrix.running import NUM_GIVEN, NUM_LOGPROBS, PROPOSERS, Engines, Run, engine_arguments, make_request
+from tests.matrix.running import NUM_GIVEN, NUM_LOGPROBS, Engines, Run, engine_arguments, make_request
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RUNNABLE = [pair for pair in pairs_that_are(TOGETHER, SIDE_BY_SIDE) if DEVICE == "cpu" or pair[1] not in SHARDS]
@@ -63,7 +64,7 @@ def test_a_pair(shelf, engines, pair):
         assert_answers(task, request, updates, plain.decode(shelf, task))
     assert run.stats.used_pages == 0
     for feature in pair:
-        assert was_at_work(feature, pair, run, shelf, tasks), feature
+        assert was_at_work(feature, run, shelf, tasks), feature
 
 
 def assert_answers(task, request, updates, answer):
@@ -75,8 +76,7 @@ def assert_answers(task, request, updates, answer):
         assert [token for part in own for token in part.token_ids] == tokens
         assert "".join(part.text for part in own) == "".join(LETTERS[token] for token in tokens)
         assert own[-1].finish_reason == "length"
-        mean = of_output[range(len(tokens)), tokens].mean().item()
-        assert own[-1].cumulative_logprob / len(tokens) == pytest.approx(mean, **close)
+        assert own[-1].cumulative_logprob / len(tokens) == pytest.approx(mean_logprob(tokens, logprobs), **close)
         if request.params.logprobs:
             assert_tables([table for part in own for table in part.logprobs], tokens, of_output, close)
     if request.params.prompt_logprobs:
@@ -94,7 +94,7 @@ def assert_tables(tables, tokens, logprobs, close):
         assert sorted(values)[::-1][:NUM_LOGPROBS] == pytest.approx(row.topk(NUM_LOGPROBS).values.tolist(), **close)
 
 
-def was_at_work(feature, pair, run, shelf, tasks):
+def was_at_work(feature, run, shelf, tasks):
     outcomes = [both for plan, result in run.steps for both in zip(plan.entries, result.tokens, strict=True)]
     if feature in plain.SHAPING or feature == "windows":  # without it, the answers that were just checked would fail
         others = (plain.decode(shelf, without(feature, task), windows=feature != "windows") for task in tasks)
@@ -103,9 +103,8 @@ def was_at_work(feature, pair, run, shelf, tasks):
         given = [plain.decode(shelf, task).outputs[0][:NUM_GIVEN] for task in tasks]
         return any(e.draft and e.draft.tokens[:-1] in given and len(tokens) == NUM_GIVEN + 1 for e, tokens in outcomes)
     if feature in DRAFTERS:
-        own = [(e, tokens) for e, tokens in outcomes if "caller's draft" not in pair or e.num_drafts != NUM_GIVEN + 1]
-        proposed = run.proposals[PROPOSERS[feature]] or any(entry.num_grown for entry, _ in own)
-        return proposed and any(entry.num_drafts and len(tokens) > 1 for entry, tokens in own)
+        grown = feature in LEARNED and any(entry.num_grown and len(tokens) > 1 for entry, tokens in outcomes)
+        return grown or run.accepted_a_guess_of(feature)  # the host does not see what the device grows
     return {
         "log-probs": lambda: all(updates[-1].outputs[0].logprobs is not None for updates in run.updates),
         "streaming": lambda: any(len(updates) > 2 for updates in run.updates),
@@ -128,7 +127,15 @@ def without(feature, task):
 
 
 def differ(answer, other, task):
-    return answer.outputs != other.outputs or (answer.logprobs[0] - other.logprobs[0]).abs().max() > 5 * tolerance(task)
+    """In what `assert_answers` checks for every request, by so much that no result could be close to both."""
+    if answer.outputs != other.outputs:
+        return True
+    means = (map(mean_logprob, each.outputs, each.logprobs) for each in (answer, other))
+    return any(abs(one - two) > 2 * tolerance(task) for one, two in zip(*means, strict=True))
+
+
+def mean_logprob(tokens, logprobs):
+    return logprobs[range(-len(tokens), 0), tokens].mean().item()
 
 
 @pytest.mark.parametrize("pair", pairs_that_are(REFUSED), ids=" + ".join)
