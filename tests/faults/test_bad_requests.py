@@ -1,7 +1,5 @@
 """Requests that are at fault themselves, whether that shows at once or only as they run."""
 
-import contextlib
-
 import pytest
 
 from headlong import LLM, SamplingParams
@@ -26,25 +24,9 @@ def regex(value):
     return {"type": "regex", "value": value}
 
 
-@contextlib.contextmanager
-def survived(api):
-    """A stream that runs all the while gets what it gets alone, and nothing is left behind."""
-    fields = {"temperature": 1, "seed": 1, "extra_body": {"ignore_eos": True}}
-    alone = api.complete(max_tokens=32, **fields).choices[0].text
-    with api.complete(max_tokens=4000, stream=True, **fields) as bystander:
-        yield
-        text = ""
-        while len(text) < len(alone):
-            text += next(bystander).choices[0].text
-    assert text.startswith(alone)
-    assert api.post(COMPLETIONS).status_code == 200
-    api.wait_for(running=0)
-    assert api.llm.stats().used_pages == 0
-
-
 def test_a_broken_grammar_gives_no_text_even_after_a_sound_one(api):
     """https://github.com/ggml-org/llama.cpp/issues/19051"""
-    with survived(api):
+    with api.bystander():
         assert generate(api, grammar=regex("12"))["generated_text"] == "12"
         assert "does not compile" in complaint(api.http.post("/generate", json=body(grammar=regex("("))))
         broken = {"type": "json_schema", "json_schema": {"name": "a", "schema": BROKEN_SCHEMA}}
@@ -59,7 +41,7 @@ def test_an_unknown_adapter_is_named_and_not_replaced_by_the_model(api):
 @pytest.mark.parametrize("name", DEAD_ENDS)
 def test_a_dead_end_is_the_callers_fault(api, name):
     fields, cause = DEAD_ENDS[name]
-    with survived(api):
+    with api.bystander():
         error = refusal(api.post(COMPLETIONS, **fields))
         assert (error["type"], error["code"]) == ("invalid_request_error", "dead_end") and cause in error["message"]
         assert only_error(events(api.post(CHAT, stream=True, **fields))) == error

@@ -1,6 +1,7 @@
 """Servers on loopback for the tests to talk to."""
 
 import contextlib
+import itertools
 import json
 import socket
 import threading
@@ -77,6 +78,22 @@ class LocalApi(Api):
 
     def wait_for(self, *, running, waiting=0):
         wait_until(lambda: ((stats := self.llm.stats()).running, stats.waiting) == (running, waiting))
+
+    @contextlib.contextmanager
+    def bystander(self):
+        """A stream that runs all the while must get what it gets alone, past all that it had by the end."""
+        fields = {"temperature": 1, "seed": 1, "logprobs": 0, "extra_body": {"ignore_eos": True}}
+        self.wait_for(running=0)
+        before, most = self.llm.stats().generated_tokens, 4000
+        with self.complete(max_tokens=most, stream=True, **fields) as stream:
+            scores = (score for chunk in stream for score in chunk.choices[0].logprobs.token_logprobs)
+            first = next(scores)
+            yield
+            count = min(self.llm.stats().generated_tokens - before + 8, most)
+            got = [first, *itertools.islice(scores, count - 1)]
+        assert got == self.complete(max_tokens=count, **fields).choices[0].logprobs.token_logprobs
+        self.wait_for(running=0)
+        assert self.llm.stats().used_pages == 0
 
 
 @contextlib.contextmanager

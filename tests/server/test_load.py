@@ -55,14 +55,6 @@ def test_one_refused_prompt_cancels_its_list(api, prompts, status):
     wait_until(lambda: api.post(COMPLETIONS).status_code == 200)  # so the engine has seen all that came before
 
 
-def test_bad_requests_leave_a_stream_alone(api):
-    expected = api.complete(max_tokens=12).choices[0].text
-    with api.complete(max_tokens=12, stream=True) as stream:
-        for fields in ({"prompt": [49152]}, {"prompt": [-1]}, {"prompt": []}, {"stop_token_ids": [49152]}):
-            refusal(api.post(COMPLETIONS, **fields))
-        assert "".join(chunk.choices[0].text for chunk in stream) == expected
-
-
 @pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
 def test_tokenizing_a_huge_prompt_holds_up_nobody(api, route, monkeypatch):
     """The huge prompt is held inside the tokenizer until the others have been answered."""

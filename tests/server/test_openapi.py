@@ -39,7 +39,7 @@ def taken(monkeypatch):
 
         def watched(fields, *arguments):
             for name, kind in kinds_of(*arguments).items():
-                found[fields][name] = kind or found[fields].get(name)
+                found[fields][name] = found[fields].get(name) or kind  # the first to take it gets it
             return original(fields, *arguments)
 
         monkeypatch.setattr(Fields, method, watched)

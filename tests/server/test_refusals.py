@@ -119,11 +119,11 @@ def test_inner_fields_and_combinations(api, param, fields):
 
 def test_refusals_leave_a_running_stream_alone(api):
     """https://github.com/vllm-project/vllm/pull/16529"""
-    expected = api.complete(max_tokens=16).choices[0].text
-    stream = api.complete(max_tokens=16, stream=True)
-    for fields in ({"prompt": [49152]}, {"prompt": [-1]}, {"logit_bias": {"49152": 1}}, {"guided_json": BROKEN_SCHEMA}):
-        refusal(api.post(COMPLETIONS, **fields))
-    assert "".join(chunk.choices[0].text for chunk in stream) == expected
+    with api.bystander():
+        for prompt in ([49152], [-1], []):
+            refusal(api.post(COMPLETIONS, prompt=prompt))
+        for fields in ({"logit_bias": {"49152": 1}}, {"stop_token_ids": [49152]}, {"guided_json": BROKEN_SCHEMA}):
+            refusal(api.post(COMPLETIONS, **fields))
 
 
 def test_stream_options_are_checked_too(api):

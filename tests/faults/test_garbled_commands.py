@@ -1,4 +1,4 @@
-"""A command that cannot cross to the engine's process ends the open requests, which would otherwise hang."""
+"""A message that cannot cross to or from the engine's process ends the open requests, which would otherwise hang."""
 
 import pytest
 
@@ -14,6 +14,16 @@ def test_open_requests_end_with_an_error(vast_model, id):  # noqa: F811
             stream = await llm.submit(Request("a"))
             llm._client._host.send(Cancel(id))
             return await collect(stream)
+
+    [output] = run(main())
+    assert output.fault == "engine" and "the engine process ended" in output.error
+
+
+def test_an_event_that_cannot_be_handled_ends_them_too(vast_model):  # noqa: F811
+    async def main():
+        async with AsyncLLM(vast_model, device="cpu", threads=1) as llm:
+            llm._client.step_watchers = None  # so that the next report raises
+            return await collect(await llm.submit(Request("a")))
 
     [output] = run(main())
     assert output.fault == "engine" and "the engine process ended" in output.error
