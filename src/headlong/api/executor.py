@@ -59,7 +59,8 @@ class Executor(ThreadedEngine):
             timeout = min(float(timeout), threading.TIMEOUT_MAX)
         if request_id is None:
             return self._mailbox.take(None, timeout)
-        return self._mailbox.take(set(request_id) if isinstance(request_id, Iterable) else {request_id}, timeout)
+        self._mailbox.require(ids := set(request_id) if isinstance(request_id, Iterable) else {request_id})
+        return self._mailbox.take(ids, timeout)
 
     def num_ready(self, request_id: int | None = None) -> int:
         """How many outputs `pull` would return now."""

@@ -71,17 +71,22 @@ class LLM(ThreadedEngine):
         """Yields outputs as they finish, keeping the queue as full as it may be."""
         unsent = deque(prepared)
         open_ids: set[int] = set()
+        size = capacity = self._client.capacity
         try:
             while unsent or open_ids:
-                size = self._client.capacity
-                while size := min(size, len(unsent), self._client.capacity - len(open_ids)):
+                # The size follows what was last taken, so that a refusal does not cost as much as all that is unsent.
+                while count := min(size, len(unsent), capacity - len(open_ids)):
                     try:
-                        self._submit(list(itertools.islice(unsent, size)))
-                        open_ids.update(unsent.popleft().job.id for _ in range(size))
+                        self._submit(list(itertools.islice(unsent, count)))
                     except QueueFullError:  # the adapters do not all fit, or other threads hold part of the queue
-                        if size == 1 and not open_ids:
+                        if count == 1 and not open_ids:
                             raise
-                        size //= 2
+                        size = max(count // 2, 1)
+                        if count == 1:
+                            break
+                    else:
+                        open_ids.update(unsent.popleft().job.id for _ in range(count))
+                        size = 2 * count
                 for output in self._mailbox.take(open_ids, None):
                     open_ids.remove(output.request_id)
                     yield output

@@ -38,12 +38,18 @@ class Mailbox:
         with self._changed:
             return sum(map(len, self._ready.values())) if request_id is None else len(self._ready.get(request_id, ()))
 
-    def take(self, request_ids: set[int] | None, timeout: float | None) -> list[RequestOutput]:
-        """Waits for an update to one of these requests (None: any), and drains all of theirs."""
+    def require(self, request_ids: set[int]) -> None:
         with self._changed:
-            if request_ids is not None and not request_ids <= self._builders.keys():
-                unknown = next(iter(request_ids - self._builders.keys()))
-                raise RequestError("request_id", f"{unknown!r} is unknown, or its last output was already pulled")
+            for id in request_ids:
+                if id not in self._builders:
+                    raise RequestError("request_id", f"{id!r} is unknown, or its last output was already pulled")
+
+    def take(self, request_ids: set[int] | None, timeout: float | None) -> list[RequestOutput]:
+        """Waits for an update to one of these requests (None: any), and drains all of theirs.
+
+        Its cost does not grow with their number.
+        """
+        with self._changed:
             self._changed.wait_for(self._wait_is_over(request_ids, timeout), timeout)
         with self._building:
             with self._changed:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import math
 import signal
@@ -40,6 +41,7 @@ def serve(model: str, engine_options: Mapping[str, Any], options: ServerOptions)
         contextlib.closing(Port(options.host, options.port)) as port,
         AsyncLLM(model, **engine_options) as llm,
     ):
+        gc.freeze()  # or every full collection would go through all imported code, and stall every stream
         listener = port.listen()
         with _metrics_listener(options) as extra:
             Server(Service(llm, options, name), port, extra).run([listener, extra] if extra else [listener])
