@@ -4,6 +4,7 @@ The good requests are drawn from a pool (soak_workload.py) that mixes OpenAI's a
 beams, grammars, an adapter, stop strings, log-probs, priorities and shared prefixes. A first server, with no prefix
 cache and no drafts, answers each of the pool alone. A second, whose cache is small enough to pause requests, takes the
 load. A tenth of it is bad. Another tenth is abandoned: at a random time, or after a random piece of its stream.
+Those are all new, so that a cache which is never emptied would show.
 
   answers    each equals the one given alone: text, log-probs bit for bit, finish reasons and token counts
   refusals   each bad request gets its own 4xx
@@ -11,7 +12,7 @@ load. A tenth of it is bad. Another tenth is abandoned: at a random time, or aft
   leaks      at the end nothing runs or waits, and no page is held
   memory     of the server and of its engine's process: resident and not backed by a file, read every 100 requests.
              After the first quarter of the requests it never grows by more than 5%. Short runs do not warm up.
-  coverage   the engine did pause requests and reuse prefixes, and the server saw clients leave
+  coverage   the engine did pause requests, reuse prefixes and accept drafts, and a tenth of the clients did leave
 
 The last line holds all figures as JSON. The exit status is 1 if a check fails. Further flags go to the second server.
 """
@@ -19,6 +20,7 @@ The last line holds all figures as JSON. The exit status is 1 if a check fails. 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import random
 import re
@@ -109,11 +111,13 @@ async def answer_alone(url: str, calls: list[Call]) -> dict[Call, Any]:
 
 
 class Soak:
-    def __init__(self, server: psutil.Process, answers: dict[Call, Any], failures: Failures, seed: int) -> None:
+    def __init__(
+        self, server: psutil.Process, answers: dict[Call, Any], fresh: Iterator[Call], failures: Failures, seed: int
+    ) -> None:
         [engine] = server.children()
         self._processes = {"server": server, "engine": engine}
         self._memory: dict[str, list[int]] = {name: [] for name in self._processes}
-        self._answers, self._good, self._bad = answers, list(answers), bad_calls()
+        self._answers, self._good, self._bad, self._fresh = answers, list(answers), bad_calls(), fresh
         self._failures = failures
         self._draw = random.Random(seed)
         self._counts: Counter[str] = Counter()
@@ -126,6 +130,8 @@ class Soak:
             await asyncio.gather(*(self._keep_sending(session, numbers) for _ in range(connections)))
             seconds = round(time.perf_counter() - began, 1)
             stats = await self._check_engine(session)
+        if self._counts["abandoned"] < 0.95 * SHARE_ABANDONED * requests:  # the last few may leave too late
+            self._failures["coverage"].append(f"only {self._counts['abandoned']} clients left")
         return {**self._counts, "seconds": seconds, "memory": self._check_memory(), "engine": stats}
 
     async def _keep_sending(self, session: aiohttp.ClientSession, numbers: Iterator[int]) -> None:
@@ -134,15 +140,16 @@ class Soak:
                 for name, process in self._processes.items():
                     self._memory[name].append((info := process.memory_info()).rss - info.shared)
             is_bad = number % round(1 / SHARE_BAD) == 0
-            call = self._draw.choice(self._bad if is_bad else self._good)
             # Where an answer comes before its client has left, a later request is abandoned instead.
             leaves = not is_bad and self._num_leaving < SHARE_ABANDONED * number
             self._num_leaving += leaves
+            call = next(self._fresh) if leaves else self._draw.choice(self._bad if is_bad else self._good)
             try:
                 if outcome := await self._send(session, call, leaves=leaves):
                     self._num_leaving -= leaves
                     self._judge(call, *outcome)
-                self._counts["bad" if is_bad else "answered" if outcome else "abandoned"] += 1
+                kind = "bad" if is_bad else "abandoned" if not outcome else "left too late" if leaves else "answered"
+                self._counts[kind] += 1
             except (aiohttp.ClientError, TimeoutError) as error:
                 self._failures["errors"].append(f"{error!r} for {call}")
 
@@ -171,7 +178,7 @@ class Soak:
         if status != call.status:
             check = "errors" if status >= 500 else "answers" if call.status == 200 else "refusals"
             self._failures[check].append(f"{status} {reply[:400]!r} for {call}")
-        elif status == 200 and (got := essence(call, reply)) != (wanted := self._answers[call]):
+        elif call in self._answers and (got := essence(call, reply)) != (wanted := self._answers[call]):
             self._failures["answers"].append(f"{contrast(str(got), str(wanted))} for {call}")
 
     async def _check_engine(self, session: aiohttp.ClientSession) -> dict[str, int]:
@@ -185,7 +192,7 @@ class Soak:
         metrics = await (await session.get("/metrics")).text()
         stats["abandoned"] = int(float(metrics.split("\nheadlong_abandoned_requests_total ")[1].split()[0]))
         self._failures["leaks"] += [f"{name} is {count}" for name, count in held.items()]
-        wanted = ("preemptions", "prefix_hit_tokens", "abandoned")
+        wanted = ("preemptions", "prefix_hit_tokens", "accepted_tokens", "abandoned")
         self._failures["coverage"] += [f"{name} is 0" for name in wanted if not stats[name]]
         return stats
 
@@ -212,10 +219,12 @@ def main() -> None:
     failures: Failures = defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
         save_model(folder := Path(name))
+        calls = good_calls(random.Random(args.seed))
         with serve(folder, ["--no-enable-prefix-caching", "--speculate=off"], failures) as (url, _):
-            answers = asyncio.run(answer_alone(url, good_calls(args.pool, random.Random(args.seed))))
+            answers = asyncio.run(answer_alone(url, list(itertools.islice(calls, args.pool))))
         with serve(folder, ["--kv-cache-tokens=4096", *flags], failures) as (url, server):
-            figures = asyncio.run(Soak(server, answers, failures, args.seed).run(url, args.requests, args.connections))
+            soak = Soak(server, answers, calls, failures, args.seed)
+            figures = asyncio.run(soak.run(url, args.requests, args.connections))
     for check in CHECKS:
         found = failures[check]
         print(f"{check:10}{len(found)} failed", *(failure[:1500] for failure in found[:3]), sep="\n  ")

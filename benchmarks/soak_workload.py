@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,6 @@ ADAPTER, CONTEXT, MAX_BODY = "tuned", 512, 2**16
 
 _HIDDEN, _LAYERS, _EOS, _RANK = 64, 2, 256, 4
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-_REGEX = "[a-z]{3,8}( [0-9]{1,4}){2}"
 _SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2, 3]}, "ok": {"type": "boolean"}}, "required": ["n"]}
 
 
@@ -75,15 +75,13 @@ def save_model(folder: Path) -> None:
         (folder / f"{name}.json").write_text(json.dumps(content))
 
 
-def good_calls(count: int, draw: random.Random) -> list[Call]:
+def good_calls(draw: random.Random) -> Iterator[Call]:
     """Each has one right answer: it is greedy or seeded. Half open with one of a few shared prefixes."""
     prefixes = [_text(draw, length) for length in (70, 100, 140, 200)]
-    calls = []
-    for _ in range(count):
+    while True:
         prompt = draw.choice(["", draw.choice(prefixes)]) + _text(draw, draw.randint(1, 80))
         route = draw.choice([COMPLETIONS, COMPLETIONS, CHAT, CHAT, GENERATE, GENERATE_STREAM, "/"])
-        calls.append(_call(route, (_openai if route.startswith("/v1") else _tgi)(route, prompt, draw)))
-    return calls
+        yield _call(route, (_openai if route.startswith("/v1") else _tgi)(route, prompt, draw))
 
 
 def bad_calls() -> list[Call]:
@@ -123,7 +121,7 @@ def _openai(route: str, prompt: str, draw: random.Random) -> dict[str, Any]:
         (0.2, {"model": ADAPTER}),
         (0.3, {"logprobs": True, "top_logprobs": 2} if chats else {"logprobs": 2}),
         (0.2, {"stop": draw.sample(string.ascii_letters, 4)}),
-        (0.15, draw.choice([{"regex": _REGEX}, {"json_schema": _SCHEMA}])),
+        (0.15, draw.choice([{"regex": _regex(draw)}, {"json_schema": _SCHEMA}])),
         (0.1, {"repetition_penalty": 1.3}),
         (0.1, {"priority": draw.random()}),
         (0 if chats else 0.1, {"prompt": [prompt, prompt[::-1]]}),
@@ -131,7 +129,7 @@ def _openai(route: str, prompt: str, draw: random.Random) -> dict[str, Any]:
 
 
 def _tgi(route: str, prompt: str, draw: random.Random) -> dict[str, Any]:
-    grammars = [{"type": "regex", "value": _REGEX}, {"type": "json", "value": _SCHEMA}]
+    grammars = [{"type": "regex", "value": _regex(draw)}, {"type": "json", "value": _SCHEMA}]
     parameters = {"max_new_tokens": draw.randint(1, 48)} | _some(
         draw,
         (0.5, {"do_sample": True, "top_k": 40, "seed": draw.getrandbits(32)}),
@@ -147,6 +145,10 @@ def _tgi(route: str, prompt: str, draw: random.Random) -> dict[str, Any]:
 def _some(draw: random.Random, *options: tuple[float, dict[str, Any]]) -> dict[str, Any]:
     """Each group of fields by its chance."""
     return {name: value for chance, fields in options if draw.random() < chance for name, value in fields.items()}
+
+
+def _regex(draw: random.Random) -> str:
+    return f"[a-z]{{3,8}}( [0-9]{{1,4}}){{2}} {draw.getrandbits(20)}"
 
 
 def _text(draw: random.Random, length: int) -> str:
