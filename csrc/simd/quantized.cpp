@@ -125,10 +125,11 @@ template <class G, int Rows, int Width, int Vectors = Width * kPanelVectors>
 
 template <class G, int Rows, int Width>
 [[gnu::noinline]] void multiply_tile(const Inputs<G>* x, const G* weights, int64_t groups, Table<float> out) {
+  // On Zen 4, one row reads up to a quarter faster with half the distance.
+  constexpr int64_t kAhead = kReadAhead / Width / (Rows == 1 && kLanes == 16 ? 2 : 1);
   Floats totals[Rows][Width * kPanelVectors] = {};
   for (int64_t block = 0, blocks = groups * G::kBlocks; block < blocks; ++block) {
     // Quantized panels are short. Near its end, each stream looks ahead to its own panel of the next tile.
-    constexpr int64_t kAhead = kReadAhead / Width;
     const bool ending = (blocks - block) * sizeof(typename G::Block) <= kAhead;
     const int64_t ahead = kAhead + ending * (Width - 1) * groups * sizeof(G);
     add_block<G, Rows, Width>(x + block, weights + block / G::kBlocks, block % G::kBlocks, groups, ahead, totals);
