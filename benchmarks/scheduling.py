@@ -2,8 +2,8 @@
 
 The engine runs 64 sequences on a runner that does no work. Before each step one request is cancelled, and new ones
 replace all that have ended, so the queue keeps its length. A figure is the thread's CPU time in microseconds for one
-step with its arrivals and cancellations, garbage collection included. The lengths take turns, each time on a fresh
-engine, and the best round counts.
+step with its arrivals and cancellations, garbage collection included. Each length has a process of its own, and they
+take turns of 50 steps, as the machine's speed drifts.
 
   plain        distinct prompts, with deadlines
   priorities   five priorities. A request that ends is replaced by one of its own, and one changes its priority
@@ -20,6 +20,7 @@ import argparse
 import gc
 import itertools
 import json
+import multiprocessing
 import random
 import shutil
 import sys
@@ -28,7 +29,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from statistics import fmean
 from typing import Any, get_args
 
 from soak_workload import ADAPTER, save_model
@@ -44,7 +47,8 @@ LENGTHS, MOST_GROWTH = (100, 1_000, 10_000), 1.5
 WORKLOADS = ("plain", "priorities", "adapters", "prefixes", "withdrawn")
 ADAPTERS = [bytes([number]) for number in range(32)]
 PRIORITIES = (0.1, 0.3, 0.5, 0.7, 0.9)
-WARM_UP_STEPS = 50
+WARM_UP_STEPS = 200  # in which those without adapters, which pass the others, leave the longest queue
+TURN_STEPS = 50
 LIMITS = Limits(
     max_model_len=512,
     max_num_seqs=64,
@@ -67,11 +71,8 @@ class IdleRunner:
 
 
 class SlowGrammars:
-    def __init__(self) -> None:
-        self.released = threading.Event()
-
     def grammar(self, job: Job) -> None:
-        self.released.wait()
+        threading.Event().wait()
 
     def consult(self, question: object) -> None:
         raise AssertionError("no request has a logits processor")
@@ -80,9 +81,9 @@ class SlowGrammars:
 class Load:
     """An engine, and the orders that keep its queue at one length."""
 
-    def __init__(self, policy: SchedulerPolicy, workload: str, length: int, services: SlowGrammars) -> None:
-        self._engine = build_engine(IdleRunner(), EngineOptions(scheduler_policy=policy), services)
-        self._workload, self._draw, self._ids = workload, random.Random(0), itertools.count()
+    def __init__(self, policy: SchedulerPolicy, workload: str, length: int) -> None:
+        self._engine = build_engine(IdleRunner(), EngineOptions(scheduler_policy=policy), SlowGrammars())
+        self._workload, self._length, self._draw, self._ids = workload, length, random.Random(0), itertools.count()
         self._open: dict[int, float] = {}  # priorities by id
         self._vacant = self._draw.choices(PRIORITIES if workload == "priorities" else [0.5], k=length + 64)
         for key in ADAPTERS:
@@ -104,6 +105,10 @@ class Load:
             self._engine.handle(order)
         report = self._engine.step()
         seconds = time.thread_time() - began
+        if not report.updates or any(update.error for update in report.updates):
+            raise RuntimeError(f"the engine is not at work: {report.updates}")
+        if report.stats.waiting < self._length - LIMITS.max_num_seqs:
+            raise RuntimeError(f"only {report.stats.waiting} of {self._length} requests wait")
         self._vacant = [self._open.pop(update.id) for update in report.updates if update.finished]
         return seconds
 
@@ -121,15 +126,32 @@ class Load:
         )
 
 
-def step_seconds(policy: SchedulerPolicy, workload: str, steps: int, length: int) -> float:
-    services = SlowGrammars()
+def take_turns(policy: SchedulerPolicy, workload: str, length: int, pipe: Connection) -> None:
+    load = Load(policy, workload, length)
+    for _ in range(WARM_UP_STEPS):
+        load.step()
+    gc.collect()  # so that filling the queue at once does not count
+    while True:
+        pipe.send(sum(load.step() for _ in range(TURN_STEPS)) / TURN_STEPS)
+        pipe.recv()
+
+
+def compare_steps(policy: SchedulerPolicy, workload: str, steps: int) -> dict[str, Any]:
+    def measure(length: int) -> float:
+        pipes[length].send(None)
+        return pipes[length].recv()
+
+    pipes, context = {}, multiprocessing.get_context("fork")
     try:
-        load = Load(policy, workload, length, services)
-        for _ in range(WARM_UP_STEPS):
-            load.step()
-        return sum(load.step() for _ in range(steps)) / steps
+        for length in LENGTHS:
+            pipes[length], theirs = context.Pipe()
+            with theirs:
+                context.Process(target=take_turns, args=(policy, workload, length, theirs)).start()
+            pipes[length].recv()
+        return compare(f"{policy} {workload}", measure, steps // TURN_STEPS)
     finally:
-        services.released.set()
+        for child in context.active_children():
+            child.kill()
 
 
 def save_twin(adapter: Path) -> Path:
@@ -149,26 +171,24 @@ def caller_seconds(llm: LLM, loras: Sequence[str | None], length: int) -> float:
 
 
 def compare(name: str, measure: Callable[[int], float], rounds: int) -> dict[str, Any]:
-    best = dict.fromkeys(LENGTHS, float("inf"))
-    for _, length in itertools.product(range(rounds), LENGTHS):
-        gc.collect()
-        best[length] = min(best[length], measure(length))
-    growth = best[LENGTHS[-1]] / min(best[length] for length in LENGTHS[:-1])
-    print(f"{name:32}", *(f"{seconds * 1e6:8.0f}" for seconds in best.values()), f"{growth:8.2f}", flush=True)
-    return {"name": name, "us": [round(seconds * 1e6) for seconds in best.values()], "growth": round(growth, 2)}
+    runs = [[1e6 * measure(length) for length in LENGTHS] for _ in range(rounds)]
+    costs = [round(fmean(own)) for own in zip(*runs, strict=True)]
+    growth = costs[-1] / min(costs[:-1])
+    print(f"{name:32}", *(f"{cost:8}" for cost in costs), f"{growth:8.2f}", flush=True)
+    return {"name": name, "us": costs, "growth": round(growth, 2)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=5, help="for caller")
     parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "caller"], default=[*WORKLOADS, "caller"])
     parser.add_argument("--policies", nargs="+", choices=get_args(SchedulerPolicy), default=get_args(SchedulerPolicy))
     args = parser.parse_args()
 
     print(f"{'':32}", *(f"{length:8,}" for length in LENGTHS), f"{'growth':>8}")
     rows = [
-        compare(f"{policy} {workload}", partial(step_seconds, policy, workload, args.steps), args.rounds)
+        compare_steps(policy, workload, args.steps)
         for policy, workload in itertools.product(args.policies, args.workloads)
         if workload != "caller"
     ]
