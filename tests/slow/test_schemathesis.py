@@ -5,6 +5,7 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import (
     content_type_conformance,
@@ -12,11 +13,19 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from headlong.server.openapi.routes import describe
 from tests.fuzz.bodies import ROUTES
 from tests.server.harness import KEY, PATIENCE, serve_in_thread
 from tests.speech import speak
 
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
+OPERATIONS = [
+    (path, method, mode)
+    for path, methods in describe((), has_key=False)["paths"].items()
+    for method in methods
+    for mode in GenerationMode
+    if method == "post" or mode is GenerationMode.POSITIVE  # the others take nothing that could be wrong
+]
 SEEDED = settings(
     max_examples=50, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -65,10 +74,12 @@ def test_the_description_is_valid_openapi(schema):
     schema.validate()
 
 
-@schemathesis.pytest.from_fixture("schema").parametrize()
+@pytest.mark.parametrize(("path", "method", "mode"), OPERATIONS)
 @SEEDED
-def test_requests_made_from_the_description(case):
-    case.call_and_validate(checks=CHECKS)
+@given(data=st.data())
+def test_requests_made_from_the_description(schema, path, method, mode, data):
+    """Those that fit it, and those that break it. schemathesis's own plugin does not work with this pytest."""
+    data.draw(schema[path][method].as_strategy(generation_mode=mode)).call_and_validate(checks=CHECKS)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -102,4 +113,5 @@ def test_transcripts_fit_the_description(schema, whisper, tmp_path, task, fields
     route, speech = f"/v1/audio/{task}", speak("Thank you very much.", tmp_path / "speech.wav").read_bytes()
     response = whisper.http.post(route, data=fields, files={"file": speech})
     assert response.status_code == 200
+    response.request.read()  # which schemathesis looks at
     schema[route]["POST"].Case().validate_response(response, checks=CHECKS)
