@@ -49,7 +49,7 @@ def latent_attention(sequences: int, length: int, rows: int = 1) -> tuple[int, C
         plan.entries.append(Entry(slot, rows, rows))
     state.apply(plan)
     kernels.gather(state.slots, state.entries, torch.full_like(state.rows.token, -1), state.rows, state.draws)
-    batch = Batch(state.rows, state.entries, [], has_chunks=rows > 1, has_drafts=False, has_singles=rows == 1)
+    batch = Batch(state.rows, state.entries, {}, has_chunks=rows > 1, has_drafts=False, has_singles=rows == 1)
 
     cache = kernels.allocate_cache(1, limits.num_pages, CacheShape(1, deepseek.ROTARY, deepseek.LATENT), kernels.dtype)
     rotary, latent = (x.normal_().new_empty(total, deepseek.HEADS, x.shape[-1]).normal_() for x in cache)

@@ -101,8 +101,11 @@ def _on_a_cpu(weight):
 
 
 def _on_a_gpu(weight):
-    blocks = _blocks(weight, 128)
+    """Rounds on the card, where a quotient's last bit can differ from a CPU's, and tip a weight to the next step."""
+    blocks = _blocks(weight.cuda(), 128)
     low, high = blocks.amin(-1, keepdim=True).clamp(max=0), blocks.amax(-1, keepdim=True).clamp(min=0)
     scales = (high - low) / 255
     zeros = (-low / scales).round()
-    return ((((blocks / scales).round() + zeros).clamp(0, 255) - zeros) * scales).flatten(-2)[..., : weight.shape[-1]]
+    steps = ((blocks / scales).round() + zeros).clamp(0, 255) - zeros
+    stored_scales = (scales.view(torch.int32) & ~0xFF).view(torch.float32)
+    return (steps * stored_scales).flatten(-2)[..., : weight.shape[-1]].cpu()

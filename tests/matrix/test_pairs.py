@@ -41,8 +41,8 @@ def engines():
 
 
 def tolerance(task):
-    """Of a log-prob. Beside int8 weights the engine rounds activations to 16 bits, which the plain decoder does not."""
-    return 2e-3 if "quantization" in task.features else 1e-4
+    """Of a log-prob. Beside int8 weights a CPU rounds activations to 16 bits, which the plain decoder does not."""
+    return 2e-3 if "quantization" in task.features and DEVICE == "cpu" else 1e-4
 
 
 def make_tasks(shelf, pair):
