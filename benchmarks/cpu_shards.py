@@ -90,20 +90,21 @@ def measure_memory(config: dict[str, Any]) -> dict[str, Any]:
     return figures
 
 
-def speeds(llm: LLM, prompts: list[list[int]]) -> dict[str, float]:
+def batch_speed(llm: LLM, prompts: list[list[int]]) -> float:
     params = SamplingParams(max_tokens=TOKENS, ignore_eos=True, temperature=0)
     metrics = [each.metrics for each in llm.generate([prompt[:4] for prompt in prompts], params, use_tqdm=False)]
     seconds = max(each.finished_time for each in metrics) - min(each.first_token_time for each in metrics)
-    return {
-        "decode": decoding_speed(llm, prompts[0][:16], TOKENS),
-        "prompt": PROMPT / time_batch(llm, prompts[:1], [1]),
-        "batch_16": BATCH * (TOKENS - 1) / seconds,
-    }
+    return BATCH * (TOKENS - 1) / seconds
 
 
 def measure_speed(config: dict[str, Any], threads: int, rounds: int) -> dict[str, Any]:
-    draw, results = random.Random(0), []
+    draw, figures = random.Random(0), {}
     prompts = [draw.choices(range(10_000), k=PROMPT) for _ in range(BATCH)]
+    workloads = {
+        "decode": lambda llm: decoding_speed(llm, prompts[0][:16], TOKENS),
+        "prompt": lambda llm: PROMPT / time_batch(llm, prompts[:1], [1]),
+        "batch_16": lambda llm: batch_speed(llm, prompts),
+    }
     with (
         saved(config) as folder,
         LLM(folder, threads=threads, numa_shards=1, **OPTIONS) as whole,
@@ -111,18 +112,17 @@ def measure_speed(config: dict[str, Any], threads: int, rounds: int) -> dict[str
     ):
         for llm in (whole, halves):
             time_batch(llm, prompts[:1], [2])
-        for number in range(rounds):
-            turn = -1 if number % 2 else 1
-            results.append([speeds(llm, prompts) for llm in (whole, halves)[::turn]][::turn])
-            print({name: [round(each[name], 1) for each in results[-1]] for name in results[-1][0]}, flush=True)
-    return {"hardware": halves.info.hardware} | {
-        name: {
-            "one_shard": round(median(one[name] for one, _ in results), 1),
-            "two_shards": round(median(two[name] for _, two in results), 1),
-            "ratio": round(median(two[name] / one[name] for one, two in results), 3),
-        }
-        for name in results[0][0]
-    }
+        for name, speed in workloads.items():  # one at a time, so that little drifts between the halves of a pair
+            turns = ((-1) ** number for number in range(rounds))
+            pairs = [[speed(llm) for llm in (whole, halves)[::turn]][::turn] for turn in turns]
+            ratios = sorted(round(two / one, 3) for one, two in pairs)
+            print(name, *ratios, flush=True)
+            figures[name] = {
+                "one_shard": round(median(one for one, _ in pairs), 1),
+                "two_shards": round(median(two for _, two in pairs), 1),
+                "ratio": median(ratios),
+            }
+    return {"hardware": halves.info.hardware} | figures
 
 
 def main() -> None:
