@@ -95,12 +95,15 @@ void find_bands(const Logits& op, Pool& pool, int rows) {
 void expose_scores(const Logits& op, Pool& pool, int rows) {
   check_slots(op.draws, op.settings, rows);
   pool.run(rows, [&](int row, Scratch&) {
-    const int slot = op.draws.slot[row];
+    const int slot = op.draws.slot[row], vocab = op.vocab();
     if (!op.settings.exposed[slot] || !op.samples(row)) return;
+    if (std::isnan(log_sum_below(peak_of(op.raw[row], vocab), op.raw[row], vocab, 1))) return;
+    if (peak_of(op.scores.values[row], vocab) == -INFINITY) return;
     const float temperature = op.settings.temperature[slot] > 0 ? op.settings.temperature[slot] : 1;
     const Band band = band_of(op, row);
-    for (int token = 0; token < op.vocab(); ++token) {
-      op.raw[row][token] = std::min(band.keep(op.scores.values[row][token]) / temperature, kMaxScore);
+    for (int token = 0; token < vocab; ++token) {
+      const float x = band.keep(op.scores.values[row][token]);
+      op.raw[row][token] = x > -INFINITY ? std::clamp(x / temperature, -kMaxScore, kMaxScore) : x;
     }
   });
 }

@@ -96,8 +96,9 @@ def test_eos_comes_only_where_the_grammar_may_end(llm, params, text, last_is_end
     assert (output.text, output.finish_reason, END in output.token_ids) == (text, "stop", last_is_end)
 
 
-def test_a_grammar_of_only_the_empty_text_needs_no_eos(llm):
-    [output] = complete(llm, "a", greedy(choices=[""]))
+@pytest.mark.parametrize("mode", ["raw", "processed"])
+def test_a_grammar_of_only_the_empty_text_needs_no_eos(llm, mode):
+    [output] = complete(llm, "a", greedy(choices=[""], logprobs=0, logprobs_mode=mode))
     assert (output.token_ids, output.finish_reason) == ([], "stop")
 
 

@@ -94,6 +94,12 @@ def test_exposed_logprobs_are_of_the_distribution_that_was_sampled(decoding_kern
     )
 
 
+def test_an_exposed_score_that_the_temperature_would_overflow_can_still_be_drawn(decoding_kernels):
+    sampling = Sampling(rules=Rules(bias={0: -math.inf, 1: -1e37}, exposed=True), temperature=1e-3)
+    step = check(decoding_kernels, torch.zeros(1, 2), [Row(sampling)])
+    assert (step.samples.token.tolist(), step.samples.logprob.tolist()) == ([1], [0])
+
+
 def test_scores_are_never_nan_or_above_the_largest(decoding_kernels):
     step = make_step(torch.zeros(1, 5), [Row(ruled(edited=True, bias={3: -math.inf}))])
     step.scores.values[0] = torch.tensor([math.nan, math.inf, 2.0, math.inf, 3e38])

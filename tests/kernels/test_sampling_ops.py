@@ -81,8 +81,9 @@ def test_a_given_token_is_scored_whatever_the_rules_and_filters(decoding_kernels
     assert_close(actual, expected)
 
 
-def test_a_row_with_every_token_banned_reports_infinity(decoding_kernels):
-    rules = Rules(bad_words=[[token] for token in range(5)])
+@pytest.mark.parametrize("exposed", [False, True])
+def test_a_row_with_every_token_banned_reports_infinity(decoding_kernels, exposed):
+    rules = Rules(bad_words=[[token] for token in range(5)], exposed=exposed)
     rows = [Row(Sampling(rules=rules, **one)) for one in ({}, {"temperature": 1}, {"temperature": 1, "typical_p": 0.5})]
     rows.append(Row(Sampling(rules=rules, temperature=1, top_k=2, top_p=0.5, min_p=0.1, num_candidates=2)))
     for step in run_both(decoding_kernels, torch.randn(4, 5), rows):
@@ -93,8 +94,13 @@ def test_a_row_with_every_token_banned_reports_infinity(decoding_kernels):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"temperature": 1, "top_k": 4, "top_p": 0.5, "typical_p": 0.5}, {"rules": Rules(beam_temperature=1)}],
-    ids=["greedy", "filtered", "beam"],
+    [
+        {},
+        {"temperature": 1, "top_k": 4, "top_p": 0.5, "typical_p": 0.5},
+        {"rules": Rules(beam_temperature=1)},
+        {"rules": Rules(exposed=True)},
+    ],
+    ids=["greedy", "filtered", "beam", "exposed"],
 )
 def test_a_broken_row_reports_nan_and_a_token_in_range(decoding_kernels, settings):
     logits = torch.randn(5, 2100)

@@ -273,7 +273,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def expose_scores(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
-        """Overwrites the logits of exposed slots with their scores, filtered and divided by any temperature."""
+        """Overwrites the logits of exposed slots with their scores, filtered and divided by any temperature.
+
+        It leaves a row whose logits are broken or that has no token left, so that `sample` can tell which.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:

@@ -6,19 +6,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, Value, ceil_div, from_sort_key, padded
+from headlong.kernels.cuda.common import INF, Value, from_sort_key, padded
 from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.cuda.logits import layout_of, load_block, passing, peak_of, samples, source_of
 from headlong.kernels.data import MAX_SCORE, Draws, Scores, Settings
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MAX_SCORE = tl.constexpr(MAX_SCORE)
-_PART = tl.constexpr(2048)
 
 
 def find_bands(logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
-    block = min(8192, padded(logits.shape[1]))
-    _find_bands[(len(logits),)](logits, draws, settings, scores, layout_of(logits, scores), block, num_warps=32)
+    _find_bands[(len(logits),)](
+        logits, draws, settings, scores, layout_of(logits, scores), _block(logits), num_warps=32
+    )
 
 
 @Kernel
@@ -108,18 +108,37 @@ def _weigh(x: Value, curve: Value) -> Value:
 
 
 def expose_scores(logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
-    grid = len(logits), ceil_div(logits.shape[1], _PART.value)
-    _expose_scores[grid](logits, draws, settings, scores, layout_of(logits, scores))
+    _expose_scores[(len(logits),)](
+        logits, draws, settings, scores, layout_of(logits, scores), _block(logits), num_warps=32
+    )
+
+
+@Kernel
+def _expose_scores(
+    logits: Value, draws: Value, settings: Value, scores: Value, layout: Value, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(draws.slot + row)
+    if samples(draws, row) & (tl.load(settings.exposed + slot) != 0):
+        raw, source = logits + row * layout.raw_stride, scores[0] + row * layout.score_stride
+        if _is_sound(raw, layout, BLOCK) & _is_sound(source, layout, BLOCK):
+            temperature = tl.load(settings.temperature + slot)
+            for start in range(0, layout.vocab, BLOCK):
+                x = passing(load_block(source, start, layout, BLOCK), settings, scores, row, slot)
+                scaled = tl.clamp(x / tl.where(temperature > 0, temperature, 1.0), -_MAX_SCORE, _MAX_SCORE)
+                token = start + tl.arange(0, BLOCK)
+                tl.store(raw + token, tl.where(x > -INF, scaled, x), token < layout.vocab)
 
 
 @triton.jit
-def _expose_scores(logits: Value, draws: Value, settings: Value, scores: Value, layout: Value) -> None:
-    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PART
-    slot = tl.load(draws.slot + row)
-    if samples(draws, row) & (tl.load(settings.exposed + slot) != 0):
-        x = passing(
-            load_block(scores[0] + row * layout.score_stride, start, layout, _PART), settings, scores, row, slot
-        )
-        temperature, token = tl.load(settings.temperature + slot), start + tl.arange(0, _PART)
-        x = tl.minimum(x / tl.where(temperature > 0, temperature, 1.0), _MAX_SCORE)
-        tl.store(logits + row * layout.raw_stride + token, x, token < layout.vocab)
+def _is_sound(source: Value, layout: Value, BLOCK: tl.constexpr) -> Value:
+    """Whether a row has no NaN and a finite maximum."""
+    peaks = tl.full([BLOCK], -INF, tl.float32)
+    for start in range(0, layout.vocab, BLOCK):
+        x = load_block(source, start, layout, BLOCK)
+        peaks = tl.maximum(peaks, tl.where(x == x, x, INF))
+    return tl.abs(tl.max(peaks)) < INF
+
+
+def _block(logits: Tensor) -> int:
+    return min(8192, padded(logits.shape[1]))

@@ -74,9 +74,11 @@ class ReferenceSamplingOps(Kernels):
     def expose_scores(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
         for row, raw in enumerate(logits):
             slot = draws.slot[row]
-            if settings.exposed[slot] and draws.given[row] < 0:
-                x = _passing(raw, row, slot, settings, scores) / (float(settings.temperature[slot]) or 1)
-                logits[row] = x.clamp(max=MAX_SCORE)
+            if not settings.exposed[slot] or draws.given[row] >= 0 or not raw.max().isfinite():
+                continue
+            if (x := _passing(raw, row, slot, settings, scores)).max() > -math.inf:
+                scaled = (x / (float(settings.temperature[slot]) or 1)).clamp(-MAX_SCORE, MAX_SCORE)
+                logits[row] = scaled.where(x > -math.inf, x)
 
     def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
         for row, raw in enumerate(logits):
