@@ -11,7 +11,7 @@ void multiply_floats(std::span<const Linear> products, Pool& pool) {
     const T* starts[kTilePanels];
     const int count = out.width / kPanel, in = op.weight.in;
     for (int i = 0; i < count; ++i) starts[i] = static_cast<const T*>(op.weight.data) + (panel + i) * kPanel * in;
-    multiply<T>({op.x[row], out.rows, in, op.x.stride}, {starts, count, in, kPanel}, out);
+    multiply<T, Lying::kEndToEnd>({op.x[row], out.rows, in, op.x.stride}, {starts, count, in, kPanel}, out);
   });
 }
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "simd/vector.h"
+#include "simd/ahead.h"
 
 #define HEADLONG_UNROLL _Pragma("GCC unroll 32")
 
@@ -23,13 +23,6 @@ constexpr int tile_width(int rows) {
   // Several rows also keep each vector of weights in a register.
   const int sums = rows == 1 ? kAccumulators : std::min(kAccumulators, (kRegisters - 1) * rows / (rows + 1));
   return std::clamp<int>(std::bit_floor<unsigned>(sums / kPanelVectors / rows), 1, kTilePanels);
-}
-
-// With a few rows the arithmetic slows the loads enough that the processor stops reading ahead by itself, and the time
-// for memory then adds to the time for arithmetic instead of hiding behind it.
-constexpr int kReadAhead = 2048;  // bytes, shared between a tile's panels
-inline void prefetch(const void* reading, int64_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(reading) + ahead));
 }
 
 template <int N>
@@ -109,9 +102,14 @@ struct Panels {
 
 enum class Sum { kFromZero, kOntoOutput };
 
-template <int Rows, int Width, class T>
+// A matrix of weights is one long sweep through memory. A cache's pages are short, and lie anywhere.
+enum class Lying { kAnywhere, kEndToEnd };
+
+template <int Rows, int Width, Lying Where, class T>
 [[gnu::noinline]] void multiply_tile(Table<const float> x, Panels<T> panels, Table<float> out, Sum sum) {
   constexpr int kVectors = Width * kPanelVectors;
+  constexpr bool kSweeps = Where == Lying::kEndToEnd;
+  const int64_t size = int64_t{panels.depth} * panels.stride * sizeof(T);
   Floats sums[Rows][kVectors];
   const T* weights[Width];
   HEADLONG_UNROLL
@@ -123,8 +121,9 @@ template <int Rows, int Width, class T>
   }
   for (int64_t k = 0, at = 0; k < panels.depth; ++k, at += panels.stride) {
     Floats w[kVectors];
+    const int64_t ahead = kSweeps ? weights_ahead<Width>(size - at * sizeof(T), size) : kNear<Width>;
     HEADLONG_UNROLL
-    for (int panel = 0; panel < Width; ++panel) prefetch(weights[panel] + at, kReadAhead / Width);
+    for (int panel = 0; panel < Width; ++panel) prefetch<kSweeps && kReadsFar>(weights[panel] + at, ahead);
     HEADLONG_UNROLL
     for (int v = 0; v < kVectors; ++v) w[v] = load(weights[v / kPanelVectors] + at + v % kPanelVectors * kLanes);
     HEADLONG_UNROLL
@@ -142,12 +141,12 @@ template <int Rows, int Width, class T>
 }
 
 // out[row][panel * kPanel + j] = sum over k of x[row][k] * panel[k][j].
-template <class T>
+template <class T, Lying Where = Lying::kAnywhere>
 void multiply(Table<const float> x, Panels<T> panels, Table<float> out, Sum sum = Sum::kFromZero) {
   for_each_tile(x.rows, panels.count, [&](auto rows, auto width, int row, int panel) {
-    multiply_tile<rows, width>({x[row], rows, x.width, x.stride},
-                               Panels<T>{panels.starts + panel, width, panels.depth, panels.stride},
-                               {out[row] + panel * kPanel, rows, width * kPanel, out.stride}, sum);
+    multiply_tile<rows, width, Where>({x[row], rows, x.width, x.stride},
+                                      Panels<T>{panels.starts + panel, width, panels.depth, panels.stride},
+                                      {out[row] + panel * kPanel, rows, width * kPanel, out.stride}, sum);
   });
 }
 

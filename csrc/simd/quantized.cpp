@@ -93,8 +93,8 @@ template <class G, int Rows, int Width, int Vectors = Width * kPanelVectors>
   Ints sums[Rows][Vectors] = {};
   HEADLONG_UNROLL
   for (int v = 0; v < Vectors; v += kPanelVectors) {
-    prefetch(&group(v), ahead);
-    if (G::kHasHigh) prefetch(&block(v), ahead);
+    prefetch<kReadsFar>(&group(v), ahead);
+    if (G::kHasHigh) prefetch<kReadsFar>(&block(v), ahead);
   }
   HEADLONG_UNROLL
   for (int pass = 0; pass < Inputs<G>::kPasses; ++pass) {
@@ -104,7 +104,8 @@ template <class G, int Rows, int Width, int Vectors = Width * kPanelVectors>
       Ints w[Vectors];
       HEADLONG_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        if (quad % 2 == 0 && v % kPanelVectors == 0) prefetch(block(v).low[(pass * G::kQuads + quad) / 2], ahead);
+        if (quad % 2 == 0 && v % kPanelVectors == 0)
+          prefetch<kReadsFar>(block(v).low[(pass * G::kQuads + quad) / 2], ahead);
         w[v] = x->operand(read_quad<G, Words>(block(v), quad, v % kPanelVectors * kLanes), pass);
       }
       for_each_sum<Rows, Vectors>(
@@ -125,13 +126,9 @@ template <class G, int Rows, int Width, int Vectors = Width * kPanelVectors>
 
 template <class G, int Rows, int Width>
 [[gnu::noinline]] void multiply_tile(const Inputs<G>* x, const G* weights, int64_t groups, Table<float> out) {
-  // On Zen 4, one row reads up to a quarter faster with half the distance.
-  constexpr int64_t kAhead = kReadAhead / Width / (Rows == 1 && kLanes == 16 ? 2 : 1);
   Floats totals[Rows][Width * kPanelVectors] = {};
   for (int64_t block = 0, blocks = groups * G::kBlocks; block < blocks; ++block) {
-    // Quantized panels are short. Near its end, each stream looks ahead to its own panel of the next tile.
-    const bool ending = (blocks - block) * sizeof(typename G::Block) <= kAhead;
-    const int64_t ahead = kAhead + ending * (Width - 1) * groups * sizeof(G);
+    const int64_t ahead = weights_ahead<Width>((blocks - block) * sizeof(typename G::Block), groups * sizeof(G));
     add_block<G, Rows, Width>(x + block, weights + block / G::kBlocks, block % G::kBlocks, groups, ahead, totals);
   }
   for_each_sum<Rows, Width * kPanelVectors>([&](int row, int v) { store(out[row] + v * kLanes, totals[row][v]); });

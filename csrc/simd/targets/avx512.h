@@ -10,8 +10,11 @@ namespace headlong::HEADLONG_ISA {
 constexpr int kRegisters = 32;
 constexpr bool kByteDot = true, kSignedDot = false;
 
+// One shuffle, as widening and then shifting would take two turns on the units that multiply.
 inline Floats load(const BFloat16* from) {
-  return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(0xFFFF, read<__m256i>(from)) << 16);
+  const Ints to_high_halves = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+  const __m512i halves = _mm512_castsi256_si512(read<__m256i>(from));
+  return (Floats)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, (__m512i)to_high_halves, halves);
 }
 inline Floats load(const Float16* from) { return _mm512_maskz_cvtph_ps(0xFFFF, read<__m256i>(from)); }
 inline Shorts load_shorts(const int8_t* from) { return (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(from)); }

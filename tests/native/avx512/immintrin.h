@@ -3,10 +3,12 @@
 
 #include_next <immintrin.h>
 //
+#include <simde/x86/avx512/cast.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/mov.h>
 #include <simde/x86/avx512/mov_mask.h>
+#include <simde/x86/avx512/permutexvar.h>
 
 #include <array>
 #include <bit>
@@ -18,13 +20,13 @@ Result on_halves(Whole whole, auto convert) {
   return std::bit_cast<Result>(std::array{convert(low), convert(high)});
 }
 
-#define _mm512_maskz_cvtepu16_epi32(mask, x) \
-  simde_mm512_maskz_mov_epi32(mask, on_halves<__m512i, __m128i>(x, [](__m128i h) { return _mm256_cvtepu16_epi32(h); }))
 #define _mm512_maskz_cvtepi8_epi32(mask, x) \
   simde_mm512_maskz_mov_epi32(              \
       mask, on_halves<__m512i, int64_t>(x, [](int64_t h) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(h)); }))
 #define _mm512_maskz_cvtph_ps(mask, x) \
   simde_mm512_maskz_mov_ps(mask, on_halves<__m512, __m128i>(x, [](__m128i h) { return _mm256_cvtph_ps(h); }))
+#define _mm512_castsi256_si512 simde_mm512_castsi256_si512
+#define _mm512_maskz_permutexvar_epi16 simde_mm512_maskz_permutexvar_epi16
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_movepi32_mask simde_mm512_movepi32_mask
 
