@@ -170,10 +170,11 @@ class Eagle(Recurrent):
 class Eagle3(Eagle):
     KEPT = torch.tensor([3, 2, 1, 0, 6, 7, 8, 19, 21, 36])
 
-    def __init__(self, target, name="midlayer", norm_before_residual=False):
+    def __init__(self, target, name="midlayer", layers=(2, LAYERS // 2, LAYERS - 3), **config):
         Plain.__init__(self, target)
+        self.entered = layers
         self.add_layer(name, 2 * HIDDEN)
-        self.config |= {"draft_vocab_size": len(self.KEPT), "norm_before_residual": norm_before_residual}
+        self.config |= {"draft_vocab_size": len(self.KEPT), "norm_before_residual": False} | config
         self.add_linear("fc", HIDDEN, 3 * HIDDEN)
         self.add_head("lm_head", len(self.KEPT), HIDDEN)
         for norm in (f"{name}.hidden_norm", f"{name}.input_layernorm", "norm"):
@@ -182,7 +183,7 @@ class Eagle3(Eagle):
         self.tensors["t2d"] = torch.isin(torch.arange(VOCAB), self.KEPT)
 
     def inputs(self, states):
-        return self.linear("fc", torch.cat([states[layer] for layer in (2, LAYERS // 2, LAYERS - 3)], 1))
+        return self.linear("fc", torch.cat([states[layer] for layer in self.entered], 1))
 
     def layer(self, embedded, inputs):
         normed = self.norm(f"{self.name}.hidden_norm", inputs)
@@ -226,6 +227,12 @@ KINDS = {
     "eagle": Eagle,
     "eagle3": Eagle3,
     "eagle3 respelled": lambda target: Eagle3(target, "layers.0", norm_before_residual=True),
+    "eagle3 with vLLM's layers": lambda target: Eagle3(
+        target, layers=(1, 4, 6), eagle_aux_hidden_state_layer_ids=[1, 4, 6]
+    ),
+    "eagle3 with SGLang's layers": lambda target: Eagle3(
+        target, layers=(1, 4, 6), eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 3, 5]}
+    ),
     "mtp": None,
 }
 

@@ -19,7 +19,7 @@ from headlong.types.options import Count
 
 
 class _Choices(Struct, frozen=True):
-    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None  # as SGLang counts: the states that leave these layers
     use_aux_hidden_state: Literal[True] = True
 
 
@@ -28,6 +28,7 @@ class Eagle3Config(LlamaConfig, frozen=True, kw_only=True):
     draft_vocab_size: Count | None = None
     target_hidden_size: Count | None = None
     norm_before_residual: bool = False
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None  # as vLLM counts: the states that enter these layers
     eagle_config: _Choices = _Choices()
 
 
@@ -35,7 +36,7 @@ def layers_to_tap(target: Config, chosen: list[int] | None = None) -> tuple[int,
     count = target.num_hidden_layers
     layers = chosen or [2, count // 2, count - 3]
     if not all(0 <= layer < count for layer in layers):
-        raise ModelError(f"EAGLE-3 reads the layers {layers}, and the model has {count}")
+        raise ModelError(f"EAGLE-3 reads the states that enter the layers {layers}, and the model has {count}")
     return tuple(layers)
 
 
@@ -70,7 +71,8 @@ class Eagle3(EagleLayer):
 
     @classmethod
     def taps(cls, config: Eagle3Config, target: Config) -> tuple[int, ...]:
-        return layers_to_tap(target, config.eagle_config.eagle_aux_hidden_state_layer_ids)
+        following = [layer + 1 for layer in config.eagle_config.eagle_aux_hidden_state_layer_ids or ()]
+        return layers_to_tap(target, config.eagle_aux_hidden_state_layer_ids or following)
 
     def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
         return self.advance(self.fc(tapped, batch), batch)
