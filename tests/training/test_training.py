@@ -25,7 +25,7 @@ from tests.features.oracle import EXACT, greedy
 from tests.features.test_learned import checked_against
 from tests.tiny import edit_json, edited_weights, random_prompt, save_byte_tokenizer, save_llama
 
-TAPS = 2, 3, 4
+TAPS = 1, 5, 6
 
 
 def save_predictable(folder):
@@ -101,10 +101,10 @@ class AsTrained:
     @torch.no_grad()
     def logprobs(self, tokens, path):
         padded, kept = torch.tensor([[*tokens, *path, *[0] * (DEPTH - 1 - len(path))]]), self.network.basis.kept
-        guess = list(self.network(padded, states_of(self.oracle, tokens[:-1], self.taps)))[len(path)]
-        if guess.states is not None:
-            return self.oracle.lm_head(guess.states[0, -1]).log_softmax(0)
-        logprobs = guess.logits[0, -1].log_softmax(0)  # ReDrafter's last is for all other tokens
+        guess = list(self.network(padded, states_of(self.oracle, tokens[:-1], self.taps)))[len(path)][0, -1]
+        if self.network.predicts_states:
+            return self.oracle.lm_head(guess).log_softmax(0)
+        logprobs = self.network.logits(guess, len(path)).log_softmax(0)  # ReDrafter's last is for all other tokens
         rest = logprobs[len(kept) :].logsumexp(0) - math.log(max(1, self.network.vocab - len(kept)))
         return rest.repeat(self.network.vocab).index_copy(0, kept, logprobs[: len(kept)])
 
@@ -120,7 +120,7 @@ def test_a_drafter_learns_and_the_engine_runs_what_was_trained(
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["config.json", "model.safetensors"]
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1  # neither is more private
     losses = [loss.item() for _, loss in calls]
-    assert sum(losses[-15:]) < 0.95 * sum(losses[:15])
+    assert sum(losses[-16:]) < 0.95 * sum(losses[:16])  # each has four rounds of the levels
     plain = AsTrained(calls[0][0], oracle, TAPS if kind == "eagle3" else [FINAL])
     options = {"draft_model": tmp_path / "out", "speculate": "draft", "num_speculative_tokens": 7}  # 3 deep
     with LLM(model, **options, **EXACT) as llm, checked_against(plain):
@@ -131,7 +131,7 @@ def test_a_drafter_learns_and_the_engine_runs_what_was_trained(
 def test_an_interrupted_run_goes_on_with_the_time_that_it_had_left(model, tmp_path, monkeypatch, capsys, phase):
     def update(self, label, done):
         shown.append((label, done))
-        if interrupts and label.startswith(phase) and done > {"Writing": 45, "Learning": 100}[phase]:
+        if interrupts and label.startswith(phase) and done > {"Writing": 45, "Learning": 112}[phase]:
             raise KeyboardInterrupt
 
     shown, interrupts, output = [], True, tmp_path / "out"

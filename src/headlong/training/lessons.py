@@ -1,6 +1,7 @@
 """How a drafter learns from transcripts, and how well it has."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -54,23 +55,23 @@ def make_basis(transcripts: Sequence[Transcript], embedding: Tensor, head: Tenso
     kept = order[: -(-needed // 64) * 64].sort().values
     states = torch.cat([each.states[each.prompt_length - 1 :] for each in transcripts[:_SAMPLE]]).float()
     width = max(head.shape[1], states.shape[1] - head.shape[1])  # beside other taps, the final one only teaches
-    spread = states[:, :width].square().mean(0).sqrt().clamp_(min=1e-6)
-    return Basis(*(each.to(device) for each in (embedding, head[kept], kept, spread)))
+    spread = states.square().mean(0).sqrt().clamp_(min=1e-6)
+    return Basis(*(each.to(device) for each in (embedding, head[kept], kept, spread[:width], spread[-head.shape[1] :])))
 
 
-def loss_of(network: Network, lesson: Lesson) -> Tensor:
+def loss_of(network: Network, lesson: Lesson, num_levels: int) -> Tensor:
     """Cross-entropy against the model's own distribution, wherever it chose a kept token."""
     basis, total = network.basis, lesson.inputs.new_zeros(())
-    wanted = (_SHARPNESS * linear(lesson.final, basis.head)).float().softmax(-1)
-    counted = lesson.answered & torch.isin(lesson.tokens, basis.kept)
-    for depth, guess in enumerate(network(lesson.tokens[:, :-1], lesson.inputs)):
-        logprobs = guess.logits.float().log_softmax(-1)[..., : len(basis.kept)]
-        losses = -(lesson.ahead(wanted, 1 + depth) * logprobs).sum(-1)
-        if guess.states is not None:  # which alone keeps the other tokens' logits low
-            true = lesson.ahead(lesson.final, 1 + depth)
-            losses += 4 * smooth_l1_loss(guess.states / basis.spread, true / basis.spread, reduction="none").mean(-1)
-        weights = lesson.ahead(counted, 2 + depth)
-        total = total + 0.8**depth * (losses * weights).sum() / weights.sum().clamp(min=1)
+    which, places = (lesson.answered & torch.isin(lesson.tokens, basis.kept)).nonzero(as_tuple=True)
+    true = lesson.final[which, places - 1]
+    wanted = (_SHARPNESS * linear(true, basis.head)).float().softmax(-1)
+    for depth, level in enumerate(islice(network(lesson.tokens[:, :-1], lesson.inputs), num_levels)):
+        rows = places - 2 - depth  # negative after a very short prompt, where no row is that far back
+        guesses, counted = level[which, rows.clamp(min=0)], rows >= 0
+        losses = -(wanted * network.logits(guesses, depth).float().log_softmax(-1)[:, : len(basis.kept)]).sum(-1)
+        if network.predicts_states:  # which alone keeps the other tokens' logits low
+            losses += 4 * smooth_l1_loss(guesses / basis.spread, true / basis.spread, reduction="none").mean(-1)
+        total = total + 0.8**depth * (losses * counted).sum() / counted.sum().clamp(min=1)
     return total
 
 
@@ -82,11 +83,11 @@ def score(network: Network, transcripts: Sequence[Transcript], head: Tensor, com
         lesson = Lesson.of([transcript], network.basis)
         right = places = lesson.ahead(lesson.answered, 1) & lesson.ahead(lesson.answered, 2)
         rows = [places, places & (lesson.ahead(lesson.tokens, 2) == commonest)]
-        for depth, guess in enumerate(network(lesson.tokens[:, :-1], lesson.inputs)):
-            if guess.states is None:
-                best = kept[guess.logits[..., : len(kept)].argmax(-1)]
+        for depth, guesses in enumerate(network(lesson.tokens[:, :-1], lesson.inputs)):
+            if network.predicts_states:
+                best = linear(guesses, head).argmax(-1)
             else:
-                best = linear(guess.states, head).argmax(-1)
+                best = kept[network.logits(guesses, depth)[..., : len(kept)].argmax(-1)]
             right = right & lesson.ahead(lesson.answered, 2 + depth) & (best == lesson.ahead(lesson.tokens, 2 + depth))
             rows.append(right)
         totals += torch.cat(rows).sum(1).cpu()

@@ -1,19 +1,24 @@
 """The four trainable drafters in PyTorch, with their published layouts.
 
-Each yields logits depth by depth, over the commonest tokens. At depth d, row t knows the model's states up to t and the
-tokens up to t + 1 + d, and guesses the next. Tokens are [batch, rows + DEPTH], and states [batch, rows, width].
+Each yields its guesses depth by depth, as states from which it makes logits over the commonest tokens. At depth d, row
+t knows the model's states up to t and the tokens up to t + 1 + d, and guesses the next. Tokens are
+[batch, rows + DEPTH], and states [batch, rows, width].
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention, silu
+from torch.nn.functional import dropout, linear, scaled_dot_product_attention, silu
+
+from headlong.models.base import Config
+from headlong.models.learned.eagle3 import layers_to_tap
 
 DEPTH = 3
-_THETA, _EPSILON = 10_000.0, 1e-6
+_THETA, _EPSILON = 1e6, 1e-6
+_VALUE_WIDTH = 1024  # at least, if the model is as wide: in EAGLE-3 the last token gets in through the values alone
 
 
 class Basis(NamedTuple):
@@ -23,23 +28,29 @@ class Basis(NamedTuple):
     head: Tensor  # the model's, [kept, hidden]
     kept: Tensor  # the commonest tokens, in order of id
     spread: Tensor  # the root mean square of each of the states' columns
-
-
-class Guess(NamedTuple):
-    logits: Tensor
-    states: Tensor | None = None  # from a drafter that predicts the model's own
+    final_spread: Tensor  # likewise, of those from which the model makes its logits
 
 
 class Network(nn.Module, ABC):
+    predicts_states: ClassVar[bool] = False  # the model's own, which the engine gives to the model's whole head
+
     def __init__(self, basis: Basis) -> None:
         super().__init__()
         self.basis, (self.vocab, self.hidden) = basis, basis.embedding.shape
 
-    @abstractmethod
-    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]: ...
+    @classmethod
+    def layers(cls, target: Config) -> tuple[int, ...]:
+        """It reads the states that enter these, or with none the final ones."""
+        return ()
 
     @abstractmethod
-    def config(self) -> dict[str, Any]: ...
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Tensor]: ...
+
+    def logits(self, guesses: Tensor, depth: int) -> Tensor:
+        return linear(guesses, self.basis.head)
+
+    @abstractmethod
+    def config(self, target: Config) -> dict[str, Any]: ...
 
     def tensors(self) -> dict[str, Tensor]:
         scaled = {f"{name}.weight": each.matrix for name, each in self.named_modules() if isinstance(each, _Scaled)}
@@ -92,11 +103,14 @@ class Medusa(Network):
         self.blocks = nn.ModuleList(_Residual(self.hidden, bias=False) for _ in range(DEPTH))
         self.lm_heads = nn.ModuleList(_copy_of(basis.head / 2) for _ in range(DEPTH))
 
-    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]:
-        for block, head in zip(self.blocks, self.lm_heads, strict=True):
-            yield Guess(head(block(states)))
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Tensor]:
+        return (block(states) for block in self.blocks)
 
-    def config(self) -> dict[str, Any]:
+    def logits(self, guesses: Tensor, depth: int) -> Tensor:
+        logits: Tensor = self.lm_heads[depth](guesses)
+        return logits
+
+    def config(self, target: Config) -> dict[str, Any]:
         names = {"architectures": ["MedusaModel"], "model_type": "medusa"}
         return names | {"num_heads": DEPTH, "num_hidden_layers": 1, "truncated_vocab_size": len(self.basis.kept)}
 
@@ -116,15 +130,17 @@ class ReDrafter(Network):
         head = _copy_of(torch.cat([basis.head, torch.zeros_like(basis.head[:1])]))
         self.lm_head = nn.Sequential(_Residual(hidden, bias=True), _Residual(hidden, bias=True), head)
 
-    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]:
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Tensor]:
         state = torch.zeros_like(states)
         for depth in range(DEPTH):
             state = silu(self.rnn_w(self.embed(tokens, depth)) + self.rnn_u(state))
-            logits = self.lm_head(self.input_proj(torch.cat([states, state], -1)))
-            others = torch.tensor(float(self.vocab - len(self.basis.kept))).log()
-            yield Guess(torch.cat([logits[..., :-1], logits[..., -1:] + others], -1))
+            yield self.input_proj(torch.cat([states, state], -1))
 
-    def config(self) -> dict[str, Any]:
+    def logits(self, guesses: Tensor, depth: int) -> Tensor:
+        logits, others = self.lm_head(guesses), torch.tensor(float(self.vocab - len(self.basis.kept))).log()
+        return torch.cat([logits[..., :-1], logits[..., -1:] + others], -1)
+
+    def config(self, target: Config) -> dict[str, Any]:
         return {"model_type": "recurrent_drafting_drafter", "exit_dim": self.hidden, "num_draft_layers": 2, "rnn": True}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -139,10 +155,14 @@ class _Layer(nn.Module):
     def __init__(self, hidden: int, in_features: int) -> None:
         super().__init__()
         self.dim = 128 if hidden >= 2048 else 64
-        heads, inner = max(1, hidden // self.dim), -(-hidden // 24) * 64
-        kv_heads = next(heads // group for group in (4, 3, 2, 1) if heads % group == 0)
+        heads, inner = max(1, hidden // self.dim), -(-hidden // 48) * 64
+        group = max((n for n in (2, 3, 4) if heads % n == 0 and heads // n * self.dim >= _VALUE_WIDTH), default=1)
+        kv_heads = heads // group
         widths = {"q": heads * self.dim, "k": kv_heads * self.dim, "v": kv_heads * self.dim}
         attention = {f"{name}_proj": nn.Linear(in_features, width, bias=False) for name, width in widths.items()}
+        # With queries like its keys, a row attends from the start to itself and to the rows that resemble it.
+        keys = attention["k_proj"].weight.data.mul_(2).unflatten(0, (kv_heads, self.dim))
+        attention["q_proj"].weight.data.copy_(keys.repeat_interleave(group, 0).flatten(0, 1))
         self.self_attn = nn.ModuleDict(attention | {"o_proj": nn.Linear(widths["q"], hidden, bias=False)})
         shapes = {"gate_proj": (hidden, inner), "up_proj": (hidden, inner), "down_proj": (inner, hidden)}
         self.mlp = nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
@@ -171,19 +191,21 @@ class _Layer(nn.Module):
 
 
 class Eagle(Network):
+    predicts_states = True
+
     def __init__(self, basis: Basis) -> None:
         super().__init__(basis)
         self.fc = _Scaled(torch.cat([self.embedding_spread, basis.spread]), self.hidden, bias=True)
         self.layer = _Layer(self.hidden, self.hidden)
 
-    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]:
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Tensor]:
         earlier: list[tuple[Tensor, Tensor]] = []
         for depth in range(DEPTH):
             x = self.fc(torch.cat([self.embed(tokens, depth), states], -1))
             states = self.layer(x, x, earlier)
-            yield Guess(linear(states, self.basis.head), states)
+            yield states
 
-    def config(self) -> dict[str, Any]:
+    def config(self, target: Config) -> dict[str, Any]:
         return {"architectures": ["LlamaForCausalLM"], "bias": True} | self.layer.config
 
     def tensors(self) -> dict[str, Tensor]:
@@ -192,23 +214,34 @@ class Eagle(Network):
 
 
 class Eagle3(Network):
+    """Its head stays the model's own. With so little text, one that is trained is slower and guesses no better."""
+
     def __init__(self, basis: Basis) -> None:
         super().__init__(basis)
         self.fc, self.midlayer = _Scaled(basis.spread, self.hidden), _Layer(self.hidden, 2 * self.hidden)
         self.input_layernorm, self.hidden_norm, self.norm = (nn.RMSNorm(self.hidden, _EPSILON) for _ in range(3))
-        self.lm_head = _copy_of(basis.head)
+        self.norm.weight.data.copy_(basis.final_spread / 2)
 
-    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Guess]:
-        carry, earlier = self.fc(states).float(), list[tuple[Tensor, Tensor]]()
+    @classmethod
+    def layers(cls, target: Config) -> tuple[int, ...]:
+        """Later ones than the published drafters', which have far more text to learn the rest from."""
+        count = target.num_hidden_layers
+        return layers_to_tap(target, [max(count // 4, 1), 3 * count // 4, count - 1])
+
+    def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Tensor]:
+        carry, earlier = self.fc(dropout(states, 0.2, self.training)).float(), list[tuple[Tensor, Tensor]]()
         for depth in range(DEPTH):
             x = torch.cat([self.input_layernorm(self.embed(tokens, depth)), self.hidden_norm(carry)], -1)
             carry = self.midlayer(x, carry, earlier)
-            yield Guess(self.lm_head(self.norm(carry)))
+            yield self.norm(carry)
 
-    def config(self) -> dict[str, Any]:
+    def config(self, target: Config) -> dict[str, Any]:
+        layers = self.layers(target)
         return {
             "architectures": ["LlamaForCausalLMEagle3"],
             "draft_vocab_size": len(self.basis.kept),
+            "eagle_aux_hidden_state_layer_ids": layers,
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in layers]},
         } | self.midlayer.config
 
     def tensors(self) -> dict[str, Tensor]:
@@ -216,7 +249,7 @@ class Eagle3(Network):
         for name in ("input_layernorm.weight", "hidden_norm.weight"):
             own[f"midlayer.{name}"] = own.pop(name)
         ids = torch.arange(self.vocab, device=kept.device)
-        return own | {"d2t": kept - ids[: len(kept)], "t2d": torch.isin(ids, kept)}
+        return own | {"lm_head.weight": self.basis.head, "d2t": kept - ids[: len(kept)], "t2d": torch.isin(ids, kept)}
 
 
 NETWORKS: dict[str, type[Network]] = {"medusa": Medusa, "eagle": Eagle, "eagle3": Eagle3, "redrafter": ReDrafter}

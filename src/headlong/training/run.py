@@ -13,14 +13,13 @@ import torch
 from headlong.models.base import FINAL, Config
 from headlong.models.files import locate_model
 from headlong.models.generation import read_eos_ids
-from headlong.models.learned.eagle3 import layers_to_tap
 from headlong.models.registry import read_config
 from headlong.runner.fitness import choose_device
 from headlong.runner.machine import usable_cores
 from headlong.runner.startup import release_memory
 from headlong.text.tokenizer import Tokenizer
 from headlong.training.lessons import Lesson, Score, count_tokens, loss_of, make_basis, score
-from headlong.training.networks import NETWORKS, Network
+from headlong.training.networks import DEPTH, NETWORKS, Network
 from headlong.training.prompts import HELD_OUT, QUESTION, TRAINING, Prompts, read_prompts
 from headlong.training.recorder import Recorder, Transcript
 from headlong.training.workshop import Workshop
@@ -30,11 +29,14 @@ from headlong.types.options import EngineOptions
 logger = logging.getLogger(__name__)
 
 _LENGTH = 512  # of a transcript, at most
-_WRITING_ENDS, _LEARNING_ENDS = 0.5, 0.97  # shares of the time
+_WRITING_ENDS, _LEARNING_ENDS = 0.65, 0.985  # shares of the time; a drafter runs short of text before steps
 _SAVE_SECONDS = 30
 _BATCH = {"cpu": 1, "cuda": 8}  # transcripts
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
-_RATE = 0.8  # over the hidden size
+_RATE = 0.4  # over the hidden size
+# Levels that the steps train in turn. Each costs as much as the first, which counts most. The first step has all, so
+# that the optimizer has a state to save for every weight.
+_LEVELS = DEPTH, 1, 2, 1
 
 
 class Run:
@@ -48,7 +50,7 @@ class Run:
             raise ModelError("learned drafters cannot draft for an encoder-decoder")
         if (tokenizer := Tokenizer.load(self._folder)) is None:
             raise ModelError(f"{model} has no tokenizer")
-        self._taps = (*layers_to_tap(self._config), FINAL) if kind == "eagle3" else (FINAL,)
+        self._taps = *NETWORKS[kind].layers(self._config), FINAL
         self._eos_ids = read_eos_ids(self._folder) | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set())
         self._length = min(_LENGTH, self._config.context)
         given = read_prompts(data, tokenizer, self._config.vocab_size) if data else None
@@ -89,13 +91,14 @@ class Run:
         network = NETWORKS[self._kind](basis).to(self._device)
         self._learn(network, transcripts, show)
         commonest = int(count_tokens(transcripts, self._config.vocab_size).argmax())
+        network.eval()
         result = score(network, self._workshop.transcripts(HELD_OUT), tables["head"].to(self._device), commonest)
         sizes = {
             "hidden_size": network.hidden,
             "vocab_size": network.vocab,
             "max_position_embeddings": self._config.context,
         }
-        self._workshop.finish(network.config() | sizes, network.tensors())
+        self._workshop.finish(network.config(self._config) | sizes, network.tensors())
         return result
 
     def _has_text(self) -> bool:
@@ -133,25 +136,26 @@ class Run:
     def _learn(self, network: Network, transcripts: list[Transcript], show: Callable[[str], None]) -> None:
         """The rate follows the clock, so it has fallen to nothing when the time is up."""
         device, saved = self._device.type, self._workshop.load("learning")
-        optimizer = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.98), weight_decay=0.05, fused=True)
+        optimizer = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.98), weight_decay=0.3, fused=True)
         began, steps = saved.get("clock", torch.tensor([self.spent, 0])).tolist()
         for name, weight in network.named_parameters() if saved else ():
             weight.data.copy_(saved[name])
             optimizer.state[weight] = {key: saved[f"{name} {key}"].to(device, copy=True) for key in _ADAM_STATE}
         end, saved_at, queue, mean = _LEARNING_ENDS * self._seconds, self.spent, list[Transcript](), 0.0
         while not steps or self.spent < end:
+            num_levels = _LEVELS[int(steps) % len(_LEVELS)]
             steps, queue = steps + 1, queue or random.sample(transcripts, len(transcripts))
             batch, queue = queue[: _BATCH[device]], queue[_BATCH[device] :]
             left = min(max((end - self.spent) / max(end - began, 1e-3), 0), 1)
             optimizer.param_groups[0]["lr"] = min(_RATE / network.hidden, 3e-3) * min(steps / 30, 1, 1.5 * left)
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-                loss = loss_of(network, Lesson.of(batch, network.basis))
+                loss = loss_of(network, Lesson.of(batch, network.basis), num_levels)
             optimizer.zero_grad()
             torch.autograd.backward(loss)
             if not math.isfinite(torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)):
                 raise ModelError("the loss is not a number; start again in another folder, with --dtype float32")
             optimizer.step()
-            mean += (loss.item() - mean) * (0.05 if mean else 1)
+            mean += (loss.item() / num_levels - mean) * (0.05 if mean else 1)
             if self.spent > saved_at + _SAVE_SECONDS:
                 tensors = {"clock": torch.tensor([began, steps])}
                 for name, weight in network.named_parameters():
