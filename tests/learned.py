@@ -233,6 +233,9 @@ KINDS = {
     "eagle3 with SGLang's layers": lambda target: Eagle3(
         target, layers=(1, 4, 6), eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 3, 5]}
     ),
+    "eagle3 with the usual layers": lambda target: Eagle3(
+        target, eagle_config={"eagle_aux_hidden_state_layer_ids": [2, 3, 4]}
+    ),
     "mtp": None,
 }
 

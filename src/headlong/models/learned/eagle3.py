@@ -32,9 +32,12 @@ class Eagle3Config(LlamaConfig, frozen=True, kw_only=True):
     eagle_config: _Choices = _Choices()
 
 
+def _usual_layers(target: Config) -> list[int]:
+    return [2, target.num_hidden_layers // 2, target.num_hidden_layers - 3]
+
+
 def layers_to_tap(target: Config, chosen: list[int] | None = None) -> tuple[int, ...]:
-    count = target.num_hidden_layers
-    layers = chosen or [2, count // 2, count - 3]
+    count, layers = target.num_hidden_layers, chosen or _usual_layers(target)
     if not all(0 <= layer < count for layer in layers):
         raise ModelError(f"EAGLE-3 reads the states that enter the layers {layers}, and the model has {count}")
     return tuple(layers)
@@ -71,8 +74,10 @@ class Eagle3(EagleLayer):
 
     @classmethod
     def taps(cls, config: Eagle3Config, target: Config) -> tuple[int, ...]:
-        following = [layer + 1 for layer in config.eagle_config.eagle_aux_hidden_state_layer_ids or ()]
-        return layers_to_tap(target, config.eagle_aux_hidden_state_layer_ids or following)
+        nested = config.eagle_config.eagle_aux_hidden_state_layer_ids or []
+        if nested != _usual_layers(target):  # which some checkpoints list there as vLLM counts them
+            nested = [layer + 1 for layer in nested]
+        return layers_to_tap(target, config.eagle_aux_hidden_state_layer_ids or nested)
 
     def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
         return self.advance(self.fc(tapped, batch), batch)
