@@ -28,8 +28,8 @@ from tests.tiny import edit_json, edited_weights, random_prompt, save_byte_token
 TAPS = 1, 5, 6
 
 
-def save_predictable(folder):
-    save_llama(folder, num_hidden_layers=7, max_position_embeddings=48)
+def save_predictable(folder, **config):
+    save_llama(folder, num_hidden_layers=7, max_position_embeddings=48, **config)
     with edited_weights(folder) as tensors:  # so that a token says much about the next few, and there is that to learn
         for name in ("model.embed_tokens.weight", "lm_head.weight"):
             tensors[name] *= 6 if name.startswith("lm") else 60
@@ -109,10 +109,14 @@ class AsTrained:
         return rest.repeat(self.network.vocab).index_copy(0, kept, logprobs[: len(kept)])
 
 
-@pytest.mark.parametrize("kind", NETWORKS)
+@pytest.mark.parametrize("kind", [*NETWORKS, "eagle3 with grouped heads"])
 def test_a_drafter_learns_and_the_engine_runs_what_was_trained(
     model, oracle, data, tmp_path, monkeypatch, capsys, kind
 ):
+    if kind not in NETWORKS:  # as a wide model gets
+        kind, model = "eagle3", save_predictable(tmp_path / "wide", hidden_size=256)
+        oracle = transformers.AutoModelForCausalLM.from_pretrained(model).requires_grad_(False)
+        monkeypatch.setattr("headlong.training.networks._VALUE_WIDTH", 128)
     calls, loss_of = [], run.loss_of
     monkeypatch.setattr(run, "loss_of", lambda *given: calls.append((given[0], loss_of(*given))) or calls[-1][1])
     assert train(model, tmp_path / "out", "--data", data, kind=kind) == 0

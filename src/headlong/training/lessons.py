@@ -22,7 +22,7 @@ class Lesson(NamedTuple):
 
     tokens: Tensor  # [batch, rows + DEPTH + 1]
     inputs: Tensor  # [batch, rows, width]: what the drafter reads
-    final: Tensor  # [batch, rows + DEPTH, hidden]: from which the model made its logits
+    final: Tensor  # [batch, rows, hidden]: from which the model made its logits
     answered: Tensor  # as `tokens`: whether the model chose it
 
     @classmethod
@@ -33,7 +33,7 @@ class Lesson(NamedTuple):
         chosen = [torch.arange(len(each.tokens)) >= each.prompt_length for each in transcripts]
         answered = pad_sequence(chosen, batch_first=True)
         tokens, answered = (pad(each, (0, DEPTH)).to(device) for each in (tokens, answered))
-        return cls(tokens, states[..., : len(basis.spread)], pad(states[..., -hidden:], (0, 0, 0, DEPTH)), answered)
+        return cls(tokens, states[..., : len(basis.spread)], states[..., -hidden:], answered)
 
     def ahead(self, values: Tensor, distance: int) -> Tensor:
         return values[:, distance : distance + self.inputs.shape[1]]
@@ -84,11 +84,12 @@ def score(network: Network, transcripts: Sequence[Transcript], head: Tensor, com
         right = places = lesson.ahead(lesson.answered, 1) & lesson.ahead(lesson.answered, 2)
         rows = [places, places & (lesson.ahead(lesson.tokens, 2) == commonest)]
         for depth, guesses in enumerate(network(lesson.tokens[:, :-1], lesson.inputs)):
+            reached = right & lesson.ahead(lesson.answered, 2 + depth)
             if network.predicts_states:
-                best = linear(guesses, head).argmax(-1)
+                best = linear(guesses[reached], head).argmax(-1)
             else:
-                best = kept[network.logits(guesses, depth)[..., : len(kept)].argmax(-1)]
-            right = right & lesson.ahead(lesson.answered, 2 + depth) & (best == lesson.ahead(lesson.tokens, 2 + depth))
+                best = kept[network.logits(guesses[reached], depth)[:, : len(kept)].argmax(-1)]
+            right = reached.masked_scatter(reached, best == lesson.ahead(lesson.tokens, 2 + depth)[reached])
             rows.append(right)
         totals += torch.cat(rows).sum(1).cpu()
     _, baseline, *accepted = (totals / totals[0].clamp(min=1)).tolist()

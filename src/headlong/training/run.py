@@ -136,7 +136,11 @@ class Run:
     def _learn(self, network: Network, transcripts: list[Transcript], show: Callable[[str], None]) -> None:
         """The rate follows the clock, so it has fallen to nothing when the time is up."""
         device, saved = self._device.type, self._workshop.load("learning")
-        optimizer = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.98), weight_decay=0.3, fused=True)
+        groups = [
+            {"params": [weight for weight in network.parameters() if weight.dim() == dim], "weight_decay": decay}
+            for dim, decay in ((2, 0.3), (1, 0.0))  # a norm's gain may set the size of the logits
+        ]
+        optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
         began, steps = saved.get("clock", torch.tensor([self.spent, 0])).tolist()
         for name, weight in network.named_parameters() if saved else ():
             weight.data.copy_(saved[name])
@@ -147,7 +151,8 @@ class Run:
             steps, queue = steps + 1, queue or random.sample(transcripts, len(transcripts))
             batch, queue = queue[: _BATCH[device]], queue[_BATCH[device] :]
             left = min(max((end - self.spent) / max(end - began, 1e-3), 0), 1)
-            optimizer.param_groups[0]["lr"] = min(_RATE / network.hidden, 3e-3) * min(steps / 30, 1, 1.5 * left)
+            for group in optimizer.param_groups:
+                group["lr"] = min(_RATE / network.hidden, 3e-3) * min(steps / 30, 1, 1.5 * left)
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
                 loss = loss_of(network, Lesson.of(batch, network.basis), num_levels)
             optimizer.zero_grad()
@@ -156,7 +161,7 @@ class Run:
                 raise ModelError("the loss is not a number; start again in another folder, with --dtype float32")
             optimizer.step()
             mean += (loss.item() / num_levels - mean) * (0.05 if mean else 1)
-            if self.spent > saved_at + _SAVE_SECONDS:
+            if saved_at + _SAVE_SECONDS < self.spent < end:
                 tensors = {"clock": torch.tensor([began, steps])}
                 for name, weight in network.named_parameters():
                     tensors |= {name: weight} | {f"{name} {key}": optimizer.state[weight][key] for key in _ADAM_STATE}
