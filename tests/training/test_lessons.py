@@ -45,7 +45,7 @@ def test_each_guess_is_taught_the_distribution_of_the_token_that_it_is_for(taugh
                 guess, true = levels[depth][row], each.states[place - 1, -HIDDEN:]
                 logprobs = network.logits(guess, depth).log_softmax(0)[: len(basis.kept)]
                 loss = -(1.5 * basis.head @ true).softmax(0) @ logprobs
-                distance = smooth_l1_loss(guess / basis.final_spread, true / basis.final_spread)
+                distance = smooth_l1_loss(guess / basis.spread[-HIDDEN:], true / basis.spread[-HIDDEN:])
                 losses[depth].append(loss + 4 * distance * network.predicts_states)
     wanted = sum(0.8**depth * torch.stack(level).mean() for depth, level in enumerate(losses))
     torch.testing.assert_close(loss_of(network, Lesson.of(transcripts, basis), num_levels), wanted)

@@ -55,8 +55,9 @@ def make_basis(transcripts: Sequence[Transcript], embedding: Tensor, head: Tenso
     kept = order[: -(-needed // 64) * 64].sort().values
     states = torch.cat([each.states[each.prompt_length - 1 :] for each in transcripts[:_SAMPLE]]).float()
     width = max(head.shape[1], states.shape[1] - head.shape[1])  # beside other taps, the final one only teaches
-    spread = states.square().mean(0).sqrt().clamp_(min=1e-6)
-    return Basis(*(each.to(device) for each in (embedding, head[kept], kept, spread[:width], spread[-head.shape[1] :])))
+    squares = states.square().mean(0).clamp_(min=1e-12)
+    spreads = squares[:width].sqrt(), squares[-head.shape[1] :].mean().sqrt()
+    return Basis(*(each.to(device) for each in (embedding, head[kept], kept, *spreads)))
 
 
 def loss_of(network: Network, lesson: Lesson, num_levels: int) -> Tensor:

@@ -28,7 +28,7 @@ class Basis(NamedTuple):
     head: Tensor  # the model's, [kept, hidden]
     kept: Tensor  # the commonest tokens, in order of id
     spread: Tensor  # the root mean square of each of the states' columns
-    final_spread: Tensor  # likewise, of those from which the model makes its logits
+    final_spread: Tensor  # likewise, of all the values from which the model makes its logits
 
 
 class Network(nn.Module, ABC):
@@ -220,7 +220,7 @@ class Eagle3(Network):
         super().__init__(basis)
         self.fc, self.midlayer = _Scaled(basis.spread, self.hidden), _Layer(self.hidden, 2 * self.hidden)
         self.input_layernorm, self.hidden_norm, self.norm = (nn.RMSNorm(self.hidden, _EPSILON) for _ in range(3))
-        self.norm.weight.data.copy_(basis.final_spread / 2)
+        self.norm.weight.data.fill_(float(basis.final_spread) / 2)
 
     @classmethod
     def layers(cls, target: Config) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ _WRITING_ENDS, _LEARNING_ENDS = 0.65, 0.985  # shares of the time; a drafter run
 _SAVE_SECONDS = 30
 _BATCH = {"cpu": 1, "cuda": 8}  # transcripts
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
-_RATE = 0.4  # over the hidden size
+_RATE = 0.5  # over the hidden size
 # Levels that the steps train in turn. Each costs as much as the first, which counts most. The first step has all, so
 # that the optimizer has a state to save for every weight.
 _LEVELS = DEPTH, 1, 2, 1
