@@ -33,12 +33,12 @@ struct Program {
 // The instruction sets that this processor runs, best first.
 std::vector<std::pair<std::string, const Isa*>> usable_isas() {
   std::vector<std::pair<std::string, const Isa*>> found;
-#if defined(HEADLONG_CHECKED)  // the last two are emulated
-  found = {{"avx2", &avx2::isa}, {"avx512", &avx512::isa}, {"neon", &neon::isa}};
+#if defined(HEADLONG_CHECKED)  // all but the first are emulated
+  found = {{"avx2", &avx2::isa}, {"avx512vnni", &avx512vnni::isa}, {"avx512bw", &avx512bw::isa}, {"neon", &neon::isa}};
 #elif defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    found.emplace_back("avx512", &avx512::isa);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.emplace_back("avx512vnni", &avx512vnni::isa);
+    found.emplace_back("avx512bw", &avx512bw::isa);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &avx2::isa);
 #elif defined(__aarch64__) && defined(__linux__)

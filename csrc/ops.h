@@ -456,7 +456,10 @@ extern const Isa isa;
 namespace avx2 {
 extern const Isa isa;
 }
-namespace avx512 {
+namespace avx512bw {
+extern const Isa isa;
+}
+namespace avx512vnni {
 extern const Isa isa;
 }
 namespace neon {

@@ -13,7 +13,7 @@ template <int Width>
 constexpr int64_t kNear = 2048 / Width;
 
 // The second-level cache can wait for more lines. It is used where that has been timed.
-constexpr bool kReadsFar = kLanes == 16;
+constexpr bool kReadsFar = kLanes == 16 && kByteDot;
 constexpr int64_t kFar = 2048;
 
 template <bool Far>

@@ -18,7 +18,7 @@ def pytest_load_initial_conftests():
 
     from headlong.kernels.cpu import memory, usable_isas
 
-    assert set(usable_isas()) == {"avx2", "avx512", "neon", "portable"}
+    assert set(usable_isas()) == {"avx2", "avx512bw", "avx512vnni", "neon", "portable"}
     # AddressSanitizer sees no bounds within a mapping, so each weight, cache and buffer gets its own block of the heap.
     memory.reserve, memory._CHUNK = reserve_on_the_heap, 0
 

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI. The masked forms are there because GCC 12 warns about the undefined operand of the plain ones.
+// What the two AVX-512 targets share. The forms are masked as GCC 12 warns about the plain ones' undefined operand.
 #pragma once
 
 #include <immintrin.h>
@@ -8,7 +8,6 @@
 namespace headlong::HEADLONG_ISA {
 
 constexpr int kRegisters = 32;
-constexpr bool kByteDot = true, kSignedDot = false;
 
 // One shuffle, as widening and then shifting would take two turns on the units that multiply.
 inline Floats load(const BFloat16* from) {
@@ -22,10 +21,5 @@ inline Ints load_ints(const int8_t* from) { return (Ints)_mm512_maskz_cvtepi8_ep
 inline Float16 to_float16(float value) { return {static_cast<uint16_t>(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT))}; }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
-
-inline Ints dot_quads(Ints weights, Ints inputs, Ints sums) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));  // around the intrinsic, GCC copies sums twice
-  return sums;
-}
 
 }  // namespace headlong::HEADLONG_ISA

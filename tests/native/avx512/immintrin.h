@@ -1,4 +1,4 @@
-// Stands in for the compiler's header, so that simd/targets/avx512.h runs on a processor with AVX2.
+// Stands in for the compiler's header, so that the AVX-512 targets run on a processor with AVX2.
 #pragma once
 
 #include_next <immintrin.h>
@@ -6,6 +6,8 @@
 #include <simde/x86/avx512/cast.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/mov.h>
 #include <simde/x86/avx512/mov_mask.h>
 #include <simde/x86/avx512/permutexvar.h>
@@ -28,7 +30,13 @@ Result on_halves(Whole whole, auto convert) {
 #define _mm512_castsi256_si512 simde_mm512_castsi256_si512
 #define _mm512_maskz_permutexvar_epi16 simde_mm512_maskz_permutexvar_epi16
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
 #define _mm512_movepi32_mask simde_mm512_movepi32_mask
 
-// The target's one line of assembly: vpdpbusd, in dot_quads.
+// Each target has one line of assembly: vpdpbusd in dot_quads, or an empty one.
+#ifdef EMULATE_VNNI
 #define asm(...) sums = (Ints)simde_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs)
+#else
+#define asm(...)
+#endif
