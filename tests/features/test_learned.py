@@ -139,7 +139,7 @@ def test_a_pickle_loads_only_if_it_holds_nothing_but_tensors(tmp_path, kind, fil
     with LLM(target, draft_model=plain.save(tmp_path / "drafter", file), speculate="draft", **OPTIONS) as llm:
         assert_same_as_off(llm, plain, mixed(1))
     plain.tensors["extra"] = random.Random()
-    with pytest.raises(ModelError, match=f"{file} is missing, damaged, or holds more than tensors"):
+    with pytest.raises(ModelError, match=rf"{file} is damaged, or holds more than tensors \([\w ]+\)$"):
         LLM(target, draft_model=plain.save(tmp_path / "drafter", file), **OPTIONS)
 
 
@@ -151,7 +151,7 @@ def test_a_pickle_loads_only_if_it_holds_nothing_but_tensors(tmp_path, kind, fil
         ("eagle", {"hidden_size": "64"}, {}, "made for a hidden_size of '64', and"),
         ("medusa", {}, {"0.2.weight": torch.zeros(14, 64)}, r"shape \[14, 64\].*vocab_size imply \[53, 64\]"),
         ("eagle3", {}, {"d2t": torch.full((10,), 50)}, "d2t names tokens outside the model's vocabulary of 53"),
-        ("eagle3", {}, {"fc2.weight": torch.zeros(2)}, "no place for 1 tensors, such as fc2.weight"),
+        ("eagle3", {}, {"fc2.weight": torch.zeros(2)}, "no place for the tensor fc2.weight"),
         ("eagle3", {"num_hidden_layers": 2}, {}, "not supported.*num_hidden_layers"),
     ],
 )

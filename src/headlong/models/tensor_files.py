@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +61,18 @@ def _weight_files(folder: Path) -> list[Path]:
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise ModelError(f"{index} has no weight_map from tensors to files")
     return [folder / name for name in sorted(set(names.values()))]
+
+
+@contextlib.contextmanager
+def blaming_file(path: Path) -> Iterator[None]:
+    """Around the reading of an adapter's or a drafter's weights, which may be pickled."""
+    if not path.exists():
+        raise ModelError(f"{path} is missing")
+    try:
+        yield
+    except Exception as error:  # the unpickler raises whatever it runs into
+        cause = re.split(r"\n|\. ", str(error))[0][:200]  # PyTorch goes on to advise loading it unsafely
+        raise ModelError(f"{path} is damaged, or holds more than tensors ({cause})") from None
 
 
 def _open(path: Path) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headlong.layers.adapters import LowRank
 from headlong.models.checkpoint import rename
+from headlong.models.tensor_files import blaming_file
 from headlong.types.errors import ModelError
 from headlong.types.messages import ModelInfo
 from headlong.types.options import Count
@@ -65,15 +66,11 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
 
 
 def load_tensors(folder: Path) -> Mapping[str, Any]:
-    path = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
-    if path is None:
-        raise ModelError(f"{folder / WEIGHTS[0]} is missing")
-    try:
+    path = next((folder / name for name in WEIGHTS if (folder / name).exists()), folder / WEIGHTS[0])
+    with blaming_file(path):
         if path.suffix == ".safetensors":
             return safetensors.torch.load(path.read_bytes())  # not mapped, as the file may be rewritten meanwhile
         return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # the unpickler raises whatever it runs into
-        raise ModelError(f"{path} is truncated or damaged ({str(error).partition(chr(10))[0][:200]})") from None
 
 
 def read_changes(settings: Settings, tensors: Mapping[str, Any], model: ModelInfo) -> dict[str, LowRank]:

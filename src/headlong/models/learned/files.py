@@ -22,6 +22,7 @@ from headlong.models.learned.eagle3 import Eagle3
 from headlong.models.learned.medusa import Medusa
 from headlong.models.learned.mtp import MTP
 from headlong.models.learned.redrafter import ReDrafter
+from headlong.models.tensor_files import blaming_file
 from headlong.types.errors import ModelError, OptionError
 
 
@@ -71,15 +72,12 @@ class HeadTensors:
 
     def __init__(self, folder: Path, kind: type[Head]) -> None:
         self._path, self._unused = _weights_file(folder), kind.unused
-        try:
+        with blaming_file(self._path):
             if self._path.suffix == ".safetensors":
                 stored = safetensors.torch.load_file(self._path)
             else:
                 stored = torch.load(self._path, map_location="cpu", weights_only=True)
             self._tensors: dict[str, Tensor] = {rename(name, kind.renames): x.detach() for name, x in stored.items()}
-        except Exception as error:  # the unpickler raises whatever it runs into
-            cause = str(error).partition("\n")[0][:200]
-            raise ModelError(f"{self._path} is missing, damaged, or holds more than tensors ({cause})") from None
         self.indices = {name: x.long() for name, x in self._tensors.items() if not x.is_floating_point()}
         self._unread = self._tensors.keys() - {"d2t", "t2d", "token_map"}
 
@@ -106,7 +104,7 @@ class HeadTensors:
 
     def check_all_read(self) -> None:
         if extra := self._unread.difference(*(fnmatch.filter(self._unread, pattern) for pattern in self._unused)):
-            raise ModelError(f"{self._path}: config.json has no place for {len(extra)} tensors, such as {min(extra)}")
+            raise ModelError(f"{self._path}: config.json has no place for the tensor {min(extra)}")
 
 
 def detect_head(raw: dict[str, Any], folder: Path) -> type[Head] | None:
