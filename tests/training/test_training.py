@@ -17,6 +17,7 @@ from headlong.cli.main import main
 from headlong.models.base import FINAL
 from headlong.text.tokenizer import Tokenizer
 from headlong.training import run
+from headlong.training.lessons import Score
 from headlong.training.networks import DEPTH, NETWORKS
 from headlong.training.prompts import read_prompts
 from headlong.training.recorder import Order, Recorder
@@ -141,12 +142,27 @@ def test_an_interrupted_run_goes_on_with_the_time_that_it_had_left(model, tmp_pa
     shown, interrupts, output = [], True, tmp_path / "out"
     monkeypatch.setattr("headlong.cli.progress.Progress.update", update)
     assert train(model, output) == 130
-    assert train(model, output, kind="eagle") == 1 and "a run with another kind" in capsys.readouterr().err
+    assert train(model, output, kind="eagle") == 1 and "a run whose kind differs" in capsys.readouterr().err
     shown, interrupts = [], False
-    assert train(model, output) == 0
+    assert train(model, output) == 0 and "Resuming at second" in capsys.readouterr().err
     assert shown[0][0].startswith(phase) and "(step 1," not in shown[0][0] and shown[0][1] > 20 and shown[-1][1] <= 120
     assert safetensors.torch.load_file(output / "model.safetensors")
     assert train(model, output) == 1 and "is not empty" in capsys.readouterr().err
+
+
+def test_learning_goes_on_from_the_saved_weights_and_moments(model, tmp_path, monkeypatch):
+    def step(optimizer):
+        if file.exists():
+            found.extend((weight, state["exp_avg"]) for weight, state in optimizer.state.items())
+            raise KeyboardInterrupt
+        take_step(optimizer)
+
+    file, found, take_step = tmp_path / "unfinished" / "learning.safetensors", [], torch.optim.AdamW.step
+    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    assert train(model, tmp_path) == 130
+    before, found = found, []
+    assert train(model, tmp_path) == 130 and before and before[0][0] is not found[0][0]
+    torch.testing.assert_close(found, before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +171,7 @@ def test_an_interrupted_run_goes_on_with_the_time_that_it_had_left(model, tmp_pa
         ('{"prompt": "a"}\n\n{"prompt": [301]}', "line 3: the prompt is empty, or has ids outside"),
         ('{"text": "a"}', "line 1: it must have either prompt or messages"),
         ('{"prompt": "a"}\n{"prompt', "line 2: "),
+        ('{"messages": [{"role": "assistant", "content": "a"}]}', "line 1: its messages leave the model nothing"),
         ("Why is the sky blue?", "each line must be an object such as"),
         pytest.param('{"messages": [{"a": ' + "[" * 100_000, "line 1: ", id="deeply nested"),
         ('{"prompt": "caf\xe9"}', "is not text in UTF-8"),
@@ -210,6 +227,17 @@ def test_a_folder_of_the_users_is_left_alone(model, tmp_path, capsys):
     (tmp_path / "unfinished").mkdir()
     (tmp_path / "unfinished" / "mine").touch()
     assert train(model, tmp_path) == 1 and "is not empty" in capsys.readouterr().err
+    assert train(model, tmp_path / "unfinished" / "mine") == 1 and "is a file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("accepted", "is_weak"), [(0.05, True), (0.3, False)])
+def test_a_drafter_that_the_commonest_token_beats_is_called_weak(
+    model, tmp_path, monkeypatch, capsys, accepted, is_weak
+):
+    monkeypatch.setattr(run.Run, "_complete", lambda *given: Score([accepted], 0.1, 100))
+    assert train(model, tmp_path) == 0
+    errors = capsys.readouterr().err
+    assert ("too weak" in errors) == is_weak and "Resuming" not in errors
 
 
 def test_a_template_that_opens_no_turn_needs_data(model, tmp_path, capsys):

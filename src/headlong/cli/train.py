@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import sys
 from pathlib import Path
 
 from headlong.cli.flags import given_options
@@ -32,11 +33,15 @@ def run(args: argparse.Namespace) -> int:
 
     options, seconds = EngineOptions.parse(given_options(args, EngineOptions)), 60 * args.minutes
     training = Run(args.model, options, args.kind, args.output, args.data, seconds)
+    if spent := int(training.spent):
+        print(f"Resuming at second {spent:,} of {math.ceil(seconds):,}.", file=sys.stderr)
     with Progress("Starting", math.ceil(seconds)) as progress:
         score = training.complete(lambda label: progress.update(label, int(training.spent)))
     print(f"Saved in {args.output}. At {score.num_places:,} places in greedy answers to held-out prompts:")
     print(f"  its best guess is accepted at {score.accepted[0]:.1%}, and the commonest token at {score.commonest:.1%}")
     print(f"  a chain of {len(score.accepted)} guesses gives {1 + sum(score.accepted):.2f} tokens a step")
+    if score.accepted[0] <= score.commonest:
+        print("That is too weak to be of use. Train another with more --minutes, or more --data.", file=sys.stderr)
     return 0
 
 

@@ -50,8 +50,10 @@ def read_prompts(path: Path, tokenizer: Tokenizer, vocab_size: int) -> list[list
 def _encode(row: _Row, tokenizer: Tokenizer) -> list[int]:
     if row.messages is not None and row.prompt is None:
         messages = row.messages
-        while len(messages) > 1 and messages[-1].get("role") == "assistant":  # as in data for fine-tuning
+        while messages and messages[-1].get("role") == "assistant":  # as in data for fine-tuning
             messages = messages[:-1]  # or the model would answer an answer
+        if not messages:
+            raise ValueError("its messages leave the model nothing to answer")
         return tokenizer.encode_chat(messages)
     if row.prompt is None or row.messages is not None:
         raise ValueError("it must have either prompt or messages, and not both")

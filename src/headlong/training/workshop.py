@@ -23,8 +23,10 @@ class Workshop:
             earlier = json.loads(record.read_text())
             if name := next((name for name in identity if earlier.get(name) != identity[name]), None):
                 raise OptionError(
-                    f"{self._folder} is of a run with another {name}; remove it, or choose another --output"
+                    f"{self._folder} is of a run whose {name} differs; remove it, or choose another --output"
                 )
+        elif output.is_file():
+            raise OptionError(f"--output {output} is a file, and must be a folder")
         elif output.exists() and not set(output.rglob("*")) <= {self._folder, self._folder / "partial"}:
             raise OptionError(f"--output {output} is not empty")
         else:
