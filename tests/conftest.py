@@ -1,9 +1,15 @@
 import shutil
+import signal
 
 import pytest
 
 from headlong.models.files import locate_model
 from tests.tiny import save_byte_tokenizer, save_llama
+
+
+def pytest_configure():
+    # A shell's background jobs ignore SIGINT, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
