@@ -88,7 +88,8 @@ class AdapterStore:
         if len(wanted.keys() | self._holders.copy()) > self._capacity:
             raise QueueFullError(f"open requests hold all {self._capacity} adapters that fit in max_cpu_loras")
 
-    def open_task(self, field: str, lora: LoRA) -> Claim:
+    def open_task(self, field: str, lora: LoRA, read: dict[int, Adapter]) -> Claim:
+        """`read` has the weights that this call of the user's has already brought, by the `id` of their `LoRA`."""
         from headlong.models.adapters import read_tensors  # imports torch
 
         task_id = checks.integer(f"{field}.task_id", lora.task_id, 0, 2**64 - 1)
@@ -99,9 +100,9 @@ class AdapterStore:
                 )
         elif lora.weights is None or lora.config is None:
             raise RequestError(field, "must have both weights and config, or neither")
-        else:
+        elif (adapter := read.get(id(lora))) is None:
             try:
-                adapter = read_tensors(lora.weights, lora.config, self._info)
+                adapter = read[id(lora)] = read_tensors(lora.weights, lora.config, self._info)
             except ModelError as error:
                 raise RequestError(field, f"cannot be used: {error}") from None
         self._offer(adapter, task_id)

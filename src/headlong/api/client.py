@@ -25,6 +25,7 @@ from headlong.models.generation import read_conventions, read_eos_ids
 from headlong.runner.launch import follow_if_launched, take_followers
 from headlong.text.tokenizer import Tokenizer
 from headlong.types import errors
+from headlong.types.adapters import Adapter
 from headlong.types.errors import EngineError, ModelError, OptionError, QueueFullError, RequestError
 from headlong.types.messages import (
     Cancel,
@@ -121,7 +122,12 @@ class Client:
 
     def prepare(self, request: Request) -> Prepared:
         """Checks and tokenizes a request."""
-        return self.jobs.make(next(self._ids), request)
+        return self.prepare_all([request])[0]
+
+    def prepare_all(self, requests: Sequence[Request]) -> list[Prepared]:
+        """A `LoRA` that several of them carry is packed once."""
+        loras: dict[int, Adapter] = {}
+        return [self.jobs.make(next(self._ids), request, loras) for request in requests]
 
     def submit(self, prepared: Sequence[Prepared]) -> None:
         """Queues all of these, to be scheduled together, or none of them."""

@@ -38,7 +38,7 @@ class LLM(ThreadedEngine):
         items = _as_list(prompts)
         params = _one_each("sampling_params", sampling_params, items)
         loras = _one_each("lora_request", lora_request, items)
-        prepared = [self._client.prepare(_as_request(*each)) for each in zip(items, params, loras, strict=True)]
+        prepared = self._client.prepare_all([_as_request(*each) for each in zip(items, params, loras, strict=True)])
         outputs = {}
         with _progress(use_tqdm) as progress:
             task = progress.add_task("Generating", total=len(prepared))

@@ -16,6 +16,7 @@ from headlong.api.prompts import PromptReader, SoftPrompt
 from headlong.api.sources import SourceReader, refuse_encoder_fields
 from headlong.models.generation import Conventions
 from headlong.text.tokenizer import Tokenizer
+from headlong.types.adapters import Adapter
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo, Job
 from headlong.types.options import EngineOptions
@@ -53,7 +54,7 @@ class JobMaker:
         self._adapters = adapters
         self._can_batch = can_batch
 
-    def make(self, job_id: int, request: Request) -> Prepared:
+    def make(self, job_id: int, request: Request, loras: dict[int, Adapter]) -> Prepared:
         arrival_time = time.monotonic()
         if not isinstance(request, Request):
             raise RequestError("request", f"must be a Request, not {type(request).__name__}")
@@ -112,7 +113,7 @@ class JobMaker:
             deadline=None if request.timeout is None else arrival_time + checks.positive("timeout", request.timeout),
         )
         if isinstance(request.lora, LoRA):  # last, so that a refused request leaves its task id as it was
-            adapter = self._adapters.open_task("lora", request.lora)
+            adapter = self._adapters.open_task("lora", request.lora, loras)
         job = replace(job, adapter=adapter.key) if adapter else job
         return Prepared(job, OutputBuilder(job, request, self._tokenizer, self._vocab_size), adapter, processors)
 
