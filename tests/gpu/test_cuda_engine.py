@@ -130,21 +130,25 @@ def test_launching_a_step_never_waits_for_the_device(tiny_model):
     torch.cuda.synchronize()
 
 
-def test_the_heaviest_steps_stay_within_the_share_of_memory(tmp_path):
-    """The cache takes all that is left, and a full step of this model needs more than the allowance for slack."""
+@pytest.mark.parametrize("rank", [128, 256])
+def test_the_heaviest_steps_stay_within_the_share_of_memory(tmp_path, rank):
+    """The cache takes all that is left, and a full step of this model needs more than the allowance for slack.
+
+    The two ranks split the allocator's blocks differently, and each of the growing prompts needs larger ones.
+    """
     shape = {"hidden_size": 1024, "intermediate_size": 40_960, "num_attention_heads": 8, "num_key_value_heads": 8}
     config = LLAMA | shape | {"vocab_size": 128_256, "max_position_embeddings": 16_384, "dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(
         json.dumps(config | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"})
     )
     share = 12 * 2**30 / torch.cuda.get_device_properties().total_memory
-    with LLM(tmp_path, device="cuda", load_format="dummy", gpu_memory_utilization=share) as llm:
+    with LLM(tmp_path, device="cuda", load_format="dummy", gpu_memory_utilization=share, max_lora_rank=rank) as llm:
         limits, tensors = llm.info.limits, {}
         assert limits.cache_tokens < limits.max_num_seqs * limits.max_model_len
         for target in llm.info.model.targets:
-            tensors[f"{target.name}.lora_A.weight"] = torch.randn(limits.max_lora_rank, target.in_features) / 100
-            tensors[f"{target.name}.lora_B.weight"] = torch.randn(target.out_features, limits.max_lora_rank) / 100
-        adapter = LoRA(1, tensors, {"r": limits.max_lora_rank})
+            tensors[f"{target.name}.lora_A.weight"] = torch.randn(rank, target.in_features) / 100
+            tensors[f"{target.name}.lora_B.weight"] = torch.randn(target.out_features, rank) / 100
+        adapter = LoRA(1, tensors, {"r": rank})
         heavy = {"max_tokens": 24, "top_p": 0.9, "logprobs": 5, "repetition_penalty": 1.1, "ignore_eos": True}
         kinds = [SamplingParams(**heavy), SamplingParams(**heavy, prompt_logprobs=5)]
         prompts = [random_prompt(40 if i % 32 else limits.max_num_batched_tokens, seed=i) for i in range(300)]
@@ -153,6 +157,8 @@ def test_the_heaviest_steps_stay_within_the_share_of_memory(tmp_path):
             for i, prompt in enumerate(prompts)
         ]
         torch.cuda.reset_peak_memory_stats()
+        for length in range(2048, limits.max_num_batched_tokens, 1024):
+            llm.generate([random_prompt(length, seed=length)], SamplingParams(max_tokens=1))
         assert [len(output.outputs[0].token_ids) for output in llm.generate(requests)] == [24] * 300
         assert 8 * 2**30 < torch.cuda.max_memory_reserved() <= 12 * 2**30
 

@@ -101,14 +101,14 @@ class Shard:
 
     def start(self, limits: Limits, link: Link | None) -> Stage:
         model, options = self.models[0], self._options
+        if self.kernels.device.type == "cuda":
+            torch.cuda.empty_cache()  # or a small cache would be cut out of a block that sizing left, wasting the rest
         stage = make_stage(
             model, self._make_replayer() if model.team.replayable else Eager(), limits, self.cache_dtype, link
         )
         stage.warm_up(
             adapters=bool(options.lora_modules), drafts=options.speculate != "off" and limits.max_draft_nodes > 0
         )
-        if self.kernels.device.type == "cuda":
-            torch.cuda.empty_cache()  # of the eager run before each capture
         return stage
 
     def start_draft(self, limits: Limits) -> Runner | None:

@@ -160,9 +160,9 @@ class Stage:
         """Eagerly and on padding. This finds how much memory a step needs, and compiles every kernel."""
         if self._encoder:
             self._encoder.run_largest()
-        self._run_model(
-            self.limits.max_num_batched_tokens, _Features(True, self.limits.max_draft_nodes > 0, adapters=True)
-        )
+        # The fewest features as well as the most: with fewer temporaries, the allocator may split its blocks worse.
+        for features in (_Features(chunks=True), _Features(True, self.limits.max_draft_nodes > 0, adapters=True)):
+            self._run_model(self.limits.max_num_batched_tokens, features)
         if self.model.is_last:
             self._project(self.limits.max_logit_rows)
 
