@@ -56,7 +56,9 @@ class Graphs(Replayer):
         )
 
     def _capture(self, work: Callable[[], None], *, runs: bool) -> torch.cuda.CUDAGraph:
-        """Capturing executes nothing. If the work `runs`, the device does it meanwhile, and is then waited for."""
+        """Capturing executes nothing and waits for nothing, so the work is done first if it `runs`."""
+        if runs:  # There is room for one eager run, and the last one's blocks may be too small for this.
+            torch.cuda.empty_cache()  # waits for the device
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         collecting = gc.isenabled()
@@ -72,6 +74,4 @@ class Graphs(Replayer):
                 if collecting:
                     gc.enable()
         torch.cuda.current_stream().wait_stream(self._stream)
-        if runs:  # there is room for one eager run, and a larger one could not reuse the blocks of this
-            torch.cuda.empty_cache()
         return graph

@@ -16,7 +16,7 @@ _COMMON_NEEDS = (Needs(), Needs(filters=True), Needs(filters=True, logprobs=True
 
 
 class Runner(Stage):
-    """Only `read_logits` and `peek` wait for a GPU, so the next step can be launched before this one is read."""
+    """Only `read_logits`, `peek` and a new graph wait for a GPU, so a step can be launched before the last is read."""
 
     _step: tuple[list[Entry], Needs]  # the one between its `forward` and its `sample`
 

@@ -101,14 +101,14 @@ class Shard:
 
     def start(self, limits: Limits, link: Link | None) -> Stage:
         model, options = self.models[0], self._options
-        if self.kernels.device.type == "cuda":
-            torch.cuda.empty_cache()  # or a small cache would be cut out of a block that sizing left, wasting the rest
+        self._release_blocks()  # or a small cache would be cut out of a block that sizing left, wasting the rest
         stage = make_stage(
             model, self._make_replayer() if model.team.replayable else Eager(), limits, self.cache_dtype, link
         )
         stage.warm_up(
             adapters=bool(options.lora_modules), drafts=options.speculate != "off" and limits.max_draft_nodes > 0
         )
+        self._release_blocks()  # of the last eager run
         return stage
 
     def start_draft(self, limits: Limits) -> Runner | None:
@@ -118,6 +118,10 @@ class Shard:
         runner = Runner(model, self._make_replayer(), limits_for_drafting(limits, model.config), self.cache_dtype)
         runner.warm_up()
         return runner
+
+    def _release_blocks(self) -> None:
+        if self.kernels.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def _weights(self, source: TensorSource) -> Weights:
         quantization = self._options.quantization
