@@ -56,7 +56,7 @@ class Graphs(Replayer):
         )
 
     def _capture(self, work: Callable[[], None], *, runs: bool) -> torch.cuda.CUDAGraph:
-        """Capturing executes nothing and waits for nothing, so the work is done first if it `runs`."""
+        """Capturing executes nothing, so the work is done first if it `runs`."""
         if runs:  # There is room for one eager run, and the last one's blocks may be too small for this.
             torch.cuda.empty_cache()  # waits for the device
         graph = torch.cuda.CUDAGraph()
