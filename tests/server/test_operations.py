@@ -62,16 +62,24 @@ def test_a_request_keeps_its_callers_id_if_that_is_plain(strict, offered, kept):
 
 
 def test_logs_are_json_and_hold_no_text_of_the_callers(strict, caplog):
+    def logged():
+        return [JsonFormatter().format(record) for record in caplog.records if record.name.startswith("headlong")]
+
+    def own():  # a request is logged after its response, so an earlier test's may be there too
+        return [line for line in map(json.loads, logged()) if line.get("request_id") in ids]
+
     with caplog.at_level(logging.INFO, "headlong"):
-        good = strict.post(COMPLETIONS, prompt="a secret")
-        strict.post(COMPLETIONS, regex="(secret")
-        strict.http.post("/secret?secret", json={})
-        wait_until(lambda: sum(record.name.startswith("headlong") for record in caplog.records) == 3)
-    lines = [JsonFormatter().format(record) for record in caplog.records if record.name.startswith("headlong")]
-    assert "secret" not in "".join(lines)
-    by_status = {line["status"]: line for line in map(json.loads, lines)}
-    assert by_status.keys() == {200, 400, 404}
-    assert (by_status[200]["request_id"], by_status[200]["prompt_tokens"]) == (good.headers["x-request-id"], 3)
+        responses = [
+            strict.post(COMPLETIONS, prompt="a secret"),
+            strict.post(COMPLETIONS, regex="(secret"),
+            strict.http.post("/secret?secret", json={}),
+        ]
+        ids = [response.headers["x-request-id"] for response in responses]
+        wait_until(lambda: len(own()) >= 3)
+    assert "secret" not in "".join(logged())
+    good, *_ = lines = sorted(own(), key=lambda line: line["status"])
+    assert [(line["request_id"], line["status"]) for line in lines] == list(zip(ids, (200, 400, 404), strict=True))
+    assert good["prompt_tokens"] == 3
 
 
 def test_cors_is_off_unless_origins_are_listed(strict, tiny_api):
