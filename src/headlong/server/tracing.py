@@ -35,6 +35,7 @@ class Trace:
     began: float = field(default_factory=time.monotonic)
     ended: float | None = None
     status: int | None = None
+    key_id: int | None = None  # which of the server's API keys it came with
     generates: bool = False
     queued: float | None = None  # when the last of its prompts had been checked
     outcomes: list[Outcome] = field(default_factory=list)

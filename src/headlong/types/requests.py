@@ -162,6 +162,9 @@ class Request:
     """Seconds from submitting, waiting included, after which the request ends with what it has."""
     client_id: Any = None
     """Opaque; echoed in every output, and given to logits processors."""
+    cache_salt: str | Mapping[int, str] | None = None
+    """Requests share cached pages and drafts only if their salts agree. A mapping gives each salt the prompt index from
+    which it counts, so that what comes before can be shared more widely."""
     lora: AdapterSource | None = None
     """A registered name, a PEFT folder or tensors."""
     prompt_embedding_table: Tensor | Folder | None = None
@@ -170,12 +173,16 @@ class Request:
     """A uint64 for each prompt token. Prompts share cached pages only where these agree too."""
     decoder_prompt: Prompt | None = None
     """Where `prompt` feeds an encoder: the start of the output, after the model's start token."""
+    answer_prefix: str = ""
+    """The end of the prompt that is already part of the answer. A grammar goes on from this text."""
     encoder_features: Tensor | None = None
     """[frames, bins], for a speech model. `prompt` is then the decoder's, and may be empty."""
     encoder_output_length: int | None = None
     """The model knows it, so this is only checked."""
     position_ids: Sequence[int] | None = None
     """One for each prompt token. The output goes on from the last."""
+    prediction: str | Sequence[int] | None = None
+    """Text that the output is likely to repeat in long stretches, such as a file that it edits. Drafts come from it."""
     draft_tokens: Sequence[int] | None = None
     """A guess at the start of the output, which is checked in one step."""
     draft_logits: Tensor | None = None
