@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from headlong.api import checks
 from headlong.api.prompts import SoftPrompt
+from headlong.api.text_configs import TextConfig, TextConfigs
 from headlong.types.adapters import Adapter
 from headlong.types.errors import ModelError, QueueFullError, RequestError
 from headlong.types.messages import AddAdapter, Command, DropAdapter, EngineInfo
@@ -26,8 +27,9 @@ class Claim(NamedTuple):
 class AdapterStore:
     """Adapters are known by their content. They are read and packed in the caller's thread, off the step loop."""
 
-    def __init__(self, info: EngineInfo, capacity: int, send: Callable[[Command], None]) -> None:
-        self.names: dict[str, Claim | SoftPrompt] = {}
+    def __init__(self, info: EngineInfo, texts: TextConfigs, capacity: int, send: Callable[[Command], None]) -> None:
+        self.names: dict[str, tuple[Claim | SoftPrompt, TextConfig]] = {}
+        self._texts = texts
         self._info = info
         self._capacity = capacity
         self._send = send
@@ -42,24 +44,26 @@ class AdapterStore:
             raise RequestError(field, f"must be a folder, not {checks.brief(path)}")
         if not os.path.isdir(os.path.expanduser(path)):
             raise RequestError(field, f"{os.fspath(path)[:200]!r} is not a folder")
-        self.names[name] = self._open_folder(field, Path(path))
+        self.names[name] = self._open_folder(field, Path(path)), self._read_text_config(field, Path(path))
 
     def unregister(self, name: str) -> None:
         if self.names.pop(name, None) is None:
             raise RequestError("name", f"{checks.brief(name)} is not a registered adapter")
 
     def find(self, field: str, source: Any) -> Claim | SoftPrompt:
-        if isinstance(source, LoRARequest):
-            source = source.lora_path
-        elif isinstance(source, str) and (found := self.names.get(source)):
-            if isinstance(found, Claim) and found.key not in self._cache:
-                self._offer(found.load(), found.key)
-            return found
-        if not isinstance(source, str | os.PathLike):
-            raise RequestError(field, f"must be a registered name, a folder or a LoRA, not {checks.brief(source)}")
-        if not os.path.isdir(os.path.expanduser(source)):
-            raise RequestError(field, f"{os.fspath(source)[:200]!r} is neither a registered adapter nor a folder")
-        return self._open_folder(field, Path(source))
+        if not (isinstance(source, str) and (registered := self.names.get(source))):
+            return self._open_folder(field, _folder_of(field, source))
+        if isinstance(found := registered[0], Claim) and found.key not in self._cache:
+            self._offer(found.load(), found.key)
+        return found
+
+    def text_config(self, field: str, source: Any) -> TextConfig:
+        """For any value of `Request.lora`. It reads no weights. A name keeps what it had when it was registered."""
+        if source is None or isinstance(source, LoRA):
+            return self._texts.base
+        if isinstance(source, str) and (registered := self.names.get(source)):
+            return registered[1]
+        return self._read_text_config(field, _folder_of(field, source))
 
     def hold(self, claims: Sequence[Claim]) -> None:
         """Sees to it that the engine has all of these until each is released, or raises and holds none."""
@@ -108,6 +112,12 @@ class AdapterStore:
         self._offer(adapter, task_id)
         return Claim(adapter.key, lambda: adapter, None if lora.weights is None else task_id)
 
+    def _read_text_config(self, field: str, folder: Path) -> TextConfig:
+        try:
+            return self._texts.of(folder.expanduser().absolute())
+        except ModelError as error:
+            raise RequestError(field, f"cannot be used: {error}") from None
+
     def _open_folder(self, field: str, folder: Path) -> Claim | SoftPrompt:
         from headlong.models.adapters import read_folder, stamp_of  # imports torch
 
@@ -151,3 +161,13 @@ class AdapterStore:
             if evicted in self._sent:
                 self._sent.remove(evicted)
                 self._send(DropAdapter(evicted))
+
+
+def _folder_of(field: str, source: Any) -> Path:
+    if isinstance(source, LoRARequest):
+        source = source.lora_path
+    if not isinstance(source, str | os.PathLike):
+        raise RequestError(field, f"must be a registered name, a folder or a LoRA, not {checks.brief(source)}")
+    if not os.path.isdir(os.path.expanduser(source)):
+        raise RequestError(field, f"{os.fspath(source)[:200]!r} is neither a registered adapter nor a folder")
+    return Path(source)

@@ -20,8 +20,9 @@ from headlong.api.hosts import Host, ProcessHost, ThreadHost
 from headlong.api.params import find_signature_problem
 from headlong.api.processors import Processors
 from headlong.api.requests import JobMaker, Prepared
+from headlong.api.text_configs import TextConfigs
 from headlong.models.files import locate_model
-from headlong.models.generation import read_conventions, read_eos_ids
+from headlong.models.generation import read_conventions
 from headlong.runner.launch import follow_if_launched, take_followers
 from headlong.text.tokenizer import Tokenizer
 from headlong.types import errors
@@ -74,9 +75,7 @@ class Client:
         self.tokenizer = Tokenizer.load(self.folder)
         if options.draft_model is not None:
             options = dataclasses.replace(options, draft_model=str(self._locate_draft_model(options)))
-        eos_ids = read_eos_ids(self.folder)
-        if self.tokenizer and self.tokenizer.eos_id is not None:
-            eos_ids |= {self.tokenizer.eos_id}
+        texts = TextConfigs(self.folder, self.tokenizer, options.max_cpu_loras)
 
         self.stats = Stats()
         self.failure: str | None = None  # why the engine no longer runs
@@ -100,7 +99,7 @@ class Client:
         try:
             self.info = self._started.result()
             conventions = read_conventions(self.folder, self.info.vocab_size) if self.info.model.encoder else None
-            self.adapters = AdapterStore(self.info, options.max_cpu_loras, self._host.send)
+            self.adapters = AdapterStore(self.info, texts, options.max_cpu_loras, self._host.send)
             for name, path in (options.lora_modules or {}).items():
                 self.adapters.register(f"lora_modules[{name!r}]", checks.text("lora_modules", name), path)
         except BaseException as error:
@@ -113,7 +112,7 @@ class Client:
             self.info,
             options,
             self.tokenizer,
-            eos_ids,
+            texts.base.eos_ids,
             self.adapters,
             can_batch=batched is not None,
             conventions=conventions,

@@ -9,7 +9,7 @@ from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import ModelError
 from headlong.types.messages import EngineInfo
 from headlong.types.outputs import Stats
-from headlong.types.requests import Folder
+from headlong.types.requests import AdapterSource, Folder
 
 
 class ClientOwner:
@@ -28,10 +28,11 @@ class ClientOwner:
     def stats(self) -> Stats:
         return self._client.stats
 
-    def get_tokenizer(self) -> Tokenizer:
-        if self._client.tokenizer is None:
+    def get_tokenizer(self, lora: AdapterSource | None = None) -> Tokenizer:
+        """For requests with this adapter: its folder's tokenizer and chat template, or else the model's."""
+        if (tokenizer := self._client.adapters.text_config("lora", lora).tokenizer) is None:
             raise ModelError("this model has no tokenizer.json")
-        return self._client.tokenizer
+        return tokenizer
 
     def load_lora(self, name: str, path: Folder) -> None:
         """Registers a PEFT folder, in place of any other of that name. Open requests keep what they began with."""

@@ -7,10 +7,13 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from headlong.models.files import exists, read_json, read_text, source_of
+from headlong.models.files import NAMED_TEMPLATES, exists, read_json, read_text, source_of
 from headlong.text.chat import ChatTemplate
 from headlong.text.spelling import Speller
 from headlong.types.errors import ModelError, RequestError
+
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{NAMED_TEMPLATES}/*.jinja")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES)
 
 
 class Tokenizer:
@@ -38,9 +41,9 @@ class Tokenizer:
         self.unknown_id: int | None = self.added_ids.get("<unk>")
 
     @classmethod
-    def load(cls, folder: Path) -> Self | None:
-        """Returns None if the folder has no tokenizer.json."""
-        path = folder / "tokenizer.json"
+    def load(cls, folder: Path, adapter: Path | None = None) -> Self | None:
+        """Returns None if there is no tokenizer.json. What an `adapter`'s folder has outweighs the model's."""
+        path = (adapter if adapter and exists(adapter / "tokenizer.json") else folder) / "tokenizer.json"
         if not exists(path):
             return None
         try:
@@ -51,6 +54,8 @@ class Tokenizer:
             raise ModelError(f"{source_of(path)} is damaged: {error}") from None
 
         config = _read_config(folder)
+        if adapter:
+            folder, config = _overlay(folder, config, adapter)
         if config.get("tokenizer_class") in ("T5Tokenizer", "T5TokenizerFast"):
             # Unlike sentencepiece and transformers, the published files give a trailing space a token of its own.
             backend.pre_tokenizer = pre_tokenizers.Sequence(
@@ -148,6 +153,15 @@ def _read_config(folder: Path) -> dict[str, Any]:
     )
     # The map has the last word only in checkpoints from before the config listed its added tokens.
     return token_map | config if "added_tokens_decoder" in config else config | token_map
+
+
+def _overlay(folder: Path, config: dict[str, Any], adapter: Path) -> tuple[Path, dict[str, Any]]:
+    """The folder whose chat template an adapter uses, and its config. A whole tokenizer inherits only the template."""
+    own = _read_config(adapter)
+    merged = own if own and exists(adapter / "tokenizer.json") else config | own
+    if own.get("chat_template") or any(any(adapter.glob(pattern)) for pattern in _TEMPLATE_FILES):
+        return adapter, merged
+    return folder, merged | {"chat_template": config.get("chat_template")}
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
