@@ -1,0 +1,298 @@
+"""Downloads, against a mock of the Hub on loopback."""
+
+import hashlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from headlong.models.files import locate_model
+from headlong.types.errors import ModelError
+
+COMMIT, NEWER = "c" * 40, "d" * 40
+SMALL = {
+    "config.json": "{}",
+    "generation_config.json": "defaults",
+    "processor_config.json": "features",
+    "tokenizer.json": "tokens",
+    "tokenizer_config.json": "names",
+    "additional_chat_templates/tool_use.jinja": "tools",
+}
+CLUTTER = dict.fromkeys(["onnx/model.safetensors", "consolidated.safetensors", "pytorch_model.bin"], "clutter")
+INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})}
+SHARDS = {**INDEX, "1.safetensors": "one", "2.safetensors": "two"}
+PARTS = ["Q8_0/big-00001-of-00002.gguf", "Q8_0/big-00002-of-00002.gguf"]
+REPOS = {
+    "org/single": {**SMALL, **CLUTTER, "model.safetensors": "weights"},
+    "org/sharded": SMALL | CLUTTER | SHARDS,
+    "org/torn": SMALL | INDEX,
+    "org/pickled": SMALL | CLUTTER,
+    "org/quantized": {"model.gguf": "weights"} | dict.fromkeys(PARTS, "part"),
+    "org/described": SMALL | {"model.gguf": "weights", PARTS[0]: "part"},
+    "org/gated": SMALL | SHARDS,
+    "org/adapter": {"adapter_config.json": "{}"},
+}
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    """Answers /api/models/REPO[/revision/REVISION], /api/models/REPO/tree/REVISION and /REPO/resolve/REVISION/FILE."""
+
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        owner, name, *rest = path.removeprefix("/api/models").split("/")[1:]
+        repo, revision = f"{owner}/{name}", rest[1] if rest else "main"
+        self.commit = {"main": self.server.main, "v1": COMMIT}.get(revision, revision)
+        if faults := next(
+            (left for end, left in self.server.faults.items() if f"{self.command} {path}".endswith(end)), 0
+        ):
+            self.reply(faults.pop())
+        elif repo not in REPOS:
+            self.reply(404, error="RepoNotFound")
+        elif self.commit not in (COMMIT, NEWER):
+            self.reply(404, error="RevisionNotFound")
+        elif "/tree/" in path:
+            self.reply(200, json.dumps([{"type": "file", "path": file, "size": 1, "oid": "0"} for file in REPOS[repo]]))
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": file} for file in REPOS[repo]]
+            self.reply(200, json.dumps({"id": repo, "sha": self.commit, "siblings": siblings}))
+        elif repo == "org/gated":
+            self.reply(403, error="GatedRepo")
+        else:
+            self.reply(200, REPOS[repo]["/".join(rest[2:])] + " " * (self.commit == NEWER))
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body="", error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
+        self.send_header("X-Repo-Commit", self.commit)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.main = COMMIT
+        self.faults = {}  # by the end of "METHOD path", the statuses to answer with first
+        self.waits = []
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Points the Hub's client at the mock and at an empty cache. Waits only move the clock."""
+    server, clock = Hub(), time.monotonic
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    fake = SimpleNamespace(
+        **vars(time) | {"sleep": server.waits.append, "monotonic": lambda: clock() + sum(server.waits)}
+    )
+    for module in ("headlong.models.hub", "huggingface_hub.utils._http"):
+        monkeypatch.setattr(f"{module}.time", fake)
+    yield server
+    server.stop()
+
+
+def said(caplog):
+    return [record.getMessage() for record in caplog.records if record.name.startswith("headlong")]
+
+
+@pytest.mark.parametrize(
+    ("repo", "weights", "extra"),
+    [("org/single", False, []), ("org/single", True, ["model.safetensors"]), ("org/sharded", True, SHARDS)],
+)
+def test_only_needed_files_are_downloaded_and_then_found_offline(hub, capfd, repo, weights, extra):
+    folder = locate_model(repo, None, weights=weights)
+    assert {str(path.relative_to(folder)) for path in folder.rglob("*.*")} == {*SMALL, *extra}
+    capfd.readouterr()
+    assert locate_model(repo, None, weights=weights) == folder
+    assert capfd.readouterr() == ("", "")
+    hub.stop()
+    assert locate_model(repo, None, weights=weights) == locate_model(repo, COMMIT, weights=weights) == folder
+
+
+@pytest.mark.parametrize(("file", "fetched"), [("model.gguf", ["model.gguf"]), (PARTS[0], PARTS), (PARTS[1], PARTS)])
+def test_a_gguf_file_is_downloaded_with_its_parts_and_then_found_offline(hub, file, fetched):
+    path = locate_model(f"org/quantized/{file}", None, weights=True)
+    snapshot = next(folder for folder in path.parents if folder.name == COMMIT)
+    assert path == snapshot / fetched[0]
+    assert set(snapshot.rglob("*.gguf")) == {snapshot / name for name in fetched}
+    hub.stop()
+    assert locate_model(f"org/quantized/{file}", None, weights=True) == path
+    (snapshot / fetched[-1]).unlink()
+    with pytest.raises(ModelError, match="cannot be reached"):
+        locate_model(f"org/quantized/{file}", None, weights=True)
+
+
+def test_a_partial_download_is_not_used_offline(hub):
+    (locate_model("org/sharded", None, weights=True) / "2.safetensors").unlink()
+    hub.stop()
+    for repo in ("org/sharded", "org/single"):
+        with pytest.raises(ModelError, match="cannot be reached"):
+            locate_model(repo, None, weights=True)
+
+
+def test_offline_mode_is_quiet_with_a_copy_and_named_without(hub, monkeypatch, caplog):
+    folder = locate_model("org/sharded", None, weights=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate_model("org/sharded", None, weights=True) == folder and not said(caplog)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        locate_model("org/single", None, weights=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "cause"),
+    [
+        ("", None, "empty"),
+        ("./absent", None, "does not exist"),
+        (Path("org/single"), None, "does not exist"),
+        ("empty", None, "has no config.json"),
+        ("drafter", None, "training has not finished; repeat its `headlong train-drafter`"),
+        ("org/adapter", None, "an adapter, which goes in lora_modules"),
+        ("local", "main", "local folder"),
+        ("local/config.json", None, "is a file"),
+        ("absent.gguf", None, "does not exist"),
+        ("model.gguf", "main", "local file"),
+        (".", None, "no config.json; name one of its GGUF files, as in ./model.gguf"),
+        ("org/unknown", None, "neither a folder nor a model"),
+        ("org/bad--name", None, "neither a folder nor a model"),
+        ("org/gated", None, "is gated"),
+        ("org/single", "v9", "no revision 'v9'"),
+        ("org/quantized", None, f"as in org/quantized/{PARTS[0]}: {PARTS[0]}, model.gguf$"),
+        ("org/described", None, "has no model.safetensors.*GGUF files.*model.gguf"),
+        ("org/quantized/other.gguf", None, "has no other.gguf.*model.gguf"),
+        (f"org/described/{PARTS[0]}", None, f"has no {PARTS[1]}"),
+        ("org/unknown/model.gguf", None, "not a local file; org/unknown is neither"),
+        ("org/pickled", None, "has no model.safetensors"),
+        ("org/torn", None, "lacks 1.safetensors"),
+    ],
+)
+def test_failures_name_their_cause_in_one_line(hub, tmp_path, monkeypatch, model, revision, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("empty").mkdir()
+    Path("drafter/unfinished").mkdir(parents=True)
+    Path("local").mkdir()
+    Path("local/config.json").touch()
+    Path("model.gguf").touch()
+    with pytest.raises(ModelError, match=cause) as caught:
+        locate_model(model, revision, weights=True)
+    assert "\n" not in str(caught.value)
+
+
+KINDS = {
+    "folder": ("org/sharded", {"weights": True}, "2.safetensors"),
+    "small file": ("org/single", {"weights": True}, "generation_config.json"),
+    "dummy": ("org/single", {"weights": False}, "generation_config.json"),
+    "drafter": ("org/pickled", {"weights": True, "drafter": True}, "pytorch_model.bin"),
+    "gguf": (f"org/quantized/{PARTS[0]}", {"weights": True}, PARTS[1]),
+}
+each_kind = pytest.mark.parametrize(("model", "keywords", "file"), KINDS.values(), ids=KINDS)
+
+
+@each_kind
+def test_a_folder_that_lacks_a_file_is_never_used(hub, monkeypatch, model, keywords, file):
+    hub.faults[file] = [500] * 1000
+    with pytest.raises(ModelError, match=f"no whole copy.*{file} with status 500"):
+        locate_model(model, None, **keywords)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for revision in (None, COMMIT):
+        with pytest.raises(ModelError, match="no whole copy"):
+            locate_model(model, revision, **keywords)
+
+
+@each_kind
+def test_a_failed_update_leaves_the_older_copy_in_use(hub, monkeypatch, caplog, model, keywords, file):
+    older = locate_model(model, None, **keywords)
+    hub.main, hub.faults[file] = NEWER, [503] * 1000
+    assert locate_model(model, None, **keywords) == older
+    assert said(caplog)[-1].endswith(f"status 503; using the cached copy of commit {COMMIT[:12]}")
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert locate_model(model, None, **keywords) == older
+        assert [ref.read_text() for ref in Path(constants.HF_HUB_CACHE).glob("*/refs/main")] == [COMMIT]
+    hub.faults.clear()
+    assert NEWER in (newer := locate_model(model, None, **keywords)).parts
+    hub.stop()
+    assert locate_model(model, None, **keywords) == newer
+
+
+def test_the_older_copy_is_found_after_the_branch_moved_for_other_files(hub):
+    older = locate_model("org/single", None, weights=True)
+    hub.main = NEWER
+    assert locate_model("org/single", None, weights=False).name == NEWER
+    hub.stop()
+    assert locate_model("org/single", None, weights=True) == older
+
+
+def test_one_revision_never_stands_in_for_another(hub):
+    locate_model("org/single", "v1", weights=True)
+    hub.main = NEWER
+    locate_model("org/single", None, weights=False)
+    hub.stop()
+    for revision in (None, NEWER, "v2"):
+        with pytest.raises(ModelError, match="no whole copy"):
+            locate_model("org/single", revision, weights=True)
+
+
+def test_a_copy_without_a_listing_needs_its_tokenizer(hub):
+    for name in ("config.json", "model.safetensors"):
+        folder = Path(huggingface_hub.hf_hub_download("org/single", name)).parent
+    hub.faults["/api/models/org/single"] = [403]
+    with pytest.raises(ModelError, match="no whole copy"):
+        locate_model("org/single", None, weights=True)
+    hub.faults[f"/tree/{COMMIT}"] = [500] * 1000
+    assert (locate_model("org/single", None, weights=True) / "tokenizer.json").exists()
+    assert not (folder.parents[1] / "trees").exists()
+    hub.stop()
+    assert locate_model("org/single", None, weights=True) == folder
+
+
+@pytest.mark.parametrize("status", [429, 502])
+@pytest.mark.parametrize(
+    "request_end",
+    ["/api/models/org/single", f"/tree/{COMMIT}"]
+    + [f"{method} /org/single/resolve/{COMMIT}/model.safetensors" for method in ("HEAD", "GET")]
+    + ["HEAD /org/single/resolve/main/config.json"],
+)
+def test_a_busy_hub_is_asked_again(hub, request_end, status):
+    hub.faults[request_end] = [status] * 3
+    folder = locate_model("org/single", None, weights=True)
+    assert (folder / "model.safetensors").read_text() == "weights"
+    assert hub.waits and not hub.faults[request_end]
+    hub.stop()
+    assert locate_model("org/single", None, weights=True) == folder
+
+
+@pytest.mark.parametrize("request_end", ["/api/models/org/single", "tokenizer.json"])
+@pytest.mark.parametrize(
+    ("status", "cause"), [(401, "HF_TOKEN"), (403, "403 .access is denied"), (404, "404 .not found")]
+)
+def test_a_refusal_is_named_and_not_retried(hub, request_end, status, cause):
+    hub.faults[request_end] = [status] * 1000
+    with pytest.raises(ModelError, match=cause):
+        locate_model("org/single", None, weights=True)
+    assert not hub.waits
