@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from transformers import WhisperFeatureExtractor
+from transformers import WhisperFeatureExtractor, WhisperProcessor, WhisperTokenizer
 
 from headlong import ModelError, RequestError, audio_features
 from tests.audio.files import read_wav, tone, wav
@@ -27,6 +27,17 @@ def test_features_equal_those_of_transformers(bins, length, tmp_path):
     features = audio_features(samples, tmp_path, sample_rate=16000)
     assert (features.shape, features.dtype) == ((3000, bins), np.float32)
     np.testing.assert_allclose(features, extractor(samples, sampling_rate=16000).input_features[0].T, atol=1e-4)
+
+
+@pytest.mark.parametrize("beside_older", [False, True])
+def test_a_processor_as_transformers_5_saves_it(beside_older, tmp_path):
+    if beside_older:
+        WhisperFeatureExtractor(feature_size=80).save_pretrained(tmp_path)
+    WhisperProcessor(WhisperFeatureExtractor(feature_size=128), WhisperTokenizer()).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text("{}")
+    assert (tmp_path / "preprocessor_config.json").exists() == beside_older
+    expected = WhisperFeatureExtractor.from_pretrained(tmp_path)(tone(), sampling_rate=16000).input_features[0].T
+    np.testing.assert_allclose(audio_features(tone(), tmp_path, sample_rate=16000), expected, atol=1e-4)
 
 
 def test_a_path_its_bytes_and_its_samples_agree(folder, tmp_path):

@@ -27,7 +27,7 @@ _LOG_STEP = np.log(6.4) / 27
 
 @dataclass(frozen=True)
 class LogMel:
-    """The fields are those of preprocessor_config.json."""
+    """The fields are those of transformers' feature extractor."""
 
     feature_size: Count
     sampling_rate: Count = 16000
@@ -37,8 +37,11 @@ class LogMel:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        path = folder / "preprocessor_config.json"
-        config = read_json(path)
+        """transformers 5 saves the settings within the processor's, and prefers those to a file of their own."""
+        path = folder / "processor_config.json"
+        processor = read_json(path) if path.exists() else {}
+        if not isinstance(config := processor.get("feature_extractor", processor.get("audio_processor")), dict):
+            config = read_json(path := folder / "preprocessor_config.json")
         if (kind := config.get("feature_extractor_type")) not in (None, "WhisperFeatureExtractor"):
             raise ModelError(f"{path} asks for {kind}, and only WhisperFeatureExtractor is supported")
         try:
