@@ -29,6 +29,8 @@ USER 1000
 WORKDIR /home/headlong
 # A volume that is mounted here takes this folder's owner.
 RUN mkdir .cache
+# For `headlong tgi`: a published port does not reach a container's loopback.
+ENV HOSTNAME=0.0.0.0
 EXPOSE 8000
 ENTRYPOINT ["headlong"]
 CMD ["serve", "HuggingFaceTB/SmolLM2-360M-Instruct", "--host", "0.0.0.0"]

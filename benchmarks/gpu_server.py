@@ -41,9 +41,8 @@ async def post(port: int, body: dict[str, Any]) -> tuple[bytes, list[float]]:
     """The whole reply, and when each piece of it came. It parses nothing, so that the client is not the bottleneck."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     payload = json.dumps(body).encode()
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: bench\r\nConnection: close\r\nContent-Length: {len(payload)}\r\n\r\n"
-    )
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    head += f"Content-Length: {len(payload)}\r\n\r\n"
     writer.write(head.encode() + payload)
     pieces, times = [], []
     while piece := await reader.read(2**16):

@@ -49,7 +49,39 @@ def test_defaults_are_not_passed_on(command, served):
 
 def test_serve_passes_on_its_flags(command, served):
     command("serve", "m", "--host", "::1", "--port", "0", "--api-key", "k", "--served-model-name", "n")
-    assert served == [("m", {}, ServerOptions(host="::1", port=0, api_key="k", served_model_name="n"))]
+    assert served == [("m", {}, ServerOptions(host="::1", port=0, api_key=["k"], served_model_name="n"))]
+
+
+@pytest.mark.parametrize(
+    ("line", "keys"),
+    [
+        ("--api-key a m", ["a"]),
+        ("--api-key=a m", ["a"]),
+        ("--allowed-origins x y --api-key a m --port 1", ["a"]),
+        ("--api-key a b m", ["a", "b"]),
+        ("--api-key a m --api-key b", ["a", "b"]),
+        ("--api-key a b --port 1 m", ["a", "b"]),
+        ("m --api-key a b,c --api-key d", ["a", "b,c", "d"]),
+    ],
+)
+def test_the_model_may_come_before_or_after_the_keys(command, served, line, keys):
+    command("serve", *line.split())
+    [(model, _, options)] = served
+    assert (model, options.api_key) == ("m", keys)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ([], "required: MODEL"),
+        (["--api-key", "secret", "--api-key", "secret2"], "required: MODEL"),
+        (["m", "--api-key", "secret", ""], "a key cannot be empty"),
+    ],
+)
+def test_a_mistake_among_the_keys_quotes_none(command, served, arguments, problem):
+    status, _, err = command("serve", *arguments)
+    assert (status, served) == (2, [])
+    assert problem in err and "secret" not in err
 
 
 @pytest.mark.parametrize(

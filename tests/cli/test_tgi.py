@@ -3,6 +3,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
@@ -32,10 +33,10 @@ def launch(command, monkeypatch):
     return run
 
 
-def test_defaults_are_tgis(launch):
+def test_defaults_are_tgis_but_open_no_door(launch):
     model, engine, server, notes = launch(HOSTNAME="3f2a9c1b", ENV="production", PORT="", TRUST_REMOTE_CODE="false")
     assert (model, engine, notes) == ("org/model", {}, "")
-    assert (server.host, server.port, server.metrics_port, server.allowed_origins) == ("0.0.0.0", 3000, 9000, ["*"])
+    assert (server.host, server.port, server.metrics_port, server.allowed_origins) == ("127.0.0.1", 3000, 9000, None)
     assert (server.max_concurrent_requests, server.max_best_of, server.max_stop_sequences) == (128, 2, 4)
 
 
@@ -69,6 +70,19 @@ def test_flags_outrank_variables(launch):
     assert engine == {"enable_prefix_caching": False}
     assert (server.host, server.port, server.max_input_tokens) == ("::1", 81, 9)
     assert (server.log_level, server.allowed_origins) == ("warning", ["a", "b"])
+
+
+def test_keys_and_hosts_add_up(launch):
+    server = launch("--api-key a,b --api-key c --allowed-hosts d,e --allowed-hosts f", API_KEY="g")[2]
+    assert (server.api_key, server.allowed_hosts) == (["a,b", "c"], ["d", "e", "f"])
+    server = launch(API_KEY="g", ALLOWED_HOSTS="h")[2]
+    assert (server.api_key, server.allowed_hosts) == (["g"], None)
+
+
+def test_the_container_image_listens_on_every_interface(launch):
+    lines = (Path(__file__).parents[2] / "Dockerfile").read_text().splitlines()
+    variables = dict(line.removeprefix("ENV ").split("=") for line in lines if line.startswith("ENV "))
+    assert launch(**variables)[2].host == "0.0.0.0"
 
 
 def test_settings_without_effect_are_named_but_not_their_values(launch):

@@ -57,7 +57,7 @@ class Api:
     def send(self, route, **fields):
         """Returns a socket that has sent a request and read nothing."""
         body = json.dumps(self._body(**_input(route) | fields))
-        head = f"POST {route} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
         connection = socket.create_connection((self.http.base_url.host, self.http.base_url.port), PATIENCE)
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
         return connection
@@ -99,7 +99,7 @@ class LocalApi(Api):
 @contextlib.contextmanager
 def serve_in_thread(model, **options):
     """Takes the options of the engine and of the server."""
-    own = {"api_key": KEY} | {name: options.pop(name) for name in ServerOptions.__annotations__ if name in options}
+    own = {"api_key": [KEY]} | {name: options.pop(name) for name in ServerOptions.__annotations__ if name in options}
     with contextlib.closing(Port("127.0.0.1", 0)) as port, AsyncLLM(model, device="cpu", **options) as llm:
         server = Server(Service(llm, ServerOptions.parse(own), MODEL), port)
         thread = threading.Thread(target=server.run, args=([port.listen()],))

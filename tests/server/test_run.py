@@ -115,7 +115,7 @@ def test_of_two_servers_loading_on_one_port_the_slower_is_told():
             slower.listen()
 
 
-@pytest.mark.parametrize(("name", "value"), [("port", -1), ("port", 65536), ("api_key", "")])
+@pytest.mark.parametrize(("name", "value"), [("port", -1), ("port", 65536), ("api_key", [""])])
 def test_bad_settings_are_reported_before_loading(name, value):
     with pytest.raises(OptionError, match=name):
         serve_nothing(**{name: value})

@@ -22,13 +22,19 @@ _SAMPLING_FLAGS = {
 
 
 def add_option_flags(
-    parser: argparse.ArgumentParser, title: str, options: type[Options], only: Container[str] | None = None
+    parser: argparse.ArgumentParser,
+    title: str,
+    options: type[Options],
+    only: Container[str] | None = None,
+    **overrides: dict[str, Any],
 ) -> None:
+    """`overrides` has keywords of `add_argument`, by option."""
     group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
     for field in (field for field in dataclasses.fields(options) if only is None or field.name in only):
         default = {True: "on", False: "off"}[field.default] if isinstance(field.default, bool) else field.default
         text = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
-        group.add_argument(_flag(field.name), help=text.replace("%", "%%"), **_reading(field.type))
+        reading = _reading(field.type) | overrides.get(field.name, {})
+        group.add_argument(_flag(field.name), help=text.replace("%", "%%"), **reading)
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, only: Container[str] | None = None) -> None:
@@ -117,7 +123,7 @@ def _reading(annotation: Any) -> dict[str, Any]:
     if get_origin(kind) is tuple:
         return {"type": int, "nargs": len(get_args(kind)), "metavar": "N"}
     if get_origin(kind) is list:
-        return {"nargs": "+", "metavar": "NAME"}
+        return {"action": "extend", "nargs": "+", "metavar": "NAME"}
     if get_origin(kind) is dict:
         return {"action": _Pairs, "nargs": "+", "metavar": "NAME=PATH"}
     if get_origin(kind) is Literal:

@@ -20,7 +20,10 @@ _PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if args.command == "serve" and args.model is None:
+        args.model = serve.take_model_from_keys(args) or parser.error("the following arguments are required: MODEL")
     try:
         status = _run(args)
         sys.stdout.flush()
@@ -62,7 +65,8 @@ def make_parser() -> argparse.ArgumentParser:
         )
         module.add_flags(command)
         if not is_launcher:
-            command.add_argument("model", metavar="MODEL", help="A Hugging Face id, a folder or a GGUF file.")
+            model = command.add_argument("model", metavar="MODEL", help="A Hugging Face id, a folder or a GGUF file.")
+            model.required = module is not serve  # whose --api-key may take it
             add_engine_flags(command, getattr(module, "ENGINE_FLAGS", None))
     return parser
 

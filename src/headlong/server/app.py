@@ -9,11 +9,13 @@ from starlette.middleware.cors import CORSMiddleware
 
 from headlong.server import operations, playground
 from headlong.server.admission import Admission
-from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, LimitBody, RequireKey
+from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, LimitBody
+from headlong.server.keys import RequireKey
 from headlong.server.openai import errors as openai_errors
 from headlong.server.openai import routes as openai_routes
 from headlong.server.openapi import routes as openapi
 from headlong.server.service import Service
+from headlong.server.sites import RefuseForeignSites, allowed_origins
 from headlong.server.tgi import errors as tgi_errors
 from headlong.server.tgi import routes as tgi_routes
 from headlong.server.tgi.metrics import TgiMetrics
@@ -26,7 +28,8 @@ logger = logging.getLogger(__name__)
 _OPEN_PAGES = (*operations.PROBES, "/metrics", openapi.PAGE, *tgi_routes.PAGES, *playground.PAGES)
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
+    """`is_loopback` says that only this machine can connect."""
     options = service.options
     admission, tgi_metrics = Admission(options.max_concurrent_requests), TgiMetrics(service)
     service.observers += [admission, tgi_metrics]
@@ -37,7 +40,7 @@ def create_app(service: Service) -> FastAPI:
             admission.admit()
 
     guards = [Middleware(Tracing, service.observers)]  # outermost first
-    if origins := options.allowed_origins:
+    if origins := allowed_origins(options):
         anything = ["*"]
         guards.append(
             Middleware(
@@ -45,6 +48,7 @@ def create_app(service: Service) -> FastAPI:
             )
         )
     guards.append(Middleware(Explain, _explain))
+    guards.append(Middleware(RefuseForeignSites, options, is_loopback=is_loopback))
     if options.api_key is not None:
         guards.append(Middleware(RequireKey, options.api_key, _OPEN_PAGES))
     uploads = dict.fromkeys(openai_routes.UPLOADS if service.takes_audio else (), options.max_audio_bytes)

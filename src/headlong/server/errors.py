@@ -7,12 +7,20 @@ class ApiKeyError(HeadlongError):
     """The API key is missing or wrong."""
 
 
+class ForeignSiteError(HeadlongError):
+    """The request's Host or Origin is not allowed."""
+
+
 class BodyError(HeadlongError):
     """The body is not a JSON object."""
 
 
 class BodyTooLargeError(HeadlongError):
     """The body is over the server's limit."""
+
+
+class SlowSenderError(HeadlongError):
+    """The client has stopped sending its body."""
 
 
 class SlowReaderError(HeadlongError):

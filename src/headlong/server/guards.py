@@ -1,15 +1,14 @@
 """ASGI middleware that stands before every protocol's routes."""
 
 import asyncio
-import hmac
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headlong.server.errors import ApiKeyError, BodyTooLargeError, SlowReaderError
+from headlong.server.errors import BodyTooLargeError, SlowReaderError
 from headlong.server.tracing import current_trace
 
 
@@ -27,23 +26,6 @@ class Explain:
             response = self.explain(scope["path"], error)
             if current_trace().status is None:
                 await response(scope, receive, send)
-
-
-@dataclass(frozen=True, repr=False)
-class RequireKey:
-    app: ASGIApp
-    key: str
-    open_pages: Collection[str]  # for GET
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["type"] != "http" or (scope["method"] in ("GET", "HEAD") and scope["path"] in self.open_pages)
-        if not is_open and not self._has_key(Headers(scope=scope)):
-            raise ApiKeyError("the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
-        await self.app(scope, receive, send)
-
-    def _has_key(self, headers: Headers) -> bool:
-        scheme, _, offered = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(offered.strip(), self.key.strip().encode())
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class RequestLog:
             "method": trace.method if trace.route else None,
             "route": trace.route,
             "status": trace.status,
+            "key_id": trace.key_id,
             "seconds": round((trace.ended or trace.began) - trace.began, 4),
             "prompt_tokens": sum(outcome.prompt_tokens for outcome in trace.outcomes),
             "cached_tokens": sum(outcome.cached_tokens for outcome in trace.outcomes),

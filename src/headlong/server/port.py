@@ -1,6 +1,7 @@
 """The server's TCP port."""
 
 import contextlib
+import ipaddress
 import socket
 from collections.abc import Iterator
 
@@ -28,6 +29,10 @@ class Port:
     @property
     def url(self) -> str:
         return f"http://{self._host}:{self._number}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
 
     def listen(self) -> socket.socket:
         with self._explained():  # two servers can both bind while neither listens

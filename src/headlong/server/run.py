@@ -5,8 +5,10 @@ import contextlib
 import gc
 import logging
 import math
+import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -17,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headlong.api.async_llm import AsyncLLM
 from headlong.server.app import create_app
+from headlong.server.keys import gather_keys
 from headlong.server.logs import log_as_json
 from headlong.server.options import ServerOptions
 from headlong.server.port import Port
@@ -36,12 +39,14 @@ def serve(model: str, engine_options: Mapping[str, Any], options: ServerOptions)
     if name in (engine_options.get("lora_modules") or {}):
         raise OptionError(f"lora_modules names {name!r}, which is the model's own name; requests could not choose")
     log_as_json(options.log_level)
+    options = gather_keys(options, os.environ)
     with (
         _ended_by_signals(),
         contextlib.closing(Port(options.host, options.port)) as port,
         AsyncLLM(model, **engine_options) as llm,
     ):
         gc.freeze()  # or every full collection would go through all imported code, and stall every stream
+        sys.setswitchinterval(0.001)  # a thread at work on one large request hands the GIL to the event loop this soon
         listener = port.listen()
         with _metrics_listener(options) as extra:
             Server(Service(llm, options, name), port, extra).run([listener, extra] if extra else [listener])
@@ -49,7 +54,7 @@ def serve(model: str, engine_options: Mapping[str, Any], options: ServerOptions)
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service, port: Port, metrics_listener: socket.socket | None = None) -> None:
-        app = create_app(service)
+        app = create_app(service, is_loopback=port.is_loopback)
         config = uvicorn.Config(
             _only_metrics_at(metrics_listener.getsockname()[1], app) if metrics_listener else app,
             lifespan="off",

@@ -4,7 +4,15 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from headlong.server.errors import ApiKeyError, BodyError, BodyTooLargeError, DeadEndError, UnknownModelError
+from headlong.server.errors import (
+    ApiKeyError,
+    BodyError,
+    BodyTooLargeError,
+    DeadEndError,
+    ForeignSiteError,
+    SlowSenderError,
+    UnknownModelError,
+)
 from headlong.server.responses import JsonResponse
 from headlong.types.errors import EngineError, HeadlongError, ModelError, QueueFullError, RequestError
 
@@ -26,6 +34,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, code = 400, "dead_end"
         case ApiKeyError():
             status, code = 401, "invalid_api_key"
+        case ForeignSiteError():
+            status, code = 403, "foreign_site"
+        case SlowSenderError():
+            status, code = 408, "upload_stalled"
         case UnknownModelError():
             status, param, code = 404, "model", "model_not_found"
         case BodyTooLargeError():

@@ -84,7 +84,9 @@ _OPERATIONS = {
 _FAILURES = {
     400: "The body is broken or cannot be served",
     401: "The API key is missing or wrong",
+    403: "The Host or the Origin is not allowed",
     404: "The model is not served here",
+    408: "The upload stalled",
     413: "The body is too large",
     422: "A value is refused",
     424: "Generation failed",
@@ -140,7 +142,9 @@ def _failures(route: str, locked: bool) -> list[int]:
     possible = {
         400: is_post,
         401: locked,
+        403: True,
         404: is_openai and (is_post or "{" in route),
+        408: is_post,
         413: is_post,
         422: is_post and not is_openai,
         424: is_post and not is_openai,

@@ -2,7 +2,15 @@
 
 from starlette.exceptions import HTTPException
 
-from headlong.server.errors import ApiKeyError, BodyError, BodyTooLargeError, DeadEndError, UnknownModelError
+from headlong.server.errors import (
+    ApiKeyError,
+    BodyError,
+    BodyTooLargeError,
+    DeadEndError,
+    ForeignSiteError,
+    SlowSenderError,
+    UnknownModelError,
+)
 from headlong.server.responses import JsonResponse
 from headlong.types.errors import EngineError, HeadlongError, ModelError, QueueFullError, RequestError
 
@@ -27,6 +35,10 @@ def describe(error: Exception) -> tuple[int, dict[str, str]]:
             status, kind = 413, "validation"
         case ApiKeyError():
             status, kind = 401, "unauthorized"
+        case ForeignSiteError():
+            status, kind = 403, "forbidden"
+        case SlowSenderError():
+            status, kind = 408, "timeout"
         case QueueFullError():
             status, kind, message = 429, "overloaded", "Model is overloaded"
         case EngineError():

@@ -15,6 +15,7 @@ _ADAPTER = re.compile(r"(?P<name>[^=@]+)(=(?P<path>[^=@]+))?(@(?P<revision>[^=@]
 _ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _QUANTIZATIONS = {"eetq": "int8", "bitsandbytes": "int8"}
 _DETECTED = ("awq", "gptq", "marlin", "compressed-tensors")  # these only say how the checkpoint is stored
+_REPEATABLE = ("api_key", "cors_allow_origin", "allowed_hosts")
 _LOG_LEVELS = {"trace": "debug", "warn": "warning", "off": "error"}
 
 
@@ -41,6 +42,10 @@ def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "1", "false", "0"):
         raise ValueError("it must be true or false")
     return text.lower() in ("true", "1")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _quantization(text: str) -> dict[str, Any]:
@@ -87,11 +92,12 @@ FLAGS = {
     "cuda_memory_fraction": _engine(  # in TGI too, 1.0 leaves a margin
         "gpu_memory_utilization", lambda text: float(text) * EngineOptions.gpu_memory_utilization
     ),
-    "hostname": _server("host", "0.0.0.0", str),
+    "hostname": _server("host", ServerOptions.host, str),
     "port": _server("port", "3000"),
     "prometheus_port": _server("metrics_port", "9000"),
-    "api_key": _server("api_key", None, str),
-    "cors_allow_origin": _server("allowed_origins", "*", lambda text: [each.strip() for each in text.split(",")]),
+    "api_key": _server("api_key", None, lambda text: [text]),
+    "cors_allow_origin": _server("allowed_origins", None, _names),
+    "allowed_hosts": _server("allowed_hosts", None, _names),
     "graceful_termination_timeout": _server("drain_seconds", "90"),
     "payload_limit": _server("max_body_bytes", "2000000"),
     "max_concurrent_requests": _server("max_concurrent_requests", "128"),
@@ -133,8 +139,8 @@ class Launch:
         launch = cls()
         for name, flag in (FLAGS | _VARIABLES).items():
             if values := given.get(name):
-                text = ",".join(values) if name == "cors_allow_origin" else values[-1]
-                launch._apply(flag, "--" + name.replace("_", "-"), text)
+                for text in values if name in _REPEATABLE else values[-1:]:
+                    launch._apply(flag, "--" + name.replace("_", "-"), text)
             elif text := _variable(name, environment) or flag.default or "":
                 launch._apply(flag, name.upper(), text)
         if not launch.model:
@@ -174,7 +180,8 @@ class Launch:
                     self.engine |= keywords
                 case "server":
                     ServerOptions.parse(keywords)
-                    self.server |= keywords
+                    for name, value in keywords.items():
+                        self.server[name] = self.server.get(name, []) + value if isinstance(value, list) else value
                 case "launch":
                     vars(self).update(keywords)
                 case "refused":
@@ -190,8 +197,8 @@ def _variable(name: str, environment: Mapping[str, str]) -> str | None:
             ipaddress.ip_address(text or "")
         except ValueError:
             return None
-    # The last two are not idle as variables: ranks under torchrun or mpirun meet there.
-    return None if name in ("env", "master_addr", "master_port") else text
+    # As variables these belong to others: a shell, Django, and the ranks under torchrun or mpirun.
+    return None if name in ("env", "allowed_hosts", "master_addr", "master_port") else text
 
 
 def _download(repo: str, revision: str | None) -> str:
