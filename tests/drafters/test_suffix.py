@@ -54,3 +54,33 @@ def test_other_requests_are_a_source_only_if_opted_in_and_finished(across_reques
         drafter.release(earlier)
     proposal = propose(drafter, sequence_of([2, 7]))
     assert (proposal and proposal.tokens) == ([8, 9] if across_requests and finished else None)
+
+
+def finish(drafter, tokens, salts):
+    sequence = sequence_of(tokens[:1], salts=salts)
+    sequence.tokens, sequence.finished = tokens, True
+    drafter.release(sequence)
+
+
+def test_other_requests_are_a_source_only_under_the_same_salts():
+    drafter = SuffixDrafter(across_requests=True)
+    finish(drafter, [1, 7, 8, 9], {0: b"key", 1: b"ann"})
+    assert propose(drafter, sequence_of([2, 2, 7], salts={0: b"key", 2: b"ann"})).tokens == [8, 9]
+    for salts in ({}, {0: b"key"}, {0: b"key", 1: b"bob"}):
+        assert propose(drafter, sequence_of([2, 7], salts=salts)) is None
+
+
+def test_the_salts_that_were_used_longest_ago_are_forgotten(monkeypatch):
+    monkeypatch.setattr("headlong.drafters.suffix._SHARED_TOKENS", 100)
+    drafter = SuffixDrafter(across_requests=True)
+    for salt in range(50):
+        finish(drafter, [1, 7, 8], {0: bytes([salt])})
+    known = [salt for salt in range(50) if propose(drafter, sequence_of([7], salts={0: bytes([salt])}))]
+    assert known == list(range(30, 50))
+
+
+def test_a_prediction_is_drafted_from_its_start_and_found_again_after_an_edit():
+    drafter, sequence = SuffixDrafter(across_requests=False), sequence_of([1, 2], prediction=list(range(10, 20)))
+    assert propose(drafter, sequence, 3).tokens == [10, 11, 12]
+    sequence.tokens += [10, 11, 99, 15]
+    assert propose(drafter, sequence, 3).tokens == [16, 17, 18]

@@ -244,3 +244,13 @@ def test_a_draft_models_vocabulary_may_differ_in_its_padding(tmp_path, sizes):
         drafted, plain = llm.generate([prompt] * 2, [params, dataclasses.replace(params, speculate="off")])
         assert llm.stats().draft_tokens > 0
     assert drafted.outputs == plain.outputs
+
+
+@pytest.mark.parametrize("speculate", ["auto", "off"])
+def test_a_prediction_is_drafted_and_never_changes_the_answer(tiny_model, speculate):
+    params = dataclasses.replace(SAMPLED, speculate=None)
+    with LLM(tiny_model, speculate=speculate, num_speculative_tokens=8, **EXACT) as llm:
+        [plain] = complete(llm, PROMPT, SAMPLED)
+        completion, _, accepted = counted(llm, PROMPT, params, prediction=spoiled(plain.token_ids, 10))
+        assert completion == plain and accepted >= 12
+        assert complete(llm, PROMPT, params, prediction="unrelated " * 10**5) == [plain]

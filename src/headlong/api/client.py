@@ -124,9 +124,10 @@ class Client:
         return self.prepare_all([request])[0]
 
     def prepare_all(self, requests: Sequence[Request]) -> list[Prepared]:
-        """A `LoRA` that several of them carry is packed once."""
+        """They count as one request where slots are shared. A `LoRA` that several of them carry is packed once."""
         loras: dict[int, Adapter] = {}
-        return [self.jobs.make(next(self._ids), request, loras) for request in requests]
+        ids = [next(self._ids) for _ in requests]
+        return [self.jobs.make(id, request, loras, ids[0]) for id, request in zip(ids, requests, strict=True)]
 
     def submit(self, prepared: Sequence[Prepared]) -> None:
         """Queues all of these, to be scheduled together, or none of them."""

@@ -23,7 +23,7 @@ class DraftReader:
         self._vocab_size = vocab_size
         self._max_nodes = max_nodes
 
-    def drafters(self, params: SamplingParams) -> tuple[tuple[str, ...], LookaheadConfig]:
+    def drafters(self, params: SamplingParams, *, predicts: bool) -> tuple[tuple[str, ...], LookaheadConfig]:
         mode, lookahead = params.speculate, self._lookahead
         if params.lookahead_config is not None:
             lookahead = self._read_lookahead(params.lookahead_config)
@@ -34,6 +34,8 @@ class DraftReader:
         if chosen == "draft" and chosen not in self._at_hand:
             raise RequestError("speculate", "is draft, which needs the engine option draft_model")
         names = self._at_hand if chosen == "auto" else () if chosen == "off" else (chosen,)
+        if predicts and mode is None and "suffix" not in names:  # which is what drafts from a prediction
+            names = ("suffix", *names)
         return tuple(name for name in names if name != "lookahead" or lookahead.ngram > 1), lookahead
 
     def given(self, tokens: Any, logits: Any, threshold: Any, *, beams: bool) -> Draft | None:

@@ -1,8 +1,11 @@
 """Turns a caller's request into a job for the engine, or refuses it by the name of the field at fault."""
 
+import hashlib
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,6 +24,8 @@ from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo, Job
 from headlong.types.options import EngineOptions
 from headlong.types.requests import LoRA, Request, SamplingParams
+
+_CHARACTERS_IN_A_TOKEN = 6  # more than ordinary text has
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,11 @@ class JobMaker:
         self.drafts = DraftReader(options, info.vocab_size, info.limits.max_draft_nodes)
         self._tokenizer = tokenizer
         self._vocab_size = info.vocab_size
+        self._max_model_len = info.limits.max_model_len
         self._adapters = adapters
         self._can_batch = can_batch
 
-    def make(self, job_id: int, request: Request, loras: dict[int, Adapter]) -> Prepared:
+    def make(self, job_id: int, request: Request, loras: dict[int, Adapter], call_id: int) -> Prepared:
         arrival_time = time.monotonic()
         if not isinstance(request, Request):
             raise RequestError("request", f"must be a Request, not {type(request).__name__}")
@@ -85,7 +91,8 @@ class JobMaker:
             sampling = self._sources.constrain(sampling, stops, prompt.tokens, max_tokens)
         for field in ("include_stop_str_in_output", "exclude_input_from_output"):
             checks.flag(field, getattr(params, field))
-        drafters, lookahead = self.drafts.drafters(params)
+        prediction = self._prediction(request.prediction)
+        drafters, lookahead = self.drafts.drafters(params, predicts=bool(prediction))
         threshold = request.acceptance_threshold
         draft = self.drafts.given(request.draft_tokens, request.draft_logits, threshold, beams=beams is not None)
         job = Job(
@@ -103,11 +110,14 @@ class JobMaker:
             source=source,
             returns_encoder_output=returns_encoder_output,
             marks=prompt.marks,
+            salts=_read_salts(request.cache_salt),
             drafters=() if beams else drafters,
+            prediction=prediction,
             lookahead=lookahead,
             draft=draft,
             acceptance_threshold=None if threshold is None else float(threshold),
             priority=checks.number("priority", request.priority, 0, 1),
+            fairness_key=call_id if request.fairness_key is None else checks.text("fairness_key", request.fairness_key),
             streaming=checks.flag("streaming", request.streaming),
             arrival_time=arrival_time,
             deadline=None if request.timeout is None else arrival_time + checks.positive("timeout", request.timeout),
@@ -116,6 +126,16 @@ class JobMaker:
             adapter = self._adapters.open_task("lora", request.lora, loras)
         job = replace(job, adapter=adapter.key) if adapter else job
         return Prepared(job, OutputBuilder(job, request, self._tokenizer, self._vocab_size), adapter, processors)
+
+    def _prediction(self, value: Any) -> list[int]:
+        """It is only a hint, so what no context could hold is left out."""
+        most = self._max_model_len
+        if isinstance(value, str):
+            tokenizer = self.params.require_tokenizer("prediction")
+            value = tokenizer.encode(
+                value[: most * _CHARACTERS_IN_A_TOKEN], add_special_tokens=False, field="prediction"
+            )
+        return checks.token_ids("prediction", checks.items("prediction", value, "token ids")[:most], self._vocab_size)
 
     def _chain(self, request: Request) -> Chain | None:
         own = read_processors(request.params)
@@ -138,3 +158,13 @@ class JobMaker:
         if not isinstance(soft := self._adapters.find(field, table), SoftPrompt):
             raise RequestError(field, "names a LoRA adapter, which belongs in lora")
         return found, soft
+
+
+def _read_salts(value: Any) -> dict[int, bytes]:
+    salts = {} if value is None else value if isinstance(value, Mapping) else {0: value}
+    if not all(isinstance(salt, str) for salt in salts.values()):
+        raise RequestError("cache_salt", "must be a string, or map prompt indices to strings")
+    return {
+        checks.integer("cache_salt", index, 0, 2**31 - 1): hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+        for index, salt in salts.items()
+    }

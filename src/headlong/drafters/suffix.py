@@ -2,18 +2,20 @@
 
 import heapq
 from array import array
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from headlong.engine.drafter import Drafter, Market, Proposal, Wish
 from headlong.engine.sequence import Sequence
+from headlong.types.messages import Job
 
 # These bound the work for a token, however long and repetitive the text.
 _PLACES = 6  # the latest that are looked at for each key
 _LONGEST_MATCH = 24
 _OWN_TOKENS = 2**15  # in one generation of an index
 _SHARED_TOKENS = 2**17
+_INDEX_COST = 16  # tokens that take as much memory as an empty index
 _LEAST_ODDS = 0.03  # even where rows are free, a less likely node is not worth the host's time
 _BREAK = -1  # between the texts of the shared index
 
@@ -61,6 +63,10 @@ class Index:
         self._size = generation_size
         self._generations = [_Generation([])]
 
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(generation.text) for generation in self._generations)
+
     def extend(self, tokens: list[int]) -> None:
         tokens = tokens[-2 * self._size :]
         while tokens:
@@ -87,10 +93,31 @@ class Match(NamedTuple):
     length: int
 
 
+class _SharedIndexes:
+    """Finished outputs, in an index for each scope of cache salts. The one that was added to longest ago is evicted."""
+
+    def __init__(self) -> None:
+        self._by_scope: OrderedDict[tuple[bytes, ...], Index] = OrderedDict()
+        self._num_tokens = 0
+
+    def add(self, sequence: Sequence) -> None:
+        scope = sequence.job.scope
+        index = self._by_scope[scope] = self._by_scope.pop(scope, None) or Index(_SHARED_TOKENS)
+        self._num_tokens -= index.num_tokens
+        index.extend([*sequence.tokens[max(0, len(sequence.job.prompt) - _LONGEST_MATCH) :], _BREAK])
+        self._num_tokens += index.num_tokens
+        while len(self._by_scope) > 1 and self._num_tokens + _INDEX_COST * len(self._by_scope) > 4 * _SHARED_TOKENS:
+            self._num_tokens -= self._by_scope.popitem(last=False)[1].num_tokens
+
+    def matches(self, sequence: Sequence) -> Iterator[Match]:
+        if index := self._by_scope.get(sequence.job.scope):
+            yield from index.matches(sequence.tokens)
+
+
 class SuffixDrafter(Drafter):
     def __init__(self, *, across_requests: bool) -> None:
         self._own: dict[Sequence, tuple[Index, int]] = {}  # and how many tokens it holds
-        self._shared = Index(_SHARED_TOKENS) if across_requests else None
+        self._shared = _SharedIndexes() if across_requests else None
 
     def propose(self, wishes: list[Wish], market: Market) -> list[Proposal | None]:
         return [grow_tree(matches, wish, market) if (matches := self._find(wish.sequence)) else None for wish in wishes]
@@ -98,19 +125,21 @@ class SuffixDrafter(Drafter):
     def release(self, sequence: Sequence) -> None:
         self._own.pop(sequence, None)
         if self._shared and sequence.finished:
-            self._shared.extend([*sequence.tokens[max(0, len(sequence.job.prompt) - _LONGEST_MATCH) :], _BREAK])
+            self._shared.add(sequence)
 
     def _find(self, sequence: Sequence) -> list[Match]:
-        index, num_indexed = self._own.get(sequence) or (_index_source(sequence), 0)
+        index, num_indexed = self._own.get(sequence) or (_start_index(sequence.job), 0)
         index.extend(sequence.tokens[num_indexed:])
         self._own[sequence] = index, len(sequence.tokens)
-        return [*index.matches(sequence.tokens), *(self._shared.matches(sequence.tokens) if self._shared else ())]
+        return [*index.matches(sequence.tokens), *(self._shared.matches(sequence) if self._shared else ())]
 
 
-def _index_source(sequence: Sequence) -> Index:
+def _start_index(job: Job) -> Index:
     index = Index(_OWN_TOKENS)
-    if sequence.job.source and sequence.job.source.tokens:
-        index.extend([*sequence.job.source.tokens, _BREAK])
+    if job.source and job.source.tokens:
+        index.extend([*job.source.tokens, _BREAK])
+    if job.prediction:  # after the prompt's end, so that the output's first tokens match it too
+        index.extend([*job.prompt[-_LONGEST_MATCH:], *job.prediction, _BREAK])
     return index
 
 

@@ -215,6 +215,8 @@ class Cache:
                 digest.update(array("i", sequence.tokens[start : start + span]))
                 if job.marks and (marks := [(i, job.marks[i]) for i in range(start, start + size) if i in job.marks]):
                     digest.update(repr(marks).encode())
+                if job.salts and (salts := [(i, job.salts[i]) for i in range(start, start + span) if i in job.salts]):
+                    digest.update(f"salts {salts}".encode())
                 keys.append(digest.digest())
         return keys
 
@@ -226,7 +228,7 @@ class Cache:
         scope = (
             self._covers_next(job),
             job.adapter,
-            job.source and job.source.key,
+            job.source and (job.source.key, job.scope),  # a source is shared only whole
             None if self._reuse_prefixes else job.id,
         )
         return hashlib.sha256(repr(scope).encode()).digest()

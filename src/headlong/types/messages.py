@@ -100,14 +100,27 @@ class Job(Struct, frozen=True, kw_only=True):
     source: Source | None = None
     returns_encoder_output: bool = False
     marks: dict[int, bytes] = {}  # by prompt index, a digest of all but the id that shapes the token's cached values
+    salts: dict[int, bytes] = {}  # by the prompt index from which each keeps its pages apart from others'
     drafters: tuple[str, ...] = ()
+    prediction: list[int] = []  # text that the output is likely to repeat
     lookahead: LookaheadConfig = DEFAULT_LOOKAHEAD
     draft: Draft | None = None  # the caller's, for the start of the output
     acceptance_threshold: float | None = None  # also for its later drafts
     priority: float = 0.5
+    fairness_key: int | str | None = None  # jobs with the same share one job's part of the slots
     streaming: bool = False
     arrival_time: float = 0.0
     deadline: float | None = None
+
+    @property
+    def tenant(self) -> int | str:
+        """Among which the slots are shared equally."""
+        return self.id if self.fairness_key is None else self.fairness_key
+
+    @property
+    def scope(self) -> tuple[bytes, ...]:
+        """Only jobs with the same may learn anything of each other's outputs."""
+        return tuple(self.salts[index] for index in sorted(self.salts))
 
 
 class Submit(Struct, frozen=True, tag=True):

@@ -158,6 +158,8 @@ class Request:
     """Deliver an update after every step, not only at the end."""
     priority: float = 0.5
     """From 0 to 1. Higher goes first, and equal priorities go in order of arrival."""
+    fairness_key: str | None = None
+    """Slots are shared equally among requests of one priority, and those with the same key count as one."""
     timeout: float | None = None
     """Seconds from submitting, waiting included, after which the request ends with what it has."""
     client_id: Any = None
