@@ -25,6 +25,15 @@ class RequestError(HeadlongError, ValueError):
         return f"{self.field} {self.problem}"
 
 
+class ContextLengthError(RequestError):
+    """A prompt does not fit in the model's context."""
+
+    @classmethod
+    def of(cls, field: str, problem: str, limit: int) -> "ContextLengthError":
+        # LiteLLM and other clients know an overflow by these words.
+        return cls(field, f"{problem}. This model's maximum context length is {limit} tokens (max_model_len)")
+
+
 class QueueFullError(HeadlongError, RuntimeError):
     """The queue is at `max_queued_requests`. The same request may be submitted again later."""
 
