@@ -46,8 +46,10 @@ def one_of(field: str, value: Any, choices: tuple[str, ...]) -> str:
 def text(field: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise RequestError(field, f"must hold non-empty strings, not {brief(value)}")
-    if any("\ud800" <= character <= "\udfff" for character in value):
-        raise RequestError(field, "holds a lone surrogate, which is not text")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise RequestError(field, "holds a lone surrogate, which is not text") from None
     return value
 
 
@@ -61,11 +63,15 @@ def items(field: str, values: Any, kind: str) -> list[Any]:
 
 
 def token_ids(field: str, values: Any, vocab_size: int, num_soft: int = 0) -> list[int]:
-    tokens = [value if type(value) is int else integer(field, value, 0) for value in items(field, values, "token ids")]
-    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size + num_soft:
-        bad = next(token for token in tokens if not 0 <= token < vocab_size + num_soft)
-        table = f" and the {num_soft} rows of prompt_embedding_table" if num_soft else ""
-        raise RequestError(field, f"holds the id {brief(bad)}, which is outside the vocabulary of {vocab_size}{table}")
+    tokens, size = items(field, values, "token ids"), vocab_size + num_soft
+    for index, token in enumerate(tokens):  # unlike `min` and `max`, a loop lets other threads run
+        if type(token) is not int:
+            token = tokens[index] = integer(field, token, 0)
+        if not 0 <= token < size:
+            table = f" and the {num_soft} rows of prompt_embedding_table" if num_soft else ""
+            raise RequestError(
+                field, f"holds the id {brief(token)}, which is outside the vocabulary of {vocab_size}{table}"
+            )
     return tokens
 
 

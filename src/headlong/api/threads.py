@@ -3,9 +3,11 @@
 import asyncio
 import contextvars
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
+
+from headlong.types.requests import Request
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -13,6 +15,18 @@ _Result = TypeVar("_Result")
 _LARGE = 2**16  # bytes, characters or tokens
 # Large requests take turns on a few threads, and leave the event loop's own, and most cores, to short ones.
 _threads = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 4), "headlong-large")  # started on demand
+
+
+def size_of(request: Request) -> int:
+    """Of the parts that are tokenized or checked id by id. The request may be malformed."""
+    params = getattr(request, "params", None)
+    parts = [getattr(request, name, None) for name in ("prompt", "decoder_prompt", "draft_tokens", "prediction")]
+    parts += [getattr(params, name, None) for name in ("stop_token_ids", "logit_bias")]
+    for words in (getattr(params, name, None) for name in ("bad_words", "stop_words")):
+        parts += [words, *words[:_LARGE]] if isinstance(words, list | tuple) else []
+    if isinstance(parts[0], Mapping):
+        parts += parts[0].values()
+    return sum(len(part) for part in parts if isinstance(part, str | list | tuple | Mapping))
 
 
 async def run_by_size(
