@@ -5,8 +5,6 @@ import pytest
 import tokenizers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from headlong.server.body import Fields
-from headlong.server.openai.conversation import Conversation
 from headlong.text.chat import ChatTemplate
 from tests.server.harness import CHAT, HELLO, MODEL, events, refusal, serve_in_thread
 from tests.tiny import edit_json
@@ -83,7 +81,7 @@ def allow(mode, *tools):
 
 
 def rendered(api, **fields):
-    return Conversation.take(api.llm.get_tokenizer(), Fields(fields)).text
+    return api.http.post("/chat_tokenize", json=fields).raise_for_status().json()["templated_text"]
 
 
 @pytest.mark.parametrize("speculate", ["off", "suffix"])
@@ -186,12 +184,31 @@ def test_reasoning_that_the_template_opens(using):
     assert answer(api, **fields, chat_template_kwargs={"enable_thinking": False}) == (None, " ha ha", [], "length")
 
 
-def test_reasoning_effort_reaches_the_template_or_is_refused(using):
+def test_reasoning_effort_suits_any_template(using):
     assert rendered(using("effort"), messages=HELLO, reasoning_effort="high") == "high"
     assert rendered(using("thinks"), messages=HELLO, reasoning_effort="none") == "Hi<think></think>"
-    assert using("hermes").post(CHAT, reasoning_effort="none").status_code == 200
-    for template, effort in [("thinks", "low"), ("hermes", "low"), ("always thinks", "none"), ("effort", "vast")]:
-        assert refusal(using(template).post(CHAT, reasoning_effort=effort))["param"] == "reasoning_effort"
+    assert rendered(using("thinks"), messages=HELLO, reasoning_effort="low") == "Hi<think>\n"
+    assert rendered(using("always thinks"), messages=HELLO, reasoning_effort="high") == "<think>"
+    assert rendered(using("always thinks"), messages=HELLO, reasoning_effort="none") == "<think>\n\n</think>\n\n"
+    api = using("hermes")
+    assert rendered(api, messages=HELLO, reasoning_effort="low") == rendered(api, messages=HELLO)
+    assert refusal(api.post(CHAT, reasoning_effort="vast"))["param"] == "reasoning_effort"
+
+
+@pytest.mark.parametrize(
+    ("field", "off", "on"),
+    [
+        ("enable_thinking", False, True),
+        ("think", False, "high"),
+        ("reasoning", {"effort": "none"}, {"effort": "low", "summary": "auto"}),
+        ("reasoning", {"enabled": False}, {}),
+        ("thinking", {"type": "disabled"}, {"type": "enabled", "budget_tokens": 1024}),
+        ("chat_template_kwargs", {"thinking": False}, {"thinking": True}),
+    ],
+)
+def test_other_servers_switches_for_thinking(using, field, off, on):
+    texts = [rendered(using("thinks"), messages=HELLO, **{field: value}) for value in (off, on)]
+    assert texts == ["Hi<think></think>", "Hi<think>\n"]
 
 
 def test_a_grammar_begins_after_the_thought(using):
@@ -210,7 +227,7 @@ def test_a_grammar_begins_after_the_thought(using):
         ("tools", {"tools": [F, F]}),
         ("tools[0].type", {"tools": [F | {"type": "web_search"}]}),
         ("tools[1].function.name", {"tools": [F, {"function": {"name": 'a"b'}}]}),
-        ("tools[0].function.wish", {"tools": [{"function": {"name": "f", "wish": 1}}]}),
+        ("tools[0].function.paramters", {"tools": [{"function": {"name": "f", "paramters": SCHEMA}}]}),
         ("tools", {"tools": [{"function": {"name": "f", "parameters": {"type": "wizard"}}}], "tool_choice": "f"}),
         ("tools", {"tools": [{"function": {"name": "f", "parameters": {"properties": 7}}}], "tool_choice": "f"}),
         ("tool_choice", {"tools": [F], "tool_choice": "g"}),

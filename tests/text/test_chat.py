@@ -31,8 +31,8 @@ def test_a_real_template_matches_transformers(smol, smol_oracle, messages, promp
 )
 def test_the_dialect_matches_transformers(write_pieces, template, variables):
     folder = write_pieces(chat_template=template)
-    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT, return_dict=False, **variables)
-    assert Tokenizer.load(folder).encode_chat(CHAT, **variables) == expected
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT, tokenize=False, **variables)
+    assert Tokenizer.load(folder).chat_template.render(CHAT, variables) == expected
 
 
 def test_there_is_one_bos(write_pieces):
@@ -102,7 +102,7 @@ def test_bad_messages_are_refused(smol, messages, cause):
 @pytest.mark.parametrize("option", ["chat_template", "continue_final_message"])
 def test_an_option_that_cannot_hold_is_refused(smol, option):
     with pytest.raises(RequestError, match=f"^{option}"):
-        smol.encode_chat(HELLO, **{option: True})
+        smol.encode_chat(HELLO, add_generation_prompt=True, **{option: True})
 
 
 @pytest.mark.parametrize("filter", ["", "| trim"])

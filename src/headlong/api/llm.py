@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from headlong.api.defaults import changed_fields
 from headlong.api.executor import ThreadedEngine
 from headlong.api.requests import Prepared
 from headlong.types.errors import QueueFullError, RequestError
@@ -18,7 +19,7 @@ from headlong.types.requests import AdapterSource, Prompt, Request, SamplingPara
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Adapters: TypeAlias = AdapterSource | Sequence[AdapterSource | None] | None
-Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 class LLM(ThreadedEngine):
@@ -33,7 +34,8 @@ class LLM(ThreadedEngine):
         """Returns one output for each prompt, in order. A bad prompt raises ValueError before any has run.
 
         `sampling_params` and `lora_request` are one for all or one for each. A `Request` keeps its own, and takes these
-        only where it has none. `use_tqdm` shows progress when standard error is a terminal.
+        only where it has none. Without any, the model's own settings apply.
+        `use_tqdm` shows progress when standard error is a terminal.
         """
         items = _as_list(prompts)
         params = _one_each("sampling_params", sampling_params, items)
@@ -49,23 +51,33 @@ class LLM(ThreadedEngine):
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
-        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> list[RequestOutput]:
-        """Like `generate`, for one conversation or a list of them, through the model's chat template."""
-        tokenizer = self._client.jobs.params.require_tokenizer("messages")
+        """Like `generate`, for one conversation or a list of them. The keywords mean what the server's fields do."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        conversations: Sequence[Any] = messages if several else [messages]
-        prompts = [
-            tokenizer.encode_chat(chat, add_generation_prompt=add_generation_prompt, **(chat_template_kwargs or {}))
-            for chat in conversations
+        chats: Sequence[Any] = messages if several else [messages]
+        params = _one_each("sampling_params", sampling_params, chats)
+        loras = _one_each("lora_request", lora_request, chats)
+        options |= {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        requests = [
+            self.chat_request(chat, own, lora=lora, **options)
+            for chat, own, lora in zip(chats, params, loras, strict=True)
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        return self.generate(requests, use_tqdm=use_tqdm)
 
     def _run(self, prepared: list[Prepared]) -> Iterator[RequestOutput]:
         """Yields outputs as they finish, keeping the queue as full as it may be."""
@@ -115,19 +127,11 @@ def _one_each(field: str, value: Any, items: Sequence[object]) -> Sequence[Any]:
 
 def _as_request(item: Prompt | Request, params: SamplingParams | None, lora: AdapterSource | None) -> Request:
     request = dataclasses.replace(item, streaming=False) if isinstance(item, Request) else Request(item)
-    if params is not None and _is_default(request.params):
+    if params is not None and isinstance(request.params, SamplingParams) and not changed_fields(request.params):
         request.params = params
     if request.lora is None:
         request.lora = lora
     return request
-
-
-def _is_default(params: SamplingParams) -> bool:
-    # Field by field, as a tensor cannot be compared with ==.
-    return isinstance(params, SamplingParams) and all(
-        type(value := getattr(params, field.name)) is type(field.default) and value == field.default
-        for field in dataclasses.fields(params)
-    )
 
 
 def _progress(enabled: bool) -> Progress:

@@ -1,15 +1,19 @@
 """What the public classes have in common."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from headlong.api import checks
 from headlong.api.client import Client
+from headlong.text.chat_prompt import ChatOptions
+from headlong.text.conversation import Conversation
+from headlong.text.sources import require_text_input
 from headlong.text.tokenizer import Tokenizer
-from headlong.types.errors import ModelError
+from headlong.types.errors import ModelError, RequestError
 from headlong.types.messages import EngineInfo
 from headlong.types.outputs import Stats
-from headlong.types.requests import AdapterSource, Folder
+from headlong.types.requests import AdapterSource, Folder, Request, SamplingParams
 
 
 class ClientOwner:
@@ -33,6 +37,35 @@ class ClientOwner:
         if (tokenizer := self._client.adapters.text_config("lora", lora).tokenizer) is None:
             raise ModelError("this model has no tokenizer.json")
         return tokenizer
+
+    def get_default_sampling_params(self, lora: AdapterSource | None = None, **fields: Any) -> SamplingParams:
+        """Those of generation_config.json, which a request without any gets. Keywords change single fields."""
+        return self._client.jobs.defaults.params(lora, fields)
+
+    def sampling_defaults(self, lora: AdapterSource | None = None) -> Mapping[str, Any]:
+        """Only the fields that the file sets."""
+        return self._client.jobs.defaults.fields(lora)
+
+    def chat_request(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        *,
+        lora: AdapterSource | None = None,
+        **options: Any,
+    ) -> Request:
+        """The request that the server makes of a chat. The keywords are its fields that shape the prompt."""
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
+        conversation = self.read_chat(messages, ChatOptions(**options), lora)
+        return conversation.request(params or self.get_default_sampling_params(lora), lora)
+
+    def read_chat(self, messages: object, options: ChatOptions, lora: AdapterSource | None) -> Conversation:
+        require_text_input(model := self.info.model)
+        conversation = Conversation(self.get_tokenizer(lora), messages, options)
+        if conversation.continued and model.encoder is not None:
+            raise RequestError("messages", "cannot be continued by an encoder-decoder; use a prompt's decoder_prompt")
+        return conversation
 
     def load_lora(self, name: str, path: Folder) -> None:
         """Registers a PEFT folder, in place of any other of that name. Open requests keep what they began with."""

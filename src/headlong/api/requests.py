@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from headlong.api import checks
 from headlong.api.adapters import AdapterStore, Claim
+from headlong.api.defaults import SamplingDefaults
 from headlong.api.drafts import DraftReader
 from headlong.api.outputs import OutputBuilder
 from headlong.api.params import ParamsReader, read_processors, read_widths
@@ -23,7 +24,7 @@ from headlong.types.adapters import Adapter
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo, Job
 from headlong.types.options import EngineOptions
-from headlong.types.requests import LoRA, Request, SamplingParams
+from headlong.types.requests import LoRA, Markup, Request, SamplingParams
 
 _CHARACTERS_IN_A_TOKEN = 6  # more than ordinary text has
 
@@ -53,6 +54,7 @@ class JobMaker:
         self.params = ParamsReader(tokenizer, info.vocab_size, eos_ids)
         self._prompts = PromptReader(info.model, info.limits.max_model_len, self.params.require_tokenizer)
         self._sources = conventions and SourceReader(info, conventions, self._prompts, eos_ids)
+        self.defaults = SamplingDefaults(info.model, adapters)
         self.drafts = DraftReader(options, info.vocab_size, info.limits.max_draft_nodes)
         self._tokenizer = tokenizer
         self._vocab_size = info.vocab_size
@@ -64,6 +66,7 @@ class JobMaker:
         arrival_time = time.monotonic()
         if not isinstance(request, Request):
             raise RequestError("request", f"must be a Request, not {type(request).__name__}")
+        request = self.defaults.fill(request)
         params = request.params
         if not isinstance(params, SamplingParams):
             raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
@@ -100,7 +103,7 @@ class JobMaker:
             prompt=prompt.tokens,
             max_tokens=max_tokens,
             sampling=sampling,
-            stops=stops,
+            stops=replace(stops, markup=_read_markup(request.markup)),
             width=width,
             num_outputs=num_outputs,
             best_per_token=checks.flag("best_per_token", params.best_per_token),
@@ -168,3 +171,13 @@ def _read_salts(value: Any) -> dict[int, bytes]:
         checks.integer("cache_salt", index, 0, 2**31 - 1): hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
         for index, salt in salts.items()
     }
+
+
+def _read_markup(value: Any) -> tuple[Markup, ...]:
+    listed = checks.items("markup", value, "Markup")
+    for each in listed:
+        if not isinstance(each, Markup):
+            raise RequestError("markup", f"must list Markup, not {checks.brief(each)}")
+        checks.text("markup", each.opener)
+        checks.text("markup", each.closer or each.opener)
+    return tuple(Markup(each.opener, each.closer or "", bool(each.leading), bool(each.opened)) for each in listed)

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, sampling_params
+from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, given_sampling
 from headlong.cli.streaming import print_answer
 from headlong.types.errors import ModelError, RequestError
-from headlong.types.requests import Request, SamplingParams
+from headlong.types.requests import SamplingParams
 
 if TYPE_CHECKING:
     from headlong.api.executor import Executor
@@ -28,29 +28,28 @@ def run(args: argparse.Namespace) -> int:
     from headlong.api.executor import Executor
     from headlong.text.sources import require_text_input
 
-    params, lora = sampling_params(args), chosen_lora(args)
+    flags, lora = given_sampling(args), chosen_lora(args)
     with Executor(args.model, **engine_keywords(args)) as executor:
         require_text_input(executor.info.model)
-        conversation = Conversation(executor, params, lora, args.system)
+        session = Session(executor, executor.get_default_sampling_params(lora, **flags), lora, args.system)
         for text in _user_lines():
             if text == "/clear":
-                conversation.clear()
+                session.clear()
                 _note("Starting afresh.")
             else:
-                conversation.say(text)
+                session.say(text)
     return 0
 
 
-class Conversation:
+class Session:
     def __init__(self, executor: "Executor", params: SamplingParams, lora: str | None, system: str | None) -> None:
         self._executor = executor
-        self._tokenizer = executor.get_tokenizer()
         self._params = params
         self._lora = lora
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.clear()
         try:  # A template that is missing, or takes no system message, should show before anything has been typed.
-            self._tokenizer.encode_chat([*self._opening, {"role": "user", "content": "Hello"}])
+            executor.chat_request([*self._opening, {"role": "user", "content": "Hello"}], params, lora=lora)
         except RequestError as error:
             raise ModelError(f"cannot chat: {error}") from None
 
@@ -59,9 +58,12 @@ class Conversation:
 
     def say(self, text: str) -> None:
         """Prints the answer. A turn that is refused leaves the history as it was."""
+        from headlong.text.chat_prompt import ChatOptions  # which `--help` need not wait for
+
         messages = [*self._history, {"role": "user", "content": text}]
         try:
-            prompt = self._tokenizer.encode_chat(messages)
+            conversation = self._executor.read_chat(messages, ChatOptions(), self._lora)
+            prompt = conversation.tokens
         except RequestError as error:
             _note(f"Not sent: {error}.")
             return
@@ -70,14 +72,20 @@ class Conversation:
             _note(f"Not sent: {len(prompt):,} tokens leave no room in a context of {context:,}. Say less, or /clear.")
             return
 
+        request = conversation.request(self._params, self._lora)
+        request.streaming = True
         try:
-            request_id = self._executor.submit(Request(prompt, self._params, streaming=True, lora=self._lora))
+            request_id = self._executor.submit(request)
         except RequestError as error:  # a soft prompt takes room too
             _note(f"Not sent: {error}.")
             return
         with _ctrl_c_cancels(self._executor, request_id):
             answer = print_answer(self._executor, request_id)
-        self._history = [*messages, {"role": "assistant", "content": answer.text}]
+        # As a client of the server would send it back, so that the template decides what becomes of a thought.
+        said = {"role": "assistant", "content": ""}
+        for kind, piece in conversation.new_parser().push(answer.text, last=True):
+            said[kind] = said.get(kind, "") + piece
+        self._history = [*messages, said]
         if answer.finish_reason == "cancelled":
             _note("Stopped.")
         elif answer.finish_reason == "length" and answer.total_tokens == context:

@@ -13,8 +13,8 @@ from headlong.types.requests import SamplingParams
 
 _METAVARS = {int: "N", float: "X", str: "NAME"}
 _SAMPLING_FLAGS = {
-    "max_tokens": (int, "Most tokens to generate; by default the rest of the context."),
-    "temperature": (float, "0 is greedy. Default: 1."),
+    "max_tokens": (int, "Most tokens to generate; by default the model's setting, or the rest of the context."),
+    "temperature": (float, "0 is greedy. By default the model's setting, or 1."),
     "top_k": (int, "Sample among the N likeliest tokens."),
     "top_p": (float, "Sample among the fewest likeliest tokens whose probabilities reach this sum."),
     "seed": (int, "Makes sampling repeatable."),
@@ -55,6 +55,12 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS)
     for name, (kind, text) in _SAMPLING_FLAGS.items():
         group.add_argument(_flag(name), type=kind, metavar=_METAVARS[kind], help=text)
+
+
+def given_sampling(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `SamplingParams` that were given, already checked. The rest are the model's to say."""
+    params = sampling_params(args)
+    return {name: getattr(params, name) for name in _SAMPLING_FLAGS if name in args}
 
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:

@@ -1,7 +1,9 @@
 """What a model's configs say of generating: where it ends, how to sample, and how an encoder-decoder starts."""
 
+import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
@@ -9,11 +11,39 @@ from headlong.models.files import exists, read_json, source_of
 from headlong.types.errors import ModelError
 from headlong.types.sampling import MAX_FORCED
 
+logger = logging.getLogger(__name__)
+
 Id: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
-_SAMPLING_COUNTS = ("max_new_tokens", "top_k", "no_repeat_ngram_size")
-_SAMPLING_NUMBERS = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty")
+_NUMBER, _INTEGER = (float, "a number"), (int, "an integer")
+_Words: TypeAlias = list[Annotated[list[Id], msgspec.Meta(min_length=1)]]
+_SETTINGS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "length_penalty"), _NUMBER),
+    **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), _NUMBER),
+    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "max_length", "min_length"), _INTEGER),
+    **dict.fromkeys(("top_k", "no_repeat_ngram_size", "num_beams"), _INTEGER),
+    "early_stopping": (bool | Literal["never"], 'true, false or "never"'),
+    "stop_strings": (str | list[str], "a list of strings"),
+    "suppress_tokens": (list[int], "a list of token ids"),
+    "bad_words_ids": (_Words, "a list of token sequences"),
+    "sequence_bias": (list[tuple[list[Id], float]], "a list of token sequences, each with its bias"),
+}
+_RENAMED = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "num_beams": "beam_width",
+    "stop_strings": "stop",
+    "bad_words_ids": "bad_words",
+}
+# What transformers follows and we do not, with the value that asks for nothing.
+_NOT_FOLLOWED = {
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty", "num_beam_groups"), 1),
+    **dict.fromkeys(("top_h", "exponential_decay_length_penalty", "force_words_ids", "dola_layers"), None),
+    **dict.fromkeys(("sequence_bias", "begin_suppress_tokens", "forced_bos_token_id"), None),
+}
+_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
 class Conventions(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,19 +75,57 @@ def read_eos_ids(folder: Path) -> frozenset[int]:
     return frozenset(eos_ids)
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+def read_sampling_defaults(folder: Path, *, encoder_decoder: bool = False) -> dict[str, Any]:
     """What the model's makers recommend, as fields of `SamplingParams`."""
     path = folder / _GENERATION_CONFIG
-    config = read_json(path) if exists(path) else {}
-    defaults = {}
-    for name in (*_SAMPLING_COUNTS, *_SAMPLING_NUMBERS):
-        if (value := config.get(name)) is None:
-            continue
-        if type(value) is not int and (type(value) is not float or name in _SAMPLING_COUNTS):
-            kind = "an integer" if name in _SAMPLING_COUNTS else "a number"
-            raise ModelError(f"{name} in {path} must be {kind}, not {value!r}")
-        defaults["max_tokens" if name == "max_new_tokens" else name] = value
-    return defaults | {"temperature": 0} if config.get("do_sample") is False else defaults
+    config = {name: value for name, value in (read_json(path) if exists(path) else {}).items() if value is not None}
+    found = {_RENAMED.get(name, name): _read_setting(path, name, config[name]) for name in _SETTINGS if name in config}
+    lengths = {f"{bound}_tokens": found.pop(f"{bound}_length", 0) for bound in ("min", "max")}
+    suppressed, biases = found.pop("suppress_tokens", []), found.pop("sequence_bias", [])
+    if encoder_decoder:  # its lengths count only the start token besides the output, and `Conventions` has the rest
+        found = {name: length - 1 for name, length in lengths.items() if length > 1} | found
+        config = {name: value for name, value in config.items() if name not in Conventions.__struct_fields__}
+    elif suppressed:
+        found["bad_words"] = [*found.get("bad_words", []), *([id] for id in suppressed if id >= 0)]
+    if biases and all(len(tokens) == 1 for tokens, _ in biases):
+        found["logit_bias"] = {token: bias for [token], bias in biases}
+        del config["sequence_bias"]
+
+    unused = [name for name, neutral in _NOT_FOLLOWED.items() if config.get(name) not in (None, [], neutral)]
+    if found.get("beam_width", 1) > 1 and config.get("do_sample"):  # our beams do not sample
+        unused.append("num_beams")
+    if "num_beams" in unused or found.get("beam_width", 1) <= 1:
+        found.pop("beam_width", None)
+    if unused:
+        logger.warning("These settings in %s are not followed: %s", source_of(path), ", ".join(unused))
+    return found | {"temperature": 0} if config.get("do_sample") is False else found
+
+
+def apply_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields of `SamplingParams`: those that are `given`, and the model's `defaults` that do not contradict them."""
+    defaults = dict(defaults)
+    several = any(given.get(name) not in (None, 1) for name in ("n", "best_of"))
+    if several or any(name in given for name in _FOR_SAMPLING):
+        defaults.pop("beam_width", None)
+    if (defaults | dict(given)).get("beam_width") not in (None, 1):
+        defaults = {name: value for name, value in defaults.items() if name not in _FOR_SAMPLING}
+    fields = defaults | dict(given)
+    if isinstance(least := fields.get("min_tokens"), int) and isinstance(most := fields.get("max_tokens"), int):
+        if "min_tokens" not in given:
+            fields["min_tokens"] = max(min(least, most), 0)
+        elif "max_tokens" not in given:
+            fields["max_tokens"] = max(least, most)
+    if "bad_words" in defaults and isinstance(own := given.get("bad_words"), list | tuple) and own:
+        fields["bad_words"] = [*defaults["bad_words"], *own]
+    return fields
+
+
+def _read_setting(path: Path, name: str, value: Any) -> Any:
+    kind, wording = _SETTINGS[name]
+    try:
+        return msgspec.convert(int(value) if isinstance(value, float) and value.is_integer() else value, kind)
+    except msgspec.ValidationError:
+        raise ModelError(f"{name} in {path} must be {wording}, not {str(value)[:100]}") from None
 
 
 def read_conventions(folder: Path, vocab_size: int) -> Conventions:

@@ -11,13 +11,16 @@ from headlong.text.tool_styles import ToolStyle
 class AnswerParser:
     """The pieces join to the same result however the text is cut, and the work is linear in its length."""
 
-    def __init__(self, style: ToolStyle, tool_names: Collection[str], *, thinking: bool) -> None:
-        """`thinking` says that the prompt ends inside a thought."""
+    def __init__(
+        self, style: ToolStyle, tool_names: Collection[str], *, thinking: bool, answering: bool = False, begun: str = ""
+    ) -> None:
+        """The prompt may end inside a thought (`thinking`) or past it (`answering`), and then in a `begun` call."""
         self.done = False
         """All that follows is content, and need not be pushed."""
         self._scanner = Scanner()
         self._pieces: list[Piece] = []
-        self._steps = self._read(style, tool_names, thinking)
+        self._steps = self._read(style, tool_names, thinking, answering)
+        self._scanner.feed(begun, last=False)
 
     def push(self, text: str, *, last: bool = False) -> list[Piece]:
         self._scanner.feed(text, last=last)
@@ -28,8 +31,9 @@ class AnswerParser:
         self._pieces.clear()
         return pieces
 
-    def _read(self, style: ToolStyle, tool_names: Collection[str], thinking: bool) -> Wait[None]:
-        yield from read_thought(self._scanner, self._pieces.append, opened=thinking)
+    def _read(self, style: ToolStyle, tool_names: Collection[str], thinking: bool, answering: bool) -> Wait[None]:
+        if not answering:
+            yield from read_thought(self._scanner, self._pieces.append, opened=thinking)
         if tool_names:
             yield from CallReader(self._scanner, self._pieces.append, style, tool_names).read()
         self.done = True

@@ -1,5 +1,6 @@
 """Chat templates. They are written for transformers, so they get the same Jinja dialect and variables here."""
 
+import contextlib
 import functools
 import json
 import re
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -22,7 +23,14 @@ Message: TypeAlias = dict[str, Any]
 # Marks where a continued message ends. Its space shows whether the template trims.
 _CUT = "\ue000cut here\ue000 "
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+# With one of these, a tool's result is a list of parts, and not a JSON value that happens to be a list.
+_PARTS = (*_TEXT_PARTS, "image", "image_url", "input_image", "input_audio", "audio_url", "video_url")
 _TESTS_FOR_NO_CONTENT = re.compile(r"""\bcontent(['"][])])? is (not )?[nN]one""")
+_SOME_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}},
+}
 _JOINS_ARGUMENTS = re.compile(r"""\barguments(['"]])? ?\+""")
 
 
@@ -32,6 +40,7 @@ class ChatTemplate:
     def __init__(self, folder: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str]) -> None:
         self._defaults = {"tools": None, "documents": None, **named_tokens}
         self._sources: dict[str, str] = {}
+        self._takes_system: dict[bool, tuple[bool, bool]] = {}
         self._why_missing = "the model has no chat template; send a plain prompt instead"
         try:
             self._sources = _read_sources(folder, config)
@@ -44,6 +53,26 @@ class ChatTemplate:
             unnamed = f"the model has no default chat template, only {', '.join(map(str, self._sources))}"
             raise RequestError("messages", f"cannot be used: {unnamed if self._sources else self._why_missing}")
         return self._sources[name]
+
+    def variables(self, *, tools: bool) -> frozenset[str]:
+        """The names that the template reads."""
+        return _find_variables(self.source(tools=tools))
+
+    def takes_system(self, *, tools: bool) -> tuple[bool, bool]:
+        """Whether it writes a system message that opens a chat, and one that comes later."""
+        if tools not in self._takes_system:
+            user, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+            variables = {"add_generation_prompt": True, "tools": [_SOME_TOOL] if tools else None}
+
+            def writes(*messages: Message) -> bool:
+                with contextlib.suppress(RequestError):
+                    return _CUT.rstrip() in self._run(list(messages), variables)
+                return False
+
+            system = {"role": "system", "content": _CUT}
+            first = writes(system, user) or not writes(user | {"content": _CUT})  # or folding would not help
+            self._takes_system[tools] = first, writes(user, answer, system, user)
+        return self._takes_system[tools]
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """As in transformers, `continue_final_message` among the variables leaves the last message open."""
@@ -87,7 +116,7 @@ def _fit_calls(message: Message, source: str) -> Message:
 def _spell_arguments(call: object) -> object:
     match call:
         case {"function": {"arguments": Mapping() as arguments, **function}, **rest}:
-            return rest | {"function": function | {"arguments": _to_json(arguments)}}
+            return rest | {"function": function | {"arguments": to_json(arguments)}}
     return call
 
 
@@ -124,12 +153,16 @@ def check_messages(messages: object) -> list[Message]:
         raise RequestError("messages", "must be a non-empty list")
     checked = []
     for index, message in enumerate(messages):
+        if hasattr(message, "model_dump"):  # a reply from OpenAI's client, put back into the history
+            message = message.model_dump()
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise RequestError("messages", f"must each be an object with a string role, and message {index} is not")
         # Templates ask `"tool_calls" in message`, so a null field must look like an absent one.
         fields = {name: value for name, value in message.items() if value is not None}
-        content = fields.get("content", "" if fields["role"] == "assistant" else None)  # it may only call tools
-        checked.append(_name_reasoning(fields) | {"content": _content_text(content, index)})
+        text, thought = _read_content(fields.get("content"), fields["role"], index)
+        if thought and not any(name in fields for name in _REASONING_FIELDS):
+            fields["reasoning_content"] = thought
+        checked.append(_name_reasoning(fields) | {"content": text})
     return checked
 
 
@@ -139,30 +172,70 @@ def _name_reasoning(message: Message) -> Message:
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
 
-def _content_text(content: object, index: int) -> str:
+def _read_content(content: object, role: str, index: int) -> tuple[str, str]:
+    """The text, and the reasoning that came as parts."""
     if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
+        return content, ""
+    if content is None and role in ("assistant", "tool", "function"):  # it only calls tools, or the tool gave nothing
+        return "", ""
+    parts = content if isinstance(content, list | tuple) else [content]
+    if role in ("tool", "function") and not any(_is_part(part) for part in parts):
+        try:
+            return to_json(content), ""
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError("messages", f"have a result that is not JSON in message {index}: {error}") from None
+    if not isinstance(content, list | tuple | Mapping):
         raise RequestError("messages", f"must each have a string or a list as content, and message {index} does not")
-    texts = []
-    for part in content:
+    texts, thoughts = [], []
+    for part in parts:
         match part:
-            case {"type": "text", "text": str(text)}:
+            case str(text) | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
-            case {"type": str(kind)} if kind != "text":
-                raise RequestError("messages", f"can hold only text, and message {index} has a part of type {kind!r}")
+            case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
+                texts.append(text)
+            case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "text": str(text)}:
+                thoughts.append(text)
+            case {"type": "redacted_thinking"}:  # only the server that encrypted it can read it
+                pass
+            case {"type": str(kind)} if kind not in (*_TEXT_PARTS, "refusal"):
+                raise RequestError(
+                    "messages", f"can hold only text, and message {index} has a part of type {kind[:64]!r}"
+                )
             case _:
                 raise RequestError("messages", f'need parts like {{"type": "text", "text": "..."}} in message {index}')
-    return "\n".join(texts)
+    return "\n".join(texts), "\n".join(thoughts)
 
 
-@functools.lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
+def _is_part(value: object) -> bool:
+    match value:
+        case {"type": kind} if kind in _TEXT_PARTS:
+            return "text" in value
+        case {"type": kind}:
+            return kind in _PARTS or (kind == "file" and "file" in value)
+    return False
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
-    environment.filters["tojson"] = _to_json
-    return environment.from_string(source, {"raise_exception": _refuse, "strftime_now": _format_now})
+    environment.filters["tojson"] = to_json
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": _format_now}
+    return environment
+
+
+@functools.lru_cache(maxsize=64)
+def _compile(source: str) -> jinja2.Template:
+    return _environment().from_string(source)
+
+
+@functools.lru_cache(maxsize=64)
+def _find_variables(source: str) -> frozenset[str]:
+    try:
+        return frozenset(meta.find_undeclared_variables(_environment().parse(source)))
+    except jinja2.TemplateSyntaxError:  # which rendering reports
+        return frozenset()
 
 
 class _GenerationTag(Extension):
@@ -175,7 +248,7 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+def to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 

@@ -2,7 +2,7 @@
 
 import codecs
 import copy
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Self
 
 from headlong.text.tokenizer import Tokenizer
@@ -14,7 +14,11 @@ class Detokenizer:
     No byte of the prompt is given out, even if the prompt ends inside a character.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool, kept: Container[int] = ()
+    ) -> None:
+        """The special tokens in `kept` are shown in any case."""
+        self._kept = kept
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -39,4 +43,6 @@ class Detokenizer:
         return twin
 
     def _is_shown(self, token_id: int) -> bool:
-        return self._tokenizer.is_shown(token_id, skip_special_tokens=self._skip_special_tokens)
+        return token_id in self._kept or self._tokenizer.is_shown(
+            token_id, skip_special_tokens=self._skip_special_tokens
+        )

@@ -9,6 +9,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from headlong.models.files import NAMED_TEMPLATES, exists, read_json, read_text, source_of
 from headlong.text.chat import ChatTemplate
+from headlong.text.chat_prompt import ChatOptions, ChatPrompt
 from headlong.text.spelling import Speller
 from headlong.types.errors import ModelError, RequestError
 
@@ -80,10 +81,8 @@ class Tokenizer:
         missing = self._missing_bos(encoding.ids) if add_special_tokens else []
         return [*((id, (0, 0)) for id in missing), *zip(encoding.ids, encoding.offsets, strict=True)]
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **template_kwargs: Any
-    ) -> list[int]:
-        text = self.chat_template.render(messages, {"add_generation_prompt": add_generation_prompt, **template_kwargs})
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_kwargs: Any) -> list[int]:
+        text = ChatPrompt(self.chat_template, messages, ChatOptions(chat_template_kwargs=template_kwargs)).text
         # The template writes every special token that the model expects, BOS included.
         return self._encode(text, add_special_tokens=False, field="messages")
 

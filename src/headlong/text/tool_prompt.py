@@ -1,11 +1,10 @@
 """Tools for a chat template that knows none: they become plain messages, in Hermes' style."""
 
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headlong.text.chat import Message
+from headlong.text.chat import Message, to_json
 from headlong.text.tool_styles import HERMES
 
 _INTRODUCTION = """These tools are at your disposal, one on each line:
@@ -29,7 +28,7 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Mapping[str, An
         return plain
 
     # No system message is added: some templates refuse one, and others would drop their default for it.
-    introduction = _INTRODUCTION.format(tools="\n".join(_to_json(tool["function"]) for tool in tools))
+    introduction = _INTRODUCTION.format(tools="\n".join(to_json(tool["function"]) for tool in tools))
     first, *rest = plain
     if first["role"] == "assistant":
         return [{"role": "user", "content": introduction}, *plain]
@@ -39,9 +38,5 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Mapping[str, An
 
 def _spell_out_calls(message: Message) -> Message:
     message = dict(message)
-    calls = [f"{HERMES.opener}\n{_to_json(c['function'])}\n{HERMES.closer}" for c in message.pop("tool_calls", ())]
+    calls = [f"{HERMES.opener}\n{to_json(c['function'])}\n{HERMES.closer}" for c in message.pop("tool_calls", ())]
     return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def _to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from headlong.types.adapters import Adapter, Target
 from headlong.types.lookahead import DEFAULT_LOOKAHEAD, LookaheadConfig
 from headlong.types.outputs import Fault, FinishReason, Phase, RequestMetrics, Stats, StopReason
+from headlong.types.requests import Markup
 from headlong.types.sampling import Sampling
 from headlong.types.steps import Draft, Limits, PromptInputs, Source, Token
 
@@ -74,6 +75,7 @@ class Stops(Struct, frozen=True, kw_only=True):
     strings: tuple[str, ...] = ()
     min_tokens: int = 0
     skip_special_tokens: bool = True  # in the text where the strings are sought
+    markup: tuple[Markup, ...] = ()  # in which neither strings nor words count
 
 
 class BeamOptions(Struct, frozen=True, kw_only=True):

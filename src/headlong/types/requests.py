@@ -124,6 +124,25 @@ class SamplingParams:
     skip_special_tokens: bool = True
 
 
+class UnsetParams(SamplingParams):
+    """Those of a request that was given none. They stand for the model's own, but for any field that is changed."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Markup:
+    """A part of a chat's output that is not content, such as a thought or a tool call."""
+
+    opener: str
+    closer: str
+    """Without one, it runs to the end."""
+    leading: bool = False
+    """It can come only before any content."""
+    opened: bool = False
+    """The prompt ends inside it."""
+
+
 @dataclass(frozen=True, slots=True)
 class LoRA:
     """An adapter as tensors, in TensorRT-LLM's form. Once it is cached, its `task_id` alone will do."""
@@ -152,7 +171,8 @@ class Request:
     """What to run."""
 
     prompt: Prompt
-    params: SamplingParams = field(default_factory=SamplingParams)
+    params: SamplingParams = field(default_factory=UnsetParams)
+    """Without any, the model's generation_config.json decides."""
     _: KW_ONLY
     streaming: bool = False
     """Deliver an update after every step, not only at the end."""
@@ -177,6 +197,8 @@ class Request:
     """Where `prompt` feeds an encoder: the start of the output, after the model's start token."""
     answer_prefix: str = ""
     """The end of the prompt that is already part of the answer. A grammar goes on from this text."""
+    markup: Sequence[Markup] = ()
+    """Where `stop` and `stop_words` do not count. Markers stay in the text even if they are special tokens."""
     encoder_features: Tensor | None = None
     """[frames, bins], for a speech model. `prompt` is then the decoder's, and may be empty."""
     encoder_output_length: int | None = None

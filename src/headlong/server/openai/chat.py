@@ -8,7 +8,7 @@ from msgspec import Meta
 from headlong.server.body import Fields
 from headlong.server.openai.call import Call
 from headlong.server.openai.chat_format import ChatFormat
-from headlong.server.openai.conversation import Conversation
+from headlong.server.openai.conversation import ChatFields
 from headlong.server.openai.reply import Reply
 from headlong.server.service import Service
 from headlong.text.sources import require_text_input
@@ -18,7 +18,8 @@ from headlong.types.sampling import MAX_LOGPROBS
 
 def render_chat(service: Service, fields: Fields) -> str:
     """The templated text for a chat body. Takes only the fields that shape it."""
-    return _take_conversation(service, fields).text
+    name = fields.take("model", str)
+    return ChatFields.take(fields).read(service, name if name in service.llm.list_loras() else None).text
 
 
 async def start_chat(service: Service, fields: Fields) -> Reply:
@@ -28,11 +29,14 @@ async def start_chat(service: Service, fields: Fields) -> Reply:
     except RequestError as error:
         if error.field == "prompt":
             raise RequestError("messages", f"make a prompt that {error.problem}") from None
+        if error.field == "answer_prefix":
+            raise RequestError("messages", f"end in an answer that {error.problem}") from None
         raise
 
 
 def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], ChatFormat]:
-    conversation, tokenizer = _take_conversation(service, fields), service.llm.get_tokenizer()
+    require_text_input(service.llm.info.model)
+    chat = ChatFields.take(fields)
     # The template writes every special token that the model expects, BOS included.
     add_special_tokens = fields.take("add_special_tokens", bool, False)
     top_logprobs = _take_top_logprobs(fields)
@@ -41,24 +45,19 @@ def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], ChatFor
     call.params["logprobs"] = top_logprobs
     if limits:
         call.params["max_tokens"] = min(limits.values())
-    call.constraint = conversation.constrain(tokenizer, call.constraint)
+    conversation = chat.read(service, call.model.lora)
+    call.constraint = chat.constrain(conversation, call.constraint)
+    call.request_options = {**call.request_options, **conversation.request_fields}
 
+    tokenizer = conversation.tokenizer
     prompt = tokenizer.encode(conversation.text, add_special_tokens=add_special_tokens)
     prompt = call.truncate(prompt, service.llm.info, tokenizer)
     echoed = conversation.continued if call.echo else ""
     if call.include_input:
         echoed = tokenizer.decode(prompt, skip_special_tokens=call.params.get("skip_special_tokens", True))
-    if any(tokenizer.added_ids.get(marker) in tokenizer.special_ids for marker in conversation.markers):
+    if conversation.needs_special_tokens:
         call.params["skip_special_tokens"] = False
-    return call, prompt, ChatFormat(tokenizer, call, conversation, echoed)
-
-
-def _take_conversation(service: Service, fields: Fields) -> Conversation:
-    require_text_input(model := service.llm.info.model)
-    conversation = Conversation.take(service.llm.get_tokenizer(), fields)
-    if conversation.continued and model.encoder is not None:
-        raise RequestError("messages", "cannot be continued by an encoder-decoder; use a completion's decoder_prompt")
-    return conversation
+    return call, prompt, ChatFormat(call, conversation, echoed, has_functions=chat.has_functions)
 
 
 def _take_top_logprobs(fields: Fields) -> int | None:

@@ -7,9 +7,8 @@ from typing import ClassVar
 from headlong.server.body import Json
 from headlong.server.openai import logprobs
 from headlong.server.openai.call import Call
-from headlong.server.openai.conversation import Conversation
 from headlong.server.openai.reply import Update
-from headlong.text.tokenizer import Tokenizer
+from headlong.text.conversation import Conversation
 from headlong.types.outputs import CompletionOutput, RequestOutput
 
 
@@ -18,8 +17,9 @@ class ChatFormat:
     object: ClassVar[str] = "chat.completion"
     chunk_object: ClassVar[str] = "chat.completion.chunk"
 
-    def __init__(self, tokenizer: Tokenizer, call: Call, conversation: Conversation, echoed: str) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, call: Call, conversation: Conversation, echoed: str, *, has_functions: bool) -> None:
+        self._tokenizer = conversation.tokenizer
+        self._new_answer = _FunctionAnswer if has_functions else _Answer
         self._top_logprobs: int = call.params["logprobs"] or 0
         self._prompt_logprobs: int | None = call.params.get("prompt_logprobs")
         self._conversation = conversation
@@ -34,12 +34,11 @@ class ChatFormat:
         return {"prompt_logprobs": logprobs.for_prompt(self._tokenizer, output, self._prompt_logprobs)}
 
     def choice(self, update: Update) -> Json:
-        answer, completion = _Answer(self._conversation), update.completion
+        answer, completion = self._new_answer(self._conversation), update.completion
         found = answer.read(completion)
-        calls = found.get("tool_calls", [])
-        for call in calls:
+        for call in found.get("tool_calls", []):
             del call["index"]
-        content = self._echoed + found.pop("content", "") or (None if calls else "")
+        content = self._echoed + found.pop("content", "") or (None if answer.num_calls else "")
         return {
             "index": update.index,
             "message": {"role": "assistant", "content": content, "refusal": None, **found},
@@ -50,7 +49,7 @@ class ChatFormat:
     def chunks(self, update: Update) -> Iterator[Json]:
         index, completion = update.index, update.completion
         if (answer := self._answers.get(index)) is None:
-            answer = self._answers[index] = _Answer(self._conversation)
+            answer = self._answers[index] = self._new_answer(self._conversation)
             yield self._chunk(index, {"role": "assistant", "content": self._echoed, "refusal": None})
         if (delta := answer.read(completion)) or completion.logprobs:
             scores = logprobs.for_chat(self._tokenizer, completion, self._top_logprobs)
@@ -68,7 +67,7 @@ class _Answer:
     def __init__(self, conversation: Conversation) -> None:
         self._parser = conversation.new_parser()
         self._style = conversation.style
-        self._num_calls = 0
+        self.num_calls = 0
 
     def read(self, completion: CompletionOutput) -> Json:
         """What an update adds to the message."""
@@ -79,10 +78,10 @@ class _Answer:
         names: dict[int, str] = {}
         for kind, text in self._parser.push(completion.text, last=completion.finish_reason is not None):
             if kind == "name":
-                names[self._num_calls], arguments[self._num_calls] = text, []
-                self._num_calls += 1
+                names[self.num_calls], arguments[self.num_calls] = text, []
+                self.num_calls += 1
             else:
-                (arguments[self._num_calls - 1] if kind == "arguments" else texts[kind]).append(text)
+                (arguments[self.num_calls - 1] if kind == "arguments" else texts[kind]).append(text)
         delta: Json = {kind: "".join(parts) for kind, parts in texts.items()}
         if "reasoning" in delta:
             delta["reasoning_content"] = delta["reasoning"]
@@ -91,7 +90,7 @@ class _Answer:
         return delta
 
     def finish_reason(self, completion: CompletionOutput) -> str | None:
-        return "tool_calls" if self._num_calls and completion.finish_reason == "stop" else completion.finish_reason
+        return "tool_calls" if self.num_calls and completion.finish_reason == "stop" else completion.finish_reason
 
     def _call(self, index: int, name: str | None, arguments: str) -> Json:
         """Only a call's first fragment has a name."""
@@ -99,3 +98,18 @@ class _Answer:
             return {"index": index, "function": {"arguments": arguments}}
         function = {"name": name, "arguments": arguments}
         return {"index": index, "id": self._style.new_id(), "type": "function", "function": function}
+
+
+class _FunctionAnswer(_Answer):
+    """In OpenAI's older shape. A grammar holds the model to one call."""
+
+    def read(self, completion: CompletionOutput) -> Json:
+        delta = super().read(completion)
+        for call in delta.pop("tool_calls", []):
+            if call["index"] == 0:
+                delta["function_call"] = call["function"]
+        return delta
+
+    def finish_reason(self, completion: CompletionOutput) -> str | None:
+        reason = super().finish_reason(completion)
+        return "function_call" if reason == "tool_calls" else reason
