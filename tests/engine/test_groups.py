@@ -34,7 +34,7 @@ def test_beams_share_pages_and_send_only_what_changed():
 
 
 def test_slots_are_kept_for_the_beams_of_a_request_that_has_started():
-    rig = Rig()
+    rig = Rig(max_num_seqs=5)
     for _ in range(2):
         rig.submit(PROMPT, 2, beams=3)
     assert rig.finish() == [{0: 10}, {0: 3}, {1: 2}, {1: 3}]

@@ -70,6 +70,7 @@ def submit_random_job(rig, rng, features):
         rng.choice([room, rng.randint(1, room)]),
         seed=rng.randrange(2),
         priority=rng.choice([0.5, 0.5, rng.random()]),
+        fairness_key=rng.choice([None, "a call"]),
         streaming=rng.random() < 0.7,
         stops=Stops(
             eos_ids=frozenset({0} if rng.random() < 0.2 else ()), token_ids=frozenset({1} if rng.random() < 0.1 else ())

@@ -163,3 +163,78 @@ def test_a_callers_draft_also_takes_the_logit_rows_of_a_prompt_that_is_being_sco
     rig.submit([2] * 20, scored=True)
     assert rig.step() == {0: 8}
     rig.finish()
+
+
+def busy_rig(hog, **settings):
+    """Eight slots, all of which a first call has taken."""
+    rig = Rig(**{"max_num_seqs": 8, "num_pages": 128} | settings)
+    for _ in range(12 if hog == "prompts" else 1):
+        fields = {"samples": {"width": 12}, "beams": {"beams": 8}, "prompts": {"fairness_key": "one call"}}[hog]
+        rig.submit([1, 2], 28, **fields)
+    for _ in range(6):
+        rig.step()
+    assert rig.stats.running == 8
+    return rig
+
+
+@pytest.mark.parametrize("max_steps_in_flight", [1, 2])
+@pytest.mark.parametrize("hog", ["samples", "beams", "prompts"])
+def test_a_later_request_gets_a_slot_at_once_from_one_that_holds_them_all(hog, max_steps_in_flight):
+    rig = busy_rig(hog, max_steps_in_flight=max_steps_in_flight)
+    id = rig.submit([3])
+    for _ in range(2 * max_steps_in_flight):
+        rig.step()
+    assert list(rig.endings) == [id]
+    rig.finish()
+
+
+@pytest.mark.parametrize("fields", [{"width": 12}, {"beams": 8}], ids=str)
+def test_two_wide_requests_share_the_slots_equally(fields):
+    rig = busy_rig("samples")
+    rig.submit([3, 4], 20, **fields)
+    for _ in range(4):
+        rig.step()
+    assert rig.engine.scheduler.roster.waiting.num_held == {0: 4, 1: 4}
+    rig.finish()
+
+
+def test_beams_that_lost_slots_go_on_beside_the_request_that_has_them():
+    rig = busy_rig("beams")
+    rig.submit([3], 30)
+    before = len(rig.sequence(0).output)
+    for _ in range(20):
+        assert rig.step()[1] == 1
+    assert len(rig.sequence(0).output) >= before + 9
+    rig.finish()
+
+
+def test_wide_beams_do_not_hold_up_the_queue_until_the_engine_is_empty():
+    rig = Rig(max_num_seqs=8, num_pages=128)
+    rig.submit([1], 30)
+    rig.step()
+    rig.submit([2], 10, beams=8)
+    rig.submit([3])
+    rig.step()
+    assert list(rig.endings) == [2]
+    rig.finish()
+
+
+def test_samples_that_fill_the_pool_make_room_for_a_short_prompt_but_not_for_a_long_one():
+    for length, waits in ((3, False), (24, True)):
+        rig = Rig(max_num_seqs=8, num_pages=17)
+        rig.submit([1] * 4, 20, width=4)
+        while rig.pool.num_available:
+            rig.step()
+        id = rig.submit([2] * length)
+        assert (id not in rig.step()) == waits
+        rig.finish()
+
+
+def test_a_calls_later_prompts_do_not_overtake_a_request_that_has_begun():
+    rig = Rig(max_num_batched_tokens=8, num_pages=128)
+    for token in range(3):
+        rig.submit([token] * 12, 9, fairness_key="one call")
+    rig.step()
+    id = rig.submit([4] * 16)
+    assert [rig.step()[id] for _ in range(3)] == [4, 7, 5]
+    rig.finish()

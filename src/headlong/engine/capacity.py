@@ -23,20 +23,29 @@ class Capacity:
     def __init__(self, cache: Cache, policy: SchedulerPolicy) -> None:
         self._cache = cache
         self._to_the_end = policy != "max_utilization"
+        # What one request may keep free for its forks, or wait for. More would shut all others out.
+        self._most_spares = cache.limits.max_num_seqs if self._to_the_end else (cache.limits.max_num_seqs - 1) // 2
+
+    def least_slots(self, sequence: Sequence) -> int:
+        """That its request needs to run well. Samples can run one after another, but beams go in step."""
+        return 1 + min(sequence.job.width - 1, self._most_spares) if sequence.group.lockstep else 1
 
     def reserved(self, running: Iterable[Sequence]) -> Room:
         """What is kept free for these sequences to grow and to fork."""
         slots = pages = 0
         for sequence in running:
-            slots += sequence.spares
+            slots += min(sequence.spares, self._most_spares)
             for table in sequence.tables:
                 pages += self._growth(sequence, table.window, table.first, len(table.pages), table.num_borrowed)
             if sequence.spares:
-                pages += sequence.spares * self.to_fork(sequence).pages
+                pages += min(sequence.spares, self._most_spares) * self.to_fork(sequence).pages
         return Room(slots, pages)
 
-    def to_start(self, sequence: Sequence, hit: Hit, *, alone: bool) -> Room:
-        """Only beams wait for room to fork, and not if they are `alone`, when waiting would free no more."""
+    def to_start(self, sequence: Sequence, hit: Hit, *, alone: bool, is_first: bool) -> Room:
+        """Only beams wait for room to fork, and not if they are `alone`, when waiting would free no more.
+
+        `is_first` says that its tenant holds no slot.
+        """
         cache, length = self._cache, len(sequence.tokens)
         pages = cost = cache.cost(sequence, hit)
         for window, found in zip(cache.limits.windows, hit.pages, strict=True):
@@ -51,6 +60,7 @@ class Capacity:
             extra = cache.pages_for(length + sequence.num_given) - cache.pages_for(length)
             pages = max(pages, cost + extra * len(hit.pages))
         spares = sequence.spares if sequence.group.lockstep and not alone else 0
+        spares = min(spares, self._most_spares) if is_first else spares
         return Room(1 + spares, pages + spares * self.to_fork(sequence).pages)
 
     def to_fork(self, sequence: Sequence) -> Room:

@@ -1,6 +1,7 @@
 """Who runs and who waits: admitting, pausing, forking and retiring sequences."""
 
 import bisect
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +20,8 @@ class Roster:
     """A sequence keeps its slot, pages and adapter until every step that names it is done.
 
     `max_model_len` fits the pool, so the first sequence in rank can always run, and every sequence ends.
+
+    Within a priority, slots are shared equally among tenants. A tenant is a request, or those that one call made.
     """
 
     def __init__(
@@ -34,6 +37,7 @@ class Roster:
         self._on_vacate = on_vacate
         self._capacity = Capacity(cache, policy)
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
+        self._turns = itertools.count()
 
     # Requests
 
@@ -56,7 +60,7 @@ class Roster:
             if was_queued:
                 self._enqueue(sequence)
             elif sequence.slot is not None:
-                bisect.insort(self.running, sequence, key=_rank)
+                self._list(sequence)
 
     # Branching
 
@@ -107,17 +111,47 @@ class Roster:
         self.counters["preemptions"] += 1
 
     def find_obstacle(self) -> Sequence | None:
-        """Under `max_utilization`, a running sequence that keeps one of higher priority waiting."""
+        """Under `max_utilization`, a running sequence that must be preempted for one with a better claim."""
         if self._policy != "max_utilization" or not self.running or not (first := self.waiting.first()):
             return None
         last = self.running[-1]
         if first.group.priority <= last.group.priority:
-            return None
+            return self._find_beyond_share(last.group.priority)
         if not self.adapters.has_room(first.job.adapter):
             kept = {None} | {s.job.adapter for s in self.running if s.group.priority >= first.group.priority}
             return next((s for s in reversed(self.running) if s.job.adapter not in kept), None)
         hit = self.cache.look_up(first)
-        return None if hit.grows or self._room().holds(self._capacity.to_start(first, hit, alone=False)) else last
+        return None if hit.grows or self._room().holds(self._to_start(first, hit)) else last
+
+    def find_idle_beams(self) -> list[Sequence]:
+        """Those that only wait for siblings without a slot. Beams that do not all fit take turns."""
+        if not self.waiting or self._policy == "static_batch":
+            return []
+        idle = []
+        for group in dict.fromkeys(sequence.group for sequence in self.running if not sequence.backlog):
+            seated = [beam for beam in group.sequences if beam.slot is not None]
+            if not any(beam.backlog or beam.steps_in_flight for beam in seated):
+                idle += seated[::-1][: sum(beam.queued for beam in group.sequences)]
+        return idle
+
+    def _find_beyond_share(self, priority: float) -> Sequence | None:
+        """The last sequence of the tenant that holds the most slots, if the first in line would still hold no more."""
+        held, first = self.waiting.num_held, self.waiting.first()
+        if first and not self.adapters.has_room(first.job.adapter):
+            first = self.waiting.first(with_adapters=False)
+        if first is None or first.group.priority < priority or len(held) == len(self.running):
+            return None
+        share = held[first.tenant] + self._capacity.least_slots(first)
+        if max(held.values()) <= share:
+            return None
+        victim = max((s for s in self.running if s.group.priority == priority), key=lambda s: (held[s.tenant], s.rank))
+        if held[victim.tenant] <= max(share, self._capacity.least_slots(victim)):
+            return None
+        hit = self.cache.look_up(first)
+        room, needed = self._room(), self._to_start(first, hit)
+        # Samples share their prompt's pages, so preempting many of them for one long prompt would shrink the batch.
+        freed = self.cache.pool.num_held - self.cache.num_held_without([victim])
+        return None if hit.grows or room.holds(needed) or needed.pages > room.pages + freed else victim
 
     def admit(self, prompts: list[Sequence], budget: int, chunking: Chunking) -> list[Sequence]:
         """Starts waiting sequences in order of rank, up to the first that lacks a slot, pages or tokens."""
@@ -130,7 +164,7 @@ class Roster:
         # Each that is deferred keeps a slot free, which bounds how many a step looks past.
         while len(deferred) < len(self._free_slots) and (sequence := self.waiting.first(with_adapters=adapters_open)):
             # A static batch is admitted whole, as it has no later chance.
-            if not static and budget <= sum(_claim(p, chunking) for p in prompts if p.rank < sequence.rank):
+            if not static and budget <= sum(_claim(p, chunking) for p in prompts if p.rank[0] <= sequence.rank[0]):
                 break
             # Requests without adapters may pass one that waits for a place. Others would keep the places taken.
             if not self.adapters.has_room(sequence.job.adapter):
@@ -141,7 +175,7 @@ class Roster:
                 self.waiting.remove(sequence)
                 deferred.append(sequence)
                 continue
-            if not self._room(reserved).holds(self._capacity.to_start(sequence, hit, alone=not self.running)):
+            if not self._room(reserved).holds(self._to_start(sequence, hit)):
                 break
             self._start(sequence, hit)
             admitted.append(sequence)
@@ -155,6 +189,10 @@ class Roster:
     def _room(self, reserved: Room | None = None) -> Room:
         free = Room(len(self._free_slots), self.cache.pool.num_available)
         return free.without(reserved or self._capacity.reserved(self.running))
+
+    def _to_start(self, sequence: Sequence, hit: Hit) -> Room:
+        is_first = sequence.tenant not in self.waiting.num_held
+        return self._capacity.to_start(sequence, hit, alone=not self.running, is_first=is_first)
 
     def _has_room_to_fork(self, child: Sequence) -> bool:
         # The other beams would idle until this one has run, so a beam takes no thought for its later pages.
@@ -176,8 +214,13 @@ class Roster:
 
     def _seat(self, sequence: Sequence) -> None:
         sequence.slot, sequence.admitted, sequence.has_sampled = self._free_slots.pop(), False, False
+        sequence.turn = next(self._turns)
         self.adapters.hold(sequence.job.adapter)
+        self._list(sequence)
+
+    def _list(self, sequence: Sequence) -> None:
         bisect.insort(self.running, sequence, key=_rank)
+        self.waiting.count_held(sequence.tenant, 1)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if sequence.backlog:  # otherwise it has nothing to compute until `extend`
@@ -188,6 +231,7 @@ class Roster:
             self.waiting.remove(sequence)
         elif sequence.slot is not None:
             del self.running[bisect.bisect_left(self.running, sequence.rank, key=_rank)]
+            self.waiting.count_held(sequence.tenant, -1)
 
 
 def _claim(sequence: Sequence, chunking: Chunking) -> int:

@@ -138,7 +138,7 @@ class Scheduler:
         return self._steps_in_flight > 0 and self.limits.num_stages == 1
 
     def _make_room(self) -> bool:
-        """Gives each running sequence pages for its next token, and lets in higher priorities, by pausing others."""
+        """Gives each running sequence pages for its next token, and lets in better claims, by preempting others."""
         roster = self.roster
         for sequence in roster.running:  # pausing shortens the list ahead of this loop
             length = len(sequence.tokens) + sequence.unconfirmed
@@ -149,6 +149,8 @@ class Scheduler:
             while sequence.slot is not None and not self.cache.grow(sequence, length):
                 if not self._pause(roster.running[-1]):
                     return False
+        if not all(map(self._pause, roster.find_idle_beams())):
+            return False
         while obstacle := roster.find_obstacle():
             if not self._pause(obstacle):
                 return False
@@ -166,7 +168,8 @@ class Scheduler:
             decoding = [s for s in decoding if not s.unconfirmed][: -(-len(running) // stages)]
         del decoding[budget:]
         prompts, budget = [s for s in running if s.backlog > 1 or s.num_to_encode], budget - len(decoding)
-        prompts = sorted(prompts + self.roster.admit(prompts, budget, self._chunking), key=lambda s: s.rank)
+        prompts += self.roster.admit(prompts, budget, self._chunking)
+        prompts.sort(key=lambda s: (-s.group.priority, s.turn))
         if self.limits.max_source_len:
             decoding, prompts, budget = self._place_sources(decoding, prompts, budget)
         shares = self._share_rows(decoding, prompts, budget)

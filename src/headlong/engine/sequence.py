@@ -26,6 +26,7 @@ class Sequence:
         self.job = job
         self.index = index
         self.rank = (-group.priority, job.id, index)  # lowest goes first
+        self.tenant = job.tenant
         self.referee = referee
         self.tokens = list(job.prompt)
         self.output: list[Token] = []
@@ -44,6 +45,7 @@ class Sequence:
 
         self.queued = False
         self.slot: int | None = None
+        self.turn = 0  # when it got its slot, which is the order in which prompts of one priority are prefilled
         self.tables: list[PageTable] = []
         self.source_table: PageTable | None = None
         self.num_to_encode = 0  # its source's length, until a step that fills that table has been launched

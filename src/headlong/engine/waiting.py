@@ -1,34 +1,80 @@
-"""The sequences that wait for a slot."""
+"""The sequences that wait for a slot, in the order in which they are to get one."""
 
 import bisect
+from collections import Counter
+from typing import TypeAlias
 
 from headlong.engine.sequence import Sequence
 
+_Line: TypeAlias = tuple[int | str, bool]  # a tenant, and whether its sequences have adapters
+_Standing: TypeAlias = tuple[float, int, int, int]  # highest goes first
+
 
 class Waiting:
-    """Those with adapters stand in a line of their own, so that passing them costs nothing."""
+    """Higher priority goes first, then the tenant that holds the fewest slots, and then the earlier arrival.
+
+    Each tenant has lines of its own, and only their heads are ranked against each other. Sequences with adapters stand
+    in separate lines, so that passing them costs nothing. Every list here has its first entry last, where it is cheap
+    to remove.
+    """
 
     def __init__(self) -> None:
-        self._plain: list[Sequence] = []  # both by rank, last first, so that the first is cheap to remove
-        self._adapted: list[Sequence] = []
+        self.num_held: Counter[int | str] = Counter()  # slots, by the tenants that hold any
+        self._lines: dict[_Line, list[Sequence]] = {}
+        self._heads: tuple[list[Sequence], list[Sequence]] = [], []  # without adapters, and with
+        self._size = 0
 
     def __len__(self) -> int:
-        return len(self._plain) + len(self._adapted)
+        return self._size
 
     def first(self, *, with_adapters: bool = True) -> Sequence | None:
-        heads = self._plain[-1:] + (self._adapted[-1:] if with_adapters else [])
-        return max(heads, key=_reversed_rank, default=None)
+        plain, adapted = self._heads
+        return max(plain[-1:] + (adapted[-1:] if with_adapters else []), key=self._standing, default=None)
 
     def add(self, sequence: Sequence) -> None:
         sequence.queued = True
-        bisect.insort(self._line(sequence), sequence, key=_reversed_rank)
+        self._hide(name := _line_of(sequence))
+        bisect.insort(self._lines.setdefault(name, []), sequence, key=_reversed_rank)
+        self._show(name)
+        self._size += 1
 
     def remove(self, sequence: Sequence) -> None:
-        sequence.queued, line = False, self._line(sequence)
+        sequence.queued = False
+        self._hide(name := _line_of(sequence))
+        line = self._lines[name]
         del line[bisect.bisect_left(line, _reversed_rank(sequence), key=_reversed_rank)]
+        if not line:
+            del self._lines[name]
+        self._show(name)
+        self._size -= 1
 
-    def _line(self, sequence: Sequence) -> list[Sequence]:
-        return self._adapted if sequence.job.adapter else self._plain
+    def count_held(self, tenant: int | str, change: int) -> None:
+        names = (tenant, False), (tenant, True)
+        for name in names:
+            self._hide(name)
+        self.num_held[tenant] += change
+        if not self.num_held[tenant]:
+            del self.num_held[tenant]
+        for name in names:
+            self._show(name)
+
+    def _hide(self, name: _Line) -> None:
+        """Takes a line's head out of the ranking, before anything that it is ranked by changes."""
+        if line := self._lines.get(name):
+            heads = self._heads[name[1]]
+            del heads[bisect.bisect_left(heads, self._standing(line[-1]), key=self._standing)]
+
+    def _show(self, name: _Line) -> None:
+        if line := self._lines.get(name):
+            bisect.insort(self._heads[name[1]], line[-1], key=self._standing)
+
+    def _standing(self, sequence: Sequence) -> _Standing:
+        priority, job, index = sequence.rank
+        return -priority, -self.num_held.get(sequence.tenant, 0), -job, -index
+
+
+def _line_of(sequence: Sequence) -> _Line:
+    return sequence.tenant, sequence.job.adapter is not None
 
 
 def _reversed_rank(sequence: Sequence) -> tuple[float, int, int]:
