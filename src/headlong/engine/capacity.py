@@ -34,11 +34,11 @@ class Capacity:
         """What is kept free for these sequences to grow and to fork."""
         slots = pages = 0
         for sequence in running:
-            slots += min(sequence.spares, self._most_spares)
             for table in sequence.tables:
                 pages += self._growth(sequence, table.window, table.first, len(table.pages), table.num_borrowed)
-            if sequence.spares:
-                pages += min(sequence.spares, self._most_spares) * self.to_fork(sequence).pages
+            if sequence.spares and not any(sibling.queued for sibling in sequence.group.sequences):
+                spares = min(sequence.spares, self._most_spares)
+                slots, pages = slots + spares, pages + spares * self.to_fork(sequence).pages
         return Room(slots, pages)
 
     def to_start(self, sequence: Sequence, hit: Hit, *, alone: bool, is_first: bool) -> Room:

@@ -141,7 +141,7 @@ class Roster:
             first = self.waiting.first(with_adapters=False)
         if first is None or first.group.priority < priority or len(held) == len(self.running):
             return None
-        share = held[first.tenant] + self._capacity.least_slots(first)
+        share = held[first.tenant] + (1 if first.output else self._capacity.least_slots(first))
         if max(held.values()) <= share:
             return None
         victim = max((s for s in self.running if s.group.priority == priority), key=lambda s: (held[s.tenant], s.rank))
