@@ -1,9 +1,11 @@
 import io
+import json
 import signal
 
 import pytest
 
 from headlong import Executor
+from tests.cli.adapters import save_adapter
 
 
 @pytest.fixture
@@ -34,6 +36,19 @@ def test_history_grows_until_cleared(chat, prompts):
     assert outcome.status == 0
     assert "Cut off at --max-tokens" in outcome.err
     assert prompts[1:] == ["s:S;u:one;a:", f"s:S;u:one;a:{answer};u:two;a:", "s:S;u:three;a:"]
+
+
+def test_the_models_settings_apply_unless_a_flag_changes_one(chat, model):
+    greedy = chat("one\n", "--temperature", 0, "--max-tokens", 8).out
+    (model / "generation_config.json").write_text(json.dumps({"top_k": 1, "max_new_tokens": 8}))
+    assert chat("one\n").out == chat("one\n", "--temperature", 2).out == greedy != chat("one\n", "--top-k", 0).out
+
+
+def test_an_adapters_template_is_used_and_a_thought_is_not_sent_back_as_content(chat, prompts, tmp_path):
+    folder = save_adapter(tmp_path / "lora", 64, 0)
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}<think>")
+    chat("one\ntwo\n", "--max-tokens", 4, "--lora-modules", f"a={folder}", "--lora", "a")
+    assert prompts == ["[one]<think>", "[one][][two]<think>"]
 
 
 def test_a_full_context_is_explained_and_can_be_cleared(chat, prompts):
