@@ -21,7 +21,8 @@ CACHED = {"cache_control": {"type": "ephemeral"}}
 DUMP = "{{ {'tools': tools, 'messages': messages} | tojson }}{# tool_calls <tool_call> 'ipython' #}"
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content | trim }};{% endfor %}"
 NATIVE = (
-    "{% if tools %}{{ tools | tojson }}{% endif %}{{ documents or '' }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
+    "{% if tools %}{{ tools | tojson }}{% endif %}{{ documents or '' }}"
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}"
     "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}{% endfor %};{% endfor %}"
     "{{ 'assistant:' if add_generation_prompt }}{{ '<think></think>' if enable_thinking is false }}"
 )
