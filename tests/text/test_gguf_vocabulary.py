@@ -7,7 +7,7 @@ import re
 import pytest
 import tokenizers
 from gguf import TokenType
-from tokenizers import normalizers
+from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_tokenizer, get_gguf_tokenizer
 
 from headlong.models.files import locate_model, read_json, read_text
 from headlong.models.gguf.splitting import SPLITTINGS
@@ -87,13 +87,17 @@ def test_unigram_matches_the_published_tokenizer(save):
 
 @pytest.mark.parametrize("scores", [{}, {"scores": [-1000.0] * 272}], ids=["by score", "by order"])
 def test_sentencepiece_matches_its_merges(save_pieces, write_pieces, scores):
-    def as_in_llama_2(backend):
-        backend.pre_tokenizer = None
-        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-
     ours = Tokenizer.load(save_pieces(**scores))
-    assert_alike(ours, Tokenizer.load(write_pieces(as_in_llama_2)))
+    assert_alike(ours, Tokenizer.load(write_pieces()))
     Grammars(ours, 272).define("regex", "the( ab)+")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "phi3", "gemma2"])
+def test_sentencepiece_puts_spaces_where_transformers_does(save_pieces, architecture):
+    path = save_pieces(architecture=architecture, add_space_prefix=architecture != "gemma2")
+    ours, (oracle, _) = Tokenizer.load(path), convert_gguf_tokenizer(*get_gguf_tokenizer(str(path))[:2])
+    for text in ["<s>[INST] the<s> a</s>he", " the", "  the", "the"]:
+        assert ours.encode(text, add_special_tokens=False) == oracle.encode(text, add_special_tokens=False).ids
 
 
 def test_bos_eos_and_the_leading_space_follow_the_keys(save_pieces):

@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import decoders
 from transformers import AutoTokenizer
 
+from headlong.text.offsets import read_spans
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import ModelError, RequestError
 
@@ -113,8 +114,8 @@ def test_a_bos_that_only_the_config_asks_for(write_pieces, pieces, flag):
     assert tokenizer.encode("the ab") == [1] * flag + bare
     assert tokenizer.encode("the ab", add_special_tokens=False) == bare
     assert tokenizer.encode("<s>a").count(1) == tokenizer.encode_chat([{"role": "user", "content": ""}]).count(1) == 1
-    located = tokenizer.encode_with_offsets("the ab", add_special_tokens=True)
-    assert [id for id, _ in located] == [1] * flag + bare and (located[0][1] == (0, 0)) == flag
+    located = [span for some in read_spans(tokenizer, "the ab", add_special_tokens=True) for span in some]
+    assert [span.id for span in located] == [1] * flag + bare and (located[0].stop == 0) == flag
 
 
 def test_a_bos_that_both_files_ask_for_comes_once(write_pieces, pieces):

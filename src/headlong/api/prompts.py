@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from headlong.api import checks
 from headlong.text.tokenizer import Tokenizer
-from headlong.types.errors import RequestError
+from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.messages import ModelInfo
 from headlong.types.requests import Request
 from headlong.types.steps import PromptInputs
@@ -37,8 +37,16 @@ class PromptReader:
         return self.check("prompt", self.lead(self.tokenize("prompt", request.prompt, soft), soft), request, soft)
 
     def tokenize(
-        self, field: str, prompt: Any, soft: SoftPrompt | None, *, add_special_tokens: bool = True
+        self,
+        field: str,
+        prompt: Any,
+        soft: SoftPrompt | None,
+        *,
+        add_special_tokens: bool = True,
+        limit: int | None = None,
     ) -> list[int]:
+        """Refuses more tokens than `limit`, by default the context's length, before it reads them all."""
+        limit = limit or self._max_model_len
         if isinstance(prompt, Mapping):
             if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
                 raise RequestError(field, f"must have one key, prompt or prompt_token_ids, not {list(prompt)}")
@@ -47,11 +55,12 @@ class PromptReader:
             raise RequestError(field, "must be a list of token ids, not NoneType")
         if isinstance(prompt, str):
             # A tokenizer may add a BOS to nothing, which would hide the caller's mistake.
-            prompt = (
-                self._require_tokenizer(field).encode(prompt, add_special_tokens=add_special_tokens, field=field)
-                if prompt
-                else []
-            )
+            if not prompt:
+                return []
+            tokenizer = self._require_tokenizer(field)
+            prompt = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, field=field, limit=limit)
+        elif isinstance(prompt, list | tuple) and len(prompt) > limit:
+            raise ContextLengthError.of(field, f"has {len(prompt)} tokens", limit)
         return checks.token_ids(field, prompt, self._model.vocab_size, len(soft.rows) if soft else 0)
 
     def lead(self, tokens: list[int], soft: SoftPrompt | None) -> list[int]:
@@ -67,10 +76,8 @@ class PromptReader:
 
     def check(self, field: str, tokens: list[int], request: Request, soft: SoftPrompt | None) -> CheckedPrompt:
         if (room := self._max_model_len - len(tokens)) <= 0:
-            raise RequestError(
-                field,
-                f"has {len(tokens)} tokens, which leaves no room for output within max_model_len={self._max_model_len}",
-            )
+            problem = f"has {len(tokens)} tokens, which leaves no room for output"
+            raise ContextLengthError.of(field, problem, self._max_model_len)
         positions = _one_for_each("position_ids", request.position_ids, tokens, self._model.num_positions - 1)
         if positions:  # the last token of an output is never run, so it needs no position
             room = min(room, self._model.num_positions - positions[-1])

@@ -11,7 +11,7 @@ from headlong.api import checks
 from headlong.api.prompts import CheckedPrompt, PromptReader, SoftPrompt
 from headlong.models.generation import Conventions
 from headlong.text.languages import language_code
-from headlong.types.errors import RequestError
+from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.messages import EngineInfo, Stops
 from headlong.types.requests import Request
 from headlong.types.sampling import MAX_WORD_TOKENS, Rules, Sampling, Timestamps
@@ -88,11 +88,11 @@ class SourceReader:
             raise RequestError("encoder_features", "needs a speech model; this one's encoder takes the prompt")
         if request.position_ids is not None:
             raise RequestError("position_ids", "cannot be given for an encoder's input")
-        tokens = self._prompts.lead(self._prompts.tokenize("prompt", request.prompt, soft), soft)
+        tokens = self._prompts.lead(
+            self._prompts.tokenize("prompt", request.prompt, soft, limit=self._max_length), soft
+        )
         if len(tokens) > self._max_length:
-            raise RequestError(
-                "prompt", f"has {len(tokens)} tokens, and the encoder takes {self._max_length} (max_model_len)"
-            )
+            raise ContextLengthError.of("prompt", f"has {len(tokens)} tokens", self._max_length)
         key = hashlib.sha256(msgpack.encode((tokens, self._prompts.mark(tokens, request, soft)))).digest()
         return Source(key=key, length=len(tokens), tokens=tokens, embeddings=soft.rows.tobytes() if soft else None)
 

@@ -1,6 +1,6 @@
 """Where in a text each of its tokens lies."""
 
-import itertools
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -16,9 +16,20 @@ class Span(Struct, frozen=True, gc=False):
     stop: int
 
 
+def read_spans(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> Iterator[list[Span]]:
+    """A few thousand at a time."""
+    characters = size = 0  # of the text before the last token
+    for segment in tokenizer.encode_with_offsets(text, add_special_tokens=add_special_tokens):
+        spans = []
+        for id, start, stop in zip(*segment, strict=True):
+            if not stop:
+                spans.append(Span(id, "", 0, 0))
+                continue
+            size += len(text[characters:start].encode()) - len(text[start:characters].encode())
+            characters, covered = start, text[start:stop]
+            spans.append(Span(id, covered, size, size + len(covered.encode())))
+        yield spans
+
+
 def locate_tokens(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[Span]:
-    bytes_before = list(itertools.accumulate((len(character.encode()) for character in text), initial=0))
-    return [
-        Span(id, text[start:stop], bytes_before[start], bytes_before[stop])
-        for id, (start, stop) in tokenizer.encode_with_offsets(text, add_special_tokens=add_special_tokens)
-    ]
+    return [span for spans in read_spans(tokenizer, text, add_special_tokens=add_special_tokens) for span in spans]

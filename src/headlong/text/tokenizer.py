@@ -1,17 +1,19 @@
-"""A model's tokenizer, as its tokenizer.json defines it."""
+"""A model's tokenizer, from its tokenizer.json and its config."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from headlong.models.files import NAMED_TEMPLATES, exists, read_json, read_text, source_of
+from headlong.models.files import NAMED_TEMPLATES, exists, is_gguf, read_json, read_text, source_of
 from headlong.text.chat import ChatTemplate
 from headlong.text.chat_prompt import ChatOptions, ChatPrompt
+from headlong.text.pipelines import Pipeline
+from headlong.text.segments import SEGMENT, Segment, Segmenter, TooManyTokensError
 from headlong.text.spelling import Speller
-from headlong.types.errors import ModelError, RequestError
+from headlong.types.errors import ContextLengthError, ModelError, RequestError
 
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{NAMED_TEMPLATES}/*.jinja")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES)
@@ -32,6 +34,8 @@ class Tokenizer:
         backend.no_padding()
         self._backend = backend
         self.chat_template = chat_template
+        self._segmenter = Segmenter(backend)
+        self._before, self._after = _read_frame(backend)
         self._speller = Speller(backend)
         self._bytes: dict[int, bytes] = {}
         self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
@@ -47,39 +51,52 @@ class Tokenizer:
         path = (adapter if adapter and exists(adapter / "tokenizer.json") else folder) / "tokenizer.json"
         if not exists(path):
             return None
-        try:
-            backend = tokenizers.Tokenizer.from_str(read_text(path))
-        except ModelError:
-            raise
-        except Exception as error:  # `tokenizers` raises nothing more specific.
-            raise ModelError(f"{source_of(path)} is damaged: {error}") from None
-
-        config = _read_config(folder)
+        text, config = read_text(path), _read_config(folder)
+        # A GGUF file's tokenizer.json is made as it should be read.
+        model_config = (
+            {} if is_gguf(folder) or not exists(folder / "config.json") else read_json(folder / "config.json")
+        )
         if adapter:
             folder, config = _overlay(folder, config, adapter)
-        if config.get("tokenizer_class") in ("T5Tokenizer", "T5TokenizerFast"):
-            # Unlike sentencepiece and transformers, the published files give a trailing space a token of its own.
-            backend.pre_tokenizer = pre_tokenizers.Sequence(
-                [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-            )
         try:
-            named_tokens = _named_tokens(config)
+            pipeline = Pipeline(text, config, model_config)
+            backend = pipeline.build()
+        except Exception as error:  # `tokenizers` raises nothing more specific.
+            raise ModelError(f"{source_of(path)} is damaged: {error}") from None
+        try:
+            named_tokens = _named_tokens(pipeline.default_tokens(backend) | config)
             _add_declared_tokens(backend, config, [*named_tokens.values(), *_unnamed_tokens(config)])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ModelError(f"{folder / 'tokenizer_config.json'} has a malformed token: {error!r}") from None
         backend.encode_special_tokens = config.get("split_special_tokens") is True
-        # DeepSeek asks for its BOS only here, and not in tokenizer.json.
-        bos_token = named_tokens.get("bos_token") if config.get("add_bos_token") is True else None
+        pipeline.frame(backend, named_tokens)
+        bos_token = named_tokens.get("bos_token") if pipeline.lacks_bos else None
         return cls(backend, ChatTemplate(folder, config, named_tokens), named_tokens.get("eos_token"), bos_token)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
-        return self._encode(text, add_special_tokens, field)
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, field: str = "prompt", limit: int | None = None
+    ) -> list[int]:
+        """Raises ContextLengthError for more tokens than `limit`, and reads little beyond it."""
+        return self._encode(text, add_special_tokens, field, limit)
 
-    def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, tuple[int, int]]]:
-        """Each id with the range of characters that it covers."""
-        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)  # releases the GIL
-        missing = self._missing_bos(encoding.ids) if add_special_tokens else []
-        return [*((id, (0, 0)) for id in missing), *zip(encoding.ids, encoding.offsets, strict=True)]
+    def encode_last(
+        self, text: str, count: int, *, add_special_tokens: bool = True, field: str = "prompt"
+    ) -> list[int]:
+        """The last `count` ids of `encode`, as a rule from the end of the text alone."""
+        _require_unicode(text, field)
+        ids = self._segmenter.read_last(text, count)
+        return (self._framed(ids) if add_special_tokens else ids)[-count:]
+
+    def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> Iterator[Segment]:
+        """Segment by segment, the ids with the characters that they cover. An added BOS or EOS covers none."""
+        opens = add_special_tokens
+        for segment in self._segmenter.read(text):
+            if opens and segment.ids:
+                yield Segment.unplaced(self._opening(segment.ids))
+                opens = False
+            yield segment
+        if add_special_tokens:
+            yield Segment.unplaced(self._framed([]) if opens else self._after)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_kwargs: Any) -> list[int]:
         text = ChatPrompt(self.chat_template, messages, ChatOptions(chat_template_kwargs=template_kwargs)).text
@@ -129,20 +146,43 @@ class Tokenizer:
         # A model's vocabulary is often padded beyond its tokenizer's.
         return self._backend.id_to_token(id) if 0 <= id < 2**32 else None
 
-    def _encode(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                field, f"must be valid Unicode, but has the lone surrogate {text[error.start]!a}"
-            ) from None
-        # Unlike `encode`, the batch call releases the GIL and skips the offsets.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return self._missing_bos(ids) + ids if add_special_tokens else ids
+    def _encode(self, text: str, add_special_tokens: bool, field: str, limit: int | None = None) -> list[int]:
+        _require_unicode(text, field)
+        if len(text) <= SEGMENT:
+            # Unlike `encode`, the batch call releases the GIL and skips the offsets.
+            ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        else:
+            try:
+                ids = [id for segment in self._segmenter.read(text, limit=limit) for id in segment.ids]
+            except TooManyTokensError:
+                assert limit is not None
+                raise ContextLengthError.of(field, f"has more than {limit} tokens", limit) from None
+        ids = self._framed(ids) if add_special_tokens else ids
+        if limit is not None and len(ids) > limit:
+            raise ContextLengthError.of(field, f"has {len(ids)} tokens", limit)
+        return ids
 
-    def _missing_bos(self, ids: list[int]) -> list[int]:
-        return [] if self._bos_id is None or ids[:1] == [self._bos_id] else [self._bos_id]
+    def _framed(self, ids: list[int]) -> list[int]:
+        return self._opening(ids) + ids + self._after
+
+    def _opening(self, ids: list[int]) -> list[int]:
+        if self._bos_id is None or (self._before or ids)[:1] == [self._bos_id]:
+            return self._before
+        return [self._bos_id, *self._before]
+
+
+def _require_unicode(text: str, field: str) -> None:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(field, f"must be valid Unicode, but has the lone surrogate {text[error.start]!a}") from None
+
+
+def _read_frame(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before and after a text."""
+    encoding = backend.encode("a" + (backend.id_to_token(0) or ""))
+    inner = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+    return (encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]) if inner else (encoding.ids, [])
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

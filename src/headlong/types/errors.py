@@ -31,7 +31,7 @@ class ContextLengthError(RequestError):
     @classmethod
     def of(cls, field: str, problem: str, limit: int) -> "ContextLengthError":
         # LiteLLM and other clients know an overflow by these words.
-        return cls(field, f"{problem}. This model's maximum context length is {limit} tokens (max_model_len)")
+        return cls(field, f"{problem}. This model's maximum context length is {limit} tokens (max_model_len={limit})")
 
 
 class QueueFullError(HeadlongError, RuntimeError):

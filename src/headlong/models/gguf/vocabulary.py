@@ -113,13 +113,20 @@ class Vocabulary:
         normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         decoders: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+        splitter = None
         if self._header.get("tokenizer.ggml.add_space_prefix", True):
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            # No key says whether text after a special token gets a space. As in transformers, only Phi-3's does.
+            if read_architecture(self._header) == "phi3":
+                normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            else:
+                normalizers = []
+                splitter = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = self._tokens[self._ids["unk"]] if "unk" in self._ids else None
         model = {"type": "BPE", "unk_token": unknown, "fuse_unk": True, "byte_fallback": True}
         return {
-            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+            "pre_tokenizer": splitter,
             "model": model | {"vocab": self._index(), "merges": self._infer_merges()},
             "post_processor": self._frame(bos=True, eos=False),
             "decoder": {"type": "Sequence", "decoders": decoders},
