@@ -85,7 +85,11 @@ class Argument {
 
   operator Norm() const {
     const List<float> weight = unchecked(0);
-    return {weight, unchecked(1).floats_or_null(weight.size), nb::cast<float>(value_[2]), nb::cast<bool>(value_[3])};
+    const float* bias = unchecked(1).floats_or_null(weight.size);
+    const auto adapted = unchecked(4).or_null<Table<float>>();
+    require(!adapted.data || adapted.width == weight.size * (bias ? 2L : 1L), "adapters' norms have another width");
+    const auto places = unchecked(5).or_null<List<int32_t>>();
+    return {weight, bias, nb::cast<float>(value_[2]), nb::cast<bool>(value_[3]), adapted, places};
   }
 
   operator Router() const {

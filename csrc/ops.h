@@ -77,6 +77,14 @@ struct Norm {
   const float* bias;  // may be null
   float eps;
   bool centered;
+  Table<float> adapted;  // by place: an adapter's weight, and then its bias if there is one
+  List<int32_t> places;  // by row; empty if no row has an adapter
+
+  Norm of_row(int row) const {
+    if (row >= places.size || !within(places[row], adapted.rows)) return *this;
+    float* own = adapted[places[row]];
+    return {{own, weight.size}, bias ? own + weight.size : nullptr, eps, centered, {}, {}};
+  }
 };
 
 struct Router {

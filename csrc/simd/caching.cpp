@@ -52,7 +52,7 @@ void rotate_and_cache(const RotateAndCache& op, Pool& pool, int rows) {
   for_each_row(pool, rows, op.qkv.width, [&](int row) {
     float* qkv = op.qkv[row];
     for (int i = 0; i < query_width + kv_width; i += dim) {
-      if (op.norms) normalize_row(qkv + i, (*op.norms)[i >= query_width], qkv + i);
+      if (op.norms) normalize_row(qkv + i, (*op.norms)[i >= query_width].of_row(row), qkv + i);
       if (op.rotations.data) rotate<false>(qkv + i, op.rotations[op.rows.position[row]], op.rotations.width / 2);
     }
     write_cell(op.cache, op.rows, row, qkv + query_width, qkv + query_width + kv_width);
@@ -67,7 +67,7 @@ void rotate_and_cache_latent(const RotateAndCacheLatent& op, Pool& pool, int row
     float *latent = op.compressed[row], *key = latent + op.cache.value_dim;
     for (int head = 0; head < op.queries.count; ++head) turn(op.queries.head(head)[row], cos, op.rotations.width / 2);
     turn(key, cos, op.rotations.width / 2);
-    normalize_row(latent, op.norm, latent);
+    normalize_row(latent, op.norm.of_row(row), latent);
     write_cell(op.cache, op.rows, row, key, latent);
   });
 }

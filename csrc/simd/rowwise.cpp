@@ -9,7 +9,7 @@ void normalize(const Normalize& op, Pool& pool, int rows) {
   for_each_row(pool, rows, op.stream.width, [&](int row) {
     float* stream = op.stream[row];
     for (int i = 0; op.update.data && i < op.stream.width; ++i) stream[i] += op.update[row][i];
-    normalize_row(stream, op.norm, op.out[row]);
+    normalize_row(stream, op.norm.of_row(row), op.out[row]);
   });
 }
 

@@ -6,7 +6,7 @@ import random
 import torch
 
 from headlong.execution.state import DeviceState
-from headlong.kernels.data import PANEL, Adapters, Batch, CacheShape
+from headlong.kernels.data import PANEL, Adapters, Batch, CacheShape, Norm
 from headlong.kernels.reference import ReferenceKernels
 from headlong.types.sampling import Sampling
 from headlong.types.steps import Admission, Draft, Entry, Limits, PageWrite, StepPlan
@@ -90,6 +90,13 @@ def random_layers(kernels, entries, shape, dtype, *, window=0, padding=3):
     for slot, (length, backlog, _, _) in zip(state.entries.slot, entries if window else [], strict=False):
         table[slot, : max(0, length - backlog - window + 1) // kernels.page_size] = 2**30
     return batch, *(cache.layer(0, table.to(cache.keys.device), window) for cache in caches)
+
+
+def random_norm(width, eps, rows, *, centered=False, adapted=True):
+    """If `adapted`, two in three of so many rows have an adapter's weights."""
+    norm = Norm(torch.randn(width), torch.randn(width) if centered else None, eps, centered)
+    places = ints([row % 3 - 1 for row in range(rows)])
+    return norm._replace(adapted=torch.randn(2, width * (1 + centered)), places=places) if adapted else norm
 
 
 def random_adapters(tables, depth, widths, owners, dtype=torch.float32):

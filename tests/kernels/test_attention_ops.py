@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from headlong.kernels.data import Norm
-from tests.kernels.steps import DECODING, MIXED, TREES, activations, assert_close, copy_to, random_layers
+from tests.kernels.steps import DECODING, MIXED, TREES, activations, assert_close, copy_to, random_layers, random_norm
 
 STEPS = pytest.mark.parametrize("entries", [DECODING, MIXED, TREES], ids=["decoding", "mixed", "trees"])
 
@@ -21,14 +20,20 @@ def assert_same_cells(ours, theirs, dtype):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "rotary", "normed"),
-    [(9, 3, 20, 20, True), (2, 2, 64, 64, False), (2, 1, 24, 18, False), (1, 1, 15, 0, False)],
+    [
+        (9, 3, 20, 20, True),
+        (2, 1, 16, 16, "adapted"),
+        (2, 2, 64, 64, False),
+        (2, 1, 24, 18, False),
+        (1, 1, 15, 0, False),
+    ],
 )
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16])
 def test_rotate_and_cache(kernels, reference, heads, kv_heads, dim, rotary, normed, cache_dtype):
     batch, *caches = random_layers(kernels, TREES[1:], (kv_heads, dim, dim), cache_dtype)
     ours, theirs = activations(kernels, len(batch.rows.cell), (heads + 2 * kv_heads) * dim)
     rotations = torch.rand(448, rotary) if rotary else None
-    norms = tuple(Norm(torch.randn(dim), None, 0.1) for _ in "qk") if normed else None
+    norms = tuple(random_norm(dim, 0.1, len(ours), adapted=normed == "adapted") for _ in "qk") if normed else None
     kernels.rotate_and_cache(
         ours, *copy_to((rotations, batch.rows), kernels.device), caches[0], copy_to(norms, kernels.device)
     )
@@ -45,7 +50,7 @@ def test_rotate_and_cache_latent(kernels, reference, heads, rotary, latent, inte
         activations(kernels, len(batch.rows.cell), latent + rotary),
     )
     compressed[0][2, 1] = compressed[1][2, 1] = torch.inf
-    rest = Norm(torch.randn(latent), None, 0.1), torch.rand(448, rotary), batch.rows
+    rest = random_norm(latent, 0.1, len(batch.rows.cell), adapted=interleaved), torch.rand(448, rotary), batch.rows
     for ops, own, inputs, cache in zip((kernels, reference), queries, compressed, caches, strict=True):
         ops.rotate_and_cache_latent(own, inputs, *copy_to(rest, ops.device), cache, interleaved=interleaved)
     assert_close(*queries, kernels.dtype)

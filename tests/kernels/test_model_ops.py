@@ -3,12 +3,13 @@ from typing import get_args
 import pytest
 import torch
 
-from headlong.kernels.data import Activation, Norm
+from headlong.kernels.data import Activation
 from tests.kernels.steps import (
     activations,
     assert_close,
     copy_to,
     ints,
+    random_norm,
 )
 
 
@@ -69,10 +70,11 @@ def test_linear_heads(kernels, reference, heads, out, width):
 
 @pytest.mark.parametrize("width", [5, 64, 1100])
 @pytest.mark.parametrize(("updated", "centered"), [(False, False), (True, False), (True, True)])
-def test_normalize(kernels, reference, width, updated, centered):
+@pytest.mark.parametrize("adapted", [False, True])
+def test_normalize(kernels, reference, width, updated, centered, adapted):
     stream, their_stream = (x.add_(1) for x in activations(kernels, 3, width))
     update, their_update = activations(kernels, 3, width) if updated else (None, None)
-    norm = Norm(torch.randn(width), torch.randn(width) if centered else None, 0.01, centered)
+    norm = random_norm(width, 0.01, 3, centered=centered, adapted=adapted)
     actual = kernels.normalize(stream, update, copy_to(norm, kernels.device))
     assert_close(actual, reference.normalize(their_stream, their_update, norm), kernels.dtype)
     assert torch.equal(stream.cpu(), their_stream)

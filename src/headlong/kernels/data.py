@@ -79,6 +79,8 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     centered: bool = False
+    adapted: Tensor | None = None  # [A, width] float32: an adapter's own weight, and then its bias if there is one
+    places: Tensor | None = None  # [T] a row uses this one of `adapted` instead, unless it is -1
 
 
 class Router(NamedTuple):
@@ -237,6 +239,9 @@ class Adapters(NamedTuple):
     tile_adapter: Tensor  # [U]
     tile_rows: Tensor  # [U, PANEL] ending at the first -1
     max_rank: int
+    norms: Tensor | None = None  # [A, any] float32: the `Norm.adapted` of all norms, side by side
+    norm_places: Tensor | None = None  # [T] as `Norm.places`
+    embedded: Tensor | None = None  # [T] a row's own number if `Batch.embeddings` has its embedding; otherwise -1
 
 
 class Batch(NamedTuple):

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from headlong.kernels.data import Batch, CacheShape, Norm
+from headlong.kernels.data import Batch, CacheShape
 from headlong.layers.linear import Linear
+from headlong.layers.norm import RMSNorm
 from headlong.parallel.team import Cut, Team
 
 
@@ -31,13 +32,14 @@ class Attention:
     o_proj: Linear
     rotations: Tensor | None
     scale: float
-    norms: tuple[Norm, Norm] | None = None  # of each query and each key
+    norms: tuple[RMSNorm, RMSNorm] | None = None  # of each query and each key
     soft_cap: float = 0.0
     bias: Tensor | None = None  # by head and distance
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, cache, qkv = self.qkv_proj.kernels, batch.caches[self.layer], self.qkv_proj(x, batch)
-        kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, self.norms)
+        norms = self.norms and (self.norms[0].for_batch(batch), self.norms[1].for_batch(batch))
+        kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, norms)
         queries = qkv[:, : self.o_proj.weight.in_features].unflatten(1, (-1, cache.keys.shape[3]))
         return self.o_proj(
             kernels.attention(queries, cache, batch, self.scale, soft_cap=self.soft_cap, bias=self.bias), batch

@@ -21,7 +21,7 @@ class Block:
     def __call__(self, stream: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Returns the stream and its last update, which the next norm adds."""
         for norm, layer in self.steps:
-            x = norm(stream, update)
+            x = norm(stream, update, batch)
             stream, update = x if self.norms_replace else stream, layer(x, batch)
         return stream, update
 
@@ -35,4 +35,4 @@ def run_blocks(
 
 
 def then_normalize(layer: Layer, norm: RMSNorm) -> Layer:
-    return lambda x, batch: norm(layer(x, batch))
+    return lambda x, batch: norm(layer(x, batch), None, batch)

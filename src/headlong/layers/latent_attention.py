@@ -68,14 +68,14 @@ class LatentAttention:
         both, split = self.down_proj(x, batch), self.down_proj.widths[0]
         queries, compressed = both[:, :split], both[:, split:]
         if heads.query_rank:
-            queries = self.q_b_proj(self.q_a_layernorm(queries), batch)
+            queries = self.q_b_proj(self.q_a_layernorm(queries, None, batch), batch)
         queries = queries.unflatten(1, (self.own_heads, -1))
         plain, rotary = queries[..., : heads.plain_dim], queries[..., heads.plain_dim :]
         absorbed = kernels.start(lambda: self.absorb(plain, batch))
         kernels.rotate_and_cache_latent(
             rotary,
             compressed,
-            self.kv_a_layernorm.norm,
+            self.kv_a_layernorm.for_batch(batch),
             self.rotations,
             batch.rows,
             cache,

@@ -112,6 +112,7 @@ class Embedding:
     def __init__(self, weights: Weights, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         """`scale` applies to the rows that are looked up, and not to a soft prompt's."""
         self.kernels, self.team, self.held = weights.kernels, weights.team, weights.held
+        self.name = weights.prefix[:-1]
         self.share = -(-vocab_size // (PANEL * self.team.count)) * PANEL  # the last shard may have fewer
         if (self.team.count - 1) * self.share >= vocab_size:
             raise OptionError(f"a vocabulary of {vocab_size} tokens is too small for {self.team.count} shards")
@@ -130,6 +131,13 @@ class Embedding:
     def __call__(self, tokens: Tensor, others: Tensor | None = None) -> Tensor:
         part = self.tokens.own.start, self.tokens.size
         return self.team.add_up(self.kernels.embed(tokens, self.weight, others, self.scale, part))
+
+    def look_up(self, batch: Batch) -> Tensor:
+        """The embeddings of a batch's tokens, with those that soft prompts and adapters give."""
+        x = self(batch.rows.token, batch.embeddings)
+        if batch.adapters and batch.adapters.embedded is not None and batch.embeddings is not None:
+            self.kernels.scatter_rows(batch.embeddings, batch.adapters.embedded[: len(x)], x)
+        return x
 
     def logits(self, states: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
         """Only the team's first member gets them."""

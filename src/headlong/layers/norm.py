@@ -3,22 +3,32 @@
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import Norm
-from headlong.layers.weights import Weights
+from headlong.kernels.data import PANEL, Batch, Norm
+from headlong.layers.weights import NamedNorm, Weights
 
 
 class RMSNorm:
-    def __init__(self, weights: Weights, size: int, eps: float, *, offset: float = 0.0) -> None:
-        """`offset` is added to the stored weight."""
-        self.kernels = weights.kernels
-        self.norm = Norm(weights.vector({"weight": size}, torch.float32) + offset, None, eps)
+    centered = False  # and with a bias
 
-    def __call__(self, stream: Tensor, update: Tensor | None = None) -> Tensor:
+    def __init__(self, weights: Weights, size: int, eps: float, *, offset: float = 0.0, scale: float = 1.0) -> None:
+        """`offset` is added to the stored weight, and `scale` multiplies their sum."""
+        self.kernels = weights.kernels
+        weight = (weights.vector({"weight": size}, torch.float32) + offset) * scale
+        bias = weights.vector({"bias": size}, torch.float32) if self.centered else None
+        self.norm = Norm(weight, bias, eps, self.centered)
+        start = -(-weights.norms[-1].columns.stop // PANEL) * PANEL if weights.norms else 0
+        self._columns = slice(start, start + size * (1 + self.centered))
+        weights.norms.append(NamedNorm(weights.prefix[:-1], self.norm, offset, scale, self._columns))
+
+    def __call__(self, stream: Tensor, update: Tensor | None = None, batch: Batch | None = None) -> Tensor:
         """Adds `update` to `stream` in place, and returns the stream normalized."""
-        return self.kernels.normalize(stream, update, self.norm)
+        return self.kernels.normalize(stream, update, self.norm if batch is None else self.for_batch(batch))
+
+    def for_batch(self, batch: Batch) -> Norm:
+        if not (adapters := batch.adapters) or adapters.norms is None:
+            return self.norm
+        return self.norm._replace(adapted=adapters.norms[:, self._columns], places=adapters.norm_places)
 
 
 class LayerNorm(RMSNorm):
-    def __init__(self, weights: Weights, size: int, eps: float) -> None:
-        super().__init__(weights, size, eps)
-        self.norm = self.norm._replace(bias=weights.vector({"bias": size}, torch.float32), centered=True)
+    centered = True

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, cast, runtime_checkable
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import PANEL, Form, Matrix, Rounded, Scheme
+from headlong.kernels.data import PANEL, Form, Matrix, Norm, Rounded, Scheme
 from headlong.kernels.interface import Kernels
 from headlong.parallel.team import Team
 from headlong.types.adapters import Target
@@ -80,6 +80,16 @@ class Projection(NamedTuple):
         return sum(map(len, self.outputs)), len(self.inputs)
 
 
+class NamedNorm(NamedTuple):
+    """A norm that an adapter may replace. Its weight is (the stored one + offset) * scale."""
+
+    name: str
+    norm: Norm
+    offset: float
+    scale: float
+    columns: slice  # of `Adapters.norms`
+
+
 @dataclass(frozen=True)
 class Weights:
     """A place in a checkpoint's tree of names. `weights / "mlp"` goes one level down.
@@ -99,6 +109,7 @@ class Weights:
     prefix: str = ""
     # Shared by the whole tree; layers add theirs.
     projections: list[Projection] = dataclasses.field(default_factory=list)
+    norms: list[NamedNorm] = dataclasses.field(default_factory=list)
 
     def __truediv__(self, name: str | int) -> "Weights":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")

@@ -91,22 +91,24 @@ class Bart(BartLayers):
     def __init__(self, config: BartConfig, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
         names = ["model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens"]
-        self.shared, name = self.load_shared(weights, names, config.hidden_size**0.5 if config.scale_embedding else 1.0)
+        self.embed_tokens, name = self.load_shared(
+            weights, names, config.hidden_size**0.5 if config.scale_embedding else 1.0
+        )
         encoder, decoder = weights / "model.encoder", weights / "model.decoder"
         self.source_positions, self.positions = self.load_positions(encoder), self.load_positions(decoder)
         self.encoder_layers, self.encoder_norm = self.load_side(encoder, config.encoder_layers, decodes=False)
         self.layers, self.norm = self.load_side(decoder, config.num_hidden_layers, decodes=True)
-        self.lm_head, self.logits_bias = self.load_head(weights, self.shared, name), None
+        self.lm_head, self.logits_bias = self.load_head(weights, self.embed_tokens, name), None
         if weights.source.has("final_logits_bias"):
             bias = weights.source.read("final_logits_bias", (1, config.vocab_size))[0]
             self.logits_bias = bias.to(self.kernels.device, self.kernels.dtype, copy=True)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return self.shared(batch.rows.token, batch.embeddings), self.kernels.embed(batch.rows.position, self.positions)
+        return self.embed_tokens.look_up(batch), self.kernels.embed(batch.rows.position, self.positions)
 
     def embed_source(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         positions = self.kernels.embed(batch.rows.position, self.source_positions)
-        return self.shared(batch.rows.token, batch.embeddings), positions
+        return self.embed_tokens.look_up(batch), positions
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         self.lm_head.logits(states, out, self.logits_bias)

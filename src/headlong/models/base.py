@@ -116,7 +116,7 @@ class Model(ABC):
 
     def __init__(self, config: Config, weights: Weights, lengths: Lengths) -> None:
         self.config, self.lengths = config, lengths
-        self.kernels, self.projections = weights.kernels, weights.projections
+        self.kernels, self.projections, self.norms = weights.kernels, weights.projections, weights.norms
         self.team, (stage, stages) = weights.team, weights.stage
         self.own_layers = range(*(config.num_hidden_layers * number // stages for number in (stage, stage + 1)))
         self._running: Sequence[int] = self.own_layers

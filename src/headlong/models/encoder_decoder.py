@@ -55,7 +55,7 @@ class EncoderDecoder(Model):
 
     def encode(self, batch: Batch) -> Tensor:
         """Fills the source caches, and returns the encoder's output."""
-        states = self.encoder_norm(*run_blocks(self.encoder_layers, *self.embed_source(batch), batch))
+        states = self.encoder_norm(*run_blocks(self.encoder_layers, *self.embed_source(batch), batch), batch)
         for attention in self.cross_attentions[self.own_layers.start : self.own_layers.stop]:
             attention.cache(states, batch)
         return states

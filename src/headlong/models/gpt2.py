@@ -71,7 +71,7 @@ class GPT2(Model):
         self.lm_head = self.load_head(weights, self.embed_tokens, "transformer.wte")
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return self.embed_tokens(batch.rows.token, batch.embeddings), self.wpe(batch.rows.position)
+        return self.embed_tokens.look_up(batch), self.wpe(batch.rows.position)
 
     def load_block(self, weights: Weights, layer: int) -> Block:
         config, hidden = self.config, self.config.hidden_size

@@ -134,7 +134,7 @@ class Llama(Model):
         self.lm_head = self.load_head(weights, self.embed_tokens, "model.embed_tokens")
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return self.embed_tokens(batch.rows.token, batch.embeddings), None
+        return self.embed_tokens.look_up(batch), None
 
     def make_rotations(self, rope: Rope) -> Tensor:
         return rope.rotations(self.config.heads.dim, *self.lengths, self.kernels.device)
@@ -165,7 +165,7 @@ class Llama(Model):
         attention = Attention(layer, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
         if normed:
             query_norm, key_norm = (self.load_norm(weights / name, heads.dim) for name in ("q_norm", "k_norm"))
-            attention.norms = query_norm.norm, key_norm.norm
+            attention.norms = query_norm, key_norm
         return attention
 
     def load_mlp(self, block: Weights, layer: int) -> Layer:

@@ -78,15 +78,13 @@ class T5(EncoderDecoder):
 
     def __init__(self, config: T5Config, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
-        self.shared, name = self.load_shared(weights, ["shared", "encoder.embed_tokens", "decoder.embed_tokens"])
+        self.embed_tokens, name = self.load_shared(weights, ["shared", "encoder.embed_tokens", "decoder.embed_tokens"])
         self.encoder_layers, self.encoder_norm = self.load_side(weights / "encoder", config.num_layers, decodes=False)
         self.layers, self.norm = self.load_side(weights / "decoder", config.num_hidden_layers, decodes=True)
-        if config.scale_decoder_outputs:
-            self.norm.norm.weight.mul_(config.hidden_size**-0.5)
-        self.lm_head = self.load_head(weights, self.shared, name)
+        self.lm_head = self.load_head(weights, self.embed_tokens, name)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return self.kernels.widen(self.shared(batch.rows.token, batch.embeddings)), None
+        return self.kernels.widen(self.embed_tokens.look_up(batch)), None
 
     def embed_source(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         return self.embed(batch)
@@ -104,7 +102,8 @@ class T5(EncoderDecoder):
             blocks.append(
                 Block(*((RMSNorm(own / i / "layer_norm", hidden, eps), each) for i, each in enumerate(layers)))
             )
-        return blocks, RMSNorm(weights / "final_layer_norm", hidden, eps)
+        scale = hidden**-0.5 if decodes and self.config.scale_decoder_outputs else 1.0
+        return blocks, RMSNorm(weights / "final_layer_norm", hidden, eps, scale=scale)
 
     def load_attention(self, weights: Weights, cache: int, bias: Tensor) -> Attention:
         width, hidden = self.config.heads.cut(self.team)[0], self.config.hidden_size

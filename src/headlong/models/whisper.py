@@ -63,7 +63,7 @@ class Whisper(BartLayers):
         self.lm_head = self.load_head(weights, self.embed_tokens, "model.decoder.embed_tokens")
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return self.embed_tokens(batch.rows.token, batch.embeddings), self.positions(batch.rows.position)
+        return self.embed_tokens.look_up(batch), self.positions(batch.rows.position)
 
     def embed_source(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         assert batch.embeddings is not None

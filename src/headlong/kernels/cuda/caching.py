@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.chaining import chained, take_turn
-from headlong.kernels.cuda.common import PAGE, Value, ceil_div, padded
+from headlong.kernels.cuda.common import PAGE, Value, adapted_norms, ceil_div, norm_of_row, padded
 from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.data import LayerCache, Norm, Rows
 
@@ -44,6 +44,7 @@ def rotate_and_cache(
         rows,
         tuple(cache[:3]),
         *gains,
+        *(map(adapted_norms, norms) if norms else (None, None)),
         qkv.stride(0),
         _shape(heads, cache, rotations, False),
         num_warps=2,
@@ -54,7 +55,7 @@ def rotate_and_cache(
 @Kernel
 def _rotate_and_cache(
     qkv: Value, rotations: Value, rows: Value, cache: Value, query_gain: Value, key_gain: Value, eps: Value,
-    stride: Value, shape: Value,
+    adapted_queries: Value, adapted_keys: Value, stride: Value, shape: Value,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, shape.key_block)[None, :]
     head = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None]  # queries, then keys with their values
@@ -68,7 +69,9 @@ def _rotate_and_cache(
     values = tl.load(start + shape.kv_heads * shape.key_dim + column, inside & ~is_query, 0.0)
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / shape.key_dim + eps)
-        gain = tl.where(is_query, query_gain, key_gain)
+        gain = tl.where(
+            is_query, norm_of_row(query_gain, adapted_queries, row, 0), norm_of_row(key_gain, adapted_keys, row, 0)
+        )
         x, other = x * scale * tl.load(gain + column, inside, 0.0), other * scale * tl.load(gain + partner, inside, 0.0)
     if rotations is not None:
         x = _rotate(x, other, angles)
@@ -94,6 +97,7 @@ def rotate_and_cache_latent(
         compressed,
         norm.weight,
         norm.eps,
+        adapted_norms(norm),
         rotations,
         rows,
         tuple(cache[:3]),
@@ -106,8 +110,8 @@ def rotate_and_cache_latent(
 
 @Kernel
 def _rotate_and_cache_latent(
-    queries: Value, compressed: Value, gain: Value, eps: Value, rotations: Value, rows: Value, cache: Value,
-    query_stride: Value, head_stride: Value, stride: Value, shape: Value,
+    queries: Value, compressed: Value, gain: Value, eps: Value, adapted: Value, rotations: Value, rows: Value,
+    cache: Value, query_stride: Value, head_stride: Value, stride: Value, shape: Value,
 ) -> None:  # fmt: skip
     """A row's first program takes its latent and its key, and the others its queries."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, shape.key_block)[None, :]
@@ -118,7 +122,7 @@ def _rotate_and_cache_latent(
         own, wide = compressed + row * stride, tl.arange(0, shape.value_block)[None, :]
         latent = tl.load(own + wide, wide < shape.value_dim, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / shape.value_dim + eps) * tl.load(
-            gain + wide, wide < shape.value_dim, 0.0
+            norm_of_row(gain, adapted, row, 0) + wide, wide < shape.value_dim, 0.0
         )
         key = tl.load(own + shape.value_dim + column, column < shape.key_dim, 0.0)
         key_partner = tl.load(own + shape.value_dim + partner, column < shape.key_dim, 0.0)

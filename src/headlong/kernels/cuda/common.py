@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.data import GPU_PAGE
+from headlong.kernels.data import GPU_PAGE, Norm
 
 PAGE = tl.constexpr(GPU_PAGE)
 FP8, FP8_MAX = torch.float8_e4m3fn, tl.constexpr(448.0)
@@ -31,6 +31,22 @@ def padded(size: int, least: int = 1) -> int:
 def new_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
     """For a product's input. Memory goes on to the end of its last tile, which TMA would be slow to fill with zeros."""
     return like.new_empty(ceil_div(rows, 128) * 128, width, dtype=dtype)[:rows]
+
+
+def adapted_norms(norm: Norm) -> tuple[Tensor, Tensor | None, tl.constexpr] | None:
+    """For `norm_of_row`."""
+    return None if norm.adapted is None else (norm.adapted, norm.places, tl.constexpr(norm.adapted.stride(0)))
+
+
+@triton.jit
+def norm_of_row(usual: Value, adapted: Value, row: Value, START: tl.constexpr) -> Value:
+    """Where a row's weight or bias lies. An adapter's begins at `START` among its own values."""
+    found = usual
+    if adapted is not None:
+        place = tl.load(adapted[1] + row).to(tl.int64)
+        if place >= 0:
+            found = adapted[0] + place * adapted[2] + START
+    return found
 
 
 @triton.jit

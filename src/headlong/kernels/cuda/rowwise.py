@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.chaining import chained, take_turn
-from headlong.kernels.cuda.common import Value, capped, ceil_div, new_rows, padded
+from headlong.kernels.cuda.common import Value, adapted_norms, capped, ceil_div, new_rows, norm_of_row, padded
 from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.data import Activation, Matrix, Norm
 
@@ -51,19 +51,28 @@ def normalize(stream: Tensor, update: Tensor | None, norm: Norm, dtype: torch.dt
     strides = stream.stride(0), 0 if update is None else update.stride(0)
     warps = min(16, padded(width, 512) // 512)
     _normalize[(len(stream),)](
-        stream, update, out, *strides, *norm, width, padded(width), num_warps=warps, **chained(out)
+        stream,
+        update,
+        out,
+        *strides,
+        adapted_norms(norm),
+        *norm[:4],
+        width,
+        padded(width),
+        num_warps=warps,
+        **chained(out),
     )
     return out
 
 
 @Kernel
 def _normalize(
-    stream: Value, update: Value, out: Value, stream_stride: Value, update_stride: Value,
+    stream: Value, update: Value, out: Value, stream_stride: Value, update_stride: Value, adapted: Value,
     weight: Value, bias: Value, eps: Value, CENTERED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
-    gain = tl.load(weight + column, inside)
+    gain = tl.load(norm_of_row(weight, adapted, row, 0) + column, inside)
     take_turn()
     x = tl.load(stream + row * stream_stride + column, inside, 0.0)
     if update is not None:
@@ -75,7 +84,7 @@ def _normalize(
         wide = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
     wide = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain
     if bias is not None:
-        wide += tl.load(bias + column, inside)
+        wide += tl.load(norm_of_row(bias, adapted, row, WIDTH) + column, inside)
     tl.store(out + row * WIDTH + column, wide, inside)
 
 

@@ -19,8 +19,12 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def apply_norm(x: Tensor, norm: Norm) -> Tensor:
     x = x.float() - x.float().mean(-1, keepdim=True) if norm.centered else x.float()
-    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
-    return x if norm.bias is None else x + norm.bias
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
+    own, width = norm.weight if norm.bias is None else torch.cat([norm.weight, norm.bias]), x.shape[-1]
+    if norm.adapted is not None and norm.places is not None:
+        places = norm.places[: len(x)].view(-1, *[1] * (x.ndim - 2))
+        own = torch.where(places[..., None] >= 0, norm.adapted[places], own)
+    return x * own if norm.bias is None else x * own[..., :width] + own[..., width:]
 
 
 class ReferenceModelOps(Kernels):
