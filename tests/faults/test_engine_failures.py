@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from headlong import AsyncLLM, EngineError, Request, SamplingParams
@@ -32,9 +33,9 @@ def call_every_route(api, pool):
 
 def assert_down(api, calls, cause):
     assert [cause in call.result() for call in calls] == [True] * len(CALLS)
-    health = api.http.get("/health")
-    assert health.status_code == 503 and cause in health.json()["reason"]
-    assert cause in refusal(api.post(CHAT, stream=True), 503)["message"]
+    with pytest.raises(httpx.TransportError):  # the server stops too
+        wait_until(lambda: api.http.get("/health").status_code != 503)
+        pytest.fail("the server is healthy without its engine")
 
 
 def test_a_killed_engine_ends_the_requests_of_every_route(vast_model):

@@ -100,10 +100,7 @@ def test_a_server_reports_a_killed_rank(start, long_model, alone):
         with http.stream("POST", "/v1/completions", json=endless) as stream, promptly():
             workers_of(job.process)[1].kill()
             assert b"rank 1 has died" in stream.read()
-            assert http.get("/health").status_code == 503
-    assert not workers_of(job.process)
-    job.process.terminate()
-    job.finish()
+    assert job.finish() == 1
 
 
 def test_a_killed_parent_leaves_no_worker(start, long_model, alone):

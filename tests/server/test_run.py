@@ -16,7 +16,8 @@ from headlong import OptionError
 from headlong.server.options import ServerOptions
 from headlong.server.port import Port
 from headlong.server.run import serve
-from tests.server.harness import CHAT, COMPLETIONS, PATIENCE, Api, refusal, wait_until
+from tests.server.harness import COMPLETIONS, KEY, PATIENCE, Api, refusal, wait_until
+from tests.server.sockets import connect, status, upload
 
 SCRIPT = """
 import sys
@@ -71,19 +72,21 @@ def test_a_signal_while_loading_leaves_nothing(process, signal_number):
     assert_ends_cleanly(process, signal_number)
 
 
-def test_a_killed_engine_fails_open_requests_and_health(process, remote):
-    with remote.chat(stream=True, **ENDLESS) as stream, ThreadPoolExecutor() as pool:
+def test_a_killed_engine_is_logged_and_ends_open_requests_and_the_server(process, remote):
+    with remote.chat(stream=True, **ENDLESS) as stream, ThreadPoolExecutor() as pool, connect(remote) as stalled:
+        stalled.sendall(upload(100))
         # The queue has one place, so once one of these is refused the other is in it.
         queued = [pool.submit(remote.post, COMPLETIONS) for _ in range(2)]
         wait_until(lambda: any(future.done() for future in queued))
         [engine] = process.children()
         engine.kill()
-        with pytest.raises(openai.APIError, match="the engine process ended"):
+        with pytest.raises(openai.APIError, match="the engine process") as caught:
             list(stream)
+        assert status(stalled) == 503
     assert sorted(future.result().status_code for future in queued) == [429, 503]
-    assert remote.http.get("/health").status_code == 503
-    assert refusal(remote.post(CHAT, stream=True), 503)["type"] == "server_error"
-    assert_ends_cleanly(process, signal.SIGINT)
+    assert process.wait(PATIENCE) == 1
+    [error] = [json.loads(line)["message"] for line in process.stdout if '"level":"error"' in line]
+    assert error == f"The engine has stopped, so the server exits: {caught.value.message}"
 
 
 def test_a_signal_lets_an_open_request_finish(process, remote):
@@ -93,6 +96,13 @@ def test_a_signal_lets_an_open_request_finish(process, remote):
         process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].usage.completion_tokens == 60
     assert process.wait(PATIENCE) == 0
+
+
+def test_a_key_in_the_environment_protects_the_server(monkeypatch, request):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    remote = request.getfixturevalue("remote")
+    assert remote.post(COMPLETIONS).status_code == 200
+    refusal(remote.http.post(COMPLETIONS, json={"prompt": "a"}, headers={"Authorization": "Bearer wrong"}), 401)
 
 
 def serve_nothing(**settings):

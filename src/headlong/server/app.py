@@ -3,13 +3,15 @@
 import logging
 
 from fastapi import Depends, FastAPI, Request, Response
+from prometheus_client import Gauge
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from headlong.server import operations, playground
 from headlong.server.admission import Admission
-from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, LimitBody
+from headlong.server.errors import SlowSenderError
+from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, ReadBody
 from headlong.server.keys import RequireKey
 from headlong.server.openai import errors as openai_errors
 from headlong.server.openai import routes as openai_routes
@@ -20,6 +22,7 @@ from headlong.server.tgi import errors as tgi_errors
 from headlong.server.tgi import routes as tgi_routes
 from headlong.server.tgi.metrics import TgiMetrics
 from headlong.server.tracing import Tracing, current_trace
+from headlong.server.uploads import Uploads
 from headlong.types.errors import HeadlongError
 
 logger = logging.getLogger(__name__)
@@ -51,8 +54,7 @@ def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
     guards.append(Middleware(RefuseForeignSites, options, is_loopback=is_loopback))
     if options.api_key is not None:
         guards.append(Middleware(RequireKey, options.api_key, _OPEN_PAGES))
-    uploads = dict.fromkeys(openai_routes.UPLOADS if service.takes_audio else (), options.max_audio_bytes)
-    guards.append(Middleware(LimitBody, options.max_body_bytes, uploads))
+    guards.append(Middleware(ReadBody, _uploads(service)))
     guards.append(Middleware(DropSlowReaders, options.slow_reader_seconds))
     guards.append(Middleware(CancelOnDisconnect))
     app = FastAPI(openapi_url=None, middleware=guards)  # its own description would know of no body
@@ -69,6 +71,14 @@ def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
     return app
 
 
+def _uploads(service: Service) -> Uploads:
+    audio_routes = openai_routes.UPLOADS if service.takes_audio else ()
+    uploads = Uploads(service.options, dict.fromkeys(audio_routes, service.options.max_audio_bytes))
+    gauge = Gauge("headlong_pending_uploads", "Request bodies that are still arriving.", registry=service.registry)
+    gauge.set_function(uploads.__len__)
+    return uploads
+
+
 def _explain(path: str, error: Exception) -> Response:
     """In the words of the protocol that was spoken."""
     trace = current_trace()
@@ -76,4 +86,7 @@ def _explain(path: str, error: Exception) -> Response:
     if not isinstance(error, HeadlongError | HTTPException):
         logger.error("A request failed", exc_info=error, extra={"fields": {"request_id": trace.id}})
     respond = openai_errors.error_response if f"{path}/".startswith("/v1/") else tgi_errors.error_response
-    return respond(error)
+    response = respond(error)
+    if isinstance(error, SlowSenderError):  # the rest of its body may never come
+        response.headers["connection"] = "close"
+    return response

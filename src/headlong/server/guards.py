@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headlong.server.errors import BodyTooLargeError, SlowReaderError
+from headlong.server.errors import SlowReaderError
 from headlong.server.tracing import current_trace
+from headlong.server.uploads import Uploads
 
 
 @dataclass(frozen=True)
@@ -29,28 +29,17 @@ class Explain:
 
 
 @dataclass(frozen=True)
-class LimitBody:
+class ReadBody:
     """Reads the whole body, and hands it on as one message."""
 
     app: ASGIApp
-    max_bytes: int
-    max_bytes_by_path: Mapping[str, int]
+    uploads: Uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        limit = self.max_bytes_by_path.get(scope["path"], self.max_bytes)
-        declared = int(Headers(scope=scope).get("content-length", 0))  # a chunked body declares nothing
-        body, more = bytearray(), True
-        while more and max(declared, len(body)) <= limit:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-        if max(declared, len(body)) > limit:
-            raise BodyTooLargeError(f"the body is over the limit of {limit} bytes")
-        return await self.app(scope, _prepend({"type": "http.request", "body": bytes(body)}, receive), send)
+            await self.app(scope, receive, send)
+        elif (body := await self.uploads.read(scope, receive)) is not None:
+            await self.app(scope, _prepend({"type": "http.request", "body": body}, receive), send)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 import traceback
 from datetime import UTC, datetime
 from typing import Any
@@ -11,6 +12,9 @@ import msgspec
 from headlong.server.tracing import Trace
 
 logger = logging.getLogger(__name__)
+
+_PER_CONNECTION = ("uvicorn.error", "asyncio", "headlong.server.connections")  # loggers that any client can set off
+_REPEAT_SECONDS = 60
 
 
 class JsonFormatter(logging.Formatter):
@@ -26,9 +30,28 @@ class JsonFormatter(logging.Formatter):
         return msgspec.json.encode(line).decode()
 
 
+class SkipRepeats(logging.Filter):
+    """Lets each message through once a minute."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+        self._since = time.monotonic()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.name not in _PER_CONNECTION:
+            return True
+        if (now := time.monotonic()) - self._since >= _REPEAT_SECONDS:
+            self._seen, self._since = set(), now
+        is_new = (message := record.getMessage()) not in self._seen
+        self._seen.add(message)
+        return is_new
+
+
 def log_as_json(level: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(JsonFormatter())
+    handler.addFilter(SkipRepeats())
     logging.basicConfig(level=max(logging.WARNING, getattr(logging, level.upper())), handlers=[handler], force=True)
     logging.getLogger("headlong").setLevel(level.upper())
     logging.captureWarnings(True)

@@ -36,7 +36,7 @@ class Port:
 
     def listen(self) -> socket.socket:
         with self._explained():  # two servers can both bind while neither listens
-            self._socket.listen()
+            self._socket.listen(socket.SOMAXCONN)
         return self._socket
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
-"""A server's life: take the port, load the model, answer until signalled, and leave nothing behind."""
+"""A server's life: take the port, load the model, answer until told or forced to stop, and leave nothing behind."""
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import logging
 import math
@@ -9,7 +10,6 @@ import os
 import signal
 import socket
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -19,12 +19,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headlong.api.async_llm import AsyncLLM
 from headlong.server.app import create_app
+from headlong.server.connections import Connection, Connections, max_open_requests, raise_file_limit
 from headlong.server.keys import gather_keys
 from headlong.server.logs import log_as_json
 from headlong.server.options import ServerOptions
 from headlong.server.port import Port
 from headlong.server.service import Service
-from headlong.types.errors import OptionError
+from headlong.types.errors import EngineError, OptionError
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +35,13 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connect
 
 
 def serve(model: str, engine_options: Mapping[str, Any], options: ServerOptions) -> None:
-    """Returns after SIGINT or SIGTERM. Call it from the main thread."""
+    """Returns after SIGINT or SIGTERM, and raises EngineError if the engine dies. Call it from the main thread."""
     name = options.served_model_name or model
     if name in (engine_options.get("lora_modules") or {}):
         raise OptionError(f"lora_modules names {name!r}, which is the model's own name; requests could not choose")
     log_as_json(options.log_level)
-    options = gather_keys(options, os.environ)
+    raise_file_limit()
+    options = _within_file_limit(gather_keys(options, os.environ))
     with (
         _ended_by_signals(),
         contextlib.closing(Port(options.host, options.port)) as port,
@@ -49,12 +51,16 @@ def serve(model: str, engine_options: Mapping[str, Any], options: ServerOptions)
         sys.setswitchinterval(0.001)  # a thread at work on one large request hands the GIL to the event loop this soon
         listener = port.listen()
         with _metrics_listener(options) as extra:
-            Server(Service(llm, options, name), port, extra).run([listener, extra] if extra else [listener])
+            server = Server(Service(llm, options, name), port, extra)
+            server.run([listener, extra] if extra else [listener])
+        if server.failure:
+            raise server.failure
 
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service, port: Port, metrics_listener: socket.socket | None = None) -> None:
-        app = create_app(service, is_loopback=port.is_loopback)
+        self._connections = Connections(service.options, service.registry)
+        app = self._connections.closing_when_crowded(create_app(service, is_loopback=port.is_loopback))
         config = uvicorn.Config(
             _only_metrics_at(metrics_listener.getsockname()[1], app) if metrics_listener else app,
             lifespan="off",
@@ -64,25 +70,36 @@ class Server(uvicorn.Server):
             access_log=False,  # a URL may hold a user's text
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(service.options.drain_seconds) + _FAREWELL_SECONDS,
         )
         super().__init__(config)
         self._service = service
         self._url = port.url
-        self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and since when there have been that many
+        self._is_stalled = False
+        self.failure: EngineError | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        await super().startup([])
+        self._connections.start(
+            sockets or [],
+            lambda: Connection(self._connections, config=self.config, server_state=self.server_state, app_state={}),
+        )
         logger.info("Serving %s at %s", self._service.model_name, self._url, extra={"fields": {"url": self._url}})
 
     async def on_tick(self, counter: int) -> bool:
+        self._check_engine()
         if counter % _TICKS_IN_A_SECOND == 0:
-            self._cut_stuck_connections()
+            self._report_stall()
+            self._connections.drop_stuck()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._connections.stop()
+        drain_seconds = 0 if self.failure else self._service.options.drain_seconds
+        self.config.timeout_graceful_shutdown = math.ceil(drain_seconds) + _FAREWELL_SECONDS
         draining = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=self._service.options.drain_seconds)
+        await asyncio.wait([draining], timeout=drain_seconds)
+        self._check_engine()
+        self._connections.drop_awaited()
         # Requests still open end with an error, not with a cut connection.
         await asyncio.to_thread(self._service.llm.close)
         await draining
@@ -92,16 +109,29 @@ class Server(uvicorn.Server):
         self.force_exit = self.should_exit
         self.should_exit = True
 
-    def _cut_stuck_connections(self) -> None:
-        """A closed connection keeps its socket and buffer until all is sent: for ever, if the client reads nothing."""
-        now, earlier, self._unsent = time.monotonic(), self._unsent, {}
-        for transport in [connection.transport for connection in self.server_state.connections]:
-            if size := transport.get_write_buffer_size():
-                last_size, since = earlier.get(transport, (size, now))
-                since = since if size == last_size else now
-                self._unsent[transport] = size, since
-                if transport.is_closing() and now - since >= self._service.options.slow_reader_seconds:
-                    transport.abort()
+    def _check_engine(self) -> None:
+        try:
+            self._service.llm.check_health()
+        except EngineError as error:
+            if self.failure is None:
+                logger.error("The engine has stopped, so the server exits: %s", error)
+            self.failure, self.should_exit = error, True
+
+    def _report_stall(self) -> None:
+        was_stalled, self._is_stalled = self._is_stalled, False
+        try:
+            self._service.llm.check_health(self._service.options.stall_seconds)
+        except EngineError as error:
+            self._is_stalled = True
+            if not was_stalled and self.failure is None:
+                logger.warning("/health fails: %s", error)
+
+
+def _within_file_limit(options: ServerOptions) -> ServerOptions:
+    if (most := max_open_requests()) >= options.max_concurrent_requests:
+        return options
+    logger.info("The hard limit on open files (ulimit -Hn) lowers max_concurrent_requests to %d", most)
+    return dataclasses.replace(options, max_concurrent_requests=most)
 
 
 @contextlib.contextmanager

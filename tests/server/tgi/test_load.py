@@ -58,4 +58,3 @@ def test_a_stream_ends_with_an_error_when_the_engine_stops(api):
         api.llm.close()
         *_, last = filter(None, response.iter_lines())
     assert "incomplete_generation" in last
-    complaint(api.http.post("/generate", json=body()), 503, "incomplete_generation")

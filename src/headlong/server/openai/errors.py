@@ -14,7 +14,14 @@ from headlong.server.errors import (
     UnknownModelError,
 )
 from headlong.server.responses import JsonResponse
-from headlong.types.errors import EngineError, HeadlongError, ModelError, QueueFullError, RequestError
+from headlong.types.errors import (
+    ContextLengthError,
+    EngineError,
+    HeadlongError,
+    ModelError,
+    QueueFullError,
+    RequestError,
+)
 
 
 def error_response(error: Exception) -> JsonResponse:
@@ -26,6 +33,8 @@ def error_response(error: Exception) -> JsonResponse:
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     message, param, code = str(error), None, None
     match error:
+        case ContextLengthError():
+            status, param, code = 400, error.field, "context_length_exceeded"
         case RequestError():
             status, param = 400, error.field
         case BodyError() | ModelError():
