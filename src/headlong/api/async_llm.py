@@ -19,6 +19,7 @@ from headlong.types.requests import GRAMMAR_FIELDS, Request
 LONG_PROMPT = 2048  # characters or tokens; checking a longer one would hold up the event loop
 _SLOW_PARAMS = (*GRAMMAR_FIELDS, "bad_words", "logit_bias", "embedding_bias", "stop_words")
 _MAX_UNREAD = 512  # updates of one stream
+_LONG_UPDATE = 256  # tokens; building the output of more would hold up the event loop
 
 
 class AsyncLLM(ClientOwner):
@@ -38,16 +39,17 @@ class AsyncLLM(ClientOwner):
             async for output in updates:
                 yield output
 
-    async def submit(self, request: Request, *, coalesce: bool = False) -> "OutputStream":
+    async def submit(self, request: Request, *, coalesce: bool = False, packed: bool = False) -> "OutputStream":
         """Like `generate`, but returns once the request is queued, so that a refusal comes before any waiting.
 
         With `coalesce`, updates that have piled up are yielded as one, so a busy reader falls no further behind.
+        With `packed`, log-probs come in a sequence that makes each dict when it is read, in a tenth of the memory.
         """
         if _is_quick_to_check(request):
             prepared = self._client.prepare(request)
         else:
             prepared = await asyncio.to_thread(self._client.prepare, request)
-        stream = OutputStream(self._client, self._router, prepared.builder, coalesce=coalesce)
+        stream = OutputStream(self._client, self._router, prepared.builder, coalesce=coalesce, packed=packed)
         try:
             self._client.submit([prepared])
         except BaseException:
@@ -93,13 +95,17 @@ class OutputStream:
     While too many are unread, the request is paused.
     """
 
-    def __init__(self, client: Client, router: "_Router", builder: OutputBuilder, *, coalesce: bool) -> None:
+    def __init__(
+        self, client: Client, router: "_Router", builder: OutputBuilder, *, coalesce: bool, packed: bool
+    ) -> None:
         self.request_id = builder.job.id
         self.loop = asyncio.get_running_loop()
         self._client = client
         self._router = router
         self._builder = builder
         self._coalesce = coalesce
+        self._packed = packed
+        self._building: asyncio.Future[RequestOutput] | None = None
         self._held_back = False
         self._unread: list[Update] = []
         self._arrived = asyncio.Event()
@@ -110,18 +116,17 @@ class OutputStream:
         return self
 
     async def __anext__(self) -> RequestOutput:
-        await self._arrived.wait()
+        if self._building is None:
+            await self._arrived.wait()
         if self._closed:
             raise StopAsyncIteration
-        # An error comes alone, so that a reader who stops at it has seen all that came before.
-        count = max(1, len(self._unread) - (self._unread[-1].error is not None)) if self._coalesce else 1
-        updates, self._unread = self._unread[:count], self._unread[count:]
-        if not self._unread:
-            self._arrived.clear()
-            if self._held_back:
-                self._held_back = False
-                self._client.steer(Resume(self.request_id))
-        output = self._builder.build(merge_updates(updates))
+        if self._building is None and _count_tokens(updates := self._take_updates()) <= _LONG_UPDATE:
+            output = self._build(updates)
+        else:
+            # A reader that is cancelled meanwhile, as by a timeout, finds the output at its next read.
+            self._building = self._building or self.loop.run_in_executor(None, self._build, updates)
+            output = await asyncio.shield(self._building)
+            self._building = None
         if output.finished:
             await self.aclose()
         return output
@@ -138,6 +143,25 @@ class OutputStream:
         if len(self._unread) >= _MAX_UNREAD and not self._held_back:
             self._held_back = True
             self._client.steer(Pause(self.request_id))
+
+    def _take_updates(self) -> list[Update]:
+        # An error comes alone, so that a reader who stops at it has seen all that came before.
+        count = max(1, len(self._unread) - (self._unread[-1].error is not None)) if self._coalesce else 1
+        updates, self._unread = self._unread[:count], self._unread[count:]
+        if not self._unread:
+            self._arrived.clear()
+            if self._held_back:
+                self._held_back = False
+                self._client.steer(Resume(self.request_id))
+        return updates
+
+    def _build(self, updates: list[Update]) -> RequestOutput:
+        return self._builder.build(merge_updates(updates), packed=self._packed)
+
+
+def _count_tokens(updates: list[Update]) -> int:
+    scores = len(updates[0].prompt_scores or ())
+    return scores + sum(len(part.tokens) for update in updates for part in update.parts)
 
 
 class _Router:

@@ -1,16 +1,21 @@
 """Turns the engine's updates into a caller's outputs. This runs in the caller's thread, off the step loop."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
+from headlong.api.logprobs import PackedLogprobs, list_logprobs
 from headlong.text.stream import TextStream
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.messages import Job, Part, Snapshot, Update
-from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput, RequestState, Tensor
+from headlong.types.outputs import CompletionOutput, RequestOutput, RequestState, Tensor
 from headlong.types.requests import Request
 from headlong.types.steps import Token
+
+_Collect: TypeAlias = Callable[[Iterable[Token | None]], Sequence[Any]]
 
 
 def make_text_stream(tokenizer: Tokenizer, job: Job, *, include_stop: bool = False) -> TextStream:
@@ -22,6 +27,7 @@ def make_text_stream(tokenizer: Tokenizer, job: Job, *, include_stop: bool = Fal
         include_stop=include_stop,
         skip_special_tokens=stops.skip_special_tokens,
         min_tokens=stops.min_tokens,
+        markup=stops.markup,
     )
 
 
@@ -74,7 +80,8 @@ class OutputBuilder:
         self._unshown = frozenset() if self._include_stop else job.stops.eos_ids | job.stops.token_ids
         self._progress: dict[int, _Progress] = {}
 
-    def build(self, update: Update) -> RequestOutput:
+    def build(self, update: Update, *, packed: bool = False) -> RequestOutput:
+        collect: _Collect = PackedLogprobs if packed else list_logprobs
         # An engine that has died sends no parts.
         parts = update.parts or [
             Part(index, [], "error") for index in range(self.job.num_outputs) if not self._of(index).ended
@@ -83,7 +90,7 @@ class OutputBuilder:
             request_id=self.job.id,
             client_id=self._client_id,
             prompt_token_ids=self._prompt,
-            outputs=[self._completion(part) for part in parts],
+            outputs=[self._completion(part, collect) for part in parts],
             num_cached_tokens=update.num_cached_tokens,
             finished=update.finished,
             error=update.error.message if update.error else None,
@@ -96,12 +103,12 @@ class OutputBuilder:
         if scores := update.prompt_scores:
             if self.job.sampling.prompt_logprobs is not None:
                 scored = zip(self.job.prompt[1:], scores, strict=False)
-                output.prompt_logprobs = [None, *(_logprobs(t) if id < self._vocab_size else None for id, t in scored)]
+                output.prompt_logprobs = collect([None, *(t if id < self._vocab_size else None for id, t in scored)])
             if self.job.sampling.returns_prompt_logits:
                 output.context_logits = self._logits(scores)
         return output
 
-    def _completion(self, part: Part) -> CompletionOutput:
+    def _completion(self, part: Part, collect: _Collect) -> CompletionOutput:
         progress, sampling, ids = self._of(part.index), self.job.sampling, [token.id for token in part.tokens]
         progress.ended = part.finish_reason is not None
         for token in part.tokens:  # one at a time, so that the sum does not depend on how updates are cut
@@ -110,6 +117,10 @@ class OutputBuilder:
         if progress.text:
             text = "".join([progress.text.push(id) for id in ids if id not in self._unshown])
             text += progress.text.flush() if progress.ended else ""
+            # Leading white space is searched only once no thought can follow it, which may be at the flush.
+            is_late = progress.text.matched is not None and part.stop_reason is None and self.job.grammar is None
+            if is_late and part.finish_reason in ("stop", "length"):
+                part = replace(part, finish_reason="stop", stop_reason=progress.text.matched)
         if self._echoes:
             ids = self.job.prompt + ids
             if self._tokenizer:
@@ -121,7 +132,7 @@ class OutputBuilder:
             index=part.index,
             text=text,
             token_ids=ids,
-            logprobs=None if sampling.logprobs is None else [_logprobs(token) for token in part.tokens],
+            logprobs=None if sampling.logprobs is None else collect(part.tokens),
             cumulative_logprob=progress.cumulative_logprob,
             finish_reason=part.finish_reason,
             stop_reason=part.stop_reason,
@@ -143,10 +154,3 @@ def _as_tensor(pieces: list[bytes], *shape: int) -> Tensor:
     import torch  # which a server's own process never needs
 
     return torch.frombuffer(bytearray().join(pieces), dtype=torch.float32).view(shape) if pieces else torch.empty(shape)
-
-
-def _logprobs(token: Token) -> dict[int, Logprob]:
-    entries = {token.id: Logprob(token.logprob, token.rank, token.drafted)}
-    for rank, (token_id, logprob) in enumerate(token.top, start=1):
-        entries.setdefault(token_id, Logprob(logprob, rank))
-    return entries

@@ -99,5 +99,5 @@ class _Reader:
             return Token(self._ids[row], self._logprobs[row], logits=logits)
         ranks, ids, logprobs = self._top
         own = slice(row * MAX_LOGPROBS, row * MAX_LOGPROBS + num_top)
-        top = tuple(zip(ids[own], logprobs[own], strict=True))
+        top = ids[own].tobytes() + logprobs[own].tobytes()
         return Token(self._ids[row], self._logprobs[row], ranks[row], top, logits)

@@ -1,5 +1,6 @@
 """What a caller gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -31,7 +32,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     """Includes the EOS or stop token that ended the output."""
-    logprobs: list[dict[int, Logprob]] | None
+    logprobs: Sequence[dict[int, Logprob]] | None
     """For each token: the chosen one first, then the likeliest that were asked for."""
     cumulative_logprob: float
     finish_reason: FinishReason | None
@@ -64,7 +65,7 @@ class RequestOutput:
     fault: Fault | None = None
     """Whose fault the error is."""
     metrics: RequestMetrics
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    prompt_logprobs: Sequence[dict[int, Logprob] | None] | None = None
     """For each prompt token; None for the first, and for a soft prompt's. A stream has it in its first update."""
     context_logits: Tensor | None = None
     """float32 [prompt, vocab]. A stream has it in its first update."""

@@ -223,11 +223,17 @@ class Guidance(Struct, frozen=True):
 class Token(Struct, frozen=True, array_like=True, gc=False):
     id: int
     logprob: float  # NaN if the logits held a NaN or no finite maximum; +inf if the rules left no token
-    rank: int = 0  # `rank` and `top` are set only when the request asked for log-probs
-    top: tuple[tuple[int, float], ...] = ()
+    rank: int = 0  # this and `packed_top` are set only when the request asked for log-probs
+    packed_top: bytes = b""  # the int32 ids of `top`, then their float32 log-probs; a request may have millions
     logits: bytes | None = None
     score: float = 0.0  # of a beam's candidate: its log-prob after the rules
     drafted: bool = False
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        """The likeliest tokens, best first, with their log-probs."""
+        packed, half = memoryview(self.packed_top), len(self.packed_top) // 2
+        return list(zip(packed[:half].cast("i"), packed[half:].cast("f"), strict=True))
 
 
 class StepResult(Struct, frozen=True):
