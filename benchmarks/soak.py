@@ -49,6 +49,7 @@ Failures = defaultdict[str, list[str]]  # by check
 @contextlib.contextmanager
 def serve(folder: Path, flags: list[str], failures: Failures) -> Iterator[tuple[str, psutil.Process]]:
     command = [sys.executable, "-m", "headlong", "serve", str(folder), "--host=127.0.0.1", "--port=0", "--device=cpu"]
+    command += ["--scheduling-policy=priority"]
     command += ["--threads=1", f"--max-body-bytes={MAX_BODY}", f"--lora-modules={ADAPTER}={folder / ADAPTER}", *flags]
     with tempfile.NamedTemporaryFile("a") as sink, open(sink.name) as log:
         with subprocess.Popen(command, stderr=sink) as server:

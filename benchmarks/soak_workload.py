@@ -123,7 +123,7 @@ def _openai(route: str, prompt: str, draw: random.Random) -> dict[str, Any]:
         (0.2, {"stop": draw.sample(string.ascii_letters, 4)}),
         (0.15, draw.choice([{"regex": _regex(draw)}, {"json_schema": _SCHEMA}])),
         (0.1, {"repetition_penalty": 1.3}),
-        (0.1, {"priority": draw.random()}),
+        (0.1, {"priority": draw.randint(-5, 5)}),
         (0 if chats else 0.1, {"prompt": [prompt, prompt[::-1]]}),
     )
 

@@ -99,5 +99,5 @@ def test_two_names_for_one_field_must_agree():
     fields.lift("options")
     fields.rename({"random_seed": "seed"})
     assert fields.take_each({"seed": int, "n": int}) == {"seed": 1, "n": 2}
-    with pytest.raises(RequestError, match="random_seed means the same as seed"):
+    with pytest.raises(RequestError, match="random_seed differs from the seed"):
         Fields({"random_seed": 1, "seed": 2}).rename({"random_seed": "seed"})

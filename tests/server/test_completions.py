@@ -83,7 +83,7 @@ def test_parts_of_characters_keep_distinct_names(api):
 
 
 def test_a_negative_seed_is_its_unsigned_twin(api):
-    texts = [text(api.complete(temperature=2, seed=seed)) for seed in (-1, 2**64 - 1, -(2**63))]
+    texts = [text(api.complete(temperature=2, seed=seed)) for seed in (-2, 2**64 - 2, -(2**63))]
     assert texts[0] == texts[1] != texts[2]
 
 
@@ -98,7 +98,7 @@ def test_a_stop_string_cannot_start_in_the_prompt(api):
 
 
 def test_extra_fields_reach_the_engine(api):
-    assert text(api.complete(temperature=5, extra_body={"top_k": 1, "priority": 1})) == text(api.complete())
+    assert text(api.complete(temperature=5, extra_body={"top_k": 1, "timeout": 100})) == text(api.complete())
     stop = {"stop_token_ids": api.llm.get_tokenizer().encode(" Paris"), "include_stop_str_in_output": True}
     assert text(api.complete(extra_body=stop)) == " Paris"
 

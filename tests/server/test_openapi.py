@@ -47,7 +47,6 @@ def taken(monkeypatch):
     watch("take", lambda name, kind, *_: {name: kind})
     watch("take_each", dict)
     watch("__contains__", lambda name: {name: None})
-    watch("refuse_rest", dict.fromkeys)
     return found
 
 
@@ -60,7 +59,12 @@ def types_in(schema):
 @pytest.mark.parametrize(
     ("route", "body", "shapes"),
     [
-        (COMPLETIONS, PROMPT | {"structured_outputs": {}}, ["CompletionBody", "StructuredOutputs", "StreamOptions"]),
+        (
+            COMPLETIONS,
+            PROMPT | {"structured_outputs": {"regex": "a"}},
+            ["CompletionBody", "StructuredOutputs", "StreamOptions"],
+        ),
+        (COMPLETIONS, PROMPT | {"prediction": {}}, ["CompletionBody", "Prediction", "StreamOptions"]),
         (
             COMPLETIONS,
             PROMPT | {"response_format": NAMED_SCHEMA},

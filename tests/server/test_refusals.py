@@ -8,7 +8,8 @@ from tests.server.harness import CHAT, COMPLETIONS, KEY, MODEL, refusal
 MAX_BODY_BYTES, MAX_PROMPTS = ServerOptions.max_body_bytes, ServerOptions.max_prompts
 BROKEN_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "pattern": "("}}}
 BAD_ANYWHERE = [
-    ("no_such_field", 1),
+    ("temprature", 1),
+    ("mirostat", 2),
     ("lora", "/some/path"),
     ("prompt_embedding_table", "/some/path"),
     ("logits_processor", "os.system"),
@@ -43,19 +44,20 @@ BAD_ANYWHERE = [
     ("response_format", {"type": "regex", "value": "("}),
     ("guided_json", BROKEN_SCHEMA),
     ("structured_outputs", {"regex": "a", "choice": ["a"]}),
-    ("store", True),
-    ("service_tier", "flex"),
+    ("service_tier", 1),
+    ("n_predict", 0),
+    ("prediction", "text"),
+    ("cache_salt", 1),
     ("model", 7),
     ("user", 7),
     ("temperature", "hot"),
     ("temperature", -1),
     ("temperature", 10**400),
     ("top_p", -1),
-    ("max_tokens", -1),
+    ("max_tokens", -2),
     ("max_tokens", 1.5),
     ("seed", 2**64),
     ("seed", -(2**63) - 1),
-    ("stop", [""]),
     ("stop", [1]),
     ("stop_token_ids", [49152]),
     ("priority", 2),
@@ -127,8 +129,10 @@ def test_refusals_leave_a_running_stream_alone(api):
 
 
 def test_stream_options_are_checked_too(api):
-    assert refusal(api.post(CHAT, stream=True, stream_options={"x": 1}))["param"] == "stream_options.x"
-    assert refusal(api.post(CHAT, stream_options={"include_usage": True}))["param"] == "stream_options"
+    assert (
+        refusal(api.post(CHAT, stream=True, stream_options={"includeUsage": True}))["param"]
+        == "stream_options.includeUsage"
+    )
 
 
 @pytest.mark.parametrize("route", [COMPLETIONS, CHAT])

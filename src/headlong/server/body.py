@@ -13,6 +13,7 @@ from headlong.types.errors import RequestError
 
 Json: TypeAlias = dict[str, Any]
 
+LARGE_BODY = 2**16  # bytes; checking a larger one would hold up the event loop
 _MAX_UNKNOWN = 256  # in one object: each is compared with every known name
 
 
@@ -32,6 +33,7 @@ class Fields:
         self._prefix = prefix
         self._known: set[str] = set()  # the names that have been looked for
         self._strict = not from_text
+        self.size = 0  # in bytes, if these are a whole body
 
     @classmethod
     def parse(cls, body: bytes, max_nesting: int) -> Self:
@@ -43,7 +45,9 @@ class Fields:
             raise BodyError(f"the body is nested more than {max_nesting} deep") from None
         if body.count(b"{") + body.count(b"[") > max_nesting:
             check_nesting(values, max_nesting)
-        return cls(values)
+        fields = cls(values)
+        fields.size = len(body)
+        return fields
 
     def __contains__(self, name: str) -> bool:
         self._known.add(name)
@@ -74,18 +78,23 @@ class Fields:
         for name in names:
             self._values.pop(name, None)
 
+    def add(self, name: str, value: Any, source: str) -> None:
+        """Sets a field that came as `source`."""
+        if not _same(self._values.setdefault(name, value), value):
+            raise RequestError(self._prefix + source, f"differs from the {name[:MAX_NAME]} that is also given")
+
     def rename(self, aliases: Mapping[str, str]) -> None:
         """`aliases` maps other servers' names to ours."""
         for alias, name in aliases.items():
             if alias in self:
-                self._add(name, self._values.pop(alias), alias)
+                self.add(name, self._values.pop(alias), alias)
 
     def lift(self, name: str) -> None:
         """Reads the fields of an inner object as if they were this one's."""
         inner = Fields(self.take(name, dict[str, Any], {}))
         self._check_count(inner._values)
         for field, value in inner._values.items():
-            self._add(field, value, f"{name}.{field[:MAX_NAME]}")
+            self.add(field, value, f"{name}.{field[:MAX_NAME]}")
 
     def finish(self, unsupported: Mapping[str, Unsupported] | None = None) -> None:
         """Refuses what is left if it is `unsupported` or misspelled, and otherwise ignores it."""
@@ -107,10 +116,6 @@ class Fields:
             if not any(_same(value, allowed) for allowed in neutral[name]):
                 choices = " or ".join(msgspec.json.encode(allowed).decode() for allowed in neutral[name])
                 raise RequestError(self._prefix + name, f"is supported only as {choices}")
-
-    def _add(self, name: str, value: Any, source: str) -> None:
-        if not _same(self._values.setdefault(name, value), value):
-            raise RequestError(self._prefix + source, f"means the same as {name[:MAX_NAME]}, but has another value")
 
     def _check_count(self, left: Json) -> None:
         if len(left) > _MAX_UNKNOWN:

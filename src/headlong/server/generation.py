@@ -36,7 +36,7 @@ class Generation:
             for index, request in enumerate(requests):
                 if index:
                     await asyncio.sleep(0)  # short prompts are tokenized in place, and there may be many
-                generation._streams.append(await llm.submit(request, coalesce=True))
+                generation._streams.append(await llm.submit(request, coalesce=True, packed=True))
                 generation._read_ahead(index)
         except BaseException:
             await generation.aclose()

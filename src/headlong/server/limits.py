@@ -1,14 +1,27 @@
 """What a remote caller may ask for. These are checked before any work is done on a request."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 from headlong.server.errors import BodyError
 from headlong.server.options import ServerOptions
 from headlong.types.errors import RequestError
-from headlong.types.requests import GRAMMAR_FIELDS, Request
+from headlong.types.requests import GRAMMAR_FIELDS, Request, SamplingParams
+from headlong.types.sampling import MAX_LOGPROBS
+
+
+class ReadBack(NamedTuple):
+    """How much of its prompts a reply repeats, in tokens and their alternatives, and the field that asks for it."""
+
+    field: str = "prompt"
+    count: int = 0
+
+
+def entries_per_token(alternatives: int | None) -> int:
+    """A count that is out of range is left for the engine to name."""
+    return 0 if alternatives is None else 1 + min(max(alternatives, 0), MAX_LOGPROBS)
 
 
 def check_nesting(value: Any, limit: int) -> None:
@@ -24,13 +37,12 @@ def check_requests(requests: Sequence[Request], options: ServerOptions) -> None:
     """The requests of one call, which differ only in their prompts."""
     params = requests[0].params
     stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
-    width = max(params.n, params.best_of or 1, params.beam_width)
     sizes = [
         ("prompt", len(requests), "lists {} prompts", options.max_prompts),
         ("n", params.n, "is {}", options.max_n),
         ("best_of", params.best_of or 1, "is {}", options.max_n),
         ("beam_width", params.beam_width, "is {}", options.max_beam_width),
-        ("prompt", len(requests) * width, "comes to {} samples or beams", options.max_sequences),
+        ("prompt", len(requests) * _width(params), "comes to {} samples or beams", options.max_sequences),
         ("stop", len(stops), "lists {} strings", options.max_stop_sequences),
         ("stop", max(map(len, stops), default=0), "has a string of {} characters", options.max_stop_length),
     ]
@@ -40,3 +52,37 @@ def check_requests(requests: Sequence[Request], options: ServerOptions) -> None:
     for field, size, wording, limit in sizes:
         if size > limit:
             raise RequestError(field, f"{wording.format(size)}, and the limit is {limit}")
+
+
+def check_copies(settings: Mapping[str, Any], num_prompts: int, options: ServerOptions) -> None:
+    """The engine keeps a call's settings once for each prompt, so a large table or bias counts that often."""
+    for field, value in settings.items() if num_prompts > 1 else ():
+        if (size := len(msgspec.json.encode(value))) * num_prompts > options.max_body_bytes:
+            raise RequestError(
+                field,
+                f"takes {size} bytes for each of {num_prompts} prompts, and the limit is {options.max_body_bytes} "
+                "in all; send fewer prompts at once",
+            )
+
+
+def fit_reply(requests: Sequence[Request], read_back: ReadBack, room: int, options: ServerOptions) -> int | None:
+    """Returns the `max_tokens` to use: one that is unset becomes as many as the reply may hold.
+
+    `room` is the most tokens that the context leaves any of the outputs. With log-probs, prompts must be token ids.
+    """
+    params, limit = requests[0].params, options.max_reply_tokens
+    per_step = len(requests) * _width(params) * entries_per_token(params.logprobs)
+    least = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+    if (count := read_back.count + per_step * min(least, room)) > limit:
+        raise RequestError(
+            read_back.field if 2 * read_back.count >= count else "logprobs",
+            f"makes a reply of up to {count} tokens and alternatives, and the limit is {limit} (--max-reply-tokens); "
+            "ask for fewer prompts, choices, tokens or alternatives",
+        )
+    if params.max_tokens is None and read_back.count + per_step * room > limit:
+        return (limit - read_back.count) // per_step
+    return params.max_tokens
+
+
+def _width(params: SamplingParams) -> int:
+    return max(params.n, params.best_of or 1, params.beam_width)

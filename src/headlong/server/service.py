@@ -1,29 +1,32 @@
 """What every protocol's routes stand on: the engine, its names, the limits and the metrics."""
 
-import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastapi import Request as HttpRequest
 from prometheus_client import CollectorRegistry
 
 from headlong.api.async_llm import AsyncLLM
-from headlong.server.body import Fields
+from headlong.api.threads import run_by_size
+from headlong.server.body import LARGE_BODY, Fields
 from headlong.server.errors import GenerationError, UnknownModelError
 from headlong.server.generation import Generation
-from headlong.server.limits import check_requests
+from headlong.server.limits import ReadBack, check_requests, fit_reply
 from headlong.server.logs import RequestLog
 from headlong.server.metrics import Metrics
 from headlong.server.options import ServerOptions
+from headlong.server.sender import Sender
 from headlong.server.tracing import Observer, current_trace
 from headlong.types.errors import RequestError
 from headlong.types.requests import Request
 
 logger = logging.getLogger(__name__)
 
-_LARGE_BODY = 2**16  # bytes; checking a larger one would hold up the event loop
+_NOTHING = ReadBack()
+_ANYONE = Sender()
 
 
 class ServedModel(NamedTuple):
@@ -58,13 +61,36 @@ class Service:
     async def read(self, request: HttpRequest, *, generates: bool = True) -> Fields:
         current_trace().generates = generates
         body, limit = await request.body(), self.options.max_nesting
-        return (
-            Fields.parse(body, limit) if len(body) < _LARGE_BODY else await asyncio.to_thread(Fields.parse, body, limit)
-        )
+        if len(body) < LARGE_BODY:
+            return Fields.parse(body, limit)
+        return await run_by_size(len(body), Fields.parse, body, limit)
 
-    async def start(self, requests: Sequence[Request]) -> Generation:
-        """Queues one call's requests, which differ only in their prompts."""
-        check_requests(requests, self.options)
+    async def start(
+        self,
+        requests: Sequence[Request],
+        sender: Sender = _ANYONE,
+        *,
+        read_back: ReadBack = _NOTHING,
+        shared_prefix: int = 0,
+    ) -> Generation:
+        """Queues one call's requests, which differ only in their prompts. No route reaches the engine another way.
+
+        `shared_prefix` is the number of tokens at a prompt's start that hold only a system prompt and tools.
+        """
+        trace, options, engine = current_trace(), self.options, self.llm.info
+        check_requests(requests, options)
+        continues = engine.model.encoder is None
+        shortest = min(len(request.prompt) for request in requests) if continues else 0
+        max_tokens = fit_reply(requests, read_back, max(engine.limits.max_model_len - shortest, 0), options)
+        shared: dict[str, Any] = {
+            "params": dataclasses.replace(requests[0].params, max_tokens=max_tokens),
+            "cache_salt": sender.salts(
+                trace.key_id, shared_prefix if options.share_system_prompts and continues else 0
+            ),
+            "priority": sender.engine_priority(allowed=options.scheduling_policy == "priority"),
+            "fairness_key": f"{id(trace)}-{trace.began}",  # a caller may choose `trace.id`
+        }
+        requests = [dataclasses.replace(request, **shared) for request in requests]
         try:
             generation = await Generation.start(self.llm, requests)
         except RequestError as error:
@@ -75,5 +101,5 @@ class Service:
             raise GenerationError(
                 f"the adapter {requests[0].lora!r} cannot be loaded; the server's log says why"
             ) from None
-        current_trace().queued = time.monotonic()
+        trace.queued = time.monotonic()
         return generation

@@ -1,16 +1,19 @@
 """The fields that chat and completions share."""
 
-import functools
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
-from headlong.models.generation import read_sampling_defaults
+from headlong.models.generation import apply_defaults
 from headlong.server.body import Fields, plain_fields
 from headlong.server.generation import Generation
+from headlong.server.limits import ReadBack, check_copies, entries_per_token
+from headlong.server.openai.dialects import ALIASES, HINTS, TOKEN_LIMITS, UNSUPPORTED
 from headlong.server.openai.structure import Constraint, take_constraint
+from headlong.server.sender import Sender
 from headlong.server.service import ServedModel, Service
 from headlong.text.sources import truncate_source
 from headlong.text.tokenizer import Tokenizer
@@ -20,17 +23,10 @@ from headlong.types.requests import Prompt, Request, SamplingParams
 
 _TGI_NAMES = ("tgi", "dummy")  # the second is what huggingface_hub sends to a server that it knows only by its URL
 
-# Plain data, but they need a callable in the server's process, or ask for a whole row of numbers a token.
-_PYTHON_ONLY = {
-    "apply_batched_logits_processor",
-    "return_context_logits",
-    "return_generation_logits",
-    "return_encoder_output",
-}
-PARAMS = {name: kind for name, kind in plain_fields(SamplingParams).items() if name not in _PYTHON_ONLY}
+PARAMS = {name: kind for name, kind in plain_fields(SamplingParams).items() if name not in UNSUPPORTED}
+PARAMS["logit_bias"] = dict[int, float] | list[tuple[int, float | bool]]  # the second is llama.cpp's
 # Listed by hand: a request can hold things, such as paths, that a remote caller must not choose.
 REQUEST_OPTIONS: dict[str, Any] = {
-    "priority": float,
     "timeout": float,
     "client_id": int | Annotated[str, Meta(max_length=256)],  # every chunk repeats it
     "position_ids": list[int],
@@ -40,27 +36,10 @@ REQUEST_OPTIONS: dict[str, Any] = {
     "draft_logits": list[list[float]],
     "acceptance_threshold": float,
 }
-METADATA = {"user": str, "safety_identifier": str, "prompt_cache_key": str, "metadata": dict[str, Any]}
-_FOR_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "typical_p")
-
-# What clients send by default for features that a route does not have.
-NEUTRAL: dict[str, Collection[Any]] = {
-    "suffix": [""],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
-    "prompt_cache_retention": ["in_memory"],
-    "store": [False],
-    "verbosity": ["medium"],
-}
-
-_read_defaults = functools.cache(read_sampling_defaults)
 
 
-def sampling_defaults(service: Service) -> Mapping[str, Any]:
-    return _read_defaults(service.llm.folder)
+class PredictionPart(Struct):
+    text: str
 
 
 @dataclass(kw_only=True)
@@ -71,7 +50,8 @@ class Call:
     speaks_tgi: bool
     params: dict[str, Any]
     constraint: Constraint | None
-    request_options: Mapping[str, Any]
+    request_options: dict[str, Any]
+    sender: Sender
     keep_last: int | None  # tokens of a prompt; -1 is as many as fit
     echo: bool
     include_input: bool
@@ -81,37 +61,45 @@ class Call:
     names_tier: bool
 
     @classmethod
-    def parse(cls, service: Service, fields: Fields, decoder_prompt: str | list[int] | None = None) -> Self:
-        """Takes all that is left in `fields`, so a route takes its own first."""
-        name = fields.take("model", str)
+    def parse(
+        cls, service: Service, fields: Fields, decoder_prompt: str | list[int] | None = None, **defaults: Any
+    ) -> Self:
+        """Takes all that is left in `fields`, so a route takes its own first. `defaults` yield to the model's."""
+        fields.lift("options")  # Ollama's
+        fields.rename(ALIASES)
+        name = fields.take("model", str) or None
         speaks_tgi = name in _TGI_NAMES and name not in service.llm.list_loras()
+        model = service.find_model(None if speaks_tgi else name)
         constraint = take_constraint(fields)
         include_input = not fields.take("exclude_input_from_output", bool, True)
         stream = fields.take("stream", bool, False)
         stream_options = Fields(fields.take("stream_options", dict[str, Any], {}), "stream_options.")
+        request_options = fields.take_each(REQUEST_OPTIONS)
         call = cls(
-            model=service.find_model(None if speaks_tgi else name),
+            model=model,
             speaks_tgi=speaks_tgi,
-            params=_take_params(fields, sampling_defaults(service)),
+            params=_take_params(fields, {**defaults, **service.llm.sampling_defaults(model.lora)}),
             constraint=constraint,
-            request_options=fields.take_each(REQUEST_OPTIONS) | {"decoder_prompt": decoder_prompt},
+            request_options=request_options
+            | {"decoder_prompt": decoder_prompt, "prediction": _take_prediction(fields)},
+            sender=Sender.take(fields),
             keep_last=fields.take("truncate_prompt_tokens", Annotated[int, Meta(ge=-1)]),
             echo=fields.take("echo", bool, False),
             include_input=include_input,
             stream=stream,
             include_usage=stream_options.take("include_usage", bool, False),
             continuous_usage=stream_options.take("continuous_usage_stats", bool, False),
-            names_tier=fields.take("service_tier", Literal["auto", "default"]) is not None,
+            names_tier=fields.take("service_tier", str) is not None,
         )
         if call.keep_last == 0:
             raise RequestError("truncate_prompt_tokens", "must be above 0, or -1 for as many as fit")
-        if (call.include_usage or call.continuous_usage) and not stream:
-            raise RequestError("stream_options", "is allowed only when stream is true")
         if service.llm.info.model.encoder is not None and decoder_prompt is None:
             call._refuse_reading_back()
-        stream_options.refuse_rest({"include_obfuscation": [False]})
-        fields.take_each(METADATA)
-        fields.refuse_rest(NEUTRAL)
+        _check_penalty_window(fields, call.params, service.llm.info)
+        stream_options.skip(["include_obfuscation"])
+        stream_options.finish()
+        fields.skip(HINTS)
+        fields.finish(UNSUPPORTED)
         return call
 
     @property
@@ -123,23 +111,32 @@ class Call:
         if self.keep_last is None:
             return tokens
         if engine.model.encoder is None:
-            fits = max(engine.limits.max_model_len - max(self.params.get("max_tokens", 1), 1), 1)
+            fits = max(engine.limits.max_model_len - max(self.params.get("max_tokens") or 1, 1), 1)
             return tokens[-(fits if self.keep_last == -1 else self.keep_last) :]
         length = engine.limits.max_source_len if self.keep_last == -1 else self.keep_last
         return truncate_source(tokenizer, tokens, length) if tokenizer else tokens[-length:]
 
-    async def start(self, service: Service, prompts: Sequence[Prompt]) -> Generation:
+    async def start(
+        self, service: Service, prompts: Sequence[Prompt], *, read_back: ReadBack | None = None, shared_prefix: int = 0
+    ) -> Generation:
+        """By default the reply is a chat's: each choice may repeat the prompt's text, and its log-probs come once."""
         constraint = self.constraint
-        params = SamplingParams(**self.params | ({constraint.field: constraint.value} if constraint else {}))
+        settings = self.params | ({constraint.field: constraint.value} if constraint else {})
+        if read_back is None:
+            scores = entries_per_token(self.params.get("prompt_logprobs"))
+            copies = self.choices_per_prompt * (self.echo or self.include_input)
+            read_back = ReadBack("echo" if copies > scores else "prompt_logprobs", len(prompts[0]) * (scores + copies))
+        params = SamplingParams(**settings)
         requests = [
             Request(prompt, params, streaming=self.stream, lora=self.model.lora, **self.request_options)
             for prompt in prompts
         ]
         try:
-            return await service.start(requests)
+            check_copies(settings | self.request_options, len(prompts), service.options)
+            return await service.start(requests, self.sender, read_back=read_back, shared_prefix=shared_prefix)
         except RequestError as error:
             if constraint and error.field == constraint.field:
-                raise RequestError(constraint.source, error.problem) from None
+                raise type(error)(constraint.source, error.problem) from None
             raise
 
     def _refuse_reading_back(self) -> None:
@@ -156,16 +153,52 @@ class Call:
 
 
 def _take_params(fields: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    params = fields.take_each(PARAMS)
+    params = _take_max_tokens(fields) | fields.take_each(PARAMS)
+    if params.get("seed") == -1:  # llama.cpp's way to ask for a random one
+        del params["seed"]
     if -(2**63) <= params.get("seed", 0) < 0:  # OpenAI's seed is signed
         params["seed"] += 2**64
+    stops = params.pop("stop", [])
+    if stops := [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop]:  # "" is a form's blank
+        params["stop"] = stops
+    if isinstance(pairs := params.get("logit_bias"), list):
+        params["logit_bias"] = {id: -math.inf if bias is False else bias for id, bias in pairs}
+    if fields.take("do_sample", bool) is False:
+        params["temperature"] = 0
     if params.get("top_p") == 0:  # OpenAI allows it, and it leaves only the likeliest token
         params |= {"top_p": 1, "top_k": 1}
     use_beams = fields.take("use_beam_search", bool)
     if use_beams and params.setdefault("beam_width", params.get("best_of", params.get("n", 1))) == 1:
         params["temperature"] = 0  # a search with one beam is greedy
-    if params.get("beam_width", 1) > 1:
-        if use_beams is False:
-            raise RequestError("use_beam_search", "is false, but beam_width is above 1")
-        defaults = {name: value for name, value in defaults.items() if name not in _FOR_SAMPLING_ONLY}
-    return {"best_per_token": True, **defaults, **params}
+    if use_beams is False and params.setdefault("beam_width", 1) > 1:
+        raise RequestError("use_beam_search", "is false, but beam_width is above 1")
+    return {"best_per_token": True, **apply_defaults(defaults, params)}
+
+
+def _take_max_tokens(fields: Fields) -> dict[str, int | None]:
+    """The smallest limit holds. -1 is the rest of the context, whatever the default."""
+    given = fields.take_each(dict.fromkeys(TOKEN_LIMITS, int))
+    for name, limit in given.items():
+        if limit < -1 or (limit == 0 and name != "max_tokens"):  # that one's 0 may only score the prompt
+            raise RequestError(name, f"must be above 0, or -1 for the rest of the context, not {limit}")
+    return {"max_tokens": min((limit for limit in given.values() if limit != -1), default=None)} if given else {}
+
+
+def _take_prediction(fields: Fields) -> str | None:
+    if (given := fields.take("prediction", dict[str, Any])) is None:
+        return None
+    prediction = Fields(given, "prediction.")
+    prediction.take("type", Literal["content"])
+    content = prediction.take("content", str | list[PredictionPart], "")
+    prediction.finish()
+    return (content if isinstance(content, str) else "".join(part.text for part in content)) or None
+
+
+def _check_penalty_window(fields: Fields, params: Mapping[str, Any], engine: EngineInfo) -> None:
+    """llama.cpp's clients send one even when no penalty is on."""
+    window = fields.take("repeat_last_n", int, -1)
+    penalizes = (
+        params.get("repetition_penalty", 1) != 1 or params.get("presence_penalty") or params.get("frequency_penalty")
+    )
+    if penalizes and 0 <= window < engine.limits.max_model_len:
+        raise RequestError("repeat_last_n", "is supported only as -1 with a penalty, which here has no window")

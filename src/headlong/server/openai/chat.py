@@ -1,10 +1,10 @@
 """Starts a call of /v1/chat/completions."""
 
-import asyncio
 from typing import Annotated
 
 from msgspec import Meta
 
+from headlong.api.threads import run_by_size
 from headlong.server.body import Fields
 from headlong.server.openai.call import Call
 from headlong.server.openai.chat_format import ChatFormat
@@ -23,31 +23,28 @@ def render_chat(service: Service, fields: Fields) -> str:
 
 
 async def start_chat(service: Service, fields: Fields) -> Reply:
-    call, prompt, format = await asyncio.to_thread(_prepare, service, fields)
+    call, prompt, shared_prefix, format = await run_by_size(fields.size, _prepare, service, fields)
     try:
-        return Reply(await call.start(service, [prompt]), format, call)
+        return Reply(await call.start(service, [prompt], shared_prefix=shared_prefix), format, call)
     except RequestError as error:
         if error.field == "prompt":
-            raise RequestError("messages", f"make a prompt that {error.problem}") from None
+            raise type(error)("messages", f"make a prompt that {error.problem}") from None
         if error.field == "answer_prefix":
             raise RequestError("messages", f"end in an answer that {error.problem}") from None
         raise
 
 
-def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], ChatFormat]:
+def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], int, ChatFormat]:
     require_text_input(service.llm.info.model)
     chat = ChatFields.take(fields)
     # The template writes every special token that the model expects, BOS included.
     add_special_tokens = fields.take("add_special_tokens", bool, False)
     top_logprobs = _take_top_logprobs(fields)
-    limits = fields.take_each({"max_tokens": int, "max_completion_tokens": Annotated[int, Meta(ge=1)]})
     call = Call.parse(service, fields)
     call.params["logprobs"] = top_logprobs
-    if limits:
-        call.params["max_tokens"] = min(limits.values())
     conversation = chat.read(service, call.model.lora)
     call.constraint = chat.constrain(conversation, call.constraint)
-    call.request_options = {**call.request_options, **conversation.request_fields}
+    call.request_options |= conversation.request_fields
 
     tokenizer = conversation.tokenizer
     prompt = tokenizer.encode(conversation.text, add_special_tokens=add_special_tokens)
@@ -57,7 +54,8 @@ def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], ChatFor
         echoed = tokenizer.decode(prompt, skip_special_tokens=call.params.get("skip_special_tokens", True))
     if conversation.needs_special_tokens:
         call.params["skip_special_tokens"] = False
-    return call, prompt, ChatFormat(call, conversation, echoed, has_functions=chat.has_functions)
+    shared_prefix = conversation.count_shared_tokens(prompt) if service.options.share_system_prompts else 0
+    return call, prompt, shared_prefix, ChatFormat(call, conversation, echoed, has_functions=chat.has_functions)
 
 
 def _take_top_logprobs(fields: Fields) -> int | None:

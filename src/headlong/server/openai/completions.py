@@ -1,15 +1,19 @@
 """What is particular to /v1/completions."""
 
-import asyncio
+import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 import msgspec
 
-from headlong.server.body import Fields, Json
+from headlong.api.threads import run_by_size
+from headlong.server.body import LARGE_BODY, Fields, Json
+from headlong.server.limits import ReadBack, entries_per_token
 from headlong.server.openai import logprobs
 from headlong.server.openai.call import Call
 from headlong.server.openai.reply import Reply, Update
+from headlong.server.pieces import Array
 from headlong.server.service import Service
 from headlong.text.detokenizer import Detokenizer
 from headlong.text.sources import continued_tokens, require_text_input
@@ -24,23 +28,47 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route only
 
 async def start_completion(service: Service, fields: Fields) -> Reply:
     require_text_input(service.llm.info.model)
-    prompts = _split_prompts(fields.require("prompt", str | list[Any]))
-    add_special_tokens = fields.take("add_special_tokens", bool, True)
-    decoder_prompt: _Prompt | None = fields.take("decoder_prompt", str | list[int])
-    call = Call.parse(service, fields, decoder_prompt)
-    params = call.params
-    params.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+    call, prompts, add_special_tokens = (
+        _parse(service, fields) if fields.size < LARGE_BODY else await run_by_size(fields.size, _parse, service, fields)
+    )
+    params, decoder_prompt, shown = call.params, call.request_options["decoder_prompt"], prompts
+    echoes, per_token = call.echo or call.include_input, _count_read_back(call)
 
     # Too many prompts are refused at the start, and are not worth tokenizing.
-    if (call.keep_last is not None or not add_special_tokens) and len(prompts) <= service.options.max_prompts:
-        prompts = await asyncio.to_thread(lambda: [_fit(service, call, p, add_special_tokens) for p in prompts])
-    format = _CompletionFormat(service, call, prompts if decoder_prompt is None else [decoder_prompt] * len(prompts))
-    if format.echoes and (params.get("logprobs") is not None or params["max_tokens"] == 0):
+    is_edited = call.keep_last is not None or not add_special_tokens
+    if (is_edited or per_token.count or "logprobs" in params) and len(prompts) <= service.options.max_prompts:
+        prompts = await run_by_size(fields.size, lambda: [_fit(service, call, p, add_special_tokens) for p in prompts])
+        shown = prompts if is_edited else shown
+    if decoder_prompt is not None:
+        shown = [decoder_prompt] * len(prompts)
+    format = _CompletionFormat(service, call, shown)
+    if echoes and (params.get("logprobs") is not None or params["max_tokens"] == 0):
         # One count serves both. If either is out of range, the engine must still get to name it.
         wanted = min(max(params.get("logprobs") or 0, 0), MAX_LOGPROBS)
         if 0 <= params.get("prompt_logprobs", 0) <= wanted:
             params["prompt_logprobs"] = wanted
-    return Reply(await call.start(service, prompts), format, call)
+    num_tokens = sum(map(len, prompts if decoder_prompt is None else shown))
+    read_back = ReadBack(per_token.field, per_token.count * num_tokens)
+    return Reply(await call.start(service, prompts, read_back=read_back), format, call)
+
+
+def _parse(service: Service, fields: Fields) -> tuple[Call, list[_Prompt], bool]:
+    prompts = _split_prompts(fields.require("prompt", str | list[Any]))
+    add_special_tokens = fields.take("add_special_tokens", bool, True)
+    logprobs = fields.take("logprobs", int | bool, False)
+    if logprobs is True:
+        raise RequestError("logprobs", "must be the number of alternatives, from 0; only a chat's is true or false")
+    call = Call.parse(service, fields, fields.take("decoder_prompt", str | list[int]), max_tokens=_DEFAULT_MAX_TOKENS)
+    if logprobs is not False:
+        call.params["logprobs"] = logprobs
+    return call, prompts, add_special_tokens
+
+
+def _count_read_back(call: Call) -> ReadBack:
+    """For one token of a prompt, over all of its choices."""
+    echoed = max(entries_per_token(call.params.get("logprobs")), 1) if call.echo or call.include_input else 0
+    scored = entries_per_token(call.params.get("prompt_logprobs"))
+    return ReadBack("echo" if echoed > scored else "prompt_logprobs", (echoed + scored) * call.choices_per_prompt)
 
 
 def _split_prompts(prompt: str | list[Any]) -> list[_Prompt]:
@@ -56,9 +84,19 @@ def _split_prompts(prompt: str | list[Any]) -> list[_Prompt]:
 def _fit(service: Service, call: Call, prompt: _Prompt, add_special_tokens: bool) -> list[int]:
     if not isinstance(prompt, str):
         return call.truncate(prompt, service.llm.info, None)
-    tokenizer = service.llm.get_tokenizer()
+    tokenizer = service.llm.get_tokenizer(call.model.lora)
     tokens = tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
     return call.truncate(tokens, service.llm.info, tokenizer)
+
+
+@dataclass
+class _Opening:
+    """What each choice of one prompt begins with. It is made and encoded once."""
+
+    text: str
+    logprobs: dict[str, Array] | None
+    prompt_logprobs: Array | None
+    choices_left: int
 
 
 class _CompletionFormat:
@@ -67,14 +105,16 @@ class _CompletionFormat:
     chunk_object: ClassVar[str] = "text_completion"
 
     def __init__(self, service: Service, call: Call, prompts: list[_Prompt]) -> None:
-        self.echoes = call.echo or call.include_input
+        self._echoes = call.echo or call.include_input
+        self._num_choices = call.choices_per_prompt
         self._prompts = prompts  # that the outputs continue
         self._logprobs: int | None = call.params.get("logprobs")
         self._prompt_logprobs: int | None = call.params.get("prompt_logprobs")
         self._skip_special_tokens: bool = call.params.get("skip_special_tokens", True)
-        if self.echoes or self._logprobs is not None or self._prompt_logprobs is not None:
-            self._tokenizer = service.llm.get_tokenizer()  # a model that lacks one can serve all other calls
+        if self._echoes or self._logprobs is not None or self._prompt_logprobs is not None:
+            self._tokenizer = service.llm.get_tokenizer(call.model.lora)  # a model without one serves other calls
         self._begun: set[int] = set()
+        self._openings: dict[int, _Opening] = {}  # by prompt
         self._cursors: dict[int, _Cursor] = {}
 
     def preface(self, output: RequestOutput) -> Json:
@@ -87,7 +127,7 @@ class _CompletionFormat:
             self._begun.add(index)
             choice |= self._begin(update)
         elif self._logprobs is not None:
-            choice["logprobs"] = self._score(update, [], [])
+            choice["logprobs"] = self._score(update)
         return choice
 
     def chunks(self, update: Update) -> Iterator[Json]:
@@ -97,25 +137,39 @@ class _CompletionFormat:
 
     def _begin(self, update: Update) -> Json:
         """The fields of a choice's first part, which also holds all that concerns the prompt."""
-        output, tokens = update.first, continued_tokens(update.first)
-        echoed = self._prompts[update.position] if self.echoes else ""
-        if not isinstance(echoed, str):
-            echoed = self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special_tokens)
-        fields: Json = {"text": echoed + update.completion.text}
+        if (opening := self._openings.pop(update.position, None)) is None:
+            opening = self._open(update.position, update.first)
+        opening.choices_left -= 1
+        if opening.choices_left:
+            self._openings[update.position] = opening
+        fields: Json = {"text": opening.text + update.completion.text}
         if self._logprobs is not None:
+            tokens = continued_tokens(update.first)
             detokenizer = Detokenizer(self._tokenizer, tokens, skip_special_tokens=self._skip_special_tokens)
-            self._cursors[update.index] = _Cursor(detokenizer, len(echoed))
-            steps = logprobs.prompt_steps(output, self._logprobs) if self.echoes else []
-            offsets = list(logprobs.prompt_offsets(self._tokenizer, tokens, echoed)) if self.echoes else []
-            fields["logprobs"] = self._score(update, steps, offsets)
-        if self._prompt_logprobs is not None:
-            fields["prompt_logprobs"] = logprobs.for_prompt(self._tokenizer, output, self._prompt_logprobs)
+            self._cursors[update.index] = _Cursor(detokenizer, len(opening.text))
+            fields["logprobs"] = self._score(update, opening.logprobs)
+        if opening.prompt_logprobs:
+            fields["prompt_logprobs"] = opening.prompt_logprobs
         return fields
 
-    def _score(self, update: Update, steps: list[logprobs.Step], offsets: list[int]) -> Json:
-        """Adds the update's tokens to those given."""
-        offsets = [*offsets, *map(self._cursors[update.index].advance, update.completion.token_ids)]
-        return logprobs.for_completion(self._tokenizer, steps + logprobs.output_steps(update.completion), offsets)
+    def _open(self, position: int, output: RequestOutput) -> _Opening:
+        tokens, shared = continued_tokens(output), self._num_choices > 1
+        text = self._prompts[position] if self._echoes else ""
+        if not isinstance(text, str):
+            text = self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special_tokens)
+        opening = _Opening(text, None, None, self._num_choices)
+        if self._echoes and self._logprobs is not None:
+            steps = functools.partial(logprobs.prompt_steps, output, self._logprobs)
+            offsets = logprobs.prompt_offsets(self._tokenizer, tokens, text)
+            opening.logprobs = logprobs.for_completion(self._tokenizer, tokens, steps, offsets, shared=shared)
+        if self._prompt_logprobs is not None:
+            opening.prompt_logprobs = logprobs.for_prompt(self._tokenizer, output, self._prompt_logprobs, shared=shared)
+        return opening
+
+    def _score(self, update: Update, start: dict[str, Array] | None = None) -> Json:
+        tokens, steps = update.completion.token_ids, functools.partial(logprobs.output_steps, update.completion)
+        offsets = map(self._cursors[update.index].advance, tokens)
+        return logprobs.for_completion(self._tokenizer, tokens, steps, offsets, start=start)
 
 
 class _Cursor:

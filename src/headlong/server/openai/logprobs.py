@@ -1,8 +1,9 @@
-"""Log-probs in their three shapes: chat's, completions', and vLLM's for a prompt."""
+"""Log-probs in their three shapes: chat's, completions', and vLLM's for a prompt. Each is made as it is written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from headlong.server.pieces import Array
 from headlong.text.detokenizer import Detokenizer
 from headlong.text.sources import continued_tokens
 from headlong.text.tokenizer import Tokenizer
@@ -14,18 +15,16 @@ Step: TypeAlias = tuple[int, Entries | None]  # a token, and the log-probs at it
 _LEAST_LOGPROB = -9999.0  # what OpenAI writes for minus infinity, which JSON lacks
 
 
-def output_steps(completion: CompletionOutput) -> list[Step]:
-    return list(zip(completion.token_ids, completion.logprobs or [], strict=True))
+def output_steps(completion: CompletionOutput) -> Iterator[Step]:
+    return zip(completion.token_ids, completion.logprobs or [], strict=True)
 
 
-def prompt_steps(output: RequestOutput, count: int) -> list[Step]:
+def prompt_steps(output: RequestOutput, count: int) -> Iterator[Step]:
     """Each has the token and the `count` likeliest. A request that timed out may have scored only some, or none."""
     scored = iter(output.prompt_logprobs or [])
-    steps: list[Step] = []
     for token in continued_tokens(output):
         entries = next(scored, None)
-        steps.append((token, entries and {id: e for id, e in entries.items() if id == token or e.rank <= count}))
-    return steps
+        yield token, entries and {id: e for id, e in entries.items() if id == token or e.rank <= count}
 
 
 def for_chat(tokenizer: Tokenizer, completion: CompletionOutput, count: int) -> dict[str, Any] | None:
@@ -36,30 +35,41 @@ def for_chat(tokenizer: Tokenizer, completion: CompletionOutput, count: int) -> 
         spelling = tokenizer.token_bytes(token)
         return {"token": spelling.decode(errors="backslashreplace"), "logprob": _finite(entry), "bytes": list(spelling)}
 
-    content = []
-    for token, entries in zip(completion.token_ids, completion.logprobs, strict=True):
+    def describe_step(token: int, entries: Entries) -> dict[str, Any]:
         likeliest = sorted(entries.items(), key=lambda item: item[1].rank)[:count]
         chosen = describe(token, entries[token]) | {"top_logprobs": [describe(*item) for item in likeliest]}
-        content.append(chosen | {"drafted": True} if entries[token].drafted else chosen)
-    return {"content": content, "refusal": None}
+        return chosen | {"drafted": True} if entries[token].drafted else chosen
+
+    return {"content": Array(map(describe_step, completion.token_ids, completion.logprobs)), "refusal": None}
 
 
-def for_completion(tokenizer: Tokenizer, steps: Sequence[Step], offsets: list[int]) -> dict[str, Any]:
-    return {
-        "tokens": [_name(tokenizer, token) for token, _ in steps],
-        "token_logprobs": [entries and _finite(entries[token]) for token, entries in steps],
-        "top_logprobs": [
-            entries and {_name(tokenizer, t): _finite(e) for t, e in entries.items()} for _, entries in steps
-        ],
+def for_completion(
+    tokenizer: Tokenizer,
+    tokens: Sequence[int],
+    steps: Callable[[], Iterator[Step]],
+    offsets: Iterable[int],
+    *,
+    start: Mapping[str, Array] | None = None,
+    shared: bool = False,
+) -> dict[str, Array]:
+    """Each list begins with the one in `start`, which is an echoed prompt's."""
+    columns: dict[str, Iterable[object]] = {
+        "tokens": (_name(tokenizer, token) for token in tokens),
+        "token_logprobs": (entries and _finite(entries[token]) for token, entries in steps()),
+        "top_logprobs": (
+            entries and {_name(tokenizer, t): _finite(e) for t, e in entries.items()} for _, entries in steps()
+        ),
         "text_offset": offsets,
     }
+    return {name: Array(items, start=start[name] if start else None, shared=shared) for name, items in columns.items()}
 
 
-def for_prompt(tokenizer: Tokenizer, output: RequestOutput, count: int) -> list[dict[int, Any] | None]:
+def for_prompt(tokenizer: Tokenizer, output: RequestOutput, count: int, *, shared: bool = False) -> Array:
     def describe(token: int, entry: Logprob) -> dict[str, Any]:
         return {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": _name(tokenizer, token)}
 
-    return [entries and {t: describe(t, e) for t, e in entries.items()} for _, entries in prompt_steps(output, count)]
+    steps = prompt_steps(output, count)
+    return Array((entries and {t: describe(t, e) for t, e in entries.items()} for _, entries in steps), shared=shared)
 
 
 def prompt_offsets(tokenizer: Tokenizer, tokens: Sequence[int], text: str) -> Iterator[int]:

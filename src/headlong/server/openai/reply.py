@@ -1,6 +1,5 @@
 """The envelope around a route's choices, whole or streamed."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -13,7 +12,8 @@ from headlong.server.body import Json
 from headlong.server.generation import Generation
 from headlong.server.openai.call import Call
 from headlong.server.openai.errors import describe
-from headlong.server.responses import EventStream, JsonResponse, event
+from headlong.server.pieces import Array, in_blocks
+from headlong.server.responses import EventStream, event, event_pieces, respond_in_pieces
 from headlong.server.tracing import current_trace
 from headlong.text.sources import count_prompt_tokens
 from headlong.types.errors import HeadlongError
@@ -34,7 +34,10 @@ class Update:
 
 
 class Format(Protocol):
-    """How a route writes its choices. One serves one reply, and may keep state from chunk to chunk."""
+    """How a route writes its choices. One serves one reply, and may keep state from chunk to chunk.
+
+    What it returns may hold `Array`s, and is written out before the next choice or chunk is asked for.
+    """
 
     id_prefix: ClassVar[str]
     object: ClassVar[str]
@@ -55,6 +58,7 @@ class Reply:
         self._call = call
         self._usage = _Usage()
         self._firsts: dict[int, RequestOutput] = {}
+        self._preface: Json | None = None  # until a stream's first update; empty once it has been sent
         self._head: Json = {
             "id": f"{format.id_prefix}-{current_trace().id}",
             "object": format.chunk_object if call.stream else format.object,
@@ -71,34 +75,30 @@ class Reply:
         """Takes over the duty to close the generation."""
         if self._call.stream:
             return EventStream(self._events(), release=self._generation.aclose)
+        updates = await self._collect()
+        body = {"choices": Array(map(self._format.choice, updates), batch=1), "usage": self._usage.to_json()}
+        return await respond_in_pieces(self._head | body | self._format.preface(updates[0].first))
+
+    async def first_choice(self) -> Json:
+        """In place of `respond`, for a call that does not stream."""
+        return self._format.choice((await self._collect())[0])
+
+    async def _collect(self) -> list[Update]:
         async with contextlib.aclosing(self._generation):
             updates = [update async for arrival in self._generation for update in self._split(*arrival)]
-        if any(update.completion.logprobs or update.first.prompt_logprobs for update in updates):
-            return await asyncio.to_thread(self._whole, updates)  # so many entries would hold up the event loop
-        return self._whole(updates)
-
-    def _whole(self, updates: list[Update]) -> Response:
-        choices = [self._format.choice(update) for update in sorted(updates, key=lambda update: update.index)]
-        body = {"choices": choices, "usage": self._usage.to_json()}
-        return JsonResponse(self._head | body | self._format.preface(updates[0].first))
+        return sorted(updates, key=lambda update: update.index)
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         head = self._head | ({"usage": None} if self._call.include_usage else {})
-        preface: Json | None = None
         try:
             async for position, output in self._generation:
                 updates = self._split(position, output)
-                if preface is None:
-                    preface = self._format.preface(output)
+                if self._preface is None:
+                    self._preface = self._format.preface(output)
                 if self._call.continuous_usage:
                     head["usage"] = self._usage.to_json()
-                events = []
-                for update in updates:
-                    for chunk in self._format.chunks(update):
-                        events.append(event({**head, "choices": [chunk], **preface}))
-                        preface = {}
-                if events:
-                    yield b"".join(events)
+                async for block in in_blocks(self._chunks(head, updates)):
+                    yield block
             if self._call.include_usage:
                 yield event(head | {"choices": [], "usage": self._usage.to_json()})
         except HeadlongError as error:  # the status has been sent
@@ -106,6 +106,12 @@ class Reply:
             _, body = describe(error)
             yield event(body)
         yield b"data: [DONE]\n\n"
+
+    def _chunks(self, head: Json, updates: list[Update]) -> Iterator[bytes]:
+        for update in updates:
+            for chunk in self._format.chunks(update):
+                yield from event_pieces({**head, "choices": [chunk], **(self._preface or {})})
+                self._preface = {}
 
     def _split(self, position: int, output: RequestOutput) -> list[Update]:
         """Also counts its tokens."""

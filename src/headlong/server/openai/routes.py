@@ -6,7 +6,6 @@ from fastapi import APIRouter, Request, Response
 
 from headlong.audio.vocabulary import Task
 from headlong.server.body import Json
-from headlong.server.openai.call import sampling_defaults
 from headlong.server.openai.chat import start_chat
 from headlong.server.openai.completions import start_completion
 from headlong.server.responses import JsonResponse
@@ -19,7 +18,7 @@ UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 def create_router(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
     created = int(time.time())
-    sampling_defaults(service)  # so that a damaged file stops the start, not each request
+    service.llm.sampling_defaults()  # so that a damaged file stops the start, not each request
 
     def card(name: str) -> Json:
         parent = service.model_name if service.find_model(name).lora else None

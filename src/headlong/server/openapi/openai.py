@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from headlong.audio.transcriber import Segment
+from headlong.server import sender
 from headlong.server.body import Json, plain_fields
-from headlong.server.openai import audio_call, call, conversation, structure
+from headlong.server.openai import audio_call, call, conversation, dialects, structure
 from headlong.server.openapi.shapes import Kinds, body, either, only, shape, some
 from headlong.types.sampling import MAX_LOGPROBS
 
@@ -16,14 +17,19 @@ _Schema: Any = structure.KINDS["json_schema"]
 _VLLM_KINDS = {name: structure.KINDS[field] for name, field in structure.VLLM_NAMES.items()}
 _NamedSchema: Any = body("NamedSchema", {"schema": _Schema}, {"name": str, "description": str, "strict": bool})
 _SHARED = {
-    **{name: only(*values) for name, values in call.NEUTRAL.items()},
     **call.PARAMS,
     **call.REQUEST_OPTIONS,
-    **call.METADATA,
+    **sender.FIELDS,
+    **dict.fromkeys(dialects.TOKEN_LIMITS, int),
     **structure.KINDS,
     **{f"guided_{name}": kind for name, kind in _VLLM_KINDS.items()},
     "model": str,
-    "service_tier": Literal["auto", "default"],
+    "service_tier": str,
+    "do_sample": bool,
+    "repeat_last_n": int,
+    "options": Json,
+    "format": Json | Literal["json", "text", ""],
+    "prediction": body("Prediction", {}, {"type": Literal["content"], "content": str | list[call.PredictionPart]}),
     "echo": bool,
     "add_special_tokens": bool,
     "use_beam_search": bool,
@@ -32,33 +38,33 @@ _SHARED = {
     "stream_options": body(
         "StreamOptions",
         {},
-        {"include_usage": bool, "continuous_usage_stats": bool, "include_obfuscation": only(False)},
+        {"include_usage": bool, "continuous_usage_stats": bool},
     ),
     "structured_outputs": body(
         "StructuredOutputs",
         {},
-        _VLLM_KINDS
-        | {"json_object": bool, "disable_any_whitespace": only(False), "disable_additional_properties": only(False)},
+        _VLLM_KINDS | {"json_object": bool},
     ),
     "response_format": body(
         "ResponseFormat",
         {"type": Literal["text", "json_object", "json_schema", "json", "regex"]},
-        {"json_schema": _NamedSchema, "value": _Schema},
+        {"json_schema": _NamedSchema, "schema": _Schema, "value": _Schema},
     ),
 }
+_SHARED |= {alias: _SHARED[name] for alias, name in dialects.ALIASES.items()}
 CompletionBody: Any = body(
     "CompletionBody",
     {"prompt": either(str | list[int], list[str | list[int]])},
-    _SHARED | {"decoder_prompt": str | list[int]},
+    _SHARED | {"decoder_prompt": str | list[int], "logprobs": int | bool},
 )
 _Function: Any = body(
     "Function",
     {"name": str},
     {"description": str, "parameters": Json, "arguments": Json, "strict": bool, "return": Json},
 )
-_PastFunction: Any = body("PastFunction", {"name": str}, {"arguments": str | Json}, closed=False)
-_PastCall: Any = body("PastCall", {"function": _PastFunction}, {"id": str | int}, closed=False)
-_TextPart: Any = body("TextPart", {"type": Literal["text"], "text": str}, closed=False)
+_PastFunction: Any = body("PastFunction", {"name": str}, {"arguments": str | Json})
+_PastCall: Any = body("PastCall", {"function": _PastFunction}, {"id": str | int})
+_TextPart: Any = body("TextPart", {"type": Literal["text"], "text": str})
 Message: Any = body(
     "Message",
     {"role": Literal["system", "developer", "user", "assistant", "tool"]},
@@ -69,7 +75,6 @@ Message: Any = body(
         "tool_calls": list[_PastCall],
         "tool_call_id": str | int,
     },
-    closed=False,  # the chat template sees the rest
 )
 _Tool: Any = body("Tool", {"function": _Function}, {"type": Literal["function"]})
 CONVERSATION = {
@@ -90,7 +95,6 @@ ChatBody: Any = body(
         **CONVERSATION,
         "logprobs": bool,
         "top_logprobs": Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)],
-        "max_completion_tokens": Annotated[int, Meta(ge=1)],
     },
 )
 AudioForm: Any = shape(
@@ -102,8 +106,8 @@ AudioForm: Any = shape(
         "response_format": audio_call.Format,
         "stream": bool,
         "timestamp_granularities[]": list[Literal["segment"]],
+        **sender.FIELDS,
     },
-    closed=True,
 )
 
 # What they give
@@ -176,6 +180,8 @@ TranscriptEvent: Any = shape(
     "TranscriptEvent", {"type": Literal["transcript.text.delta", "transcript.text.done"]}, {"delta": str, "text": str}
 )
 Model: Any = shape(
-    "Model", {"id": str, "object": Literal["model"], "created": int, "owned_by": str, "parent": str | None}
+    "Model",
+    {"id": str, "object": Literal["model"], "created": int, "owned_by": str, "parent": str | None},
+    {"max_model_len": int},
 )
 Models: Any = shape("Models", {"object": Literal["list"], "data": list[Model]})

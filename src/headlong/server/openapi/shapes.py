@@ -14,15 +14,15 @@ COMPONENTS: Json = {}
 _NONE: Kinds = {}
 
 
-def shape(name: str, always: Kinds, sometimes: Kinds = _NONE, *, closed: bool = False) -> Any:
+def shape(name: str, always: Kinds, sometimes: Kinds = _NONE) -> Any:
     spellings = {field.removesuffix("[]"): field for field in sometimes}  # a form's way to name a list
     optional = [(field, sometimes[spelling], UNSET) for field, spelling in spellings.items()]
-    return msgspec.defstruct(name, [*always.items(), *optional], rename=spellings, forbid_unknown_fields=closed)
+    return msgspec.defstruct(name, [*always.items(), *optional], rename=spellings)
 
 
-def body(name: str, required: Kinds, optional: Kinds = _NONE, *, closed: bool = True) -> Any:
-    """A null is the same as an absent field."""
-    return shape(name, required, {field: kind | None for field, kind in optional.items()}, closed=closed)
+def body(name: str, required: Kinds, optional: Kinds = _NONE) -> Any:
+    """A null is the same as an absent field, and an unknown field is ignored."""
+    return shape(name, required, {field: kind | None for field, kind in optional.items()})
 
 
 def schema(kind: Any) -> Json:

@@ -2,22 +2,25 @@
 
 from typing import Any
 
+from headlong.server import sender
 from headlong.server.body import plain_fields
 from headlong.server.openapi import openai
 from headlong.server.openapi.shapes import body, either, shape, some
-from headlong.server.tgi.call import Parameters
+from headlong.server.tgi.call import ALIASES, Parameters
 from headlong.server.tgi.limits import Limits
 from headlong.server.tgi.transcript import FinishReason, Token
 from headlong.text.offsets import Span
 
-# What they take. They ignore unknown fields.
+# What they take.
 
-_PARAMETERS = {"parameters": body("Parameters", {}, plain_fields(Parameters), closed=False)}
-GenerateBody: Any = body("GenerateBody", {"inputs": str}, _PARAMETERS, closed=False)
-PipelineBody: Any = body("PipelineBody", {"inputs": str}, _PARAMETERS | {"stream": bool}, closed=False)
-TokenizeBody: Any = body("TokenizeBody", {"inputs": str}, closed=False)
-ChatTokenizeBody: Any = body("ChatTokenizeBody", {"messages": some(openai.Message)}, openai.CONVERSATION, closed=False)
-VertexBody: Any = body("VertexBody", {"instances": some(either(GenerateBody, openai.ChatBody))}, closed=False)
+_KINDS = plain_fields(Parameters) | sender.FIELDS
+_KINDS |= {alias: _KINDS[name] for alias, name in ALIASES.items()}
+_PARAMETERS = {"parameters": body("Parameters", {}, _KINDS), **sender.FIELDS}
+GenerateBody: Any = body("GenerateBody", {"inputs": str}, _PARAMETERS)
+PipelineBody: Any = body("PipelineBody", {"inputs": str}, _PARAMETERS | {"stream": bool})
+TokenizeBody: Any = body("TokenizeBody", {"inputs": str})
+ChatTokenizeBody: Any = body("ChatTokenizeBody", {"messages": some(openai.Message)}, openai.CONVERSATION)
+VertexBody: Any = body("VertexBody", {"instances": some(either(GenerateBody, openai.ChatBody))}, sender.FIELDS)
 
 # What they give
 

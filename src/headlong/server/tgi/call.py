@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from headlong.server.body import Fields, plain_fields
+from headlong.server.body import Fields, Unsupported, plain_fields
+from headlong.server.openai import dialects
+from headlong.server.openai.call import PARAMS
+from headlong.server.sender import FIELDS as SENDER_FIELDS
+from headlong.server.sender import Sender
 from headlong.server.tgi.limits import Limits
 from headlong.text.sources import truncate_source
 from headlong.text.tokenizer import Tokenizer
@@ -51,6 +55,19 @@ class Parameters:
 
 
 _KINDS = plain_fields(Parameters)
+ALIASES = {"max_tokens": "max_new_tokens", "stop_sequences": "stop", "repeat_penalty": "repetition_penalty"}
+_HINTS = ("stream", *dialects.HINTS)  # TGI's clients send the first to routes that have settled it
+_USE_V1 = "use /v1/completions"
+_DEFAULTS = SamplingParams()
+_UNSUPPORTED = {
+    **dialects.UNSUPPORTED,
+    **dict.fromkeys(dialects.TOKEN_LIMITS, Unsupported([-1], "use max_new_tokens")),
+    **{name: Unsupported([[], {}], _USE_V1) for name in PARAMS},
+    **{name: Unsupported([value], _USE_V1) for name in PARAMS if (value := getattr(_DEFAULTS, name)) is not None},
+    "min_new_tokens": Unsupported([0], _USE_V1),
+    "response_format": Unsupported([{"type": "text"}], "use grammar"),
+}
+_MISPLACED = _UNSUPPORTED | dict.fromkeys([*_KINDS, *ALIASES], Unsupported(advice="put it in parameters"))
 
 
 @dataclass(frozen=True)
@@ -58,13 +75,23 @@ class Call:
     inputs: str
     parameters: Parameters
     stream: bool
+    sender: Sender
 
     @classmethod
     def parse(cls, fields: Fields, *, stream: bool = False, **defaults: Any) -> Self:
-        """Checks only types. Unknown fields are ignored, as TGI's clients count on."""
+        """Checks only types."""
         inputs = fields.require("inputs", str)
-        given = fields.take("parameters", dict[str, Any], {"do_sample": True})
-        return cls(inputs, Parameters(**defaults | Fields(given).take_each(_KINDS)), stream)
+        given = Fields(fields.take("parameters", dict[str, Any], {"do_sample": True}))
+        given.rename(ALIASES)
+        parameters = Parameters(**defaults | given.take_each(_KINDS))
+        # Some clients can add a field only beside `parameters`, and others only within.
+        for name, value in given.take_each(SENDER_FIELDS).items():
+            fields.add(name, value, f"parameters.{name}")
+        call = cls(inputs, parameters, stream, Sender.take(fields))
+        for level, unsupported in ((given, _UNSUPPORTED), (fields, _MISPLACED)):
+            level.skip(_HINTS)
+            level.finish(unsupported)
+        return call
 
     @property
     def wants_details(self) -> bool:
@@ -120,7 +147,7 @@ class Call:
         scored = self.stream or self.wants_details or p.best_of > 1
         return SamplingParams(
             max_tokens=p.max_new_tokens,
-            stop=p.stop,
+            stop=[stop for stop in p.stop if stop],
             skip_special_tokens=False,  # so that a stop string can name one
             repetition_penalty=p.repetition_penalty,
             frequency_penalty=p.frequency_penalty,

@@ -3,15 +3,20 @@
 import asyncio
 import contextlib
 import importlib
+import itertools
 import os
 from collections.abc import AsyncGenerator, Iterator
 from typing import Self
+
+from fastapi import Response
 
 from headlong.api.async_llm import LONG_PROMPT
 from headlong.server.body import Json
 from headlong.server.errors import UnknownModelError
 from headlong.server.generation import Generation
-from headlong.server.responses import EventStream, event
+from headlong.server.limits import ReadBack
+from headlong.server.pieces import Array, in_blocks
+from headlong.server.responses import EventStream, event, respond_in_pieces
 from headlong.server.service import Service
 from headlong.server.tgi.call import Call
 from headlong.server.tgi.errors import describe
@@ -22,23 +27,24 @@ from headlong.server.tgi.watermark import Watermark
 from headlong.server.tracing import current_trace
 from headlong.text.sources import continued_tokens, require_text_input
 from headlong.types.errors import HeadlongError, RequestError
-from headlong.types.outputs import RequestOutput
+from headlong.types.outputs import CompletionOutput, RequestOutput
 from headlong.types.requests import Request, SamplingParams
 from headlong.types.sampling import sample_seed
 
 KEEP_ALIVE_SECONDS = 15.0
+_LONG_OUTPUT = 256  # tokens; spelling more would hold up the event loop
 _TGI_NAMES = {"prompt": "inputs", "json_schema": "grammar", "regex": "grammar", "logprobs": "top_n_tokens"}
 # Only an event can end a stream, but a model without an EOS may find its grammar finished between two tokens.
 _NO_TOKEN = Token(id=0, text="", logprob=0.0, special=True)
 
 
 class Reply:
-    """Either `result` or `stream` must be called, to close the generation."""
+    """One of `text`, `respond` and `stream` must be called, to close the generation."""
 
     def __init__(
         self, service: Service, call: Call, prompt: list[int], params: SamplingParams, generation: Generation
     ) -> None:
-        self._tokenizer = service.llm.get_tokenizer()
+        self._tokenizer = service.llm.get_tokenizer(call.parameters.adapter_id or None)
         self._call = call
         self._prompt = prompt
         self._generation = generation
@@ -61,35 +67,51 @@ class Reply:
             model = service.find_model(call.parameters.adapter_id or None)
         except UnknownModelError as error:
             raise RequestError("adapter_id", f"is unknown: {error}") from None
-        params, encode, text = call.sampling_params(), service.llm.get_tokenizer().encode, call.inputs
+        tokenizer = service.llm.get_tokenizer(model.lora)
+        params, encode, text = call.sampling_params(), tokenizer.encode, call.inputs
         if call.parameters.watermark:
             await asyncio.to_thread(importlib.import_module, "torch")  # or the whole engine would wait for it
             params.logits_processor = Watermark(service.options.watermark_gamma, service.options.watermark_delta)
         try:
             tokens = encode(text) if len(text) < LONG_PROMPT else await asyncio.to_thread(encode, text)
-            prompt = call.fit(tokens, limits, service.llm.get_tokenizer())
-            generation = await service.start([Request(prompt, params, streaming=call.stream, lora=model.lora)])
+            prompt = call.fit(tokens, limits, tokenizer)
+            request = Request(prompt, params, streaming=call.stream, lora=model.lora)
+            generation = await service.start([request], call.sender, read_back=_count_read_back(call, tokens, prompt))
         except RequestError as error:
-            raise RequestError(_TGI_NAMES.get(error.field, error.field), error.problem) from None
+            raise type(error)(_TGI_NAMES.get(error.field, error.field), error.problem) from None
         return cls(service, call, prompt, params, generation)
 
-    async def result(self) -> Json:
+    async def text(self) -> str:
+        await self._finish()
+        return self._prefix + self._best.text
+
+    async def respond(self, *, in_list: bool = False) -> Response:
+        output = await self._finish()
+        result: Json = {"generated_text": self._prefix + self._best.text}
+        if self._call.wants_details:
+            prefill = Array(self._prefill(output), shared=len(self._transcripts) > 1)
+            details = {self._transcripts[each.index]: self._details(each, prefill) for each in output.outputs}
+            result["details"] = details.pop(self._best)
+            if details:
+                others = ({"generated_text": self._prefix + other.text} | own for other, own in details.items())
+                result["details"]["best_of_sequences"] = Array(others, batch=1)
+        return await respond_in_pieces([result] if in_list else result, self._result_headers())
+
+    async def _finish(self) -> RequestOutput:
         async with contextlib.aclosing(self._generation):
             _, output = await anext(self._generation)
+        if sum(len(completion.token_ids) for completion in output.outputs) < _LONG_OUTPUT:
+            self._transcribe(output)
+        else:
+            await asyncio.to_thread(self._transcribe, output)
+        return output
+
+    def _transcribe(self, output: RequestOutput) -> None:
         for completion in output.outputs:
             self._transcripts[completion.index].extend(completion)
         self._best = max(self._transcripts, key=lambda transcript: transcript.mean_logprob)
-        result: Json = {"generated_text": self._prefix + self._best.text}
-        if self._call.wants_details:
-            prefill = self._prefill(output)
-            result["details"] = self._details(self._best, prefill)
-            if others := [transcript for transcript in self._transcripts if transcript is not self._best]:
-                result["details"]["best_of_sequences"] = [
-                    {"generated_text": self._prefix + other.text} | self._details(other, prefill) for other in others
-                ]
-        return result
 
-    def result_headers(self) -> dict[str, str]:
+    def _result_headers(self) -> dict[str, str]:
         trace = current_trace()
         times = Timings.of(trace, trace.outcomes[-1])
         names = ("x-total-time", "x-validation-time", "x-queue-time", "x-inference-time", "x-time-per-token")
@@ -116,17 +138,19 @@ class Reply:
                 yield error_event(error)
                 return
             else:
-                yield b"".join(map(event, self._news(output)))
+                async for block in in_blocks(map(event, self._news(output))):
+                    yield block
 
     def _news(self, output: RequestOutput) -> Iterator[Json]:
         transcript, num_sent = self._best, len(self._best.tokens)
         for completion in output.outputs:
             transcript.extend(completion)
+        top_tokens = itertools.chain.from_iterable(map(transcript.top_tokens, output.outputs))
         tokens = transcript.tokens[num_sent:] or ([_NO_TOKEN] if transcript.finish_reason else [])
         for index, token in enumerate(tokens, start=num_sent + 1):
             news: Json = {"index": index, "token": token, "generated_text": None, "details": None}
-            if index <= len(transcript.top_tokens):
-                news["top_tokens"] = transcript.top_tokens[index - 1]
+            if (likeliest := next(top_tokens, None)) is not None:
+                news["top_tokens"] = likeliest
             if transcript.finish_reason and token is tokens[-1]:
                 news["generated_text"] = self._prefix + transcript.text
                 if self._call.wants_details:
@@ -137,15 +161,24 @@ class Reply:
         seed = None if self._seed is None else sample_seed(self._seed, self._transcripts.index(transcript))
         return {"finish_reason": transcript.finish_reason, "generated_tokens": len(transcript.tokens), "seed": seed}
 
-    def _details(self, transcript: Transcript, prefill: list[Json]) -> Json:
-        details = self._summary(transcript) | {"prefill": prefill, "tokens": transcript.tokens}
-        return details | ({"top_tokens": transcript.top_tokens} if transcript.top_tokens else {})
+    def _details(self, completion: CompletionOutput, prefill: Array) -> Json:
+        transcript = self._transcripts[completion.index]
+        details = self._summary(transcript) | {"prefill": prefill, "tokens": Array(transcript.tokens, batch=256)}
+        if self._call.parameters.top_n_tokens and completion.token_ids:
+            details["top_tokens"] = Array(transcript.top_tokens(completion))
+        return details
 
-    def _prefill(self, output: RequestOutput) -> list[Json]:
-        return [
-            {"id": id, "text": spell(self._tokenizer, id), "logprob": entries[id].logprob if entries else None}
-            for id, entries in zip(continued_tokens(output), output.prompt_logprobs or [], strict=False)
-        ]
+    def _prefill(self, output: RequestOutput) -> Iterator[Json]:
+        for id, entries in zip(continued_tokens(output), output.prompt_logprobs or [], strict=False):
+            yield {"id": id, "text": spell(self._tokenizer, id), "logprob": entries[id].logprob if entries else None}
+
+
+def _count_read_back(call: Call, inputs: list[int], prompt: list[int]) -> ReadBack:
+    """`return_full_text` repeats the inputs as they were before truncation."""
+    p = call.parameters
+    echoed, scored = len(inputs) * p.return_full_text, len(prompt) * p.decoder_input_details
+    field = "return_full_text" if echoed > scored else "decoder_input_details"
+    return ReadBack(field, (echoed + scored) * (p.best_of if call.wants_details else 1))
 
 
 def error_event(error: HeadlongError) -> bytes:

@@ -10,7 +10,8 @@ from headlong.server.admission import Admission
 from headlong.server.body import Fields, Json
 from headlong.server.openai.chat import render_chat, start_chat
 from headlong.server.openai.completions import start_completion
-from headlong.server.responses import EventStream, JsonResponse
+from headlong.server.pieces import Array
+from headlong.server.responses import EventStream, JsonResponse, respond_in_pieces
 from headlong.server.service import Service
 from headlong.server.tgi.call import Call
 from headlong.server.tgi.limits import Limits
@@ -45,8 +46,7 @@ def create_router(service: Service, admission: Admission) -> APIRouter:
         call = Call.parse(fields, stream=streams, return_full_text=not limits.is_encoder_decoder)
         if call.stream:
             return await stream(call)
-        reply = await start(call)
-        return JsonResponse([await reply.result()], headers=reply.result_headers())
+        return await (await start(call)).respond(in_list=True)
 
     @router.post("/")
     async def root(request: Request) -> Response:
@@ -55,7 +55,7 @@ def create_router(service: Service, admission: Admission) -> APIRouter:
     @router.post("/generate")
     async def generate(request: Request) -> Response:
         reply = await start(Call.parse(await service.read(request)))
-        return JsonResponse(await reply.result(), headers=reply.result_headers())
+        return await reply.respond()
 
     @router.post("/generate_stream")
     async def generate_stream(request: Request) -> Response:
@@ -73,7 +73,8 @@ def create_router(service: Service, admission: Admission) -> APIRouter:
     @router.post("/vertex")
     async def vertex(request: Request) -> Response:
         admission.admit()
-        return JsonResponse({"predictions": await predict(service, limits, await service.read(request))})
+        predictions = await predict(service, limits, await service.read(request))
+        return await respond_in_pieces({"predictions": Array(predictions, batch=1)})
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:

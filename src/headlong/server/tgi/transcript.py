@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -26,7 +27,6 @@ class Transcript:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
         self.tokens: list[Token] = []
-        self.top_tokens: list[list[Token]] = []  # for each token, if they were asked for
         self.finish_reason: FinishReason | None = None
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=False)
@@ -42,10 +42,8 @@ class Transcript:
 
     def extend(self, update: CompletionOutput) -> None:
         for position, id in enumerate(update.token_ids):
-            entries = update.logprobs[position] if update.logprobs else {}
-            self.tokens.append(self._token(id, self._detokenizer.push(id), entries[id].logprob if entries else 0.0))
-            if self._params.logprobs:
-                self.top_tokens.append(self._likeliest(entries, self._params.logprobs))
+            logprob = update.logprobs[position][id].logprob if update.logprobs else 0.0
+            self.tokens.append(self._token(id, self._detokenizer.push(id), logprob))
         if update.finish_reason is None:
             return
         self.finish_reason = "eos_token"
@@ -54,6 +52,11 @@ class Transcript:
             self._cut_after(update.stop_reason)
         if update.finish_reason == "length" or len(self.tokens) == self._params.max_tokens:
             self.finish_reason = "length"
+
+    def top_tokens(self, update: CompletionOutput) -> Iterator[list[Token]]:
+        """For each token of the update, if they were asked for. They are too many to keep."""
+        if count := self._params.logprobs:
+            yield from (self._likeliest(entries, count) for entries in update.logprobs or ())
 
     def _cut_after(self, stop: str) -> None:
         """A stop string may end inside the last token."""
