@@ -4,9 +4,9 @@ from typing import Any
 
 import pytest
 
-from headlong.server import unknown
 from headlong.server.body import Fields, Unsupported, plain_fields
 from headlong.server.errors import BodyError
+from headlong.text import unknown
 from headlong.types.errors import RequestError
 
 

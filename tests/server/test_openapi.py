@@ -70,7 +70,7 @@ def types_in(schema):
             PROMPT | {"response_format": NAMED_SCHEMA},
             ["CompletionBody", "ResponseFormat", "NamedSchema", "StreamOptions"],
         ),
-        (CHAT, TOOLS, ["ChatBody", "Tool", "Function", "StreamOptions"]),
+        (CHAT, TOOLS, ["ChatBody", "StreamOptions"]),
         ("/chat_tokenize", {"messages": HELLO}, ["ChatTokenizeBody"]),
         ("/tokenize", {"inputs": "Hi"}, ["TokenizeBody"]),
         ("/generate", {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}, ["GenerateBody", "Parameters"]),

@@ -149,7 +149,8 @@ def test_other_spellings_of_a_tool_choice(smol, choice, required):
         (HELLO, {"tools": [{"name": "f", "parameters": {"enum": {1}}}]}, "tools .*JSON"),
         (HELLO, {"tools": [F], "chat_template_kwargs": {"tools": [{"name": "g"}]}}, "chat_template_kwargs .*tools"),
         (HELLO, {"chat_template_kwargs": {"documents": [{"text": "a"}]}}, "chat_template_kwargs .*documents"),
-        (HELLO, {"chat_template_kwargs": {"enable_thinkng": False}}, "chat_template_kwargs .*mean enable_thinking"),
+        (HELLO, {"chat_template_kwargs": {"enable_thinkng": False}}, "chat_template_kwargs.enable_thinkng .*_thinking"),
+        ([{"role": "assistant", "toolCalls": [CALL]}], {}, r"messages\[0].toolCalls .*mean tool_calls"),
     ],
 )
 def test_what_would_be_lost_is_refused(using, messages, options, refusal):
@@ -157,11 +158,14 @@ def test_what_would_be_lost_is_refused(using, messages, options, refusal):
         chat(using(TURNS + "{{ enable_thinking }}"), messages, **options)
 
 
-def test_a_variable_that_the_template_does_not_read_is_logged_once(smol, caplog):
+def test_a_name_that_nothing_reads_is_logged_once(smol, caplog):
+    messages, variables = [HELLO[0] | CACHED | {"mood": 1}] * 2, {"mood": "calm", "enable_thinking": False}
+    tools = [{"function": F["function"] | {"mood": 1}, **CACHED}]
     with caplog.at_level(logging.WARNING):
-        texts = {chat(smol, HELLO, chat_template_kwargs={"mood": "calm", "enable_thinking": False}).text for _ in "ab"}
-    assert texts == {chat(smol, HELLO).text}
-    assert [record.args for record in caplog.records] == [("'mood'",)]
+        texts = {chat(smol, messages, tools=tools, chat_template_kwargs=variables).text for _ in range(2)}
+    assert texts == {chat(smol, HELLO * 2, tools=[F]).text}
+    logged = [path for record in caplog.records for path in record.args]
+    assert logged == ["tools[].function.mood", "messages[].mood", "chat_template_kwargs.mood"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import msgspec
 
 from headlong.server.errors import BodyError
 from headlong.server.limits import check_nesting
-from headlong.server.unknown import MAX_NAME, find_intended, log_once
+from headlong.text.unknown import MAX_NAME, find_intended, log_once
 from headlong.types.errors import RequestError
 
 Json: TypeAlias = dict[str, Any]

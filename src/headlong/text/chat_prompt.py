@@ -1,22 +1,18 @@
 """The one way from messages, tools and options to the text of a prompt."""
 
 import dataclasses
-import difflib
-import functools
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from headlong.text.chat import ChatTemplate, Message
-from headlong.text.messages import fold_system_messages, read_messages
+from headlong.text.messages import count_leading_system, fold_system_messages, read_messages
 from headlong.text.reasoning import END_THINK, THINK
 from headlong.text.tool_prompt import spell_out_tools
 from headlong.text.tool_styles import HERMES, detect_style
 from headlong.text.tools import Tools
+from headlong.text.unknown import UnknownNames
 from headlong.types.errors import RequestError
-
-logger = logging.getLogger(__name__)
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -98,7 +94,7 @@ class ChatPrompt:
 
         It is a prefix of a prompt that was made without any other message, so it cannot depend on a user's text.
         """
-        count = next((i for i, each in enumerate(self._messages) if each["role"] != "system"), len(self._messages))
+        count = count_leading_system(self._messages)
         roles = ["user"] if len(self._messages) - count < 2 else ["user", "assistant", "user"]
         hollow = [*self._messages[:count], *({"role": role, "content": _HOLE} for role in roles)]
         holes = {name: _HOLE for name, value in self._variables.items() if not _is_setting(name, value)}
@@ -133,14 +129,9 @@ def _read_variables(options: ChatOptions, known: frozenset[str]) -> dict[str, An
         raise RequestError(
             "chat_template_kwargs", "has documents, which the model's chat template leaves out; put them in a message"
         )
-    unread = [str(name)[:64] for name in given if name not in known and name not in _THINKING_SWITCHES][:8]
-    for name in unread:
-        if close := difflib.get_close_matches(name, known - given.keys(), n=1, cutoff=0.85):
-            raise RequestError(
-                "chat_template_kwargs", f"has {name!r}, which the chat template does not read; did you mean {close[0]}?"
-            )
-    if unread:
-        _log_once(", ".join(map(repr, unread)))
+    unknown, absent = UnknownNames(), known - given.keys()
+    for name in given.keys() - {*known, *_THINKING_SWITCHES, "reasoning_effort"}:
+        unknown.check("chat_template_kwargs", name, absent)
 
     effort = options.reasoning_effort or given.get("reasoning_effort")
     switches = [given[name] for name in _THINKING_SWITCHES if isinstance(given.get(name), bool)]
@@ -148,11 +139,6 @@ def _read_variables(options: ChatOptions, known: frozenset[str]) -> dict[str, An
     if switches or effort is not None:
         implied |= dict.fromkeys(_THINKING_SWITCHES, switches[0] if switches else effort != "none")
     return implied | given
-
-
-@functools.lru_cache(maxsize=256)
-def _log_once(names: str) -> None:
-    logger.warning("The chat template does not read these chat_template_kwargs: %s", names)
 
 
 def _forbids_thought(variables: Mapping[str, Any]) -> bool:

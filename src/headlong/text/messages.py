@@ -1,6 +1,8 @@
 """From the messages that clients send to those that chat templates expect."""
 
 import contextlib
+import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +10,14 @@ import msgspec
 
 from headlong.text.chat import ChatTemplate, Message, check_messages, to_json
 from headlong.text.tool_styles import ToolStyle
+from headlong.text.unknown import UnknownNames
 from headlong.types.errors import RequestError
 
 _ROLES = ("system", "user", "assistant", "tool")
 _ALIASES = {"developer": "system", "function": "tool"}
+_TELLING_KEYS = ("content", "tool_calls", "function_call")
+_KEYS = {*_TELLING_KEYS, "role", "name", "tool_call_id", "refusal", "cache_control", "audio", "images", "annotations"}
+_KEYS |= {"reasoning", "reasoning_content", "thinking"}
 _MAX_NESTING = 128  # of arguments in a string, which a server's limit on bodies cannot see
 
 
@@ -27,15 +33,19 @@ class _ToolCall(msgspec.Struct):
 
 def read_messages(listed: object, template: str, style: ToolStyle) -> list[Message]:
     """Besides the usual roles, a message may have one that the template names, such as Llama's `ipython`."""
-    messages, last_call_id = check_messages(listed), ""
+    messages, last_call_id, unknown = check_messages(listed), "", UnknownNames()
+    named = _find_words(template)
     for index, message in enumerate(messages):
-        role = message["role"] = _ALIASES.get(message["role"], message["role"])
-        if role not in _ROLES and not (role.isidentifier() and (f"'{role}'" in template or f'"{role}"' in template)):
+        role: str = message["role"]
+        role = message["role"] = _ALIASES.get(role, role)
+        if role not in _ROLES and role not in named:
             roles = ", ".join([*_ROLES, *_ALIASES])
             raise RequestError("messages", f"must each have a role among {roles}, and message {index} does not")
         for name in ("audio", "images"):  # a template would drop these without a word
             if message.get(name):
                 raise RequestError("messages", f"cannot hold {name}, as message {index} does")
+        for name in message.keys() - _KEYS - named:
+            unknown.check(f"messages[{index}]", name, [key for key in _TELLING_KEYS if not message.get(key)])
         message.pop("cache_control", None)
         if refusal := message.pop("refusal", None):  # templates know only the content
             message["content"] = "\n".join(filter(None, [message["content"], str(refusal)]))
@@ -52,19 +62,24 @@ def read_messages(listed: object, template: str, style: ToolStyle) -> list[Messa
     return messages
 
 
+def count_leading_system(messages: list[Message]) -> int:
+    return next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+
+
 def fold_system_messages(messages: list[Message], template: ChatTemplate, *, tools: bool) -> list[Message]:
     """A system message that the template would drop or refuse joins a message beside it."""
     if all(message["role"] != "system" for message in messages):
         return messages
     takes_first, takes_later = template.takes_system(tools=tools)
+    if takes_first and not takes_later:
+        count = count_leading_system(messages)
+        opening = "\n\n".join(message["content"] for message in messages[:count])
+        messages = [messages[0] | {"content": opening}, *messages[count:]] if count else messages
     folded: list[Message] = []
     waiting: list[str] = []
     for message in messages:
         if message["role"] == "system" and not (takes_later if folded else takes_first):
-            if [each["role"] for each in folded] == ["system"]:
-                folded[0] = folded[0] | {"content": f"{folded[0]['content']}\n\n{message['content']}"}
-            else:
-                waiting.append(message["content"])
+            waiting.append(message["content"])
         elif message["role"] == "user" and waiting:
             folded.append(message | {"content": "\n\n".join([*waiting, message["content"]])})
             waiting = []
@@ -75,6 +90,12 @@ def fold_system_messages(messages: list[Message], template: ChatTemplate, *, too
             return [{"role": "user", "content": "\n\n".join(waiting)}, *folded]
         asker["content"] = "\n\n".join([asker["content"], *waiting])
     return folded
+
+
+@functools.lru_cache(maxsize=64)
+def _find_words(template: str) -> frozenset[str]:
+    """Those that a template quotes, or reads as attributes."""
+    return frozenset(re.findall(r"""(?<=['".])\w+""", template))
 
 
 def _read_calls(listed: object, index: int, style: ToolStyle) -> list[dict[str, Any]]:

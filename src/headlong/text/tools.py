@@ -1,7 +1,5 @@
 """The tools that a chat offers, and which of them the model may call."""
 
-import difflib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
@@ -9,6 +7,7 @@ import msgspec
 
 from headlong.text.chat import to_json
 from headlong.text.tool_calls import NAME
+from headlong.text.unknown import UnknownNames
 from headlong.types.errors import RequestError
 
 Json: TypeAlias = dict[str, Any]
@@ -16,6 +15,7 @@ Json: TypeAlias = dict[str, Any]
 _MAX_NAME = 128
 _SCHEMA_KEYS = ("parameters", "arguments", "input_schema", "inputSchema")  # OpenAI's, TGI's, Anthropic's and MCP's
 _FUNCTION_KEYS = ("name", "description", *_SCHEMA_KEYS, "strict", "return")  # transformers writes the last
+_HINTS = ("type", "cache_control")
 _MODES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
 
 
@@ -77,7 +77,8 @@ def _select(functions: dict[str, Json], names: list[str]) -> dict[str, Json]:
 
 
 def _read_tools(listed: object, path: str) -> list[Json]:
-    tools = [_read_tool(tool, f"{path}[{index}]") for index, tool in enumerate(_convert(path, listed, list[Json]))]
+    unknown, given = UnknownNames(), _convert(path, listed, list[Json])
+    tools = [_read_tool(tool, f"{path}[{index}]", unknown) for index, tool in enumerate(given)]
     try:
         to_json(tools)
     except (TypeError, ValueError, RecursionError) as error:
@@ -85,14 +86,17 @@ def _read_tools(listed: object, path: str) -> list[Json]:
     return tools
 
 
-def _read_tool(tool: Json, path: str) -> Json:
-    """A function may come without its wrapper. Hints for other servers, such as `cache_control`, are dropped."""
+def _read_tool(tool: Json, path: str, unknown: UnknownNames) -> Json:
+    """A function may come without its wrapper."""
     _convert(f"{path}.type", tool.get("type"), Literal["function", None])
     outer = {"strict": tool.get("strict")}
     if "function" in tool:
+        for key in tool.keys() - {"function", *outer, *_HINTS}:
+            unknown.check(path, key, ())
         tool = _convert(path := f"{path}.function", tool["function"], Json)
     given = {key: value for key, value in [*outer.items(), *tool.items()] if value is not None}
-    _refuse_misspelling(given, path)
+    for key in given.keys() - {*_FUNCTION_KEYS, *_HINTS}:
+        unknown.check(path, key, {"name", "description", "parameters", "strict"} - given.keys())
 
     def optional(key: str, kind: Any) -> Json:
         return {key: _convert(f"{path}.{key}", given[key], kind)} if key in given else {}
@@ -109,13 +113,6 @@ def _read_tool(tool: Json, path: str) -> Json:
         **optional("return", Json),
     }
     return {"type": "function", "function": function}
-
-
-def _refuse_misspelling(given: Mapping[str, Any], path: str) -> None:
-    absent = [key for key in _FUNCTION_KEYS if key not in given and key != "return"]
-    for key in [key for key in given if key not in _FUNCTION_KEYS][:8]:  # the search is slow
-        if close := difflib.get_close_matches(key[:_MAX_NAME].lower(), absent, n=1, cutoff=0.8):
-            raise RequestError(f"{path}.{key[:_MAX_NAME]}", f"is not a field of a function; did you mean {close[0]}?")
 
 
 def _convert(path: str, value: object, kind: Any) -> Any:

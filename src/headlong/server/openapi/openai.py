@@ -64,28 +64,33 @@ _Function: Any = body(
 )
 _PastFunction: Any = body("PastFunction", {"name": str}, {"arguments": str | Json})
 _PastCall: Any = body("PastCall", {"function": _PastFunction}, {"id": str | int})
-_TextPart: Any = body("TextPart", {"type": Literal["text"], "text": str})
+_Part: Any = body(
+    "Part",
+    {"type": Literal["text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking"]},
+    dict.fromkeys(("text", "refusal", "thinking"), str),
+)
 Message: Any = body(
     "Message",
-    {"role": Literal["system", "developer", "user", "assistant", "tool"]},
+    {"role": Literal["system", "developer", "user", "assistant", "tool", "function"]},
     {
-        "content": str | list[_TextPart],
+        "content": either(str | list[str | _Part], Annotated[Any, Meta(description="A tool's result is any JSON")]),
+        "name": str,
         "reasoning": str,
         "refusal": str,
         "tool_calls": list[_PastCall],
         "tool_call_id": str | int,
+        "function_call": _PastFunction,
     },
 )
 _Tool: Any = body("Tool", {"function": _Function}, {"type": Literal["function"]})
+_EitherTool: Any = either(_Tool, _Function)
 CONVERSATION = {
-    "tools": list[_Tool],
-    "tool_choice": str | Json,
-    "tool_prompt": str,
-    "reasoning_effort": conversation.Effort,
-    "parallel_tool_calls": bool,
-    "chat_template_kwargs": Json,
-    "add_generation_prompt": bool,
-    "continue_final_message": bool,
+    **conversation.OPTIONS,
+    **conversation.SWITCHES,
+    "model": str,
+    "tools": list[_EitherTool],
+    "functions": list[_Function],
+    "function_call": conversation.OPTIONS["tool_choice"],
 }
 ChatBody: Any = body(
     "ChatBody",
@@ -134,13 +139,19 @@ _LOGPROB = {"token": str, "logprob": float, "bytes": list[int]}
 _TopLogprob: Any = shape("TopLogprob", _LOGPROB)
 _ChatLogprob: Any = shape("ChatLogprob", _LOGPROB | {"top_logprobs": list[_TopLogprob]}, {"drafted": bool})
 _ChatLogprobs: Any = shape("ChatLogprobs", {"content": list[_ChatLogprob], "refusal": None})
+_CalledFunction: Any = shape("CalledFunction", {"arguments": str}, {"name": str})
 _ToolCall: Any = shape(
     "ToolCall",
-    {"function": shape("CalledFunction", {"arguments": str}, {"name": str})},
+    {"function": _CalledFunction},
     {"index": int, "id": str, "type": Literal["function"]},
 )
 _ANSWER = {"role": Literal["assistant"], "content": str | None, "refusal": None}
-_ANSWER_EXTRAS = {"reasoning": str, "reasoning_content": str, "tool_calls": list[_ToolCall] | None}
+_ANSWER_EXTRAS = {
+    "reasoning": str,
+    "reasoning_content": str,
+    "tool_calls": list[_ToolCall] | None,
+    "function_call": _CalledFunction,
+}
 
 
 def _envelope(name: str, object: str, choice: Kinds, choice_extras: Kinds, extras: Kinds) -> Any:

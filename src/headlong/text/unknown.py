@@ -1,4 +1,4 @@
-"""Names in a body that nothing reads: which are misspellings, and the one log line for each of the others."""
+"""Names in a request that nothing reads: which are misspellings, and the one log line for each of the others."""
 
 import difflib
 import functools
@@ -6,13 +6,33 @@ import logging
 import re
 from collections.abc import Iterable
 
+from headlong.types.errors import RequestError
+
 logger = logging.getLogger(__name__)
 
 MAX_NAME = 64  # characters of a name that are looked at, logged or quoted
 _MAX_LOGGED = 1024
+_MAX_CHECKED = 256  # the search for what was meant is slow
 _INDEX = re.compile(r"\[\d+\]")
 
 _logged: set[str] = set()
+
+
+class UnknownNames:
+    """Meets those in a list of messages or tools, which may be long."""
+
+    def __init__(self) -> None:
+        self._harmless: set[tuple[str, frozenset[str]]] = set()
+
+    def check(self, path: str, name: object, absent: Iterable[str]) -> None:
+        """Refuses a likely misspelling of a name that is `absent`, and logs any other."""
+        case = str(name)[:MAX_NAME], frozenset(absent)
+        if case in self._harmless or len(self._harmless) == _MAX_CHECKED:
+            return
+        if intended := find_intended(*case):
+            raise RequestError(f"{path}.{case[0]}", f"is not a known field; did you mean {intended}?")
+        self._harmless.add(case)
+        log_once(f"{path}.{case[0]}")
 
 
 def find_intended(name: str, known: Iterable[str]) -> str | None:
