@@ -46,6 +46,7 @@ class Grammar:
     state: int = 0
     satisfied = True
     exhausted = False
+    problem = None
 
     def push(self, token):
         self.state = hash((self.state, token))

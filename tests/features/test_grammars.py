@@ -125,4 +125,4 @@ def test_a_real_model_fills_in_a_pydantic_model(smol, width):
 def test_a_stop_token_that_the_regex_needs_is_allowed(llm):
     [dash] = llm.get_tokenizer().encode("-")
     [output] = complete(llm, "a", greedy(regex="ab-c", stop_token_ids=[dash]))
-    assert (output.text, output.finish_reason, output.stop_reason) == ("ab", "stop", dash)
+    assert (output.text, output.finish_reason, output.stop_reason) == ("ab", "length", dash)

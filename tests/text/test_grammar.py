@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from headlong import RequestError
-from headlong.text.grammar import Grammars, to_lark
+from headlong.text.definitions import to_lark
+from headlong.text.grammar import Grammars
 from headlong.text.tokenizer import Tokenizer
 
 LINKS = 5000

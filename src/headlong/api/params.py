@@ -53,7 +53,7 @@ class ParamsReader:
             skip_special_tokens=checks.flag("skip_special_tokens", params.skip_special_tokens),
         )
 
-    def grammar(self, params: SamplingParams) -> str | None:
+    def grammar(self, params: SamplingParams, prefix: Any = "") -> str | None:
         given = [field for field in GRAMMAR_FIELDS if getattr(params, field) is not None]
         if not given:
             return None
@@ -61,7 +61,9 @@ class ParamsReader:
             raise RequestError(given[1], f"cannot be combined with {given[0]}")
         self.require_tokenizer(given[0])
         assert self._grammars is not None
-        return self._grammars.define(given[0], getattr(params, given[0]))
+        prefix = checks.text("answer_prefix", prefix) if prefix else ""
+        keeps_stop = checks.flag("include_stop_str_in_output", params.include_stop_str_in_output)
+        return self._grammars.define(given[0], getattr(params, given[0]), prefix, keeps_stop=keeps_stop)
 
     def sampling(
         self, params: SamplingParams, stops: Stops, *, beam_width: int, edited: bool, masked: bool

@@ -36,6 +36,7 @@ class Beams(Group):
         self._scores = [0.0]  # of the live beams
         self._reports: dict[Sequence, list[Token]] = {}
         self._done: list[_Hypothesis] = []  # the best `width`, best first
+        self._problem = NO_TOKEN_LEFT  # why the search fails, if every beam comes to a dead end
         self._num_made = 1
         self._num_sent = 0
 
@@ -46,7 +47,7 @@ class Beams(Group):
         survivors = self._choose()
         self._reports.clear()
         if not survivors and not self._done:
-            self.fail(NO_TOKEN_LEFT, scheduler)
+            self.fail(self._problem, scheduler)
             return 0
         self._regroup([] if self._is_settled(survivors) else survivors, scheduler)
         return 1
@@ -85,6 +86,8 @@ class Beams(Group):
         for beam, score in zip(self.sequences, self._scores, strict=True):
             if not self._reports[beam] and (dead_end := beam.referee.judge_dead_end()):
                 self._keep(beam.output, dead_end, score)
+            elif not self._reports[beam]:
+                self._problem = beam.referee.rejection or self._problem
         is_last = len(self.sequences[0].output) + 1 == self.job.max_tokens
         survivors: list[_Candidate] = []
         for position, (_, place, order) in enumerate(ranked):

@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from typing import NamedTuple, Protocol, Self
 
-from headlong.types.messages import Job
+from headlong.types.messages import Job, Problem
 from headlong.types.outputs import FinishReason, StopReason
 from headlong.types.steps import Draft
 
@@ -13,6 +13,7 @@ class StopMatcher(Protocol):
     """Watches generated tokens for stop strings."""
 
     matched: str | None
+    content_start: int  # the index in the output of the first token after the latest thought or tool call, or 0
 
     def push(self, token_id: int, /) -> object: ...
 
@@ -30,7 +31,14 @@ class Grammar(Protocol):
     def exhausted(self) -> bool:
         """It must."""
 
+    @property
+    def problem(self) -> str | None:
+        """How a finished value breaks its schema, once `masks` has found that it does."""
+
     def push(self, token_id: int, /) -> None: ...
+
+    def survives(self, stop: str | None, /) -> bool:
+        """It is satisfied, and no JSON value loses text to this stop string, or to the last token as a stop token."""
 
     def masks(self, draft: Draft | None, /) -> dict[int, bytes]:
         """A bit for each token that may come next: at the root (-1), and after each node that the grammar can reach.
@@ -71,19 +79,23 @@ class Referee:
         if token in stops.token_ids or token in stops.eos_ids:
             if rules and count == job.max_tokens and count - 1 in rules.forced:
                 return Ending("length")
-            if grammar and not grammar.satisfied:  # then it is ordinary text, which the grammar wanted
+            whole = not grammar or grammar.satisfied
+            if grammar and not whole:  # then it is ordinary text, which the grammar wanted
                 grammar.push(token)
-            return self._ending("stop", token if token in stops.token_ids else None)
+                whole = grammar.survives(None)
+            return _stopped(token if token in stops.token_ids else None, whole=whole)
         if grammar:
             grammar.push(token)
         if self._matcher:
             self._matcher.push(token)
-            if self._matcher.matched is not None:
-                return self._ending("stop", self._matcher.matched)
+            if (matched := self._matcher.matched) is not None:
+                return _stopped(matched, whole=not grammar or grammar.survives(matched))
         if token in self._words_by_last and count > stops.min_tokens:
+            start = self._matcher.content_start if self._matcher else 0
+            longest = count - start if start else len(history) + 1
             for word in self._words_by_last[token]:
-                if len(word) <= len(history) + 1 and history[len(history) + 1 - len(word) :] == word[:-1]:
-                    return self._ending("stop", word)
+                if len(word) <= longest and history[len(history) + 1 - len(word) :] == word[:-1]:
+                    return _stopped(word, whole=not grammar or grammar.satisfied)
         # A grammar that is done leaves only EOS, unless that is out of reach.
         if grammar and grammar.exhausted and not (stops.eos_ids and stops.min_tokens <= count < job.max_tokens):
             return Ending("stop")
@@ -93,5 +105,13 @@ class Referee:
         """No token is left to choose. That is no error where a grammar is content, and has no EOS to say so."""
         return Ending("stop") if self.grammar is not None and self.grammar.satisfied else None
 
-    def _ending(self, reason: FinishReason, stop_reason: StopReason = None) -> Ending:
-        return Ending(reason, stop_reason, cut=self.grammar is not None and not self.grammar.satisfied)
+    @property
+    def rejection(self) -> Problem | None:
+        """Set if the dead end is a value that breaks its schema."""
+        problem = self.grammar and self.grammar.problem
+        return Problem("request", problem) if problem else None
+
+
+def _stopped(stop_reason: StopReason, *, whole: bool) -> Ending:
+    """Clients take "length" to mean that a structure is unfinished, and "stop" that they can parse it."""
+    return Ending("stop" if whole else "length", stop_reason, cut=not whole)

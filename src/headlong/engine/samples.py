@@ -27,8 +27,9 @@ class Samples(Group):
                 sequence.num_computed = len(sequence.tokens)
                 sequence.tokens.append(token.id)
                 sequence.output.append(token)
-            elif math.isnan(token.logprob) or not (ending := sequence.referee.judge_dead_end()):
-                self.fail(NOT_A_NUMBER if math.isnan(token.logprob) else NO_TOKEN_LEFT, scheduler)
+            elif math.isnan(token.logprob) or not (ending := self._judge_dead_end(sequence.referee)):
+                problem = NOT_A_NUMBER if math.isnan(token.logprob) else sequence.referee.rejection or NO_TOKEN_LEFT
+                self.fail(problem, scheduler)
                 break
             if ending:
                 self._endings[sequence.index] = ending
@@ -61,6 +62,13 @@ class Samples(Group):
     def outputs(self) -> list[list[Token]]:
         return [list(output) for output in self._outputs]
 
+    def _judge_dead_end(self, referee: Referee) -> Ending | None:
+        """A value that breaks its schema costs only its own sample, while there are enough others to return."""
+        num_lost = sum(ending.reason == "error" for ending in self._endings.values())
+        if referee.rejection and num_lost < self.job.width - self.job.num_outputs:
+            return Ending("error", cut=True)
+        return referee.judge_dead_end()
+
     def _branch(self, first: Sequence, scheduler: Branching) -> None:
         """Each sibling runs the prompt's last token again, and so draws its first token as it draws any other."""
         first.spares = 0
@@ -71,10 +79,10 @@ class Samples(Group):
             scheduler.fork(sibling, first, len(self.job.prompt) - 1)
 
     def _best(self) -> list[Part]:
-        def standing(index: int) -> tuple[bool, bool, float]:
-            output = self._outputs[index]
+        def standing(index: int) -> tuple[bool, bool, bool, float]:
+            output, ending = self._outputs[index], self._endings[index]
             divisor = max(len(output), 1) if self.job.best_per_token else 1
-            return not output, self._endings[index].cut, -sum(token.logprob for token in output) / divisor
+            return ending.reason == "error", not output, ending.cut, -sum(token.logprob for token in output) / divisor
 
         best = sorted(range(self.job.width), key=standing)[: self.job.num_outputs]
         return [Part(place, self._outputs[index], *self._endings[index][:2]) for place, index in enumerate(best)]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headlong.text.grammar import regex_to_lark, to_lark
+from headlong.text.definitions import literal, load_schema, longest_space, to_lark, write_rule
 from headlong.text.reasoning import END_THINK, THINK
 from headlong.text.tokenizer import Tokenizer
 from headlong.text.tool_styles import MISTRAL_ARGUMENTS, MISTRAL_ID, ToolStyle
@@ -19,7 +19,10 @@ _OPEN_ENDED = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
 class AnswerGrammar:
     """Each method but `finish` returns an expression, and notes the rules that it relies on."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, prefix: str = "") -> None:
+        """`prefix` is the start of the answer, if that is given."""
+        self._prefix = prefix
+        self._space = rf"[ \n\r\t]{{0,{longest_space(prefix)}}}"
         self._tokenizer = tokenizer
         self._rules: list[str] = []
 
@@ -35,17 +38,16 @@ class AnswerGrammar:
         """From the value of `json_schema`, `regex`, `grammar` or `choices`."""
         try:
             if field == "json_schema":
-                schema = json.loads(value) if isinstance(value, str) else value
-                return self._json({} if schema is True else schema, lenient=False)
-            if field == "regex":
-                return self._rule(regex_to_lark(value))
-            if field == "grammar":
-                return self._rule(f"%lark {{\n{to_lark(value)}\n}}")
+                schema = load_schema(value)
+                return self._json(schema if isinstance(schema, dict) else {"allOf": [schema]}, lenient=False)
+            return self._rule(f"%lark {{\n{to_lark(value)}\n}}" if field == "grammar" else write_rule(field, value))
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(field, f"does not compile: {str(error)[:300]}") from None
-        if not value:
-            raise RequestError(field, "must list one or more strings")
-        return self._rule(" | ".join(map(_literal, value)))
+
+    def preamble(self, style: ToolStyle) -> str:
+        """What the prefix says before a call that must come."""
+        said = self._prefix.partition(style.opener)[0] if style.opener else ""
+        return "" if style.opener.startswith(said) else literal(said)
 
     def calls(self, style: ToolStyle, functions: Sequence[Mapping[str, Any]], *, several: bool, prose: bool) -> str:
         """With `prose`, the answer may begin with free text, and need not call anything."""
@@ -54,10 +56,12 @@ class AnswerGrammar:
             return rf"({call} | /\s*[^\s{{](?s:.*)/)" if prose else call
         opener = self._marker(style.opener)
         if style.listed:
-            first, later, end = rf"/ ?\[/ {call}", f'", " {call}', '"]"'
+            first = f"{self._spaced(' ', '[', '')} {call}" if self._prefix else rf"/ ?\[/ {call}"
+            later, end = f"{self._spaced('', ',', ' ')} {call}", self._spaced("", "]")
         elif style.closer:
-            first = rf'"\n" {call} "\n" {self._marker(style.closer)}'
-            later, end = rf'"\n" {opener} {first}', ""
+            gap = self._spaced("\n")
+            first = f"{gap} {call} {gap} {self._marker(style.closer)}"
+            later, end = f"{gap} {opener} {first}", ""
         else:
             first, later, end = call, f"{opener} {call}", ""
         calls = f"{first} ({later})* {end}" if several else f"{first} {end}"
@@ -70,9 +74,17 @@ class AnswerGrammar:
         arguments = self._json(schema, lenient=not function.get("strict"))
         if style.arguments_key is None:
             call_id = f"({self._marker(MISTRAL_ID)} /[A-Za-z0-9]{{9}}/)?"
-            return f"{_literal(name)} {call_id} {self._marker(MISTRAL_ARGUMENTS)} {arguments}"
-        head = f'{{"name": {_literal(name)}, "{style.arguments_key}": '
-        return f'{_literal(head)} {arguments} "}}"'
+            return f"{literal(name)} {call_id} {self._marker(MISTRAL_ARGUMENTS)} {arguments}"
+        key = literal(style.arguments_key)
+        head = self._spaced("{", "", '"name"', "", ":", " ", literal(name), "", ",", " ", key, "", ":", " ")
+        return f"{head} {arguments} {self._spaced('', '}')}"
+
+    def _spaced(self, *pieces: str) -> str:
+        """The pieces as they are. After a prefix, those that are empty or white space may be any white space."""
+        if not self._prefix:
+            return literal("".join(pieces))
+        pattern = "".join(_pattern(piece) if piece.strip() else self._space for piece in pieces)
+        return f"/{pattern}/" if "".join(pieces).strip() else f"/{pattern.replace('{0,', '{1,')}/?"
 
     def _json(self, schema: Mapping[str, Any], *, lenient: bool) -> str:
         """Each schema is a document of its own, so its references keep their meaning."""
@@ -81,7 +93,7 @@ class AnswerGrammar:
     def _marker(self, text: str) -> str:
         """Text does not match a special token, and a model that has a token for a marker should use it."""
         token = self._tokenizer.added_ids.get(text)
-        return _literal(text) if token is None else f"<[{token}]>"
+        return literal(text) if token is None else f"<[{token}]>"
 
     def _text_without(self, marker: str) -> str:
         name = f"TEXT{len(self._rules)}"
@@ -105,10 +117,6 @@ def _close(schema: Mapping[str, Any]) -> dict[str, Any]:
     lists_all = isinstance(listed, dict) and isinstance(required, list) and all(str(n) in listed for n in required)
     closed = lists_all and not any(keyword in schema for keyword in _OPEN_ENDED)
     return {"type": "object", **({"additionalProperties": False} if closed else {}), **schema}
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _pattern(marker: str) -> str:

@@ -79,7 +79,7 @@ class Conversation(ChatPrompt):
         tools = self.tools
         if not tools.need_grammar and not (asked and (tools.functions or self.thinking or self.may_think)):
             return None
-        grammar, answers = AnswerGrammar(self.tokenizer), []
+        grammar, answers = AnswerGrammar(self.tokenizer, self.answer_prefix), []
         if asked and not tools.required:
             if tools.functions and not self.style.opener:
                 raise RequestError(
@@ -88,7 +88,8 @@ class Conversation(ChatPrompt):
             answers.append(grammar.constrained(*asked))
         if functions := list(tools.functions.values()):
             prose = not (asked or tools.required)
-            answers.append(grammar.calls(self.style, functions, several=tools.several, prose=prose))
+            calls = grammar.calls(self.style, functions, several=tools.several, prose=prose)
+            answers.append(f"{grammar.preamble(self.style)} {calls}" if tools.required else calls)
         return grammar.finish(answers, thinking=self.thinking, may_think=self.may_think)
 
     @property
