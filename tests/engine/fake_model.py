@@ -3,10 +3,12 @@
 A cell holds a digest of its token and of every cell that the token saw, as keys and values depend on their context.
 """
 
+import functools
 import pickle
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from headlong.types.messages import Advice, Part
+from headlong.types.messages import Part
 from headlong.types.steps import Token
 
 VOCAB = 6  # small, so that blind drafts are accepted and stop tokens come up
@@ -69,17 +71,45 @@ def edit(logits, tokens):
     return [logit - hash((*tokens, id)) % 7 / 5 for id, logit in enumerate(logits)]
 
 
+class Threads:
+    """Runs a task at once, unless `is_slow` says otherwise. It is then left for `catch_up`."""
+
+    def __init__(self):
+        self.is_slow = lambda: False
+        self.unfinished = []
+
+    def submit(self, task):
+        future = Future()
+        if self.is_slow():
+            self.unfinished.append((future, task))
+        else:
+            future.set_result(task())
+        return future
+
+    def catch_up(self):
+        while self.unfinished:
+            future, task = self.unfinished.pop()
+            if not future.cancelled():
+                future.set_result(task())
+
+
 class Services:
     def __init__(self):
+        self.threads = Threads()
         self.consulted = []
 
     def grammar(self, job):
         return Grammar()
 
-    def consult(self, question):
-        self.consulted += question.consultations
-        rows = [pickle.dumps(edit(pickle.loads(asked.logits), asked.tokens)) for asked in question.consultations]
-        return Advice(dict(enumerate(rows)), {})
+    def consult(self, questions):
+        self.consulted += [(job.id, tokens) for job, asked in questions for tokens in asked.tokens]
+        return [self.threads.submit(functools.partial(_edit_rows, asked)) for _, asked in questions]
+
+
+def _edit_rows(asked):
+    return [
+        pickle.dumps(edit(pickle.loads(row), tokens)) for tokens, row in zip(asked.tokens, asked.logits, strict=True)
+    ]
 
 
 def tokens_alone(job, choice=0):

@@ -1,6 +1,5 @@
 """An engine on a fake runner, stepped by hand, with its invariants checked after every step."""
 
-import concurrent.futures
 from collections import Counter, defaultdict
 
 from msgspec.structs import replace
@@ -35,6 +34,8 @@ class Rig:
         twin = FakeRunner(replace(self.runner.limits, num_host_pages=0), lambda plan: None, lambda page: None)
         self.drafter = ModelDrafter(twin, VOCAB, reuse_prefixes=True)
         self.engine = build_engine(self.runner, EngineOptions(**settings), self.services, self.drafter)
+        self.threads = self.engine._compiler = self.engine._guide.threads = self.services.threads
+        self.engine._guide._wait = lambda *_: None
         self.pool = self.engine.scheduler.cache.pool
         self.jobs = []
         self.streamed = []  # by job id, then by output
@@ -78,7 +79,6 @@ class Rig:
         if job.adapter:
             self.engine.handle(AddAdapter(Adapter(key=job.adapter, table=[], weights=b"")))
         self.engine.handle(Submit([job]))
-        concurrent.futures.wait(self.engine._compiling.values())
         return job.id
 
     def cancel(self, id):
@@ -96,7 +96,8 @@ class Rig:
     def finish(self):
         """Steps until every job has ended, and returns each step's rows."""
         steps = []
-        while not self.engine.idle:
+        while not self.engine.idle or self.threads.unfinished:
+            self.threads.catch_up()
             steps.append(self.step())
             assert len(steps) < 20_000, "the engine is stuck"
         assert len(self.endings) == len(self.jobs)
@@ -140,7 +141,7 @@ class Rig:
         assert self._scores.get(job.id) == (scores_alone(job) if job.sampling.scores_prompt else None)
         assert self._encoded.get(job.id) == (job.source.key if job.returns_encoder_output else None)
         if job.sampling.rules.edited and job.width == 1:  # once for each token, in order
-            asked = [consultation.tokens for consultation in self.services.consulted if consultation.id == job.id]
+            asked = [tokens for id, tokens in self.services.consulted if id == job.id]
             assert asked == [job.prompt + [token.id for token in streamed[0][:i]] for i in range(len(streamed[0]))]
 
     def _note_rows(self, plan):

@@ -94,9 +94,13 @@ def run_random_load(seed, features, **settings):
     rig = Rig(
         **random_limits(rng, settings["max_steps_in_flight"]), **settings, num_speculative_tokens=rng.choice([None, 5])
     )
+    slowness = rng.choice([0, 0.3])
+    rig.threads.is_slow = lambda: rng.random() < slowness
     while len(rig.jobs) < 16 or (rig.engine.groups and rng.random() < 0.98):
         while len(rig.jobs) < 16 and rng.random() < 0.3:
             submit_random_job(rig, rng, features)
+        if rng.random() < 0.3:
+            rig.threads.catch_up()
         if rig.jobs and rng.random() < 0.04:
             rig.cancel(rng.randrange(len(rig.jobs)))
         if features and rig.jobs and rng.random() < 0.2:

@@ -1,7 +1,5 @@
 """Who runs in which step. Pages hold 4 tokens, and a step is shown as {job id: rows}."""
 
-import threading
-
 import pytest
 
 from headlong.types.messages import Cancel, Job, Pause, Submit
@@ -88,15 +86,25 @@ def test_a_small_request_does_not_overtake_a_large_one_that_waits_for_pages():
 
 
 def test_a_request_that_is_paused_while_its_grammar_compiles_counts_once_as_waiting():
-    rig, compiled = Rig(), threading.Event()
-    rig.services.grammar = lambda job: compiled.wait()
+    rig = Rig()
+    rig.threads.is_slow = lambda: True
     orders = [Submit([Job(id=0, prompt=[1], max_tokens=1, grammar="slow")]), Pause(0), Cancel(0)]
-    try:
-        for order, waiting in zip(orders, (1, 1, 0), strict=True):
-            rig.engine.handle(order)
-            assert rig.engine.step().stats.waiting == waiting
-    finally:
-        compiled.set()
+    for order, waiting in zip(orders, (1, 1, 0), strict=True):
+        rig.engine.handle(order)
+        assert rig.engine.step().stats.waiting == waiting
+
+
+@pytest.mark.parametrize("max_steps_in_flight", [1, 2])
+@pytest.mark.parametrize("fields", [{"grammar": "any"}, {"edited": True}, {"edited": True, "beams": 2}], ids=str)
+def test_a_late_mask_or_processor_delays_only_its_own_request(fields, max_steps_in_flight):
+    rig = Rig(max_steps_in_flight=max_steps_in_flight, scheduler_policy="guaranteed_no_evict")
+    rig.submit([1, 2], 6, **fields)
+    rig.threads.is_slow = lambda: True
+    rig.submit([3], 4)
+    assert [rows for _ in range(7) if (rows := rig.step())] == [{0: 2, 1: 1}, {1: 1}, {1: 1}, {1: 1}]
+    assert list(rig.endings) == [1] and rig.engine.idle
+    rig.finish()
+    assert rig.stats.preemptions == 0
 
 
 def test_the_next_step_is_launched_before_the_last_is_read():

@@ -1,14 +1,17 @@
 """Logits processors, with the engine in a thread and in a process of its own."""
 
 import asyncio
+import dataclasses
 import math
 import sys
+import threading
+import time
 from collections import defaultdict
 
 import pytest
 import torch
 
-from headlong import LLM, AsyncLLM, Request
+from headlong import LLM, AsyncLLM, Request, SamplingParams
 from tests.features.oracle import EXACT, complete, greedy
 from tests.tiny import random_prompt
 
@@ -121,6 +124,38 @@ def test_a_batched_one_that_raises_ends_only_the_requests_that_asked_for_it(run)
     assert spared.outputs[0].token_ids == list(range(2, 10))
 
 
-def test_one_that_inspects_fails_instead_of_hanging(executor):
-    id = executor.submit(Request([1], greedy(logits_processor=lambda id, *_: executor.inspect(id))))
-    assert "cannot inspect" in executor.pull(id, timeout=60)[0].error
+def test_one_may_inspect_its_request(executor):
+    seen = []
+    params = greedy(3, logits_processor=lambda id, *_: seen.append(executor.inspect(id).token_ids[0]))
+    [output] = executor.pull(executor.submit(Request([1], params)), timeout=60)
+    assert seen == [output.outputs[0].token_ids[:count] for count in range(3)]
+
+
+@pytest.mark.parametrize("fields", [{}, {"n": 2}, {"beam_width": 2}, {"regex": "[a-z]+"}], ids=str)
+def test_one_that_is_stuck_holds_up_no_other_request(run, llm, fields):
+    """The first goes on only once the second has made all but its last token. They share the callable."""
+    released = threading.Event()
+
+    def processor(id, logits, tokens, client_id):
+        if client_id == "stuck":
+            assert released.wait(60)
+        elif len(tokens) == 8:
+            released.set()
+
+    params = [greedy(logits_processor=processor, **fields), greedy(logits_processor=processor)]
+    outputs = run([Request([1], each, client_id=name) for name, each in zip(("stuck", "free"), params, strict=True)])
+    assert [output.outputs for output in outputs] == [complete(llm, [1], greedy(**own)) for own in (fields, {})]
+
+
+def test_a_late_one_keeps_a_soft_prompt_and_a_callers_lossy_draft(llm):
+    def slow(*_):
+        time.sleep(0.02)
+
+    table = torch.randn(2, llm.info.model.hidden_size, generator=torch.Generator().manual_seed(0))
+    fields = {"prompt_embedding_table": table, "draft_tokens": [5, 6, 7], "acceptance_threshold": 1e-30}
+    sampled = SamplingParams(max_tokens=6, seed=1, logprobs=0)
+    requests = [
+        Request([1, 301, 302], dataclasses.replace(sampled, logits_processor=p), **fields) for p in (slow, None)
+    ]
+    late, plain, _ = llm.generate([*requests, Request([2], greedy(400))])
+    assert late.outputs == plain.outputs and plain.outputs[0].token_ids[:3] == [5, 6, 7]

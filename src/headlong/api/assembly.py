@@ -1,13 +1,16 @@
 """Puts an engine together and runs it, in whichever thread or process calls."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 
 from headlong.api.outputs import make_text_stream
+from headlong.api.watermark import add_watermark
 from headlong.drafters.learned import LearnedDrafter
 from headlong.drafters.lookahead import LookaheadDrafter
 from headlong.drafters.model import ModelDrafter
@@ -20,11 +23,12 @@ from headlong.engine.loop import Engine, Services
 from headlong.engine.referee import Grammar, StopMatcher
 from headlong.engine.roster import Roster
 from headlong.engine.scheduler import Scheduler
+from headlong.engine.threads import ElasticPool
 from headlong.runner.launch import launch
 from headlong.text.grammar import Grammars
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import EngineError, HeadlongError
-from headlong.types.messages import Advice, Command, Consult, EngineInfo, Event, Job, Shutdown, Started, Stopped
+from headlong.types.messages import Command, Consultation, Edits, EngineInfo, Event, Job, Shutdown, Started, Stopped
 from headlong.types.options import EngineOptions
 from headlong.types.steps import PlainRunner, StepRunner
 
@@ -36,7 +40,7 @@ class Caller:
     """The engine's way back to the interface."""
 
     emit: Callable[[Event], None]
-    consult: Callable[[Consult], Advice]
+    consult: Callable[[list[Consultation]], list[Future[Edits]]]
 
 
 class EngineServices:
@@ -46,6 +50,7 @@ class EngineServices:
         self._tokenizer = tokenizer
         self._grammars = Grammars(tokenizer, vocab_size) if tokenizer else None
         self._caller = caller
+        self._watermarks = ElasticPool("watermarks", 2)
 
     def stop_matcher(self, job: Job) -> StopMatcher:
         assert self._tokenizer is not None
@@ -55,8 +60,22 @@ class EngineServices:
         assert self._grammars is not None and job.grammar is not None
         return self._grammars.start(job.grammar, job.stops.eos_ids | job.stops.token_ids, job.prompt)
 
-    def consult(self, question: Consult) -> Advice:
-        return self._caller.consult(question)
+    def consult(self, questions: list[tuple[Job, Consultation]]) -> list[Future[Edits]]:
+        remote = [asked for job, asked in questions if job.has_processors]
+        answers = iter(self._caller.consult(remote) if remote else ())
+        tasks = []
+        for job, asked in questions:
+            task = next(answers) if job.has_processors else None
+            if job.watermark:
+                task = self._watermarks.submit(functools.partial(_mark, asked, task, *job.watermark))
+            assert task is not None
+            tasks.append(task)
+        return tasks
+
+
+def _mark(asked: Consultation, processed: Future[Edits] | None, gamma: float, delta: float) -> Edits:
+    rows = zip(processed.result() if processed else asked.logits, asked.tokens, strict=True)
+    return [add_watermark(row, tokens[-1], gamma, delta) if isinstance(row, bytes) else row for row, tokens in rows]
 
 
 def build_engine(

@@ -162,8 +162,6 @@ class Client:
 
     def inspect(self, request_id: int) -> Snapshot:
         """Waits for the step in progress."""
-        if threading.current_thread() is self._processors.thread:
-            raise EngineError("a logits processor cannot inspect a request, as the engine is waiting for it")
         with self._lock:
             if self.failure or request_id not in self._open:
                 return Snapshot(phase="finished")
@@ -197,8 +195,9 @@ class Client:
         match event:
             case Report(updates, stats, snapshots, steps, busy):
                 self.stats = stats
-                with self._lock:  # an idle engine counts its paused requests, so it has yet to see any others
-                    unseen = not busy and len(self._open) - sum(update.finished for update in updates) > stats.waiting
+                with self._lock:  # an idle engine counts the requests that it holds, so it has yet to see any others
+                    held = stats.waiting + stats.running + sum(update.finished for update in updates)
+                    unseen = not busy and len(self._open) > held
                     self._owed_since = time.monotonic() if busy or unseen else None
                 for step, watcher in itertools.product(steps, self.step_watchers):
                     try:

@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import signal
 import sys
 import threading
 import traceback
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -15,8 +17,7 @@ import msgspec
 
 from headlong.api.assembly import Caller, run_engine
 from headlong.text.tokenizer import Tokenizer
-from headlong.types.errors import EngineError
-from headlong.types.messages import Advice, Command, Consult, Event, Shutdown, Started
+from headlong.types.messages import Advice, Command, Consult, Consultation, Edits, Event, Shutdown, Started
 from headlong.types.options import EngineOptions
 
 
@@ -25,7 +26,7 @@ def main(socket_fd: str, folder: str, options_json: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(int(socket_fd))
     commands: SimpleQueue[Command] = SimpleQueue()
-    answers: SimpleQueue[Advice | Shutdown] = SimpleQueue()
+    tickets, unanswered = itertools.count(), dict[int, Future[Edits]]()
     started = threading.Event()
 
     def receive() -> None:
@@ -33,11 +34,10 @@ def main(socket_fd: str, folder: str, options_json: str) -> None:
         try:
             while not isinstance(command := decoder.decode(connection.recv_bytes()), Shutdown):
                 if isinstance(command, Advice):
-                    answers.put(command)
+                    unanswered.pop(command.ticket).set_result(command.edits)
                 else:
                     commands.put(command)
             if started.is_set():
-                answers.put(command)
                 commands.put(command)
                 return
         except (EOFError, OSError):
@@ -54,11 +54,11 @@ def main(socket_fd: str, folder: str, options_json: str) -> None:
         with contextlib.suppress(OSError):
             connection.send_bytes(msgspec.msgpack.encode(event))
 
-    def consult(question: Consult) -> Advice:
-        emit(question)
-        if isinstance(answer := answers.get(), Advice):
-            return answer
-        raise EngineError("the engine was closed")
+    def consult(consultations: list[Consultation]) -> list[Future[Edits]]:
+        numbered = {next(tickets): consultation for consultation in consultations}
+        tasks = [unanswered.setdefault(ticket, Future()) for ticket in numbered]
+        emit(Consult(numbered))
+        return tasks
 
     threading.Thread(target=receive, daemon=True).start()
     options = msgspec.json.decode(options_json, type=EngineOptions)

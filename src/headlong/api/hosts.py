@@ -1,11 +1,13 @@
 """Where an engine runs: a thread of the caller's process, or a process of its own."""
 
+import functools
 import logging
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -15,7 +17,7 @@ import msgspec
 
 from headlong.api.assembly import Caller, run_engine
 from headlong.text.tokenizer import Tokenizer
-from headlong.types.messages import Advice, Command, Consult, Event, Shutdown, Stopped
+from headlong.types.messages import Advice, Command, Consult, Edits, Event, Shutdown, Stopped
 from headlong.types.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -92,12 +94,17 @@ class ProcessHost:
             logger.exception("A command could not be sent to the engine")
             self._process.kill()  # or its requests would wait for ever
 
+    def _advise(self, ticket: int, task: Future[Edits]) -> None:
+        self._commands.put(Advice(ticket, task.result()))
+
     def _read(self, caller: Caller) -> None:
         decoder: msgspec.msgpack.Decoder[Event | Consult] = msgspec.msgpack.Decoder(Event | Consult)
         try:
             while not isinstance(event := decoder.decode(self._connection.recv_bytes()), Stopped):
                 if isinstance(event, Consult):
-                    self._commands.put(caller.consult(event))
+                    tasks = caller.consult(list(event.consultations.values()))
+                    for ticket, task in zip(event.consultations, tasks, strict=True):
+                        task.add_done_callback(functools.partial(self._advise, ticket))
                 else:
                     caller.emit(event)
         except Exception as error:

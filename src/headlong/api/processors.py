@@ -4,16 +4,18 @@ They get the logits in host memory. On a GPU, one bad index would otherwise end 
 """
 
 import contextlib
+import functools
 import logging
-import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headlong.api import checks
-from headlong.types.messages import Advice, Consult, Consultation
+from headlong.engine.threads import ElasticPool
+from headlong.types.messages import Consultation, Edits, Problem
 from headlong.types.outputs import Tensor
 from headlong.types.requests import BatchedLogitsProcessor
 
@@ -28,51 +30,90 @@ class Chain(NamedTuple):
     client_id: Any
 
 
-class Processors:
-    def __init__(self, batched: BatchedLogitsProcessor | None) -> None:
-        self.chains: dict[int, Chain] = {}  # of the open requests
-        self.thread: threading.Thread | None = None  # in which they run, while the engine waits
-        self._batched = batched
+_NO_CHAIN = Chain([], False, None)  # of a request that has just ended
 
-    def consult(self, question: Consult) -> Advice:
+
+class _Row:
+    """One of a request's rows of logits, on its way through the processors."""
+
+    def __init__(self, id: int, chain: Chain, tokens: list[int], logits: bytes) -> None:
         import torch
 
-        self.thread = threading.current_thread()
-        asked, errors = question.consultations, dict[int, str]()
-        chains = [self.chains[consultation.id] for consultation in asked]
-        rows = [torch.frombuffer(bytearray(consultation.logits), dtype=torch.float32) for consultation in asked]
+        self.id, self.chain, self.tokens, self.num_bytes = id, chain, tokens, len(logits)
+        self.logits = torch.frombuffer(bytearray(logits), dtype=torch.float32)
+        self.problem: Problem | None = None
+
+
+class Processors:
+    """Runs one processor at a time, unless one is slow: other requests' then run beside it."""
+
+    def __init__(self, batched: BatchedLogitsProcessor | None) -> None:
+        self.chains: dict[int, Chain] = {}  # of the open requests
+        self._batched = batched
+        self._threads = ElasticPool("processors", 1)
+
+    def consult(self, consultations: list[Consultation]) -> list[Future[Edits]]:
+        """A request has a task of its own, except that those for the batched processor share one."""
+        answers, batch = [Future[Edits]() for _ in consultations], []
+        for consultation, answer in zip(consultations, answers, strict=True):
+            chain = self.chains.get(consultation.id, _NO_CHAIN)
+            if chain.batched:
+                batch.append((consultation, chain, answer))
+            else:
+                self._threads.submit(functools.partial(self._answer, [(consultation, chain, answer)]))
+        if batch:
+            self._threads.submit(functools.partial(self._answer, batch))
+        return answers
+
+    def _answer(self, questions: list[tuple[Consultation, Chain, Future[Edits]]]) -> None:
+        try:
+            rows = [
+                [_Row(asked.id, chain, *row) for row in zip(asked.tokens, asked.logits, strict=True)]
+                for asked, chain, _ in questions
+            ]
+            self._process([row for own in rows for row in own])
+            edits: list[Edits] = [[row.problem or row.logits.numpy().tobytes() for row in own] for own in rows]
+        except Exception as error:  # the requests would wait for ever
+            edits = [[_blame("logits_processor", error)] * len(asked.logits) for asked, _, _ in questions]
+        for (_, _, answer), own in zip(questions, edits, strict=True):
+            answer.set_result(own)
+
+    def _process(self, rows: list[_Row]) -> None:
+        import torch
+
         with torch.no_grad():
-            for index, (consultation, chain, row) in enumerate(zip(asked, chains, rows, strict=True)):
-                with _blaming("logits_processor", [index], errors):
-                    for processor in chain.own:
-                        _adopt(processor(consultation.id, row, consultation.tokens, chain.client_id), row)
-                    _check(row, consultation)
-            if self._batched and (batch := [i for i, chain in enumerate(chains) if chain.batched and i not in errors]):
-                with _blaming("batched_logits_processor", batch, errors):
-                    given = [rows[i] for i in batch]
-                    returned = self._batched(
-                        [asked[i].id for i in batch],
-                        given,
-                        [asked[i].tokens for i in batch],
-                        [chains[i].client_id for i in batch],
-                    )
-                    for index, row in zip(batch, given if returned is None else returned, strict=True):
-                        with _blaming("batched_logits_processor", [index], errors):
-                            _adopt(row, rows[index])
-                            _check(rows[index], asked[index])
-        logits: Mapping[int, Tensor] = {i: row for i, row in enumerate(rows) if i not in errors}
-        return Advice({index: row.numpy().tobytes() for index, row in logits.items()}, errors)
+            for row in rows:
+                with _blaming("logits_processor", [row]):
+                    for processor in row.chain.own:
+                        _adopt(processor(row.id, row.logits, row.tokens, row.chain.client_id), row.logits)
+                    _check(row)
+            if not self._batched or not (batch := [row for row in rows if row.chain.batched and not row.problem]):
+                return
+            with _blaming("batched_logits_processor", batch):
+                given = [row.logits for row in batch]
+                returned = self._batched(
+                    [row.id for row in batch], given, [row.tokens for row in batch], [r.chain.client_id for r in batch]
+                )
+                for row, logits in zip(batch, given if returned is None else returned, strict=True):
+                    with _blaming("batched_logits_processor", [row]):
+                        _adopt(logits, row.logits)
+                        _check(row)
 
 
 @contextlib.contextmanager
-def _blaming(name: str, indices: list[int], errors: dict[int, str]) -> Iterator[None]:
+def _blaming(name: str, rows: list[_Row]) -> Iterator[None]:
     try:
         yield
-    except BaseException as error:  # even a call of sys.exit() must not take the engine with it
-        logger.warning("A %s failed", name, exc_info=True)
-        wording = traceback.format_exception_only(error)[-1].strip()  # safe even if its __str__ raises
-        message = f"{name} failed: {wording}".encode(errors="replace").decode()
-        errors.update(dict.fromkeys(indices, message))
+    except BaseException as error:  # even a call of sys.exit() must end only these requests
+        problem = _blame(name, error)
+        for row in rows:
+            row.problem = problem
+
+
+def _blame(name: str, error: BaseException) -> Problem:
+    logger.warning("A %s failed", name, exc_info=error)
+    wording = traceback.format_exception_only(error)[-1].strip()  # safe even if its __str__ raises
+    return Problem("processor", f"{name} failed: {wording}".encode(errors="replace").decode())
 
 
 def _adopt(returned: Any, row: Tensor) -> None:
@@ -83,8 +124,9 @@ def _adopt(returned: Any, row: Tensor) -> None:
         row.numpy()[:] = values.reshape(-1)
 
 
-def _check(row: Tensor, consultation: Consultation) -> None:
-    if row.numpy().dtype != np.float32 or row.numpy().nbytes != len(consultation.logits):
-        raise ValueError(f"it left the logits as {row.dtype} of the shape {list(row.shape)}")
-    if np.isnan(row.numpy()).any():
+def _check(row: _Row) -> None:
+    values = row.logits.numpy()
+    if values.dtype != np.float32 or values.nbytes != row.num_bytes:
+        raise ValueError(f"it left the logits as {row.logits.dtype} of the shape {list(values.shape)}")
+    if np.isnan(values).any():
         raise ValueError("the logits hold NaN")

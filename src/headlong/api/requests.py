@@ -72,8 +72,10 @@ class JobMaker:
             raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
         width, num_outputs, beams = read_widths(params)
         stops, grammar, processors = self.params.stops(params), self.params.grammar(params), self._chain(request)
+        watermark = _read_watermark(request.watermark)
+        edited = bool(processors or watermark)
         sampling = self.params.sampling(
-            params, stops, beam_width=width if beams else 1, edited=processors is not None, masked=grammar is not None
+            params, stops, beam_width=width if beams else 1, edited=edited, masked=grammar is not None
         )
         adapter, soft = self._tuning(request)
         returns_encoder_output = checks.flag("return_encoder_output", params.return_encoder_output)
@@ -109,6 +111,8 @@ class JobMaker:
             best_per_token=checks.flag("best_per_token", params.best_per_token),
             beams=beams,
             grammar=grammar,
+            has_processors=processors is not None,
+            watermark=watermark,
             inputs=prompt.inputs,
             source=source,
             returns_encoder_output=returns_encoder_output,
@@ -181,3 +185,11 @@ def _read_markup(value: Any) -> tuple[Markup, ...]:
         checks.text("markup", each.opener)
         checks.text("markup", each.closer or each.opener)
     return tuple(Markup(each.opener, each.closer or "", bool(each.leading), bool(each.opened)) for each in listed)
+
+
+def _read_watermark(value: Any) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    if len(pair := checks.items("watermark", value, "two numbers")) != 2:
+        raise RequestError("watermark", f"must be (gamma, delta), not {checks.brief(value)}")
+    return checks.number("watermark", pair[0], 0, 1), checks.number("watermark", pair[1], 0, 1000)

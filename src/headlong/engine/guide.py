@@ -1,28 +1,38 @@
-"""The host's part in sampling: grammars' masks and the callers' logits processors. It delays only the sampling."""
+"""The host's part in sampling: grammars' masks and the callers' logits processors.
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+A step waits for them only about as long as its forward pass took. A sequence whose part is late loses that step's
+tokens and sits out until the part is there. Its last token then runs again, and samples what it would have.
+"""
+
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from headlong.engine.referee import Grammar, Referee
+from headlong.engine.referee import Referee
 from headlong.engine.scheduler import Failure, Step
-from headlong.types.messages import Advice, Consult, Consultation, Problem
+from headlong.engine.sequence import Edit, Group, Masking, Sequence
+from headlong.engine.threads import ElasticPool
+from headlong.types.messages import Consultation, Edits, Job, Problem
 from headlong.types.steps import Draft, Guidance, Node, StepRunner
 
-_Masks: TypeAlias = dict[int, dict[int, bytes] | ValueError]  # by entry, then by node
+Consult: TypeAlias = Callable[[list[tuple[Job, Consultation]]], list[Future[Edits]]]
 
 _THREADS = 8
-_GRAMMARS_IN_A_TASK = 8
+_LEAST_PATIENCE = 0.002  # seconds
+_LONGEST_WAIT = 1.0  # even if it delays no other request, since the engine must be seen to live
 
 
 @dataclass
 class _Walk:
     """A path down an entry's draft, as far as it is known to be accepted."""
 
+    sequence: Sequence
     node: Node
-    id: int
-    tokens: list[int]
+    tokens: tuple[int, ...]
     draft: Draft | None
     referee: Referee
     depth: int = 0
@@ -31,66 +41,145 @@ class _Walk:
         assert self.draft is not None
         entry, parent = self.node
         children = (i for i, own in enumerate(self.draft.parents) if own == parent and self.draft.tokens[i] == token)
-        if (child := next(children, None)) is None or self.referee.judge(self.tokens, token):
+        if (child := next(children, None)) is None or self.referee.judge(list(self.tokens), token):
             return False
-        self.node, self.tokens, self.depth = (entry, child), [*self.tokens, token], self.depth + 1
+        self.node, self.tokens, self.depth = (entry, child), (*self.tokens, token), self.depth + 1
         return True
 
 
 class Guide:
-    def __init__(self, runner: StepRunner, consult: Callable[[Consult], Advice]) -> None:
+    def __init__(
+        self, runner: StepRunner, consult: Consult, delays_others: Callable[[Collection[Group]], bool]
+    ) -> None:
+        """`delays_others` says whether anything else is held up while the engine waits for these requests."""
+        self.threads = ElasticPool("masks", _THREADS)
         self._runner = runner
         self._consult = consult
-        self._threads = ThreadPoolExecutor(_THREADS, "headlong-masks")  # started on demand
+        self._delays_others = delays_others
 
-    def start_masks(self, step: Step) -> list[Future[_Masks]]:
-        """The sequences' earlier steps must have been read."""
-        grammars = [
-            (entry, sequence.referee.grammar, step.plan.entries[entry].draft)
-            for entry, sequence in step.guided.items()
-            if sequence.referee.grammar and not sequence.finished
-        ]
-        starts = range(0, len(grammars), _GRAMMARS_IN_A_TASK)
-        return [self._threads.submit(_compute, grammars[start : start + _GRAMMARS_IN_A_TASK]) for start in starts]
+    def start_masks(self, step: Step) -> None:
+        """The sequences' earlier steps must have been read. A request has one task, however many sequences it has."""
+        wanted: defaultdict[Group, dict[Sequence, Draft | None]] = defaultdict(dict)
+        for entry, sequence in step.guided.items():
+            draft = step.plan.entries[entry].draft
+            if sequence.referee.grammar and not sequence.finished and not _covers(sequence.masking, draft):
+                wanted[sequence.group][sequence] = draft
+        for drafts in wanted.values():
+            task = self.threads.submit(functools.partial(_compute_masks, drafts))
+            for sequence, draft in drafts.items():
+                sequence.masking = Masking(task, draft)
 
-    def finish(self, step: Step, masks: list[Future[_Masks]]) -> Guidance:
-        """Notes in the step why some sequences cannot go on."""
-        guidance = Guidance()
-        for task in masks:
-            for entry, found in task.result().items():
-                if isinstance(found, ValueError):
-                    step.failures[entry] = Failure(0, Problem("request", str(found)))
-                else:
-                    guidance.masks.update(((entry, node), mask) for node, mask in found.items())
-        self._edit(step, guidance)
+    def finish(self, step: Step, launched: float) -> Guidance:
+        """Notes in the step which sequences are late, and why some cannot go on. `launched` is when the step was."""
+        live = {entry: sequence for entry, sequence in step.guided.items() if not sequence.finished}
+        guidance, patience = Guidance(), functools.cache(lambda: self._time_forward(live, launched))
+        self._mask(step, live, guidance, patience)
+        self._edit(step, live, guidance, patience)
+        for entry, sequence in live.items():
+            if entry not in step.late:
+                sequence.masking = sequence.awaited = None
         return guidance
 
-    def _edit(self, step: Step, guidance: Guidance) -> None:
+    def _time_forward(self, live: Mapping[int, Sequence], launched: float) -> float:
+        """Waits for a device that runs on its own."""
+        self._runner.read_logits([(next(iter(live)), -1)])
+        return time.monotonic() - launched
+
+    def _wait(self, tasks: Mapping[Future[Any], Group], patience: Callable[[], float], since: float) -> None:
+        if not (late := wait(tasks, _LEAST_PATIENCE).not_done):
+            return
+        late = wait(late, max(0, since + patience() - time.monotonic())).not_done
+        while late and time.monotonic() < since + _LONGEST_WAIT and not self._delays_others({tasks[t] for t in late}):
+            late = wait(late, _LEAST_PATIENCE).not_done
+
+    def _mask(
+        self, step: Step, live: Mapping[int, Sequence], guidance: Guidance, patience: Callable[[], float]
+    ) -> None:
+        tasks = {entry: sequence.masking.task for entry, sequence in live.items() if sequence.masking}
+        self._wait({task: live[entry].group for entry, task in tasks.items()}, patience, time.monotonic())
+        for entry, task in tasks.items():
+            if not task.done():
+                _hold(step, entry, task)
+            elif isinstance(masks := task.result()[live[entry]], Problem):
+                step.failures[entry] = Failure(0, masks)
+            else:
+                num_nodes = step.plan.entries[entry].num_drafts
+                guidance.masks.update(((entry, node), mask) for node, mask in masks.items() if node < num_nodes)
+
+    def _edit(
+        self, step: Step, live: Mapping[int, Sequence], guidance: Guidance, patience: Callable[[], float]
+    ) -> None:
         """A processor sees only tokens that are emitted, so a draft is walked one sample at a time."""
-        walks = []
-        for entry, sequence in step.guided.items():
-            job, draft = sequence.job, step.plan.entries[entry].draft
-            if job.sampling.rules and job.sampling.rules.edited and job.max_tokens and not sequence.finished:
-                referee = sequence.referee.copy() if draft else sequence.referee
-                walks.append(_Walk((entry, -1), job.id, list(sequence.tokens), draft, referee))
-        while walks := [walk for walk in walks if walk.node[0] not in step.failures]:
-            rows = zip(walks, self._runner.read_logits([walk.node for walk in walks]), strict=True)
-            advice = self._consult(Consult([Consultation(walk.id, list(walk.tokens), row) for walk, row in rows]))
-            guidance.logits.update((walks[index].node, row) for index, row in advice.logits.items())
-            for index, error in advice.errors.items():
-                step.failures[walks[index].node[0]] = Failure(walks[index].depth, Problem("processor", error))
+        walks = [
+            _Walk(s, (entry, -1), tuple(s.tokens), draft, s.referee.copy() if draft else s.referee)
+            for entry, s in live.items()
+            if _is_edited(s.job) and entry not in step.late and entry not in step.failures
+            for draft in [step.plan.entries[entry].draft]
+        ]
+        since = 0.0
+        for walk in walks:
+            walk.sequence.edits = {seen: e for seen, e in walk.sequence.edits.items() if len(seen) >= len(walk.tokens)}
+        while walks:
+            if unasked := [walk for walk in walks if walk.tokens not in walk.sequence.edits]:
+                self._ask(unasked)
+            since = since or time.monotonic()
+            patience()  # which must be measured before any waiting
+            self._wait({w.sequence.edits[w.tokens].task: w.sequence.group for w in walks}, patience, since)
+            walks = [walk for walk in walks if _take_edit(step, walk, guidance)]
             walks = [walk for walk in walks if walk.draft and walk.node[1] in walk.draft.parents]
             tokens = self._runner.peek(guidance, [walk.node for walk in walks]) if walks else []
             walks = [
                 walk for walk, token in zip(walks, tokens, strict=True) if token is not None and walk.descend(token)
             ]
 
+    def _ask(self, walks: list[_Walk]) -> None:
+        """Sends these rows of logits to their requests' processors."""
+        by_group: defaultdict[Group, list[tuple[_Walk, bytes]]] = defaultdict(list)
+        for walk, row in zip(walks, self._runner.read_logits([walk.node for walk in walks]), strict=True):
+            by_group[walk.sequence.group].append((walk, row))
+        questions = [
+            (group.job, Consultation(group.job.id, [list(walk.tokens) for walk, _ in own], [row for _, row in own]))
+            for group, own in by_group.items()
+        ]
+        for own, task in zip(by_group.values(), self._consult(questions), strict=True):
+            for index, (walk, _) in enumerate(own):
+                walk.sequence.edits[walk.tokens] = Edit(task, index)
 
-def _compute(grammars: list[tuple[int, Grammar, Draft | None]]) -> _Masks:
-    masks: _Masks = {}
-    for entry, grammar, draft in grammars:
+
+def _is_edited(job: Job) -> bool:
+    return bool(job.sampling.rules and job.sampling.rules.edited and job.max_tokens)
+
+
+def _covers(masking: Masking | None, draft: Draft | None) -> bool:
+    """Whether masks that were late for one step serve the next, whose draft may be shorter."""
+    if masking is None or draft is None:
+        return masking is not None
+    own, size = masking.draft, len(draft.tokens)
+    return own is not None and (own.tokens[:size], own.parents[:size]) == (draft.tokens, draft.parents)
+
+
+def _hold(step: Step, entry: int, task: Future[Any]) -> None:
+    step.late.add(entry)
+    step.sequences[entry].awaited = task
+
+
+def _take_edit(step: Step, walk: _Walk, guidance: Guidance) -> bool:
+    (task, index), entry = walk.sequence.edits[walk.tokens], walk.node[0]
+    if not task.done():
+        _hold(step, entry, task)
+    elif isinstance(row := task.result()[index], Problem):
+        step.failures[entry] = Failure(walk.depth, row)
+    else:
+        guidance.logits[walk.node] = row
+    return walk.node in guidance.logits
+
+
+def _compute_masks(drafts: dict[Sequence, Draft | None]) -> dict[Sequence, dict[int, bytes] | Problem]:
+    masks: dict[Sequence, dict[int, bytes] | Problem] = {}
+    for sequence, draft in drafts.items():
         try:
-            masks[entry] = grammar.masks(draft)
+            grammar = sequence.referee.grammar
+            masks[sequence] = grammar.masks(draft) if grammar and not sequence.finished else {}
         except ValueError as error:
-            masks[entry] = error
+            masks[sequence] = Problem("request", str(error))
     return masks

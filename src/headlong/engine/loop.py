@@ -1,13 +1,13 @@
 """The engine loop: take commands, launch a step, read an earlier one, report."""
 
+import functools
 import heapq
-import itertools
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import Protocol
+from typing import Any, Protocol
 
 from headlong.engine.beams import Beams
 from headlong.engine.guide import Guide
@@ -16,11 +16,10 @@ from headlong.engine.reports import make_snapshot, make_update
 from headlong.engine.samples import Samples
 from headlong.engine.scheduler import Scheduler, Step
 from headlong.engine.sequence import Group
+from headlong.engine.threads import ElasticPool
 from headlong.types import messages
-from headlong.types.messages import Advice, Command, Consult, Job, Order, Report, Snapshot, StepTiming, Update
+from headlong.types.messages import Command, Consultation, Edits, Job, Order, Report, Snapshot, StepTiming, Update
 from headlong.types.steps import PendingStep, StepRunner
-
-_COMPILE_POLL_SECONDS = 0.001
 
 
 class Services(Protocol):
@@ -31,7 +30,8 @@ class Services(Protocol):
     def grammar(self, job: Job) -> Grammar:
         """May be slow, and is called from another thread."""
 
-    def consult(self, question: Consult) -> Advice: ...
+    def consult(self, questions: list[tuple[Job, Consultation]]) -> list[Future[Edits]]:
+        """Starts each job's logits processors."""
 
 
 class Engine:
@@ -41,9 +41,11 @@ class Engine:
         self._roster = scheduler.roster
         self._runner = runner
         self._services = services
-        self._guide = Guide(runner, services.consult)
-        self._compiler = ThreadPoolExecutor(2, "headlong-grammars")
-        self._compiling: OrderedDict[int, Future[Grammar]] = OrderedDict()
+        self._guide = Guide(runner, services.consult, self._delays_others)
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._compiler = ElasticPool("grammars", 2)
+        self._compiling: dict[int, Future[Grammar]] = {}
+        self._compiled: deque[int] = deque()  # of those, the ones that are done
         self._paused: set[int] = set()
         self._withdrawn: set[int] = set()  # in either of those two, and so not on the roster
         self._deadlines: list[tuple[float, int]] = []  # a heap, which may name jobs that have ended
@@ -54,13 +56,16 @@ class Engine:
         self._unlearned: list[tuple[int, float]] = []  # steps' rows and seconds
         self._oldest_since = 0.0  # when the oldest step in flight became that
         self._owes_report = False
+        self._is_blocked = False  # nothing could run, and nothing can until a command comes or a task of the host ends
 
     @property
     def idle(self) -> bool:
-        return not (self._roster.running or self._roster.waiting or self._in_flight or self._owes_report)
+        has_work = (self._roster.running or self._roster.waiting) and not self._is_blocked
+        return not (has_work or self._in_flight or self._owes_report)
 
     def run(self, commands: SimpleQueue[Command], report: Callable[[Report], None]) -> None:
         """Serves until told to shut down. An idle engine sleeps on the queue."""
+        self._commands = commands
         while True:
             while self.idle or not commands.empty():
                 try:
@@ -106,11 +111,13 @@ class Engine:
         """Launches a step if it can, and reads the oldest once no further one may or can be launched."""
         if self._deadlines:
             self._expire()
-        if self._compiling:
+        if self._compiled:
             self._collect_grammars()
-        if self._roster.running and not self._in_flight:
+        if self._roster.running and not self._in_flight and not self._is_blocked:
             self.scheduler.governor.observe_wait(time.monotonic() - self._oldest_since)
-        if step := self.scheduler.schedule():
+        step = self.scheduler.schedule()
+        self._is_blocked = not step and not self._in_flight and any(s.is_held for s in self._roster.running)
+        if step:
             self._launch(step)
             while self._unlearned:  # only now, when the device no longer waits for the host
                 self.scheduler.governor.costs.observe(*self._unlearned.pop(0))
@@ -130,11 +137,24 @@ class Engine:
             self._in_flight.append((step, self._runner.sample()))
             return
         # Masks are computed while the model runs: on a CPU from its start, and on a GPU once the last step is read.
-        masks = None if self._in_flight else self._guide.start_masks(step)
+        launched, overlaps = time.monotonic(), bool(self._in_flight)
+        if not overlaps:
+            self._guide.start_masks(step)
         self._runner.forward(step.plan)
-        self._drain()
-        guidance = self._guide.finish(step, self._guide.start_masks(step) if masks is None else masks)
-        self._in_flight.append((step, self._runner.sample(guidance)))
+        if overlaps:
+            self._drain()
+            self._guide.start_masks(step)
+        self._in_flight.append((step, self._runner.sample(self._guide.finish(step, launched))))
+        for task in {step.sequences[entry].awaited for entry in step.late}:
+            assert task is not None
+            task.add_done_callback(self._wake)
+
+    def _wake(self, _: Future[Any]) -> None:
+        """Called from any thread."""
+        self._commands.put(messages.Wake())
+
+    def _delays_others(self, groups: Collection[Group]) -> bool:
+        return len(self.groups) > len(groups) or not self._commands.empty() or self._patience() == 0
 
     def _read_oldest(self) -> None:
         step, pending = self._in_flight.popleft()
@@ -142,7 +162,7 @@ class Engine:
         self._timings.append(
             StepTiming(now - self._oldest_since, len(step.sequences), len(step.plan.admissions), step.has_prompts)
         )
-        if not (step.has_prompts or step.plan.adapter_loads):
+        if not (step.has_prompts or step.plan.adapter_loads or step.late):
             growing = self.scheduler.governor.resident.growing_seconds(step.plan.growth) if step.plan.growth else 0
             self._unlearned.append((step.num_rows, now - self._oldest_since - growing))
         self._oldest_since = now
@@ -157,10 +177,13 @@ class Engine:
             self._read_oldest()
 
     def _accept(self, job: Job) -> None:
-        referee = Referee(job, self._services.stop_matcher(job) if job.stops.strings else None)
+        reads_text = job.stops.strings or (job.stops.words and job.stops.markup)
+        referee = Referee(job, self._services.stop_matcher(job) if reads_text else None)
         self.groups[job.id] = Beams(job, referee) if job.beams else Samples(job, referee)
         if job.grammar is not None:
-            self._compiling[job.id] = self._compiler.submit(self._services.grammar, job)
+            self._compiling[job.id] = task = self._compiler.submit(functools.partial(self._services.grammar, job))
+            task.add_done_callback(lambda _: self._compiled.append(job.id))
+            task.add_done_callback(self._wake)
             self._withdrawn.add(job.id)
         if job.deadline is not None:
             if len(self._deadlines) > 2 * len(self.groups):
@@ -174,10 +197,9 @@ class Engine:
             self._roster.add(self.groups[id])
 
     def _collect_grammars(self) -> None:
-        # They start in order, so none is done behind one that has yet to start.
-        begun = itertools.takewhile(lambda item: item[1].running() or item[1].done(), self._compiling.items())
-        for id in [id for id, task in begun if task.done()]:
-            group = self.groups[id]
+        while self._compiled:
+            if (group := self.groups.get(id := self._compiled.popleft())) is None:
+                continue
             try:
                 group.sequences[0].referee.grammar = self._compiling.pop(id).result()
             except ValueError as error:
@@ -193,8 +215,6 @@ class Engine:
 
     def _patience(self) -> float | None:
         """How long an idle engine may sleep."""
-        if self._compiling:
-            return _COMPILE_POLL_SECONDS
         return min(max(0.0, self._deadlines[0][0] - time.monotonic()), 3600) if self._deadlines else None
 
     def _close(self, group: Group, ending: Ending) -> None:

@@ -33,6 +33,7 @@ class Step:
     guided: dict[int, Sequence] = field(default_factory=dict)  # by entry, those that need the host to sample
     num_in_lockstep: int = 0
     failures: dict[int, Failure] = field(default_factory=dict)  # by entry
+    late: set[int] = field(default_factory=set)  # entries for which the host was not ready, and whose tokens are void
     num_rows: int = 0
     has_prompts: bool = False
 
@@ -89,6 +90,8 @@ class Scheduler:
                 self._steps_in_flight += 1
                 self._lockstep_in_flight += step.num_in_lockstep
                 return step
+            if any(sequence.awaited for sequence in roster.running):
+                break
             # With nothing in flight, all that run are beams, waiting for siblings whose room they hold.
             if not (roster.waiting and roster.running and self._pause(roster.running[-1])):
                 break
@@ -117,6 +120,9 @@ class Scheduler:
             sequence.num_computed += entry.count
             if not entry.samples:
                 self.cache.publish(sequence)
+                continue
+            if index in step.late:
+                self._void(sequence, entry)
                 continue
             sequence.samples = result.samples.get(index)
             if self._book(sequence, entry, result.tokens[index], step.failures.get(index)):
@@ -164,6 +170,8 @@ class Scheduler:
     def _plan(self) -> Step:
         running, budget = self.roster.running, self.limits.max_num_batched_tokens
         decoding = [s for s in running if s.backlog == 1 and s.room > 0 and not s.num_to_encode]
+        if any(s.awaited for s in decoding):  # on a GPU, one that was late may be in the step in flight
+            decoding = [s for s in decoding if not (s.awaited and (s.is_held or s.steps_in_flight))]
         if (stages := self.limits.num_stages) > 1:  # a micro-batch for each
             decoding = [s for s in decoding if not s.unconfirmed][: -(-len(running) // stages)]
         del decoding[budget:]
@@ -177,6 +185,7 @@ class Scheduler:
         drafts = self._place_given(shares)
         budget = shares.room
         decoding = [sequence for sequence in decoding if shares.rows[sequence] and sequence not in drafts]
+        decoding = [sequence for sequence in decoding if not sequence.awaited]  # a new draft would need new masks
         if decoding and not self._runs_ahead:
             self.governor.offer(decoding, sum(shares.rows.values()), budget)
         grown = self._place_growth(step, decoding, sum(shares.rows.values()), budget)
@@ -298,6 +307,14 @@ class Scheduler:
         else:
             sequence.backlog = 1
             sequence.unconfirmed += 1 + entry.num_drafts
+
+    def _void(self, sequence: Sequence, entry: Entry) -> None:
+        """Undoes an entry's sampling. Only a draft that can change the answer must be checked again."""
+        sequence.draft, sequence.unconfirmed = None, 0
+        if entry.draft and entry.draft.rejection:
+            sequence.given = entry.draft
+        sequence.rewind()
+        self.cache.publish(sequence)
 
     def _book(self, sequence: Sequence, entry: Entry, tokens: list[Token], failure: Failure | None) -> bool:
         group, counters = sequence.group, self.roster.counters

@@ -1,15 +1,30 @@
 """A request's sequences, as the host knows them."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Protocol
+from concurrent.futures import Future
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from headlong.engine.referee import Ending, Referee
 from headlong.engine.tables import PageTable
-from headlong.types.messages import Job, Part, Problem
+from headlong.types.messages import Edits, Job, Part, Problem
 from headlong.types.steps import Admission, Draft, Encoding, StepPlan, Token, TokenWrite
 
 NOT_A_NUMBER = Problem("model", "the model produced NaN or infinite logits")
 NO_TOKEN_LEFT = Problem("request", "the request's bans, biases and grammar leave no token to choose")
+
+
+class Masking(NamedTuple):
+    """A grammar's masks by node, for a sequence's last token and this draft."""
+
+    task: "Future[dict[Sequence, dict[int, bytes] | Problem]]"
+    draft: Draft | None
+
+
+class Edit(NamedTuple):
+    """A row of logits as a request's processors left it."""
+
+    task: Future[Edits]
+    row: int
 
 
 class Sequence:
@@ -43,6 +58,11 @@ class Sequence:
         self.scoring = False  # its prompt rows all need logits
         self.spares = 0  # how many more sequences it may fork, for which room is kept
 
+        # The host's part in sampling, which is kept if it comes too late for its step.
+        self.masking: Masking | None = None
+        self.edits: dict[tuple[int, ...], Edit] = {}  # by the tokens that the processors saw
+        self.awaited: Future[Any] | None = None  # what was late, until the sequence has sampled with it
+
         self.queued = False
         self.slot: int | None = None
         self.turn = 0  # when it got its slot, which is the order in which prompts of one priority are prefilled
@@ -72,6 +92,18 @@ class Sequence:
     def num_given(self) -> int:
         """How much of the caller's draft the output has room for."""
         return max(0, min(len(self.given.tokens), self.room - 1)) if self.given else 0
+
+    @property
+    def is_held(self) -> bool:
+        """It cannot sample until the host has done its part."""
+        return self.awaited is not None and not self.awaited.done()
+
+    def rewind(self) -> None:
+        """Has its last token run again, and its slot forget what was sampled after that."""
+        self.num_computed, self.backlog = len(self.tokens) - 1, 1
+        self.admitted, self.repaged = False, True  # admitted anew, since that token may be a soft prompt's
+        for table in self.all_tables:
+            table.resend()
 
     def may_wait_for(self, other: "Sequence | None") -> bool:
         """Not for one of lower priority, which requests between the two could starve."""

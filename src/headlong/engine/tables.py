@@ -36,6 +36,9 @@ class PageTable:
         del self.pages[num_pages:]
         self.first, self._num_sent = min(self.first, num_pages), min(self._num_sent, num_pages)
 
+    def resend(self) -> None:
+        self._num_sent = self.first
+
     def send(self, plan: StepPlan, slot: int, next_page: int) -> None:
         """Adds its changes to a plan. The step writes from its `next_page`-th page on."""
         if self._num_sent < len(self.pages):

@@ -97,6 +97,8 @@ class Job(Struct, frozen=True, kw_only=True):
     best_per_token: bool = False
     beams: BeamOptions | None = None
     grammar: str | None = None  # in llguidance's own form
+    has_processors: bool = False  # in the caller's process
+    watermark: tuple[float, float] | None = None  # gamma and delta
     adapter: bytes | None = None  # its key
     inputs: PromptInputs | None = None
     source: Source | None = None
@@ -167,11 +169,15 @@ class DropAdapter(Struct, frozen=True, tag=True):
     key: bytes
 
 
+class Wake(Struct, frozen=True, tag=True):
+    """From one of the engine's own threads, which has finished a task."""
+
+
 class Shutdown(Struct, frozen=True, tag=True):
     pass
 
 
-Order: TypeAlias = Submit | Cancel | Pause | Resume | SetPriority | SetDraft | Inspect | AddAdapter | DropAdapter
+Order: TypeAlias = Wake | Submit | Cancel | Pause | Resume | SetPriority | SetDraft | Inspect | AddAdapter | DropAdapter
 Command: TypeAlias = Order | Shutdown
 
 
@@ -228,22 +234,26 @@ class Report(Struct, frozen=True, tag=True):
 
 
 class Consultation(Struct, frozen=True):
-    """Logits on their way to a job's processors."""
+    """Rows of logits on their way to a job's processors, each with the tokens that it follows."""
 
     id: int
-    tokens: list[int]
-    logits: bytes
+    tokens: list[list[int]]
+    logits: list[bytes]
+
+
+Edits: TypeAlias = list[bytes | Problem]
+"""What the processors made of each row."""
 
 
 class Consult(Struct, frozen=True, tag=True):
-    """The engine waits for the `Advice`."""
+    """Each consultation is answered by an `Advice` as soon as it is done."""
 
-    consultations: list[Consultation]
+    consultations: dict[int, Consultation]  # by ticket
 
 
 class Advice(Struct, frozen=True, tag=True):
-    logits: dict[int, bytes]  # by consultation
-    errors: dict[int, str]  # for the others
+    ticket: int
+    edits: Edits
 
 
 class Started(Struct, frozen=True, tag=True):

@@ -187,6 +187,8 @@ class Request:
     cache_salt: str | Mapping[int, str] | None = None
     """Requests share cached pages and drafts only if their salts agree. A mapping gives each salt the prompt index from
     which it counts, so that what comes before can be shared more widely."""
+    watermark: tuple[float, float] | None = None
+    """(gamma, delta), as in TGI: each token picks a share gamma of the vocabulary, whose logits then gain delta."""
     lora: AdapterSource | None = None
     """A registered name, a PEFT folder or tensors."""
     prompt_embedding_table: Tensor | Folder | None = None

@@ -1,0 +1,85 @@
+"""Threads for the host's short tasks, any of which may turn out to be slow."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_STALL_SECONDS = 0.002
+_IDLE_SECONDS = 5.0  # after which a thread ends, so a pool needs no closing
+
+
+class ElasticPool:
+    """Starts tasks in order, `width` at a time. Whenever none has started for a moment, the next gets a new thread.
+
+    So quick tasks cost few threads, and a slow one holds up no other.
+    """
+
+    def __init__(self, name: str, width: int) -> None:
+        self._name = f"headlong-{name}"
+        self._width = width
+        self._queued = threading.Condition()  # guards the rest
+        self._tasks: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._num_threads = self._num_idle = self._num_started = 0
+        self._is_watched = False
+        self._backlog = threading.Event()
+
+    def submit(self, task: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+        with self._queued:
+            self._tasks.append((future, task))
+            if len(self._tasks) <= self._num_idle:
+                self._queued.notify()
+            elif self._num_threads < self._width:
+                self._add_thread()
+            elif not self._backlog.is_set():
+                self._backlog.set()
+                if not self._is_watched:
+                    self._is_watched = True
+                    threading.Thread(target=self._watch, name=self._name, daemon=True).start()
+        return future
+
+    def _add_thread(self) -> None:
+        self._num_threads += 1
+        threading.Thread(target=self._work, name=self._name, daemon=True).start()
+
+    def _work(self) -> None:
+        while self._run_next():
+            with self._queued:
+                if self._num_threads > self._width:
+                    self._num_threads -= 1
+                    return
+
+    def _run_next(self) -> bool:
+        with self._queued:
+            self._num_idle += 1
+            self._queued.wait_for(lambda: self._tasks, _IDLE_SECONDS)
+            self._num_idle -= 1
+            if not self._tasks:
+                self._num_threads -= 1
+                return False
+            future, task = self._tasks.popleft()
+            self._num_started += 1
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
+        return True
+
+    def _watch(self) -> None:
+        while True:
+            self._backlog.wait(_IDLE_SECONDS)
+            num_started = self._num_started
+            time.sleep(_STALL_SECONDS)
+            with self._queued:
+                if not self._backlog.is_set():
+                    self._is_watched = False
+                    return
+                if not self._tasks:
+                    self._backlog.clear()
+                elif self._num_started == num_started and not self._num_idle:
+                    self._add_thread()
