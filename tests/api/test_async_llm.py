@@ -75,7 +75,7 @@ def test_closing_a_stream_or_cancelling_its_task_cancels_the_request(engine):
 
 @pytest.mark.parametrize(
     ("end", "cause"),
-    [(AsyncLLM.close, "closed"), (lambda engine: engine._client._host._process.kill(), "status -9")],
+    [(AsyncLLM.close, "closed"), (lambda engine: engine._client._host._process.kill(), "SIGKILL")],
     ids=["closed", "killed"],
 )
 def test_open_streams_end_with_the_engine(vast_model, end, cause):

@@ -1,6 +1,8 @@
 """An engine that freezes, fails or is killed. Each request that it had accepted ends once, with an error."""
 
 import asyncio
+import dataclasses
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -43,7 +45,7 @@ def test_a_killed_engine_ends_the_requests_of_every_route(vast_model):
         calls = call_every_route(api, pool)
         api.wait_for(running=5, waiting=NUM_PROMPTS - 5)
         api.llm._client._host._process.kill()
-        assert_down(api, calls, "status -9")
+        assert_down(api, calls, "SIGKILL")
 
 
 def test_a_step_that_blocks_and_then_raises_fails_health_and_then_the_requests(vast_model, gate, monkeypatch):
@@ -79,13 +81,30 @@ def test_a_killed_engine_ends_each_output_once_whatever_its_state(vast_model):
             await reach(6, 2)
             llm._client._host._process.kill()
             streams = [*await asyncio.gather(*readers), await collect(unread)]
-            with pytest.raises(EngineError, match="status -9"):
+            with pytest.raises(EngineError, match="SIGKILL"):
                 await llm.submit(Request("a"))
             return streams
 
     for kind, (*earlier, last) in zip([*kinds, {}], run(main()), strict=True):
         assert not any(update.finished or update.error or update.outputs[0].finish_reason for update in earlier)
-        assert (last.finished, last.fault) == (True, "engine") and "status -9" in last.error
+        assert (last.finished, last.fault) == (True, "engine") and "SIGKILL" in last.error
         assert [(each.index, each.finish_reason) for each in last.outputs] == [
             (index, "error") for index in range(kind.get("n", 1))
         ]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_timeout_holds_while_the_engine_hangs_and_it_serves_again_afterwards(vast_model, streaming):
+    async def main():
+        async with AsyncLLM(vast_model, device="cpu", threads=1) as llm:
+            process, request = llm._client._host._process, Request("a", SamplingParams(n=2), streaming=streaming)
+            process.send_signal(signal.SIGSTOP)
+            try:
+                updates = await collect(await llm.submit(dataclasses.replace(request, timeout=0.01)))
+            finally:
+                process.send_signal(signal.SIGCONT)
+            return updates, await collect(await llm.submit(Request("a", SamplingParams(max_tokens=2))))
+
+    [ended], [later] = run(main())
+    assert (ended.error, [output.finish_reason for output in ended.outputs]) == (None, ["timeout"] * 2)
+    assert len(later.outputs[0].token_ids) == 2

@@ -145,8 +145,10 @@ class OutputStream:
             self._client.steer(Pause(self.request_id))
 
     def _take_updates(self) -> list[Update]:
-        # An error comes alone, so that a reader who stops at it has seen all that came before.
-        count = max(1, len(self._unread) - (self._unread[-1].error is not None)) if self._coalesce else 1
+        # An error comes alone, so that a reader who stops at it has seen all that came before. So does the
+        # end that was made for an engine that hangs, which has no parts to merge.
+        is_apart = self._unread[-1].error is not None or not self._unread[-1].parts
+        count = max(1, len(self._unread) - is_apart) if self._coalesce else 1
         updates, self._unread = self._unread[:count], self._unread[count:]
         if not self._unread:
             self._arrived.clear()

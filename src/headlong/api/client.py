@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ from typing import Any, TypeAlias
 from headlong.api import checks
 from headlong.api.adapters import AdapterStore
 from headlong.api.assembly import Caller
+from headlong.api.deadlines import Deadlines
 from headlong.api.hosts import Host, ProcessHost, ThreadHost
 from headlong.api.params import find_signature_problem
 from headlong.api.processors import Processors
@@ -56,6 +58,9 @@ logger = logging.getLogger(__name__)
 Model: TypeAlias = str | os.PathLike[str]
 Listener: TypeAlias = Callable[[list[Update]], None]
 
+_FORKED = "the engine belongs to the process from which this one was forked; start one here, or use the spawn method"
+_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+
 
 class Client:
     """Starts an engine, and sees to it that each submitted request ends exactly once, even if the engine dies.
@@ -86,6 +91,9 @@ class Client:
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._open: dict[int, Job] = {}
+        self._delivering = threading.Lock()  # so that no update follows a request's last
+        self._deadlines = Deadlines(self._open, self._time_out)
+        self._is_inherited = False
         self._inspections: deque[Future[Snapshot]] = deque()
         self._processors = Processors(batched)
         self._started: Future[EngineInfo] = Future()
@@ -96,6 +104,7 @@ class Client:
             if own_process
             else ThreadHost(self.folder, options, self.tokenizer, caller)
         )
+        _clients.add(self)
         try:
             self.info = self._started.result()
             conventions = read_conventions(self.folder, self.info.vocab_size) if self.info.model.encoder else None
@@ -125,6 +134,7 @@ class Client:
 
     def prepare_all(self, requests: Sequence[Request]) -> list[Prepared]:
         """They count as one request where slots are shared. A `LoRA` that several of them carry is packed once."""
+        self.check_process()
         loras: dict[int, Adapter] = {}
         ids = [next(self._ids) for _ in requests]
         return [self.jobs.make(id, request, loras, ids[0]) for id, request in zip(ids, requests, strict=True)]
@@ -143,15 +153,19 @@ class Client:
             for each in prepared:
                 self._open[each.job.id] = each.job
                 self.last_id = max(self.last_id, each.job.id)
+                if each.job.deadline is not None:
+                    self._deadlines.add(each.job.deadline, each.job.id)
                 if each.processors:
                     self._processors.chains[each.job.id] = each.processors
             self._owed_since = self._owed_since or time.monotonic()
             self._host.send(Submit([each.job for each in prepared]))
 
     def cancel(self, request_id: int) -> None:
-        self.steer(Cancel(request_id))
+        if not self._is_inherited:
+            self.steer(Cancel(request_id))
 
     def steer(self, order: Cancel | Pause | Resume | SetPriority | SetDraft) -> None:
+        self.check_process()
         if order.id in self._open:
             self._host.send(order)
 
@@ -162,6 +176,7 @@ class Client:
 
     def inspect(self, request_id: int) -> Snapshot:
         """Waits for the step in progress."""
+        self.check_process()
         with self._lock:
             if self.failure or request_id not in self._open:
                 return Snapshot(phase="finished")
@@ -174,8 +189,18 @@ class Client:
         since = self._owed_since
         return 0.0 if since is None else time.monotonic() - since
 
+    def check_process(self) -> None:
+        """A forked child has none of the engine's threads, and its locks may be held for ever."""
+        if self._is_inherited:
+            raise EngineError(_FORKED)
+
+    def disown(self) -> None:
+        self._is_inherited, self.failure = True, _FORKED
+        self._host.disown()
+
     def close(self) -> None:
-        self._host.close()
+        if not self._is_inherited:
+            self._host.close()
 
     def _locate_draft_model(self, options: EngineOptions) -> Path:
         assert options.draft_model is not None
@@ -199,6 +224,8 @@ class Client:
                     held = stats.waiting + stats.running + sum(update.finished for update in updates)
                     unseen = not busy and len(self._open) > held
                     self._owed_since = time.monotonic() if busy or unseen else None
+                for step in steps:
+                    self._deadlines.observe_step(step.seconds)
                 for step, watcher in itertools.product(steps, self.step_watchers):
                     try:
                         watcher(step)
@@ -216,25 +243,42 @@ class Client:
                 with self._lock:
                     self.failure = reason
                     jobs = list(self._open.values())
-                self._deliver([_abandon(job, reason) for job in jobs])
+                self._deadlines.clear()
+                self._deliver([_abandon(job, Problem("engine", reason)) for job in jobs])
                 while self._inspections:
                     self._inspections.popleft().set_result(Snapshot(phase="finished"))
+
+    def _time_out(self, request_id: int) -> None:
+        if job := self._open.get(request_id):
+            self.cancel(request_id)
+            self._deliver([_abandon(job, None)])
 
     def _deliver(self, updates: list[Update]) -> None:
         if not updates:
             return
-        with self._lock:
-            for update in updates:
-                if update.finished:
-                    self._processors.chains.pop(update.id, None)
-                    if adapter := self._open.pop(update.id).adapter:
-                        self.adapters.release(adapter)
-        self._listener(updates)
+        with self._delivering:
+            with self._lock:
+                updates = [update for update in updates if update.id in self._open]
+                for update in updates:
+                    if update.finished:
+                        self._processors.chains.pop(update.id, None)
+                        if adapter := self._open.pop(update.id).adapter:
+                            self.adapters.release(adapter)
+            self._listener(updates)
 
 
-def _abandon(job: Job, reason: str) -> Update:
+def _disown_engines() -> None:
+    for client in _clients:
+        client.disown()
+
+
+os.register_at_fork(after_in_child=_disown_engines)
+
+
+def _abandon(job: Job, error: Problem | None) -> Update:
+    """Ends a job for an engine that cannot: with an error, or else at its timeout."""
     metrics = RequestMetrics(job.arrival_time, finished_time=time.monotonic())
-    return Update(id=job.id, parts=[], metrics=metrics, finished=True, error=Problem("engine", reason))
+    return Update(id=job.id, parts=[], metrics=metrics, finished=True, error=error)
 
 
 def _describe(model: Model, info: EngineInfo, seconds: float) -> str:

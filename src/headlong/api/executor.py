@@ -53,6 +53,7 @@ class Executor(ThreadedEngine):
 
         The list is empty after `timeout` seconds or, with no timeout, as soon as there is nothing to wait for.
         """
+        self._client.check_process()
         if timeout is not None:
             if not isinstance(timeout, numbers.Real) or math.isnan(timeout):
                 raise RequestError("timeout", "must be a number of seconds, or None")

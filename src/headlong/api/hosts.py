@@ -2,9 +2,7 @@
 
 import functools
 import logging
-import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,6 +14,7 @@ from typing import Protocol
 import msgspec
 
 from headlong.api.assembly import Caller, run_engine
+from headlong.runner.children import describe_exit, start_child
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.messages import Advice, Command, Consult, Edits, Event, Shutdown, Stopped
 from headlong.types.options import EngineOptions
@@ -34,6 +33,9 @@ class Host(Protocol):
     def close(self) -> None:
         """Stops the engine and waits for it."""
 
+    def disown(self) -> None:
+        """In a forked child, lets go of what would keep the parent's engine alive."""
+
 
 class ThreadHost:
     def __init__(self, folder: Path, options: EngineOptions, tokenizer: Tokenizer | None, caller: Caller) -> None:
@@ -47,21 +49,17 @@ class ThreadHost:
         self.send(Shutdown())
         _join(self._thread)
 
+    def disown(self) -> None:
+        pass
+
 
 class ProcessHost:
     """Keeps the step loop off the caller's GIL. Messages cross a socket pair as MessagePack, never as pickles."""
 
     def __init__(self, folder: Path, options: EngineOptions, caller: Caller) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            arguments = [str(theirs.fileno()), str(folder), msgspec.json.encode(options).decode()]
-            # In a process group of its own, it outlives a Ctrl-C and lets the caller finish open requests.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "headlong.api.engine_process", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
+        self._process, ours = start_child(
+            "headlong.api.engine_process", str(folder), msgspec.json.encode(options).decode()
+        )
         self._connection = Connection(ours.detach())
         self._commands: SimpleQueue[Command | Advice] = SimpleQueue()
         self._writer = _start_thread("commands", self._write)
@@ -79,6 +77,9 @@ class ProcessHost:
             self._process.wait()
         _join(self._writer)
         _join(self._reader)
+        self._connection.close()
+
+    def disown(self) -> None:
         self._connection.close()
 
     def _write(self) -> None:
@@ -111,7 +112,7 @@ class ProcessHost:
             if not isinstance(error, EOFError | OSError):
                 logger.exception("An event from the engine could not be handled")
                 self._process.kill()  # or its requests would wait for ever
-            event = Stopped(f"the engine process ended with status {self._process.wait()}")
+            event = Stopped(f"the engine process {describe_exit(self._process.wait())}")
         caller.emit(event)
 
 

@@ -82,9 +82,11 @@ class OutputBuilder:
 
     def build(self, update: Update, *, packed: bool = False) -> RequestOutput:
         collect: _Collect = PackedLogprobs if packed else list_logprobs
-        # An engine that has died sends no parts.
+        # An engine that has died or hangs sends no parts.
         parts = update.parts or [
-            Part(index, [], "error") for index in range(self.job.num_outputs) if not self._of(index).ended
+            Part(index, [], "error" if update.error else "timeout")
+            for index in range(self.job.num_outputs)
+            if not self._of(index).ended
         ]
         output = RequestOutput(
             request_id=self.job.id,

@@ -23,6 +23,10 @@ def choose_device(options: EngineOptions) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise OptionError(f"device=cuda, but PyTorch {torch.__version__} finds no GPU")
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise OptionError(
+            f"{torch.cuda.get_device_name()} is older than Ampere, which the kernels need; use device=cpu"
+        )
     if options.threads and not options.cpu_experts:
         raise OptionError(f"threads={options.threads} is not supported on CUDA; it needs device=cpu")
     for name in ("quantization", "kv_cache_dtype"):

@@ -9,7 +9,6 @@ import dataclasses
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -21,6 +20,7 @@ from typing import Any
 import msgspec
 
 from headlong.models.files import locate_model
+from headlong.runner.children import socket_pair, start_child
 from headlong.runner.fleet import Fleet, tell
 from headlong.runner.rendezvous import Launcher, find_launcher, gather_followers, reach_leader
 from headlong.runner.worker import Worker
@@ -110,28 +110,15 @@ def _signals(handler: signal.Handlers) -> Iterator[None]:
 
 
 def _spawn(folder: Path, options: EngineOptions, stack: contextlib.ExitStack) -> list[Connection]:
-    """Workers run a module of ours, and never the caller's script, which thus needs no main guard."""
     store = Path(
         stack.enter_context(tempfile.TemporaryDirectory(prefix="headlong-", ignore_cleanup_errors=True)), "store"
     )
     connections, tensor_size, stages = [], options.tensor_parallel_size, options.pipeline_parallel_size
     for rank in range(options.num_ranks):
         seat = Seat(rank=rank, tensor_size=tensor_size, num_stages=stages, local_rank=rank, num_local=options.num_ranks)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            arguments = [
-                str(theirs.fileno()),
-                str(store),
-                str(folder),
-                *(msgspec.json.encode(x).decode() for x in (options, seat)),
-            ]
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "headlong.runner.worker", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-                env={"OMP_NUM_THREADS": "1"} | dict(os.environ),  # PyTorch's threads would spin beside the kernels'
-            )
+        arguments = [str(store), str(folder), *(msgspec.json.encode(x).decode() for x in (options, seat))]
+        # PyTorch's threads would spin beside the kernels'.
+        process, ours = start_child("headlong.runner.worker", *arguments, defaults={"OMP_NUM_THREADS": "1"})
         connections.append(_open(ours, stack))
         stack.callback(process.wait)
         stack.callback(process.kill)
@@ -146,7 +133,7 @@ def _lead(
     still_wanted: Callable[[], None],
 ) -> list[Connection]:
     followers, seat, store = gather_followers(launcher, options, still_wanted)
-    ours, theirs = socket.socketpair()
+    ours, theirs = socket_pair()
     worker = Worker(Connection(theirs.detach()))
     thread = threading.Thread(
         target=lambda: worker.serve(seat, lambda: (folder, options, store)), name="headlong-worker", daemon=True

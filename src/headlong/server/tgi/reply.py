@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib
 import itertools
 import os
 from collections.abc import AsyncGenerator, Iterator
@@ -23,7 +22,6 @@ from headlong.server.tgi.errors import describe
 from headlong.server.tgi.limits import Limits
 from headlong.server.tgi.timings import Timings
 from headlong.server.tgi.transcript import Token, Transcript, spell
-from headlong.server.tgi.watermark import Watermark
 from headlong.server.tracing import current_trace
 from headlong.text.sources import continued_tokens, require_text_input
 from headlong.types.errors import HeadlongError, RequestError
@@ -69,13 +67,12 @@ class Reply:
             raise RequestError("adapter_id", f"is unknown: {error}") from None
         tokenizer = service.llm.get_tokenizer(model.lora)
         params, encode, text = call.sampling_params(), tokenizer.encode, call.inputs
-        if call.parameters.watermark:
-            await asyncio.to_thread(importlib.import_module, "torch")  # or the whole engine would wait for it
-            params.logits_processor = Watermark(service.options.watermark_gamma, service.options.watermark_delta)
+        options = service.options
+        watermark = (options.watermark_gamma, options.watermark_delta) if call.parameters.watermark else None
         try:
             tokens = encode(text) if len(text) < LONG_PROMPT else await asyncio.to_thread(encode, text)
             prompt = call.fit(tokens, limits, tokenizer)
-            request = Request(prompt, params, streaming=call.stream, lora=model.lora)
+            request = Request(prompt, params, streaming=call.stream, lora=model.lora, watermark=watermark)
             generation = await service.start([request], call.sender, read_back=_count_read_back(call, tokens, prompt))
         except RequestError as error:
             raise type(error)(_TGI_NAMES.get(error.field, error.field), error.problem) from None
