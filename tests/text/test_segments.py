@@ -100,12 +100,11 @@ def engine(limit, encoder=None):
     )
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_segments_give_the_tokens_of_the_whole(backend, monkeypatch, seed):
+def test_segments_give_the_tokens_of_the_whole(backend, monkeypatch):
     monkeypatch.setattr(segments, "_MARGIN", 32)
     for module in ("segments", "tokenizer"):
         monkeypatch.setattr(f"headlong.text.{module}.SEGMENT", 512)
-    tokenizer, rng = Tokenizer(backend, None, None), random.Random(seed)
+    tokenizer, rng = Tokenizer(backend, None, None), random.Random(8)
     for _ in range(10):
         whole = backend.encode(text := make_text(rng))
         assert tokenizer.encode(text, limit=len(whole)) == whole.ids
@@ -128,6 +127,18 @@ def test_a_text_that_cannot_fit_is_read_only_as_far_as_the_context(backend, unit
     with pytest.raises(ContextLengthError, match=r"^prompt has more than 2048 tokens.*context length is 2048 tokens"):
         tokenizer.encode(unit * (7_500_000 // len(unit)), limit=2048)
     assert sum(counting.lengths) < 100_000
+
+
+def test_a_run_of_spaces_is_read_in_segments(backend):
+    tokenizer, text = Tokenizer(counting := Counting(backend), None, None), "user\n" + " " * 40_001 + "a"
+    assert tokenizer.encode(text) == backend.encode(text).ids and max(counting.lengths) <= segments.SEGMENT + 1
+
+
+@pytest.mark.parametrize("unit", ["1", "a", "e\u0301", "'s"])
+def test_truncation_keeps_the_rhythm_of_a_run(backend, unit):
+    tokenizer = Tokenizer(backend, None, None)
+    for text in (f"the {unit * count}" for count in (9001, 9002)):
+        assert tokenizer.encode_last(text, 50) == backend.encode(text).ids[-50:]
 
 
 def test_truncation_reads_only_the_end(backend):

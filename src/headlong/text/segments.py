@@ -16,7 +16,8 @@ import tokenizers
 SEGMENT = 2**14  # characters
 _MARGIN = 256  # characters at a segment's end whose tokens are not trusted
 # After a word or a number, tokens no longer depend on where the tokenizer started. Inside a long one they may.
-_WORD_END = re.compile(r"\S |[^\W\d_][\W\d_]|\d\D")
+# A combining mark or an apostrophe may go on with a word, so only plain punctuation counts.
+_WORD_END = re.compile(r"\S |[^\W_][\s!-&(-/:-@\u3001\u3002\uff0c]|[A-Za-z]\d")
 
 
 class Segment(NamedTuple):
@@ -49,18 +50,20 @@ class Segmenter:
         added = backend.get_added_tokens_decoder().values()
         self._margin = max([_MARGIN, *(len(token.content) for token in added)])
         self._size = max(SEGMENT, 16 * self._margin)
-        self._left_stripping = [token.content for token in added if token.lstrip]
+        self._left_stripping = tuple(token.content for token in added if token.lstrip)
         # BPE merges neighbours. Unigram chooses for a whole word at once, so it cannot be joined inside one.
         self._joins_in_words = isinstance(backend.model, tokenizers.models.BPE)
 
     def read(self, text: str, *, start: int = 0, limit: int | None = None) -> Iterator[Segment]:
         """Raises TooManyTokensError once it is sure that there are more than `limit`."""
-        count, lead, stop = 0, "", start + self._size
+        count, lead, stop, run_end = 0, "", start + self._size, 0
         current, first = self._encode(text, start, stop, lead), 0  # those before `first` have been yielded
         while stop < len(text):
             if limit is not None and count + self._count_sure(text, current, start, stop) - first > limit:
                 raise TooManyTokensError
-            if joint := self._join(text, current, stop):
+            if run_end <= (low := stop - 3 * self._margin) and text[low].isspace():
+                run_end = self._find_plain_end(text, low)
+            if joint := self._join(text, current, stop, in_plain_run=run_end >= stop):
                 last, start, lead, following, next_first = joint
                 yield current.cut(first, last)
                 count += last - first
@@ -87,12 +90,14 @@ class Segmenter:
             if len(ids) == count or not start:
                 return list(ids)
 
-    def _join(self, text: str, current: Segment, stop: int) -> tuple[int, int, str, Segment, int] | None:
+    def _join(
+        self, text: str, current: Segment, stop: int, *, in_plain_run: bool
+    ) -> tuple[int, int, str, Segment, int] | None:
         """Where to leave `current`; the next segment's start, lead and tokens; and where to enter those."""
         low, high = stop - 3 * self._margin, stop - self._margin
         first, last = current.touching(low, high)
         if text[low:high].isspace():
-            if first < last:  # how a run of white space is cut up depends on both of its ends
+            if first < last and not (in_plain_run and self._joins_in_words):
                 return None
         elif first >= last or not (self._joins_in_words or len(text[low:high].split(maxsplit=2)) > 1):
             return None
@@ -106,6 +111,12 @@ class Segmenter:
             if following.cut(entry, exit) == current.cut(first, last):
                 return first, start, lead, following, entry
         return None
+
+    def _find_plain_end(self, text: str, start: int) -> int:
+        """The end of a run of one blank character, or 0 if what follows it may change the tokens far back in it."""
+        run = re.compile(f"{re.escape(text[start])}*").match(text, start)
+        end = run.end() if run else start
+        return 0 if text[end : end + 1].isspace() or text.startswith(self._left_stripping, end) else end
 
     def _count_sure(self, text: str, current: Segment, start: int, stop: int) -> int:
         """At least this many of the segment's tokens are in the whole text's."""
