@@ -39,7 +39,7 @@ from headlong.engine.governor import Governor
 from headlong.engine.referee import Referee
 from headlong.engine.samples import Samples
 from headlong.models.files import locate_model
-from headlong.text.offsets import locate_tokens
+from headlong.text.offsets import read_spans
 from headlong.text.stream import TextStream
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.messages import Job
@@ -107,7 +107,7 @@ def draft(sample: Sample, *, name: str, drafter: Callable[[], Drafter]) -> None:
 
 TASKS: dict[str, Callable[[Sample], object]] = {
     "tokenize": lambda sample: sample.tokenizer.encode(sample.text),
-    "offsets": lambda sample: locate_tokens(sample.tokenizer, sample.text, add_special_tokens=True),
+    "offsets": lambda sample: list(read_spans(sample.tokenizer, sample.text, add_special_tokens=True)),
     "detokenize": partial(stream, with_stops=False),
     "stops": partial(stream, with_stops=True),
     "suffix": partial(draft, name="suffix", drafter=partial(SuffixDrafter, across_requests=False)),

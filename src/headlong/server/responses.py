@@ -48,7 +48,11 @@ class EventStream(_Stream):
 
 async def respond_in_pieces(content: object, headers: Mapping[str, str] | None = None) -> Response:
     """For JSON that may be large, and so holds `Array`s."""
-    blocks, start = in_blocks(encode(content)), bytearray()
+    return await respond_in_blocks(in_blocks(encode(content)), headers)
+
+
+async def respond_in_blocks(blocks: AsyncGenerator[bytes, None], headers: Mapping[str, str] | None = None) -> Response:
+    start = bytearray()
 
     async def go_on() -> AsyncGenerator[bytes, None]:
         yield bytes(start)

@@ -29,7 +29,3 @@ def read_spans(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> 
             characters, covered = start, text[start:stop]
             spans.append(Span(id, covered, size, size + len(covered.encode())))
         yield spans
-
-
-def locate_tokens(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[Span]:
-    return [span for spans in read_spans(tokenizer, text, add_special_tokens=add_special_tokens) for span in spans]

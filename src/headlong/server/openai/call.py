@@ -15,8 +15,7 @@ from headlong.server.openai.dialects import ALIASES, HINTS, TOKEN_LIMITS, UNSUPP
 from headlong.server.openai.structure import Constraint, take_constraint
 from headlong.server.sender import Sender
 from headlong.server.service import ServedModel, Service
-from headlong.text.sources import truncate_source
-from headlong.text.tokenizer import Tokenizer
+from headlong.text.fitting import context_length, encode_prompt
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo
 from headlong.types.requests import Prompt, Request, SamplingParams
@@ -106,15 +105,18 @@ class Call:
     def choices_per_prompt(self) -> int:
         return int(self.params.get("n", 1))
 
-    def truncate(self, tokens: list[int], engine: EngineInfo, tokenizer: Tokenizer | None) -> list[int]:
-        """`tokenizer` is the one that made the tokens, unless the caller did."""
-        if self.keep_last is None:
-            return tokens
-        if engine.model.encoder is None:
-            fits = max(engine.limits.max_model_len - max(self.params.get("max_tokens") or 1, 1), 1)
-            return tokens[-(fits if self.keep_last == -1 else self.keep_last) :]
-        length = engine.limits.max_source_len if self.keep_last == -1 else self.keep_last
-        return truncate_source(tokenizer, tokens, length) if tokenizer else tokens[-length:]
+    def fit(self, prompt: str | list[int], service: Service, *, add_special_tokens: bool) -> list[int]:
+        """The tokens that truncation keeps. A text that cannot fit is refused here, and a list of ids at submit."""
+        engine, keep_last = service.llm.info, self.keep_last
+        if keep_last == -1:
+            output = max(self.params.get("max_tokens") or 1, 1) if engine.model.encoder is None else 0
+            keep_last = max(context_length(engine) - output, 1)
+        if not isinstance(prompt, str):
+            return prompt if keep_last is None else prompt[-keep_last:]
+        if not prompt:
+            return []
+        tokenizer = service.llm.get_tokenizer(self.model.lora)
+        return encode_prompt(tokenizer, prompt, engine, keep_last=keep_last, add_special_tokens=add_special_tokens)
 
     async def start(
         self, service: Service, prompts: Sequence[Prompt], *, read_back: ReadBack | None = None, shared_prefix: int = 0

@@ -11,20 +11,21 @@ from headlong.server.openai.chat_format import ChatFormat
 from headlong.server.openai.conversation import ChatFields
 from headlong.server.openai.reply import Reply
 from headlong.server.service import Service
+from headlong.text.conversation import Conversation
 from headlong.text.sources import require_text_input
 from headlong.types.errors import RequestError
 from headlong.types.sampling import MAX_LOGPROBS
 
 
-def render_chat(service: Service, fields: Fields) -> str:
-    """The templated text for a chat body. Takes only the fields that shape it."""
+def read_chat(service: Service, fields: Fields) -> Conversation:
+    """Takes only the fields that shape the prompt."""
     name = fields.take("model", str)
-    return ChatFields.take(fields).read(service, name if name in service.llm.list_loras() else None).text
+    return ChatFields.take(fields).read(service, name if name in service.llm.list_loras() else None)
 
 
 async def start_chat(service: Service, fields: Fields) -> Reply:
-    call, prompt, shared_prefix, format = await run_by_size(fields.size, _prepare, service, fields)
     try:
+        call, prompt, shared_prefix, format = await run_by_size(fields.size, _prepare, service, fields)
         return Reply(await call.start(service, [prompt], shared_prefix=shared_prefix), format, call)
     except RequestError as error:
         if error.field == "prompt":
@@ -47,8 +48,7 @@ def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], int, Ch
     call.request_options |= conversation.request_fields
 
     tokenizer = conversation.tokenizer
-    prompt = tokenizer.encode(conversation.text, add_special_tokens=add_special_tokens)
-    prompt = call.truncate(prompt, service.llm.info, tokenizer)
+    prompt = call.fit(conversation.text, service, add_special_tokens=add_special_tokens)
     echoed = conversation.continued if call.echo else ""
     if call.include_input:
         echoed = tokenizer.decode(prompt, skip_special_tokens=call.params.get("skip_special_tokens", True))

@@ -37,7 +37,9 @@ async def start_completion(service: Service, fields: Fields) -> Reply:
     # Too many prompts are refused at the start, and are not worth tokenizing.
     is_edited = call.keep_last is not None or not add_special_tokens
     if (is_edited or per_token.count or "logprobs" in params) and len(prompts) <= service.options.max_prompts:
-        prompts = await run_by_size(fields.size, lambda: [_fit(service, call, p, add_special_tokens) for p in prompts])
+        fit = functools.partial(call.fit, service=service, add_special_tokens=add_special_tokens)
+        # One at a time, so that other large requests get their turns in between, and a client that leaves ends it.
+        prompts = [await run_by_size(fields.size, fit, prompt) for prompt in prompts]
         shown = prompts if is_edited else shown
     if decoder_prompt is not None:
         shown = [decoder_prompt] * len(prompts)
@@ -79,14 +81,6 @@ def _split_prompts(prompt: str | list[Any]) -> list[_Prompt]:
     except msgspec.ValidationError as error:
         raise RequestError("prompt", f"is not valid: {error}") from None
     return prompts
-
-
-def _fit(service: Service, call: Call, prompt: _Prompt, add_special_tokens: bool) -> list[int]:
-    if not isinstance(prompt, str):
-        return call.truncate(prompt, service.llm.info, None)
-    tokenizer = service.llm.get_tokenizer(call.model.lora)
-    tokens = tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
-    return call.truncate(tokens, service.llm.info, tokenizer)
 
 
 @dataclass

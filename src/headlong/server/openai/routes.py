@@ -10,6 +10,7 @@ from headlong.server.openai.chat import start_chat
 from headlong.server.openai.completions import start_completion
 from headlong.server.responses import JsonResponse
 from headlong.server.service import Service
+from headlong.text.fitting import context_length
 from headlong.types.errors import RequestError
 
 UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
@@ -22,7 +23,14 @@ def create_router(service: Service) -> APIRouter:
 
     def card(name: str) -> Json:
         parent = service.model_name if service.find_model(name).lora else None
-        return {"id": name, "object": "model", "created": created, "owned_by": "headlong", "parent": parent}
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "headlong",
+            "parent": parent,
+            "max_model_len": context_length(service.llm.info),
+        }
 
     async def listen(request: Request, task: Task) -> Response:
         if not service.takes_audio:

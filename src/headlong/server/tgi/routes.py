@@ -1,6 +1,5 @@
 """TGI's own routes. Those that it shares with OpenAI are served by that package."""
 
-import asyncio
 import dataclasses
 import re
 
@@ -8,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from headlong.server.admission import Admission
 from headlong.server.body import Fields, Json
-from headlong.server.openai.chat import render_chat, start_chat
+from headlong.server.openai.chat import start_chat
 from headlong.server.openai.completions import start_completion
 from headlong.server.pieces import Array
 from headlong.server.responses import EventStream, JsonResponse, respond_in_pieces
@@ -16,8 +15,8 @@ from headlong.server.service import Service
 from headlong.server.tgi.call import Call
 from headlong.server.tgi.limits import Limits
 from headlong.server.tgi.reply import Reply, error_event
+from headlong.server.tgi.tokenizing import tokenize_chat, tokenize_inputs
 from headlong.server.tgi.vertex import predict
-from headlong.text.offsets import locate_tokens
 from headlong.types.errors import HeadlongError
 from headlong.types.messages import ModelInfo
 from headlong.types.version import version
@@ -78,15 +77,11 @@ def create_router(service: Service, admission: Admission) -> APIRouter:
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        text = (await service.read(request, generates=False)).require("inputs", str)
-        tokens = await asyncio.to_thread(locate_tokens, service.llm.get_tokenizer(), text, add_special_tokens=True)
-        return JsonResponse(tokens)
+        return await tokenize_inputs(service, await service.read(request, generates=False))
 
     @router.post("/chat_tokenize")
     async def chat_tokenize(request: Request) -> Response:
-        text = await asyncio.to_thread(render_chat, service, await service.read(request, generates=False))
-        tokens = await asyncio.to_thread(locate_tokens, service.llm.get_tokenizer(), text, add_special_tokens=False)
-        return JsonResponse({"tokenize_response": tokens, "templated_text": text})
+        return await tokenize_chat(service, await service.read(request, generates=False))
 
     @router.get("/info")
     async def info() -> Response:

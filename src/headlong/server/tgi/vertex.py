@@ -26,7 +26,7 @@ async def predict(service: Service, limits: Limits, fields: Fields) -> list[str]
         raise RequestError("instances", f"must list from 1 to {_MAX_INSTANCES} bodies, not {len(instances)}")
     sender = fields.take_each(SENDER_FIELDS)  # holds for every instance
     fields.finish()
-    calls = [_read(instance, sender) for instance in instances]
+    calls = [_read(instance, sender, fields.size) for instance in instances]
     num_samples = sum(call.parameters.best_of if isinstance(call, Call) else 1 for call in calls)
     if num_samples > (limit := service.options.max_sequences):
         raise RequestError("instances", f"come to {num_samples} samples, and the limit is {limit}")
@@ -38,10 +38,11 @@ async def predict(service: Service, limits: Limits, fields: Fields) -> list[str]
     return [task.result() for task in tasks]
 
 
-def _read(instance: Json, sender: Json) -> Call | Fields:
+def _read(instance: Json, sender: Json, size: int) -> Call | Fields:
     """A call to generate, or the fields of a chat."""
     is_chat = "messages" in instance
     fields = Fields(instance | _CHAT_EXTRAS if is_chat else instance)
+    fields.size = size
     for name, value in sender.items():
         fields.add(name, value, name)
     if not is_chat:

@@ -1,0 +1,84 @@
+"""Prompts that do not fit: how they are refused, and how much of them is read."""
+
+import asyncio
+import threading
+
+import pytest
+
+from headlong.api.threads import run_by_size
+from headlong.text.segments import SEGMENT, Segmenter
+from headlong.text.tokenizer import Tokenizer
+
+HUGE = "The cat sat on the mat. " * 50_000
+SENTENCE = "This model's maximum context length is 256 tokens"  # what LiteLLM looks for; LangChain reads the code
+
+
+def chat(text):
+    return {"messages": [{"role": "user", "content": text}]}
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The lengths of the texts that the server's tokenizer has been given in segments."""
+    lengths, encode = [], Segmenter._encode
+
+    def noting(self, text, start, stop, lead):
+        lengths.append(len(text[start:stop]))
+        return encode(self, text, start, stop, lead)
+
+    monkeypatch.setattr(Segmenter, "_encode", noting)
+    return lengths
+
+
+BODIES = {
+    "text": ("/v1/completions", {"prompt": HUGE}, "prompt"),
+    "just over": ("/v1/completions", {"prompt": " a" * 256}, "prompt"),
+    "no room": ("/v1/completions", {"prompt": [5] * 256}, "prompt"),
+    "ids": ("/v1/completions", {"prompt": [5] * 100_000}, "prompt"),
+    "list": ("/v1/completions", {"prompt": ["a", HUGE, HUGE]}, "prompt"),
+    "echo": ("/v1/completions", {"prompt": HUGE, "echo": True, "logprobs": 1}, "prompt"),
+    "too little truncation": ("/v1/completions", {"prompt": HUGE, "truncate_prompt_tokens": 10**6}, "prompt"),
+    "chat": ("/v1/chat/completions", chat(HUGE), "messages"),
+    "stream": ("/v1/chat/completions", chat(" a" * 256) | {"stream": True}, "messages"),
+}
+
+
+@pytest.mark.parametrize(("path", "body", "field"), BODIES.values(), ids=BODIES)
+def test_overflow_has_openais_code_and_words(tiny_api, read, path, body, field):
+    response = tiny_api.http.post(path, json=body)
+    error = response.json()["error"]
+    assert (response.status_code, error["code"], error["param"]) == (400, "context_length_exceeded", field)
+    assert SENTENCE in error["message"] and sum(read) <= SEGMENT
+
+
+def test_truncation_reads_the_end_alone(tiny_api, read):
+    body = {"prompt": HUGE, "truncate_prompt_tokens": 7, "max_tokens": 1, "echo": True}
+    reply = tiny_api.http.post("/v1/completions", json=body).json()
+    assert reply["usage"]["prompt_tokens"] == 7 and reply["choices"][0]["text"].startswith(" cat sat on the mat. ")
+    reply = tiny_api.http.post(
+        "/v1/chat/completions", json=chat(HUGE) | {"truncate_prompt_tokens": -1, "max_tokens": 2}
+    )
+    assert reply.json()["usage"]["prompt_tokens"] == 254 and 0 < sum(read) <= 2 * SEGMENT
+
+
+def test_tokenize_counts_a_text_beyond_the_context_in_segments(tiny_api, tiny_folder, read):
+    text = "Größe: 12 🦒\n" * 4000
+    spans = tiny_api.http.post("/tokenize", json={"inputs": text}).json()
+    assert [span["id"] for span in spans] == Tokenizer.load(tiny_folder)._backend.encode(text).ids
+    assert spans[-1]["stop"] == len(text.encode()) and max(read) <= SEGMENT
+
+
+def test_models_gives_the_context_length(tiny_api):
+    assert [card["max_model_len"] for card in tiny_api.http.get("/v1/models").json()["data"]] == [256]
+
+
+def test_large_work_leaves_threads_for_small():
+    release = threading.Event()
+
+    async def main():
+        large = [asyncio.ensure_future(run_by_size(10**6, release.wait, 30)) for _ in range(64)]
+        await asyncio.sleep(0)
+        await run_by_size(10, release.set)
+        return await asyncio.gather(*large)
+
+    assert all(asyncio.run(main()))
