@@ -101,3 +101,13 @@ def test_two_names_for_one_field_must_agree():
     assert fields.take_each({"seed": int, "n": int}) == {"seed": 1, "n": 2}
     with pytest.raises(RequestError, match="random_seed differs from the seed"):
         Fields({"random_seed": 1, "seed": 2}).rename({"random_seed": "seed"})
+
+
+@pytest.mark.parametrize("item", [b"[]", b"{}", b'"ab"', rb'"a\\"'])
+def test_a_body_of_too_many_objects_is_refused_before_it_is_decoded(item):
+    with pytest.raises(BodyError, match="objects, lists and strings, and the limit is 524288"):
+        Fields.parse(b'{"a": [' + (item + b",") * 2**19, 8)
+
+
+def test_quotes_in_a_text_are_not_strings():
+    assert Fields.parse(b'{"a": "' + rb"\"" * 2**21 + b'"}', 8).take("a", str) == '"' * 2**21

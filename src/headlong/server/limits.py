@@ -11,6 +11,8 @@ from headlong.types.errors import RequestError
 from headlong.types.requests import GRAMMAR_FIELDS, Request, SamplingParams
 from headlong.types.sampling import MAX_LOGPROBS
 
+_MAX_OBJECTS = 2**19  # once decoded, each takes 60 bytes or more, though `[]` takes two in a body
+
 
 class ReadBack(NamedTuple):
     """How much of its prompts a reply repeats, in tokens and their alternatives, and the field that asks for it."""
@@ -22,6 +24,13 @@ class ReadBack(NamedTuple):
 def entries_per_token(alternatives: int | None) -> int:
     """A count that is out of range is left for the engine to name."""
     return 0 if alternatives is None else 1 + min(max(alternatives, 0), MAX_LOGPROBS)
+
+
+def check_objects(body: bytes) -> None:
+    """Before it is decoded. Brackets in strings count too, but no context holds so many."""
+    strings = (body.count(b'"') - body.replace(b"\\\\", b"").count(b'\\"')) // 2
+    if (count := body.count(b"{") + body.count(b"[") + strings) > _MAX_OBJECTS:
+        raise BodyError(f"the body has {count} objects, lists and strings, and the limit is {_MAX_OBJECTS}")
 
 
 def check_nesting(value: Any, limit: int) -> None:
