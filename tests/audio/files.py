@@ -2,9 +2,14 @@
 
 import io
 import wave
+from fractions import Fraction
+from typing import NamedTuple
 
 import av
 import numpy as np
+
+from headlong.audio.channels import end_to_end
+from headlong.audio.decoding import decode
 
 KINDS = {
     "wav": ("wav", "pcm_s24le"),
@@ -12,7 +17,20 @@ KINDS = {
     "mp3": ("mp3", "libmp3lame"),
     "vorbis": ("ogg", "vorbis"),
     "opus": ("ogg", "libopus"),
+    "aac": ("adts", "aac"),
+    "m4a": ("ipod", "aac"),
+    "webm": ("webm", "libopus"),
+    "aiff": ("aiff", "pcm_s16be"),
+    "caf": ("caf", "alac"),
 }
+
+
+class Track(NamedTuple):
+    wav: bytes
+    codec: str = "aac"
+    default: bool = False
+    language: str = "und"
+    start: int = 0  # in seconds
 
 
 def wav(samples, rate=16000):
@@ -34,6 +52,42 @@ def convert(data, container, codec, rate=48000, layout="stereo"):
         for frame in [*source.decode(audio=0), None]:
             target.mux(stream.encode(frame))
     return buffer.getvalue()
+
+
+def mux(container, tracks, options=None, *, video=False):
+    with av.open(buffer := io.BytesIO(), "w", container, container_options=options) as target:
+        if video:
+            codec = {"webm": "libvpx", "mpeg": "mpeg1video"}.get(container, "mpeg4")
+            pictures = target.add_stream(codec, 25, width=32, height=32)
+        streams = [target.add_stream(track.codec, 48000, layout="stereo") for track in tracks]
+        for track, stream in zip(tracks, streams, strict=True):
+            stream.disposition = av.stream.Disposition.default if track.default else 0
+            stream.metadata["language"] = track.language
+        if video:
+            for number in range(25):
+                picture = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))
+                picture.pts, picture.time_base = number, Fraction(1, 25)
+                target.mux(pictures.encode(picture))
+            target.mux(pictures.encode())
+        for track, stream in zip(tracks, streams, strict=True):
+            with av.open(io.BytesIO(track.wav)) as source:
+                for frame in source.decode(audio=0):
+                    frame.pts += track.start * frame.sample_rate
+                    target.mux(stream.encode(frame))
+            target.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def samples_of(data, max_seconds=60):
+    """The mix of a file's channels, at 16 kHz."""
+    return end_to_end(list(decode(data, 16000, max_seconds, "file"))).sum(axis=1)
+
+
+def pitches(data):
+    """The tone in the middle of each second of a file, in hertz; 0 for silence."""
+    samples = samples_of(data)
+    middles = (samples[16000 * second + 4000 :][:8000] for second in range(round(len(samples) / 16000)))
+    return [2 * int(np.abs(np.fft.rfft(middle)).argmax()) if middle.std() > 0.01 else 0 for middle in middles]
 
 
 def tone(hertz=440, rate=16000, seconds=1):

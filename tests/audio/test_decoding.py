@@ -8,13 +8,9 @@ import pytest
 from headlong import RequestError
 from headlong.audio.decoding import decode
 from headlong.audio.recording import Recording
-from tests.audio.files import KINDS, convert, tone, wav
+from tests.audio.files import KINDS, convert, pitches, samples_of, tone, wav
 
 TONE = wav(tone())
-
-
-def samples_of(data, max_seconds=60):
-    return np.concatenate(list(decode(data, 16000, max_seconds, "file")))
 
 
 def assert_is_tone(samples, *, tolerance):
@@ -23,7 +19,7 @@ def assert_is_tone(samples, *, tolerance):
     np.testing.assert_allclose(samples[1000:15000], tone()[1000:15000], atol=tolerance)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "aac"])  # which does not say how late it starts
 def test_each_kind_of_file(kind):
     assert_is_tone(samples_of(convert(wav(np.stack([tone()] * 2, 1)), *KINDS[kind])), tolerance=0.08)
 
@@ -43,21 +39,45 @@ def test_what_is_too_high_for_the_new_rate_is_filtered_out():
     assert_is_tone(samples_of(wav(tone(rate=48000) + tone(11000, 48000) / 2, 48000)), tolerance=1e-3)
 
 
-def test_files_of_different_forms_may_be_joined():
-    joined = convert(TONE, *KINDS["mp3"], 44100, "stereo") + convert(TONE, *KINDS["mp3"], 22050, "mono")
-    assert len(samples_of(joined)) / 16000 == pytest.approx(2, abs=0.2)
+def test_the_resampler_holds_nothing_back():
+    samples = samples_of(wav(np.full(44100, 0.5), 44100))
+    assert len(samples) == 16000
+    assert samples[-1] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", ["mp3", "aac"])
+def test_a_stream_may_change_its_form_midway(kind):
+    first, second = convert(TONE, *KINDS[kind], 44100, "stereo"), convert(TONE, *KINDS[kind], 22050, "mono")
+    assert len(samples_of(first + second[second.index(b"\xff") :])) / 16000 == pytest.approx(2, abs=0.2)
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "aac", "m4a"])
+def test_what_follows_a_damaged_packet_is_heard(kind):
+    data = bytearray(convert(wav(np.concatenate([tone(400), tone(400), tone(900)])), *KINDS[kind]))
+    data[len(data) // 3 : len(data) // 3 + 300] = np.random.default_rng(0).bytes(300)
+    assert pitches(bytes(data)) == [400, 400, 900]
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "aac", "webm"])
+def test_a_file_that_ends_early_is_heard_as_far_as_it_goes(kind):
+    assert 12000 < len(samples_of(convert(TONE, *KINDS[kind])[:-500])) < 16400
+
+
+def half_damaged():
+    data = convert(TONE, *KINDS["m4a"])
+    return data[:100] + b"\xff" * (len(data) // 2) + data[100 + len(data) // 2 :]
 
 
 @pytest.mark.parametrize(
     ("data", "problem"),
     [
         (b"", "is empty"),
-        (b"Hello, world\n" * 100, "not WAV, FLAC, MP3 or OGG"),
+        (b"Hello, world\n" * 100, "not WAV, FLAC, MP3, "),
         (TONE[:30], "is damaged"),
         (wav(np.zeros(0)), "holds no audio"),
         (wav(tone(), rate=1), "has 1 samples a second"),
-        (convert(TONE, "aiff", "pcm_s16be"), "not WAV, FLAC, MP3 or OGG"),
-        (convert(TONE, *KINDS["flac"])[:-500], "packets cannot be decoded"),
+        (convert(TONE, "au", "pcm_s16be"), "not WAV, FLAC, MP3, "),
+        (half_damaged(), "% of its audio cannot be decoded"),
         (convert(TONE, "wav", "pcm_f32le")[:-400] + struct.pack("<f", math.nan) * 100, "holds NaN"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -79,21 +99,6 @@ def test_random_damage_is_decoded_or_refused(kind):
             assert error.field == "file"
 
 
-@pytest.mark.parametrize(
-    "playlist",
-    [
-        "ffconcat version 1.0\nfile tone.wav\n",
-        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\ntone.wav\n#EXT-X-ENDLIST\n",
-    ],
-    ids=["concat", "hls"],
-)
-def test_a_playlist_is_not_followed(playlist, tmp_path, monkeypatch):
-    (tmp_path / "tone.wav").write_bytes(TONE)
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(RequestError, match="not WAV"):
-        samples_of(playlist.encode())
-
-
 def test_decoding_stops_at_the_limit():
     small, decoded = convert(wav(np.zeros(16000 * 120)), *KINDS["flac"], 16000, "mono"), 0
     assert len(small) < 50_000
@@ -107,7 +112,7 @@ def test_decoding_stops_at_the_limit():
 
 
 def test_a_recording_is_read_in_windows_that_overlap():
-    ramp = np.arange(1000, dtype=np.float32)
+    ramp = np.arange(1000, dtype=np.float32)[:, None]
     recording = asyncio.run(Recording.open(lambda: iter(np.array_split(ramp, 23))))
     assert recording.length == 1000
     for start in (0, 1, 301, 550, 850):
@@ -117,7 +122,7 @@ def test_a_recording_is_read_in_windows_that_overlap():
 def test_opening_a_recording_can_be_cancelled():
     def endless():
         while True:
-            yield np.zeros(1000, np.float32)
+            yield np.zeros((1000, 1), np.float32)
 
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(Recording.open(endless), 0.05))

@@ -51,6 +51,15 @@ def test_a_path_its_bytes_and_its_samples_agree(folder, tmp_path):
     )
 
 
+@pytest.mark.parametrize("gains", [(1, -1), (1, 0), (0, 0, 1, 0, 0, 0), (1, -1, 0, 0, 0), (1, -1) * 8], ids=str)
+def test_no_layout_of_channels_loses_the_speech(folder, tmp_path, gains):
+    samples, rate = read_wav(speak("Hello", tmp_path / "speech.wav"))
+    channels = np.outer(samples, gains)
+    for audio, sample_rate in ((channels, rate), (wav(channels, rate), None)):
+        change = audio_features(audio, folder, sample_rate=sample_rate) - audio_features(wav(samples, rate), folder)
+        assert np.ptp(change) < 0.01  # only the level differs
+
+
 @pytest.mark.parametrize(
     ("audio", "rate", "problem"),
     [

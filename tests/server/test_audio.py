@@ -10,9 +10,10 @@ import numpy as np
 import openai
 import pytest
 import safetensors.numpy
+from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from headlong import LLM, Request, SamplingParams, audio_features
-from tests.audio.files import KINDS, convert, read_wav, wav
+from tests.audio.files import KINDS, Track, convert, mux, read_wav, wav
 from tests.server.harness import MODEL, PATIENCE, events, refusal, serve_in_thread, wait_until
 from tests.speech import speak
 from tests.tiny import edit_json
@@ -97,10 +98,59 @@ def test_each_format(whisper, hello):
     assert transcribe(whisper, hello, response_format="srt") == f"1\n{times.replace('.', ',')}\n{reply.text}\n\n"
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["flac", "mp3", "opus", "aac", "m4a", "webm"])
 def test_each_kind_of_file_in_stereo(whisper, hello, kind):
-    file = convert(hello, *KINDS[kind], 48000 if kind == "opus" else 44100, "stereo")
+    file = convert(hello, *KINDS[kind], 48000 if kind in ("opus", "webm") else 44100, "stereo")
     assert words(transcribe(whisper, file).text) == words(STORY["thank"])
+
+
+def test_a_video(whisper, hello):
+    assert words(transcribe(whisper, mux("mp4", [Track(hello)], video=True)).text) == words(STORY["thank"])
+
+
+@pytest.mark.parametrize(
+    ("start", "noise", "after_speech"), [(29.2, 0, False), (59.2, 0.01, False), (28.5, 0, True), (59.2, 0, True)]
+)
+def test_speech_at_a_windows_edge_is_whole(whisper, say, start, noise, after_speech):
+    (first, rate), (second, _) = (read_wav(say(STORY[word])) for word in ("thank", "morning"))
+    samples = np.pad(second, (round(start * rate), 0))
+    samples[: len(first)] = first * after_speech
+    samples += np.random.default_rng(0).normal(0, noise, len(samples))
+    reply = transcribe(whisper, wav(samples, rate), response_format="verbose_json")
+    assert words(reply.text)[:-1] == (words(STORY["thank"]) * after_speech + words(STORY["morning"]))[:-1]
+    assert reply.segments[-1].start == pytest.approx(start, abs=1)
+
+
+def test_silence_after_speech_adds_no_words(whisper, hello):
+    assert words(transcribe(whisper, hello + wav(np.zeros(8000 * 70), 8000)).text) == words(STORY["thank"])
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (1e-6, 1e-6), (32768, 0)], ids=["cancelling", "quiet", "unscaled"])
+def test_channels_at_any_gains(whisper, say, gains):
+    samples, rate = read_wav(say(STORY["thank"]))
+    header = convert(wav(np.zeros(1), rate), "wav", "pcm_f32le", rate)
+    file = header[: header.index(b"data") + 4] + bytes(4) + np.outer(samples, gains).astype("<f4").tobytes()
+    assert words(transcribe(whisper, file).text) == words(STORY["thank"])
+
+
+def test_a_folder_as_transformers_5_saves_it(whisper, hello, tmp_path):
+    for kind in (WhisperForConditionalGeneration, WhisperProcessor):
+        kind.from_pretrained(WHISPER).save_pretrained(tmp_path)
+    assert not (tmp_path / "preprocessor_config.json").exists()
+    with serve_in_thread(tmp_path, max_num_seqs=1) as api:
+        saved, published = (transcribe(each, hello, response_format="verbose_json") for each in (api, whisper))
+    assert saved == published
+
+
+def test_hints_and_unknown_fields_change_nothing(whisper, hello):
+    extra = {"top_p": 1.0, "vad_filter": True}
+    reply = transcribe(whisper, hello, chunking_strategy={"type": "server_vad"}, extra_body=extra)
+    assert words(reply.text) == words(STORY["thank"])
+
+
+def test_a_seed_repeats_a_sampled_transcript(whisper, hello):
+    first, again, other = (upload(whisper, hello, temperature=1, seed=seed).json()["text"] for seed in (1, 1, 2))
+    assert first == again != other
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of translations
@@ -205,8 +255,9 @@ def test_leaving_stops_the_work(whisper, story, stream):
         ({"response_format": "diarized_json"}, "response_format"),
         ({"response_format": "srt", "stream": True}, "stream"),
         ({"include": ["logprobs"]}, "include"),
-        ({"chunking_strategy": "auto"}, "chunking_strategy"),
-        ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy[type]"),
+        ({"extra_body": {"keywords": ["Headlong"]}}, "keywords"),
+        ({"extra_body": {"top_p": 0.5}}, "top_p"),
+        ({"extra_body": {"langauge": "de"}}, "langauge"),
         ({"language": "klingon"}, "language"),
         ({"prompt": "<|notimestamps|>"}, "prompt"),
         ({"prompt": "a" * 100_000}, "prompt"),

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headlong.api import checks
-from headlong.audio.mel import Features, LogMel, Samples
+from headlong.audio.channels import Samples, end_to_end, equal_shares
+from headlong.audio.mel import Features, LogMel, to_features
 from headlong.models.files import locate_model
 from headlong.types.errors import RequestError
 
@@ -18,23 +19,23 @@ def audio_features(
 ) -> Features:
     """The `encoder_features` [frames, bins] of one window of speech, which for Whisper is up to 30 s.
 
-    `audio` is the path or the bytes of a WAV, FLAC, MP3 or OGG file; or floats from -1 to 1, [samples] or
+    `audio` is the path or the bytes of an audio or video file; or floats from -1 to 1, [samples] or
     [samples, channels], with their `sample_rate`. `model` is a Hugging Face id, or a folder such as `llm.folder`.
     """
     mel = LogMel.load(locate_model(model, None, weights=False))
     if not isinstance(audio, str | os.PathLike | bytes):
-        return mel(_from_array(audio, checks.integer("sample_rate", sample_rate, 1, 2**31 - 1), mel))
-    if sample_rate is not None:
+        samples = _from_array(audio, checks.integer("sample_rate", sample_rate, 1, 2**31 - 1), mel)
+    elif sample_rate is not None:
         raise RequestError("sample_rate", "is only for samples; a file states its own")
-    return mel(_from_file(audio if isinstance(audio, bytes) else Path(audio).read_bytes(), mel))
+    else:
+        samples = _from_file(audio if isinstance(audio, bytes) else Path(audio).read_bytes(), mel)
+    return to_features(mel.power(samples[: mel.window]))
 
 
 def _from_file(data: bytes, mel: LogMel) -> Samples:
     from headlong.audio.decoding import decode  # needs the audio extra
 
-    blocks = decode(data, mel.sampling_rate, mel.chunk_length, "audio")
-    samples: Samples = np.concatenate([np.empty(0, np.float32), *blocks])
-    return samples[: mel.window]
+    return end_to_end(list(decode(data, mel.sampling_rate, mel.chunk_length, "audio")))
 
 
 def _from_array(audio: Any, rate: int, mel: LogMel) -> Samples:
@@ -45,10 +46,10 @@ def _from_array(audio: Any, rate: int, mel: LogMel) -> Samples:
         raise RequestError("audio", "must hold floats from -1 to 1")
     if len(samples) > mel.chunk_length * rate:
         raise RequestError("audio", f"is longer than the limit of {mel.chunk_length} s")
-    mono: Samples = samples.reshape(len(samples), -1).mean(axis=1)
+    shares = equal_shares(samples.reshape(len(samples), -1))
     if rate == mel.sampling_rate:
-        return mono
+        return shares
 
     from headlong.audio.decoding import resample  # needs the audio extra
 
-    return resample(mono, rate, mel.sampling_rate)[: mel.window]
+    return resample(shares, rate, mel.sampling_rate)

@@ -25,6 +25,10 @@ class Impression(NamedTuple):
     language: str
     no_speech_prob: float
 
+    @property
+    def doubts_speech(self) -> bool:
+        return self.no_speech_prob > _MAX_NO_SPEECH_PROB
+
 
 class Attempt(NamedTuple):
     tokens: list[int]  # without the end marker
@@ -48,6 +52,7 @@ class Listener:
 
     vocabulary: Vocabulary
     run: Callable[[Request], Awaitable[CompletionOutput]]
+    seed: int | None = None  # for a temperature that the caller sets
 
     async def sense(self, features: Features) -> Impression:
         """The token after the start marker tells both the language and whether anyone speaks."""
@@ -60,19 +65,26 @@ class Listener:
         return Impression(codes.get(output.token_ids[0], "en"), math.exp(no_speech.logprob) if no_speech else 0.0)
 
     async def write(
-        self, features: Features, prompt: list[int], temperature: float, no_speech_prob: float
+        self, features: Features, prompt: list[int], temperature: float, impression: Impression
     ) -> Attempt | None:
         """Returns None for silence. Temperature 0 rises for as long as the text is poor."""
         attempts = []
         for each in [temperature] if temperature else _FALLBACK_TEMPERATURES:
             # With a seed, temperature 0 gives the same answer every time even if it has to rise.
-            attempt = await self._attempt(features, prompt, each, seed=None if temperature else 0)
+            attempt = await self._attempt(features, prompt, each, seed=self.seed if temperature else 0)
             if not attempt.is_poor:
                 return attempt
-            if no_speech_prob > _MAX_NO_SPEECH_PROB:
+            if impression.doubts_speech:
                 return None
             attempts.append(attempt)
         return max(attempts, key=lambda attempt: (not attempt.repeats, attempt.avg_logprob))
+
+    async def recheck(self, features: Features, prompt: list[int], impression: Impression) -> Attempt | None:
+        """For sound that the model has already passed over. Most of that is not speech, so any doubt gives None."""
+        if impression.doubts_speech:
+            return None
+        attempt = await self._attempt(features, prompt, 0, seed=0)
+        return None if attempt.is_poor else attempt
 
     async def _attempt(self, features: Features, prompt: list[int], temperature: float, seed: int | None) -> Attempt:
         params = SamplingParams(temperature=temperature, seed=seed)

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from headlong.audio.channels import Samples
 from headlong.models.files import read_json
 from headlong.types.errors import ModelError
 from headlong.types.options import Count
 
-Samples: TypeAlias = NDArray[np.float32]  # of one channel
+Power: TypeAlias = NDArray[np.float64]  # [frames, bins]
 Features: TypeAlias = NDArray[np.float32]  # [frames, bins]
 
 _TOP_HERTZ = 8000
@@ -54,16 +55,21 @@ class LogMel:
         """How many samples the model hears at once."""
         return self.chunk_length * self.sampling_rate
 
-    def __call__(self, samples: Samples) -> Features:
-        """Takes at most a window, and fills it up with silence."""
-        filled = np.pad(samples, (0, self.window - len(samples)))
-        centred = np.pad(filled, self.n_fft // 2, mode="reflect")
-        frames = sliding_window_view(centred, self.n_fft)[:: self.hop_length][:-1]
-        power = np.abs(np.fft.rfft(frames * np.hanning(self.n_fft + 1)[:-1])) ** 2
+    def power(self, samples: Samples) -> Power:
+        """Takes at most a window, and fills it up with silence.
+
+        This is the power of the channels' mix, except at the times and frequencies where they work against each other.
+        There it is what unrelated channels would give, as a listener with a speaker for each still hears them.
+        """
+        filled = np.pad(samples.T, ((0, 0), (0, self.window - len(samples))))
+        mix, apart = np.zeros((), np.complex128), np.zeros(())
+        for channel in np.pad(filled, ((0, 0), (self.n_fft // 2,) * 2), mode="reflect"):
+            frames = sliding_window_view(channel, self.n_fft)[:: self.hop_length][:-1]
+            spectrum = np.fft.rfft(frames * np.hanning(self.n_fft + 1)[:-1])
+            mix, apart = mix + spectrum, apart + np.abs(spectrum) ** 2
         # Not `@`, which would wake BLAS's threads on the engine's cores.
-        decades = np.log10(np.maximum(np.einsum("tf,bf->tb", power, self._filters), 1e-10))
-        features: Features = ((np.maximum(decades, decades.max() - _DECADES) + 4) / 4).astype(np.float32)
-        return features
+        power: Power = np.einsum("tf,bf->tb", np.maximum(np.abs(mix) ** 2, apart), self._filters)
+        return power
 
     @functools.cached_property
     def _filters(self) -> NDArray[np.float64]:
@@ -73,3 +79,9 @@ class LogMel:
         hertz = np.fft.rfftfreq(self.n_fft, 1 / self.sampling_rate)
         triangles = sliding_window_view(edges, 3)
         return np.stack([np.interp(hertz, corners, [0, 2 / (corners[2] - corners[0]), 0]) for corners in triangles])
+
+
+def to_features(power: Power) -> Features:
+    decades = np.log10(np.maximum(power, 1e-10))
+    features: Features = ((np.maximum(decades, decades.max() - _DECADES) + 4) / 4).astype(np.float32)
+    return features

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_LEAST_ADVANCE = 50  # a second; this bounds the number of windows, whatever the model writes
+LEAST_ADVANCE = 50  # a second; this bounds the number of windows, whatever the model writes
 
 
 class Span(NamedTuple):
@@ -32,7 +32,7 @@ def split(tokens: Sequence[int], first_timestamp: int, length: int, *, ended: bo
 
     advance = length
     if pending or not ended:
-        if spans and spans[-1].end >= _LEAST_ADVANCE:
+        if spans and spans[-1].end >= LEAST_ADVANCE:
             advance = min(spans[-1].end, length)
         elif has_text:
             spans.append(Span(start, length, pending))

@@ -1,19 +1,24 @@
-"""Whisper's sequential method: each window starts where the last complete segment of the one before it ended."""
+"""Whisper's sequential method, with windows that start at a sound and end in a pause. Times are in frames."""
 
 import asyncio
 import math
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
+
+from headlong.audio.activity import Activity
 from headlong.audio.listener import Listener
-from headlong.audio.mel import Features, LogMel
+from headlong.audio.mel import Features, LogMel, Power, to_features
 from headlong.audio.recording import Recording
-from headlong.audio.timestamps import split
+from headlong.audio.timestamps import LEAST_ADVANCE, split
 from headlong.audio.vocabulary import Task
 
 _FRAMES_PER_TICK = 2  # the encoder's stride
 _MAX_TRUSTED_TEMPERATURE = 0.5  # text that needed more would lead the next window astray
 _MARKERS = 4  # in a prompt, besides its history
+_BACKGROUND_FRAMES = 100
+_USUAL_PEAK, _LEAST_PEAK, _MOST_PEAK = 10.0, 0.01, 1000.0  # the power of speech in its loudest bin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,37 +45,64 @@ class Transcriber:
     max_model_len: int
     task: Task
     temperature: float
-    language: str | None  # if None, it becomes that of the first window with speech
+    language: str | None  # if None, it becomes that of the first window with clear speech
     history: list[int]  # the caller's prompt, then what has been heard
+    _language_is_guess: bool = field(default=False, init=False)
 
     async def segments(self, recording: Recording) -> AsyncGenerator[Segment, None]:
-        tick, position = _FRAMES_PER_TICK * self.mel.hop_length, 0  # in samples
-        while (left := recording.length - position) >= tick:
-            features = await asyncio.to_thread(self._features, recording, position)
-            segments, advance = await self._hear(features, position, min(left, self.mel.window), tick)
+        """The model can overlook speech late in a window, so what it passes over gets a window of its own."""
+        hop = self.mel.hop_length
+        whole, total = self.mel.window // hop, math.ceil(recording.length / hop)
+        seek = passed = 0  # the model has found no more speech between the two
+        while total - seek > _FRAMES_PER_TICK:
+            is_recheck = seek < passed
+            left = (passed if is_recheck else total) - seek
+            power, activity = await asyncio.to_thread(self._survey, recording, seek, left)
+            if skip := left if left <= whole and not activity else activity.lead():
+                seek += skip
+                continue
+
+            length = left if left <= whole else activity.cut()
+            features = await asyncio.to_thread(_features, power, length, is_cut=is_recheck or left > whole)
+            end = min((seek + length) * hop, recording.length) / self.mel.sampling_rate
+            segments, advance = await self._hear(features, seek, length, end, is_recheck=is_recheck)
             for segment in segments:
                 yield segment
-            position += advance
 
-    def _features(self, recording: Recording, position: int) -> Features:
-        return self.mel(recording.read(position, self.mel.window))
+            if advance >= length:
+                passed, advance = seek + length, length
+                if segments:
+                    heard = round(segments[-1].end * self.mel.sampling_rate / hop) - seek
+                    advance = min(max(activity.unheard(heard, length), LEAST_ADVANCE * _FRAMES_PER_TICK), length)
+                elif not is_recheck and length > whole // 2:
+                    advance = length // 2
+            seek += advance
 
-    async def _hear(self, features: Features, position: int, length: int, tick: int) -> tuple[list[Segment], int]:
-        """Returns a window's segments, and the number of samples that they account for."""
+    def _survey(self, recording: Recording, seek: int, left: int) -> tuple[Power, Activity]:
+        power = self.mel.power(recording.read(seek * self.mel.hop_length, self.mel.window))
+        return power, Activity(power[:left])
+
+    async def _hear(
+        self, features: Features, seek: int, length: int, end: float, *, is_recheck: bool
+    ) -> tuple[list[Segment], int]:
+        """Returns a window's segments, none past `end` seconds, and the number of frames that they account for."""
         vocabulary = self.listener.vocabulary
         impression = await self.listener.sense(features)
-        language = self.language or impression.language
-        room = self.max_model_len // 2 - _MARKERS
-        prompt = vocabulary.prompt(self.history[max(len(self.history) - room, 0) :], language, self.task)
-        attempt = await self.listener.write(features, prompt, self.temperature, impression.no_speech_prob)
+        language = self.language if self.language and not self._language_is_guess else impression.language
+        if is_recheck:  # without the history, which the model would repeat over any noise
+            attempt = await self.listener.recheck(features, vocabulary.prompt([], language, self.task), impression)
+        else:
+            room = self.max_model_len // 2 - _MARKERS
+            prompt = vocabulary.prompt(self.history[max(len(self.history) - room, 0) :], language, self.task)
+            attempt = await self.listener.write(features, prompt, self.temperature, impression)
         if attempt is None:
             return [], length
 
         def seconds(ticks: int) -> float:
-            return round((position + min(ticks * tick, length)) / self.mel.sampling_rate, 3)
+            return round(min((seek + ticks * _FRAMES_PER_TICK) * self.mel.hop_length / self.mel.sampling_rate, end), 3)
 
         spans, advance = split(
-            attempt.tokens, vocabulary.first_timestamp, math.ceil(length / tick), ended=attempt.ended
+            attempt.tokens, vocabulary.first_timestamp, math.ceil(length / _FRAMES_PER_TICK), ended=attempt.ended
         )
         segments = [
             Segment(
@@ -78,7 +110,7 @@ class Transcriber:
                 end=seconds(span.end),
                 text=text,
                 tokens=span.tokens,
-                seek=position // self.mel.hop_length,
+                seek=seek,
                 temperature=attempt.temperature,
                 avg_logprob=attempt.avg_logprob,
                 compression_ratio=attempt.compression_ratio,
@@ -87,9 +119,19 @@ class Transcriber:
             for span in spans
             if (text := vocabulary.decode(span.tokens)).strip()
         ]
-        if segments:
-            self.language = language
+        if segments and (self.language is None or self._language_is_guess):
+            self.language, self._language_is_guess = language, attempt.is_poor
         self.history += [token for segment in segments for token in segment.tokens]
-        if attempt.temperature > _MAX_TRUSTED_TEMPERATURE:
+        if attempt.is_poor or attempt.temperature > _MAX_TRUSTED_TEMPERATURE:
             self.history = []
-        return segments, advance * tick
+        return segments, advance * _FRAMES_PER_TICK
+
+
+def _features(power: Power, length: int, *, is_cut: bool) -> Features:
+    """Of the first `length` frames."""
+    kept = power.copy()
+    if is_cut:  # go on with the background: a sudden silence makes the model take music for speech
+        kept[length:] = np.percentile(power[:length][-_BACKGROUND_FRAMES:], 10, axis=0)
+    if 0 < (peak := kept.max()) < _LEAST_PEAK or peak > _MOST_PEAK:  # too far from the levels that it was trained on
+        kept *= _USUAL_PEAK / peak
+    return to_features(kept)

@@ -36,7 +36,7 @@ async def transcribe(service: Service, request: HttpRequest, task: Task) -> Resp
         lambda: decode(call.file, mel.sampling_rate, service.options.max_audio_seconds, "file")
     )
     transcriber = Transcriber(
-        listener=Listener(vocabulary, functools.partial(_run, service, call.model.name)),
+        listener=Listener(vocabulary, functools.partial(_run, service, call.model.name), call.seed),
         mel=mel,
         max_model_len=llm.info.limits.max_model_len,
         task=task,

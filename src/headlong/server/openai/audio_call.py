@@ -6,13 +6,36 @@ from typing import Annotated, Literal, Self, TypeAlias
 from msgspec import Meta
 
 from headlong.audio.vocabulary import Vocabulary
-from headlong.server.body import Fields
+from headlong.server.body import Fields, Unsupported
 from headlong.server.service import ServedModel, Service
 from headlong.types.errors import RequestError
 
 Format: TypeAlias = Literal["json", "text", "srt", "vtt", "verbose_json"]
 
 _OPENAI_NAME = "whisper-1"  # many programs offer no way to send another
+
+
+def _number(value: int) -> Unsupported:
+    return Unsupported((str(value), f"{value}.0"))  # a form's values are text
+
+
+# OpenAI's and vLLM's.
+_UNSUPPORTED = {
+    **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references"), Unsupported()),
+    **dict.fromkeys(("keywords", "hotwords"), Unsupported(advice="put the words in prompt")),
+    "languages": Unsupported(advice="give one as language"),
+    "to_language": Unsupported(advice="/v1/audio/translations writes English"),
+    "max_completion_tokens": Unsupported(),
+    "use_beam_search": Unsupported(("false", "False")),
+    "top_k": Unsupported(("0", "-1")),
+    **dict.fromkeys(("n", "top_p", "repetition_penalty", "length_penalty"), _number(1)),
+    **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty"), _number(0)),
+}
+# They say how to find the speech in a file, which is always done.
+_HINTS = (
+    "chunking_strategy",
+    *(f"chunking_strategy[{name}]" for name in ("type", "prefix_padding_ms", "silence_duration_ms", "threshold")),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +45,7 @@ class AudioCall:
     language: str | None
     prompt: list[int]
     temperature: float
+    seed: int | None
     format: Format
     stream: bool
 
@@ -37,6 +61,7 @@ class AudioCall:
             language=language and vocabulary.find_language(language),
             prompt=vocabulary.encode(fields.take("prompt", str, "")),
             temperature=fields.take("temperature", Annotated[float, Meta(ge=0, le=1)], 0.0),
+            seed=fields.take("seed", int),
             format=fields.take("response_format", Format, "json"),
             stream=fields.take("stream", bool, False),
         )
@@ -47,5 +72,6 @@ class AudioCall:
                 raise RequestError("timestamp_granularities", "is supported only as segment; words are not timed")
             if call.format != "verbose_json":
                 raise RequestError("timestamp_granularities", "is allowed only when response_format is verbose_json")
-        fields.refuse_rest({})
+        fields.skip(_HINTS)
+        fields.finish(_UNSUPPORTED)
         return call
