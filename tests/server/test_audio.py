@@ -186,12 +186,16 @@ def test_long_audio_whole_and_streamed(whisper, story):
     assert "".join(delta.delta for delta in deltas) == done.text == reply.text
 
 
-def test_the_log_counts_the_encoders_rows_as_prompt(whisper, say, caplog):
-    with caplog.at_level(logging.INFO, "headlong"):
-        id = upload(whisper, say(STORY["children"]).read_bytes(), temperature=0.01).headers["x-request-id"]
-        wait_until(lambda: any(getattr(record, "fields", {}).get("request_id") == id for record in caplog.records))
-    fields = next(r.fields for r in caplog.records if getattr(r, "fields", {}).get("request_id") == id)
-    assert (fields["prompt_tokens"], fields["cached_tokens"]) == (2 * 1500 + 2, 1500)
+def test_the_log_counts_the_encoders_rows_as_prompt_and_users_share_none(whisper, say, caplog):
+    def counts(user):
+        with caplog.at_level(logging.INFO, "headlong"):
+            id = upload(whisper, file, temperature=0.01, user=user).headers["x-request-id"]
+            wait_until(lambda: any(getattr(r, "fields", {}).get("request_id") == id for r in caplog.records))
+        fields = next(r.fields for r in caplog.records if getattr(r, "fields", {}).get("request_id") == id)
+        return fields["prompt_tokens"], fields["cached_tokens"]
+
+    file = say(STORY["children"]).read_bytes()
+    assert counts("a") == counts("b") == (2 * 1500 + 2, 1500)
 
 
 def test_silence_gives_no_text(whisper):

@@ -36,7 +36,7 @@ async def transcribe(service: Service, request: HttpRequest, task: Task) -> Resp
         lambda: decode(call.file, mel.sampling_rate, service.options.max_audio_seconds, "file")
     )
     transcriber = Transcriber(
-        listener=Listener(vocabulary, functools.partial(_run, service, call.model.name), call.seed),
+        listener=Listener(vocabulary, functools.partial(_run, service, call), call.seed),
         mel=mel,
         max_model_len=llm.info.limits.max_model_len,
         task=task,
@@ -55,8 +55,9 @@ def _load(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> tuple[LogMel, 
     return LogMel.load(folder), Vocabulary.load(folder, tokenizer, vocab_size)
 
 
-async def _run(service: Service, model: str, request: Request) -> CompletionOutput:
-    request = dataclasses.replace(request, lora=service.find_model(model).lora)  # it may have been unloaded since
-    async with contextlib.aclosing(await service.start([request])) as generation:
+async def _run(service: Service, call: AudioCall, request: Request) -> CompletionOutput:
+    lora = service.find_model(call.model.name).lora  # it may have been unloaded since
+    request = dataclasses.replace(request, lora=lora)
+    async with contextlib.aclosing(await service.start([request], call.sender)) as generation:
         _, output = await anext(generation)
     return output.outputs[0]

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from headlong.audio.vocabulary import Vocabulary
 from headlong.server.body import Fields, Unsupported
+from headlong.server.sender import Sender
 from headlong.server.service import ServedModel, Service
 from headlong.types.errors import RequestError
 
@@ -48,6 +49,7 @@ class AudioCall:
     seed: int | None
     format: Format
     stream: bool
+    sender: Sender
 
     @classmethod
     def parse(cls, service: Service, vocabulary: Vocabulary, fields: Fields) -> Self:
@@ -64,6 +66,7 @@ class AudioCall:
             seed=fields.take("seed", int),
             format=fields.take("response_format", Format, "json"),
             stream=fields.take("stream", bool, False),
+            sender=Sender.take(fields),
         )
         if call.stream and call.format not in ("json", "text"):
             raise RequestError("stream", "is supported only when response_format is json or text")

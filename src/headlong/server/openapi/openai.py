@@ -108,6 +108,7 @@ AudioForm: Any = shape(
     {
         **dict.fromkeys(("model", "language", "prompt"), str),
         "temperature": Annotated[float, Meta(ge=0, le=1)],
+        "seed": int,
         "response_format": audio_call.Format,
         "stream": bool,
         "timestamp_granularities[]": list[Literal["segment"]],
