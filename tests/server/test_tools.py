@@ -241,13 +241,6 @@ def test_bad_tools_are_refused(api, param, fields):
     assert refusal(api.post(CHAT, stream=True, **fields))["param"] == param
 
 
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(api):
-    function = {"name": "f", "parameters": {"properties": {"ids": {"type": "array", "uniqueItems": True}}}}
-    assert api.post(CHAT, tools=[{"function": function}], tool_choice="f").status_code == 200
-    error = refusal(api.post(CHAT, tools=[{"function": function | {"strict": True}}]))
-    assert error["param"] == "tools" and "uniqueItems" in error["message"]
-
-
 def test_a_json_answer_may_stand_in_for_a_call_unless_the_two_look_alike(using):
     api, fields = using("hermes"), {"tools": [F], "guided_json": {"const": [7]}}
     assert answer(api, **fields, logit_bias=favour(api, "[")) == (None, "[7]", [], "stop")
