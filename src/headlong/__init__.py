@@ -3,7 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from headlong.types.errors import EngineError, HeadlongError, ModelError, OptionError, QueueFullError, RequestError
+from headlong.types.errors import (
+    ContextLengthError,
+    EngineError,
+    HeadlongError,
+    ModelError,
+    OptionError,
+    QueueFullError,
+    RequestError,
+)
 from headlong.types.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, RequestState, Stats
 from headlong.types.requests import LoRA, LoRARequest, Request, SamplingParams
 
@@ -18,6 +26,7 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "ContextLengthError",
     "EngineError",
     "Executor",
     "HeadlongError",

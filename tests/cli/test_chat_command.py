@@ -54,7 +54,7 @@ def test_an_adapters_template_is_used_and_a_thought_is_not_sent_back_as_content(
 def test_a_full_context_is_explained_and_can_be_cleared(chat, prompts):
     outcome = chat("one\ntwo\n/clear\nthree\n", "--max-model-len", 32)
     assert "The context of 32 tokens is full" in outcome.err
-    assert "leave no room in a context of 32" in outcome.err
+    assert "context length is 32 tokens (max_model_len=32). Say less, or /clear." in outcome.err
     assert prompts == ["u:one;a:", "u:three;a:"]
 
 

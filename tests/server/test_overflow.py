@@ -5,9 +5,11 @@ import threading
 
 import pytest
 
+from headlong import LLM, ContextLengthError
 from headlong.api.threads import run_by_size
 from headlong.text.segments import SEGMENT, Segmenter
 from headlong.text.tokenizer import Tokenizer
+from headlong.types.sampling import MAX_WORD_TOKENS
 
 HUGE = "The cat sat on the mat. " * 50_000
 SENTENCE = "This model's maximum context length is 256 tokens"  # what LiteLLM looks for; LangChain reads the code
@@ -59,6 +61,30 @@ def test_truncation_reads_the_end_alone(tiny_api, read):
         "/v1/chat/completions", json=chat(HUGE) | {"truncate_prompt_tokens": -1, "max_tokens": 2}
     )
     assert reply.json()["usage"]["prompt_tokens"] == 254 and 0 < sum(read) <= 2 * SEGMENT
+
+
+def test_tgis_routes_keep_their_shape(tiny_api, read):
+    response = tiny_api.http.post("/generate", json={"inputs": HUGE})
+    assert (response.status_code, response.json()["error_type"]) == (422, "validation")
+    assert "`inputs` has more than 256 tokens" in response.json()["error"] and SENTENCE in response.json()["error"]
+    response = tiny_api.http.post(
+        "/generate", json={"inputs": HUGE, "parameters": {"truncate": 9, "max_new_tokens": 1}}
+    )
+    assert response.headers["x-prompt-tokens"] == "9" and sum(read) <= 2 * SEGMENT
+
+
+@pytest.mark.parametrize("words", [[HUGE], [f"{index} {HUGE[:2000]}" for index in range(500)]], ids=["long", "many"])
+def test_bad_words_are_read_only_to_their_limit(tiny_api, read, words):
+    error = tiny_api.http.post("/v1/completions", json={"prompt": "a", "bad_words": words}).json()["error"]
+    assert (error["param"], error["code"]) == ("bad_words", None) and sum(read) <= 4 * MAX_WORD_TOKENS + SEGMENT
+
+
+def test_python_refuses_as_the_server_does(tiny_folder, read):
+    with LLM(tiny_folder, load_format="dummy", kv_cache_tokens=256) as llm:
+        for call in (lambda: llm.generate(HUGE), lambda: llm.chat(chat(HUGE)["messages"])):
+            with pytest.raises(ContextLengthError, match=SENTENCE):
+                call()
+    assert sum(read) <= 2 * SEGMENT
 
 
 def test_tokenize_counts_a_text_beyond_the_context_in_segments(tiny_api, tiny_folder, read):

@@ -11,6 +11,7 @@ from typing import Any, Self
 from headlong.api.client import Client, Model
 from headlong.api.outputs import OutputBuilder, merge_updates
 from headlong.api.owner import ClientOwner
+from headlong.api.threads import run_by_size, size_of
 from headlong.types.errors import EngineError
 from headlong.types.messages import Pause, Resume, StepTiming, Update
 from headlong.types.outputs import RequestOutput
@@ -48,7 +49,7 @@ class AsyncLLM(ClientOwner):
         if _is_quick_to_check(request):
             prepared = self._client.prepare(request)
         else:
-            prepared = await asyncio.to_thread(self._client.prepare, request)
+            prepared = await run_by_size(size_of(request), self._client.prepare, request)
         stream = OutputStream(self._client, self._router, prepared.builder, coalesce=coalesce, packed=packed)
         try:
             self._client.submit([prepared])
@@ -86,7 +87,7 @@ def _is_quick_to_check(request: Request) -> bool:
         request.decoder_prompt,
         *(getattr(request.params, name, None) for name in _SLOW_PARAMS),
     ]
-    return len(request.prompt) < LONG_PROMPT and all(value is None for value in slow)
+    return size_of(request) < LONG_PROMPT and all(value is None for value in slow)
 
 
 class OutputStream:

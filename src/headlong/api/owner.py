@@ -8,6 +8,7 @@ from headlong.api import checks
 from headlong.api.client import Client
 from headlong.text.chat_prompt import ChatOptions
 from headlong.text.conversation import Conversation
+from headlong.text.fitting import context_length
 from headlong.text.sources import require_text_input
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import ModelError, RequestError
@@ -62,7 +63,7 @@ class ClientOwner:
 
     def read_chat(self, messages: object, options: ChatOptions, lora: AdapterSource | None) -> Conversation:
         require_text_input(model := self.info.model)
-        conversation = Conversation(self.get_tokenizer(lora), messages, options)
+        conversation = Conversation(self.get_tokenizer(lora), messages, options, context_length(self.info))
         if conversation.continued and model.encoder is not None:
             raise RequestError("messages", "cannot be continued by an encoder-decoder; use a prompt's decoder_prompt")
         return conversation

@@ -1,5 +1,6 @@
 """Checks `SamplingParams`, and sorts them into what the device and the scheduler each need."""
 
+import functools
 import inspect
 import math
 import secrets
@@ -11,7 +12,7 @@ import numpy as np
 from headlong.api import checks
 from headlong.text.grammar import Grammars
 from headlong.text.tokenizer import Tokenizer
-from headlong.types.errors import RequestError
+from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.messages import BeamOptions, Stops
 from headlong.types.requests import GRAMMAR_FIELDS, SamplingParams
 from headlong.types.sampling import MAX_BEAM_WIDTH, MAX_CANDIDATES, MAX_LOGPROBS, MAX_WORD_TOKENS, Rules, Sampling
@@ -19,6 +20,7 @@ from headlong.types.sampling import MAX_BEAM_WIDTH, MAX_CANDIDATES, MAX_LOGPROBS
 MAX_SAMPLES = 1024
 MAX_STOPS = 256  # of strings, and of words: the step loop looks for each
 _MAX_BIAS = 1e30
+_TOO_MANY_BANS = f"comes to too many banned tokens, and the limit is {MAX_WORD_TOKENS}"
 
 
 class ParamsReader:
@@ -151,16 +153,22 @@ class ParamsReader:
         if len(listed) > MAX_WORD_TOKENS:
             raise RequestError("bad_words", f"has {len(listed)} entries, and the limit is {MAX_WORD_TOKENS} tokens")
         words: set[tuple[int, ...]] = set()
+        spell, size = functools.cache(self._spell_bad_word), 0
         for word in listed:
-            if isinstance(word, str):
-                tokenizer, bare = self.require_tokenizer("bad_words"), checks.text("bad_words", word).lstrip(" ")
-                spellings = [
-                    tokenizer.encode(text, add_special_tokens=False) for text in {word, bare or word, " " + bare}
-                ]
-            else:
-                spellings = [word]
-            words.update(tuple(self._word("bad_words", spelling)) for spelling in spellings)
+            spellings = spell(word) if isinstance(word, str) else [word]
+            new = {tuple(self._word("bad_words", spelling)) for spelling in spellings} - words
+            if (size := size + sum(map(len, new))) > MAX_WORD_TOKENS:
+                raise RequestError("bad_words", _TOO_MANY_BANS)
+            words |= new
         return [list(word) for word in sorted(words)]
+
+    def _spell_bad_word(self, word: str) -> list[list[int]]:
+        tokenizer, bare = self.require_tokenizer("bad_words"), checks.text("bad_words", word).lstrip(" ")
+        texts = {word, bare or word, " " + bare}
+        try:
+            return [tokenizer.encode(text, add_special_tokens=False, limit=MAX_WORD_TOKENS) for text in texts]
+        except ContextLengthError:
+            raise RequestError("bad_words", _TOO_MANY_BANS) from None
 
     def _word(self, field: str, value: Any) -> list[int]:
         if not (word := checks.token_ids(field, value, self._vocab_size)):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, given_sampling
 from headlong.cli.streaming import print_answer
-from headlong.types.errors import ModelError, RequestError
+from headlong.types.errors import ContextLengthError, ModelError, RequestError
 from headlong.types.requests import SamplingParams
 
 if TYPE_CHECKING:
@@ -63,20 +63,13 @@ class Session:
         messages = [*self._history, {"role": "user", "content": text}]
         try:
             conversation = self._executor.read_chat(messages, ChatOptions(), self._lora)
-            prompt = conversation.tokens
-        except RequestError as error:
-            _note(f"Not sent: {error}.")
-            return
-        context = self._executor.info.limits.max_model_len
-        if len(prompt) >= context:
-            _note(f"Not sent: {len(prompt):,} tokens leave no room in a context of {context:,}. Say less, or /clear.")
-            return
-
-        request = conversation.request(self._params, self._lora)
-        request.streaming = True
-        try:
+            request = conversation.request(self._params, self._lora)
+            request.streaming = True
             request_id = self._executor.submit(request)
-        except RequestError as error:  # a soft prompt takes room too
+        except ContextLengthError as error:
+            _note(f"Not sent: the chat {error.problem}. Say less, or /clear.")
+            return
+        except RequestError as error:
             _note(f"Not sent: {error}.")
             return
         with _ctrl_c_cancels(self._executor, request_id):
@@ -86,6 +79,7 @@ class Session:
         for kind, piece in conversation.new_parser().push(answer.text, last=True):
             said[kind] = said.get(kind, "") + piece
         self._history = [*messages, said]
+        context = self._executor.info.limits.max_model_len
         if answer.finish_reason == "cancelled":
             _note("Stopped.")
         elif answer.finish_reason == "length" and answer.total_tokens == context:

@@ -10,25 +10,30 @@ from headlong.text.answer_grammar import AnswerGrammar
 from headlong.text.chat_prompt import ChatOptions, ChatPrompt, count_common
 from headlong.text.reasoning import END_THINK, THINK
 from headlong.text.tokenizer import Tokenizer
-from headlong.types.errors import RequestError
+from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.requests import GRAMMAR_FIELDS, AdapterSource, Markup, Request, SamplingParams
 
 _BARE_CALLS = ('{"name":', '{"type": "function"')  # how Llama's calls begin, as they have no marker
 
 
 class Conversation(ChatPrompt):
-    def __init__(self, tokenizer: Tokenizer, messages: object, options: ChatOptions) -> None:
+    def __init__(self, tokenizer: Tokenizer, messages: object, options: ChatOptions, limit: int | None = None) -> None:
+        """`limit` is the most tokens that the model takes."""
         super().__init__(tokenizer.chat_template, messages, options)
         self.tokenizer = tokenizer
+        self._limit = limit
 
     @functools.cached_property
     def tokens(self) -> list[int]:
         """The template writes every special token that the model expects, BOS included."""
-        return self.tokenizer.encode(self.text, add_special_tokens=False, field="messages")
+        return self.tokenizer.encode(self.text, add_special_tokens=False, field="messages", limit=self._limit)
 
     def count_shared_tokens(self, prompt: Sequence[int]) -> int:
         """How many leading tokens of `prompt` hold only the system prompt and the tools, and no user's text."""
-        shared = self.tokenizer.encode(self.shared_text(), add_special_tokens=False, field="messages")
+        try:
+            shared = self.tokenizer.encode(self.shared_text(), add_special_tokens=False, limit=self._limit)
+        except ContextLengthError:  # then truncation has cut off its start
+            return 0
         return count_common(shared, prompt)
 
     def request(self, params: SamplingParams, lora: AdapterSource | None = None) -> Request:

@@ -11,9 +11,10 @@ from headlong.server.openai.call import PARAMS
 from headlong.server.sender import FIELDS as SENDER_FIELDS
 from headlong.server.sender import Sender
 from headlong.server.tgi.limits import Limits
-from headlong.text.sources import truncate_source
+from headlong.text.fitting import encode_prompt
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
+from headlong.types.messages import EngineInfo
 from headlong.types.requests import SamplingParams
 
 _PROMISED_TOKENS = 1024  # of a larger `max_new_tokens`, only this many are sure to fit in the context
@@ -125,12 +126,10 @@ class Call:
             if at_fault:
                 raise RequestError(name, problem)
 
-    def fit(self, tokens: list[int], limits: Limits, tokenizer: Tokenizer) -> list[int]:
+    def fit(self, tokenizer: Tokenizer, engine: EngineInfo, limits: Limits) -> list[int]:
         """The prompt's tokens after truncation, if they leave room for the output."""
         truncate, wanted = self.parameters.truncate, self.parameters.max_new_tokens or 1
-        kept = tokens
-        if truncate:
-            kept = truncate_source(tokenizer, tokens, truncate) if limits.is_encoder_decoder else tokens[-truncate:]
+        kept = encode_prompt(tokenizer, self.inputs, engine, keep_last=truncate)
         if len(kept) > limits.max_input_tokens:
             raise RequestError("inputs", f"has {len(kept)} tokens, and the limit is {limits.max_input_tokens}")
         if min(wanted, _PROMISED_TOKENS) > (room := limits.room_after(len(kept))):

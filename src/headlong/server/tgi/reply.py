@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import AsyncGenerator, Iterator
@@ -10,6 +11,7 @@ from typing import Self
 from fastapi import Response
 
 from headlong.api.async_llm import LONG_PROMPT
+from headlong.api.threads import run_by_size
 from headlong.server.body import Json
 from headlong.server.errors import UnknownModelError
 from headlong.server.generation import Generation
@@ -66,14 +68,14 @@ class Reply:
         except UnknownModelError as error:
             raise RequestError("adapter_id", f"is unknown: {error}") from None
         tokenizer = service.llm.get_tokenizer(model.lora)
-        params, encode, text = call.sampling_params(), tokenizer.encode, call.inputs
+        params, size = call.sampling_params(), len(call.inputs)
         options = service.options
         watermark = (options.watermark_gamma, options.watermark_delta) if call.parameters.watermark else None
         try:
-            tokens = encode(text) if len(text) < LONG_PROMPT else await asyncio.to_thread(encode, text)
-            prompt = call.fit(tokens, limits, tokenizer)
+            fit = functools.partial(call.fit, tokenizer, service.llm.info, limits)
+            prompt = fit() if size < LONG_PROMPT else await run_by_size(size, fit)
             request = Request(prompt, params, streaming=call.stream, lora=model.lora, watermark=watermark)
-            generation = await service.start([request], call.sender, read_back=_count_read_back(call, tokens, prompt))
+            generation = await service.start([request], call.sender, read_back=_count_read_back(call, prompt))
         except RequestError as error:
             raise type(error)(_TGI_NAMES.get(error.field, error.field), error.problem) from None
         return cls(service, call, prompt, params, generation)
@@ -170,10 +172,11 @@ class Reply:
             yield {"id": id, "text": spell(self._tokenizer, id), "logprob": entries[id].logprob if entries else None}
 
 
-def _count_read_back(call: Call, inputs: list[int], prompt: list[int]) -> ReadBack:
-    """`return_full_text` repeats the inputs as they were before truncation."""
+def _count_read_back(call: Call, prompt: list[int]) -> ReadBack:
+    """`return_full_text` repeats the inputs as they were before truncation, whose tokens are estimated."""
     p = call.parameters
-    echoed, scored = len(inputs) * p.return_full_text, len(prompt) * p.decoder_input_details
+    num_inputs = max(len(prompt), len(call.inputs) // 4) if p.truncate else len(prompt)
+    echoed, scored = num_inputs * p.return_full_text, len(prompt) * p.decoder_input_details
     field = "return_full_text" if echoed > scored else "decoder_input_details"
     return ReadBack(field, (echoed + scored) * (p.best_of if call.wants_details else 1))
 
