@@ -18,7 +18,7 @@ class ReadBack(NamedTuple):
     """How much of its prompts a reply repeats, in tokens and their alternatives, and the field that asks for it."""
 
     field: str = "prompt"
-    count: int = 0
+    size: int = 0
 
 
 def entries_per_token(alternatives: int | None) -> int:
@@ -82,14 +82,14 @@ def fit_reply(requests: Sequence[Request], read_back: ReadBack, room: int, optio
     params, limit = requests[0].params, options.max_reply_tokens
     per_step = len(requests) * _width(params) * entries_per_token(params.logprobs)
     least = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
-    if (count := read_back.count + per_step * min(least, room)) > limit:
+    if (count := read_back.size + per_step * min(least, room)) > limit:
         raise RequestError(
-            read_back.field if 2 * read_back.count >= count else "logprobs",
+            read_back.field if 2 * read_back.size >= count else "logprobs",
             f"makes a reply of up to {count} tokens and alternatives, and the limit is {limit} (--max-reply-tokens); "
             "ask for fewer prompts, choices, tokens or alternatives",
         )
-    if params.max_tokens is None and read_back.count + per_step * room > limit:
-        return (limit - read_back.count) // per_step
+    if params.max_tokens is None and read_back.size + per_step * room > limit:
+        return (limit - read_back.size) // per_step
     return params.max_tokens
 
 

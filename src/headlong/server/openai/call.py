@@ -155,7 +155,7 @@ class Call:
 
 
 def _take_params(fields: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    params = _take_max_tokens(fields) | fields.take_each(PARAMS)
+    params: dict[str, Any] = _take_max_tokens(fields) | fields.take_each(PARAMS)
     if params.get("seed") == -1:  # llama.cpp's way to ask for a random one
         del params["seed"]
     if -(2**63) <= params.get("seed", 0) < 0:  # OpenAI's seed is signed

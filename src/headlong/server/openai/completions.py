@@ -36,7 +36,7 @@ async def start_completion(service: Service, fields: Fields) -> Reply:
 
     # Too many prompts are refused at the start, and are not worth tokenizing.
     is_edited = call.keep_last is not None or not add_special_tokens
-    if (is_edited or per_token.count or "logprobs" in params) and len(prompts) <= service.options.max_prompts:
+    if (is_edited or per_token.size or "logprobs" in params) and len(prompts) <= service.options.max_prompts:
         fit = functools.partial(call.fit, service=service, add_special_tokens=add_special_tokens)
         # One at a time, so that other large requests get their turns in between, and a client that leaves ends it.
         prompts = [await run_by_size(fields.size, fit, prompt) for prompt in prompts]
@@ -50,7 +50,7 @@ async def start_completion(service: Service, fields: Fields) -> Reply:
         if 0 <= params.get("prompt_logprobs", 0) <= wanted:
             params["prompt_logprobs"] = wanted
     num_tokens = sum(map(len, prompts if decoder_prompt is None else shown))
-    read_back = ReadBack(per_token.field, per_token.count * num_tokens)
+    read_back = ReadBack(per_token.field, per_token.size * num_tokens)
     return Reply(await call.start(service, prompts, read_back=read_back), format, call)
 
 

@@ -59,9 +59,12 @@ UNSUPPORTED = {
     "functions": Unsupported([[]], "use /v1/chat/completions"),
     "function_call": Unsupported(["none", "auto"], "use /v1/chat/completions"),
     "top_logprobs": Unsupported([0], "a completion's logprobs is the number of alternatives"),
-    # Our own, in Python only. They need a callable or a path, or ask for a whole row of numbers a token.
+    # Our own, in Python only. Most need a callable or a path, or ask for a whole row of numbers a token.
     "lora": Unsupported([[]], _ADAPTERS),
     "logits_processor": _NEVER,
+    "encoder_features": Unsupported([], "send audio to /v1/audio/transcriptions"),
+    "answer_prefix": Unsupported([""], "end a chat with the assistant's message"),
+    "streaming": Unsupported([False], "use stream"),
     "apply_batched_logits_processor": _OFF,
     "return_context_logits": _OFF,
     "return_generation_logits": _OFF,
@@ -115,6 +118,7 @@ UNSUPPORTED = {
     "return_tokens": _OFF,
     "samplers": Unsupported([[]], "the order of the filters is fixed"),
     "t_max_predict_ms": Unsupported([0, -1], "use timeout"),
+    "temp": Unsupported([], "use temperature"),
     "tfs_z": Unsupported([1], _SAMPLERS),
     "top_n_sigma": Unsupported([-1, 0], _SAMPLERS),
     "typ_p": Unsupported([1], "use typical_p"),
@@ -122,6 +126,7 @@ UNSUPPORTED = {
     # TGI and transformers
     "adapter_id": Unsupported([""], _ADAPTERS),
     "bad_words_ids": Unsupported([[]], "use bad_words"),
+    "eos_token_id": Unsupported([], "use end_id or stop_token_ids under /v1"),
     "epsilon_cutoff": Unsupported([0], _SAMPLERS),
     "eta_cutoff": Unsupported([0], _SAMPLERS),
     "encoder_repetition_penalty": _ONE,
