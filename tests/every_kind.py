@@ -43,6 +43,26 @@ def random_lora(seed, rank, targets, *, dora=False):
     return LoRA(seed, tensors, {"r": rank, "use_dora": dora})
 
 
+def table_loras(targets):
+    """A DoRA on the embeddings and the head, with added tokens; and saved modules, with fewer tokens than the model."""
+    generator, size, is_decoder = torch.Generator().manual_seed(4), VOCAB + 7, "model.layers.0" in min(targets)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator) / 4
+
+    low = {"lm_head.lora_A.weight": random(3, HIDDEN), "lm_head.lora_B.weight": random(size, 3)}
+    low["lm_head.lora_magnitude_vector"] = 1.5 + random(size) + 2 * (torch.arange(size) >= VOCAB)
+    saved = {"lm_head.weight": random(VOCAB - 20 * is_decoder, HIDDEN)}
+    if is_decoder:
+        low["model.embed_tokens.lora_embedding_A"] = random(3, size)
+        low["model.embed_tokens.lora_embedding_B"] = random(HIDDEN, 3)
+        low["model.embed_tokens.lora_magnitude_vector"] = 3 + random(HIDDEN)
+        saved["model.embed_tokens.weight"] = random(VOCAB - 20, HIDDEN)
+        saved["model.layers.1.input_layernorm.weight"] = 1 + random(HIDDEN)
+    modules = [name.removesuffix(".weight") for name in saved]
+    return LoRA(4, low, {"r": 3, "use_dora": True}), LoRA(5, saved, {"modules_to_save": modules})
+
+
 def favour_odd_ids(request_id, logits, tokens, client_id):
     logits[1::2] += 1 + tokens[-1] % 3
 
@@ -58,6 +78,8 @@ def every_kind(targets=LLAMA_TARGETS):
     soft = [*start[:20], *range(VOCAB, VOCAB + 5), *start[25:]]
     first, second = random_lora(1, 4, targets), random_lora(2, 20, targets)
     third = random_lora(3, 8, targets, dora=True)
+    larger, smaller = table_loras(targets)
+    added, few = [*start[:125], VOCAB + 6, VOCAB], [token % 256 for token in start]
     schema = {
         "type": "object",
         "properties": {"a": {"enum": [1, "b"]}},
@@ -107,6 +129,12 @@ def every_kind(targets=LLAMA_TARGETS):
         ({"prompt_logprobs": 0}, {"lora": third}),
         ({"n": 2}, {"prompt": soft, "prompt_embedding_table": -table}),
         ({}, {"position_ids": [*range(40), *range(100, 190)], "input_token_extra_ids": [3] * 130}),
+        (
+            {"logit_bias": {VOCAB + 1: 3}, "top_p": 0.9, "prompt_logprobs": 1, "return_generation_logits": True},
+            {"lora": larger, "prompt": added},
+        ),
+        ({"beam_width": 2, "logits_processor": favour_odd_ids, "repetition_penalty": 1.3}, {"lora": larger}),
+        ({"regex": "[a-z]{20}", "logprobs": 2, "return_context_logits": True}, {"lora": smaller, "prompt": few}),
     ]
     return [
         Request(params=SamplingParams(max_tokens=20 + 2 * seed, seed=seed, **params), **{"prompt": start} | fields)

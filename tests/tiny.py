@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import warnings
 
 import safetensors.torch
 import torch
@@ -79,6 +80,34 @@ def save_soft_prompt(model, folder, *, seed=0, deviation=0.1, rows=5, **settings
 
     config = PromptTuningConfig(**{"task_type": "CAUSAL_LM", "num_virtual_tokens": rows} | settings)
     return _save_adapter(model, folder, config, seed, deviation)
+
+
+def save_tuned(model, folder, *, vocab_size=None, seed=0, save_embedding_layers="auto", config=None, **settings):
+    """As `save_lora`, for one that may also train the embeddings, the head and norms, on a vocabulary of another size.
+
+    What is trained moves away from the model's own values, and PEFT saves what it would by default.
+    """
+    from peft import LoraConfig, get_peft_model
+
+    model = copy.deepcopy(model)
+    config = config or LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | copy.deepcopy(settings))
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):  # which are about tied weights
+        torch.manual_seed(seed)
+        if vocab_size:
+            usual = len(model.get_input_embeddings().weight)
+            model.resize_token_embeddings(vocab_size)
+            for table in () if save_embedding_layers else (model.get_input_embeddings(), model.get_output_embeddings()):
+                table.weight.data[usual:] = table.weight.data[:usual].mean(0)  # without the noise, which is not saved
+        tuned = get_peft_model(model, config)
+        for name, weight in tuned.named_parameters():
+            if "magnitude" in name:
+                weight.data *= 0.7 + 0.6 * torch.rand(weight.shape)
+            elif "lora_" in name:
+                weight.data.normal_(0, 0.08)
+            elif weight.requires_grad:
+                weight.data += 0.15 * torch.randn(weight.shape)
+        tuned.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
+    return tuned.eval()
 
 
 def _save_adapter(model, folder, config, seed, deviation):

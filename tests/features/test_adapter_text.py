@@ -1,15 +1,20 @@
 """The tokenizer, chat template and generation config that an adapter's folder may bring."""
 
+import asyncio
 import json
 import shutil
 
 import pytest
 from transformers import AutoTokenizer
 
-from headlong import LoRARequest, RequestError
-from tests.tiny import save_lora
+from headlong import AsyncLLM, LoRARequest, Request, RequestError
+from tests.features.oracle import EXACT, complete, greedy
+from tests.tiny import LLAMA, save_lora, save_tuned
 
+VOCAB = LLAMA["vocab_size"]
+WORD, END = VOCAB, VOCAB + 1
 CHAT = [{"role": "user", "content": "hi"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
 OWN = "{% for m in messages %}[{{ m.content }}]{% endfor %}{{ eos_token }}"
 
 
@@ -50,11 +55,11 @@ def test_a_template_alone(llm, folder, name, content):
 def test_a_tokenizer_as_transformers_saves_it(llm, tiny_model, folder):
     theirs = AutoTokenizer.from_pretrained(tiny_model)
     theirs.add_special_tokens({"eos_token": "<|end|>"})
-    theirs.chat_template = {"default": OWN, "tool_use": "tools"}
+    theirs.chat_template = {"default": OWN, "tool_use": "{{ tools | length }} tool"}
     theirs.save_pretrained(folder)
     ours = llm.get_tokenizer(folder)
     assert ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT)["input_ids"]
-    assert ours.eos_id == theirs.eos_token_id == 256 and rendered(ours, tools=[]) == "tools"
+    assert ours.eos_id == theirs.eos_token_id == 256 and rendered(ours, tools=[TOOL]) == "1 tool"
 
 
 def test_a_tokenizer_without_a_template_has_the_models(llm, tiny_model, folder):
@@ -78,3 +83,57 @@ def test_a_damaged_tokenizer_is_refused(llm, folder):
     (folder / "tokenizer.json").write_text("{")
     with pytest.raises(RequestError, match=r"tokenizer\.json is damaged"):
         llm.load_lora("damaged", folder)
+
+
+@pytest.fixture(scope="module")
+def extended(oracle, tiny_model, tmp_path_factory):
+    """An adapter with two tokens beyond the model's: a word, and an EOS of its own."""
+    save_tuned(oracle, folder := tmp_path_factory.mktemp("lora"), modules_to_save=["lm_head"], vocab_size=VOCAB + 2)
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    tokenizer.add_tokens([*(f"<spare {id}>" for id in range(len(tokenizer), VOCAB)), "zebra"])
+    tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_added_tokens_are_read_and_written_and_end_an_output(llm, extended):
+    [output] = llm.generate(Request("a zebra", greedy(2, logit_bias={WORD: 99}), lora=extended))
+    assert output.prompt_token_ids[-1] == WORD and output.outputs[0].text == "zebrazebra"
+    [ended] = complete(llm, "a", greedy(9, logit_bias={END: 99}, min_tokens=3), lora=extended)
+    assert ended.token_ids[3:] == [END] and ended.finish_reason == "stop" and "<|end|>" not in ended.text
+    assert WORD not in llm.generate("a zebra", greedy(1))[0].prompt_token_ids
+
+
+def test_stop_strings_and_grammars_know_added_tokens_in_the_engines_process(tiny_model, extended):
+    async def run(*kinds):
+        async with AsyncLLM(tiny_model, lora_modules={"own": extended}, **EXACT) as llm:
+            requests = [Request("a", greedy(9, **kind), lora="own") for kind in kinds]
+            results = [result for request in requests async for result in llm.generate(request)]
+        return [(result.outputs[0].token_ids, result.outputs[0].text) for result in results]
+
+    bias = {"logit_bias": {WORD: 50, END: 99}}
+    stopped, guided = asyncio.run(
+        run({"logit_bias": {WORD: 99}, "stop": ["raz"]}, bias | {"regex": "(zebra){2}[a-z]?"})
+    )
+    assert stopped == ([WORD, WORD], "zeb") and guided == ([WORD, WORD, END], "zebrazebra")
+
+
+def test_a_generation_config_adds_eos_tokens(llm, folder):
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7]}))
+    params = greedy(3, logit_bias={7: 99})
+    assert [complete(llm, "a", params, lora=lora)[0].token_ids for lora in (folder, None)] == [[7], [7, 7, 7]]
+
+
+def test_added_tokens_without_a_tokenizer_json(llm, folder):
+    (folder / "added_tokens.json").write_text(json.dumps({"zebra": 256}))
+    assert llm.get_tokenizer(folder).encode("zebra") == [256]
+    (folder / "added_tokens.json").write_text(json.dumps({"zebra": 290}))
+    with pytest.raises(RequestError, match="gives 'zebra' the id 290"):
+        llm.get_tokenizer(folder)
+
+
+def test_added_tokens_that_only_sentencepiece_names_are_refused(llm, extended, tmp_path):
+    folder = shutil.copytree(extended, tmp_path / "lora", ignore=shutil.ignore_patterns("tokenizer*"))
+    (folder / "tokenizer.model").touch()
+    with pytest.raises(RequestError, match=r"only tokenizer\.model names"):
+        llm.load_lora("refused", folder)

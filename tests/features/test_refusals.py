@@ -155,11 +155,6 @@ def test_a_damaged_or_missing_file(llm, lora_copy, file):
     assert_refused(llm, Request("a", lora=lora_copy), "lora", file, "missing")
 
 
-def test_an_adapter_of_the_head(llm, oracle, tmp_path):
-    save_lora(oracle, tmp_path, target_modules=["q_proj", "lm_head"])
-    assert_refused(llm, Request("a", lora=tmp_path), "lora", "lm_head")
-
-
 @pytest.mark.parametrize(
     ("weights", "config", "cause"),
     [

@@ -15,19 +15,31 @@ from headlong.types.errors import ModelError, QueueFullError, RequestError
 from headlong.types.messages import AddAdapter, Command, DropAdapter, EngineInfo
 from headlong.types.requests import LoRA, LoRARequest
 
+_UNREAD_VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.json")
+
 
 class Claim(NamedTuple):
     """An adapter that has been checked, and a way to get it back if it has since left the cache."""
 
     key: bytes
     load: Callable[[], Adapter]
+    vocab_size: int
     task_id: int | None = None  # that came with its weights, and goes back into the cache with them
 
 
 class AdapterStore:
     """Adapters are known by their content. They are read and packed in the caller's thread, off the step loop."""
 
-    def __init__(self, info: EngineInfo, texts: TextConfigs, capacity: int, send: Callable[[Command], None]) -> None:
+    def __init__(
+        self,
+        info: EngineInfo,
+        checkpoint: Path | None,
+        texts: TextConfigs,
+        capacity: int,
+        send: Callable[[Command], None],
+    ) -> None:
+        """`checkpoint` is the model's, unless it has dummy weights."""
+        self._checkpoint = checkpoint
         self.names: dict[str, tuple[Claim | SoftPrompt, TextConfig]] = {}
         self._texts = texts
         self._info = info
@@ -44,7 +56,8 @@ class AdapterStore:
             raise RequestError(field, f"must be a folder, not {checks.brief(path)}")
         if not os.path.isdir(os.path.expanduser(path)):
             raise RequestError(field, f"{os.fspath(path)[:200]!r} is not a folder")
-        self.names[name] = self._open_folder(field, Path(path)), self._read_text_config(field, Path(path))
+        text = self._read_text_config(field, Path(path))
+        self.names[name] = self._open_folder(field, Path(path), text), text
 
     def unregister(self, name: str) -> None:
         if self.names.pop(name, None) is None:
@@ -52,7 +65,8 @@ class AdapterStore:
 
     def find(self, field: str, source: Any) -> Claim | SoftPrompt:
         if not (isinstance(source, str) and (registered := self.names.get(source))):
-            return self._open_folder(field, _folder_of(field, source))
+            folder = _folder_of(field, source)
+            return self._open_folder(field, folder, self._read_text_config(field, folder))
         if isinstance(found := registered[0], Claim) and found.key not in self._cache:
             self._offer(found.load(), found.key)
         return found
@@ -64,6 +78,13 @@ class AdapterStore:
         if isinstance(source, str) and (registered := self.names.get(source)):
             return registered[1]
         return self._read_text_config(field, _folder_of(field, source))
+
+    def vocab_size(self, field: str, source: Any) -> int:
+        """For any value of `Request.lora`."""
+        if source is None:
+            return self._info.vocab_size
+        found = self.open_task(field, source, {}) if isinstance(source, LoRA) else self.find(field, source)
+        return found.vocab_size if isinstance(found, Claim) else self._info.vocab_size
 
     def hold(self, claims: Sequence[Claim]) -> None:
         """Sees to it that the engine has all of these until each is released, or raises and holds none."""
@@ -93,7 +114,10 @@ class AdapterStore:
             raise QueueFullError(f"open requests hold all {self._capacity} adapters that fit in max_cpu_loras")
 
     def open_task(self, field: str, lora: LoRA, read: dict[int, Adapter]) -> Claim:
-        """`read` has the weights that this call of the user's has already brought, by the `id` of their `LoRA`."""
+        """`read` has the weights that this call of the user's has already brought, by the `id` of their `LoRA`.
+
+        The task id stays as it was until `keep_task`.
+        """
         from headlong.models.adapters import read_tensors  # imports torch
 
         task_id = checks.integer(f"{field}.task_id", lora.task_id, 0, 2**64 - 1)
@@ -106,11 +130,17 @@ class AdapterStore:
             raise RequestError(field, "must have both weights and config, or neither")
         elif (adapter := read.get(id(lora))) is None:
             try:
-                adapter = read[id(lora)] = read_tensors(lora.weights, lora.config, self._info)
+                adapter = read[id(lora)] = read_tensors(lora.weights, lora.config, self._info, self._checkpoint)
             except ModelError as error:
                 raise RequestError(field, f"cannot be used: {error}") from None
-        self._offer(adapter, task_id)
-        return Claim(adapter.key, lambda: adapter, None if lora.weights is None else task_id)
+        return Claim(adapter.key, lambda: adapter, self._vocab_size(adapter), None if lora.weights is None else task_id)
+
+    def keep_task(self, claim: Claim) -> None:
+        """Once its request has been accepted."""
+        self._offer(claim.load(), claim.key if claim.task_id is None else claim.task_id)
+
+    def _vocab_size(self, adapter: Adapter) -> int:
+        return adapter.tables.vocab_size if adapter.tables else self._info.vocab_size
 
     def _read_text_config(self, field: str, folder: Path) -> TextConfig:
         try:
@@ -118,19 +148,21 @@ class AdapterStore:
         except ModelError as error:
             raise RequestError(field, f"cannot be used: {error}") from None
 
-    def _open_folder(self, field: str, folder: Path) -> Claim | SoftPrompt:
+    def _open_folder(self, field: str, folder: Path, text: TextConfig) -> Claim | SoftPrompt:
         from headlong.models.adapters import read_folder, stamp_of  # imports torch
 
         folder = folder.expanduser().absolute()
 
         def read() -> Adapter | SoftPrompt:
             try:
-                found = read_folder(folder, self._info)
+                found = read_folder(folder, self._info, self._checkpoint, text.spelling)
+                if isinstance(found, Adapter) and self._vocab_size(found) > self._info.vocab_size:
+                    _check_added_tokens(folder, text, self._info.vocab_size)
             except ModelError as error:
                 raise RequestError(field, f"cannot be used: {error}") from None
             return found if isinstance(found, Adapter) else SoftPrompt(found.numpy(), leads=True)
 
-        stamp = stamp_of(folder)
+        stamp = stamp_of(folder), text.spelling
         if isinstance(found := self._cache.get(self._aliases.get(stamp, b"")) or read(), SoftPrompt):
             return found
         self._offer(found, stamp)
@@ -141,7 +173,7 @@ class AdapterStore:
                 raise RequestError(field, f"has changed in {folder} since it was loaded; load it again")
             return again
 
-        return Claim(key, reload)
+        return Claim(key, reload, self._vocab_size(found))
 
     def _offer(self, adapter: Adapter, alias: Hashable) -> None:
         """Caches an adapter, unless open requests hold every place."""
@@ -161,6 +193,13 @@ class AdapterStore:
             if evicted in self._sent:
                 self._sent.remove(evicted)
                 self._send(DropAdapter(evicted))
+
+
+def _check_added_tokens(folder: Path, text: TextConfig, first: int) -> None:
+    """A vocabulary in a form that is not read may have tokens of its own, and the model's would drop their text."""
+    unread = next((name for name in _UNREAD_VOCABULARIES if (folder / name).exists()), None)
+    if unread and not (folder / "tokenizer.json").exists() and text.tokenizer and not text.tokenizer.token_bytes(first):
+        raise ModelError(f"it adds tokens that only {unread} names; save its tokenizer there with a tokenizer.json")
 
 
 def _folder_of(field: str, source: Any) -> Path:

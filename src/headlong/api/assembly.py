@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,12 +27,15 @@ from headlong.engine.threads import ElasticPool
 from headlong.runner.launch import launch
 from headlong.text.grammar import Grammars
 from headlong.text.tokenizer import Tokenizer
+from headlong.types.adapters import Adapter
 from headlong.types.errors import EngineError, HeadlongError
 from headlong.types.messages import Command, Consultation, Edits, EngineInfo, Event, Job, Shutdown, Started, Stopped
 from headlong.types.options import EngineOptions
 from headlong.types.steps import PlainRunner, StepRunner
 
 logger = logging.getLogger(__name__)
+
+_VOCABULARIES = 16  # that stay prepared for stop strings and grammars
 
 
 @dataclass(frozen=True)
@@ -46,19 +49,23 @@ class Caller:
 class EngineServices:
     """Stop strings and grammars are refused at submit when there is no tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, caller: Caller) -> None:
-        self._tokenizer = tokenizer
-        self._grammars = Grammars(tokenizer, vocab_size) if tokenizer else None
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, caller: Caller, adapters: Mapping[bytes, Adapter] = {}
+    ) -> None:
+        """`adapters` are the engine's, by key. Some have a tokenizer of their own."""
+        self._tokenizer, self._vocab_size, self._adapters = tokenizer, vocab_size, adapters
+        self._own_tokenizer = functools.lru_cache(_VOCABULARIES)(Tokenizer.from_spelling)
+        self._grammars = functools.lru_cache(_VOCABULARIES)(Grammars)
         self._caller = caller
         self._watermarks = ElasticPool("watermarks", 2)
 
     def stop_matcher(self, job: Job) -> StopMatcher:
-        assert self._tokenizer is not None
-        return make_text_stream(self._tokenizer, job)
+        return make_text_stream(self._tokenizer_of(job), job)
 
     def grammar(self, job: Job) -> Grammar:
-        assert self._grammars is not None and job.grammar is not None
-        return self._grammars.start(job.grammar, job.stops.eos_ids | job.stops.token_ids, job.prompt)
+        assert job.grammar is not None
+        grammars = self._grammars(self._tokenizer_of(job), job.sampling.vocab_size or self._vocab_size)
+        return grammars.start(job.grammar, job.stops.eos_ids | job.stops.token_ids, job.prompt)
 
     def consult(self, questions: list[tuple[Job, Consultation]]) -> list[Future[Edits]]:
         remote = [asked for job, asked in questions if job.has_processors]
@@ -72,6 +79,12 @@ class EngineServices:
             tasks.append(task)
         return tasks
 
+    def _tokenizer_of(self, job: Job) -> Tokenizer:
+        if job.adapter and (spelling := self._adapters[job.adapter].tokenizer):
+            return self._own_tokenizer(spelling)
+        assert self._tokenizer is not None
+        return self._tokenizer
+
 
 def _mark(asked: Consultation, processed: Future[Edits] | None, gamma: float, delta: float) -> Edits:
     rows = zip(processed.result() if processed else asked.logits, asked.tokens, strict=True)
@@ -79,7 +92,11 @@ def _mark(asked: Consultation, processed: Future[Edits] | None, gamma: float, de
 
 
 def build_engine(
-    runner: StepRunner, options: EngineOptions, services: Services, draft_model: Drafter | None = None
+    runner: StepRunner,
+    options: EngineOptions,
+    services: Services,
+    draft_model: Drafter | None = None,
+    adapters: dict[bytes, Adapter] | None = None,
 ) -> Engine:
     limits = runner.limits
     drafters = {
@@ -92,7 +109,7 @@ def build_engine(
         drafters | ({"draft": draft_model} if draft_model else {}), limits, options.num_speculative_tokens
     )
     cache = Cache(limits, reuse_prefixes=options.enable_prefix_caching)
-    roster = Roster(limits, cache, options.scheduler_policy, governor.release)
+    roster = Roster(limits, cache, options.scheduler_policy, governor.release, adapters)
     return Engine(
         Scheduler(limits, roster, make_chunking(options.chunking_policy, limits.page_size), governor), runner, services
     )
@@ -112,9 +129,9 @@ def run_engine(
             reuses = options.enable_prefix_caching
             drafter = ModelDrafter(draft, draft.limits.vocab_size, reuse_prefixes=reuses) if draft else None
             caller.emit(Started(info))
-            build_engine(runner, options, EngineServices(tokenizer, info.vocab_size, caller), drafter).run(
-                commands, caller.emit
-            )
+            adapters: dict[bytes, Adapter] = {}
+            services = EngineServices(tokenizer, info.vocab_size, caller, adapters)
+            build_engine(runner, options, services, drafter, adapters).run(commands, caller.emit)
             del runner, draft, drafter
     except HeadlongError as error:
         last_word = Stopped(str(error), type(error).__name__)

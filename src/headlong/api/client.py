@@ -21,10 +21,10 @@ from headlong.api.deadlines import Deadlines
 from headlong.api.hosts import Host, ProcessHost, ThreadHost
 from headlong.api.params import find_signature_problem
 from headlong.api.processors import Processors
+from headlong.api.readers import ReaderCache
 from headlong.api.requests import JobMaker, Prepared
 from headlong.api.text_configs import TextConfigs
 from headlong.models.files import locate_model
-from headlong.models.generation import read_conventions
 from headlong.runner.launch import follow_if_launched, take_followers
 from headlong.text.tokenizer import Tokenizer
 from headlong.types import errors
@@ -107,8 +107,9 @@ class Client:
         _clients.add(self)
         try:
             self.info = self._started.result()
-            conventions = read_conventions(self.folder, self.info.vocab_size) if self.info.model.encoder else None
-            self.adapters = AdapterStore(self.info, texts, options.max_cpu_loras, self._host.send)
+            readers = ReaderCache(self.info, options, self.folder, texts.base)
+            checkpoint = None if options.load_format == "dummy" else self.folder
+            self.adapters = AdapterStore(self.info, checkpoint, texts, options.max_cpu_loras, self._host.send)
             for name, path in (options.lora_modules or {}).items():
                 self.adapters.register(f"lora_modules[{name!r}]", checks.text("lora_modules", name), path)
         except BaseException as error:
@@ -117,15 +118,7 @@ class Client:
                 raise OptionError(str(error)) from None
             raise
         self.capacity = self.info.limits.max_num_seqs + options.max_queued_requests
-        self.jobs = JobMaker(
-            self.info,
-            options,
-            self.tokenizer,
-            texts.base.eos_ids,
-            self.adapters,
-            can_batch=batched is not None,
-            conventions=conventions,
-        )
+        self.jobs = JobMaker(self.info, readers, self.adapters, can_batch=batched is not None)
         print(_describe(model, self.info, time.monotonic() - began), file=sys.stderr)
 
     def prepare(self, request: Request) -> Prepared:
@@ -170,9 +163,7 @@ class Client:
             self._host.send(order)
 
     def set_draft(self, request_id: int, tokens: Any, logits: Any) -> None:
-        job = self._open.get(request_id)
-        draft = self.jobs.drafts.given(tokens, logits, job and job.acceptance_threshold, beams=bool(job and job.beams))
-        self.steer(SetDraft(request_id, draft))
+        self.steer(SetDraft(request_id, self.jobs.later_draft(self._open.get(request_id), tokens, logits)))
 
     def inspect(self, request_id: int) -> Snapshot:
         """Waits for the step in progress."""

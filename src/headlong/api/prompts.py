@@ -28,8 +28,12 @@ class SoftPrompt(NamedTuple):
 
 
 class PromptReader:
-    def __init__(self, model: ModelInfo, max_model_len: int, require_tokenizer: Callable[[str], Tokenizer]) -> None:
+    def __init__(
+        self, model: ModelInfo, vocab_size: int, max_model_len: int, require_tokenizer: Callable[[str], Tokenizer]
+    ) -> None:
+        """`vocab_size` may be an adapter's. Soft ids follow both its tokens and the model's."""
         self._model = model
+        self._vocab_size, self._first_soft_id = vocab_size, max(vocab_size, model.vocab_size)
         self._max_model_len = max_model_len
         self._require_tokenizer = require_tokenizer
 
@@ -61,18 +65,22 @@ class PromptReader:
             prompt = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, field=field, limit=limit)
         elif isinstance(prompt, list | tuple) and len(prompt) > limit:
             raise ContextLengthError.of(field, f"has {len(prompt)} tokens", limit)
-        return checks.token_ids(field, prompt, self._model.vocab_size, len(soft.rows) if soft else 0)
+        if not soft:
+            return checks.token_ids(field, prompt, self._vocab_size)
+        tokens = checks.token_ids(field, prompt, self._first_soft_id, len(soft.rows))
+        checks.token_ids(field, [token for token in tokens if token < self._first_soft_id], self._vocab_size)
+        return tokens
 
     def lead(self, tokens: list[int], soft: SoftPrompt | None) -> list[int]:
         """Puts a soft prompt's ids before tokens that do not place them."""
-        vocab_size = self._model.vocab_size
+        first = self._first_soft_id
         if not tokens:
             raise RequestError("prompt", "is empty")
-        if not soft or max(tokens) >= vocab_size:
+        if not soft or max(tokens) >= first:
             return tokens
         if not soft.leads:
-            raise RequestError("prompt_embedding_table", f"is unused: the prompt has no id from {vocab_size} on")
-        return [*range(vocab_size, vocab_size + len(soft.rows)), *tokens]
+            raise RequestError("prompt_embedding_table", f"is unused: the prompt has no id from {first} on")
+        return [*range(first, first + len(soft.rows)), *tokens]
 
     def check(self, field: str, tokens: list[int], request: Request, soft: SoftPrompt | None) -> CheckedPrompt:
         if (room := self._max_model_len - len(tokens)) <= 0:
@@ -108,7 +116,7 @@ class PromptReader:
         for index, token in enumerate(tokens):
             jump = positions[index] - (positions[index - 1] + 1 if index else 0) if positions else 0
             extra = extra_ids[index] if extra_ids else 0
-            row = digests[token - self._model.vocab_size] if token >= self._model.vocab_size else b""
+            row = digests[token - self._first_soft_id] if token >= self._first_soft_id else b""
             if jump or extra or row:
                 marks[index] = f"{jump} {extra} ".encode() + row
         return marks

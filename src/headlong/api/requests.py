@@ -12,19 +12,17 @@ from msgspec.structs import replace
 from headlong.api import checks
 from headlong.api.adapters import AdapterStore, Claim
 from headlong.api.defaults import SamplingDefaults
-from headlong.api.drafts import DraftReader
 from headlong.api.outputs import OutputBuilder
-from headlong.api.params import ParamsReader, read_processors, read_widths
+from headlong.api.params import read_processors, read_widths
 from headlong.api.processors import Chain
-from headlong.api.prompts import PromptReader, SoftPrompt
-from headlong.api.sources import SourceReader, refuse_encoder_fields
-from headlong.models.generation import Conventions
-from headlong.text.tokenizer import Tokenizer
+from headlong.api.prompts import SoftPrompt
+from headlong.api.readers import ReaderCache, Readers
+from headlong.api.sources import refuse_encoder_fields
 from headlong.types.adapters import Adapter
-from headlong.types.errors import RequestError
+from headlong.types.errors import ModelError, RequestError
 from headlong.types.messages import EngineInfo, Job
-from headlong.types.options import EngineOptions
 from headlong.types.requests import LoRA, Markup, Request, SamplingParams
+from headlong.types.steps import Draft
 
 _CHARACTERS_IN_A_TOKEN = 6  # more than ordinary text has
 
@@ -40,23 +38,9 @@ class Prepared:
 
 
 class JobMaker:
-    def __init__(
-        self,
-        info: EngineInfo,
-        options: EngineOptions,
-        tokenizer: Tokenizer | None,
-        eos_ids: frozenset[int],
-        adapters: AdapterStore,
-        *,
-        can_batch: bool,
-        conventions: Conventions | None = None,
-    ) -> None:
-        self.params = ParamsReader(tokenizer, info.vocab_size, eos_ids)
-        self._prompts = PromptReader(info.model, info.limits.max_model_len, self.params.require_tokenizer)
-        self._sources = conventions and SourceReader(info, conventions, self._prompts, eos_ids)
+    def __init__(self, info: EngineInfo, readers: ReaderCache, adapters: AdapterStore, *, can_batch: bool) -> None:
         self.defaults = SamplingDefaults(info.model, adapters)
-        self.drafts = DraftReader(options, info.vocab_size, info.limits.max_draft_nodes)
-        self._tokenizer = tokenizer
+        self._readers = readers
         self._vocab_size = info.vocab_size
         self._max_model_len = info.limits.max_model_len
         self._adapters = adapters
@@ -71,19 +55,22 @@ class JobMaker:
         if not isinstance(params, SamplingParams):
             raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
         width, num_outputs, beams = read_widths(params)
-        stops, grammar, processors = self.params.stops(params), self.params.grammar(params), self._chain(request)
+        adapter, soft = self._tuning(request, loras)
+        readers = self._readers_for(request, adapter)
+        stops, grammar, processors = readers.params.stops(params), readers.params.grammar(params), self._chain(request)
         watermark = _read_watermark(request.watermark)
         edited = bool(processors or watermark)
-        sampling = self.params.sampling(
+        sampling = readers.params.sampling(
             params, stops, beam_width=width if beams else 1, edited=edited, masked=grammar is not None
         )
-        adapter, soft = self._tuning(request)
+        if readers.vocab_size != self._vocab_size:
+            sampling = replace(sampling, vocab_size=readers.vocab_size)
         returns_encoder_output = checks.flag("return_encoder_output", params.return_encoder_output)
-        if self._sources:
-            source, prompt = self._sources.read(request, soft, has_grammar=grammar is not None)
+        if readers.sources:
+            source, prompt = readers.sources.read(request, soft, has_grammar=grammar is not None)
         else:
             refuse_encoder_fields(request)
-            source, prompt = None, self._prompts.read(request, soft)
+            source, prompt = None, readers.prompts.read(request, soft)
         max_tokens = prompt.room
         if params.max_tokens is not None:  # 0 only scores the prompt
             wanted = checks.integer("max_tokens", params.max_tokens, 0 if sampling.scores_prompt else 1)
@@ -92,14 +79,14 @@ class JobMaker:
                     "min_tokens", f"is {checks.brief(params.min_tokens)}, which exceeds max_tokens={wanted}"
                 )
             max_tokens = min(max_tokens, wanted)
-        if self._sources:
-            sampling = self._sources.constrain(sampling, stops, prompt.tokens, max_tokens)
+        if readers.sources:
+            sampling = readers.sources.constrain(sampling, stops, prompt.tokens, max_tokens)
         for field in ("include_stop_str_in_output", "exclude_input_from_output"):
             checks.flag(field, getattr(params, field))
-        prediction = self._prediction(request.prediction)
-        drafters, lookahead = self.drafts.drafters(params, predicts=bool(prediction))
+        prediction = self._prediction(request.prediction, readers)
+        drafters, lookahead = readers.drafts.drafters(params, predicts=bool(prediction))
         threshold = request.acceptance_threshold
-        draft = self.drafts.given(request.draft_tokens, request.draft_logits, threshold, beams=beams is not None)
+        draft = readers.drafts.given(request.draft_tokens, request.draft_logits, threshold, beams=beams is not None)
         job = Job(
             id=job_id,
             prompt=prompt.tokens,
@@ -113,6 +100,7 @@ class JobMaker:
             grammar=grammar,
             has_processors=processors is not None,
             watermark=watermark,
+            adapter=adapter.key if adapter else None,
             inputs=prompt.inputs,
             source=source,
             returns_encoder_output=returns_encoder_output,
@@ -129,20 +117,32 @@ class JobMaker:
             arrival_time=arrival_time,
             deadline=None if request.timeout is None else arrival_time + checks.positive("timeout", request.timeout),
         )
-        if isinstance(request.lora, LoRA):  # last, so that a refused request leaves its task id as it was
-            adapter = self._adapters.open_task("lora", request.lora, loras)
-        job = replace(job, adapter=adapter.key) if adapter else job
-        return Prepared(job, OutputBuilder(job, request, self._tokenizer, self._vocab_size), adapter, processors)
+        if adapter and isinstance(request.lora, LoRA):  # last, so that a refused request leaves its task id as it was
+            self._adapters.keep_task(adapter)
+        return Prepared(job, OutputBuilder(job, request, readers.tokenizer, readers.vocab_size), adapter, processors)
 
-    def _prediction(self, value: Any) -> list[int]:
+    def later_draft(self, job: Job | None, tokens: Any, logits: Any) -> Draft | None:
+        """For a job that has been submitted, unless it has ended since."""
+        vocab_size = (job and job.sampling.vocab_size) or self._vocab_size
+        drafts = self._readers.of(self._adapters.text_config("lora", None), vocab_size).drafts
+        return drafts.given(tokens, logits, job and job.acceptance_threshold, beams=bool(job and job.beams))
+
+    def _readers_for(self, request: Request, adapter: Claim | None) -> Readers:
+        text = self._adapters.text_config("lora", request.lora)
+        try:
+            return self._readers.of(text, adapter.vocab_size if adapter else self._vocab_size)
+        except ModelError as error:
+            raise RequestError("lora", f"cannot be used: {error}") from None
+
+    def _prediction(self, value: Any, readers: Readers) -> list[int]:
         """It is only a hint, so what no context could hold is left out."""
         most = self._max_model_len
         if isinstance(value, str):
-            tokenizer = self.params.require_tokenizer("prediction")
+            tokenizer = readers.params.require_tokenizer("prediction")
             value = tokenizer.encode(
                 value[: most * _CHARACTERS_IN_A_TOKEN], add_special_tokens=False, field="prediction"
             )
-        return checks.token_ids("prediction", checks.items("prediction", value, "token ids")[:most], self._vocab_size)
+        return checks.token_ids("prediction", checks.items("prediction", value, "token ids")[:most], readers.vocab_size)
 
     def _chain(self, request: Request) -> Chain | None:
         own = read_processors(request.params)
@@ -151,17 +151,22 @@ class JobMaker:
             raise RequestError("apply_batched_logits_processor", "needs the engine option batched_logits_processor")
         return Chain(own, batched, request.client_id) if own or batched else None
 
-    def _tuning(self, request: Request) -> tuple[Claim | None, SoftPrompt | None]:
+    def _tuning(self, request: Request, loras: dict[int, Adapter]) -> tuple[Claim | None, SoftPrompt | None]:
         """A prompt-tuning folder may come in either field, and so may be combined with a LoRA."""
         field, table = "prompt_embedding_table", request.prompt_embedding_table
-        is_folder = request.lora is not None and not isinstance(request.lora, LoRA)
-        found = self._adapters.find("lora", request.lora) if is_folder else None
+        found: Claim | SoftPrompt | None = None
+        if isinstance(request.lora, LoRA):
+            found = self._adapters.open_task("lora", request.lora, loras)
+        elif request.lora is not None:
+            found = self._adapters.find("lora", request.lora)
         if isinstance(found, SoftPrompt):
             if table is not None:
                 raise RequestError(field, "cannot be combined with a prompt-tuning adapter in lora")
             return None, found
         if not isinstance(table, str | os.PathLike):
-            return found, None if table is None else SoftPrompt(self._prompts.read_table(field, table), leads=False)
+            return found, None if table is None else SoftPrompt(
+                self._readers.base.prompts.read_table(field, table), leads=False
+            )
         if not isinstance(soft := self._adapters.find(field, table), SoftPrompt):
             raise RequestError(field, "names a LoRA adapter, which belongs in lora")
         return found, soft

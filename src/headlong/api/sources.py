@@ -30,12 +30,17 @@ def refuse_encoder_fields(request: Request) -> None:
 
 class SourceReader:
     def __init__(
-        self, info: EngineInfo, conventions: Conventions, prompts: PromptReader, eos_ids: frozenset[int]
+        self,
+        info: EngineInfo,
+        vocab_size: int,
+        conventions: Conventions,
+        prompts: PromptReader,
+        eos_ids: frozenset[int],
     ) -> None:
         assert info.model.encoder is not None
         self._feature_shape = info.model.encoder.feature_shape
         self._max_length = info.limits.max_source_len
-        self._vocab_size = info.vocab_size
+        self._vocab_size = vocab_size
         self._conventions = conventions
         self._usual = _usual_start(conventions)
         self._prompts = prompts

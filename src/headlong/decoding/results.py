@@ -34,9 +34,9 @@ class Results:
         self.top: TopLogprobs = self._arenas[1].groups[0]
         self.candidates: Candidates = self._arenas[2].groups[0]
 
-    def keep_prompt_logits(self, rows: range) -> None:
+    def keep_prompt_logits(self, rows: range, vocab_size: int | None) -> None:
         """Starts their copies before the sampling, which may overwrite the last."""
-        self._prompt_logits |= {row: download(self._logits[row]) for row in rows}
+        self._prompt_logits |= {row: download(self._logits[row, :vocab_size]) for row in rows}
 
     def fetch(
         self, entries: list[Entry], wanted: list[Sampling], shape: StepShape, *, logprobs: bool, candidates: bool
@@ -50,7 +50,7 @@ class Results:
         for index, root in enumerate(shape.first_logits):
             if root >= 0 and wanted[index].returns_logits:
                 for row in range(root, root + 1 + entries[index].num_drafts):
-                    reader.logits[row] = download(self._logits[row])
+                    reader.logits[row] = download(self._logits[row, : wanted[index].vocab_size])
         return lambda: reader.read(entries, wanted, shape)
 
 

@@ -101,10 +101,9 @@ class SamplingTables:
         if biased:
             bias = np.zeros(self.rules.bias.shape[1], np.float32)
             bias[list(wanted.bias)] = list(wanted.bias.values())
-            upload(
-                self.rules.bias[slot],
-                bias + np.frombuffer(wanted.dense_bias, np.float32) if wanted.dense_bias else bias,
-            )
+            if wanted.dense_bias:
+                bias[: len(wanted.dense_bias) // bias.itemsize] += np.frombuffer(wanted.dense_bias, np.float32)
+            upload(self.rules.bias[slot], bias)
 
     def _write(self, group: Settings | Rules, slot: int, **values: float) -> None:
         for name, value in values.items():

@@ -6,27 +6,39 @@ from headlong.types.adapters import Adapter
 
 
 class AdapterPlaces:
-    """A running sequence holds its adapter's place. A key of None stands for no adapter, which needs none."""
+    """A running sequence holds its adapter's place. A key of None stands for no adapter, which needs none.
 
-    def __init__(self, num_places: int) -> None:
-        self.in_host: dict[bytes, Adapter] = {}  # the interface bounds this, and keeps in it what open jobs name
+    Embeddings and heads lie outside the places, and together have room for `max_table_values`.
+    """
+
+    def __init__(self, num_places: int, max_table_values: int, in_host: dict[bytes, Adapter]) -> None:
+        self.in_host = in_host  # the interface bounds this, and keeps in it what open jobs name
         self._free = list(reversed(range(num_places)))
         self._place_of: dict[bytes, int] = {}
         self._holders: Counter[bytes] = Counter()
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
         self._unsent: set[bytes] = set()
+        self._max_table_values = max_table_values
+        self._table_values: dict[bytes, int] = {}  # of those with a place that have any
+        self._vacated: list[int] = []  # places whose tables the device has yet to free
 
     def has_room(self, key: bytes | None) -> bool:
-        return key is None or key in self._place_of or bool(self._free or self._idle)
+        if key is None or key in self._place_of:
+            return True
+        held = sum(size for other, size in self._table_values.items() if other not in self._idle)
+        return bool(self._free or self._idle) and held + self._size_of(key) <= self._max_table_values
 
     def hold(self, key: bytes | None) -> None:
         if key is None:
             return
         if key not in self._place_of:
+            size = self._size_of(key)
             if not self._free:
-                evicted, _ = self._idle.popitem(last=False)
-                self._unsent.discard(evicted)
-                self._free.append(self._place_of.pop(evicted))
+                self._evict(next(iter(self._idle)))
+            while sum(self._table_values.values()) + size > self._max_table_values:
+                self._evict(next(other for other in self._idle if other in self._table_values))
+            if size:
+                self._table_values[key] = size
             self._place_of[key] = self._free.pop()
             self._unsent.add(key)
         self._idle.pop(key, None)
@@ -40,11 +52,23 @@ class AdapterPlaces:
             del self._holders[key]
             self._idle[key] = None
 
-    def send(self, key: bytes | None, loads: list[tuple[int, Adapter]]) -> int:
+    def send(self, key: bytes | None, loads: list[tuple[int, Adapter | None]]) -> int:
         """Returns a held adapter's place, or -1 for none. If it is not there yet, adds it to a plan's `loads`."""
         if key is None:
             return -1
         if key in self._unsent:
             self._unsent.remove(key)
-            loads.append((self._place_of[key], self.in_host[key]))
+            loads += [*((place, None) for place in self._vacated), (self._place_of[key], self.in_host[key])]
+            self._vacated.clear()
         return self._place_of[key]
+
+    def _size_of(self, key: bytes) -> int:
+        tables = self.in_host[key].tables
+        return tables.num_values if tables else 0
+
+    def _evict(self, key: bytes) -> None:
+        del self._idle[key]
+        self._unsent.discard(key)
+        self._free.append(self._place_of.pop(key))
+        if self._table_values.pop(key, 0):
+            self._vacated.append(self._free[-1])

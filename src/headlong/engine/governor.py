@@ -122,7 +122,7 @@ class Governor:
         most = min(self._limits.max_draft_nodes, step.budget)
         if not sequences or most <= 0 or not (self._fixed_nodes or self.costs.known):
             return {}, {}
-        market, probes, vocab_size = self._market(step), {}, self._limits.vocab_size
+        market, probes = self._market(step), {}
         trees = {s: Tree(size) for s in sequences if (size := min(most, s.room - 1, self._most_nodes(s))) > 0}
         for name, drafter in self._drafters.items():
             tracks = {sequence: self._track(sequence, name) for sequence in trees if name in sequence.job.drafters}
@@ -131,6 +131,7 @@ class Governor:
             wishes = [self._wish(sequence, track, trees[sequence]) for sequence, track in tracks.items()]
             proposals = (drafter.forecast if forecast else drafter.propose)(wishes, market)
             for (sequence, track), proposal in zip(tracks.items(), proposals, strict=True):
+                vocab_size = sequence.job.sampling.vocab_size or self._limits.vocab_size
                 if proposal and max(proposal.tokens, default=0) >= vocab_size:  # a soft prompt's ids cannot be drafted
                     proposal.tokens = [token if token < vocab_size else 0 for token in proposal.tokens]
                 track.proposal, track.root_length = proposal, len(sequence.tokens)

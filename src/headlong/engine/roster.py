@@ -12,6 +12,7 @@ from headlong.engine.capacity import Capacity, Room
 from headlong.engine.chunking import Chunking
 from headlong.engine.sequence import Group, Sequence
 from headlong.engine.waiting import Waiting
+from headlong.types.adapters import Adapter
 from headlong.types.options import SchedulerPolicy
 from headlong.types.steps import Limits
 
@@ -25,10 +26,15 @@ class Roster:
     """
 
     def __init__(
-        self, limits: Limits, cache: Cache, policy: SchedulerPolicy, on_vacate: Callable[[Sequence], None]
+        self,
+        limits: Limits,
+        cache: Cache,
+        policy: SchedulerPolicy,
+        on_vacate: Callable[[Sequence], None],
+        adapters: dict[bytes, Adapter] | None = None,
     ) -> None:
         self.cache = cache
-        self.adapters = AdapterPlaces(limits.max_loras)
+        self.adapters = AdapterPlaces(limits.max_loras, limits.max_table_values, {} if adapters is None else adapters)
         self.running: list[Sequence] = []  # by rank
         self.waiting = Waiting()
         self.retiring: set[Sequence] = set()  # finished, but named by a step in flight

@@ -3,7 +3,7 @@
 Nothing of them stays on the device, and so nothing limits their size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,9 +15,9 @@ from headlong.models.base import Config
 from headlong.types.steps import Admission, StepPlan
 
 
-def send_soft_rows(embeddings: Tensor, table: bytes, tokens: list[int], vocab_size: int) -> None:
+def send_soft_rows(embeddings: Tensor, table: bytes, tokens: list[int], first_soft_id: int) -> None:
     """Fills the first rows of `embeddings`, as far as their tokens lie beyond the vocabulary."""
-    selected = np.array(tokens) - vocab_size
+    selected = np.array(tokens) - first_soft_id
     [soft] = np.nonzero(selected >= 0)
     if len(soft):  # one copy, from the first to the last; the model ignores the rows of ordinary tokens
         first, end = soft[0], soft[-1] + 1
@@ -29,11 +29,11 @@ class PromptFeed:
     def __init__(self, kernels: Kernels, config: Config, max_rows: int) -> None:
         self.embeddings = kernels.allocate(max_rows, config.hidden_size)
         self.positions = torch.full((max_rows,), -1, dtype=torch.int32, device=kernels.device)
-        self._config = config
         self._unfinished: dict[int, Admission] = {}  # by slot, until the tokens that it was admitted with have run
         self._has_positions = False
 
-    def apply(self, plan: StepPlan, first_rows: Sequence[int]) -> None:
+    def apply(self, plan: StepPlan, first_rows: Sequence[int], first_soft_id: Callable[[int], int]) -> None:
+        """`first_soft_id` takes a slot, as an adapter's added tokens come before its soft ids."""
         for admission in plan.admissions:
             self._unfinished.pop(admission.slot, None)
             if admission.inputs:
@@ -52,7 +52,7 @@ class PromptFeed:
                 positions[row : row + len(given)] = given
             if source.inputs.embeddings:
                 send_soft_rows(
-                    self.embeddings[row:], source.inputs.embeddings, source.tokens[chunk], self._config.vocab_size
+                    self.embeddings[row:], source.inputs.embeddings, source.tokens[chunk], first_soft_id(entry.slot)
                 )
             if entry.samples:
                 del self._unfinished[entry.slot]

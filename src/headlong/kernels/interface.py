@@ -90,6 +90,10 @@ class Kernels(ABC):
             self.fill_matrix(matrix.member(index) if stack else matrix, 0, member)
         return matrix
 
+    def pack_apart(self, weight: Tensor) -> Matrix:
+        """As `pack`, for one weight that comes and goes. Its memory is freed with it."""
+        return self.pack(weight)
+
     def allocate_cache(self, layers: int, pages: int, shape: CacheShape, dtype: torch.dtype) -> KVCache:
         """Cells start with any bits at all, so no op may let an unwritten one reach a result."""
         start = layers, pages, shape.heads, self.page_size

@@ -1,13 +1,10 @@
 """Packing a LoRA adapter into the form that `kernels.data.Adapters` describes, and DoRA's arithmetic."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import msgspec
 import torch
 import torch.nn.functional as F
-from msgspec.structs import replace
 from torch import Tensor
 
 from headlong.kernels.data import PANEL, Matrix
@@ -39,16 +36,14 @@ def packed_size(projections: Sequence[Projection], rank: int) -> int:
 
 
 def pack_adapter(changes: Mapping[str, LowRank], targets: Sequence[Target], dtype: torch.dtype) -> Adapter:
+    """It has no key yet."""
     found = ((changes.get(target.name), target.slice) for target in targets)
-    adapter = _pack([change.sliced(rows) if change and rows else change for change, rows in found], dtype)
-    digest = hashlib.sha256(msgspec.msgpack.encode((adapter.table, adapter.magnitudes)))
-    digest.update(adapter.weights)
-    return replace(adapter, key=digest.digest())
+    return _pack([change.sliced(rows) if change and rows else change for change, rows in found], dtype)
 
 
 def cut_adapter(adapter: Adapter, projections: Sequence[Projection], dtype: torch.dtype) -> Adapter:
     """This shard's part. Where a projection's inputs are cut, so are A's, and the team's sum completes B @ A too."""
-    if all(projection.features == projection.target.features for projection in projections):
+    if not adapter.weights or all(projection.features == projection.target.features for projection in projections):
         return adapter
     packed, changes = torch.frombuffer(bytearray(adapter.weights), dtype=dtype), list[LowRank | None]()
     for index, ((offset, rank, scaled), projection) in enumerate(zip(adapter.table, projections, strict=True)):

@@ -98,7 +98,7 @@ class Bart(BartLayers):
         self.source_positions, self.positions = self.load_positions(encoder), self.load_positions(decoder)
         self.encoder_layers, self.encoder_norm = self.load_side(encoder, config.encoder_layers, decodes=False)
         self.layers, self.norm = self.load_side(decoder, config.num_hidden_layers, decodes=True)
-        self.lm_head, self.logits_bias = self.load_head(weights, self.embed_tokens, name), None
+        self.lm_head = self.load_head(weights, self.embed_tokens, name)
         if weights.source.has("final_logits_bias"):
             bias = weights.source.read("final_logits_bias", (1, config.vocab_size))[0]
             self.logits_bias = bias.to(self.kernels.device, self.kernels.dtype, copy=True)
@@ -109,9 +109,6 @@ class Bart(BartLayers):
     def embed_source(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         positions = self.kernels.embed(batch.rows.position, self.source_positions)
         return self.embed_tokens.look_up(batch), positions
-
-    def logits(self, states: Tensor, out: Tensor) -> None:
-        self.lm_head.logits(states, out, self.logits_bias)
 
     def load_positions(self, side: Weights) -> Matrix:
         rows = range(_FIRST_POSITION, _FIRST_POSITION + self.config.max_position_embeddings)

@@ -17,6 +17,7 @@ from headlong.layers.linear import Embedding
 from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Weights
 from headlong.models.quantized.config import Quantization
+from headlong.types.adapters import TableTargets
 from headlong.types.messages import EncoderInfo
 from headlong.types.options import Count
 
@@ -110,6 +111,8 @@ class Model(ABC):
     norm: RMSNorm
     embed_tokens: Embedding
     lm_head: Embedding
+    logits_bias: Tensor | None = None
+    logit_cap = 0.0  # if set, the soft cap that follows `logits`
     wide_stream = False  # its residual stream is float32
     taps: tuple[int, ...] = ()  # the layers whose input a learned drafter reads
     head: "Head | None" = None  # that drafter, on the shard that holds it
@@ -157,7 +160,17 @@ class Model(ABC):
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         """`out` is float32 [rows, vocab]."""
-        self.lm_head.logits(states, out)
+        self.lm_head.logits(states, out, self.logits_bias)
+
+    @property
+    def tables(self) -> TableTargets:
+        name = self.embed_tokens.name
+        return TableTargets(
+            modules={"embedding": name, "head": "lm_head"},
+            stored={"embedding": name, "head": self.lm_head.name},
+            input_module=name,
+            tied=self.config.tie_word_embeddings,
+        )
 
     def place(self, weights: Weights, layer: int) -> Weights:
         """Gives some weights to the pipeline stage that has this layer."""

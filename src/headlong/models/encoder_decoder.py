@@ -6,8 +6,10 @@ Every pipeline stage runs the whole encoder, for its own decoder layers.
 """
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from headlong.layers.linear import Embedding, Linear
 from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Weights
 from headlong.models.base import Config, Lengths, Model
+from headlong.types.adapters import TableTargets
 from headlong.types.errors import ModelError
 from headlong.types.messages import EncoderInfo
 
@@ -39,6 +42,7 @@ class EncoderDecoder(Model):
     config: EncoderDecoderConfig
     encoder_layers: list[Block]
     encoder_norm: RMSNorm
+    _shared_names: Sequence[str] = ()  # if both sides take tokens
 
     def __init__(self, config: EncoderDecoderConfig, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
@@ -60,6 +64,17 @@ class EncoderDecoder(Model):
             attention.cache(states, batch)
         return states
 
+    @property
+    def tables(self) -> TableTargets:
+        tables = super().tables
+        if not self._shared_names:
+            return tables
+        shared, encoder, decoder = self._shared_names
+        modules, stored = {**tables.modules}, {**tables.stored}
+        modules["source_embedding"], modules["embedding"] = encoder, decoder
+        stored["source_embedding"] = self.embed_tokens.name
+        return replace(tables, modules=modules, stored=stored, input_module=shared)
+
     def add_cross_attention(self, q_proj: Linear, kv_proj: Linear, o_proj: Linear, scale: float) -> CrossAttention:
         """For the decoder's next layer."""
         cache = self.config.num_hidden_layers + len(self.cross_attentions)
@@ -67,7 +82,11 @@ class EncoderDecoder(Model):
         return self.cross_attentions[-1]
 
     def load_shared(self, weights: Weights, names: list[str], scale: float = 1.0) -> tuple[Embedding, str]:
-        """The table of both sides, which a checkpoint may hold under any of these names, and the one that it does."""
+        """The table of both sides, and the name under which the checkpoint holds it.
+
+        `names` are those of the shared module, the encoder's and the decoder's.
+        """
+        self._shared_names = names
         name = next((name for name in names if weights.source.has(f"{name}.weight")), names[0])
         for other in names:
             if other != name and weights.source.differs(f"{other}.weight", f"{name}.weight"):

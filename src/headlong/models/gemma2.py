@@ -2,8 +2,6 @@
 
 from typing import ClassVar
 
-from torch import Tensor
-
 from headlong.layers.attention import Attention
 from headlong.layers.block import Block, then_normalize
 from headlong.layers.linear import Embedding
@@ -11,7 +9,7 @@ from headlong.layers.mlp import MLP, ActivationName
 from headlong.layers.norm import RMSNorm
 from headlong.layers.rotary import Positive
 from headlong.layers.weights import Weights
-from headlong.models.base import Config
+from headlong.models.base import Config, Lengths
 from headlong.models.llama import Llama, WindowedConfig
 from headlong.types.options import Count
 
@@ -48,10 +46,9 @@ class Gemma2(Llama):
     config_type: ClassVar[type[Config]] = Gemma2Config
     config: Gemma2Config
 
-    def logits(self, states: Tensor, out: Tensor) -> None:
-        super().logits(states, out)
-        if cap := self.config.final_logit_softcapping:
-            self.kernels.soft_cap(out, cap)
+    def __init__(self, config: Gemma2Config, weights: Weights, lengths: Lengths) -> None:
+        super().__init__(config, weights, lengths)
+        self.logit_cap = config.final_logit_softcapping or 0.0
 
     def load_embedding(self, weights: Weights) -> Embedding:
         return Embedding(weights, self.config.vocab_size, self.config.hidden_size, self.config.hidden_size**0.5)

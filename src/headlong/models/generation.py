@@ -128,9 +128,12 @@ def _read_setting(path: Path, name: str, value: Any) -> Any:
         raise ModelError(f"{name} in {path} must be {wording}, not {str(value)[:100]}") from None
 
 
-def read_conventions(folder: Path, vocab_size: int) -> Conventions:
-    """As in transformers, config.json counts only where there is no generation_config.json."""
-    config, path = read_json(folder / _CONFIG), folder / _GENERATION_CONFIG
+def read_conventions(folder: Path, vocab_size: int, adapter: Path | None = None) -> Conventions:
+    """As in transformers, config.json counts only where there is no generation_config.json.
+
+    An `adapter` is a folder whose generation_config.json takes the place of the model's.
+    """
+    config, path = read_json(folder / _CONFIG), (adapter or folder) / _GENERATION_CONFIG
     raw = read_json(path) if exists(path) else config
     starts = [each.get(name) for name in ("decoder_start_token_id", "bos_token_id") for each in (raw, config)]
     raw = raw | {"decoder_start_token_id": next((id for id in starts if id is not None), None)}

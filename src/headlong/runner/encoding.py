@@ -43,8 +43,10 @@ class EncoderPass:
         """Calling the result waits for the outputs that are to be returned."""
         starts = list(accumulate((each.source.length for each in encodings), initial=0))
         self._stage(encodings, starts)
-        adapted = self._adapters.arrange((each.slot, each.source.length) for each in encodings)
-        self._replayer.run(self._encode, starts[-1], self._capacity, adapted)
+        if adapted := self._adapters.group((each.slot, each.source.length) for each in encodings):
+            self._adapters.arrange(adapted, embedded := self._adapters.tables.changing("source_embedding", adapted))
+            self._adapters.tables.embed("source_embedding", embedded, self._rows.token, self._inputs)
+        self._replayer.run(self._encode, starts[-1], self._capacity, bool(adapted))
         copies = {
             each.slot: download(self._outputs[start : start + each.source.length].float())
             for each, start in zip(encodings, starts, strict=False)
@@ -78,7 +80,8 @@ class EncoderPass:
             else:
                 rows.token[own] = source.tokens
             if source.embeddings:
-                send_soft_rows(self._inputs[own], source.embeddings, source.tokens, self._model.config.vocab_size)
+                first_soft_id = self._adapters.first_soft_id(encoding.slot)
+                send_soft_rows(self._inputs[own], source.embeddings, source.tokens, first_soft_id)
         upload(self._fields, self._staged)
 
     def _encode(self, num_rows: int, adapted: bool) -> None:

@@ -13,6 +13,7 @@ from headlong.runner.stage import COMMON_DRAFT_ROWS, Stage
 from headlong.types.steps import Entry, GrownTree, Growth, Guidance, Limits, Node, PendingStep, StepPlan, StepResult
 
 _COMMON_NEEDS = (Needs(), Needs(filters=True), Needs(filters=True, logprobs=True))
+_ALL_NEEDS = Needs(rules=True, filters=True, logprobs=True, candidates=True, exposure=True)
 
 
 class Runner(Stage):
@@ -24,7 +25,7 @@ class Runner(Stage):
         self, model: Model, replayer: Replayer, limits: Limits, cache_dtype: torch.dtype, link: Link | None = None
     ) -> None:
         super().__init__(model, replayer, limits, cache_dtype, link)
-        self._sampler = Sampler(model.kernels, self._state, self.cache, limits, self._logits)
+        self._sampler = Sampler(model.kernels, self._state, self.cache, limits, self._logits, model.config.vocab_size)
         self._drafting: Drafting | None = None
         if model.head and self.tapped is not None:
             self._drafting = Drafting(
@@ -33,7 +34,7 @@ class Runner(Stage):
 
     def forward(self, plan: StepPlan) -> None:
         super().forward(plan)
-        self._step = plan.entries, self._sampler.apply(plan, self._shape)
+        self._step = plan.entries, self._sampler.apply(plan, self._shape, self._added_columns)
 
     def read_logits(self, nodes: list[Node]) -> list[bytes]:
         return self._sampler.read_logits(nodes, self._shape)
@@ -86,7 +87,7 @@ class Runner(Stage):
         super().run_largest_step()
         if self._drafting:
             self._drafting.run_largest()
-        self._choose(self.limits.max_logit_rows, Needs(*[True] * len(Needs._fields)), self.limits.max_draft_nodes > 0)
+        self._choose(self.limits.max_logit_rows, _ALL_NEEDS, self.limits.max_draft_nodes > 0)
 
     def _prepare(self, plan: StepPlan) -> None:
         super()._prepare(plan)

@@ -55,6 +55,9 @@ def wanted_limits(
     windows, has_cache = choose_tables(config.windows, length), head is not None and head.kind.has_cache
     if has_cache and windows[0]:  # the drafter sees all that has been, through the first table
         windows = (0,)
+    extra_vocab_size = options.lora_extra_vocab_size
+    if extra_vocab_size is None:  # on a CPU, room for them costs nothing until it is used
+        extra_vocab_size = 4096 if on_gpu else 32768
     limits = Limits(
         max_model_len=length,
         max_num_seqs=seqs,
@@ -69,6 +72,7 @@ def wanted_limits(
         max_steps_in_flight=stages + on_gpu,  # on a CPU, planning ahead would only take a core from the step
         num_stages=stages,
         max_loras=options.max_loras,
+        extra_vocab_size=-(-extra_vocab_size // PANEL) * PANEL,  # which keeps the rows of logits aligned
         growth_depth=MAX_GROWTH_DEPTH if head else 0,
         keys_cover_next=has_cache,
         resident_drafts=head is not None and on_gpu and options.num_ranks == 1,
@@ -104,6 +108,7 @@ def limits_for_drafting(limits: Limits, config: Config) -> Limits:
         max_draft_nodes=0,
         max_loras=1,
         max_lora_rank=1,
+        extra_vocab_size=0,
         windows=windows,
         num_pages=pages,
         num_host_pages=0,
@@ -134,7 +139,9 @@ def fit_to_memory(
         ]
         if not options.cpu_experts:  # whose kernels would run, on routes that were never written
             _compile(probes, options)
-        spare = _spare_gpu_memory(probes, options.gpu_memory_utilization, num_sharing)
+        spare, unclaimed = _spare_gpu_memory(probes, options.gpu_memory_utilization, num_sharing)
+        unclaimed += max(0, spare - limits.cache_tokens * token_bytes)
+        limits = replace(limits, max_table_values=unclaimed // kernels.dtype.itemsize)
     else:
         spare = int(
             (available_memory() - host_bytes) * (1 if options.kv_cache_tokens else _CPU_CACHE_SHARE) / num_sharing
@@ -188,7 +195,8 @@ def _compile(probes: list[Stage], options: EngineOptions) -> None:
                 probe.warm_up(drafts=options.speculate != "off" and probe.limits.max_draft_nodes > 0)
 
 
-def _spare_gpu_memory(probes: list[Stage], utilization: float, num_sharing: int) -> int:
+def _spare_gpu_memory(probes: list[Stage], utilization: float, num_sharing: int) -> tuple[int, int]:
+    """The bytes that the KV cache may take, and those that are free beyond this shard's share."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
@@ -198,4 +206,5 @@ def _spare_gpu_memory(probes: list[Stage], utilization: float, num_sharing: int)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     allowed = min(free // num_sharing, int(total * utilization / num_sharing) - torch.cuda.memory_reserved())
-    return allowed - (1 + len(probes)) * step_bytes - _CUDA_SLACK  # for each model's graphs, and an eager run
+    set_aside = (1 + len(probes)) * step_bytes + _CUDA_SLACK  # for each model's graphs, and an eager run
+    return allowed - set_aside, free // num_sharing - allowed

@@ -53,6 +53,7 @@ class Stage:
 
     _shape: StepShape  # of the last step to be launched
     _promises: Promises  # of that step's batch
+    _added_columns = 0  # of that step's logits, beyond the model's vocabulary
 
     def __init__(
         self, model: Model, replayer: Replayer, limits: Limits, cache_dtype: torch.dtype, link: Link | None = None
@@ -66,14 +67,14 @@ class Stage:
         self._state = DeviceState(limits, kernels.device)
         self._layer_caches = dict(zip(own, layout.views(self.cache, self._state.page_tables), strict=True))
         self._prompts = PromptFeed(kernels, config, limits.max_num_batched_tokens)
-        self._adapters = AdapterPool(kernels, model.team, model.projections, limits)
+        self._adapters = AdapterPool(model, limits)
         [self._told] = Arena(
             kernels.device, Samples(ints(logit_rows), floats(logit_rows), floats(logit_rows), ints(logit_rows))
         ).groups
         self._uncommitted: deque[list[Entry]] = deque()
         if model.is_last:
             self._states = kernels.allocate(logit_rows, config.hidden_size)  # of the rows that need logits
-            self._logits = kernels.allocate(logit_rows, config.vocab_size, torch.float32)
+            self._logits = kernels.allocate(logit_rows, config.vocab_size + limits.extra_vocab_size, torch.float32)
         if limits.num_stages > 1:  # the stream that comes in, and then the one that goes out
             dtype = torch.float32 if model.wide_stream else None
             self._stream = kernels.allocate(limits.max_num_batched_tokens, config.hidden_size, dtype)
@@ -95,11 +96,11 @@ class Stage:
     def forward(self, plan: StepPlan) -> None:
         model, state, limits, run = self.model, self._state, self.limits, self._replayer.run
         shape = self._shape = state.apply(plan)
-        self._prompts.apply(plan, shape.first_rows)
         self._adapters.admit(plan)
+        self._prompts.apply(plan, shape.first_rows, self._adapters.first_soft_id)
         self._prepare(plan)
         self._encoded = self._encoder.run(plan.encodings) if self._encoder and plan.encodings else None
-        adapted = self._adapters.arrange((entry.slot, entry.count + entry.num_drafts) for entry in plan.entries)
+        adapted = self._arrange_adapters(plan.entries)
         features = _Features(chunks=True, drafts=True, adapters=adapted)
         if self._kernels.uses_promises:
             only_trees = shape.has_drafts and all(entry.num_drafts for entry in plan.entries)
@@ -114,7 +115,7 @@ class Stage:
                 self._link.send(x[: shape.num_rows])
             self._uncommitted.append(plan.entries)
         elif shape.num_logits:
-            run(self._project, shape.num_logits, limits.max_logit_rows)
+            self._make_logits(plan.entries)
 
     def read_logits(self, nodes: list[Node]) -> list[bytes]:
         raise NotImplementedError("only the sampler has them")
@@ -154,7 +155,7 @@ class Stage:
             replayer.prepare(self._run_model, rows, max_rows, features)
         for rows in replayer.sizes(max(limits.max_num_seqs, COMMON_DRAFT_ROWS * drafts), max_logits):
             if self.model.is_last:
-                replayer.prepare(self._project, rows, max_logits)
+                replayer.prepare(self._project, rows, max_logits, self.model.logit_cap)
 
     def run_largest_step(self) -> None:
         """Eagerly and on padding. This finds how much memory a step needs, and compiles every kernel."""
@@ -164,7 +165,7 @@ class Stage:
         for features in (_Features(chunks=True), _Features(True, self.limits.max_draft_nodes > 0, adapters=True)):
             self._run_model(self.limits.max_num_batched_tokens, features)
         if self.model.is_last:
-            self._project(self.limits.max_logit_rows)
+            self._project(self.limits.max_logit_rows, self.model.logit_cap)
 
     @property
     def _passed_on(self) -> list[Tensor]:
@@ -184,6 +185,29 @@ class Stage:
         if plan.page_copies:
             self._kernels.copy_pages(self.cache, self._state.copies)
 
+    def _arrange_adapters(self, entries: list[Entry]) -> bool:
+        """Returns whether any row has one."""
+        pool, state, prompts = self._adapters, self._state, self._prompts
+        if not (rows := pool.group((entry.slot, entry.count + entry.num_drafts) for entry in entries)):
+            return False
+        pool.arrange(rows, embedded := pool.tables.changing("embedding", rows))
+        if embedded:  # only the device knows the tokens
+            live = state.rows.first(self._shape.num_rows)
+            self._kernels.gather(state.slots, state.entries, prompts.positions, live, state.draws)
+            pool.tables.embed("embedding", embedded, live.token, prompts.embeddings)
+        return True
+
+    def _make_logits(self, entries: list[Entry]) -> None:
+        model, tables, count = self.model, self._adapters.tables, self._shape.num_logits
+        runs = ((entry.slot, entry.num_logits) for entry in entries)
+        changed = tables.changing("head", self._adapters.group(runs)) if tables else {}
+        self._added_columns = tables.added_columns(changed)
+        if tables.needs_base_logits(changed, count):
+            self._replayer.run(self._project, count, self.limits.max_logit_rows, 0.0 if changed else model.logit_cap)
+        if changed and model.team.index == 0:
+            width = model.config.vocab_size + self._added_columns
+            tables.finish_logits(changed, self._states, self._logits[:count, :width])
+
     def _run_model(self, num_rows: int, features: _Features) -> None:
         model, state, prompts = self.model, self._state, self._prompts
         rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
@@ -194,10 +218,13 @@ class Stage:
         tapped = None if self.tapped is None else self.tapped[:num_rows]
         stream, update = model(batch, None if model.is_first else self._stream[:num_rows], tapped)
         if model.is_last:
-            model.tap(FINAL, states := model.norm(stream, update), None, tapped)
+            model.tap(FINAL, states := model.norm(stream, update, batch), None, tapped)
             self._kernels.scatter_rows(states, rows.logit_row, self._states)
         else:
             self._kernels.add(stream, update, self._stream[:num_rows])
 
-    def _project(self, num_logits: int) -> None:
-        self.model.logits(self._states[:num_logits], self._logits[:num_logits])
+    def _project(self, num_logits: int, cap: float) -> None:
+        logits = self._logits[:num_logits, : self.model.config.vocab_size]
+        self.model.logits(self._states[:num_logits], logits)
+        if cap:
+            self._kernels.soft_cap(logits, cap)

@@ -25,6 +25,7 @@ from headlong.runner.shard import Recipe, Shard, dtype_name
 from headlong.runner.sizing import fit_to_memory, position_lengths, wanted_limits
 from headlong.runner.stage import Stage
 from headlong.runner.topology import Core, count_nodes, cpus_of, read_cores, split_cores
+from headlong.types.adapters import NormTarget
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo, ModelInfo
 from headlong.types.options import EngineOptions
@@ -169,6 +170,8 @@ def _describe(shard: Shard, options: EngineOptions, limits: Limits, hardware: st
             hidden_size=config.hidden_size,
             num_positions=model.lengths.positions,
             targets=[projection.target for projection in model.projections],
+            norms=[NormTarget(name, len(norm.weight), norm.bias is not None) for name, norm, *_ in model.norms],
+            tables=model.tables,
             adapter_dtype=dtype_name(shard.kernels.dtype),
             renames=dict(model.renames),
             unused=config.unused,

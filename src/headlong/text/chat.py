@@ -37,13 +37,13 @@ _JOINS_ARGUMENTS = re.compile(r"""\barguments(['"]])? ?\+""")
 class ChatTemplate:
     """A model's template. If it is missing or broken, only `render` fails, so plain completions still work."""
 
-    def __init__(self, folder: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path | None, config: Mapping[str, Any], named_tokens: Mapping[str, str]) -> None:
         self._defaults = {"tools": None, "documents": None, **named_tokens}
         self._sources: dict[str, str] = {}
         self._takes_system: dict[bool, tuple[bool, bool]] = {}
         self._why_missing = "the model has no chat template; send a plain prompt instead"
         try:
-            self._sources = _read_sources(folder, config)
+            self._sources = _read_sources(folder, config) if folder else {}
         except ModelError as error:
             self._why_missing = str(error)
 

@@ -15,8 +15,15 @@ from headlong.text.segments import SEGMENT, Segment, Segmenter, TooManyTokensErr
 from headlong.text.spelling import Speller
 from headlong.types.errors import ContextLengthError, ModelError, RequestError
 
+_ADDED_TOKENS = "added_tokens.json"
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{NAMED_TEMPLATES}/*.jinja")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES)
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    _ADDED_TOKENS,
+    *_TEMPLATE_FILES,
+)
 
 
 class Tokenizer:
@@ -68,10 +75,23 @@ class Tokenizer:
             _add_declared_tokens(backend, config, [*named_tokens.values(), *_unnamed_tokens(config)])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ModelError(f"{folder / 'tokenizer_config.json'} has a malformed token: {error!r}") from None
+        if adapter and path.parent != adapter:
+            _check_declared_ids(backend, config, adapter)
         backend.encode_special_tokens = config.get("split_special_tokens") is True
         pipeline.frame(backend, named_tokens)
         bos_token = named_tokens.get("bos_token") if pipeline.lacks_bos else None
         return cls(backend, ChatTemplate(folder, config, named_tokens), named_tokens.get("eos_token"), bos_token)
+
+    @classmethod
+    def from_spelling(cls, spelling: bytes) -> Self:
+        """Enough for decoding and for grammars."""
+        return cls(tokenizers.Tokenizer.from_buffer(spelling), ChatTemplate(None, {}, {}), None)
+
+    def spelling_unlike(self, other: "Tokenizer | None") -> bytes | None:
+        """For `from_spelling`; or None if the other has the same tokens, and so will do."""
+        if other and other.special_ids == self.special_ids and other._backend.get_vocab() == self._backend.get_vocab():
+            return None
+        return str.encode(self._backend.to_str())
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, field: str = "prompt", limit: int | None = None
@@ -197,10 +217,22 @@ def _read_config(folder: Path) -> dict[str, Any]:
 def _overlay(folder: Path, config: dict[str, Any], adapter: Path) -> tuple[Path, dict[str, Any]]:
     """The folder whose chat template an adapter uses, and its config. A whole tokenizer inherits only the template."""
     own = _read_config(adapter)
+    if "added_tokens_decoder" not in own and not exists(adapter / "tokenizer.json") and exists(adapter / _ADDED_TOKENS):
+        added = {str(id): {"content": text} for text, id in read_json(adapter / _ADDED_TOKENS).items()}
+        own["added_tokens_decoder"] = added | (config.get("added_tokens_decoder") or {})
     merged = own if own and exists(adapter / "tokenizer.json") else config | own
     if own.get("chat_template") or any(any(adapter.glob(pattern)) for pattern in _TEMPLATE_FILES):
         return adapter, merged
     return folder, merged | {"chat_template": config.get("chat_template")}
+
+
+def _check_declared_ids(backend: tokenizers.Tokenizer, config: Mapping[str, Any], adapter: Path) -> None:
+    for id, token in (config.get("added_tokens_decoder") or {}).items():
+        if backend.token_to_id(token["content"]) != int(id):
+            raise ModelError(
+                f"{adapter} gives {token['content']!r} the id {id}, which does not fit the model's tokenizer; "
+                "save the adapter's tokenizer there with its tokenizer.json"
+            )
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:

@@ -1,6 +1,12 @@
 """LoRA adapters, once they have been checked against a model."""
 
+import math
+from typing import Literal, TypeAlias
+
 from msgspec import Struct
+
+Role: TypeAlias = Literal["embedding", "source_embedding", "head"]
+"""Of a token table, [vocab, hidden]. The second is an encoder's."""
 
 
 class Slice(Struct, frozen=True):
@@ -26,10 +32,70 @@ class Target(Struct, frozen=True):
         return (self.in_features, rows) if self.slice and self.slice.transposed else (rows, self.in_features)
 
 
+class NormTarget(Struct, frozen=True):
+    """A norm that an adapter may replace."""
+
+    name: str
+    size: int
+    has_bias: bool
+
+
+class TableTargets(Struct, frozen=True, kw_only=True):
+    """A model's token tables."""
+
+    modules: dict[Role, str]  # as transformers names them
+    stored: dict[Role, str]  # in the checkpoint, where tables that are tied have one name
+    input_module: str  # the embedding's, or the one with which both sides of an encoder-decoder share their weight
+    tied: bool  # by the config, whatever the checkpoint holds
+
+
+class Array(Struct, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class SavedRows(Struct, frozen=True):
+    """Rows of a token table that differ from the model's, or that it lacks."""
+
+    ids: Array  # [rows] int64, ascending
+    values: Array  # [rows, hidden]
+
+
+class TableChange(Struct, frozen=True, kw_only=True):
+    """The table, with the saved rows in it, becomes (table + by_token @ by_hidden) * gain."""
+
+    saved: int | None = None  # in `Tables.saved`
+    by_token: Array | None = None  # [vocab, rank]
+    by_hidden: Array | None = None  # [rank, hidden], with the scaling in it
+    gain: Array | None = None  # DoRA's: [vocab] for a head, and [hidden] for an embedding
+
+
+class Tables(Struct, frozen=True, kw_only=True):
+    """An adapter's own vocabulary, and its changes to the embeddings and the head."""
+
+    vocab_size: int
+    changes: dict[Role, TableChange]
+    saved: list[SavedRows]  # tied tables share theirs
+
+    @property
+    def num_values(self) -> int:
+        factors = [array for change in self.changes.values() for array in (change.by_token, change.by_hidden) if array]
+        return sum(math.prod(array.shape) for array in (*factors, *(rows.values for rows in self.saved)))
+
+    @property
+    def replaces_head(self) -> bool:
+        saved = self.changes.get("head", TableChange()).saved
+        return saved is not None and self.saved[saved].ids.shape == (self.vocab_size,)
+
+
 class Adapter(Struct, frozen=True, kw_only=True):
-    """Packed as `kernels.data.Adapters` describes, so that loading it onto the device is one copy."""
+    """Its projections are packed as `kernels.data.Adapters` describes, so that loading them is one copy."""
 
     key: bytes  # a digest of the rest
     table: list[tuple[int, int, bool]]  # for each of the model's targets
     weights: bytes
     magnitudes: dict[int, bytes] = {}  # DoRA's, float32, by target
+    norms: dict[str, bytes] = {}  # float32, by name: the weight as stored, and then any bias
+    tables: Tables | None = None
+    tokenizer: bytes | None = None  # for stop strings and grammars, if it spells some token unlike the model's

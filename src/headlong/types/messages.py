@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from headlong.types.adapters import Adapter, Target
+from headlong.types.adapters import Adapter, NormTarget, TableTargets, Target
 from headlong.types.lookahead import DEFAULT_LOOKAHEAD, LookaheadConfig
 from headlong.types.outputs import Fault, FinishReason, Phase, RequestMetrics, Stats, StopReason
 from headlong.types.requests import Markup
@@ -23,6 +23,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     hidden_size: int
     num_positions: int
     targets: list[Target] = []
+    norms: list[NormTarget] = []
+    tables: TableTargets | None = None
     adapter_dtype: str = "float32"
     renames: dict[str, str] = {}  # for adapters' tensors, as for the model's
     unused: list[str] = []

@@ -123,6 +123,9 @@ class EngineOptions(Options):
     max_lora_rank: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
         None, "Largest rank of an adapter; by default 256, or on CUDA what fits in 1% of its memory and at least 16."
     )
+    lora_extra_vocab_size: Annotated[int, msgspec.Meta(ge=0, le=2**20)] | None = option(
+        None, "Most tokens that an adapter may add to the vocabulary; by default 32,768, or 4,096 on CUDA."
+    )
     max_cpu_loras: Count = option(64, "Most adapters kept in host memory, those of open requests included.")
     tensor_parallel_size: Parts = option(1, "Ranks that share each layer, by head and by width.")
     pipeline_parallel_size: Parts = option(

@@ -55,6 +55,7 @@ class Rules(Struct, frozen=True, kw_only=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
+    vocab_size: int | None = None  # its adapter's, if that differs from the model's
     rules: Rules | None = None
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps all

@@ -28,6 +28,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     num_stages: int = 1  # with several, a token reaches the first only once its step has been read
     max_loras: int = 1
     max_lora_rank: int = 16
+    extra_vocab_size: int = 0  # that an adapter may add
+    max_table_values: int = 2**62  # in the embeddings and heads of all adapters on the device
     balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
     # A sequence has a page table for each: how many tokens its layers see, their own included, or 0 for all.
     windows: tuple[int, ...] = (0,)
@@ -61,7 +63,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 def least_of(wishes: list[Limits]) -> Limits:
     """What all shards can hold. They differ only by their memory."""
-    names = "max_model_len", "max_source_len", "num_pages", "max_lora_rank", "growth_depth"
+    names = "max_model_len", "max_source_len", "num_pages", "max_lora_rank", "max_table_values", "growth_depth"
     return replace(wishes[0], **{name: min(getattr(limits, name) for limits in wishes) for name in names})
 
 
@@ -116,7 +118,7 @@ Node: TypeAlias = tuple[int, int]
 class PromptInputs(Struct, frozen=True, kw_only=True):
     """What the model is given for a prompt besides its ids."""
 
-    embeddings: bytes | None = None  # [rows, hidden]; the id vocab_size + i stands for row i
+    embeddings: bytes | None = None  # [rows, hidden]; the ids after the model's and the adapter's stand for these
     positions: list[int] | None = None
 
 
@@ -190,6 +192,10 @@ class Entry(Struct, frozen=True, gc=False):
     def num_drafts(self) -> int:
         return len(self.draft.tokens) if self.draft else self.num_grown
 
+    @property
+    def num_logits(self) -> int:
+        return (self.count if self.scored else self.samples) + self.num_drafts
+
 
 class Transfer(Struct, frozen=True, array_like=True):
     """Between a page and a place in host memory."""
@@ -202,7 +208,7 @@ class Transfer(Struct, frozen=True, array_like=True):
 class StepPlan(Struct, frozen=True, kw_only=True):
     """A runner applies these fields in order."""
 
-    adapter_loads: list[tuple[int, Adapter]] = []  # (place, adapter)
+    adapter_loads: list[tuple[int, Adapter | None]] = []  # (place, adapter); None only frees what was there
     admissions: list[Admission] = []
     token_writes: list[TokenWrite] = []
     page_writes: list[PageWrite] = []

@@ -29,8 +29,8 @@ def as_tensor(block: NDArray[np.uint8], shape: tuple[int, ...], dtype: torch.dty
     return torch.from_numpy(block).view(dtype).view(shape)
 
 
-def lazy_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return as_tensor(reserve(math.prod(shape) * dtype.itemsize, huge_pages=False), shape, dtype)
+def lazy_tensor(shape: tuple[int, ...], dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
+    return as_tensor(reserve(math.prod(shape) * dtype.itemsize, huge_pages=huge_pages), shape, dtype)
 
 
 class WeightMemory:

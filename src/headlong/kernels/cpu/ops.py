@@ -91,6 +91,13 @@ class CpuKernels(Kernels):
         weight = weight.contiguous()
         self._issue(self._machine.pack(weight, _panels(matrix, first_output, len(weight))))
 
+    def pack_apart(self, weight: Tensor) -> Matrix:
+        out_features, in_features = weight.shape
+        shape = -(-out_features // _PANEL), in_features, _PANEL
+        matrix = Matrix(lazy_tensor(shape, weight.dtype, huge_pages=True), out_features, in_features)
+        self.fill_matrix(matrix, 0, weight)
+        return matrix
+
     def keeps(self, form: Form | Scheme) -> bool:
         return not isinstance(form, Scheme)
 

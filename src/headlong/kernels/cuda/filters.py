@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headlong.kernels.cuda.common import INF, Value, from_sort_key, padded
 from headlong.kernels.cuda.launching import Kernel
-from headlong.kernels.cuda.logits import layout_of, load_block, passing, peak_of, samples, source_of
+from headlong.kernels.cuda.logits import layout_of, load_block, passing, peak_of, samples, source_of, widest
 from headlong.kernels.data import MAX_SCORE, Draws, Scores, Settings
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -141,4 +141,4 @@ def _is_sound(source: Value, layout: Value, BLOCK: tl.constexpr) -> Value:
 
 
 def _block(logits: Tensor) -> int:
-    return min(8192, padded(logits.shape[1]))
+    return min(8192, padded(widest(logits)))

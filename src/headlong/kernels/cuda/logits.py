@@ -20,6 +20,11 @@ def layout_of(logits: Tensor, scores: Scores) -> Layout:
     return Layout(*map(tl.constexpr, (logits.shape[1], logits.stride(0), scores.values.stride(0))))
 
 
+def widest(logits: Tensor) -> int:
+    """Blocks are sized by this, so that a row's sums keep their order when a step uses more of the spare columns."""
+    return logits.stride(0)
+
+
 @triton.jit
 def samples(draws: Value, row: Value) -> Value:
     return (row < tl.load(draws.size)) & (tl.load(draws.given + row) < 0)

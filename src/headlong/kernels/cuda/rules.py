@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headlong.kernels.cuda.common import INF, Value, ceil_div, padded
 from headlong.kernels.cuda.launching import Kernel
-from headlong.kernels.cuda.logits import layout_of, load_block, peak_of, samples
+from headlong.kernels.cuda.logits import layout_of, load_block, peak_of, samples, widest
 from headlong.kernels.data import MAX_SCORE, Draws, Rules, Scores, Settings, Slots
 
 _PART = tl.constexpr(2048)  # tokens that one program scores
@@ -40,9 +40,11 @@ def apply_rules(logits: Tensor, slots: Slots, draws: Draws, settings: Settings, 
     tallies = logits.new_empty(rows, vocab, dtype=torch.int32)
     norms = logits.new_empty(rows, 3)  # a beam's largest logit and its log-sum below that; the penalty for one count
     inputs = logits, draws, settings, rules, scores, tallies, norms, layout, widths
-    _tally[(rows,)](slots, *inputs, min(4096, padded(vocab)), num_warps=16)
+    _tally[(rows,)](slots, *inputs, min(4096, padded(widest(logits))), num_warps=16)
     _score[(rows, ceil_div(vocab, _PART.value))](*inputs)
-    _overrule[(rows,)](slots, draws, settings, rules, scores, layout, widths, min(4096, padded(vocab)), num_warps=8)
+    _overrule[(rows,)](
+        slots, draws, settings, rules, scores, layout, widths, min(4096, padded(widest(logits))), num_warps=8
+    )
 
 
 @Kernel

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headlong.kernels.cuda.common import INF, Value, ceil_div, padded
 from headlong.kernels.cuda.launching import Kernel, varying
-from headlong.kernels.cuda.logits import layout_of, load_block, passing, source_of
+from headlong.kernels.cuda.logits import layout_of, load_block, passing, source_of, widest
 from headlong.kernels.data import Draws, Samples, Scores, Settings, Slots
 
 _PART = tl.constexpr(2048)  # tokens that one program races
@@ -19,7 +19,8 @@ def sample(logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out
     # For each part: its largest logit, its sum of exp(logit - largest), its best noisy score, and that score's token.
     heats = (*(logits.new_empty(rows, parts) for _ in range(3)), logits.new_empty(rows, parts, dtype=torch.int32))
     _race_parts[(rows, parts)](logits, draws, settings, scores, heats, layout)
-    _choose[(rows,)](logits, draws, heats, out, layout, parts, padded(parts), num_warps=1)
+    block = padded(ceil_div(widest(logits), _PART.value))
+    _choose[(rows,)](logits, draws, heats, out, layout, parts, block, num_warps=1)
 
 
 def add_noise(logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings) -> None:
