@@ -55,11 +55,11 @@ def test_a_template_alone(llm, folder, name, content):
 def test_a_tokenizer_as_transformers_saves_it(llm, tiny_model, folder):
     theirs = AutoTokenizer.from_pretrained(tiny_model)
     theirs.add_special_tokens({"eos_token": "<|end|>"})
-    theirs.chat_template = {"default": OWN, "tool_use": "{{ tools | length }} tool"}
+    theirs.chat_template = {"default": OWN, "tool_use": "{{ tools[0].function.name }}"}
     theirs.save_pretrained(folder)
     ours = llm.get_tokenizer(folder)
     assert ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT)["input_ids"]
-    assert ours.eos_id == theirs.eos_token_id == 256 and rendered(ours, tools=[TOOL]) == "1 tool"
+    assert ours.eos_id == theirs.eos_token_id == 256 and rendered(ours, tools=[TOOL]) == "f"
 
 
 def test_a_tokenizer_without_a_template_has_the_models(llm, tiny_model, folder):

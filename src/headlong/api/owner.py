@@ -39,6 +39,10 @@ class ClientOwner:
             raise ModelError("this model has no tokenizer.json")
         return tokenizer
 
+    def get_vocab_size(self, lora: AdapterSource | None = None) -> int:
+        """For requests with this adapter, which may have added or removed tokens."""
+        return self._client.adapters.vocab_size("lora", lora)
+
     def get_default_sampling_params(self, lora: AdapterSource | None = None, **fields: Any) -> SamplingParams:
         """Those of generation_config.json, which a request without any gets. Keywords change single fields."""
         return self._client.jobs.defaults.params(lora, fields)
