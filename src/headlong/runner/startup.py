@@ -97,7 +97,7 @@ def start_runner(
         agreed = agree(least_of(wishes))
         stages = each(lambda i: shards[i].start(agreed, peers.link(i)))
         draft = shards[0].start_draft(agreed)
-    info = _describe(shards[0], options, agreed, _hardware(shards, seat))
+    info = _describe(shards, options, agreed, _hardware(shards, seat))
     return Runners(CrewRunner(crew, stages) if crew else stages[0], info, draft)
 
 
@@ -158,7 +158,8 @@ def _hardware(shards: list[Shard], seat: Seat) -> str:
     return (f"{seat.num_ranks} ranks of " if seat.num_ranks > 1 else "") + " and ".join(parts)
 
 
-def _describe(shard: Shard, options: EngineOptions, limits: Limits, hardware: str) -> EngineInfo:
+def _describe(shards: list[Shard], options: EngineOptions, limits: Limits, hardware: str) -> EngineInfo:
+    shard = shards[0]
     model, config = shard.models[0], shard.models[0].config
     return EngineInfo(
         device=shard.kernels.device.type,
@@ -179,5 +180,6 @@ def _describe(shard: Shard, options: EngineOptions, limits: Limits, hardware: st
         ),
         limits=limits,
         threads=shard.kernels.threads if isinstance(shard.kernels, CpuKernels) else 0,
+        numa_shards=len(shards),
         sizes=count_sizes(model, shard.cache_dtype),
     )

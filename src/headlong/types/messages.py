@@ -61,6 +61,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     model: ModelInfo
     limits: Limits
     threads: int = 0  # of one shard, if it runs on a CPU
+    numa_shards: int = 1  # in each rank
     sizes: Sizes | None = None  # only of a model that one device holds whole, and that has no encoder
 
     @property
