@@ -1,5 +1,6 @@
 """Training drafters. Time is counted in calls to the clock, so that no result depends on the machine's speed."""
 
+import hashlib
 import itertools
 import json
 import math
@@ -142,12 +143,49 @@ def test_an_interrupted_run_goes_on_with_the_time_that_it_had_left(model, tmp_pa
     shown, interrupts, output = [], True, tmp_path / "out"
     monkeypatch.setattr("headlong.cli.progress.Progress.update", update)
     assert train(model, output) == 130
-    assert train(model, output, kind="eagle") == 1 and "a run whose kind differs" in capsys.readouterr().err
+    assert train(model, output, kind="eagle") == 1 and "differs in its kind" in capsys.readouterr().err
     shown, interrupts = [], False
     assert train(model, output) == 0 and "Resuming at second" in capsys.readouterr().err
     assert shown[0][0].startswith(phase) and "(step 1," not in shown[0][0] and shown[0][1] > 20 and shown[-1][1] <= 120
     assert safetensors.torch.load_file(output / "model.safetensors")
     assert train(model, output) == 1 and "is not empty" in capsys.readouterr().err
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Ends each run once it has saved some text."""
+
+    def update(self, label, done):
+        if done > 45:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("headlong.cli.progress.Progress.update", update)
+
+
+def test_a_run_knows_its_model_by_content(model, tmp_path, capsys, interrupt):
+    assert train(model, tmp_path / "out") == 130
+    moved = shutil.copytree(model, tmp_path / "moved")
+    assert train(moved, tmp_path / "out") == 130 and "Resuming" in capsys.readouterr().err
+    with edited_weights(moved) as tensors:
+        tensors["model.norm.weight"][3] += 1
+    assert train(moved, tmp_path / "out") == 1 and "differs in its model's weights" in capsys.readouterr().err
+
+
+def test_a_run_of_the_release_goes_on_though_its_prompts_had_other_tokens(model, tmp_path, capsys, interrupt):
+    def save(name, text):
+        (tmp_path / name).write_text("\n".join(json.dumps({"prompt": text.format(n)}) for n in range(40)))
+        return "--data", tmp_path / name
+
+    output, spaced = tmp_path / "out", save("spaced", " ask {}")
+    assert train(model, output, *spaced) == 130
+    digest = hashlib.sha256(repr(read_prompts(spaced[1], Tokenizer.load(model), 300)).encode()).hexdigest()
+    record = {"model": str(model.resolve()), "kind": "medusa", "data": digest, "dtype": "auto", "quantization": "None"}
+    (output / "unfinished" / "run.json").write_text(json.dumps(record))
+    for data in (spaced, save("plain", "ask {}")):
+        assert train(model, output, *data) == 130 and "Resuming" in capsys.readouterr().err
+    for data in (save("other", "tell {}"), ()):
+        assert train(model, output, *data) == 1 and "differs in its data" in capsys.readouterr().err
+    assert train(shutil.copytree(model, tmp_path / "moved"), output, *spaced) == 1
 
 
 def test_learning_goes_on_from_the_saved_weights_and_moments(model, tmp_path, monkeypatch):

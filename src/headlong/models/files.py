@@ -112,6 +112,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def weight_files(folder: Path) -> list[Path]:
+    single, index = folder / _WEIGHTS, folder / _WEIGHTS_INDEX
+    if single.exists() or not index.exists():
+        return [single]
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ModelError(f"{index} has no weight_map from tensors to files")
+    return [folder / name for name in sorted(set(names.values()))]
+
+
 def _check_local(name: str, path: str, revision: str | None, weights: bool, others: tuple[str, ...]) -> Path:
     kind = "folder" if os.path.isdir(path) else "file"
     if revision is not None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headlong.models.files import read_json
+from headlong.models.files import weight_files
 from headlong.types.errors import ModelError
 
 
@@ -29,7 +29,7 @@ class TensorFiles:
         self.folder = folder
         self.headers: dict[str, Header] = {}
         self._open: Callable[[Path], Any] = _open
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             with _open(path) as file:
                 for stored in file.keys():  # noqa: SIM118 (not a dict)
                     name, header = rename(stored), file.get_slice(stored)
@@ -51,16 +51,6 @@ class TensorFiles:
             yield
         finally:
             self._open = _open
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
-        return [single]
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-        raise ModelError(f"{index} has no weight_map from tensors to files")
-    return [folder / name for name in sorted(set(names.values()))]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from headlong.api.fingerprints import identify_model, name_differences
 from headlong.models.base import FINAL, Config
 from headlong.models.files import locate_model
 from headlong.models.generation import read_eos_ids
@@ -39,6 +40,10 @@ _RATE = 0.5  # over the hidden size
 _LEVELS = DEPTH, 1, 2, 1
 
 
+def _digest_prompts(prompts: list[list[int]] | None) -> str:
+    return hashlib.sha256(repr(prompts).encode()).hexdigest()
+
+
 class Run:
     def __init__(
         self, model: str, options: EngineOptions, kind: str, output: Path, data: Path | None, seconds: float
@@ -55,12 +60,27 @@ class Run:
         self._length = min(_LENGTH, self._config.context)
         given = read_prompts(data, tokenizer, self._config.vocab_size) if data else None
         self._prompts = Prompts(tokenizer, given, self._length)
-        digest = hashlib.sha256(repr(given).encode()).hexdigest()
-        numbers = {"dtype": options.dtype, "quantization": str(options.quantization)}
-        self._workshop = Workshop(
-            output, {"model": str(self._folder.resolve()), "kind": kind, "data": digest} | numbers
-        )
+        settings = {"kind": kind, "data": _digest_prompts(given)}
+        settings |= {"dtype": options.dtype, "quantization": str(options.quantization)}
+        identity = settings | {f"model's {part}": digest for part, digest in identify_model(self._folder).items()}
+        self._workshop = Workshop(output, identity)
+        if "model" in (recorded := self._workshop.identity):  # release 0.1.0 knew a model only by its path
+            identity = settings | {"model": str(self._folder.resolve())}
+            if given and recorded["data"] != _digest_prompts(None) and self._held_out_are_among(given, tokenizer):
+                identity["data"] = recorded["data"]
+        if differences := name_differences(identity, recorded):
+            self._workshop.refuse(differences[0])
         self._origin = time.monotonic() - self._workshop.seconds_spent
+
+    def _held_out_are_among(self, prompts: list[list[int]], tokenizer: Tokenizer) -> bool:
+        """By their letters. Release 0.1.0 recorded a digest of tokens, and gave some tokenizers extra spaces."""
+
+        def letters(tokens: list[int]) -> str:
+            return "".join(tokenizer.decode(tokens).replace("\ufffd", "").split())
+
+        texts = [letters(prompt) for prompt in prompts]
+        ends = [letters(each.tokens[: each.prompt_length].tolist()) for each in self._workshop.transcripts(HELD_OUT)]
+        return all(any(text.endswith(end) for text in texts) for end in ends)  # a long prompt lost its start
 
     @property
     def spent(self) -> float:

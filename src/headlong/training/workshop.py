@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NoReturn
 
 import safetensors
 import safetensors.torch
@@ -17,14 +18,12 @@ from headlong.types.errors import OptionError
 
 class Workshop:
     def __init__(self, output: Path, identity: Mapping[str, str]) -> None:
+        """`identity` is recorded for a new run. The attribute of that name is the record, of this run or an earlier."""
         self._output, self._folder = output, output / "unfinished"
         record = self._folder / "run.json"
+        self.identity = identity
         if record.exists():
-            earlier = json.loads(record.read_text())
-            if name := next((name for name in identity if earlier.get(name) != identity[name]), None):
-                raise OptionError(
-                    f"{self._folder} is of a run whose {name} differs; remove it, or choose another --output"
-                )
+            self.identity = json.loads(record.read_text())
         elif output.is_file():
             raise OptionError(f"--output {output} is a file, and must be a folder")
         elif output.exists() and not set(output.rglob("*")) <= {self._folder, self._folder / "partial"}:
@@ -39,6 +38,12 @@ class Workshop:
         except BlockingIOError:
             self.close()
             raise OptionError(f"--output {output} is being written by another run") from None
+
+    def refuse(self, difference: str) -> NoReturn:
+        self.close()
+        raise OptionError(
+            f"{self._folder} is of a run that differs in its {difference}; remove it, or choose another --output"
+        )
 
     def close(self) -> None:
         self._lock.close()

@@ -1,0 +1,79 @@
+"""Digests of what a model or an adapter holds, wherever it lies, so that a long job resumes only with the same one.
+
+Batch results and unfinished training runs keep them: a change here strands those.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from headlong.models.files import is_gguf, read_json, weight_files
+from headlong.models.gguf.header import read_parts
+from headlong.text.tokenizer import TOKENIZER_FILES
+
+_PROVENANCE = ("transformers_version", "_name_or_path", "_from_model_config", "name_or_path", "peft_version")
+_HUB_BLOB = re.compile(r"(?:\.\./)+blobs/([0-9a-f]{64})")
+
+
+def identify_model(folder: Path, *, weights: bool = True) -> dict[str, str]:
+    """A digest for each part that the model has, under the name by which a message calls it."""
+    if is_gguf(folder):
+        return {"GGUF file": _digest_files(part.path for part in read_parts(folder))}
+    parts = {"config": digest(_read_settings(folder / "config.json")), **_identify_text(folder)}
+    return parts | {"weights": _digest_files(weight_files(folder)) if weights else "dummy"}
+
+
+def identify_adapter(folder: Path) -> str:
+    config, weights = _read_settings(folder / "adapter_config.json"), sorted(folder.glob("adapter_model.*"))
+    return digest([config, _digest_files(weights), _identify_text(folder)])
+
+
+def name_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**before, **now} if before.get(name) != now.get(name)]
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=6).hexdigest()
+
+
+def _identify_text(folder: Path) -> dict[str, str]:
+    tokenizer, template = dict[str, Any](), dict[str, Any]()
+    for path in (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)):
+        name = path.relative_to(folder).as_posix()
+        if name == "tokenizer_config.json":
+            tokenizer[name] = settings = _read_settings(path)
+            if inline := settings.pop("chat_template", None):
+                template[name] = inline
+        else:
+            (template if "chat_template" in name else tokenizer)[name] = _sha256(path)
+    generation = _read_settings(folder / "generation_config.json")
+    parts = {"tokenizer": tokenizer, "chat template": template, "generation config": generation}
+    return {name: digest(content) for name, content in parts.items() if content}
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    """Neither the file's layout counts, nor who saved it."""
+    return {key: value for key, value in read_json(path).items() if key not in _PROVENANCE} if path.exists() else {}
+
+
+def _digest_files(paths: Iterable[Path]) -> str:
+    """Of every byte. Hashing releases the GIL, so shards are read side by side."""
+    pool = ThreadPoolExecutor()
+    try:
+        return digest(list(pool.map(_sha256, paths)))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _sha256(path: Path) -> str:
+    """The Hub's cache links a large file to a blob that is named by its SHA-256, so that one need not be read."""
+    if not path.exists():
+        return ""  # the loader says what is missing
+    if path.is_symlink() and (blob := _HUB_BLOB.fullmatch(path.readlink().as_posix())):
+        return blob[1]
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
