@@ -7,6 +7,8 @@ import pytest
 
 from headlong import LLM, AsyncLLM, SamplingParams
 from tests.cli.adapters import save_adapter
+from tests.faults.harness import engine_in_a_thread
+from tests.tiny import edit_json
 
 
 @pytest.fixture
@@ -22,7 +24,8 @@ def run_file(command, tiny, tmp_path):
     def run(lines, *flags):
         source, target = tmp_path / "in", tmp_path / "out.jsonl"
         source.write_text("".join((line if isinstance(line, str) else json.dumps(line)) + "\n" for line in lines))
-        outcome = command("generate", *tiny, "--input", source, "--output", target, *flags)
+        with engine_in_a_thread():
+            outcome = command("generate", *tiny, "--input", source, "--output", target, *flags)
         return outcome, sorted(map(json.loads, target.read_bytes().splitlines()), key=lambda result: result["line"])
 
     return run
@@ -40,7 +43,7 @@ def test_the_result_format(run_file, llm):
     text, token_ids = expected.outputs[0].text, expected.outputs[0].token_ids
     completion = {"text": text, "token_ids": token_ids, "finish_reason": "length", "stop_reason": None}
     assert outcome[:2] == (0, "")
-    stamp = {"version": 1, "setup": {"model": ANY, "options": ANY}, "input": ANY, "line": 2}
+    stamp = {"version": 1, "setup": ANY, "input": ANY, "line": 2}
     assert results == [stamp | {"id": None, "outputs": [completion], "prompt_tokens": 5, "error": None}]
 
 
@@ -57,6 +60,23 @@ def test_three_kinds_of_prompt(run_file, llm):
     assert results[0]["outputs"] == results[1]["outputs"] == results[2]["outputs"]
 
 
+@pytest.mark.parametrize(
+    ("lines", "place"),
+    [
+        (["ID;Prompt;Max tokens;Notes", 'a;"Hi', 'there";3;x', ";;;", "b;Ho;many;"], "row 4"),
+        (
+            ['[{"id": "a", "prompt": "Hi\\nthere",', '"max_tokens": 3}, {"prompt": "Ho", "max_tokens": "many"}]'],
+            "item 2",
+        ),
+    ],
+)
+def test_tables_and_arrays_are_answered_as_lines_are(run_file, llm, lines, place):
+    [expected] = llm.generate("Hi\nthere", SamplingParams(max_tokens=3, seed=1))
+    outcome, (good, bad) = run_file(lines, "--seed", 1, "--input-format", "csv" if "row" in place else "json")
+    assert (good["id"], good["outputs"][0]["token_ids"]) == ("a", expected.outputs[0].token_ids)
+    assert f"{place}: max_tokens must be an integer" in outcome.err and place.endswith(str(bad["line"]))
+
+
 def test_a_line_overrides_the_flags(run_file):
     lines = [{"prompt": "a", "max_tokens": None}, {"prompt": "a", "max_tokens": 2, "logprobs": 3, "temperature": 0}]
     _, results = run_file(lines, "--max-tokens", 4)
@@ -64,6 +84,54 @@ def test_a_line_overrides_the_flags(run_file):
     assert (len(plain["token_ids"]), len(own["token_ids"])) == (4, 2)
     assert [position[0]["token_id"] for position in own["logprobs"]] == own["token_ids"]
     assert [entry["rank"] for entry in own["logprobs"][0]] == [1, 2, 3]
+
+
+def test_flags_and_lines_override_single_settings_of_the_generation_config(run_file, command, tiny, model, llm):
+    def expect(**changes):
+        params = SamplingParams(**{"temperature": 0.5, "top_k": 9, "max_tokens": 12, "seed": 1} | changes)
+        return llm.generate("Hi", params)[0].outputs[0]
+
+    expected = [expect(), expect(top_k=3), expect(top_k=3, temperature=0), expect(top_k=3)]
+    assert len({each.text for each in expected}) == 3
+    (model / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 9, "max_new_tokens": 12}')
+    assert command("generate", *tiny, "--prompt", "Hi", "--seed", 1).out == expected[0].text + "\n"
+    lines = [{"prompt": "Hi", "top_k": 9}, {"prompt": "Hi"}, {"prompt": "Hi", "temperature": 0}]
+    _, results = run_file([*lines, openai_line("a", prompt="Hi")], "--seed", 1, "--top-k", 3)
+    texts = [(each.get("outputs") or each["response"]["body"]["choices"])[0]["text"] for each in results]
+    assert texts == [each.text for each in expected]
+
+
+def test_a_chat_line_gets_the_prompt_and_the_settings_that_the_server_gives(run_file, model, tmp_path):
+    edit_json(model / "config.json", max_position_embeddings=2048)
+    adapter = save_adapter(tmp_path / "a", 64)
+    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    (adapter / "generation_config.json").write_text('{"max_new_tokens": 2}')
+    (model / "generation_config.json").write_text('{"max_new_tokens": 40}')
+    ask, tool = {"role": "user", "content": "Hi"}, {"type": "function", "function": {"name": "look_up"}}
+    bodies = [
+        {"messages": [ask], "tools": [tool]},
+        {"messages": [ask], "model": "a"},
+        {
+            "messages": [ask, {"role": "assistant", "content": '{"town": "Li'}],
+            "json_schema": {"const": {"town": "Lima"}},
+        },
+    ]
+    lines = [*bodies, *(openai_line("a", "/v1/chat/completions", **body) for body in bodies)]
+    outcome, results = run_file(lines, "--lora-modules", f"a={adapter}", "--temperature", 0)
+    assert outcome.status == 0
+    for ours, theirs in zip(results[:3], results[3:], strict=True):
+        usage = theirs["response"]["body"]["usage"]
+        counts = ours["prompt_tokens"], len(ours["outputs"][0]["token_ids"])
+        assert counts == (usage["prompt_tokens"], usage["completion_tokens"])
+    tools, adapted, continued = results[:3]
+    assert tools["prompt_tokens"] > len("u:Hi;a:look_up")
+    assert (adapted["prompt_tokens"], len(adapted["outputs"][0]["token_ids"])) == (len("Hi!"), 2)
+    assert json.loads('{"town": "Li' + continued["outputs"][0]["text"]) == {"town": "Lima"}
+
+
+def test_a_lines_own_data_is_ignored(run_file):
+    _, (plain, other) = run_file([{"prompt": "a"}, {"prompt": "a", "speed": 1, "url": "b"}], "--temperature", 0)
+    assert plain["outputs"] == other["outputs"] != []
 
 
 def test_each_option_gives_what_the_library_gives(run_file, llm):
@@ -149,6 +217,16 @@ def test_openai_lines_get_openai_results(run_file, llm, tmp_path):
     assert ours["outputs"][0]["text"] == adapted
 
 
+def test_a_body_overrides_a_flag_under_another_name_and_may_have_a_long_reply(run_file):
+    lines = [
+        openai_line("a", prompt="Hi", n_predict=5, random_seed=2, priority=-1),
+        openai_line("b", prompt="Hi", max_tokens=120, n=32, logprobs=20),
+    ]
+    outcome, (short, long) = run_file(lines, "--max-tokens", 2, "--seed", 1)
+    assert (outcome.status, short["response"]["body"]["usage"]["completion_tokens"]) == (0, 5)
+    assert len(json.dumps(long)) > 2**20
+
+
 def test_bad_openai_lines_keep_their_form(run_file):
     good = openai_line("a", prompt="Hi")
     bad = [
@@ -196,6 +274,10 @@ def test_bad_lines_are_reported_and_the_rest_run(run_file):
         ({"prompt": "a" * 128}, "max_model_len=128"),
         ({"messages": "Hi"}, "messages must be"),
         ({"prompt": "a", "regex": "("}, "regex does not compile"),
+        ({"prompt": "a", "max_new_tokens": 1}, "did you mean max_tokens"),
+        ({"prompt": "a", "allowed_token_ids": [1]}, "is not a supported field"),
+        ({"prompt": "a", "tools": [{}]}, "tools goes with messages"),
+        ({"messages": [{"role": "user", "content": "a"}], "tool_prompt": 5}, "tool_prompt is malformed"),
         ({"prompt": "a", "model": ["x"]}, "model must be"),
         ({"prompt": "a", "lora": "x"}, "'lora' is not a supported field"),
         ({"prompt": "a", "logits_processor": []}, "logits_processor is supported only in Python"),
@@ -242,6 +324,7 @@ def test_results_are_on_disk_before_the_file_is_read_to_its_end(run_file, monkey
         ("--input in.txt --output absent/new.jsonl", "absent/new.jsonl: No such file"),
         ("--input in.txt --output kept.jsonl", "is not empty"),
         ("--input in.txt --output link.txt", "is the input file"),
+        ("--input in.txt --output new.jsonl --input-encoding ansi-x", "not a known text encoding"),
         ("--input in.txt --output new.jsonl --top-p 2", "top_p must be"),
         ("--input in.txt --output new.jsonl --lora a", "--lora a is not one of"),
         ("--input in.txt --output new.jsonl --served-model-name a --lora-modules a=b", "the model's own name"),

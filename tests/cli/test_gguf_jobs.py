@@ -21,5 +21,5 @@ def test_a_job_resumes_with_a_renamed_file_but_not_with_another_template_or_weig
         run("d.gguf", values, tensors | {last: -tensors[last]}),
     ):
         assert refusal.status != 0
-        assert "another model" in refusal.err
+        assert "another GGUF file" in refusal.err
     assert (tmp_path / "out.jsonl").read_text() == results

@@ -19,7 +19,7 @@ from tests.fuzz import bodies
 from tests.fuzz.mutations import NESTS, combined, damaged, mutated
 from tests.server.harness import CHAT, COMPLETIONS, PATIENCE
 
-SETUP = Setup("m", "o")
+SETUP = Setup({"weights": "a"}, {"seed": 1}, {"max_model_len": 9})
 GOOD = b'{"prompt": "Hi", "temperature": 0}'
 SOURCES = [{"prompt": "Hi"}, {"prompt_token_ids": [1, 2]}, *(chat for chat in bodies.CHAT_ONLY if "messages" in chat)]
 RECORDS = st.one_of(
@@ -72,7 +72,8 @@ def run(tiny_model, folder):
             (folder / "out.jsonl").write_bytes(b"".join(results))
             earlier = read_earlier(folder / "out.jsonl")
             earlier.check_input(prompts)
-            assert sorted(earlier.inputs) == [line.number for line in prompts] and len(results) == len(earlier.inputs)
+            assert sorted(json.loads(result)["line"] for result in results) == [line.number for line in prompts]
+            assert len(earlier.inputs) + len(earlier.failures) == len(results)
         return {result["line"]: result for result in map(json.loads, results)}
 
     with asyncio.Runner() as runner, AsyncLLM(tiny_model, device="cpu", threads=1) as llm:
@@ -95,11 +96,28 @@ def test_each_line_gets_its_own_result_and_harms_no_other(run, alone, lines):
     event("good lines among the odd", sum(find_problem(result) is None for result in results.values()) - 2)
 
 
+CSV = b"id;prompt;max_tokens;stop\n1;\"a\nb\";2,0;\"['x', 'y']\"\n2;c;;\n"
+
+
+@given(
+    st.sampled_from([("in.csv", CSV), ("in.tsv", CSV.replace(b";", b"\t")), ("in.json", b'[%b,\n"a"]' % GOOD)]),
+    st.data(),
+)
+def test_a_damaged_table_or_array_is_refused_by_name_or_read_as_json(folder, sample, data):
+    (source := folder / sample[0]).write_bytes(data.draw(damaged(st.just(sample[1]))))
+    try:
+        with open_prompts(source, "json" if source.suffix == ".json" else None) as prompts:
+            assert [json.loads(line.text) for line in prompts]
+    except OptionError as error:
+        assert str(source) in str(error)
+
+
 def result(number):
-    return encode(SETUP, Line(number, "Hi"), refusal_fields({"a": ['é"}', 1.5]}, "no"))
+    return encode(SETUP, Line(number, "Hi"), refusal_fields({"a": ['é"}', 1.5]}, "no") | {"error": None})
 
 
-RESULTS = st.lists(st.sampled_from([1, 2, 3]).map(result), unique=True)
+FAILURE = encode(SETUP, Line(4, "Hi"), refusal_fields(None, "no"))
+RESULTS = st.lists(st.sampled_from([*map(result, (1, 2, 3)), FAILURE]), unique=True)
 EDITED = mutated(RESULTS.map(lambda lines: [json.loads(line) for line in lines])).map(
     lambda results: b"\n".join(map(to_json, results))
 )

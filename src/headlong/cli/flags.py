@@ -58,22 +58,16 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given_sampling(args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of `SamplingParams` that were given, already checked. The rest are the model's to say."""
-    params = sampling_params(args)
-    return {name: getattr(params, name) for name in _SAMPLING_FLAGS if name in args}
-
-
-def sampling_params(args: argparse.Namespace) -> SamplingParams:
-    """Checked by the engine's own rules, so that a mistake shows before a model has been loaded."""
+    """The fields of `SamplingParams` that were given. They are checked now, before a model has been loaded."""
     from headlong.api import checks
     from headlong.api.params import ParamsReader
 
-    params = SamplingParams(**{name: getattr(args, name) for name in _SAMPLING_FLAGS if name in args})
+    params = SamplingParams(**(given := {name: getattr(args, name) for name in _SAMPLING_FLAGS if name in args}))
     reader = ParamsReader(tokenizer=None, vocab_size=1, eos_ids=frozenset())
     reader.sampling(params, reader.stops(params), beam_width=1, edited=False, masked=False)
     if params.max_tokens is not None:
         checks.integer("max_tokens", params.max_tokens, 1)
-    return params
+    return given
 
 
 def add_lora_flag(parser: argparse.ArgumentParser) -> None:

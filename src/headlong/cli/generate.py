@@ -1,10 +1,9 @@
 """Continue one prompt, or every prompt in a file."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 
-from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, sampling_params
+from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, given_sampling
 from headlong.cli.streaming import print_answer
 from headlong.types.errors import OptionError
 from headlong.types.requests import Request
@@ -15,12 +14,20 @@ USAGE = "(--prompt TEXT | --input FILE --output FILE) [options]"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="Stream this text's continuation to standard output.")
-    source.add_argument("--input", type=Path, metavar="FILE", help="One prompt a line, or JSON Lines (also OpenAI's).")
+    source.add_argument(
+        "--input",
+        type=Path,
+        metavar="FILE",
+        help="One prompt a line, JSON Lines (also OpenAI's), a JSON array, CSV or TSV.",
+    )
     parser.add_argument("--decoder-prompt", metavar="TEXT", help="How an encoder-decoder's output is to begin.")
     parser.add_argument("--output", type=Path, metavar="FILE", help="For the results. An unfinished one is resumed.")
     parser.add_argument(
-        "--input-format", choices=("text", "jsonl"), help="By default, told from the input's name and first line."
+        "--input-format",
+        choices=("text", "jsonl", "json", "csv", "tsv"),
+        help="By default, told from the input's name and first line.",
     )
+    parser.add_argument("--input-encoding", metavar="NAME", help="Such as windows-1252; by default UTF-8, -16 or -32.")
     parser.add_argument("--served-model-name", metavar="NAME", help="The input's name for the model; by default MODEL.")
     add_lora_flag(parser)
     add_sampling_flags(parser)
@@ -29,8 +36,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.input and not args.output:
         raise OptionError("--input needs --output")
-    if not args.input and (args.output or args.input_format or args.served_model_name):
-        raise OptionError("--output, --input-format and --served-model-name go with --input, not with --prompt")
+    if not args.input and (args.output or args.input_format or args.input_encoding or args.served_model_name):
+        raise OptionError(
+            "--output, --input-format, --input-encoding and --served-model-name go with --input, not with --prompt"
+        )
     if args.input and args.decoder_prompt is not None:
         raise OptionError("--decoder-prompt goes with --prompt; in a file, give each line its decoder_prompt")
     return _run_file(args) if args.input else _run_prompt(args)
@@ -40,10 +49,11 @@ def _run_prompt(args: argparse.Namespace) -> int:
     from headlong.api.executor import Executor
     from headlong.text.sources import require_text_input
 
-    params, lora = sampling_params(args), chosen_lora(args)
-    request = Request(args.prompt, params, streaming=True, lora=lora, decoder_prompt=args.decoder_prompt)
+    flags, lora = given_sampling(args), chosen_lora(args)
     with Executor(args.model, **engine_keywords(args)) as executor:
         require_text_input(executor.info.model)
+        params = executor.get_default_sampling_params(lora, **flags)
+        request = Request(args.prompt, params, streaming=True, lora=lora, decoder_prompt=args.decoder_prompt)
         print_answer(executor, executor.submit(request))
     return 0
 
@@ -53,12 +63,10 @@ def _run_file(args: argparse.Namespace) -> int:
     from headlong.cli.batch.lines import open_prompts
     from headlong.cli.batch.records import Defaults
 
-    params, keywords = sampling_params(args), engine_keywords(args)
-    flags = vars(args).keys() - keywords  # an engine option may share a name with a sampling field
-    sampling = {name: value for name, value in dataclasses.asdict(params).items() if name in flags}
+    sampling, keywords = given_sampling(args), engine_keywords(args)
     defaults = Defaults(args.served_model_name or args.model, chosen_lora(args), sampling)
     if defaults.model in keywords.get("lora_modules", {}):
         raise OptionError(f"--lora-modules names {defaults.model}, which is the model's own name")
-    with open_prompts(args.input, args.input_format) as prompts:
+    with open_prompts(args.input, args.input_format, args.input_encoding) as prompts:
         failures = run_job(args.model, keywords, defaults, prompts, args.output)
     return 1 if failures else 0

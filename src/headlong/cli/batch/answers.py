@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from typing import NamedTuple
 
-from headlong.api.async_llm import AsyncLLM
+from headlong.api.async_llm import LONG_PROMPT, AsyncLLM
+from headlong.api.threads import run_by_size
 from headlong.cli.batch import openai_form
 from headlong.cli.batch.lines import Line, PromptFile
-from headlong.cli.batch.records import Defaults, Record, parse_record, read_lora, read_params, read_prompt
+from headlong.cli.batch.records import Defaults, Record, parse_record, read_request
 from headlong.cli.batch.results import Json, find_problem, output_fields, refusal_fields
 from headlong.types.errors import ModelError, QueueFullError, RequestError
-from headlong.types.requests import Request
 
 # Open requests for each one that can run: enough that the batch never waits for the file, and no more, to save memory.
 _READ_AHEAD = 4
@@ -46,7 +46,7 @@ class Answers:
                 size = openai_form.count_prompts(record)
                 while self._open and self._num_open_prompts + size > self._window:
                     yield await self._collect()
-                task = asyncio.create_task(self._answer(record, size))
+                task = asyncio.create_task(self._answer(record, size, len(line.text)))
                 task.add_done_callback(self._finished.put_nowait)
                 self._open[task] = _Open(line, size)
                 self._num_open_prompts += size
@@ -65,28 +65,28 @@ class Answers:
             self._llm.check_health()
         return line, fields
 
-    async def _answer(self, record: Record, size: int) -> Json:
-        is_openai = not record.keys().isdisjoint(openai_form.FIELDS)
+    async def _answer(self, record: Record, size: int, length: int) -> Json:
+        is_openai = openai_form.is_meant(record)
         try:
             if size > self._capacity:
                 raise RequestError("prompt", f"lists {size} prompts, too many for --max-queued-requests")
             while True:
                 try:
-                    return await (self._openai.answer(record) if is_openai else self._generate(record))
+                    return await (self._openai.answer(record) if is_openai else self._generate(record, length))
                 except QueueFullError:  # the cancelled prompts of a refused line hold their places for a step
                     await asyncio.sleep(_RETRY_SECONDS)
         except (RequestError, ModelError) as error:
             return openai_form.refuse(record, str(error)) if is_openai else refusal_fields(record.get("id"), str(error))
 
-    async def _generate(self, record: Record) -> Json:
-        params = read_params(record, self._defaults)
-        lora = read_lora(record, self._defaults, self._llm.list_loras())
-        prompt = read_prompt(record, self._llm.get_tokenizer)
-        request = Request(prompt, params, lora=lora, decoder_prompt=record.get("decoder_prompt"))
+    async def _generate(self, record: Record, length: int) -> Json:
+        if length < LONG_PROMPT:
+            request = read_request(record, self._defaults, self._llm)
+        else:
+            request = await run_by_size(length, read_request, record, self._defaults, self._llm)
         [output] = [output async for output in self._llm.generate(request)]
         return output_fields(record.get("id"), output)
 
     def _refuse_unread(self, line: Line, problem: str) -> Json:
         """A line that does not parse has no form of its own, so it takes the one that its reader likely expects."""
-        is_openai = self._prompts.format == "jsonl" and '"custom_id"' in self._prompts.first.text + line.text
+        is_openai = self._prompts.format != "text" and '"custom_id"' in self._prompts.first.text + line.text
         return openai_form.refuse({}, problem) if is_openai else refusal_fields(None, problem)

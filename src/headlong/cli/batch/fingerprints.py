@@ -1,81 +1,101 @@
 """What a result came from, so that a job resumes only its own. Results keep these: a change here strands them."""
 
+import dataclasses
 import hashlib
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from headlong.api.fingerprints import identify_adapter, identify_model, name_differences
 from headlong.cli.batch.lines import Format, Line
 from headlong.cli.batch.records import Defaults
-from headlong.models.files import is_gguf, locate_model
-from headlong.models.gguf.header import read_parts
+from headlong.types.messages import EngineInfo
 from headlong.types.options import EngineOptions
 
-_SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.*")
-_SAMPLES = 256
-_SAMPLE_BYTES = 4096
+# Every engine option but these is taken to change answers, and has to be the same when a job resumes.
+_SPEED_OPTIONS = {
+    "threads", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens",
+    "host_cache_tokens", "max_queued_requests", "enable_prefix_caching", "scheduler_policy", "chunking_policy",
+    "speculate", "draft_model", "num_speculative_tokens", "lookahead_config", "suffix_across_requests", "max_loras",
+    "max_lora_rank", "max_cpu_loras", "pipeline_parallel_size",
+}  # fmt: skip
+_FILE_OPTIONS = {"revision", "load_format", "lora_modules"}  # they choose files, which count by their content
+# These count by the value that the engine settles on, which may follow from the checkpoint, the device or its memory.
+_SETTLED_AS_GIVEN = ("device", "kv_cache_dtype", "max_model_len", "numa_shards")
+_SETTLED = {*_SETTLED_AS_GIVEN, "dtype", "deterministic"}
 
 
-class Setup(msgspec.Struct, frozen=True):
-    """What all of a job's results share. It leaves out where files lie, the device and the engine's limits."""
+class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All that changes an answer, other than its line."""
 
-    model: str
-    options: str
+    model: dict[str, str]  # a digest of each part, and of each adapter
+    flags: dict[str, Any]  # those that are not at their defaults
+    engine: dict[str, Any]  # the settled options. Until the engine has started, only those that the flags fix
+    released_defaults: bool = False  # the file was begun when only OpenAI's lines followed the generation config
+
+    def settle(self, info: EngineInfo) -> "Setup":
+        is_float = "float" in info.weights_dtype  # otherwise it tells nothing of the tensors that are not quantized
+        engine = {
+            "device": info.device,
+            "dtype": info.weights_dtype if is_float else self.flags.get("dtype", "auto"),
+            "kv_cache_dtype": info.cache_dtype,
+            "max_model_len": info.limits.max_model_len,
+            "numa_shards": info.numa_shards,
+        }
+        if info.device != "cpu":  # which is deterministic in any case
+            engine["deterministic"] = self.flags.get("deterministic", False)
+        return msgspec.structs.replace(self, engine=engine)
+
+    def describe_differences(self, earlier: "Setup") -> list[str]:
+        """Each says how the earlier results were made."""
+        parts = [
+            _describe_part(name, earlier.model, self.model) for name in name_differences(earlier.model, self.model)
+        ]
+        settled = self.engine.keys() & earlier.engine
+        before, now = (
+            {name: value for name, value in each.flags.items() if name not in _SETTLED}
+            | {name: value for name, value in each.engine.items() if name in settled}
+            for each in (earlier, self)
+        )
+        return parts + [describe_flag(name, before.get(name), now.get(name)) for name in name_differences(before, now)]
 
 
-def identify_setup(model: str, options: EngineOptions, defaults: Defaults, format: Format) -> Setup:
-    has_weights = options.load_format != "dummy"
-    folder = locate_model(model, options.revision, weights=has_weights)
-    patterns = (*_SETTINGS, "model*.safetensors") if has_weights else _SETTINGS
-    contents = [_digest(_sample_gguf(folder, has_weights)) if is_gguf(folder) else _digest_files(folder, patterns)]
-    for name, path in sorted((options.lora_modules or {}).items()):
-        contents += [name, _digest_files(Path(path).expanduser(), ["adapter_*"])]
-    choices: list[object] = [format, defaults.lora, defaults.sampling, options.dtype, options.quantization]
-    shards = [options.tensor_parallel_size, 1 if options.numa_shards == "auto" else options.numa_shards]
-    if shards != [1, 1]:  # they change the order of sums, which pipeline stages do not
-        choices.append(shards)
-    if options.kv_cache_dtype != "auto":
-        choices.append(options.kv_cache_dtype)
-    return Setup(_digest_json(contents), _digest_json(choices))
+def identify_setup(folder: Path, options: EngineOptions, defaults: Defaults, format: Format) -> Setup:
+    model = identify_model(folder, weights=options.load_format != "dummy")
+    if options.load_format == "dummy":
+        model["weights"] = "dummy"  # a GGUF file has no such part of its own
+    for name, path in (options.lora_modules or {}).items():
+        model[f"adapter {name}"] = identify_adapter(Path(path).expanduser())
+    flags = {
+        field.name: value
+        for field in dataclasses.fields(options)
+        if field.name not in _SPEED_OPTIONS | _FILE_OPTIONS and (value := getattr(options, field.name)) != field.default
+    }
+    flags |= defaults.sampling | {"lora": defaults.lora, "input_format": "text" if format == "text" else None}
+    flags = msgspec.json.decode(msgspec.json.encode({name: v for name, v in flags.items() if v is not None}))
+    engine = {name: flags[name] for name in _SETTLED_AS_GIVEN if name in flags}
+    return Setup(model, flags, engine, defaults.released)
 
 
 def identify_line(line: Line) -> str:
     """Of the decoded text, so it outlasts a change of encoding or of line endings."""
-    return _digest([line.text.encode(errors="surrogatepass")])
+    return hashlib.blake2b(line.text.encode(errors="surrogatepass"), digest_size=6).hexdigest()
 
 
-def _digest_files(folder: Path, patterns: Iterable[str]) -> str:
-    files = [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
-    return _digest(sample for file in files for sample in _sample(file))
+def describe_flag(name: str, before: object, now: object) -> str:
+    flag = "--" + name.replace("_", "-")
+    if isinstance(before, bool) or isinstance(now, bool):
+        return flag if before else f"no {flag}"
+    if before is None:
+        return f"no {flag} (now {now})"
+    return f"{flag} {before} (now {'not given' if now is None else now})"
 
 
-def _sample_gguf(path: Path, has_weights: bool) -> Iterator[bytes]:
-    """Headers count whole, as samples would miss a change of template."""
-    for part in read_parts(path):
-        with part.path.open("rb") as file:
-            yield file.read(part.size)
-        if has_weights:
-            yield from _sample(part.path)
-
-
-def _sample(path: Path) -> Iterator[bytes]:
-    """All of a small file. Of a large one, enough to tell checkpoints apart without reading gigabytes twice."""
-    size = path.stat().st_size
-    yield b"%d:" % size
-    with path.open("rb") as file:
-        for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            file.seek(offset)
-            yield file.read(_SAMPLE_BYTES)
-
-
-def _digest_json(value: object) -> str:
-    return _digest([json.dumps(value, sort_keys=True).encode()])
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    digest = hashlib.blake2b(digest_size=6)
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()
+def _describe_part(name: str, before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    if name not in before:
+        return f"no {name}"
+    if name not in now:
+        return f"the {name} (now missing)"
+    return "other weights" if name == "weights" else f"another {name}"

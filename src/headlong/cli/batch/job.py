@@ -1,4 +1,4 @@
-"""Runs the lines that have no result yet, and writes each result when it finishes."""
+"""Runs the lines that have no good result yet, and writes each result when it finishes."""
 
 import asyncio
 import contextlib
@@ -6,52 +6,109 @@ import sys
 import time
 from collections.abc import AsyncGenerator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from headlong.api.async_llm import AsyncLLM
 from headlong.cli.batch.answers import Answers
-from headlong.cli.batch.fingerprints import Setup, identify_setup
+from headlong.cli.batch.fingerprints import Setup, describe_flag, identify_setup
 from headlong.cli.batch.lines import Line, PromptFile
 from headlong.cli.batch.output import OutputFile, open_output
 from headlong.cli.batch.records import Defaults
+from headlong.cli.batch.released import ReleasedLLM, identify_released_setup, infer_max_model_lens
 from headlong.cli.batch.results import Json, encode, find_problem
+from headlong.cli.batch.resume import Earlier
 from headlong.cli.progress import Progress
+from headlong.models.files import locate_model
 from headlong.text.sources import require_text_input
+from headlong.types.errors import OptionError
+from headlong.types.messages import EngineInfo
 from headlong.types.options import EngineOptions
+
+Results: TypeAlias = AsyncGenerator[tuple[Line, Json], None]
 
 
 def run_job(model: str, keywords: Mapping[str, Any], defaults: Defaults, prompts: PromptFile, target: Path) -> int:
-    """Returns how many lines failed, in this run or before it."""
+    """Returns how many lines failed."""
     options = EngineOptions.parse(keywords)
     with open_output(target, prompts.path) as output:
         earlier = output.earlier
         earlier.check_input(prompts)
-        earlier.check_setup(setup := identify_setup(model, options, defaults, prompts.format))
-        done = len(earlier.inputs)
-        left = sum(1 for _ in prompts) - done
-        if done:
-            _say(f"{target} has {done:,} results, of which {earlier.failures:,} failed; {left:,} lines are left.")
-        if not left:
-            return earlier.failures
+        defaults = defaults._replace(released=earlier.released_defaults)
+        folder = locate_model(model, options.revision, weights=options.load_format != "dummy")
+        if earlier.released_setups:
+            earlier.check_released_setup(identify_released_setup(folder, options, defaults, prompts.format))
+        earlier.check_setup(setup := identify_setup(folder, options, defaults, prompts.format))
+        left = sum(1 for _ in prompts) - len(earlier.inputs)
+        if earlier.size:
+            _say_what_is_left(earlier, left)
 
-        with AsyncLLM(model, **keywords) as llm, Progress("Generating", left) as progress:
-            require_text_input(llm.info.model)
-            began = time.monotonic()
-            lines = (line for line in prompts if line.number not in earlier.inputs)
-            answers = Answers(llm, prompts, defaults, options.max_queued_requests).run(lines)
-            try:
-                failures = asyncio.run(_write_all(answers, setup, output, prompts.path, progress))
-            except BaseException:
-                if output.can_resume:
-                    _say(f"Stopped early. The same command resumes from the results in {target}.")
-                raise
-            seconds, tokens = time.monotonic() - began, llm.stats().generated_tokens
-    _say(f"{left - failures:,} completed and {failures:,} failed in {seconds:.1f} s, with {tokens:,} tokens generated.")
-    return earlier.failures + failures
+        # With nothing left, the engine starts only to show whether other flags come to the same settings.
+        if left or any(each.flags != setup.flags for each in earlier.setups):
+            with _start_engine(model, keywords, earlier) as llm:
+                require_text_input(llm.info.model)
+                earlier.check_setup(setup := setup.settle(llm.info))
+                _check_released_length(earlier, prompts, defaults, llm.info)
+                if left:
+                    lines = (line for line in prompts if line.number not in earlier.inputs)
+                    answers = Answers(llm, prompts, defaults, options.max_queued_requests).run(lines)
+                    return _run(llm, answers, left, setup, output, prompts)
+        if earlier.failures:  # of lines that the input no longer has
+            output.append(b"")
+    return 0
+
+
+def _say_what_is_left(earlier: Earlier, left: int) -> None:
+    retried = f", and {len(earlier.failures):,} that failed" if earlier.failures else ""
+    _say(f"{earlier.path} has {len(earlier.inputs):,} good results{retried}; {left:,} lines are left.")
+    if left and earlier.released_defaults:
+        _say("It was begun by Headlong 0.1.0, so it keeps that release's sampling defaults.")
+
+
+def _start_engine(model: str, keywords: Mapping[str, Any], earlier: Earlier) -> AsyncLLM:
+    """A `max_model_len` that was left to the engine is kept, so that the same command resumes with more memory free.
+
+    Ranks that a launcher started have read their own flags, and all must agree. They get only the check.
+    """
+    options, start = EngineOptions.parse(keywords), ReleasedLLM if earlier.released_defaults else AsyncLLM
+    length = next((each.engine.get("max_model_len") for each in earlier.setups if "max_model_len" not in each.flags), 0)
+    if not length or options.max_model_len or options.num_ranks > 1:
+        return start(model, **keywords)
+    try:
+        return start(model, **keywords, max_model_len=length)
+    except OptionError as error:
+        if "max_model_len" not in str(error):
+            raise
+        raise OptionError(
+            f"--output {earlier.path} holds results made with a max_model_len of {length}, and {error}; "
+            "give the KV cache more room, or choose another --output"
+        ) from None
+
+
+def _check_released_length(earlier: Earlier, prompts: PromptFile, defaults: Defaults, info: EngineInfo) -> None:
+    if earlier.released_cutoffs and not info.model.encoder:
+        lengths, length = infer_max_model_lens(earlier.released_cutoffs, prompts, defaults), info.limits.max_model_len
+        if lengths and length not in lengths:  # the release may itself have mixed several
+            earlier.refuse([describe_flag("max_model_len", max(lengths), length)])
+
+
+def _run(llm: AsyncLLM, answers: Results, count: int, setup: Setup, output: OutputFile, prompts: PromptFile) -> int:
+    began = time.monotonic()
+    with Progress("Generating", count) as progress:
+        try:
+            failures = asyncio.run(_write_all(answers, setup, output, prompts, progress))
+        except BaseException:
+            if output.can_resume:
+                _say(f"Stopped early. The same command resumes from the results in {output.earlier.path}.")
+            raise
+    seconds, tokens = time.monotonic() - began, llm.stats().generated_tokens
+    _say(
+        f"{count - failures:,} completed and {failures:,} failed in {seconds:.1f} s, with {tokens:,} tokens generated."
+    )
+    return failures
 
 
 async def _write_all(
-    answers: AsyncGenerator[tuple[Line, Json], None], setup: Setup, output: OutputFile, source: Path, progress: Progress
+    answers: Results, setup: Setup, output: OutputFile, prompts: PromptFile, progress: Progress
 ) -> int:
     failures = 0
     async with contextlib.aclosing(answers):
@@ -59,7 +116,7 @@ async def _write_all(
             output.append(encode(setup, line, fields))
             if (problem := find_problem(fields)) is not None:
                 failures += 1
-                _say(f"{source}, line {line.number}: {problem}")
+                _say(f"{prompts.path}, {prompts.place(line.number)}: {problem}")
             progress.advance()
     output.sync()
     return failures

@@ -1,28 +1,29 @@
 """Reads a file of prompts line by line, however it was saved. It may be a pipe, and of any length."""
 
-import codecs
 import contextlib
 import io
 import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple, TextIO, TypeAlias
 
+from headlong.cli.batch import arrays, tables
 from headlong.types.errors import OptionError
 
-Format: TypeAlias = Literal["text", "jsonl"]
+Format: TypeAlias = Literal["text", "jsonl", "json", "csv", "tsv"]
+
+_ENCODING_ADVICE = "save the file as UTF-8, or name its encoding, as in --input-encoding windows-1252"
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".parquet")
+_TABLE_SUFFIXES: dict[str, Format] = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+_BINARY_TABLE_SUFFIXES = (".xls", ".xlsx", ".ods", ".parquet")
 _OPENS_OBJECT = re.compile(r'\s*\{\s*("|$)')
-
-# Bytes that do not decode become a lone surrogate, which no valid text holds, so they cost only their own line.
-_UNDECODABLE = "\udcff"
-codecs.register_error("headlong.mark", lambda error: (_UNDECODABLE, error.end))
+_OPENS_ARRAY = re.compile(r'\s*\[\s*(\{\s*)?("|$)')
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a byte that does not decode becomes a lone surrogate
 
 
 class Line(NamedTuple):
@@ -30,13 +31,19 @@ class Line(NamedTuple):
     text: str
 
     @property
-    def is_text(self) -> bool:
-        return _UNDECODABLE not in self.text and "\0" not in self.text
+    def encoding_problem(self) -> str | None:
+        if not (found := _NOT_TEXT.search(self.text)):
+            return None
+        what = "holds a NUL character" if found[0] == "\0" else "is not valid Unicode text"
+        return f"{what}; {_ENCODING_ADVICE}"
 
 
 @dataclass(frozen=True)
 class PromptFile:
-    """Yields the lines that are not blank. Each iteration starts over, and ends the one before."""
+    """Yields the lines that are not blank. Each iteration starts over, and ends the one before.
+
+    A table's row or an array's item comes as a line of JSON, under the row's or the item's number.
+    """
 
     path: Path
     format: Format
@@ -46,15 +53,40 @@ class PromptFile:
     def __iter__(self) -> Iterator[Line]:
         return _lines(self._file)
 
+    def place(self, number: int) -> str:
+        unit = {"json": "item", "csv": "row", "tsv": "row"}.get(self.format, "line")
+        return f"{unit} {number}"
+
 
 @contextlib.contextmanager
-def open_prompts(path: Path, format: Format | None) -> Iterator[PromptFile]:
+def open_prompts(path: Path, format: Format | None, encoding: str | None = None) -> Iterator[PromptFile]:
+    if format is None and path.suffix.lower() in _BINARY_TABLE_SUFFIXES:
+        raise OptionError(f"{path} is not a text file; save it as CSV in UTF-8")
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(_open_text(path, encoding))
+        try:
+            first = _first_line(path, file)
+            format = format or _detect_format(path, first)
+            if format not in ("text", "jsonl"):
+                file = stack.enter_context(_convert(path, file, format))
+                first = _first_line(path, file)
+            for _ in file:  # so that nothing runs if the end of a file in UTF-16 or -32 is damaged
+                pass
+        except UnicodeError as error:
+            raise OptionError(f"{path} is not valid text ({error}); {_ENCODING_ADVICE}") from None
+        yield PromptFile(path, format, first, file)
+
+
+@contextlib.contextmanager
+def _open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """JSON's rule tells UTF-8, -16 and -32 apart. Code pages can only be guessed at, so the user has to name one."""
     with _open_seekable(path) as raw:
-        encoding = json.detect_encoding(raw.read(4))  # UTF-8, -16 or -32, by byte-order mark or zero bytes
-        with io.TextIOWrapper(raw, encoding, errors="headlong.mark") as file:
-            if (first := next(_lines(file), None)) is None:
-                raise OptionError(f"{path} holds no prompts")
-            yield PromptFile(path, format or _detect_format(path, first), first, file)
+        try:
+            file = io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.read(4)), errors="surrogateescape")
+        except LookupError:
+            raise OptionError(f"--input-encoding {encoding} is not a known text encoding") from None
+        with file:
+            yield file
 
 
 @contextlib.contextmanager
@@ -70,23 +102,47 @@ def _open_seekable(path: Path) -> Iterator[BinaryIO]:
             yield copy
 
 
-def _lines(file: TextIO) -> Iterator[Line]:
+def _all_lines(file: TextIO) -> Iterator[Line]:
     file.seek(0)
     for number, text in enumerate(file, start=1):
         # Joining files leaves byte-order marks inside, and on Windows a Ctrl-Z at the end.
-        text = text.removesuffix("\n").removesuffix("\x1a").removeprefix("\ufeff")
-        if text.strip():
-            yield Line(number, text)
+        yield Line(number, text.removesuffix("\n").removesuffix("\x1a").removeprefix("\ufeff"))
+
+
+def _lines(file: TextIO) -> Iterator[Line]:
+    return (line for line in _all_lines(file) if line.text.strip())
+
+
+def _first_line(path: Path, file: TextIO) -> Line:
+    if (first := next(_lines(file), None)) is None:
+        raise OptionError(f"{path} holds no prompts")
+    return first
 
 
 def _detect_format(path: Path, first: Line) -> Format:
     suffix = path.suffix.lower()
-    if suffix in _TABLE_SUFFIXES:
-        raise OptionError(f"{path} is a table; save it as JSON Lines, or take whole lines with --input-format text")
     if "\0" in first.text:
         raise OptionError(f"{path} is not a text file")
-    if suffix not in _JSON_SUFFIXES and not _OPENS_OBJECT.match(first.text):
-        return "text"
-    if first.text.lstrip().startswith("[") or first.text.strip() == "{":
-        raise OptionError(f"{path} is not JSON Lines: put each object on one line, with no array around them")
-    return "jsonl"
+    if suffix in _TABLE_SUFFIXES:
+        return _TABLE_SUFFIXES[suffix]
+    if first.text.strip() == "{" or _OPENS_ARRAY.match(first.text):
+        return "json"
+    if suffix in _JSON_SUFFIXES or _OPENS_OBJECT.match(first.text):
+        return "json" if first.text.lstrip().startswith("[") else "jsonl"
+    return "csv" if tables.is_unmistakable_header(first.text) else "text"
+
+
+@contextlib.contextmanager
+def _convert(path: Path, file: TextIO, format: Format) -> Iterator[TextIO]:
+    """Into a temporary file of JSON Lines, so a fault in the structure shows before anything runs."""
+
+    def read() -> Iterator[str]:
+        for line in _all_lines(file):
+            if problem := line.encoding_problem:
+                raise OptionError(f"{path}, line {line.number}: the line {problem}")
+            yield line.text + "\n"
+
+    records: Iterable[bytes] = arrays.read_items(path, read()) if format == "json" else tables.read_rows(path, read)
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as copy:
+        copy.writelines(record.decode() + "\n" for record in records)
+        yield copy

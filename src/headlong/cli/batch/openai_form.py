@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from headlong.api.async_llm import AsyncLLM
+from headlong.cli.batch.fields import SOURCES
 from headlong.cli.batch.records import Defaults, Record, tidy
 from headlong.cli.batch.results import Json, openai_refusal_fields, openai_response_fields
 from headlong.types.errors import QueueFullError, RequestError
@@ -15,6 +16,12 @@ from headlong.types.errors import QueueFullError, RequestError
 FIELDS = ("custom_id", "method", "url", "body")
 
 _URLS = ("/v1/chat/completions", "/v1/completions")
+
+
+def is_meant(record: Record) -> bool:
+    """A line with a prompt of its own may have a `url` or a `body` as the user's data."""
+    present = record.keys() & FIELDS
+    return len(present) == len(FIELDS) or bool(present and record.keys().isdisjoint(SOURCES))
 
 
 def count_prompts(record: Record) -> int:
@@ -42,10 +49,12 @@ class OpenAiForm:
         return openai_response_fields(record["custom_id"], request_id, status, body)
 
     def _fill_in(self, body: Record) -> Record:
+        """A flag yields to the body's own value, under any name that the server knows for it."""
+        from headlong.server.openai.dialects import ALIASES, TOKEN_LIMITS
+
+        given = {"max_tokens" if name in TOKEN_LIMITS else ALIASES.get(name, name) for name in body}
         flags = self._defaults.sampling | {"model": self._defaults.lora}
-        if "max_completion_tokens" in body:
-            flags.pop("max_tokens", None)
-        return flags | body
+        return {name: value for name, value in flags.items() if name not in given} | body
 
     async def _post(self, path: str, body: Record, request_id: str) -> tuple[int, Json]:
         headers = [(b"content-type", b"application/json"), (b"x-request-id", request_id.encode())]
@@ -54,8 +63,8 @@ class OpenAiForm:
         received.put_nowait({"type": "http.request", "body": msgspec.json.encode(body)})
         sent: asyncio.Queue[Json] = asyncio.Queue()
         await self._app(scope, received.get, sent.put)
-        start, content = sent.get_nowait(), sent.get_nowait()
-        return start["status"], msgspec.json.decode(content["body"])
+        start, *pieces = (sent.get_nowait() for _ in range(sent.qsize()))
+        return start["status"], msgspec.json.decode(b"".join(piece.get("body", b"") for piece in pieces))
 
     @functools.cached_property
     def _app(self) -> Any:
@@ -63,7 +72,8 @@ class OpenAiForm:
         from headlong.server.options import ServerOptions
         from headlong.server.service import Service
 
-        return create_app(Service(self._llm, ServerOptions(), self._defaults.model))
+        options = ServerOptions(scheduling_policy="priority")  # all lines have one owner
+        return create_app(Service(self._llm, options, self._defaults.model))
 
 
 def _check_envelope(record: Record) -> None:

@@ -4,12 +4,16 @@ import contextlib
 import fcntl
 import io
 import os
+import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from headlong.cli.batch.resume import Earlier, read_earlier
 from headlong.types.errors import OptionError
+
+_COPY_BYTES = 2**20
 
 
 class OutputFile:
@@ -25,14 +29,18 @@ class OutputFile:
         self._needs_mending = self.can_resume
 
     def append(self, result: bytes) -> None:
-        """Unbuffered, so a job that is killed keeps all that it had finished. After a failure, write no more."""
+        """Unbuffered, so a job that is killed keeps all that it had finished. After a failure, write no more.
+
+        The first call also drops a torn result, and those that had failed.
+        """
         with self._naming_errors():
             if self._needs_mending:
                 self._needs_mending = False
+                if self.earlier.failures and self._replace_without_failures(result):
+                    return
                 self._file.truncate(self.earlier.size)
                 result = result if self.earlier.ends_in_newline else b"\n" + result
-            while result:
-                result = result[self._file.write(result) :]
+            _write_all(self._file, result)
 
     def sync(self) -> None:
         """Some file systems report a full disk only now."""
@@ -40,13 +48,57 @@ class OutputFile:
             with self._naming_errors():
                 os.fsync(self._file)
 
+    def close(self) -> None:
+        self._file.close()
+
+    def _replace_without_failures(self, result: bytes) -> bool:
+        """The copy takes the file's name only once it is whole, on disk and locked, so a kill loses nothing.
+
+        It includes the new result, or a file of failures alone would for a moment forget its sampling defaults.
+        """
+        target = self._path.resolve()
+        partial = target.with_name(f".{target.name}.partial")
+        try:
+            with contextlib.ExitStack() as undo:
+                partial.unlink(missing_ok=True)  # of a job that was killed here
+                copy = undo.enter_context(io.FileIO(partial, "x"))
+                undo.callback(partial.unlink, missing_ok=True)
+                shutil.copymode(target, partial)
+                fcntl.flock(copy, fcntl.LOCK_EX)
+                for chunk in self._read_kept():
+                    _write_all(copy, chunk)
+                _write_all(copy, result)
+                os.fsync(copy)
+                partial.replace(target)
+                undo.pop_all()
+        except OSError as error:  # such as no room for a copy, or a file that is mounted into a container
+            print(
+                f"{self._path} cannot be rewritten ({error.strerror}), so it keeps the results that had failed. "
+                "A line's last result is the one that counts.",
+                file=sys.stderr,
+            )
+            return False
+        self._file.close()
+        self._file = copy
+        return True
+
+    def _read_kept(self) -> Iterator[bytes]:
+        earlier, chunk = self.earlier, b"\n"
+        with self._path.open("rb") as file:
+            for gap in (*earlier.failures, range(earlier.size, earlier.size)):
+                for offset in range(file.tell(), gap.start, _COPY_BYTES):
+                    yield (chunk := file.read(min(_COPY_BYTES, gap.start - offset)))
+                file.seek(gap.stop)
+        if not chunk.endswith((b"\n", b"\r")):
+            yield b"\n"
+
     def _lock(self) -> None:
         """The lock goes with the process, however that ends."""
-        try:
-            with self._naming_errors():
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OptionError(f"--output {self._path} is being written by another job") from None
+        with contextlib.suppress(BlockingIOError), self._naming_errors():
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):  # or its holder has replaced it
+                return
+        raise OptionError(f"--output {self._path} is being written by another job")
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -61,5 +113,10 @@ class OutputFile:
 def open_output(path: Path, input_path: Path) -> Iterator[OutputFile]:
     if path.is_file() and path.samefile(input_path):
         raise OptionError(f"--output {path} is the input file")
-    with path.open("ab", buffering=0) as file:
-        yield OutputFile(path, file)
+    with path.open("ab", buffering=0) as file, contextlib.closing(OutputFile(path, file)) as output:
+        yield output
+
+
+def _write_all(file: io.FileIO, content: bytes) -> None:
+    while content:
+        content = content[file.write(content) :]

@@ -1,24 +1,22 @@
 """What one line of input asks for."""
 
-import dataclasses
-import difflib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from headlong.api.checks import brief
+from headlong.api.owner import ClientOwner
+from headlong.cli.batch.fields import CHAT_FIELDS, FIELDS, SAMPLING_FIELDS, SOURCES, explain_unknown
 from headlong.cli.batch.lines import Format, Line
-from headlong.text.tokenizer import Tokenizer
+from headlong.text.chat_prompt import ChatOptions
+from headlong.text.unknown import MAX_NAME, log_once
 from headlong.types.errors import RequestError
-from headlong.types.requests import Prompt, SamplingParams
+from headlong.types.requests import Request
 
 Record: TypeAlias = dict[str, Any]
 
-_SOURCES = ("prompt", "prompt_token_ids", "messages")
-_SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
-_FIELDS = ("id", "model", *_SOURCES, "decoder_prompt", *_SAMPLING_FIELDS)
 _PYTHON_ONLY = (
     "logits_processor",
     "apply_batched_logits_processor",
@@ -34,11 +32,12 @@ class Defaults(NamedTuple):
     model: str  # the name by which lines know it
     lora: str | None
     sampling: Record  # only the flags that were given
+    released: bool = False  # the output was begun by release 0.1.0, whose defaults it keeps
 
 
 def parse_record(line: Line, format: Format) -> Record:
-    if not line.is_text:
-        raise RequestError("the line", "is not valid Unicode text; save the file as UTF-8")
+    if problem := line.encoding_problem:
+        raise RequestError("the line", problem)
     if format == "text":
         return {"prompt": line.text}
     try:
@@ -53,19 +52,53 @@ def tidy(record: Record) -> Record:
     return {name: value if name == "id" else _whole(value) for name, value in record.items() if value is not None}
 
 
-def read_params(record: Record, defaults: Defaults) -> SamplingParams:
+def read_request(record: Record, defaults: Defaults, llm: ClientOwner) -> Request:
+    """A line's fields outweigh the flags, and those the generation config. A chat is tokenized here."""
+    _check_names(record)
+    lora = _read_lora(record, defaults, llm.list_loras())
+    given = defaults.sampling | {name: record[name] for name in SAMPLING_FIELDS if name in record}
+    params = llm.get_default_sampling_params(lora, **given)
+    sources = [name for name in SOURCES if name in record]
+    if len(sources) != 1:
+        raise RequestError("the line", "must have exactly one of prompt, prompt_token_ids and messages")
+    [source] = sources
+    options = _read_chat_options(record)
+    if source == "messages":
+        if defaults.released and not options:  # the release never continued a last assistant message
+            options = {"add_generation_prompt": True}
+        request = llm.chat_request(record[source], params, lora=lora, **options)
+    elif options:
+        raise RequestError(next(iter(options)), f"goes with messages, not with {source}")
+    elif not isinstance(record[source], str if source == "prompt" else list):
+        raise RequestError(source, "must be a string" if source == "prompt" else "must be a list of token ids")
+    else:
+        request = Request({source: record[source]}, params, lora=lora)
+    request.decoder_prompt = record.get("decoder_prompt")
+    request.fairness_key = "batch"  # lines then run in order, each with all of its samples
+    return request
+
+
+def _check_names(record: Record) -> None:
     for name in record:
         if name in _PYTHON_ONLY and record[name] is not False:
             raise RequestError(name, "is supported only in Python, not in files")
-        if name not in _FIELDS:
-            close = difflib.get_close_matches(name.lower(), _FIELDS, n=1, cutoff=0.8)
-            raise RequestError(
-                repr(name), "is not a supported field" + (f"; did you mean {close[0]}?" if close else "")
-            )
-    return SamplingParams(**defaults.sampling | {name: record[name] for name in _SAMPLING_FIELDS if name in record})
+        if name not in FIELDS:
+            if problem := explain_unknown(name):
+                raise RequestError(repr(name[:MAX_NAME]), problem)
+            log_once(name[:MAX_NAME])
 
 
-def read_lora(record: Record, defaults: Defaults, registered: Sequence[str]) -> str | None:
+def _read_chat_options(record: Record) -> Record:
+    options = {name: record[name] for name in CHAT_FIELDS if name in record}
+    for name, value in options.items():
+        try:
+            msgspec.convert({name: value}, ChatOptions)
+        except msgspec.ValidationError as error:
+            raise RequestError(name, f"is malformed: {error}") from None
+    return options
+
+
+def _read_lora(record: Record, defaults: Defaults, registered: Sequence[str]) -> str | None:
     """Only a registered name gets through, since the engine would read any other string as a path."""
     if "model" not in record:
         return defaults.lora
@@ -76,18 +109,6 @@ def read_lora(record: Record, defaults: Defaults, registered: Sequence[str]) -> 
             "model", f"must be {defaults.model} or a name in --lora-modules, not {brief(record['model'])}"
         )
     return None
-
-
-def read_prompt(record: Record, get_tokenizer: Callable[[], Tokenizer]) -> Prompt:
-    sources = [name for name in _SOURCES if name in record]
-    if len(sources) != 1:
-        raise RequestError("the line", "must have exactly one of prompt, prompt_token_ids and messages")
-    [source] = sources
-    if source == "messages":
-        return get_tokenizer().encode_chat(record[source])
-    if not isinstance(record[source], str if source == "prompt" else list):
-        raise RequestError(source, "must be a string" if source == "prompt" else "must be a list of token ids")
-    return {source: record[source]}
 
 
 def _excerpt(line: Line, error: Exception) -> str:

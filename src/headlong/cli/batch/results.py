@@ -12,7 +12,7 @@ from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 Json: TypeAlias = dict[str, Any]
 
 VERSION = 1
-OPENING = b'{"version":%d,"setup":{"model":"' % VERSION  # how every line begins, even one that was cut short
+OPENING = b'{"version":%d,"setup":{"model":' % VERSION  # how every line begins, even one that was cut short
 
 
 def encode(setup: Setup, line: Line, fields: Json) -> bytes:

@@ -2,14 +2,17 @@
 
 import codecs
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NoReturn
 
 import msgspec
 
 from headlong.cli.batch.fingerprints import Setup, identify_line
 from headlong.cli.batch.lines import PromptFile
-from headlong.cli.batch.results import OPENING, VERSION, find_problem
+from headlong.cli.batch.released import Cutoff, ReleasedSetup, find_cutoff
+from headlong.cli.batch.results import OPENING, VERSION, Json, find_problem
 from headlong.types.errors import OptionError
 
 _BLANK = b" \t\r\n\0\x1a"  # a power cut may leave zeros at the end of a file, and Windows a Ctrl-Z
@@ -18,36 +21,59 @@ _WAY_OUT = "choose another name, or remove it to start over"
 
 class _Stamp(msgspec.Struct):
     version: int
-    setup: Setup
+    setup: dict[str, Any]
     input: str
     line: int
 
 
 @dataclass
 class Earlier:
+    """Only the results that succeeded bind a job. The lines that failed run again, and may have been corrected."""
+
     path: Path
     inputs: dict[int, str] = field(default_factory=dict)  # the fingerprint of each finished line, by its number
-    setups: set[Setup] = field(default_factory=set)
-    failures: int = 0
-    size: int = 0  # of the part to keep. After it comes at most one torn result
+    setups: list[Setup] = field(default_factory=list)
+    released_setups: set[ReleasedSetup] = field(default_factory=set)
+    released_cutoffs: dict[int, Cutoff] = field(default_factory=dict)  # by line number
+    released_defaults: bool = False
+    failures: list[range] = field(default_factory=list)  # the bytes of each result that failed
+    size: int = 0  # of the whole results. After them comes at most one torn result
     ends_in_newline: bool = True
 
     def check_input(self, prompts: PromptFile) -> None:
         same = {line.number for line in prompts if self.inputs.get(line.number) == identify_line(line)}
         if changed := self.inputs.keys() - same:
             raise OptionError(
-                f"--output {self.path} holds results of another input: line {min(changed)} of {prompts.path} "
+                f"--output {self.path} holds results of another input: {prompts.place(min(changed))} of {prompts.path} "
                 f"is not what it was; {_WAY_OUT}"
             )
 
     def check_setup(self, setup: Setup) -> None:
-        if any(earlier.model != setup.model for earlier in self.setups):
-            raise OptionError(f"--output {self.path} holds results of another model or other adapters; {_WAY_OUT}")
-        if self.setups - {setup}:
-            raise OptionError(
-                f"--output {self.path} holds results made with other sampling flags, --lora, --input-format, "
-                f"--dtype, --quantization, --tensor-parallel-size or --numa-shards; give the same ones, {_WAY_OUT}"
-            )
+        for earlier in self.setups:
+            if differences := setup.describe_differences(earlier):
+                self.refuse(differences)
+
+    def check_released_setup(self, setup: ReleasedSetup) -> None:
+        for earlier in self.released_setups:
+            if differences := setup.describe_differences(earlier):
+                self.refuse(differences)
+
+    def refuse(self, differences: Iterable[str]) -> NoReturn:
+        made_with = ", and ".join(differences)
+        raise OptionError(f"--output {self.path} holds results made with {made_with}; use the same, {_WAY_OUT}")
+
+    def note(self, stamp: _Stamp, setup: Setup | ReleasedSetup, fields: Json, span: range) -> None:
+        self.released_defaults |= isinstance(setup, ReleasedSetup) or setup.released_defaults
+        if find_problem(fields) is not None:
+            self.failures.append(span)
+            return
+        self.inputs[stamp.line] = stamp.input
+        if isinstance(setup, ReleasedSetup):
+            self.released_setups.add(setup)
+            if cutoff := find_cutoff(fields):
+                self.released_cutoffs[stamp.line] = cutoff
+        elif setup not in self.setups:
+            self.setups.append(setup)
 
 
 def read_earlier(path: Path) -> Earlier:
@@ -55,9 +81,9 @@ def read_earlier(path: Path) -> Earlier:
     earlier, offset, torn = Earlier(path), 0, None
     with path.open(encoding="latin-1", newline="") as file:  # a character for each byte, and any line ending
         for number, text in enumerate(file, start=1):
-            offset += len(text)
+            start, offset = offset, offset + len(text)
             if not (content := text.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip(_BLANK)):
-                if not earlier.inputs and text.strip("\r\n\t \xef\xbb\xbf"):
+                if not earlier.size and text.strip("\r\n\t \xef\xbb\xbf"):
                     raise OptionError(f"--output {path} is not a file of results; {_WAY_OUT}")
                 continue
             if torn is not None:
@@ -65,19 +91,22 @@ def read_earlier(path: Path) -> Earlier:
             try:
                 fields = msgspec.json.decode(content)
                 stamp = msgspec.convert(fields, _Stamp, strict=False)  # a table may have made 3.0 of 3
+                setup = _read_setup(stamp.setup) if stamp.version == VERSION else None
             except (ValueError, RecursionError):
                 if not _is_torn(content):
-                    raise OptionError(f"--output {path} {_describe(content, number, earlier)}") from None
+                    raise OptionError(f"--output {path} {_describe(number, earlier)}") from None
                 torn = number
                 continue
-            if stamp.version != VERSION:
+            if setup is None:
                 raise OptionError(f"--output {path} has results of version {stamp.version}, not {VERSION}; {_WAY_OUT}")
-            earlier.inputs[stamp.line] = stamp.input
-            earlier.setups.add(stamp.setup)
-            earlier.failures += find_problem(fields) is not None
             earlier.size = offset - (len(text) - len(text.rstrip("\0\x1a")))
             earlier.ends_in_newline = text.endswith(("\n", "\r"))
+            earlier.note(stamp, setup, fields, range(start, earlier.size))
     return earlier
+
+
+def _read_setup(fields: Json) -> Setup | ReleasedSetup:
+    return msgspec.convert(fields, ReleasedSetup) if "options" in fields else msgspec.convert(fields, Setup)
 
 
 def _is_torn(content: bytes) -> bool:
@@ -93,9 +122,10 @@ def _is_torn(content: bytes) -> bool:
     return False
 
 
-def _describe(content: bytes, number: int, earlier: Earlier) -> str:
-    if earlier.inputs:
+def _describe(number: int, earlier: Earlier) -> str:
+    if earlier.size:
         return f"has something that is not a result at line {number}; delete that line to resume"
-    if json.detect_encoding(content).startswith(("utf-16", "utf-32")):
-        return "is not UTF-8; if it holds results, save it as UTF-8 to resume, and if not choose another name"
-    return f"is not empty, and its line {number} is not a result that can be resumed; {_WAY_OUT}"
+    return (
+        f"is not empty, and its line {number} is not a result that can be resumed; "
+        f"if it holds results in another encoding, save it as UTF-8, and if not {_WAY_OUT}"
+    )
