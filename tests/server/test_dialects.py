@@ -21,7 +21,7 @@ HARMLESS = {
         "modalities": ["text"],
         "stream_options": {"include_usage": True, "include_obfuscation": True},
     },
-    "blanks": {"stop": "", "grammar": "", "model": "", "logit_bias": [], "response_format": {}, "logprobs": False},
+    "blanks": {"stop": "", "grammar": "", "logit_bias": [], "response_format": {}, "logprobs": False},
     "blank stops": {"stop": ["", ""], "n": 1.0},
     "llama.cpp": {
         "cache_prompt": True,

@@ -26,7 +26,6 @@ from headlong.types.requests import Request
 logger = logging.getLogger(__name__)
 
 _NOTHING = ReadBack()
-_ANYONE = Sender()
 
 
 class ServedModel(NamedTuple):
@@ -68,7 +67,7 @@ class Service:
     async def start(
         self,
         requests: Sequence[Request],
-        sender: Sender = _ANYONE,
+        sender: Sender,
         *,
         read_back: ReadBack = _NOTHING,
         shared_prefix: int = 0,

@@ -66,7 +66,7 @@ class Call:
         """Takes all that is left in `fields`, so a route takes its own first. `defaults` yield to the model's."""
         fields.lift("options")  # Ollama's
         fields.rename(ALIASES)
-        name = fields.take("model", str) or None
+        name = fields.take("model", str)
         speaks_tgi = name in _TGI_NAMES and name not in service.llm.list_loras()
         model = service.find_model(None if speaks_tgi else name)
         constraint = take_constraint(fields)
