@@ -24,8 +24,7 @@ Message: TypeAlias = dict[str, Any]
 _CUT = "\ue000cut here\ue000 "
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-# With one of these, a tool's result is a list of parts, and not a JSON value that happens to be a list.
-_PARTS = (*_TEXT_PARTS, "image", "image_url", "input_image", "input_audio", "audio_url", "video_url")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "audio_url", "video_url")
 _TESTS_FOR_NO_CONTENT = re.compile(r"""\bcontent(['"][])])? is (not )?[nN]one""")
 _SOME_TOOL = {
     "type": "function",
@@ -207,11 +206,14 @@ def _read_content(content: object, role: str, index: int) -> tuple[str, str]:
 
 
 def _is_part(value: object) -> bool:
+    """Tells the parts of a tool's result from a JSON value that happens to be a list."""
     match value:
-        case {"type": kind} if kind in _TEXT_PARTS:
-            return "text" in value
+        case {"type": kind, "text": _} if kind in _TEXT_PARTS:
+            return True
+        case {"type": "file", "file": _}:
+            return True
         case {"type": kind}:
-            return kind in _PARTS or (kind == "file" and "file" in value)
+            return kind in _MEDIA_PARTS
     return False
 
 
