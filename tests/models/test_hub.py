@@ -12,7 +12,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from headlong.models.files import locate_model
+from headlong.models.files import download_adapter, locate_model
 from headlong.types.errors import ModelError
 
 COMMIT, NEWER = "c" * 40, "d" * 40
@@ -36,6 +36,7 @@ REPOS = {
     "org/quantized": {"model.gguf": "weights"} | dict.fromkeys(PARTS, "part"),
     "org/described": SMALL | {"model.gguf": "weights", PARTS[0]: "part"},
     "org/gated": SMALL | SHARDS,
+    "org/lora": dict.fromkeys(["adapter_config.json", "adapter_model.bin", "chat_template.jinja", "README.md"], "{}"),
     "org/adapter": {"adapter_config.json": "{}"},
 }
 
@@ -246,6 +247,13 @@ def test_the_older_copy_is_found_after_the_branch_moved_for_other_files(hub):
     assert locate_model("org/single", None, weights=False).name == NEWER
     hub.stop()
     assert locate_model("org/single", None, weights=True) == older
+
+
+def test_an_adapter_comes_with_its_template(hub):
+    names = {path.name for path in download_adapter("org/lora", None).iterdir()}
+    assert names == {"adapter_config.json", "adapter_model.bin", "chat_template.jinja"}
+    with pytest.raises(ModelError, match=r"has no adapter_model\.safetensors"):
+        download_adapter("org/adapter", None)
 
 
 def test_one_revision_never_stands_in_for_another(hub):

@@ -22,6 +22,9 @@ _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 DRAFTER_WEIGHTS = (_WEIGHTS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+NEW_EMBEDDINGS = ("new_embeddings.safetensors", "new_embeddings.bin")  # the rows of added tokens, as vLLM had them
 NAMED_TEMPLATES = "additional_chat_templates"
 _OPTIONAL_FILES = (
     "generation_config.json",
@@ -37,7 +40,7 @@ _OPTIONAL_FILES = (
 _USUAL_FILES = ("tokenizer.json", "tokenizer_config.json")
 # What a folder with no config.json may be instead.
 _MISTAKEN = {
-    "adapter_config.json": "it is an adapter, which goes in lora_modules, with the model that it was trained on",
+    ADAPTER_CONFIG: "it is an adapter, which goes in lora_modules, with the model that it was trained on",
     "unfinished": "it is a drafter whose training has not finished; repeat its `headlong train-drafter` command",
 }
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -73,6 +76,20 @@ def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights
         )
     except ModelError as error:
         raise ModelError(f"{name} is not a local file; {error}") from error
+
+
+def download_adapter(repo: str, revision: str | None) -> Path:
+    """Returns the folder of a PEFT adapter on the Hub, with its tokenizer and chat template if it has them."""
+    from headlong.models import hub
+
+    def choose(listing: Collection[str], _: Path) -> list[str]:
+        weights = next((name for name in ADAPTER_WEIGHTS if name in listing), ADAPTER_WEIGHTS[0])
+        if absent := [name for name in (ADAPTER_CONFIG, weights) if name not in listing]:
+            raise ModelError(f"{repo} has no {absent[0]}")
+        embeddings = [name for name in NEW_EMBEDDINGS if name in listing][:1]
+        return [ADAPTER_CONFIG, weights, *embeddings, *_optional_files(listing)]
+
+    return hub.fetch(repo, revision, choose)
 
 
 def is_gguf(model: Path) -> bool:
@@ -142,7 +159,7 @@ def _choose_files(
 ) -> list[str]:
     if _CONFIG not in listing:
         raise ModelError(f"{repo} has no {_CONFIG}{gguf.offer(repo, listing) or _explain_mistake(listing)}")
-    names = [_CONFIG, *(name for pattern in _OPTIONAL_FILES for name in fnmatch.filter(listing, pattern))]
+    names = [_CONFIG, *_optional_files(listing)]
     if not weights:
         return names
     if _WEIGHTS not in listing and _WEIGHTS_INDEX in listing:
@@ -154,6 +171,10 @@ def _choose_files(
         return [*names, found[0]]
     advice = gguf.offer(repo, listing) or "; other weight formats are not supported"
     raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
+
+
+def _optional_files(listing: Collection[str]) -> list[str]:
+    return [name for pattern in _OPTIONAL_FILES for name in fnmatch.filter(listing, pattern)]
 
 
 def _read_shards(index: Path) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from headlong.layers.adapters import LowRank, pack_adapter
 from headlong.models.adapters import peft, trtllm
 from headlong.models.adapters.tables import read_tables
-from headlong.models.files import read_json
+from headlong.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NEW_EMBEDDINGS, read_json
 from headlong.types.adapters import Adapter, Tables
 from headlong.types.errors import ModelError
 from headlong.types.messages import EngineInfo
@@ -21,7 +21,7 @@ from headlong.types.messages import EngineInfo
 
 def read_folder(folder: Path, info: EngineInfo, checkpoint: Path | None, tokenizer: bytes | None) -> Adapter | Tensor:
     """A PEFT folder: a LoRA, or the rows of a soft prompt. `checkpoint` is the model's, unless it has dummy weights."""
-    config = read_json(folder / peft.CONFIG)
+    config = read_json(folder / ADAPTER_CONFIG)
     if config.get("peft_type") == "PROMPT_TUNING":
         return peft.read_soft_prompt(config, peft.load_tensors(folder), info.model.hidden_size)
     return _read_peft(peft.read_settings(config), peft.load_tensors(folder), info, checkpoint, tokenizer)
@@ -38,7 +38,7 @@ def read_tensors(weights: Any, config: Any, info: EngineInfo, checkpoint: Path |
 
 def stamp_of(folder: Path) -> Hashable:
     """Changes whenever the folder's adapter may have."""
-    names = peft.CONFIG, *peft.WEIGHTS, *peft.NEW_EMBEDDINGS
+    names = ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *NEW_EMBEDDINGS
     stats = [path.stat() for name in names if (path := folder / name).exists()]
     return folder, *((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats)
 

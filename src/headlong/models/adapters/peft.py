@@ -13,15 +13,13 @@ from torch import Tensor
 
 from headlong.layers.adapters import LowRank
 from headlong.models.checkpoint import rename
+from headlong.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NEW_EMBEDDINGS
 from headlong.models.tensor_files import blaming_file
 from headlong.types.adapters import NormTarget, Target
 from headlong.types.errors import ModelError
 from headlong.types.messages import ModelInfo
 from headlong.types.options import Count
 
-CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-NEW_EMBEDDINGS = ("new_embeddings.safetensors", "new_embeddings.bin")  # the rows of added tokens, as vLLM had them
 Alpha: TypeAlias = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]  # so neither NaN nor infinite
 TokenIds: TypeAlias = list[Annotated[int, msgspec.Meta(ge=0, lt=2**30)]]
 _CHECKED_ROWS = 4096
@@ -89,7 +87,7 @@ class StateDict:
         """The rank and the scaling of a module that has this LoRA tensor."""
         settings, module = self.settings, self.peft_name(module, tensor)
         if checked and (setting := _left_out_by(settings, module)):
-            raise ModelError(f"there are tensors for {module}, which {setting} in {CONFIG} leaves out")
+            raise ModelError(f"there are tensors for {module}, which {setting} in {ADAPTER_CONFIG} leaves out")
         rank = _look_up(settings.rank_pattern, module, settings.r)
         alpha = _look_up(settings.alpha_pattern, module, settings.lora_alpha)
         return rank, alpha / rank ** (0.5 if settings.use_rslora else 1)
@@ -115,16 +113,17 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     try:
         settings = msgspec.convert(config, Settings)
     except msgspec.ValidationError as error:
-        raise ModelError(f"{CONFIG} has a setting that is not supported: {error}") from None
+        raise ModelError(f"{ADAPTER_CONFIG} has a setting that is not supported: {error}") from None
     _refuse_unknown(config, _HARMLESS_IN_LORA.union(Settings.__struct_fields__))
     return settings
 
 
 def load_tensors(folder: Path) -> Mapping[str, Any]:
     weights, added = (
-        next((folder / name for name in names if (folder / name).exists()), None) for names in (WEIGHTS, NEW_EMBEDDINGS)
+        next((folder / name for name in names if (folder / name).exists()), None)
+        for names in (ADAPTER_WEIGHTS, NEW_EMBEDDINGS)
     )
-    return _load_file(weights or folder / WEIGHTS[0]) | (_load_file(added) if added else {})
+    return _load_file(weights or folder / ADAPTER_WEIGHTS[0]) | (_load_file(added) if added else {})
 
 
 def read_changes(state: StateDict, targets: Sequence[Target]) -> dict[str, LowRank]:
@@ -193,7 +192,7 @@ def _as_lora(config: Mapping[str, Any]) -> dict[str, Any]:
 def _refuse_unknown(config: Mapping[str, Any], known: Container[str]) -> None:
     for name, value in config.items():
         if value and name not in _HARMLESS and name not in known:
-            raise ModelError(f"{CONFIG} sets {name}, which is not supported")
+            raise ModelError(f"{ADAPTER_CONFIG} sets {name}, which is not supported")
 
 
 def _left_out_by(settings: Settings, module: str) -> str | None:
@@ -224,7 +223,7 @@ def _match(pattern: str, module: str, setting: str) -> re.Match[str] | None:
     try:
         return re.fullmatch(pattern, module)
     except re.error as error:
-        raise ModelError(f"{setting} in {CONFIG} does not compile: {error}") from None
+        raise ModelError(f"{setting} in {ADAPTER_CONFIG} does not compile: {error}") from None
 
 
 def _take(unread: dict[str, Any], name: str, shape: tuple[Any, ...]) -> Tensor:
@@ -232,7 +231,9 @@ def _take(unread: dict[str, Any], name: str, shape: tuple[Any, ...]) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise ModelError(f"the tensor {name} is missing")
     if tuple(tensor.shape) != shape:
-        raise ModelError(f"{name} has the shape {list(tensor.shape)}, but the model and {CONFIG} imply {list(shape)}")
+        raise ModelError(
+            f"{name} has the shape {list(tensor.shape)}, but the model and {ADAPTER_CONFIG} imply {list(shape)}"
+        )
     is_short = tensor.dtype in (torch.bfloat16, torch.float16)
     tensor = tensor.detach().to("cpu", tensor.dtype if is_short else torch.float32)
     if not all(rows.isfinite().all() for rows in tensor.split(_CHECKED_ROWS)):

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from headlong.layers.tables import to_array
 from headlong.layers.weights import TensorSource
-from headlong.models.adapters.peft import CONFIG, StateDict, is_among
+from headlong.models.adapters.peft import StateDict, is_among
 from headlong.models.checkpoint import DummyWeights, open_checkpoint
+from headlong.models.files import ADAPTER_CONFIG
 from headlong.models.registry import read_config
 from headlong.types.adapters import Role, SavedRows, TableChange, Tables, TableTargets
 from headlong.types.errors import ModelError
@@ -127,7 +128,9 @@ def _read_module(
             # A table that is tied to the input's may be saved with a copy of that one's.
             ids = module.token_ids or _token_ids(state, targets.input_module, is_input=True)
             if not ids or max(ids) >= size or len(set(ids)) < len(ids):
-                raise ModelError(f"trainable_token_indices in {CONFIG} must list distinct ids below {size} for {name}")
+                raise ModelError(
+                    f"trainable_token_indices in {ADAPTER_CONFIG} must list distinct ids below {size} for {name}"
+                )
             module.token_ids, module.token_rows = ids, state.take(tensor, (len(ids), hidden))
 
     a, b = (f"{name}.lora_{side}.weight" if is_head else f"{name}.lora_embedding_{side}" for side in "AB")
@@ -162,7 +165,9 @@ def _tie(modules: dict[str, _Module], targets: TableTargets, state: StateDict) -
         module.underlying = underlying if module.underlying is None else module.underlying
 
     if state.settings.trainable_token_indices and all(module.token_rows is None for module in modules.values()):
-        raise ModelError(f"{CONFIG} sets trainable_token_indices, but there is no trainable_tokens_delta for a table")
+        raise ModelError(
+            f"{ADAPTER_CONFIG} sets trainable_token_indices, but there is no trainable_tokens_delta for a table"
+        )
     alike = all(module.token_ids in (None, source.token_ids) for module in modules.values())
     if targets.tied and alike and source.token_rows is not None:
         for module in modules.values():

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from headlong.models.files import download_adapter
 from headlong.server.options import ServerOptions
-from headlong.types.errors import OptionError
+from headlong.types.errors import ModelError, OptionError
 from headlong.types.options import EngineOptions
 
 _ADAPTER = re.compile(r"(?P<name>[^=@]+)(=(?P<path>[^=@]+))?(@(?P<revision>[^=@]+))?")
-_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _QUANTIZATIONS = {"eetq": "int8", "bitsandbytes": "int8"}
 _DETECTED = ("awq", "gptq", "marlin", "compressed-tensors")  # these only say how the checkpoint is stored
 _REPEATABLE = ("api_key", "cors_allow_origin", "allowed_hosts")
@@ -204,9 +204,7 @@ def _variable(name: str, environment: Mapping[str, str]) -> str | None:
 def _download(repo: str, revision: str | None) -> str:
     if os.path.isdir(repo):
         return repo
-    from huggingface_hub import snapshot_download
-
     try:
-        return snapshot_download(repo, revision=revision, allow_patterns=_ADAPTER_FILES)
-    except Exception as error:  # the Hub's client lets through the errors of its HTTP library
-        raise OptionError(f"the adapter {repo} is not a folder, and its download failed: {error}") from None
+        return str(download_adapter(repo, revision))
+    except ModelError as error:
+        raise OptionError(f"the adapter {repo} is not a folder; {error}") from None
