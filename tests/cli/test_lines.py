@@ -59,6 +59,12 @@ def test_an_array_reads_the_same_in_any_layout(read, name, encoding, indent):
     assert lines == [(1, '{"prompt":"é  \\n]","seed":18446744073709551615}'), (2, '{"prompt":"text"}'), (3, "null")]
 
 
+def test_an_array_on_one_long_line_is_read_in_pieces_that_change_nothing(read):
+    text = "\ufeff" * 200_000
+    [line] = read(json.dumps([text], ensure_ascii=False).encode(), "a.json")[1]
+    assert json.loads(line.text) == {"prompt": text}
+
+
 def test_one_object_may_span_lines(read):
     assert read(b'{\n  "prompt": "a"\n}')[1] == [(1, '{"prompt":"a"}')]
 

@@ -11,10 +11,10 @@ import msgspec
 from headlong.types.errors import OptionError
 
 
-def read_items(path: Path, lines: Iterable[str]) -> Iterator[bytes]:
+def read_items(path: Path, text: Iterable[str]) -> Iterator[bytes]:
     """Yields each item as one line of JSON. A string stands for a prompt, and a lone object for an array of one."""
     with tempfile.TemporaryFile() as copy:
-        copy.writelines(line.encode() for line in lines)
+        copy.writelines(piece.encode() for piece in text)
         copy.flush()
         content = mmap.mmap(copy.fileno(), 0, prot=mmap.PROT_READ)  # items are views of it, which keep it open
     try:
@@ -25,8 +25,8 @@ def read_items(path: Path, lines: Iterable[str]) -> Iterator[bytes]:
             else [msgspec.json.decode(content, type=msgspec.Raw)]
         )
         for item in items:
-            text = msgspec.json.format(bytes(item), indent=-1)
-            yield b'{"prompt":%b}' % text if text.startswith(b'"') else text
+            line = msgspec.json.format(bytes(item), indent=-1)
+            yield b'{"prompt":%b}' % line if line.startswith(b'"') else line
     except (msgspec.DecodeError, RecursionError) as error:
         raise OptionError(
             f"{path} is neither one JSON array nor one object on each line: {_explain(error, content)}"

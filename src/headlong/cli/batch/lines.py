@@ -18,6 +18,7 @@ Format: TypeAlias = Literal["text", "jsonl", "json", "csv", "tsv"]
 
 _ENCODING_ADVICE = "save the file as UTF-8, or name its encoding, as in --input-encoding windows-1252"
 
+_PIECE = 2**16  # characters. An array may be one line of gigabytes
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES: dict[str, Format] = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _BINARY_TABLE_SUFFIXES = (".xls", ".xlsx", ".ods", ".parquet")
@@ -70,7 +71,7 @@ def open_prompts(path: Path, format: Format | None, encoding: str | None = None)
             if format not in ("text", "jsonl"):
                 file = stack.enter_context(_convert(path, file, format))
                 first = _first_line(path, file)
-            for _ in file:  # so that nothing runs if the end of a file in UTF-16 or -32 is damaged
+            while file.read(_PIECE):  # so that nothing runs if the end of a file in UTF-16 or -32 is damaged
                 pass
         except UnicodeError as error:
             raise OptionError(f"{path} is not valid text ({error}); {_ENCODING_ADVICE}") from None
@@ -102,19 +103,26 @@ def _open_seekable(path: Path) -> Iterator[BinaryIO]:
             yield copy
 
 
-def _all_lines(file: TextIO) -> Iterator[Line]:
+def _pieces(file: TextIO, limit: int = -1) -> Iterator[Line]:
+    """Every line with its newline, in pieces of at most `limit` characters."""
     file.seek(0)
-    for number, text in enumerate(file, start=1):
+    number, starts = 0, True
+    while text := file.readline(limit):
+        number += starts
+        ends = text.endswith("\n") or len(text) != limit
         # Joining files leaves byte-order marks inside, and on Windows a Ctrl-Z at the end.
-        yield Line(number, text.removesuffix("\n").removesuffix("\x1a").removeprefix("\ufeff"))
+        text = text.removeprefix("\ufeff") if starts else text
+        yield Line(number, text.removesuffix("\n").removesuffix("\x1a") + "\n" if ends else text)
+        starts = ends
 
 
-def _lines(file: TextIO) -> Iterator[Line]:
-    return (line for line in _all_lines(file) if line.text.strip())
+def _lines(file: TextIO, limit: int = -1) -> Iterator[Line]:
+    return (Line(number, text.removesuffix("\n")) for number, text in _pieces(file, limit) if text.strip())
 
 
 def _first_line(path: Path, file: TextIO) -> Line:
-    if (first := next(_lines(file), None)) is None:
+    """Or its start."""
+    if (first := next(_lines(file, _PIECE), None)) is None:
         raise OptionError(f"{path} holds no prompts")
     return first
 
@@ -137,10 +145,10 @@ def _convert(path: Path, file: TextIO, format: Format) -> Iterator[TextIO]:
     """Into a temporary file of JSON Lines, so a fault in the structure shows before anything runs."""
 
     def read() -> Iterator[str]:
-        for line in _all_lines(file):
+        for line in _pieces(file, _PIECE if format == "json" else -1):
             if problem := line.encoding_problem:
                 raise OptionError(f"{path}, line {line.number}: the line {problem}")
-            yield line.text + "\n"
+            yield line.text
 
     records: Iterable[bytes] = arrays.read_items(path, read()) if format == "json" else tables.read_rows(path, read)
     with tempfile.TemporaryFile("w+", encoding="utf-8") as copy:
