@@ -47,6 +47,7 @@ CHANGES_NO_ANSWER = {
     "suffix_across_requests": True,
     "max_loras": 1,
     "max_lora_rank": 16,
+    "lora_extra_vocab_size": 8,
     "max_cpu_loras": 1,
     "pipeline_parallel_size": 2,
 }
@@ -112,6 +113,7 @@ def write(path, text):
         ("model/generation_config.json", lambda path: path.unlink(), "the generation config (now missing)"),
         ("adapter/adapter_model.safetensors", flip_a_bit, "another adapter a"),
         ("adapter/adapter_config.json", lambda path: edit_json(path, lora_alpha=3), "another adapter a"),
+        ("adapter/new_embeddings.safetensors", lambda path: write(path, "a"), "another adapter a"),
         ("adapter/chat_template.jinja", lambda path: write(path, "a"), "another adapter a"),
         ("adapter/generation_config.json", lambda path: write(path, '{"top_k": 3}'), "another adapter a"),
         ("model/config.json", lambda path: edit_json(path, transformers_version="9"), None),

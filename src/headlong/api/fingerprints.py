@@ -28,8 +28,8 @@ def identify_model(folder: Path, *, weights: bool = True) -> dict[str, str]:
 
 
 def identify_adapter(folder: Path) -> str:
-    config, weights = _read_settings(folder / "adapter_config.json"), sorted(folder.glob("adapter_model.*"))
-    return digest([config, _digest_files(weights), _identify_text(folder)])
+    weights = sorted([*folder.glob("adapter_model.*"), *folder.glob("new_embeddings.*")])
+    return digest([_read_settings(folder / "adapter_config.json"), _digest_files(weights), _identify_text(folder)])
 
 
 def name_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -19,7 +19,7 @@ _SPEED_OPTIONS = {
     "threads", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens",
     "host_cache_tokens", "max_queued_requests", "enable_prefix_caching", "scheduler_policy", "chunking_policy",
     "speculate", "draft_model", "num_speculative_tokens", "lookahead_config", "suffix_across_requests", "max_loras",
-    "max_lora_rank", "max_cpu_loras", "pipeline_parallel_size",
+    "max_lora_rank", "lora_extra_vocab_size", "max_cpu_loras", "pipeline_parallel_size",
 }  # fmt: skip
 _FILE_OPTIONS = {"revision", "load_format", "lora_modules"}  # they choose files, which count by their content
 # These count by the value that the engine settles on, which may follow from the checkpoint, the device or its memory.
