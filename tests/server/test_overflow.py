@@ -1,12 +1,14 @@
 """Prompts that do not fit: how they are refused, and how much of them is read."""
 
 import asyncio
+import gc
 import threading
 
 import pytest
 
 from headlong import LLM, ContextLengthError
 from headlong.api.threads import run_by_size
+from headlong.server.body import Fields
 from headlong.text.segments import SEGMENT, Segmenter
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.sampling import MAX_WORD_TOKENS
@@ -61,6 +63,22 @@ def test_truncation_reads_the_end_alone(tiny_api, read):
         "/v1/chat/completions", json=chat(HUGE) | {"truncate_prompt_tokens": -1, "max_tokens": 2}
     )
     assert reply.json()["usage"]["prompt_tokens"] == 254 and 0 < sum(read) <= 2 * SEGMENT
+
+
+@pytest.mark.parametrize("name", ["text", "chat"])
+def test_a_refused_body_is_freed_without_a_collection(tiny_api, name):
+    def count_bodies():
+        return sum(type(each) is Fields and each.size > len(HUGE) for each in gc.get_objects())
+
+    path, body, _ = BODIES[name]
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(4):
+            tiny_api.http.post(path, json=body)
+        assert count_bodies() <= 1  # the last may still be on its way out
+    finally:
+        gc.enable()
 
 
 def test_tgis_routes_keep_their_shape(tiny_api, read):

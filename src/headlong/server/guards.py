@@ -24,6 +24,7 @@ class Explain:
             await self.app(scope, receive, send)
         except Exception as error:
             response = self.explain(scope["path"], error)
+            _drop_tracebacks(error)
             if current_trace().status is None:
                 await response(scope, receive, send)
 
@@ -101,6 +102,12 @@ class CancelOnDisconnect:
                 await asyncio.wait([route])
         if not route.cancelled():
             route.result()
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the request's body, and the error too, so only a rare full collection would free them."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
 
 
 def _prepend(first: Message, receive: Receive) -> Receive:
