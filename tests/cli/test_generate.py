@@ -347,3 +347,14 @@ def test_an_empty_output_file_may_be_used(run_file, tmp_path):
     (tmp_path / "out.jsonl").touch()
     outcome, results = run_file(["a"], "--max-tokens", 1)
     assert (outcome.status, len(results)) == (0, 1)
+
+
+def test_overflow_has_its_code_in_both_forms(run_file):
+    text = "a " * 50_000
+    chat = {"messages": [{"role": "user", "content": text}]}
+    openai_line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": chat}
+    _, (*own, theirs) = run_file([{"prompt": text}, chat, openai_line])
+    error = theirs["response"]["body"]["error"]
+    for code, message in [*((each["error_code"], each["error"]) for each in own), (error["code"], error["message"])]:
+        assert code == "context_length_exceeded" and "more than 128 tokens" in message
+        assert "This model's maximum context length is 128 tokens" in message

@@ -10,7 +10,7 @@ from headlong.cli.batch import openai_form
 from headlong.cli.batch.lines import Line, PromptFile
 from headlong.cli.batch.records import Defaults, Record, parse_record, read_request
 from headlong.cli.batch.results import Json, find_problem, output_fields, refusal_fields
-from headlong.types.errors import ModelError, QueueFullError, RequestError
+from headlong.types.errors import ContextLengthError, ModelError, QueueFullError, RequestError
 
 # Open requests for each one that can run: enough that the batch never waits for the file, and no more, to save memory.
 _READ_AHEAD = 4
@@ -76,7 +76,9 @@ class Answers:
                 except QueueFullError:  # the cancelled prompts of a refused line hold their places for a step
                     await asyncio.sleep(_RETRY_SECONDS)
         except (RequestError, ModelError) as error:
-            return openai_form.refuse(record, str(error)) if is_openai else refusal_fields(record.get("id"), str(error))
+            if is_openai:
+                return openai_form.refuse(record, str(error))
+            return refusal_fields(record.get("id"), str(error), overflows=isinstance(error, ContextLengthError))
 
     async def _generate(self, record: Record, length: int) -> Json:
         if length < LONG_PROMPT:

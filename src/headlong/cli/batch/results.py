@@ -27,8 +27,9 @@ def output_fields(id: Any, output: RequestOutput) -> Json:
     return fields | {"prompt_tokens": count_prompt_tokens(output), "error": output.error}
 
 
-def refusal_fields(id: Any, problem: str) -> Json:
-    return {"id": id, "outputs": [], "prompt_tokens": None, "error": problem}
+def refusal_fields(id: Any, problem: str, *, overflows: bool = False) -> Json:
+    code = {"error_code": "context_length_exceeded"} if overflows else {}
+    return {"id": id, "outputs": [], "prompt_tokens": None, "error": problem} | code
 
 
 def openai_response_fields(custom_id: Any, request_id: str, status: int, body: Json) -> Json:
