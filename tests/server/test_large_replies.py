@@ -76,7 +76,7 @@ def test_a_reply_past_the_limit_is_refused_before_any_work(api, route, fields, p
 )
 def test_tgi_has_the_same_limit(api, parameters, field):
     parameters = {"best_of": 100, "do_sample": True, "max_new_tokens": 1} | parameters
-    response = api.http.post("/generate", json={"inputs": "a " * 600, "parameters": parameters})
+    response = api.http.post("/generate", json={"inputs": "word " * 600, "parameters": parameters})
     assert f"`{field}` makes a reply" in response.json()["error"]
 
 

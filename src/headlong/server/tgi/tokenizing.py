@@ -7,7 +7,9 @@ from fastapi import Response
 
 from headlong.api.threads import run_by_size
 from headlong.server.body import Fields
+from headlong.server.openai.call import PARAMS
 from headlong.server.openai.chat import read_chat
+from headlong.server.openai.dialects import HINTS, TOKEN_LIMITS, UNSUPPORTED
 from headlong.server.pieces import Array, encode
 from headlong.server.responses import respond_in_blocks
 from headlong.server.service import Service
@@ -15,6 +17,18 @@ from headlong.text.offsets import read_spans
 from headlong.text.tokenizer import Tokenizer
 
 _BATCH = 4096  # tokens
+# A client may send the whole body of its chat, of which only what shapes the prompt matters.
+_FOR_THE_ANSWER = (
+    *PARAMS,
+    *TOKEN_LIMITS,
+    *HINTS,
+    "stream",
+    "stream_options",
+    "response_format",
+    "top_logprobs",
+    "user",
+)
+_UNSUPPORTED = {name: UNSUPPORTED[name] for name in ("chat_template", "documents", "system")}
 
 
 async def tokenize_inputs(service: Service, fields: Fields) -> Response:
@@ -26,6 +40,8 @@ async def tokenize_inputs(service: Service, fields: Fields) -> Response:
 
 async def tokenize_chat(service: Service, fields: Fields) -> Response:
     chat = await run_by_size(fields.size, read_chat, service, fields)
+    fields.skip(_FOR_THE_ANSWER)
+    fields.finish(_UNSUPPORTED)
     spans = _spans(chat.tokenizer, chat.text, add_special_tokens=False)
     return await _respond({"tokenize_response": spans, "templated_text": chat.text}, fields.size)
 
