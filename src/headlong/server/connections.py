@@ -24,6 +24,7 @@ _OTHER_FILES = 64  # the engine's socket, imports, adapters, and connections tha
 _BATCH = 16  # connections accepted in one turn of the event loop
 _GRACE_SECONDS = 0.5  # for a client to send its request, before its place may go to another
 _RETRY_SECONDS = 0.05
+_READ_BYTES = 2**16  # at once; an upload that waits for room holds a few such reads
 _PROGRESS = 1024  # bytes at once, which a client that only holds its place does not send
 
 
@@ -177,6 +178,8 @@ class Connection(H11Protocol):
         self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        if hasattr(transport, "max_size"):  # asyncio's, and not uvloop's
+            transport.max_size = _READ_BYTES
         super().connection_made(transport)
         self._note_state(begins_head=True)
 

@@ -16,17 +16,26 @@ from headlong.types.errors import QueueFullError
 
 _BYTES_A_SECOND = 1024  # a slower upload runs out of time, however steadily it trickles
 _MIN_MEMORY = 64 * 2**20
-_SMALL = 2**16  # bytes; an upload never waits for room below this
-_GRACE_SECONDS = 2  # before an upload may be dropped for one that waits for room
+_SMALL = 2**15  # bytes; an upload never waits for room below this
+_GRACE_SECONDS = 5  # before an upload may be dropped for one that waits for room
 _CANDIDATES = 32  # of the oldest, which bounds the cost of choosing one to drop
 
 
 @dataclass(eq=False)
 class _Upload:
     deadline: asyncio.Timeout
-    body: bytearray = field(default_factory=bytearray)
+    pieces: list[bytes] = field(default_factory=list)  # buffers that grow side by side would fragment the heap
+    size: int = 0
     began: float = field(default_factory=time.monotonic)
     heard: float = field(default_factory=time.monotonic)
+
+    def add(self, chunk: bytes) -> None:
+        if self.pieces and len(self.pieces[-1]) < _SMALL:  # or a body that comes byte by byte would take far more
+            self.pieces[-1] += chunk
+        else:
+            self.pieces.append(chunk)
+        self.size += len(chunk)
+        self.heard = time.monotonic()
 
 
 class Uploads:
@@ -41,7 +50,7 @@ class Uploads:
         self._max_held = max(_MIN_MEMORY, 8 * max([options.max_body_bytes, *max_bytes_by_path.values()]))
         self._pending: dict[_Upload, None] = {}  # oldest first
         self._held = 0  # bytes, in all of those
-        self._freed = asyncio.Event()
+        self._waiting: dict[_Upload, asyncio.Event] = {}  # for room
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -75,11 +84,10 @@ class Uploads:
             if message["type"] == "http.disconnect":
                 return None
             chunk = message.get("body", b"")
-            _check_size(len(upload.body) + len(chunk), limit)
+            _check_size(upload.size + len(chunk), limit)
             if not message.get("more_body"):
-                return b"".join((upload.body, chunk))
-            upload.body += chunk
-            upload.heard = time.monotonic()
+                return b"".join([*upload.pieces, chunk])
+            upload.add(chunk)
             self._held += len(chunk)
             allowance = min(seconds, due - loop.time() + len(chunk) / _BYTES_A_SECOND)
             del message, chunk
@@ -91,17 +99,24 @@ class Uploads:
         while self._held > self._max_held or len(self) > self._options.max_concurrent_requests:
             self._drop(next(iter(self._pending)))
         self._check_pending(upload)
-        while self._held > self._max_held // 2 and len(upload.body) > _SMALL:
+        while self._held > self._max_held // 2 and upload.size > _SMALL:
             now, oldest = time.monotonic(), list(itertools.islice(self._pending, _CANDIDATES))
             if overdue := [each for each in oldest if each is not upload and now - each.began >= _GRACE_SECONDS]:
-                self._drop(max(overdue, key=lambda each: len(each.body) * (now - each.heard)))
+                self._drop(max(overdue, key=lambda each: each.size * (now - each.heard)))
             elif upload is oldest[0]:
                 return
             else:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(oldest[0].began + _GRACE_SECONDS - now):
-                        await self._freed.wait()
-                self._check_pending(upload)
+                await self._wait(upload, upload.began + _GRACE_SECONDS - now)  # by then all older ones are overdue
+
+    async def _wait(self, upload: _Upload, seconds: float) -> None:
+        self._waiting[upload] = turn = asyncio.Event()
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await turn.wait()
+        finally:
+            self._waiting.pop(upload, None)
+        self._check_pending(upload)
 
     def _check_pending(self, upload: _Upload) -> None:
         """One that was dropped may run again before its deadline has fired."""
@@ -114,13 +129,15 @@ class Uploads:
             upload.deadline.reschedule(0)
 
     def _release(self, upload: _Upload) -> None:
-        if upload in self._pending:
-            del self._pending[upload]
-        if upload.body:
-            self._held -= len(upload.body)
-            upload.body.clear()
-            self._freed.set()  # wakes those that wait now, and no later ones
-            self._freed.clear()
+        if upload not in self._pending:
+            return
+        del self._pending[upload]
+        self._held -= upload.size
+        upload.pieces.clear()
+        places = max(0, self._max_held // 2 - self._held) // _SMALL
+        for each in [*itertools.islice(self._pending, 1), *itertools.islice(self._waiting, places)]:
+            if turn := self._waiting.pop(each, None):
+                turn.set()
 
 
 def _check_size(size: int, limit: int) -> None:
