@@ -47,10 +47,11 @@ def test_chained_ogg_may_change_its_codec():
     assert pitches(convert(LOW, *KINDS["vorbis"]) + convert(HIGH, *KINDS["opus"])) == [400, 900]
 
 
-def test_cover_art_between_and_after_joined_files_is_not_damage():
-    tag = b"ID3\3\0\0" + bytes([0, 2, 0, 0]) + np.random.default_rng(0).bytes(2 << 14)
-    low, high = (convert(each, *KINDS["mp3"]) for each in (LOW, HIGH))
-    assert pitches(low + tag + high + tag) == [400, 900]
+@pytest.mark.parametrize("kind", ["mp3", "aac"])
+def test_large_cover_art_is_not_damage_wherever_it_is(kind):
+    tag = b"ID3\3\0\0" + bytes([1, 0, 0, 0]) + np.random.default_rng(0).bytes(2**21)
+    low, high = (convert(each, *KINDS[kind]) for each in (LOW, HIGH))
+    assert pitches(tag + low + tag + high + tag) == [400, 900]
 
 
 @pytest.mark.parametrize("size", [0, 1000, 4096, 2**31 - 1, 2**32 - 1])

@@ -211,6 +211,11 @@ def test_temperature_0_rises_while_the_text_is_poor(tokenizer):
     assert Scripted(tokenizer, 1, unsure, temperature=0.3).heard == [(0, 1, " hm")]
 
 
+def test_speech_that_repeats_itself_is_not_taken_for_silence(tokenizer):
+    chant, unsure = Say(f"<|0.00|>{' go team' * 20}<|9.00|>", no_speech=0.7), Say("<|0.00|> hm<|1.00|>", logprob=-2)
+    assert Scripted(tokenizer, 9, *[chant] * 4, unsure, unsure).heard == [(0, 9, " go team" * 20)]
+
+
 def test_subtitles(tokenizer):
     first, second = Scripted(tokenizer, 9, "<|0.00|> a\n\nb<|1.50|><|2.00|> c --> <d><|3.00|>").segments
     segments = [first, dataclasses.replace(second, start=3599.9996, end=3723.04)]

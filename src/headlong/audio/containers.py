@@ -24,13 +24,13 @@ _MATROSKA = re.compile(rb"\x1a\x45\xdf\xa3.{1,8}\x42\x86\x81", re.DOTALL)
 _ID3 = re.compile(rb"ID3[\x02-\x04]\0[\0\x10\x40\x80]([\0-\x7f]{4})")
 _OGG_FIRST_PAGE = re.compile(rb"OggS\0\x02\0{8}")
 _WAV_CHUNK = re.compile(rb"[\w ]{4}")
-_MAX_STRAY_BYTES = 256  # after a WAV's samples, such as an ID3v1 tag
+_MAX_STRAY_BYTES = 256  # at a file's end, such as an ID3v1 tag
 
 
 def split_joined(data: bytes) -> Iterator[bytes]:
     """The files that were joined to make this one. FFmpeg would stop after the first, or misread the rest."""
     for start, end in itertools.pairwise(itertools.chain([0], _file_starts(data), [len(data)])):
-        if (part := data[start:end]) and not _is_only_a_tag(part):
+        if part := _without_tag(data[start:end]):
             yield part
 
 
@@ -66,11 +66,13 @@ def _file_starts(data: bytes) -> Iterator[int]:
     return (each.start() for header in (_WAV, _FLAC, _MATROSKA) if header.match(data) for each in header.finditer(data))
 
 
-def _is_only_a_tag(data: bytes) -> bool:
+def _without_tag(data: bytes) -> bytes:
+    """Behind a large picture, FFmpeg would take any audio for MP3."""
     if not (tag := _ID3.match(data)):
-        return False
+        return data
     size = sum(byte << 7 * place for place, byte in enumerate(reversed(tag[1])))
-    return len(data) <= tag.end() + size + _MAX_STRAY_BYTES
+    rest = data[tag.end() + size :]
+    return rest if len(rest) > _MAX_STRAY_BYTES else b""
 
 
 def _outlasts_its_header(wav: bytes) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -118,7 +119,7 @@ class _Decoder:
                 yield block
 
     def _frames(self, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
-        for packet in itertools.chain(_packets(stream), [av.Packet()]):  # an empty one drains the decoder
+        for packet in _packets(stream):
             try:
                 frames = stream.decode(packet)
             except av.FFmpegError:  # decoders differ in what they call a bad packet
@@ -147,13 +148,14 @@ class _Decoder:
             yield frame
 
 
-def _packets(stream: av.AudioStream) -> Iterator[av.Packet]:
+def _packets(stream: av.AudioStream) -> Iterator["av.Packet[Any]"]:
     """A demuxer can go on after a read that fails."""
     assert isinstance(stream.container, av.container.InputContainer)
     for failures in itertools.count(1):
         try:
             with contextlib.suppress(IndexError):  # PyAV's, at the end of a file in which a stream appeared midway
                 yield from (packet for packet in stream.container.demux(stream) if packet.size)
+            yield av.Packet()  # an empty one drains the decoder
             return
         except av.InvalidDataError:
             if failures == _MAX_FAILED_READS:
@@ -183,4 +185,4 @@ def _resampled(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[Samples]:
         resampler = av.AudioResampler("flt", rate=rate, threads=1)
         for frame in itertools.chain(run, [None]):
             for block in resampler.resample(frame):
-                yield equal_shares(block.to_ndarray().reshape(block.samples, -1))
+                yield equal_shares(np.asarray(block.to_ndarray(), np.float32).reshape(block.samples, -1))

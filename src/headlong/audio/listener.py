@@ -33,6 +33,7 @@ class Impression(NamedTuple):
 class Attempt(NamedTuple):
     tokens: list[int]  # without the end marker
     ended: bool  # by itself, and not for lack of room
+    closed: bool  # with a timestamp
     temperature: float
     avg_logprob: float
     compression_ratio: float
@@ -42,8 +43,17 @@ class Attempt(NamedTuple):
         return self.compression_ratio > _MAX_COMPRESSION_RATIO
 
     @property
+    def loops(self) -> bool:
+        """People repeat themselves too, but then the model still finishes its segments."""
+        return self.repeats and not (self.ended and self.closed)
+
+    @property
+    def is_unsure(self) -> bool:
+        return self.avg_logprob < _MIN_AVG_LOGPROB
+
+    @property
     def is_poor(self) -> bool:
-        return self.repeats or self.avg_logprob < _MIN_AVG_LOGPROB
+        return self.repeats or self.is_unsure
 
 
 @dataclass(frozen=True)
@@ -68,16 +78,16 @@ class Listener:
         self, features: Features, prompt: list[int], temperature: float, impression: Impression
     ) -> Attempt | None:
         """Returns None for silence. Temperature 0 rises for as long as the text is poor."""
-        attempts = []
+        attempts: list[Attempt] = []
         for each in [temperature] if temperature else _FALLBACK_TEMPERATURES:
             # With a seed, temperature 0 gives the same answer every time even if it has to rise.
             attempt = await self._attempt(features, prompt, each, seed=self.seed if temperature else 0)
             if not attempt.is_poor:
                 return attempt
-            if impression.doubts_speech:
+            if not attempts and impression.doubts_speech and (attempt.is_unsure or attempt.loops):
                 return None
             attempts.append(attempt)
-        return max(attempts, key=lambda attempt: (not attempt.repeats, attempt.avg_logprob))
+        return max(attempts, key=lambda attempt: (not attempt.loops, attempt.avg_logprob))
 
     async def recheck(self, features: Features, prompt: list[int], impression: Impression) -> Attempt | None:
         """For sound that the model has already passed over. Most of that is not speech, so any doubt gives None."""
@@ -94,6 +104,7 @@ class Listener:
         return Attempt(
             tokens,
             ended=output.finish_reason == "stop",
+            closed=bool(tokens) and tokens[-1] >= self.vocabulary.first_timestamp,
             temperature=temperature,
             avg_logprob=output.cumulative_logprob / len(output.token_ids),
             compression_ratio=len(text) / len(zlib.compress(text)),

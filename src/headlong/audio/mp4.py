@@ -40,7 +40,7 @@ def _track_entries(track: memoryview) -> int:
         return max((_number(body, offset) for kind in kinds for body in boxes[kind]), default=0)
 
     entries = most(8, b"stsz", b"stz2")
-    is_sound = any(body[8:12] == b"soun" for body in boxes[b"hdlr"])
+    is_sound = any(bytes(body[8:12]) == b"soun" for body in boxes[b"hdlr"])
     if is_sound and most(4, b"stts") == most(12, b"stts") == 1:  # PCM counts single samples, and is indexed by chunk
         per_chunk = max((_number(body, at) for body in boxes[b"stsc"] for at in range(12, len(body), 12)), default=0)
         by_chunk = most(4, b"stco", b"co64") * (per_chunk // _PCM_PER_ENTRY + 1)

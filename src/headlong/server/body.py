@@ -109,15 +109,6 @@ class Fields:
             else:
                 log_once(path)
 
-    def refuse_rest(self, neutral: Mapping[str, Collection[Any]]) -> None:
-        """`neutral` gives, for fields that have no effect here, the values that ask for none."""
-        for name, value in self._values.items():
-            if name not in neutral:
-                raise RequestError(self._prefix + name, "is not supported")
-            if not any(_same(value, allowed) for allowed in neutral[name]):
-                choices = " or ".join(msgspec.json.encode(allowed).decode() for allowed in neutral[name])
-                raise RequestError(self._prefix + name, f"is supported only as {choices}")
-
     def _check_count(self, left: Json) -> None:
         if len(left) > _MAX_UNKNOWN:
             place = self._prefix.removesuffix(".") or "the body"
