@@ -112,6 +112,12 @@ ENFORCED = {
     "one of two keys": closed(a=BOOL, b=BOOL) | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
     "overlapping ranges": {"oneOf": [DIGIT | {"maximum": 6}, DIGIT | {"minimum": 2}]},
     "undefined": closed(a={"anyOf": [{"not": {}}, BOOL]}, b={"not": {}}),
+    "not anything": {
+        "anyOf": [{"not": {"$ref": "#/definitions/any"}}, BOOL],
+        "definitions": {
+            "any": {"type": ["string", "number", "boolean", "array", "null"], "items": {"$ref": "#/definitions/any"}}
+        },
+    },
     "not these": {"type": ["string", "integer"], "pattern": "^[ab]$", "minimum": 0, "maximum": 2}
     | {"not": {"enum": ["a", 1]}},
     "not matching": text("^[ab]{3}$") | {"not": {"pattern": "ab"}},

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import tokenizers
 
@@ -28,10 +30,10 @@ def allows(request, smol_model, tmp_path_factory):
     tokenizer = Tokenizer.load(folder)
     grammars = Grammars(tokenizer, backend.get_vocab_size())
 
-    def allows(write, text, thinking=False, may_think=False):
-        grammar = AnswerGrammar(tokenizer)
+    def allows(write, text, thinking=False, may_think=False, prefix=""):
+        grammar = AnswerGrammar(tokenizer, prefix)
         lark = grammar.finish([write(grammar)], thinking=thinking, may_think=may_think)
-        state = grammars.start(grammars.define("grammar", lark), set())
+        state = grammars.start(grammars.define("grammar", lark, prefix), set())
         for token in tokenizer.encode(text):
             if not state.masks(None)[-1][token // 8] >> token % 8 & 1:
                 return False
@@ -61,6 +63,21 @@ def test_optional_calls(allows, style, one, two):
     assert not allows(optional, one.replace("42", "43"))
     if two:
         assert allows(optional, f"Wait.\n{one}") and not allows(optional, f"Wait.\n{two}")
+
+
+@pytest.mark.parametrize("framing", ["[", " [ ", "<|python_tag|>"])
+def test_prose_cannot_hide_a_bare_call(allows, framing):
+    optional = calls(LLAMA, prose=True)
+    assert allows(optional, framing + "1]") and not allows(optional, framing + F.replace("42", "43"))
+
+
+@pytest.mark.parametrize(("style", "one", "two"), ONE_AND_TWO, ids=range(4))
+def test_a_call_goes_on_from_a_prefix_however_that_is_spaced(allows, style, one, two):
+    write = calls(style, several=True)
+    for text in (two or one, one.replace(": ", ":").replace("\n", ""), one.replace('{"', '{\n    "')):
+        for end in (match.end() for match in re.finditer(r'_call>|CALLS]|{\s*|"na|4|}', text)):
+            assert allows(write, text[end:], prefix=text[:end]), text[:end]
+    assert not allows(write, "3" + one.partition("42")[2], prefix=one.partition("42")[0] + "4")
 
 
 @pytest.mark.parametrize(

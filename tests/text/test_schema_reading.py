@@ -88,7 +88,7 @@ def test_schemas_in_a_grammar_stay_alternatives_and_text_stays_text(accepts):
         ({"items": 5}, "must be an object or a boolean"),
         ({"multipleOf": 0}, "multipleOf cannot be 0"),
         (text("(?=a"), "leaves a group open"),
-        (text(r"^(a)\1(?:(?:b{999}){999}){999}"), "repeats too much"),
+        (text(r"^(a)\1(?:(?:b{999}){999}){999}"), "repeat too much"),
         ({"minimum": float("nan")}, "JSON has no NaN"),
     ],
     ids=str,

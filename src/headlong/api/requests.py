@@ -57,7 +57,11 @@ class JobMaker:
         width, num_outputs, beams = read_widths(params)
         adapter, soft = self._tuning(request, loras)
         readers = self._readers_for(request, adapter)
-        stops, grammar, processors = readers.params.stops(params), readers.params.grammar(params), self._chain(request)
+        stops, grammar, processors = (
+            readers.params.stops(params),
+            readers.params.grammar(params, request.answer_prefix),
+            self._chain(request),
+        )
         watermark = _read_watermark(request.watermark)
         edited = bool(processors or watermark)
         sampling = readers.params.sampling(

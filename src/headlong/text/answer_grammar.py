@@ -8,7 +8,7 @@ from typing import Any
 from headlong.text.definitions import literal, load_schema, longest_space, to_lark, write_rule
 from headlong.text.reasoning import END_THINK, THINK
 from headlong.text.tokenizer import Tokenizer
-from headlong.text.tool_styles import MISTRAL_ARGUMENTS, MISTRAL_ID, ToolStyle
+from headlong.text.tool_styles import LLAMA_TAG, MISTRAL_ARGUMENTS, MISTRAL_ID, ToolStyle
 from headlong.types.errors import RequestError
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -53,7 +53,7 @@ class AnswerGrammar:
         """With `prose`, the answer may begin with free text, and need not call anything."""
         call = self._rule(" | ".join(self._call(style, function) for function in functions))
         if not style.opener:  # Llama's template takes one call a turn
-            return rf"({call} | /\s*[^\s{{](?s:.*)/)" if prose else call
+            return f"({call} | {self._prose()})" if prose else call
         opener = self._marker(style.opener)
         if style.listed:
             first = f"{self._spaced(' ', '[', '')} {call}" if self._prefix else rf"/ ?\[/ {call}"
@@ -98,6 +98,12 @@ class AnswerGrammar:
     def _text_without(self, marker: str) -> str:
         name = f"TEXT{len(self._rules)}"
         self._rules.append(f"{name}: /(?s:.*)/ & ~/(?s:.*){_pattern(marker)}(?s:.*)/")
+        return name
+
+    def _prose(self) -> str:
+        """Where calls have no marker: any text that the parser would not take for one."""
+        name, call = f"TEXT{len(self._rules)}", rf"\s*({_pattern(LLAMA_TAG)})?\s*(\[\s*)?\{{"
+        self._rules.append(rf"{name}: /\s*\S(?s:.*)/ & ~/{call}(?s:.*)/")
         return name
 
     def _text_through(self, marker: str) -> str:

@@ -107,9 +107,10 @@ class _Schemas:
         if self._prefix:  # which need not be written as the model would have had to
             options |= _spaces(longest_space(self._prefix)) | {"item_separator": ",", "key_separator": ":"}
             options |= {"json_allow_general_unicode_escapes": True} if "\\u" in self._prefix else {}
-        self.normalized.append(normalized := normalize(schema))
+        lenient = bool(options.pop("lenient", False))
+        self.normalized.append(normalized := normalize(schema, lenient=lenient))
         lowering = Lowering(normalized, thorough=self._thorough, key_orders=self._key_orders)
-        self.checked.append(None if options.pop("lenient", False) or lowering.exact else normalized)
+        self.checked.append(None if lenient or lowering.exact else normalized)
         return json.dumps(lowering.schema | {"x-guidance": options})
 
 

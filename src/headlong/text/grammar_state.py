@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Set
 from typing import NamedTuple, Self
 
-import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from headlong.text.definitions import CAPTURE, Definition
@@ -90,7 +89,8 @@ class GrammarState:
         for node, parent in enumerate(draft.parents):
             children[parent].append(node)
         # Depth first, on a copy, since llguidance cannot roll back a capture, an error, or some grammars at all.
-        walker, path, before = None, [-1], []
+        walker, path = None, [-1]
+        before: list[tuple[_Progress, int]] = []  # each node of the path: the progress, and the number of captures
         while path:
             if not children[path[-1]]:
                 if path.pop() >= 0:
@@ -153,8 +153,8 @@ class GrammarState:
         """Bans the tokens that begin with a match, unless no other is left."""
         grammar = f'%llguidance {{"allow_invalid_utf8": true}}\nstart: OTHER\nOTHER: ~/{pattern}(?s:.*)/'
         others = LLMatcher(self._rules.vocabulary, grammar, log_level=0).compute_bitmask()
-        left = np.frombuffer(mask, np.uint8) & np.frombuffer(others, np.uint8)
-        return bytearray(left) if left.any() else mask
+        left = int.from_bytes(mask) & int.from_bytes(others)
+        return bytearray(left.to_bytes(len(mask))) if left else mask
 
     def _to_check(self) -> list[_Value]:
         checkers = self._rules.checkers

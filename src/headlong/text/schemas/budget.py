@@ -3,6 +3,7 @@
 import time
 
 _STEPS_IN_A_TURN = 256
+_CHARACTERS_IN_A_STEP = 16
 
 
 class OverBudgetError(ValueError):
@@ -22,3 +23,7 @@ class Budget:
             raise OverBudgetError
         if before // _STEPS_IN_A_TURN != self._left // _STEPS_IN_A_TURN:
             time.sleep(0)  # or the engine's loop and the server's would wait 5 ms each time they need the GIL
+
+    def spend_on(self, value: object) -> None:
+        """For copying a part of a schema that holds no other schema."""
+        self.spend(1 + len(repr(value)) // _CHARACTERS_IN_A_STEP)

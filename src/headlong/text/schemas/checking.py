@@ -25,7 +25,7 @@ _Rule: TypeAlias = Callable[[Any, Any, Any, Keywords], Iterable[ValidationError]
 
 _SECONDS = 2.0  # of a processor's time, for one value
 _TURN_SECONDS = 0.0005
-_MAX_PATTERN_SIZE = 100_000  # the `regex` package writes repetitions out
+_MAX_PATTERN_SIZE = 50_000  # of all together; the `regex` package writes repetitions out
 
 
 class Checker:
@@ -36,6 +36,11 @@ class Checker:
             raise ValueError("patternProperties and unevaluatedProperties cannot both be enforced in one schema")
         sources = {node["pattern"] for node in nodes if "pattern" in node}
         sources |= {pattern for node in nodes for pattern in node.get("patternProperties", ())}
+        if (
+            sum(map(len, sources)) > _MAX_PATTERN_SIZE
+            or sum(patterns.unrolled_size(patterns.parse(source)[0]) for source in sources) > _MAX_PATTERN_SIZE
+        ):
+            raise ValueError("its patterns are too long, or repeat too much, to be checked")
         self._patterns = {source: _compile(source) for source in sources}
         self._schema = schema
 
@@ -80,13 +85,11 @@ class _Run:
 _run: ContextVar[_Run] = ContextVar("run")
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(16)
 def _compile(pattern: str) -> regex.Pattern[str]:
     try:
-        if patterns.unrolled_size(patterns.parse(pattern)[0]) > _MAX_PATTERN_SIZE:
-            raise ValueError("it repeats too much")
         return regex.compile(patterns.to_python(pattern), cache_pattern=False)
-    except (ValueError, regex.error) as error:
+    except regex.error as error:
         raise ValueError(f"the pattern {pattern!r:.100} cannot be checked: {error}") from None
 
 
@@ -154,4 +157,6 @@ _RULES: dict[str, _Rule] = {
     "uniqueItems": _unique_items,
     "multipleOf": _multiple_of,
 }
-_Validator = validators.extend(Draft202012Validator, {keyword: _timed(rule) for keyword, rule in _RULES.items()})
+_Validator = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator, {keyword: _timed(rule) for keyword, rule in _RULES.items()}
+)

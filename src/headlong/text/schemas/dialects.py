@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urldefrag, urljoin
 
+from headlong.text.schemas.budget import Budget, OverBudgetError
 from headlong.text.schemas.formats import INTEGER_RANGES, format_pattern
 
 Keywords: TypeAlias = dict[str, Any]
@@ -18,6 +19,7 @@ TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 MAX_PROPERTIES = 1000  # of one object; compiling takes time quadratic in them
 
+_STEPS = 500_000
 _SCHEMAS = (
     *("items", "contains", "unevaluatedItems", "additionalProperties", "propertyNames", "unevaluatedProperties"),
     *("not", "if", "then", "else"),
@@ -27,6 +29,7 @@ _MAPS = ("properties", "patternProperties")
 _COUNTS = tuple(end + what for end in ("min", "max") for what in ("Length", "Items", "Contains", "Properties"))
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+_NESTING = (*_SCHEMAS, *_LISTS, "$defs", "definitions", "dependentSchemas")
 _VALUE_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys((*BOUNDS, *_COUNTS, "multipleOf"), (int, float)),
     **dict.fromkeys((*_LISTS, "enum", "required"), (list,)),
@@ -37,9 +40,12 @@ _VALUE_TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
-def normalize(document: Any) -> Keywords:
-    """Raises ValueError if it is malformed, or refers to another document. Nothing is ever fetched."""
-    return _Reader(document).read_all()
+def normalize(document: Any, *, lenient: bool = False) -> Keywords:
+    """Raises ValueError if it is malformed, or refers to another document. Nothing is ever fetched.
+
+    With `lenient`, such a part below the root allows any value instead.
+    """
+    return _Reader(document, lenient).read_all()
 
 
 def subschemas(schema: Schema) -> Iterator[Keywords]:
@@ -54,13 +60,14 @@ def subschemas(schema: Schema) -> Iterator[Keywords]:
 
 
 class _Reader:
-    def __init__(self, document: Any) -> None:
+    def __init__(self, document: Any, lenient: bool) -> None:
+        self._lenient = lenient
         self._document = document
         self._resources = {"": document}  # by URI, with or without an anchor
         self._bases: dict[int, str] = {}  # for each object of the document, the URI that its references start from
         self._names: dict[int, str] = {}
         self._targets: list[Any] = []
-        self._read_once: dict[int, Schema] = {}
+        self._budget = Budget(_STEPS)  # a part is read again for each $ref to what holds it
         self._index()
 
     def read_all(self) -> Keywords:
@@ -83,16 +90,18 @@ class _Reader:
             pending += [(child, base) for child in children if isinstance(child, dict | list)]
 
     def _read(self, node: Any) -> Schema:
+        self._budget.spend()
         if isinstance(node, bool):
             return node
-        if not isinstance(node, dict):
-            raise ValueError(f"a schema must be an object or a boolean, not {node!r:.60}")
-        if id(node) not in self._read_once:
+        try:
+            if not isinstance(node, dict):
+                raise ValueError(f"a schema must be an object or a boolean, not {node!r:.60}")
             schema = self._read_keywords(_modernize(node), self._bases.get(id(node), ""))
-            self._read_once[id(node)] = (
-                {"anyOf": [schema, {"type": "null"}]} if node.get("nullable") is True else schema
-            )
-        return self._read_once[id(node)]
+        except ValueError as error:
+            if not self._lenient or node is self._document or isinstance(error, OverBudgetError):
+                raise
+            return True
+        return {"anyOf": [schema, {"type": "null"}]} if node.get("nullable") is True else schema
 
     def _read_keywords(self, node: Keywords, base: str) -> Keywords:
         """Keeps their order, which decides that of an object's properties."""
@@ -100,6 +109,7 @@ class _Reader:
         further: list[Schema] = []
         for keyword, value in node.items():
             _check(keyword, value)
+            self._budget.spend_on(list(value) if keyword in _MAPS else "" if keyword in _NESTING else value)
             if keyword in _SCHEMAS:
                 schema[keyword] = self._read(value)
             elif keyword in _LISTS:
@@ -120,6 +130,7 @@ class _Reader:
                 schema[keyword] = int(value) if keyword in _COUNTS else value
         name = str(node.get("format", node.get("contentEncoding")))
         if pattern := format_pattern(name, has_pattern="pattern" in schema):
+            self._budget.spend_on(pattern)
             if schema.setdefault("pattern", pattern) is not pattern:
                 further.append({"pattern": pattern})
         elif name in INTEGER_RANGES:

@@ -16,6 +16,7 @@ _ALL_TYPES = frozenset(TYPES)
 _PYTHON_TYPES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 _OPPOSITE_BOUNDS = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
 _OPPOSITE_BOUNDS |= {opposite: bound for bound, opposite in _OPPOSITE_BOUNDS.items()}
+_SUBJECTS = {"multipleOf": "number", "uniqueItems": "array", "additionalProperties": "object"}
 _COUNTED = {"Length": "string", "Items": "array", "Properties": "object"}
 
 
@@ -104,7 +105,9 @@ class Logic:
         if shared == {"object"}:
             return not (self._lacks_required(one, other) or self._lacks_required(other, one))
         ours, theirs = self.values(one), self.values(other)
-        return bool(shared) and (ours is None or theirs is None or any(value in theirs for value in ours))
+        if ours is None or theirs is None:
+            return bool(shared)
+        return not set(map(spell, ours)).isdisjoint(map(spell, theirs))
 
     def negate(self, schema: Schema, within: Schema, depth: int = 0) -> Schema:
         """Holds for each value that fits `within`, and not the schema."""
@@ -151,12 +154,14 @@ class Logic:
                 yield -1 not in limit.values() and {"type": _COUNTED[counted], **limit}
             elif keyword == "contains" and not part.keys() & {"minContains", "maxContains"}:
                 yield {"type": "array", "items": self.negate(value, True, depth)}
+            elif keyword == "items" and "prefixItems" not in part:  # narrower than it might be: the first item
+                yield {"type": "array", "prefixItems": [self.negate(value, True, depth)], "minItems": 1}
             elif keyword == "anyOf":
                 yield {"allOf": [self.negate(branch, within, depth) for branch in value]}
             elif keyword == "not":
                 yield value
             elif keyword not in ("$ref", "$defs", "allOf"):
-                yield True
+                yield {"type": _SUBJECTS[keyword]} if keyword in _SUBJECTS else True
 
 
 def _widen(names: str | list[str]) -> set[str]:

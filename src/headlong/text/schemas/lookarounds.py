@@ -14,7 +14,7 @@ from typing import TypeAlias
 import regex
 
 from headlong.text.schemas.budget import Budget, OverBudgetError
-from headlong.text.schemas.patterns import ANY_TEXT, END, START, Chars, Choice, Concat, Look, Node, Repeat, walk
+from headlong.text.schemas.patterns import ANY, ANY_TEXT, END, START, Chars, Choice, Concat, Look, Node, Repeat, walk
 
 _Ranges: TypeAlias = tuple[tuple[int, int], ...]  # of code points, each with its end left out
 # One way for the match to go on: a place in the pattern, and its open look-aheads, each as (positive, state).
@@ -25,7 +25,9 @@ _DONE = 0  # the place after the pattern, where any text may follow
 _MATCHED: _Thread = (_DONE, frozenset())
 _MAX_STATES = 400
 _MAX_LENGTH = 20_000  # of a pattern that is written from an automaton
-_CLASS_COST = 5000  # steps, for a search through all of Unicode
+_ASCII_COST, _UNICODE_COST = 50, 5000  # steps, to find the members of a class
+_BEYOND_ASCII = regex.compile(r"\\[^\Wnrtfv]|\(\?|\[:")
+_NUM_CHARACTERS = 0x110000
 _SURROGATES = range(0xD800, 0xE000)
 _NOTHING = r"[^\s\S]"
 
@@ -36,7 +38,7 @@ def split(tree: Node) -> list[Node]:
         return [tree]
     looks = list(itertools.takewhile(lambda part: isinstance(part, Look), tree.parts[1:]))
     own = [look.body if isinstance(look, Look) and look.positive and not look.behind else look for look in looks]
-    return [Concat((START, *tree.parts[1 + len(looks) :])), *(Concat((START, each)) for each in own)]
+    return [Concat((START, *_parts(each))) for each in (Concat(tree.parts[1 + len(looks) :]), *own)]
 
 
 def write_exactly(tree: Node, budget: Budget) -> str:
@@ -67,38 +69,42 @@ def write_loosely(tree: Node, budget: Budget) -> str:
     return f"{start}(?:{write(middle)}){end}"
 
 
+def _parts(tree: Node) -> tuple[Node, ...]:
+    return tree.parts if isinstance(tree, Concat) else (tree,)
+
+
 def _unanchored(tree: Node) -> tuple[str, Node, str]:
-    parts = tree.parts if isinstance(tree, Concat) else (tree,)
+    parts = _parts(tree)
     starts, ends = parts[:1] == (START,), parts[-1:] == (END,)
     return "^" * starts, Concat(parts[starts : len(parts) - ends]), "$" * ends
 
 
 def _classes(tree: Node, budget: Budget) -> dict[str, _Ranges]:
     sources = sorted({node.source for node in walk(tree) if isinstance(node, Chars)})
-    budget.spend(sum(1 if _is_literal(source) else _CLASS_COST for source in sources))
-    return {
-        source: ((ord(source[-1]), ord(source[-1]) + 1),) if _is_literal(source) else _search(source)
-        for source in sources
-    }
+    budget.spend(sum(_UNICODE_COST if _needs_unicode(source) else _ASCII_COST for source in sources))
+    return {source: _search(source) for source in sources}
 
 
-def _is_literal(source: str) -> bool:
-    return (
-        source not in ".[\\" if len(source) == 1 else len(source) == 2 and source[0] == "\\" and not source[1].isalnum()
-    )
+def _needs_unicode(source: str) -> bool:
+    """Other classes have all the characters beyond ASCII, or none."""
+    return source != ANY and len(source) > 1 and (not source.isascii() or bool(_BEYOND_ASCII.search(source)))
 
 
 @functools.lru_cache(256)
 def _search(source: str) -> _Ranges:
+    if len(source) == 1 and not source.isascii():
+        return ((ord(source), ord(source) + 1),)
+    characters = _all_characters() if _needs_unicode(source) else "".join(map(chr, range(129)))
     try:
-        return tuple(run.span() for run in regex.finditer(f"(?:{source})++", _all_characters(), concurrent=True))
+        runs = [run.span() for run in regex.finditer(f"(?:{source})++", characters, concurrent=True)]
     except regex.error as error:
-        raise ValueError(f"{error.msg} in {source:.40}") from None
+        raise ValueError(f"{error} in {source:.40}") from None
+    return tuple((start, _NUM_CHARACTERS if end == len(characters) else end) for start, end in runs)
 
 
 @functools.cache
 def _all_characters() -> str:
-    return array.array("I", range(0x110000)).tobytes().decode("utf-32-le", "surrogatepass")
+    return array.array("I", range(_NUM_CHARACTERS)).tobytes().decode("utf-32-le", "surrogatepass")
 
 
 def _write_class(ranges: Iterable[tuple[int, int]]) -> str:

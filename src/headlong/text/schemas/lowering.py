@@ -16,8 +16,11 @@ from headlong.text.schemas.logic import Logic
 UNFINISHED = "\0"  # ends a key of which only the start has been written
 
 _STEPS = 300_000  # for the schema's structure, and as many for its patterns
+_STEPS_IN_A_SCHEMA = 4
+_STEPS_IN_A_TRIAL = 50  # of whether llguidance takes a pattern
 _MAX_BRANCHES = 64  # of a union that stands for another keyword
 _MAX_RIVALS = 4  # branches of a `oneOf` that are each made to exclude the others
+_MAX_KEY_PATTERNS = 16  # llguidance compares each pair
 _CONTAINED_WITHIN = 8  # items
 _LARGEST_BOUND = 9 * 10**18  # llguidance counts in int64, and reads bounds as float64
 _LARGEST_COUNT = 2**31 - 1
@@ -49,9 +52,13 @@ class Lowering:
         self.schema: Keywords = {"allOf": [lowered], "$defs": defs}
 
     def _lower(self, schema: Schema) -> Schema:
-        self._budget.spend()
         if isinstance(schema, bool):
+            self._budget.spend()
             return schema
+        self._budget.spend(_STEPS_IN_A_SCHEMA)
+        self._budget.spend_on(
+            [*map(schema.get, ("const", "enum", "required", "pattern")), *schema.get("properties", ())]
+        )
         schema = {keyword: value for keyword, value in schema.items() if keyword != "$defs"}
         if "$ref" in schema:
             return {"$ref": self._refer(schema)}
@@ -120,6 +127,7 @@ class Lowering:
     def _plain(self, pattern: str) -> list[str]:
         """Patterns that llguidance takes, all of which a text must match."""
         if pattern not in self._patterns:
+            self._budget.spend(_STEPS_IN_A_TRIAL)
             try:
                 parts = [] if _takes(pattern) else lookarounds.split(self._parse(pattern))
                 self._patterns[pattern] = [self._write(part) for part in parts] or [pattern]
@@ -151,8 +159,9 @@ class Lowering:
     def _add_pattern_properties(self, given: dict[str, Schema], lowered: Keywords) -> None:
         """llguidance takes only patterns that no key matches two of."""
         plain = {self._as_one([pattern]): each for pattern, each in given.items()}
-        self._budget.spend(len(plain) ** 2)
-        if _compiles(json.dumps({"allOf": [{"patternProperties": dict.fromkeys(plain, True)}, {"type": "object"}]})):
+        trial = {"allOf": [{"patternProperties": dict.fromkeys(plain, True)}, {"type": "object"}]}
+        if len(plain) <= _MAX_KEY_PATTERNS and _compiles(json.dumps(trial)):
+            self._budget.spend(_STEPS_IN_A_TRIAL * len(plain) ** 2)
             lowered["patternProperties"] = {pattern: self._lower(each) for pattern, each in plain.items()}
         else:
             others = lowered.get("additionalProperties", True)
@@ -260,7 +269,7 @@ def _takes(pattern: str) -> bool:
     return _compiles(json.dumps({"anyOf": [{"type": "string", "pattern": pattern}, {"type": "null"}]}))
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(64)
 def _compiles(schema: str) -> bool:
     """Only for a schema that has no depth to speak of."""
     return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))

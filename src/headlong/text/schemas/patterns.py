@@ -8,8 +8,8 @@ from typing import TypeAlias
 ANY = r"[\s\S]"
 
 _TOKEN = re.compile(
-    r"""\[\^?(?:\[:\^?[a-z]+:\]|\\.|[^\]\\])*+\]
-    | \\(?:[pPux]\{[^}]*\}|[pP].|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|x[0-9a-fA-F]{2}|k<\w+>|[1-9][0-9]*|.)
+    r"""\[\^?(?:\[:\^?[a-z]+:\]|\\.|[^\]\\])*+\]?
+    | \\(?:[pPux]\{[^}\\]*\}|[pP].|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|x[0-9a-fA-F]{2}|k<\w+>|[1-9][0-9]*|.)
     | \(\?(?:<?[=!]|P?<\w+>|P=\w+\)|[a-zA-Z-]*[:)]|>)
     | (?:[*+?]|\{[0-9]+\}|\{[0-9]*,[0-9]*\})[?+]?
     | .""",
@@ -19,6 +19,7 @@ _IN_CLASS = re.compile(r"\[:\^?[a-z]+:\]|\\[dDwWsS]-?|\\[ux]\{[0-9a-fA-F]+\}|\\.
 _QUANTIFIER = re.compile(r"([*+?]|\{[0-9]+\}|\{[0-9]*,[0-9]*\})([?+]?)")
 # As in JavaScript, these know only ASCII.
 _CLASSES = {r"\d": "0-9", r"\D": r"\x00-/:-\U0010ffff", r"\w": "0-9A-Z_a-z", r"\W": r"\x00-/:-@\[-\^`{-\U0010ffff"}
+_MAX_LENGTH = 20_000
 _SHORT_GROUP = 32  # tokens
 _WORD = "[0-9A-Z_a-z]"
 _SPELLINGS = {
@@ -75,6 +76,8 @@ def to_python(pattern: str) -> str:
 
 def parse(pattern: str) -> tuple[Node, bool]:
     """The tree, and whether it is exact. If not, as with a back-reference, it matches more than the pattern."""
+    if len(pattern) > _MAX_LENGTH:
+        raise ValueError(f"it is longer than {_MAX_LENGTH} characters")
     parser = _Parser(_TOKEN.findall(to_python(pattern)))
     tree = parser.choice("")
     if parser.tokens:

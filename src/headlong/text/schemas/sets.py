@@ -14,6 +14,7 @@ from headlong.text.schemas.logic import Logic, spell
 
 ROOT = ""  # in place of a property's name
 _STEPS = 1_000_000
+_LONGEST_TOKEN = 32  # bytes; a longer one would hardly hold a closing quote
 _END = b","  # stands for whatever follows an item, so that no item is the start of another
 _QUOTE, _BACKSLASH, _NEWLINE = b'"\\\n'
 
@@ -96,7 +97,7 @@ class Scan(NamedTuple):
                 place = bisect.bisect(unused, item)
                 neighbours = unused[max(place - 1, 0) : place + 1]
                 dead = item[: 1 + max((_shared(item, each) for each in neighbours), default=0)]
-            if rest := dead[len(self.word) :]:
+            if 0 < len(rest := dead[len(self.word) :]) <= _LONGEST_TOKEN:
                 ends = dead == item and item.endswith(_END)
                 ways.append("".join(f"\\x{byte:02x}" for byte in rest[: len(rest) - ends]) + r"[\s,\]]" * ends)
         return ("" if self.word else r"[\s,]*") + f"(?:{'|'.join(ways)})" if ways else None
