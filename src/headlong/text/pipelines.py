@@ -74,8 +74,8 @@ class Pipeline:
 
     def frame(self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
         """Sets the tokens that go around a text, where tokenizer.json does not have the last word."""
-        known = {role: (token, backend.token_to_id(token)) for role, token in named_tokens.items()}
-        known = {role: pair for role, pair in known.items() if pair[1] is not None}
+        named = ((role, token, backend.token_to_id(token)) for role, token in named_tokens.items())
+        known = {role: (token, id) for role, token, id in named if id is not None}
         if self._class == "Roberta" and {"sep_token", "cls_token"} <= known.keys():
             flags = self._config.get("trim_offsets") is not False, bool(self._config.get("add_prefix_space"))
             backend.post_processor = processors.RobertaProcessing(known["sep_token"], known["cls_token"], *flags)
