@@ -155,6 +155,7 @@ def stall(count: int, length: int = 0, *, max_files: int | None = None) -> Case:
             async with client.session.get("/health") as response:
                 expect(response.status, 200)
             client.note = f"/health took {1000 * (time.perf_counter() - began):,.0f} ms"
+            await asyncio.to_thread(stack.pop_all().close)  # on the event loop, this would show as a gap
 
     return Case(harm, must_end=True, max_files=max_files)
 
