@@ -121,7 +121,9 @@ class Argument {
   operator LayerCache() const {
     const int window = nb::cast<int>(value_[3]);
     require(window >= 0, "a window is negative");
-    const LayerCache layer = {cache(false), unchecked(2), window, unchecked(4).or_null<List<int32_t>>()};
+    const float key_scale = nb::cast<float>(value_[5][0]), value_scale = nb::cast<float>(value_[5][1]);
+    const LayerCache layer = {cache(false), unchecked(2), window, unchecked(4).or_null<List<int32_t>>(),
+                              key_scale,    value_scale};
     require(!layer.lengths.data || layer.lengths.size == layer.page_table.rows, "a slot has no length");
     return layer;
   }

@@ -122,6 +122,7 @@ struct LayerCache : Cache {
   Table<int32_t> page_table;
   int window;
   List<int32_t> lengths;  // its data may be null
+  float key_scale, value_scale;
 };
 
 struct Slots {

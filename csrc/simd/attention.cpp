@@ -190,7 +190,7 @@ class HeadAttention {
     for (int query = 0; query < count_; ++query) {
       const int dim = op_.cache.value_dim;
       float* to = op_.out[tile_.first_row + query / group_] + (head_ * group_ + query % group_) * dim;
-      for (int i = 0; i < dim; ++i) to[i] = total.values(query)[i] / total.weight(query);
+      for (int i = 0; i < dim; ++i) to[i] = total.values(query)[i] / total.weight(query) * op_.cache.value_scale;
     }
   }
 
@@ -200,7 +200,7 @@ class HeadAttention {
   void scale_queries(const Heads& heads, float* to) const {
     for (int query = 0; query < count_; ++query, to += query_stride_) {
       const float* from = heads.head(head_ * group_ + query % group_)[tile_.first_row + query / group_];
-      for (int i = 0; i < heads.width; ++i) to[i] = from[i] * op_.scale;
+      for (int i = 0; i < heads.width; ++i) to[i] = from[i] * (op_.scale * op_.cache.key_scale);
     }
   }
 

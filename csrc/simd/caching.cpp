@@ -30,16 +30,17 @@ void write_cell(const LayerCache& cache, const Rows& rows, int row, const float*
   if (rows.slot[row] < 0) return;
   const int page = cache.page_table[rows.slot[row]][rows.cell[row] / kPanel], offset = rows.cell[row] % kPanel;
   const int key_dim = cache.key_dim, value_dim = cache.value_dim;
+  const float key_factor = 1 / cache.key_scale, value_factor = 1 / cache.value_scale;
   with_cache_type(cache.format, [&]<class T>(T) {
     for (int head = 0; head < cache.heads; ++head) {
       T* key = cache.key_page<T>(page, head) + offset;
       T* value = cache.value_page<T>(page, head) + offset * cache.value_stride();
-      for (int i = 0; i < value_dim; ++i) narrow(values[head * value_dim + i], value[i]);
+      for (int i = 0; i < value_dim; ++i) narrow(values[head * value_dim + i] * value_factor, value[i]);
       Floats zeros{};  // unless a value is not finite; the padding up to whole vectors is zero
       for (int i = 0; i < value_dim; i += kLanes) zeros += load(value + i) * 0;
       const bool sound = !any(zeros != 0);
       if (!sound) std::fill_n(value, value_dim, T{});
-      for (int i = 0; i < key_dim; ++i) narrow(sound ? keys[head * key_dim + i] : NAN, key[i * kPanel]);
+      for (int i = 0; i < key_dim; ++i) narrow(sound ? keys[head * key_dim + i] * key_factor : NAN, key[i * kPanel]);
     }
   });
 }

@@ -141,3 +141,29 @@ def test_attention_keeps_one_sequences_nan_from_its_neighbours(kernels):
     cache.values[cache.page_table[batch.entries.slot[1], 0]] = torch.nan
     out = kernels.attention(by_head(kernels, batch, 1, 16)[0], cache, copy_to(batch, kernels.device), 1.0)
     assert out.isnan().any(1).tolist() == [False] * 5 + [True] * 4 + [False] * 3
+
+
+@pytest.mark.parametrize(("latent", "scales"), [(False, (4.0, 0.25)), (False, (0.37, 11.0)), (True, (8.0, 8.0))])
+def test_attention_multiplies_an_fp8_cache_by_its_scales(kernels, reference, latent, scales):
+    batch, *caches = random_layers(kernels, MIXED, (1, 16, 16), torch.float8_e4m3fn)
+    results = []
+    for ops, queries, cache in zip((kernels, reference), by_head(kernels, batch, 2, 16), caches, strict=True):
+        own, extra = cache._replace(scales=scales), {"latent_queries": queries} if latent else {}
+        results.append(
+            ops.attention(queries, own, copy_to(batch, ops.device), 0.2 / scales[0], **extra)[:-3] / scales[1]
+        )
+    assert_close(*results, kernels.dtype)
+
+
+def test_keys_and_values_are_divided_by_the_scales_of_an_fp8_cache(kernels, reference):
+    batch, *caches = random_layers(kernels, TREES[1:], (2, 16, 16), torch.float8_e4m3fn)
+    exact = torch.randn(len(batch.rows.cell), 96).to(torch.float8_e4m3fn).float()  # so that nothing is rounded
+    exact *= torch.tensor([1, 1024, 1 / 64]).repeat_interleave(32)
+    for ops, cache in zip((kernels, reference), caches, strict=True):
+        qkv, rows = exact.to(ops.device, ops.dtype, copy=True), copy_to(batch.rows, ops.device)
+        ops.rotate_and_cache(qkv, None, rows, cache._replace(scales=(1024.0, 1 / 64)))
+    slot, cell = batch.rows.slot[0], batch.rows.cell[0]
+    for cache in caches:
+        page, offset = cache.page_table[slot, cell // kernels.page_size], cell % kernels.page_size
+        assert torch.equal(cache.keys[page, 0, offset].float().cpu(), exact[0, 32:48] / 1024)
+        assert torch.equal(cache.values[page, 1, offset].float().cpu(), exact[0, 80:] * 64)

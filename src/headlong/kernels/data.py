@@ -124,6 +124,8 @@ class LayerCache(NamedTuple):
     page_table: Tensor  # [S, L / page_size]; stale behind the window
     window: int = 0  # if set, a row sees only this many places, its own the last
     lengths: Tensor | None = None  # [S] if set, a row sees this many of its slot's cells, wherever it stands itself
+    # An FP8 cache holds keys and values divided by these, which are equal where values are latents. Others hold 1.
+    scales: tuple[float, float] = (1.0, 1.0)
 
 
 class KVCache(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headlong.kernels.data import Batch, CacheShape
+from headlong.layers.cache_scales import norm_bound, projection_bounds, rotation_gain
 from headlong.layers.linear import Linear
 from headlong.layers.norm import RMSNorm
 from headlong.parallel.team import Cut, Team
@@ -35,15 +36,22 @@ class Attention:
     norms: tuple[RMSNorm, RMSNorm] | None = None  # of each query and each key
     soft_cap: float = 0.0
     bias: Tensor | None = None  # by head and distance
+    cache_scales: tuple[float, float] = (1.0, 1.0)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels, cache, qkv = self.qkv_proj.kernels, batch.caches[self.layer], self.qkv_proj(x, batch)
+        kernels, qkv = self.qkv_proj.kernels, self.qkv_proj(x, batch)
+        cache = batch.caches[self.layer]._replace(scales=self.cache_scales)
         norms = self.norms and (self.norms[0].for_batch(batch), self.norms[1].for_batch(batch))
         kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, norms)
         queries = qkv[:, : self.o_proj.weight.in_features].unflatten(1, (-1, cache.keys.shape[3]))
         return self.o_proj(
             kernels.attention(queries, cache, batch, self.scale, soft_cap=self.soft_cap, bias=self.bias), batch
         )
+
+    def cache_bounds(self, norm: RMSNorm) -> tuple[float, float]:
+        keys, values = projection_bounds(norm, self.qkv_proj)[self.o_proj.weight.in_features :].chunk(2)
+        key_bound = norm_bound(self.norms[1]) if self.norms else float(keys.max())
+        return key_bound * rotation_gain(self.rotations), float(values.max())
 
 
 @dataclass
@@ -55,12 +63,18 @@ class CrossAttention:
     kv_proj: Linear
     o_proj: Linear
     scale: float
+    cache_scales: tuple[float, float] = (1.0, 1.0)
 
     def cache(self, states: Tensor, batch: Batch) -> None:
         """`batch` is the encoder's."""
-        self.kv_proj.kernels.rotate_and_cache(self.kv_proj(states, batch), None, batch.rows, batch.caches[self.layer])
+        cache = batch.caches[self.layer]._replace(scales=self.cache_scales)
+        self.kv_proj.kernels.rotate_and_cache(self.kv_proj(states, batch), None, batch.rows, cache)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        cache = batch.caches[self.layer]
+        cache = batch.caches[self.layer]._replace(scales=self.cache_scales)
         queries = self.q_proj(x, batch).unflatten(1, (-1, cache.keys.shape[3]))
         return self.o_proj(self.q_proj.kernels.attention(queries, cache, batch, self.scale), batch)
+
+    def cache_bounds(self, norm: RMSNorm) -> tuple[float, float]:
+        keys, values = projection_bounds(norm, self.kv_proj).chunk(2)
+        return float(keys.max()), float(values.max())

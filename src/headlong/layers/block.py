@@ -1,7 +1,7 @@
 """A transformer block."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -34,5 +34,11 @@ def run_blocks(
     return stream, update
 
 
-def then_normalize(layer: Layer, norm: RMSNorm) -> Layer:
-    return lambda x, batch: norm(layer(x, batch), None, batch)
+class Normalized(NamedTuple):
+    """A layer with a norm after it too."""
+
+    layer: Layer
+    norm: RMSNorm
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.norm(self.layer(x, batch), None, batch)

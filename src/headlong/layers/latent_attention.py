@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headlong.kernels.data import Batch, CacheShape
+from headlong.layers.cache_scales import norm_bound, projection_bounds, rotation_gain
 from headlong.layers.linear import HeadLinear, Linear, Width
 from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Weights
@@ -46,6 +47,7 @@ class LatentAttention:
         self.kernels = weights.kernels
         self.layer, self.heads, self.scale = layer, heads, scale
         self.rotations, self.interleaved = rotations, interleaved
+        self.cache_scales = (1.0, 1.0)
         count, rank, latent, plain, rotary, value = heads
         self.own_heads, query_width = weights.team.own_heads(count), weights.team.cut_heads(count, plain + rotary)
         queries: dict[str, Width] = {"q_a_proj": rank} if rank else {"q_proj": query_width}
@@ -64,7 +66,8 @@ class LatentAttention:
         self.o_proj = Linear(weights, weights.team.cut_heads(count, value), {"o_proj": hidden_size}, bias=bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels, heads, cache = self.kernels, self.heads, batch.caches[self.layer]
+        kernels, heads, scale = self.kernels, self.heads, max(self.cache_scales)  # latents are keys and values both
+        cache = batch.caches[self.layer]._replace(scales=(scale, scale))
         both, split = self.down_proj(x, batch), self.down_proj.widths[0]
         queries, compressed = both[:, :split], both[:, split:]
         if heads.query_rank:
@@ -84,3 +87,7 @@ class LatentAttention:
         latent_queries = absorbed().unflatten(1, (self.own_heads, -1))
         latents = kernels.attention(rotary, cache, batch, self.scale, latent_queries=latent_queries)
         return self.o_proj(self.expand(latents.unflatten(1, (self.own_heads, -1)), batch), batch)
+
+    def cache_bounds(self, norm: RMSNorm) -> tuple[float, float]:
+        keys = projection_bounds(norm, self.down_proj)[-self.heads.rotary_dim :]
+        return float(keys.max()) * rotation_gain(self.rotations), norm_bound(self.kv_a_layernorm)

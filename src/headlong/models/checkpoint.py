@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import ClassVar, cast, get_args
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from headlong.kernels.data import Form, Rounded, Scheme
 from headlong.layers.weights import Index
 from headlong.models.base import Config, Model
+from headlong.models.cache_scales import STORED_SCALE, StoredScales, read_stored_scales
 from headlong.models.files import is_gguf
 from headlong.models.gguf.header import read_header
 from headlong.models.gguf.tensors import FLOAT_TYPES, view_tensors
@@ -33,6 +35,7 @@ class Checkpoint(ABC):
     settings: ClassVar[str]  # where the shapes come from, for messages
     dtype: torch.dtype  # that holds most of its weights, if they must be floats
     form: Form | Scheme | None = None  # of its `kind`, if that is quantized
+    cache_scales: StoredScales = MappingProxyType({})
 
     def __init__(self, place: Path, headers: Mapping[str, Header]) -> None:
         self._place, self._headers, self._unread = place, headers, set(headers)
@@ -88,11 +91,12 @@ class SafetensorsCheckpoint(Checkpoint):
         with files.sharing_mappings():
             self._quantized = find_weights(files, scales)
             unused = set(find_unused(files) if scales else ())
+            self.cache_scales = read_stored_scales(files)
         taken = {name for weight in self._quantized.values() for name in weight.tensors}
         plain = {name: header for name, header in files.headers.items() if name not in taken}
         quantized = {name: weight.header for name, weight in self._quantized.items()}
         super().__init__(folder, plain | quantized)
-        self._unread -= unused
+        self._unread -= unused | set(filter(STORED_SCALE.fullmatch, files.headers))
         if quantized:
             self.kind = _commonest(quantized.values())  # even where a large vocabulary outweighs them
             self.form = next(weight.scheme for weight in self._quantized.values() if weight.header.kind == self.kind)

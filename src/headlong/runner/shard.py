@@ -14,6 +14,7 @@ from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import TensorSource, Weights
 from headlong.models.base import Config, Lengths, Model
+from headlong.models.cache_scales import scale_caches
 from headlong.models.checkpoint import Checkpoint, DummyWeights, open_checkpoint
 from headlong.models.learned.files import HeadRecipe, HeadTensors, blaming_draft_model
 from headlong.parallel.collectives import Link
@@ -82,6 +83,8 @@ class Shard:
             self.models.append(recipe.family(recipe.config, weights, lengths))
             if isinstance(source, Checkpoint):
                 source.check_all_read(recipe.config.unused)
+            if self.cache_dtype is CACHE_DTYPES["fp8"]:
+                scale_caches(self.models[-1], source.cache_scales if isinstance(source, Checkpoint) else {})
 
     def attach(self, head: HeadRecipe) -> None:
         """Every shard taps its layers for a learned drafter, and the one that samples holds it."""

@@ -32,6 +32,10 @@ def _shape(heads: int, cache: LayerCache, rotations: Tensor | None, interleaved:
     return _Shape(*map(tl.constexpr, fields))
 
 
+def _cache_arguments(cache: LayerCache) -> tuple[Tensor | float, ...]:
+    return *cache[:3], 1 / cache.scales[0], 1 / cache.scales[1]
+
+
 def rotate_and_cache(
     qkv: Tensor, rotations: Tensor | None, rows: Rows, cache: LayerCache, norms: tuple[Norm, Norm] | None = None
 ) -> None:
@@ -42,7 +46,7 @@ def rotate_and_cache(
         qkv,
         rotations,
         rows,
-        tuple(cache[:3]),
+        _cache_arguments(cache),
         *gains,
         *(map(adapted_norms, norms) if norms else (None, None)),
         qkv.stride(0),
@@ -100,7 +104,7 @@ def rotate_and_cache_latent(
         adapted_norms(norm),
         rotations,
         rows,
-        tuple(cache[:3]),
+        _cache_arguments(cache),
         *strides,
         shape,
         num_warps=2,
@@ -177,7 +181,9 @@ def _locate(cache: Value, rows: Value, row: Value, shape: Value) -> Value:
 def _write(cache: Value, first: Value, head: Value, keys: Value, values: Value, shape: Value) -> None:
     """Of a column of heads, those that the cache has."""
     cell, live = first + head * PAGE, (first >= 0) & (head >= 0) & (head < shape.kv_heads)
-    if not cache[1].dtype.element_ty.is_fp8():  # which stops at its largest value
+    if cache[1].dtype.element_ty.is_fp8():  # which stops at its largest value
+        keys, values = keys * cache[3], values.to(tl.float32) * cache[4]
+    else:
         values = values.to(cache[1].dtype.element_ty)
     poison = tl.sum(values.to(tl.float32) * 0, 1, keep_dims=True)  # 0 or NaN
     narrow, wide = tl.arange(0, shape.key_block)[None, :], tl.arange(0, shape.value_block)[None, :]

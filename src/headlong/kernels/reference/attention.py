@@ -63,7 +63,8 @@ class ReferenceAttentionOps(Kernels):
             seen = [*range(visible), *path] if cache.lengths is None else list(range(cache.lengths[slot]))
             index, places = torch.tensor(seen[-cache.window :]), torch.arange(len(seen))[-cache.window :]
             page = cache.page_table[slot, index // size]
-            keys, values = (x[page, :, index % size].float() for x in cache[:2])  # [seen, kv_heads, dim]
+            stored = zip(cache[:2], cache.scales, strict=True)
+            keys, values = (x[page, :, index % size].float() * own for x, own in stored)  # [seen, kv_heads, dim]
             scores = torch.einsum("hgd,nhd->hgn", queries[row].float().unflatten(0, (kv_heads, -1)), keys)
             if latent_queries is not None:
                 scores += torch.einsum("hgd,nhd->hgn", latent_queries[row].float().unflatten(0, (kv_heads, -1)), values)
@@ -78,6 +79,7 @@ class ReferenceAttentionOps(Kernels):
         live = rows.slot >= 0
         index = rows.cell[live]
         page, offset = cache.page_table[rows.slot[live], index // self.page_size], index % self.page_size
+        keys, values = keys.float() * (1 / cache.scales[0]), values.float() * (1 / cache.scales[1])
         sound = _narrow(values, cache.values.dtype).float().isfinite().all(-1, keepdim=True)
         cache.keys[page, :, offset] = _narrow(keys.where(sound, torch.nan)[live], cache.keys.dtype)
         cache.values[page, :, offset] = _narrow(values.where(sound, 0)[live], cache.values.dtype)

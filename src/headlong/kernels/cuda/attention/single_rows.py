@@ -18,6 +18,7 @@ from headlong.kernels.cuda.attention.softmax import (
     start_softmax,
     store_means,
     store_parts,
+    unscale,
 )
 from headlong.kernels.cuda.chaining import release, wait
 from headlong.kernels.cuda.common import Value
@@ -70,6 +71,7 @@ def attend_single_rows(
                 )
                 state = _absorb_for_row(query, cache, cells, index, sight, scale, state, shape)
 
+        state = unscale(state, cache)
         if splits == 1:
             store_means(state, out, row * shape.groups * shape.group + head, member < shape.group, shape)
         else:

@@ -48,6 +48,15 @@ def absorb(
 
 
 @triton.jit
+def unscale(state: Value, cache: Value) -> Value:
+    """Brings a finished softmax from the cache's units to the values' own."""
+    total, peak, weight = state
+    if cache.value_pages.dtype.element_ty.is_fp8():
+        total *= cache.value_scale
+    return total, peak, weight
+
+
+@triton.jit
 def store_means(state: Value, out: Value, vector: Value, live: Value, shape: Value) -> None:
     column = tl.arange(0, shape.value_block)[None, :]
     means = state[0] / tl.maximum(state[2], 1.0)[:, None]  # a split that saw anything has a weight of at least 1

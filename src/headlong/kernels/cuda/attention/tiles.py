@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 
 from headlong.kernels.cuda.attention.reading import bias_at, is_single_row, load_cells, load_queries, window_start
-from headlong.kernels.cuda.attention.softmax import absorb, merge_parts, start_softmax, store_means, store_parts
+from headlong.kernels.cuda.attention.softmax import (
+    absorb,
+    merge_parts,
+    start_softmax,
+    store_means,
+    store_parts,
+    unscale,
+)
 from headlong.kernels.cuda.chaining import release, wait
 from headlong.kernels.cuda.common import Value
 from headlong.kernels.cuda.launching import varying
@@ -62,6 +69,7 @@ def attend_tiles(
             for step in tl.range(first_masked, end, num_stages=1):
                 state = _absorb_masked(query, cache, table, step, group, rows, sight, scale, state, shape)
 
+            state = unscale(state, cache)
             target = row.to(tl.int64) * shape.groups * shape.group + head
             if splits == 1:
                 store_means(state, out, target, mine, shape)
