@@ -14,10 +14,10 @@ from headlong.types.steps import Token
 VOCAB = 6  # small, so that blind drafts are accepted and stop tokens come up
 
 
-def encode(cells, token, adapter, inputs, source):
+def encode(cells, token, adapter, inputs, source, offset):
     positions = inputs.positions if inputs else [0]
     position = positions[len(cells)] if len(cells) < len(positions) else positions[-1] + len(cells) + 1 - len(positions)
-    return hash((*cells, token, adapter[0] if adapter else -5, position, *source))
+    return hash((*cells, token, adapter[0] if adapter else -5, position + offset, *source))
 
 
 def encode_source(source, adapter):
@@ -161,9 +161,9 @@ def _next(job, output, choice):
 
 
 def _cells(job, tokens):
-    cells = []
+    cells, offset = [], job.short_offset if len(tokens) <= job.short_length else 0
     for token in tokens:
-        cells.append(encode(cells, token, job.adapter, job.inputs, encode_source(job.source, job.adapter)))
+        cells.append(encode(cells, token, job.adapter, job.inputs, encode_source(job.source, job.adapter), offset))
     return cells
 
 

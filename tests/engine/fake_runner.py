@@ -182,7 +182,8 @@ class FakeRunner:
         cells = self._read(slot, seen, ahead=1)
         admission, size, pages = slot.admission, self.limits.page_size, slot.pages[len(self.limits.windows)]
         source = [self._pages[pages[index // size]][index % size] for index in range(admission.source_length)]
-        return [*cells, encode(cells, token, self._adapters[admission.adapter], admission.inputs, source)]
+        adapter = self._adapters[admission.adapter]
+        return [*cells, encode(cells, token, adapter, admission.inputs, source, admission.position_offset)]
 
     def _read(self, slot, indices, ahead=0):
         """`ahead` is 1 if the window's last place is for a token yet to be written."""

@@ -75,6 +75,8 @@ def submit_random_job(rig, rng, features):
         stops=Stops(
             eos_ids=frozenset({0} if rng.random() < 0.2 else ()), token_ids=frozenset({1} if rng.random() < 0.1 else ())
         ),
+        short_length=limits.max_model_len // 2 * (limits.max_model_len % 4 == 0),
+        short_offset=100,
         **source,
         **random_features(rng) if features else {},
     )

@@ -246,3 +246,12 @@ def test_a_calls_later_prompts_do_not_overtake_a_request_that_has_begun():
     id = rig.submit([4] * 16)
     assert [rig.step()[id] for _ in range(3)] == [4, 7, 5]
     rig.finish()
+
+
+@pytest.mark.parametrize(("streaming", "chunks"), [(True, [10, 10, 5]), (False, [25, 0, 0])])
+def test_a_prompt_takes_small_chunks_only_while_a_stream_waits_for_them(streaming, chunks):
+    rig = Rig(max_rows_beside_streams=10)
+    rig.submit([1], 9, streaming=streaming)
+    rig.step()
+    rig.submit([2] * 25)
+    assert [rig.step()[1] for _ in chunks] == chunks

@@ -14,7 +14,7 @@ PROMPTS = [random_prompt(length, seed=length) for length in (1, 21, 64, 150, 400
 
 @pytest.mark.parametrize("name", MAIN_CASES)
 def test_logits_and_greedy_tokens(tmp_path, name):
-    assert_same_logits(save_case(tmp_path, name), PROMPTS, length=512, **SMALL)
+    assert_same_logits(save_case(tmp_path, name), PROMPTS, **SMALL)
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("deepseek_v3", 0.5), ("gemma3", 0.15)])

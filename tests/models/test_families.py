@@ -62,7 +62,7 @@ def save_as_published(folder, name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_logits_and_greedy_tokens(tmp_path, name):
-    assert_same_logits(save_case(tmp_path, name), length=200)  # long enough for Phi-3's long factors
+    assert_same_logits(save_case(tmp_path, name))
 
 
 @pytest.mark.parametrize(
@@ -74,14 +74,14 @@ def test_exact_gelu_is_told_from_its_approximation(tmp_path, name, changes):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_configs(tmp_path, name):
-    assert_same_logits(save_as_published(tmp_path, name), length=200)
+    assert_same_logits(save_as_published(tmp_path, name))
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3", "Gemma 3", "Phi-3-mini-128k"])
 def test_published_configs_that_transformers_5_has_saved_again(tmp_path, name):
     """They mix both spellings."""
     AutoConfig.from_pretrained(save_as_published(tmp_path, name)).save_pretrained(tmp_path)
-    assert_same_logits(tmp_path, length=200)
+    assert_same_logits(tmp_path)
 
 
 def test_deepseeks_layer_for_multi_token_prediction_is_unused(tmp_path):

@@ -81,7 +81,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_each_family_matches_transformers(folder_of, path, name):
     write(path, *convert(folder_of(name)))
-    assert_same_logits(path, model=load(folder_of(name)), length=512 if name == "phi3" else 0, **SMALL)
+    assert_same_logits(path, model=load(folder_of(name)), **SMALL)
 
 
 def test_deepseek_with_a_whole_kv_b_matches_transformers(folder_of, path):

@@ -54,7 +54,7 @@ def test_all_at_once_with_pauses_and_a_draft_model_changes_no_bit(case):
 @pytest.mark.parametrize("name", MAIN_CASES)
 def test_each_family_can_be_cut(tmp_path, name):
     """Four shards are more than most of these have key heads."""
-    assert_same_logits(save_case(tmp_path, name), length=200, numa_shards=4)  # long enough for Phi-3's long factors
+    assert_same_logits(save_case(tmp_path, name), numa_shards=4)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gpt2"])

@@ -15,7 +15,7 @@ from headlong.api.defaults import SamplingDefaults
 from headlong.api.outputs import OutputBuilder
 from headlong.api.params import read_processors, read_widths
 from headlong.api.processors import Chain
-from headlong.api.prompts import SoftPrompt
+from headlong.api.prompts import CheckedPrompt, SoftPrompt
 from headlong.api.readers import ReaderCache, Readers
 from headlong.api.sources import refuse_encoder_fields
 from headlong.types.adapters import Adapter
@@ -42,6 +42,7 @@ class JobMaker:
         self.defaults = SamplingDefaults(info.model, adapters)
         self._readers = readers
         self._vocab_size = info.vocab_size
+        self._model = info.model
         self._max_model_len = info.limits.max_model_len
         self._adapters = adapters
         self._can_batch = can_batch
@@ -106,6 +107,8 @@ class JobMaker:
             watermark=watermark,
             adapter=adapter.key if adapter else None,
             inputs=prompt.inputs,
+            short_length=_short_length(prompt, self._model.short_context),
+            short_offset=self._model.num_positions,
             source=source,
             returns_encoder_output=returns_encoder_output,
             marks=prompt.marks,
@@ -174,6 +177,13 @@ class JobMaker:
         if not isinstance(soft := self._adapters.find(field, table), SoftPrompt):
             raise RequestError(field, "names a LoRA adapter, which belongs in lora")
         return found, soft
+
+
+def _short_length(prompt: CheckedPrompt, short_context: int) -> int:
+    """As in transformers, the highest position decides."""
+    if not prompt.inputs or not (positions := prompt.inputs.positions):
+        return short_context
+    return len(positions) + short_context - 1 - positions[-1] if max(positions) < short_context else 0
 
 
 def _read_salts(value: Any) -> dict[int, bytes]:

@@ -147,7 +147,7 @@ class ModelDrafter(Drafter):
             returns_encoder_output=False,
         )
         own = Sequence(Samples(job, target.referee), target.index, target.referee)
-        own.tokens, own.slot = self._known(target.tokens), target.slot
+        own.tokens, own.slot, own.is_short = self._known(target.tokens), target.slot, target.is_short
         return own
 
     def _own_rules(self, rules: Rules) -> Rules:

@@ -73,7 +73,7 @@ class Cache:
         ]
         pages = [[self.pool.page_of(key) for key in own] for own in found]
         spilled = [key for own in found for key in own if not self.pool.has(key)]
-        source = self.sources.look_up(sequence, self._root_key(sequence.job)) if sequence.job.source else _NO_SOURCE
+        source = self.sources.look_up(sequence, self._root_key(sequence)) if sequence.job.source else _NO_SOURCE
         is_promised = count < len(keys) and sequence.may_wait_for(self._promised.get(keys[count]))
         return Hit(pages, num_tokens, source.pending or is_promised, source, [*spilled, *source.spilled])
 
@@ -95,7 +95,7 @@ class Cache:
         if hit.source.pages:  # all that was found is held before any allocation could evict it
             self.sources.retain(sequence, hit.source.pages)
         elif sequence.job.source:
-            self.sources.allocate(sequence, self._root_key(sequence.job))
+            self.sources.allocate(sequence, self._root_key(sequence))
         sequence.num_published = hit.num_tokens // self.page_size
         sequence.num_computed = hit.num_tokens
         sequence.backlog = len(sequence.tokens) - hit.num_tokens
@@ -211,7 +211,7 @@ class Cache:
         if self._is_keyed(sequence):
             span = size + self._covers_next(job)
             for start in range(len(keys) * size, len(sequence.tokens) - span + 1, size):
-                digest = hashlib.sha256(keys[-1] if keys else self._root_key(job))
+                digest = hashlib.sha256(keys[-1] if keys else self._root_key(sequence))
                 digest.update(array("i", sequence.tokens[start : start + span]))
                 if job.marks and (marks := [(i, job.marks[i]) for i in range(start, start + size) if i in job.marks]):
                     digest.update(repr(marks).encode())
@@ -224,8 +224,10 @@ class Cache:
         """A learned drafter's cell depends on the next token, which for a beam the device does not know."""
         return self.limits.keys_cover_next and not job.beams
 
-    def _root_key(self, job: Job) -> bytes:
+    def _root_key(self, sequence: Sequence) -> bytes:
+        job = sequence.job
         scope = (
+            sequence.is_short,
             self._covers_next(job),
             job.adapter,
             job.source and (job.source.key, job.scope),  # a source is shared only whole

@@ -77,6 +77,7 @@ class Roster:
             self.vacate(child)
         elif child.slot is None and self._has_room_to_fork(child):
             self._seat(child)
+        child.is_short = parent.is_short
         child.page_keys = parent.page_keys[: num_computed // self.cache.page_size]
         child.backlog = len(child.tokens) - num_computed
         if child.slot is None:
@@ -88,6 +89,13 @@ class Roster:
         sequence.backlog, sequence.rewrite_from = 1, len(sequence.tokens) - 1
         if sequence.slot is None:
             self._enqueue(sequence)
+
+    def lengthen(self, sequence: Sequence) -> None:
+        """Has a sequence that has outgrown the short context prefilled again. No step in flight may name it."""
+        self._unlist(sequence)
+        self.vacate(sequence)
+        sequence.is_short, sequence.page_keys = False, []
+        self._enqueue(sequence)
 
     def retire(self, sequence: Sequence) -> None:
         sequence.finished = True

@@ -19,6 +19,7 @@ from headlong.types.steps import Draft, Entry, Growth, Limits, StepPlan, StepRes
 # A beam cannot be in two steps at once. Where beams are at least this share of the batch, it is cheaper for all to wait
 # for the host than for the beams to sit out every other step.
 _LOCKSTEP_SHARE = 1 / 8
+_PROMPT_ROWS_FOR_A_DECODE = 8  # a decoding row also reads its whole context and the head, and so costs several
 
 
 class Failure(NamedTuple):
@@ -127,6 +128,10 @@ class Scheduler:
             sequence.samples = result.samples.get(index)
             if self._book(sequence, entry, result.tokens[index], step.failures.get(index)):
                 advanced[sequence.group] = None
+        for group in advanced:
+            for sequence in group.sequences if group.job.short_length else ():
+                if sequence.is_short and len(sequence.tokens) > group.job.short_length:
+                    roster.lengthen(sequence)
         return list(advanced)
 
     def stats(self, *, num_withdrawn: int = 0) -> Stats:
@@ -176,11 +181,12 @@ class Scheduler:
             decoding = [s for s in decoding if not s.unconfirmed][: -(-len(running) // stages)]
         del decoding[budget:]
         prompts, budget = [s for s in running if s.backlog > 1 or s.num_to_encode], budget - len(decoding)
-        prompts += self.roster.admit(prompts, budget, self._chunking)
+        most = self._most_prompt_rows(decoding)
+        prompts += self.roster.admit(prompts, min(budget, most), self._chunking)
         prompts.sort(key=lambda s: (-s.group.priority, s.turn))
         if self.limits.max_source_len:
             decoding, prompts, budget = self._place_sources(decoding, prompts, budget)
-        shares = self._share_rows(decoding, prompts, budget)
+        shares = self._share_rows(decoding, prompts, budget, most)
         step = Step(has_prompts=sum(shares.rows.values()) > len(decoding))
         drafts = self._place_given(shares)
         budget = shares.room
@@ -198,6 +204,12 @@ class Scheduler:
             if count := shares.rows[sequence]:
                 self._enter(step, sequence, count, drafts.get(sequence), grown.get(sequence, 0))
         return step
+
+    def _most_prompt_rows(self, decoding: list[Sequence]) -> int:
+        """A stream's reader sees each step's length, so a prompt may make a step only a few times as long."""
+        if not any(sequence.job.streaming for sequence in decoding):
+            return self.limits.max_num_batched_tokens
+        return max(self.limits.max_rows_beside_streams, _PROMPT_ROWS_FOR_A_DECODE * len(decoding))
 
     def _place_growth(self, step: Step, decoding: list[Sequence], num_rows: int, budget: int) -> dict[Sequence, int]:
         """Has the device draft for itself. Returns how many nodes of each tree are run."""
@@ -233,14 +245,14 @@ class Scheduler:
         self._encoded_alone = bool(blocked) and not (self._encoded_alone and (decoding or placed))
         return ([], blocked, self.limits.max_num_batched_tokens) if self._encoded_alone else (decoding, placed, budget)
 
-    def _share_rows(self, decoding: list[Sequence], prompts: list[Sequence], budget: int) -> _Shares:
-        """Decoding goes first, and prompts share the rest."""
+    def _share_rows(self, decoding: list[Sequence], prompts: list[Sequence], budget: int, most: int) -> _Shares:
+        """Decoding goes first, and prompts share the rest, up to `most` rows."""
         spare_logits = max(0, self.limits.max_logit_rows - len(decoding) - len(prompts))
         wanted = []
         for sequence in prompts:
             wanted.append(min(sequence.backlog, 1 + spare_logits) if sequence.scoring else sequence.backlog)
             spare_logits -= wanted[-1] - 1 if sequence.scoring else 0
-        counts = self._chunking.share(wanted, budget)
+        counts = self._chunking.share(wanted, min(budget, most))
         rows = dict.fromkeys(decoding, 1) | dict(zip(prompts, counts, strict=True))
         logit_rows = dict.fromkeys(rows, 1) | {s: most for s, most in zip(prompts, wanted, strict=True) if s.scoring}
         return _Shares(rows, logit_rows, budget - sum(counts), spare_logits)

@@ -46,6 +46,7 @@ class Sequence:
         self.tokens = list(job.prompt)
         self.output: list[Token] = []
         self.max_length = len(job.prompt) + max(job.max_tokens, 1)
+        self.is_short = len(job.prompt) <= job.short_length  # its cache is for the frequencies of short contexts
         self.finished = False
 
         self.num_computed = 0
@@ -85,8 +86,9 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        """Tokens left to generate if the steps in flight accept all they can."""
-        return self.max_length - len(self.tokens) - self.unconfirmed
+        """Tokens left to generate with the cache that it has, if the steps in flight accept all they can."""
+        most = min(self.max_length, self.job.short_length + 1) if self.is_short else self.max_length
+        return most - len(self.tokens) - self.unconfirmed
 
     @property
     def num_given(self) -> int:
@@ -122,6 +124,7 @@ class Sequence:
                 choice=self.index,
                 adapter=adapter,
                 inputs=job.inputs,
+                position_offset=job.short_offset if self.is_short else 0,
                 source_length=job.source.length if job.source else 0,
             )
             plan.admissions.append(admission)

@@ -49,7 +49,7 @@ class PromptFeed:
             chunk = slice(start, start + entry.count)
             if source.inputs.positions:
                 given = source.inputs.positions[chunk]  # fewer than the rows, if a resumed output is among them
-                positions[row : row + len(given)] = given
+                positions[row : row + len(given)] = np.array(given) + source.position_offset
             if source.inputs.embeddings:
                 send_soft_rows(
                     self.embeddings[row:], source.inputs.embeddings, source.tokens[chunk], first_soft_id(entry.slot)

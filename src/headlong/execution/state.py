@@ -91,7 +91,8 @@ class DeviceState:
         self._write_tokens(slot, 0, admission.tokens)
         self._arena.write(self.source_lengths, [admission.source_length], slot)
         self._arena.write(self.slots.prompt_lengths, [admission.prompt_length], slot)
-        self._arena.write(self.slots.position_shifts, [positions[-1] + 1 - len(positions) if positions else 0], slot)
+        shift = positions[-1] + 1 - len(positions) if positions else 0
+        self._arena.write(self.slots.position_shifts, [shift + admission.position_offset], slot)
 
     def _write_tokens(self, slot: int, start: int, tokens: list[int]) -> None:
         self._arena.write(self.slots.tokens, tokens, slot, start)

@@ -1,17 +1,28 @@
 """Rotary position embeddings. Each kind of scaling is a class, tagged with its `rope_type`.
 
-Frequencies are fixed at start-up, also for the kinds that transformers varies with a sequence's length: cached keys
-cannot be turned again, and a token's result must not depend on how long its sequence grows.
+Some kinds have one set of frequencies for sequences within the original context, and another throughout longer ones.
+A table then holds both, and a short sequence's positions are shifted into the second part. Cached keys cannot be turned
+again, so a sequence that outgrows the original context is prefilled anew.
 """
 
 import math
-from typing import Annotated, TypeAlias, get_args
+from typing import Annotated, NamedTuple, TypeAlias, get_args
 
 import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
 Positive: TypeAlias = Annotated[float, Meta(gt=0)]
+
+
+class Lengths(NamedTuple):
+    context: int  # for which the rotary frequencies are fixed; no size of cache changes it
+    positions: int  # that a token may have
+    short_context: int = 0  # a sequence within it has other frequencies, and its positions are shifted by `positions`
+
+    @property
+    def table_rows(self) -> int:
+        return self.positions + self.short_context
 
 
 class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", forbid_unknown_fields=True):
@@ -29,19 +40,26 @@ class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", forbid_unk
     def longest_context(self) -> int:
         return self.context
 
+    @property
+    def short_context(self) -> int:
+        """Up to which a sequence has frequencies of its own; 0 if all lengths have the same."""
+        return 0
+
     def check(self, head_dim: int) -> None:
         if (dim := int(head_dim * self.partial_rotary_factor)) % 2 or not dim:
             raise ValueError(f"the rotary part of head_dim must be even and positive, not {dim}")
 
-    def rotations(self, head_dim: int, length: int, num_positions: int, device: torch.device) -> Tensor:
-        """[num_positions, rotary dimensions]: cosines, then sines, for a context of `length`.
-
-        The angles are rounded to float32, as in training.
-        """
-        dim = int(head_dim * self.partial_rotary_factor)
-        frequencies = self._scale(1.0 / self._base(dim, length) ** (torch.arange(0, dim, 2).float() / dim), length)
-        angles = torch.outer(torch.arange(num_positions, device=device).float(), frequencies.to(device))
+    def rotations(self, head_dim: int, lengths: Lengths, device: torch.device) -> Tensor:
+        """[lengths.table_rows, rotary dimensions]: cosines, then sines."""
+        dim, short = int(head_dim * self.partial_rotary_factor), lengths.short_context
+        parts = [self._angles(dim, max(lengths.context, short + 1), lengths.positions, device)]
+        angles = torch.cat([*parts, self._angles(dim, short, short, device)] if short else parts)
         return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(self._gain())
+
+    def _angles(self, dim: int, length: int, num_positions: int, device: torch.device) -> Tensor:
+        """For a sequence of this length. They are rounded to float32, as in training."""
+        frequencies = self._scale(1.0 / self._base(dim, length) ** (torch.arange(0, dim, 2).float() / dim), length)
+        return torch.outer(torch.arange(num_positions, device=device).float(), frequencies.to(device))
 
     def _base(self, dim: int, length: int) -> float:
         return self.rope_theta
@@ -70,6 +88,10 @@ class DynamicRope(_Rope, frozen=True, kw_only=True, tag="dynamic"):
     @property
     def longest_context(self) -> int:
         return int(self.context * self.factor)
+
+    @property
+    def short_context(self) -> int:
+        return self.context
 
     def _base(self, dim: int, length: int) -> float:
         stretch = self.factor * max(length / self.context, 1) - (self.factor - 1)
@@ -103,6 +125,9 @@ class YarnRope(_Extended, frozen=True, kw_only=True, tag="yarn"):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
+    # These two are from YaRN's reference code. transformers reads neither.
+    attn_factor: Positive = 1.0  # multiplies the gain that the factor implies
+    extrapolation_factor: Annotated[float, Meta(ge=1, le=1)] = 1.0
 
     @property
     def context(self) -> int:
@@ -118,18 +143,23 @@ class YarnRope(_Extended, frozen=True, kw_only=True, tag="yarn"):
         if self.truncate:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, 2 * pairs - 1)
-        stretched = ((torch.arange(pairs) - low) / (high - low or 0.001)).clamp(0, 1)
+        stretched = ((torch.arange(pairs).float() - low) / (high - low or 0.001)).clamp(0, 1)
         return torch.lerp(frequencies, frequencies / self.stretch, stretched)
 
     def _gain(self) -> float:
+        implied = self.magnitude(1)
         if self.mscale and self.mscale_all_dim:
-            return self.attention_factor or self.magnitude(self.mscale) / self.magnitude(self.mscale_all_dim)
-        return self.attention_factor or self.magnitude(1)
+            implied = self.magnitude(self.mscale) / self.magnitude(self.mscale_all_dim)
+        return self.attention_factor or implied * self.attn_factor
 
 
 class LongRope(_Extended, frozen=True, kw_only=True, tag="longrope"):
     short_factor: list[Positive]
     long_factor: list[Positive]
+
+    @property
+    def short_context(self) -> int:
+        return 0 if self.short_factor == self.long_factor else self.original_max_position_embeddings
 
     def check(self, head_dim: int) -> None:
         super().check(head_dim)
@@ -139,7 +169,7 @@ class LongRope(_Extended, frozen=True, kw_only=True, tag="longrope"):
 
     def _scale(self, frequencies: Tensor, length: int) -> Tensor:
         is_long = length > self.original_max_position_embeddings
-        return frequencies / torch.tensor(self.long_factor if is_long else self.short_factor)
+        return frequencies / torch.tensor(self.long_factor if is_long else self.short_factor, dtype=torch.float32)
 
     def _gain(self) -> float:
         return self.attention_factor or math.sqrt(

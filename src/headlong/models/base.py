@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from msgspec import Struct
 from msgspec.structs import fields
@@ -15,6 +15,7 @@ from headlong.layers.attention import Heads
 from headlong.layers.block import Block
 from headlong.layers.linear import Embedding
 from headlong.layers.norm import RMSNorm
+from headlong.layers.rotary import Lengths as Lengths
 from headlong.layers.weights import Weights
 from headlong.models.quantized.config import Quantization
 from headlong.types.adapters import TableTargets
@@ -65,6 +66,11 @@ class Config(Struct, frozen=True, kw_only=True):
         return self.context
 
     @property
+    def short_context(self) -> int:
+        """Up to which a sequence has rotary frequencies of its own; 0 if all lengths have the same."""
+        return 0
+
+    @property
     def most_positions(self) -> float:
         """For which it has any embedding, however poorly it does beyond its context."""
         return self.max_position_embeddings
@@ -94,11 +100,6 @@ class Config(Struct, frozen=True, kw_only=True):
     def unused(self) -> list[str]:
         """Patterns of tensor names that a checkpoint may hold besides those that are read."""
         return []
-
-
-class Lengths(NamedTuple):
-    context: int  # for which the rotary frequencies are fixed; no size of cache changes it
-    positions: int  # that a token may have
 
 
 class Model(ABC):

@@ -80,6 +80,10 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
         return self.rope_parameters.longest_context
 
     @property
+    def short_context(self) -> int:
+        return self.rope_parameters.short_context
+
+    @property
     def most_positions(self) -> float:
         return math.inf
 
@@ -137,7 +141,7 @@ class Llama(Model):
         return self.embed_tokens.look_up(batch), None
 
     def make_rotations(self, rope: Rope) -> Tensor:
-        return rope.rotations(self.config.heads.dim, *self.lengths, self.kernels.device)
+        return rope.rotations(self.config.heads.dim, self.lengths, self.kernels.device)
 
     def load_embedding(self, weights: Weights) -> Embedding:
         return Embedding(weights, self.config.vocab_size, self.config.hidden_size)

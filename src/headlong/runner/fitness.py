@@ -1,6 +1,7 @@
 """Refuses options that do not suit the model or the device, before any weight is read."""
 
 import dataclasses
+import math
 
 import msgspec
 import torch
@@ -89,5 +90,7 @@ def check_draft(draft: Config, config: Config, limits: Limits) -> None:
         raise OptionError(
             "draft_model must take what the model takes: the same kind and length of encoder input, or none"
         )
+    if config.short_context and not math.isinf(draft.most_positions):
+        raise OptionError("draft_model must have rotary positions, as the model's depend on a sequence's length")
     if draft.most_positions < limits.max_model_len:
         raise OptionError(f"draft_model has only {draft.most_positions} positions; lower max_model_len to that")

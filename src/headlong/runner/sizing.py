@@ -65,6 +65,7 @@ def wanted_limits(
         max_logit_rows=min(tokens, seqs + max(nodes, _SPARE_LOGIT_ROWS)),
         vocab_size=config.vocab_size,
         max_draft_nodes=min(nodes, tokens - 1),
+        max_rows_beside_streams=options.max_num_batched_tokens or (1024 if on_gpu else 32),
         balance_rows=200 if on_gpu else 8,
         num_pages=pages * len(windows),
         page_size=page_size,
@@ -92,7 +93,8 @@ def wanted_limits(
 def position_lengths(options: EngineOptions, config: Config, limits: Limits) -> Lengths:
     """A caller's `position_ids` may run past `max_model_len`, as far as a table of modest size allows."""
     context = options.max_model_len or config.context
-    return Lengths(context, max(limits.max_model_len, min(config.context, 65536)))
+    positions = max(limits.max_model_len, min(config.context, 65536))
+    return Lengths(context, positions, config.short_context if config.short_context < positions else 0)
 
 
 def limits_for_drafting(limits: Limits, config: Config) -> Limits:

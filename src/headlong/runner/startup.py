@@ -170,6 +170,7 @@ def _describe(shards: list[Shard], options: EngineOptions, limits: Limits, hardw
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             num_positions=model.lengths.positions,
+            short_context=model.lengths.short_context,
             targets=[projection.target for projection in model.projections],
             norms=[NormTarget(name, len(norm.weight), norm.bias is not None) for name, norm, *_ in model.norms],
             tables=model.tables,

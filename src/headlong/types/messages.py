@@ -22,6 +22,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
     num_positions: int
+    short_context: int = 0  # the positions within which a sequence has rotary frequencies of its own
     targets: list[Target] = []
     norms: list[NormTarget] = []
     tables: TableTargets | None = None
@@ -104,6 +105,8 @@ class Job(Struct, frozen=True, kw_only=True):
     watermark: tuple[float, float] | None = None  # gamma and delta
     adapter: bytes | None = None  # its key
     inputs: PromptInputs | None = None
+    short_length: int = 0  # a sequence of at most so many tokens has the rotary frequencies of short contexts
+    short_offset: int = 0  # which are found this much further on in the table
     source: Source | None = None
     returns_encoder_output: bool = False
     marks: dict[int, bytes] = {}  # by prompt index, a digest of all but the id that shapes the token's cached values

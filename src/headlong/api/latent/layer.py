@@ -16,6 +16,7 @@ from headlong.api.latent.report import Report, count_bytes, count_flops
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.data import Batch, Entries, LayerCache
 from headlong.layers.latent_attention import LatentAttention
+from headlong.layers.rotary import Lengths
 from headlong.layers.weights import Weights
 from headlong.parallel.shards import Shards
 from headlong.parallel.team import Team
@@ -176,13 +177,13 @@ class ShardedLatentAttention:
             raise
 
     def _build(self, weights: Weights, num_positions: int) -> LatentAttention:
-        config = self._config
+        config, lengths = self._config, Lengths(self._context, num_positions)
         return LatentAttention(
             weights,
             0,
             config.hidden_size,
             config.latent_heads,
-            config.rope_parameters.rotations(config.qk_rope_head_dim, self._context, num_positions, CpuKernels.device),
+            config.rope_parameters.rotations(config.qk_rope_head_dim, lengths, CpuKernels.device),
             scale=config.attention_scale,
             interleaved=config.rope_interleave,
             bias=config.attention_bias,

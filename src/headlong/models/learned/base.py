@@ -36,7 +36,7 @@ class Head(ABC):
         """`indices` are the checkpoint's tensors of integers."""
         self.kernels = weights.kernels
         self.hidden_size = self.carry_width = target.config.hidden_size
-        self.vocab_size, self.num_positions = target.config.vocab_size, target.lengths.positions
+        self.vocab_size, self.num_positions = target.config.vocab_size, target.lengths.table_rows
 
     @classmethod
     def taps(cls, config: Any, target: Config) -> tuple[int, ...]:

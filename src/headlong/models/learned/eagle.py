@@ -44,7 +44,7 @@ class EagleLayer(Head):
         ]
         qkv_proj = Linear(own, in_features, {"q_proj": queries, "k_proj": keys, "v_proj": values}, bias=biased)
         o_proj = Linear(own, queries, {"o_proj": hidden}, bias="o_proj" in biased)
-        rotations = config.rope_parameters.rotations(heads.dim, *self.lengths, self.kernels.device)
+        rotations = config.rope_parameters.rotations(heads.dim, self.lengths, self.kernels.device)
         self.attention = Attention(self.cache_layer, qkv_proj, o_proj, rotations, heads.dim**-0.5)
         self.mlp_norm = RMSNorm(weights / "post_attention_layernorm", hidden, config.rms_norm_eps)
         self.mlp = MLP.load(weights / "mlp", hidden, config.intermediate_size, config.hidden_act, bias=config.mlp_bias)
