@@ -1,11 +1,17 @@
 """Every family on a GPU. Each start of an engine compiles kernels, so each test has one."""
 
-import pytest
+import random
+import time
 
-from headlong import LLM
+import pytest
+import torch
+
+from headlong import LLM, Request, SamplingParams
 from tests.every_kind import digest, every_kind, lora_targets, negate
 from tests.families import MAIN_CASES, save_case
 from tests.models.oracle import TOLERANCE, assert_same_logits, compare_logits, generate, load
+from tests.models.test_fp8_cache import RESCALED, rescale
+from tests.models.test_rotary import assert_each_step_matches
 from tests.tiny import random_prompt, save_byte_tokenizer
 
 SMALL = {"device": "cuda", "threads": None, "kv_cache_tokens": 2048, "max_num_seqs": 8, "max_num_batched_tokens": 100}
@@ -35,3 +41,42 @@ def test_every_kind_with_drafts_gets_what_it_gets_on_the_cpu(tmp_path, name):
         for output, (choices, numbers) in zip(llm.generate(requests), expected, strict=True):
             assert digest(output) == (choices, pytest.approx(numbers, abs=TOLERANCE))
         assert 100 < llm.stats().accepted_tokens < llm.stats().draft_tokens
+
+
+def test_a_sequence_that_outgrows_longropes_short_context_while_steps_overlap(tmp_path):
+    model = load(save_case(tmp_path, "phi3", original_max_position_embeddings=70))
+    kinds = [{"seed": 1}, {"seed": 2, "n": 2}, {"beam_width": 2, "n": 2}]
+    params = [SamplingParams(max_tokens=10, return_generation_logits=True, **kind) for kind in kinds]
+    with LLM(tmp_path, dtype="float32", draft_model=tmp_path, num_speculative_tokens=4, **SMALL) as llm:
+        for output in llm.generate([random_prompt(66)] * 3, params):
+            assert_each_step_matches(model, output)
+
+
+def test_an_fp8_cache_holds_keys_and_values_far_beyond_the_formats_range(tmp_path):
+    def run():
+        outputs = generate(
+            tmp_path, PROMPTS, logits=True, dtype="bfloat16", kv_cache_dtype="fp8", deterministic=True, **SMALL
+        )
+        return torch.cat([output.outputs[0].generation_logits for output in outputs])
+
+    save_case(tmp_path, "qwen2")
+    plain = run()
+    rescale(tmp_path, RESCALED["qwen2"])
+    assert torch.equal(run(), plain)
+
+
+def test_late_processors_change_no_bit_while_steps_overlap(tmp_path):
+    folder, draw = save_byte_tokenizer(save_case(tmp_path, "mistral")), random.Random(0)
+
+    def requests(delay):
+        def processor(id, logits, tokens, client_id):
+            time.sleep(delay * draw.randrange(2))
+            logits[tokens[-1]] += 1
+
+        kinds = [{}, {"n": 2}, {"beam_width": 2}, {"regex": "[a-z ]+"}]
+        guided = [SamplingParams(max_tokens=20, seed=1, logprobs=1, logits_processor=processor, **k) for k in kinds]
+        return [Request(PROMPTS[1], own) for own in (*guided, SamplingParams(max_tokens=400, seed=2))]
+
+    with LLM(folder, deterministic=True, num_speculative_tokens=4, **SMALL) as llm:
+        prompt, late = ([output.outputs for output in llm.generate(requests(delay))] for delay in (0, 0.02))
+    assert late == prompt
