@@ -86,8 +86,9 @@ def test_a_conversation_that_is_too_long_is_blamed_on_its_messages(tiny_api):
 
 
 def prompt_of(api, messages, **fields):
-    fields |= {"exclude_input_from_output": False, "skip_special_tokens": False, "choices": ["!"]}
-    return content(api.chat(messages, extra_body=fields)).removesuffix("!")
+    fields |= {"exclude_input_from_output": False, "skip_special_tokens": False}
+    [mark] = api.llm.get_tokenizer().encode("!", add_special_tokens=False)
+    return content(api.chat(messages, max_tokens=1, logit_bias={mark: 100}, extra_body=fields)).removesuffix("!")
 
 
 def test_how_a_prompt_ends(tiny_api):
@@ -101,7 +102,7 @@ def test_how_a_prompt_ends(tiny_api):
         (begun, {"add_generation_prompt": True}, "Well<|im_end|>\n<|im_start|>assistant\n"),
     ]:
         assert prompt_of(tiny_api, messages, **fields).endswith(ending)
-    assert content(tiny_api.chat(begun, extra_body={"echo": True, "choices": ["!"]})) == "Well!"
+    assert content(tiny_api.chat(begun, extra_body={"echo": True, "choices": ["Well!"]})) == "Well!"
     assert prompt_of(tiny_api, HELLO, add_special_tokens=True) == "<|im_start|>" + prompt_of(tiny_api, HELLO)
     assert prompt_of(tiny_api, HELLO, truncate_prompt_tokens=1) == "\n"
 
