@@ -14,7 +14,6 @@ from tests.tiny import LLAMA, save_lora, save_tuned
 VOCAB = LLAMA["vocab_size"]
 WORD, END = VOCAB, VOCAB + 1
 CHAT = [{"role": "user", "content": "hi"}]
-TOOL = {"type": "function", "function": {"name": "f"}}
 OWN = "{% for m in messages %}[{{ m.content }}]{% endfor %}{{ eos_token }}"
 
 
@@ -29,8 +28,8 @@ def folder(weights, tmp_path):
     return shutil.copytree(weights, tmp_path / "lora")
 
 
-def rendered(tokenizer, **variables):
-    return tokenizer.decode(tokenizer.encode_chat(CHAT, **variables), skip_special_tokens=False)
+def rendered(tokenizer):
+    return tokenizer.decode(tokenizer.encode_chat(CHAT), skip_special_tokens=False)
 
 
 def test_a_folder_without_them_has_the_models(llm, folder):
@@ -55,11 +54,11 @@ def test_a_template_alone(llm, folder, name, content):
 def test_a_tokenizer_as_transformers_saves_it(llm, tiny_model, folder):
     theirs = AutoTokenizer.from_pretrained(tiny_model)
     theirs.add_special_tokens({"eos_token": "<|end|>"})
-    theirs.chat_template = {"default": OWN, "tool_use": "{{ tools[0].function.name }}"}
+    theirs.chat_template = {"default": OWN, "tool_use": "tools"}
     theirs.save_pretrained(folder)
     ours = llm.get_tokenizer(folder)
     assert ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT)["input_ids"]
-    assert ours.eos_id == theirs.eos_token_id == 256 and rendered(ours, tools=[TOOL]) == "f"
+    assert ours.eos_id == theirs.eos_token_id == 256 and ours.chat_template.source(tools=True) == "tools"
 
 
 def test_a_tokenizer_without_a_template_has_the_models(llm, tiny_model, folder):

@@ -21,6 +21,7 @@ from headlong.models.deepseek_v3 import DeepseekV3
 from headlong.models.gemma2 import Gemma2
 from headlong.models.learned.eagle import Eagle, EagleConfig
 from headlong.models.llama import Llama
+from headlong.models.qwen3 import Qwen3
 from headlong.models.t5 import T5
 from headlong.runner.runner import Runner
 from headlong.runner.stage import _Features
@@ -28,8 +29,10 @@ from headlong.types.steps import Limits
 
 # Of the cards that run these kernels, the RTX 3090 has the least shared memory.
 CARDS = {"90": card.H100, "86": card.Card(8, False, 82, 99 << 10)}
+_LLAMA = {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8}
 MODELS = {
-    Llama: {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8},
+    Llama: _LLAMA,
+    Qwen3: _LLAMA | {"head_dim": 128},  # which adds only the norms on queries and keys
     Gemma2: {"sliding_window": 1024},
     T5: {"d_model": 768, "d_kv": 64, "d_ff": 2048, "num_layers": 1, "num_heads": 12},
     DeepseekV3: {
