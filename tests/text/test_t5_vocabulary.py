@@ -67,3 +67,7 @@ def test_a_grammar_allows_just_the_texts_that_decoding_gives(t5, start, field, v
                 yield from walk(branch, [*ids, id])
 
     assert set(walk(grammars.start(grammars.define(field, value), {EOS}, prompt), [])) == texts
+    if start:  # each text again, with its start as part of the prompt
+        for prefix in {text[:end] for text in texts for end in range(1, len(text) + 1)}:
+            state = grammars.start(grammars.define(field, value, prefix), {EOS}, prompt)
+            assert {prefix + rest for rest in walk(state, [])} == {text for text in texts if text.startswith(prefix)}

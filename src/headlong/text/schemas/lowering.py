@@ -81,6 +81,8 @@ class Lowering:
         self.exact &= not any(
             type(value) is int and abs(value) > 2**53 for value in [schema.get("const"), *schema.get("enum", ())]
         )
+        if "pattern" in schema and not self._thorough:
+            self._fit_lengths(lowered, further)
         if "patternProperties" in schema:
             self._add_pattern_properties(schema["patternProperties"], lowered)
         further += self._count_properties(schema)
@@ -155,6 +157,19 @@ class Lowering:
         searches = [patterns.Concat((patterns.ANY_TEXT, self._parse(pattern))) for pattern in all_of]
         looks = [patterns.Look(search, behind=False, positive=True) for search in searches[1:]]
         return self._write(patterns.Concat((patterns.START, *looks, searches[0])))
+
+    def _fit_lengths(self, lowered: Keywords, own_patterns: list[Schema]) -> None:
+        """llguidance gives up on some patterns that also have a length. That is then left to the check."""
+        lengths: Keywords = {keyword: lowered[keyword] for keyword in ("minLength", "maxLength") if keyword in lowered}
+        if not lengths:
+            return
+        self._budget.spend(_STEPS_IN_A_TRIAL)
+        others = [each for part in lowered.get("allOf", ()) for each in _patterns_in(part)]
+        text = {"type": "string", "allOf": [*own_patterns, *others], **lengths}
+        if not _compiles(json.dumps({"anyOf": [text, {"type": "null"}]})):
+            self.exact = False
+            for keyword in lengths:
+                del lowered[keyword]
 
     def _add_pattern_properties(self, given: dict[str, Schema], lowered: Keywords) -> None:
         """llguidance takes only patterns that no key matches two of."""
@@ -263,6 +278,11 @@ def _requiring(schema: Schema, name: str) -> Schema:
         if keyword in schema:
             return schema | {keyword: [_requiring(branch, name) for branch in schema[keyword]]}
     return schema | {"required": list(dict.fromkeys([*schema.get("required", ()), name]))}
+
+
+def _patterns_in(lowered: Schema) -> list[Schema]:
+    parts = lowered.get("allOf", ()) if isinstance(lowered, dict) else ()
+    return [part for part in parts if isinstance(part, dict) and "pattern" in part]
 
 
 def _takes(pattern: str) -> bool:
