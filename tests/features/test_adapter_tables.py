@@ -14,7 +14,7 @@ from headlong import LLM, LoRA, Request, RequestError, SamplingParams
 from headlong.execution.tables import TablePool
 from headlong.models.adapters import read_folder
 from headlong.runner import startup
-from tests import encoder_decoders
+from tests import encoder_decoders, learned
 from tests.every_kind import digest
 from tests.families import save_case
 from tests.features.oracle import EXACT, TINY_GAP, complete, gap_to, generate, greedy, load
@@ -62,6 +62,7 @@ SETTINGS = {
         "vocab_size": VOCAB + 3,
         "save_embedding_layers": False,
     },
+    "trainable tokens, lora on the head": {"trainable_token_indices": [9, 3], "target_modules": ["lm_head"]},
     "trainable tokens alone": {"config": TrainableTokensConfig(token_indices=[9, 3])},
 }
 
@@ -131,6 +132,25 @@ def test_encoder_decoders(tmp_path, case):
             fields = {"prompt": [*request.prompt, *prompt]} | ({} if speech else {"decoder_prompt": prompt})
             [output] = llm.generate(request := dataclasses.replace(request, **fields))
             assert encoder_decoders.largest_gap(tuned, request, output) < TOLERANCE, index
+
+
+def test_a_tied_lora_needs_no_tensors_for_the_head(tied, tmp_path):
+    (llm, model), path = tied, tmp_path / "adapter_model.safetensors"
+    tuned = save_tuned(model, tmp_path, **SETTINGS["lora tied"])
+    tensors = safetensors.torch.load(path.read_bytes())
+    safetensors.torch.save_file({name: x for name, x in tensors.items() if "lm_head" not in name}, path)
+    assert gap(llm, tuned, tmp_path, prompt_for({})) < TINY_GAP
+
+
+def test_a_learned_drafter_changes_no_answer(tmp_path):
+    _, options = learned.save_pair(tmp_path, "eagle3")
+    save_tuned(load(options["model"]), tmp_path / "lora", modules_to_save=BOTH, vocab_size=learned.VOCAB + 20)
+    requests = [
+        Request([learned.VOCAB + 1, 2, 3], greedy(30, speculate=on), lora=tmp_path / "lora") for on in (False, True)
+    ]
+    with LLM(**options, num_speculative_tokens=8, **EXACT) as llm:
+        plain, drafted = (digest(output) for output in llm.generate(requests))
+        assert drafted == plain and llm.stats().draft_tokens > 0 and max(plain[0][0][0]) >= learned.VOCAB
 
 
 def test_a_state_dict(llm, oracle, tmp_path):

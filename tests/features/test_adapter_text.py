@@ -7,7 +7,8 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from headlong import AsyncLLM, LoRARequest, Request, RequestError
+from headlong import LLM, AsyncLLM, LoRARequest, Request, RequestError
+from tests import encoder_decoders
 from tests.features.oracle import EXACT, complete, greedy
 from tests.tiny import LLAMA, save_lora, save_tuned
 
@@ -121,6 +122,21 @@ def test_a_generation_config_adds_eos_tokens(llm, folder):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7]}))
     params = greedy(3, logit_bias={7: 99})
     assert [complete(llm, "a", params, lora=lora)[0].token_ids for lora in (folder, None)] == [[7], [7, 7, 7]]
+
+
+def test_a_faulty_generation_config_is_refused_as_it_loads(llm, folder):
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": "hot"}))
+    with pytest.raises(RequestError, match="temperature"):
+        llm.load_lora("faulty", folder)
+
+
+def test_an_encoder_decoder_follows_the_folders_generation_config(tmp_path):
+    model = encoder_decoders.save_case(tmp_path / "model", "bart")
+    save_lora(encoder_decoders.load(model), tmp_path / "lora", task_type=None)
+    (tmp_path / "lora" / "generation_config.json").write_text(json.dumps({"forced_bos_token_id": 77}))
+    with LLM(model, **EXACT) as llm:
+        own, usual = (complete(llm, [5, 6], greedy(3), lora=lora)[0].token_ids for lora in (tmp_path / "lora", None))
+    assert own[0] == 77 != usual[0]
 
 
 def test_added_tokens_without_a_tokenizer_json(llm, folder):

@@ -6,7 +6,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from headlong.models.generation import read_eos_ids
+from headlong.models.generation import read_eos_ids, read_sampling_defaults
 from headlong.text.tokenizer import TOKENIZER_FILES, Tokenizer
 from headlong.types.errors import ModelError
 
@@ -53,6 +53,7 @@ class TextConfigs:
                 if tokenizer not in self._spellings:
                     self._spellings[tokenizer] = tokenizer.spelling_unlike(self.base.tokenizer)
                 self._by_digest[digest.digest()] = tokenizer
+        read_sampling_defaults(adapter)  # so that a fault in them shows as the adapter loads
         eos_ids = self.base.eos_ids | read_eos_ids(adapter) | _eos_of(tokenizer)
         generation_folder = adapter if adapter / _GENERATION_CONFIG in paths else self._folder
         return TextConfig(tokenizer, eos_ids, generation_folder, self._spellings.get(tokenizer) if tokenizer else None)

@@ -68,7 +68,7 @@ class AdapterPool:
 
     def admit(self, plan: StepPlan) -> None:
         for place, adapter in plan.adapter_loads:
-            self.tables.load(place, adapter and adapter.tables)
+            self.tables.load(place, adapter.tables if adapter else None)
             if adapter:
                 self._load_projections(place, adapter)
                 self._load_norms(place, adapter.norms)

@@ -44,7 +44,7 @@ class TablePool:
             return
         model, size, changes = self._model, tables.vocab_size, tables.changes
         saved = functools.cache(lambda i: None if i is None else Saved.load(model.kernels, tables.saved[i]))
-        embeddings = {
+        embeddings: dict[Role, EmbeddingChange] = {
             role: EmbeddingChange(model.embed_tokens, change, saved(change.saved), max(size, self._vocab_size))
             for role, change in changes.items()
             if role == "source_embedding" or (role == "embedding" and model.is_first)

@@ -131,10 +131,12 @@ def _read_setting(path: Path, name: str, value: Any) -> Any:
 def read_conventions(folder: Path, vocab_size: int, adapter: Path | None = None) -> Conventions:
     """As in transformers, config.json counts only where there is no generation_config.json.
 
-    An `adapter` is a folder whose generation_config.json takes the place of the model's.
+    An `adapter` is a folder whose generation_config.json outweighs the model's, setting by setting.
     """
-    config, path = read_json(folder / _CONFIG), (adapter or folder) / _GENERATION_CONFIG
+    config, path = read_json(folder / _CONFIG), folder / _GENERATION_CONFIG
     raw = read_json(path) if exists(path) else config
+    if adapter:
+        raw = raw | read_json(path := adapter / _GENERATION_CONFIG)
     starts = [each.get(name) for name in ("decoder_start_token_id", "bos_token_id") for each in (raw, config)]
     raw = raw | {"decoder_start_token_id": next((id for id in starts if id is not None), None)}
     name = source_of(path if exists(path) else folder / _CONFIG)

@@ -22,6 +22,8 @@ from headlong.types.options import Count
 
 Alpha: TypeAlias = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]  # so neither NaN nor infinite
 TokenIds: TypeAlias = list[Annotated[int, msgspec.Meta(ge=0, lt=2**30)]]
+# The names under which a module of `modules_to_save` may have its weight.
+SAVED_WEIGHTS = ("weight", "modules_to_save.weight", "modules_to_save.default.weight")
 _CHECKED_ROWS = 4096
 
 # Settings that bear only on training, or whose effect shows in the tensors' names. Any other must be unset.
@@ -101,9 +103,8 @@ class StateDict:
             )
         model = self._model
         known = [*(norm.name for norm in model.norms), *(model.tables.modules.values() if model.tables else ())]
-        saved = {name.removesuffix(".weight") for name in self._stored_names}
-        for module in known:
-            if module not in saved and is_among(self.settings.modules_to_save or [], module):
+        for module in (module for module in known if is_among(self.settings.modules_to_save or [], module)):
+            if not any(f"{module}.{suffix}" in self._stored_names for suffix in SAVED_WEIGHTS):
                 raise ModelError(f"the tensor {module}.weight is missing, though modules_to_save names it")
 
 

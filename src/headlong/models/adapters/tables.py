@@ -14,7 +14,7 @@ from torch import Tensor
 
 from headlong.layers.tables import to_array
 from headlong.layers.weights import TensorSource
-from headlong.models.adapters.peft import StateDict, is_among
+from headlong.models.adapters.peft import SAVED_WEIGHTS, StateDict, is_among
 from headlong.models.checkpoint import DummyWeights, open_checkpoint
 from headlong.models.files import ADAPTER_CONFIG
 from headlong.models.registry import read_config
@@ -23,7 +23,6 @@ from headlong.types.errors import ModelError
 from headlong.types.messages import ModelInfo
 
 _WRAPPERS = ("base_layer", "token_adapter", "original_module")  # under which PEFT keeps the module that it wraps
-_OWN_COPIES = ("modules_to_save.weight", "modules_to_save.default.weight")
 _NEW_ROWS = ("input_embeddings", "output_embeddings")  # in a file of their own
 _SLAB = 4096  # rows that are widened to float32 at a time
 
@@ -84,7 +83,12 @@ class _BaseTables:
 
     def __init__(self, checkpoint: Path | None, shape: tuple[int, int]) -> None:
         self._checkpoint, self.shape = checkpoint, shape
-        self.read = functools.cache(lambda name: self._source.read(f"{name}.weight", shape))
+        self._tables: dict[str, Tensor] = {}
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._tables:
+            self._tables[name] = self._source.read(f"{name}.weight", self.shape)
+        return self._tables[name]
 
     @functools.cached_property
     def _source(self) -> TensorSource:
@@ -120,7 +124,7 @@ def _read_module(
     for tensor in tensors:
         suffix = tensor.removeprefix(f"{name}.")
         bare = ".".join(part for part in suffix.split(".") if part not in _WRAPPERS)
-        if bare in _OWN_COPIES or (suffix == "weight" and is_among(settings.modules_to_save or [], peft_name)):
+        if suffix in SAVED_WEIGHTS and is_among(settings.modules_to_save or [], peft_name):
             module.own = state.take(tensor, shape)
         elif bare == "weight":
             module.underlying = state.take(tensor, shape)
@@ -157,6 +161,14 @@ def _token_ids(state: StateDict, module: str, *, is_input: bool) -> list[int] | 
 def _tie(modules: dict[str, _Module], targets: TableTargets, state: StateDict) -> None:
     """Gives each table what PEFT saves only once for all that are tied."""
     source, head = modules[targets.input_module], modules[targets.modules["head"]]
+    # PEFT ties only an embedding of this name, and as a rule saves the head's tensors too.
+    if state.settings.ensure_weight_tying and targets.tied and targets.input_module.endswith("embed_tokens"):
+        if head.own is None and head.underlying is None:
+            head.own = source.own
+        if head.factors is None and source.magnitude is not None:
+            raise ModelError(f"{ADAPTER_CONFIG} sets ensure_weight_tying, but DoRA's tensors for lm_head are missing")
+        head.factors = head.factors or source.factors
+
     shares_head = targets.stored["head"] == targets.stored["embedding"]
     sharing = [module for module in modules.values() if shares_head or module is not head]
     underlying = next((module.underlying for module in sharing if module.underlying is not None), None)
