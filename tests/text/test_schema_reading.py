@@ -56,6 +56,7 @@ def accepts(grammars, tokenizer):
         ({"properties": {"ab": DIGIT}, "patternProperties": {"^a": {"minimum": 5}}}, {"ab": 7}, {"ab": 1}),
         (closed(nullable=BOOL, type=BOOL, **{"$ref": BOOL}), {"nullable": True, "$ref": False}, None),
         (text(r"@corp\.com$", format="email", maxLength=100), "a@corp.com", "a" * 99 + "@corp.com"),
+        ({"properties": {"é": DIGIT}}, {"è": ""}, {"é": ""}),  # which json.dumps writes with an escape
         (text("^(?![ab]*a[ab]{12}$)[ab]*$"), "b" * 13, "a" * 13),
     ],
     ids=str,

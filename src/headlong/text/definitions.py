@@ -32,7 +32,8 @@ class Definition(Struct, frozen=True, kw_only=True):
     grammar: str  # in llguidance's own form
     prefix: str = ""  # the start of the text, which the output goes on from
     is_json: bool = False  # the whole text is one value. Otherwise values are captured
-    schemas: list[Keywords | None] = []  # for each kind of JSON value, what it is checked against if it must be
+    schemas: list[Keywords | None] = []  # for each kind of JSON value, what it must fit; None if it is lenient
+    inexact: list[int] = []  # of those, the ones that the grammar does not wholly enforce
     sets: dict[str, Items] = {}
     keeps_stop: bool = False  # a stop string or stop token stays in the text
 
@@ -96,7 +97,8 @@ class _Schemas:
 
     def __init__(self, prefix: str, thorough: bool) -> None:
         self.normalized: list[Keywords] = []
-        self.checked: list[Keywords | None] = []
+        self.strict: list[Keywords | None] = []
+        self.inexact: list[int] = []
         self._prefix = prefix
         self._thorough = thorough
         self._key_orders = _find_key_orders(prefix)
@@ -110,7 +112,9 @@ class _Schemas:
         lenient = bool(options.pop("lenient", False))
         self.normalized.append(normalized := normalize(schema, lenient=lenient))
         lowering = Lowering(normalized, thorough=self._thorough, key_orders=self._key_orders)
-        self.checked.append(None if lenient or lowering.exact else normalized)
+        if not lenient and not lowering.exact:
+            self.inexact.append(len(self.strict))
+        self.strict.append(None if lenient else normalized)
         return json.dumps(lowering.schema | {"x-guidance": options})
 
 
@@ -123,7 +127,9 @@ def _from_schema(value: Any, prefix: str, thorough: bool) -> Definition:
             json.loads(prefix)
             grammar = between("", grammar, trailing)  # llguidance allows no white space after a whole value
     sets = find_sets(schemas.normalized)
-    return Definition(grammar=grammar, prefix=prefix, is_json=True, schemas=schemas.checked, sets=sets)
+    return Definition(
+        grammar=grammar, prefix=prefix, is_json=True, schemas=schemas.strict, inexact=schemas.inexact, sets=sets
+    )
 
 
 def _from_lark(lark: str, prefix: str, thorough: bool) -> Definition:
@@ -136,11 +142,17 @@ def _from_lark(lark: str, prefix: str, thorough: bool) -> Definition:
         position = found.end()
         if found[1]:
             schema, position = decoder.raw_decode(lark, position)
-            rule = f'start[capture="{CAPTURE}{len(schemas.checked)}"]: %json {schemas.add(schema, {})}'
+            rule = f'start[capture="{CAPTURE}{len(schemas.strict)}"]: %json {schemas.add(schema, {})}'
             pieces.append(f"{lark[copied : found.start()]}%lark {{\n{rule}\n}}")
             copied = position
     sets = {name: items for name, items in find_sets(schemas.normalized).items() if name != ROOT}
-    return Definition(grammar="".join([*pieces, lark[copied:]]), prefix=prefix, schemas=schemas.checked, sets=sets)
+    return Definition(
+        grammar="".join([*pieces, lark[copied:]]),
+        prefix=prefix,
+        schemas=schemas.strict,
+        inexact=schemas.inexact,
+        sets=sets,
+    )
 
 
 def _string(value: Any) -> str:

@@ -1,15 +1,22 @@
 """Follows one output through its grammar, and says which tokens may come next."""
 
 import copy
+import re
 from collections import defaultdict
 from collections.abc import Set
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from llguidance import LLMatcher, LLTokenizer
 
 from headlong.text.definitions import CAPTURE, Definition
 from headlong.text.schemas.sets import Scan
 from headlong.types.steps import Draft
+
+if TYPE_CHECKING:
+    from headlong.text.schemas.checking import Checker
+
+# llguidance takes a listed property whose name is spelled with an escape for an additional one.
+_ESCAPED_KEY = re.compile(rb'\\u(?:[^"\\]|\\[^u])*+"\s*:')
 
 
 class _Value(NamedTuple):
@@ -34,11 +41,16 @@ class Rules:
         self.unknown = unknown
         self.enders = enders
         self.verdicts: dict[_Value, str | None] = {}  # what is wrong with each value that has been checked
-        self.checkers = {}
-        if schemas := {index: schema for index, schema in enumerate(definition.schemas) if schema}:
-            from headlong.text.schemas.checking import Checker  # its imports would slow every start
+        self._checkers: dict[int, Checker] = {}
+        for index in definition.inexact:  # now, so that one which cannot be made refuses the request
+            self.checker(index)
 
-            self.checkers = {index: Checker(schema) for index, schema in schemas.items()}
+    def checker(self, index: int) -> "Checker":
+        from headlong.text.schemas.checking import Checker  # its imports would slow every start
+
+        if index not in self._checkers:
+            self._checkers[index] = Checker(self.definition.schemas[index] or {})
+        return self._checkers[index]
 
 
 class GrammarState:
@@ -138,7 +150,7 @@ class GrammarState:
         mask[phantom // 8] &= ~(1 << phantom % 8)
         for value in self._to_check():
             if value not in rules.verdicts:
-                rules.verdicts[value] = rules.checkers[value.schema].find_problem(value.text)
+                rules.verdicts[value] = rules.checker(value.schema).find_problem(value.text)
             if rules.verdicts[value]:
                 if not (value.text[-1:].isdigit() and self._progress.text.endswith(value.text)):  # a number can go on
                     return bytes(len(mask))
@@ -157,8 +169,15 @@ class GrammarState:
         return bytearray(left.to_bytes(len(mask))) if left else mask
 
     def _to_check(self) -> list[_Value]:
-        checkers = self._rules.checkers
-        return [value for value in self._values() if value.schema in checkers] if checkers else []
+        definition = self._rules.definition
+        if not definition.inexact and b"\\u" not in self._progress.text:
+            return []
+        return [
+            value
+            for value in self._values()
+            if value.schema in definition.inexact
+            or (definition.schemas[value.schema] and _ESCAPED_KEY.search(value.text))
+        ]
 
     def _values(self) -> list[_Value]:
         """The JSON values that are whole if the output ends here."""
