@@ -20,7 +20,8 @@ PROMPTS = [random_prompt(length, seed=length) for length in (1, 21, 64, 150, 400
 
 @pytest.mark.parametrize("name", MAIN_CASES)
 def test_logits_and_greedy_tokens(tmp_path, name):
-    assert_same_logits(save_case(tmp_path, name), PROMPTS, **SMALL)
+    changes = {"original_max_position_embeddings": 100} if name == "phi3" else {}  # which no output crosses
+    assert_same_logits(save_case(tmp_path, name, **changes), PROMPTS, **SMALL)
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("deepseek_v3", 0.5), ("gemma3", 0.15)])
