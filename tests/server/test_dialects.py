@@ -46,6 +46,8 @@ HARMLESS = {
     "vllm": {"request_id": "r", "priority": 0, "spaces_between_special_tokens": False, "guided_decoding_backend": "x"},
     "ollama": {"keep_alive": "5m", "format": "", "options": {"num_ctx": 8192, "mirostat": 0}},
     "openrouter": {"provider": {"sort": "price"}, "models": ["a"], "usage": {"include": True}, "top_a": 0},
+    "groq": {"reasoning_format": "parsed", "reasoning_effort": "default"},
+    "webui": {"ban_eos_token": False, "custom_token_bans": "", "grammar_string": "", "tfs": 1, "smoothing_factor": 0},
     "apps": {"user_id": "u", "session_id": "s", "max_retries": 2, "extra_body": {}, "mode": "instruct", "ttl": 60},
 }
 
@@ -71,6 +73,8 @@ def test_hints_and_neutral_values_change_nothing(tiny_api, route, client):
         ({"repeat_penalty": 0.01, "repeat_last_n": -1}, {"repetition_penalty": 0.01}),
         ({"stop_sequences": ["", "e"], "no_stop_trim": True}, {"stop": "e", "include_stop_str_in_output": True}),
         ({"seed": None, "random_seed": 2}, {"seed": 2}),
+        ({"seed": None, "sampling_seed": 2}, {"seed": 2}),
+        ({"grammar_string": 'root ::= "a"'}, {"grammar": 'root ::= "a"'}),
         ({"n_cmpl": 2}, {"n": 2}),
         ({"do_sample": False}, {"temperature": 0}),
         ({"logit_bias": [[421, 100], [422, False]]}, {"logit_bias": {"421": 100}}),
@@ -105,6 +109,8 @@ def test_a_seed_of_minus_one_is_drawn_anew(tiny_api):
         ("mirostat", {"options": {"mirostat": 2}}, "only as 0"),
         ("repeat_last_n", {"repeat_penalty": 1.1, "repeat_last_n": 64}, "only as -1"),
         ("allowed_token_ids", {"allowed_token_ids": [1]}, "use choices"),
+        ("banned_strings", {"banned_strings": ["a"]}, "use bad_words"),
+        ("sampling_params", {"sampling_params": {"top_k": 1}}, "top of the body"),
         ("system", {"system": "Be brief"}, "system message"),
         ("extra_body", {"extra_body": {"top_k": 1}}, "top of the body"),
         ("random_seed", {"seed": 1, "random_seed": 2}, "differs from the seed"),

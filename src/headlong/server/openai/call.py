@@ -160,9 +160,8 @@ def _take_params(fields: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:
         del params["seed"]
     if -(2**63) <= params.get("seed", 0) < 0:  # OpenAI's seed is signed
         params["seed"] += 2**64
-    stops = params.pop("stop", [])
-    if stops := [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop]:  # "" is a form's blank
-        params["stop"] = stops
+    if (stops := params.pop("stop", "")) != "":  # "" is a form's blank, while an empty list lifts the model's own
+        params["stop"] = [stops] if isinstance(stops, str) else [stop for stop in stops if stop]
     if isinstance(pairs := params.get("logit_bias"), list):
         params["logit_bias"] = {id: -math.inf if bias is False else bias for id, bias in pairs}
     if fields.take("do_sample", bool) is False:

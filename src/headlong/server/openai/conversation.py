@@ -15,7 +15,7 @@ OPTIONS: dict[str, Any] = {
     "tool_choice": str | dict[str, Any],
     "parallel_tool_calls": bool,
     "tool_prompt": str,
-    "reasoning_effort": Effort,
+    "reasoning_effort": Effort | Literal["default"],  # Groq's word for none given
     "add_generation_prompt": bool,
     "continue_final_message": bool,
     "chat_template_kwargs": dict[str, Any],
@@ -40,6 +40,8 @@ class ChatFields:
     @classmethod
     def take(cls, fields: Fields) -> Self:
         options = fields.take_each(OPTIONS)
+        if options.get("reasoning_effort") == "default":
+            del options["reasoning_effort"]
         _take_other_switches(fields, options)
         functions = fields.take("functions", OPTIONS["tools"], [])
         choice = fields.take("function_call", OPTIONS["tool_choice"])

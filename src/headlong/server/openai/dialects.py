@@ -22,6 +22,9 @@ ALIASES = {
     "min_new_tokens": "min_tokens",  # SGLang, transformers
     "stop_sequences": "stop",  # Anthropic, huggingface_hub
     "random_seed": "seed",  # Mistral
+    "sampling_seed": "seed",  # SGLang
+    "rep_pen": "repetition_penalty",  # KoboldCpp
+    "grammar_string": "grammar",  # text-generation-webui
 }
 
 # These cannot change the result. They are common, or would be taken for misspellings.
@@ -44,6 +47,7 @@ _NONE_LISTED = Unsupported([[]])
 _EMPTY = Unsupported([{}])
 _NEVER = Unsupported()
 _SAMPLERS = "use temperature, top_p, top_k, min_p or typical_p"
+_BANS = "use bad_words"
 _THINKING = "use reasoning_effort or chat_template_kwargs in a chat"
 _ADAPTERS = "name an adapter in model"
 _TEMPLATE = "the model's own chat template is used; send a finished prompt to /v1/completions"
@@ -100,6 +104,7 @@ UNSUPPORTED = {
     "lora_path": Unsupported([], _ADAPTERS),
     "return_hidden_states": _OFF,
     "return_routed_experts": _OFF,
+    "sampling_params": Unsupported([{}], "put its fields at the top of the body"),
     "separate_reasoning": Unsupported([True]),
     "session_params": _EMPTY,
     "stop_regex": Unsupported(["", []], "use stop"),
@@ -114,7 +119,7 @@ UNSUPPORTED = {
     "n_probs": Unsupported([0], "use logprobs"),
     "post_sampling_probs": Unsupported([False], "use logprobs_mode"),
     "reasoning_budget_tokens": Unsupported([-1], _THINKING),
-    "reasoning_format": Unsupported(["auto", "deepseek"]),
+    "reasoning_format": Unsupported(["auto", "deepseek", "parsed"]),  # the last is Groq's
     "return_tokens": _OFF,
     "samplers": Unsupported([[]], "the order of the filters is fixed"),
     "t_max_predict_ms": Unsupported([0, -1], "use timeout"),
@@ -125,18 +130,22 @@ UNSUPPORTED = {
     "xtc_probability": Unsupported([0], _SAMPLERS),
     # TGI and transformers
     "adapter_id": Unsupported([""], _ADAPTERS),
-    "bad_words_ids": Unsupported([[]], "use bad_words"),
+    "bad_words_ids": Unsupported([[]], _BANS),
     "eos_token_id": Unsupported([], "use end_id or stop_token_ids under /v1"),
     "epsilon_cutoff": Unsupported([0], _SAMPLERS),
     "eta_cutoff": Unsupported([0], _SAMPLERS),
     "encoder_repetition_penalty": _ONE,
     "guidance_scale": _ONE,
     "max_length": Unsupported([], "limit the output's tokens instead"),
+    "max_time": Unsupported([], "use timeout"),
+    "min_length": Unsupported([0], "use min_tokens under /v1"),
     "num_beams": Unsupported([1], "use beam_width under /v1"),
     "num_return_sequences": Unsupported([1], "use n under /v1"),
     "parameters": Unsupported([{}], "put its fields at the top of the body"),
     "penalty_alpha": _ZERO,
     "return_full_text": Unsupported([False], "use echo"),
+    "sequence_bias": Unsupported([[]], "use logit_bias"),
+    "suppress_tokens": Unsupported([[]], _BANS),
     "top_n_tokens": Unsupported([0], "use logprobs"),
     "truncate": Unsupported([], "use truncate_prompt_tokens"),
     "watermark": Unsupported([False], "use /generate"),
@@ -145,6 +154,14 @@ UNSUPPORTED = {
     "mirostat_mode": Unsupported([0], _SAMPLERS),
     "system": Unsupported([""], "send a system message"),
     "template": Unsupported([""], _TEMPLATE),
+    # text-generation-webui, TabbyAPI and KoboldCpp
+    "ban_eos_token": Unsupported([False], "use ignore_eos or min_tokens"),
+    "banned_strings": Unsupported(["", []], _BANS),
+    "banned_tokens": Unsupported(["", []], _BANS),
+    "custom_token_bans": Unsupported(["", []], _BANS),
+    "nsigma": Unsupported([0], _SAMPLERS),
+    "smoothing_factor": Unsupported([0], _SAMPLERS),
+    "tfs": Unsupported([1], _SAMPLERS),
     # OpenRouter
     "plugins": _NONE_LISTED,
     "top_a": Unsupported([0], _SAMPLERS),
