@@ -147,7 +147,7 @@ def test_a_hub_blob_counts_as_its_content_without_being_read(folder, tmp_path):
 
 def test_fingerprints_stay_what_kept_results_have(folder):
     assert identify_line(Line(1, "é")) == "fd327df7a50a"
-    assert identify(folder, lora_modules={"a": "adapter"}).model == {
+    assert identify(folder, lora_modules={"a": "adapter"}).parts == {
         "config": "7a54f43b273f",
         "tokenizer": "59d16d92c960",
         "chat template": "8806557f73ab",

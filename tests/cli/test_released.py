@@ -53,6 +53,11 @@ def test_an_unfinished_file_goes_on_with_the_sampling_defaults_that_it_began_wit
     assert (outcome.status, content.startswith(b"".join(good)), sorted(results)) == (1, True, [*range(1, 8)])
     assert [results[number]["outputs"][0]["token_ids"] for number in (5, 7)] == expected
     assert [results[number]["response"]["body"]["usage"]["completion_tokens"] for number in (4, 6)] == [3, 3]
+    # Readers of tables, such as Arrow's, refuse a file in which a key changes its type.
+    stamps = {
+        (each["version"], type(each["setup"]["model"]), type(each["setup"]["options"])) for each in results.values()
+    }
+    assert stamps == {(1, str, str)}
 
     # Again, with its bad line corrected, and none of the release's own results left to tell by.
     (files / "prompts.jsonl").write_text((RELEASED / "prompts.jsonl").read_text().replace("max_token", "max_tokens"))

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from headlong.api.fingerprints import identify_adapter, identify_model, name_differences
+from headlong.api.fingerprints import digest, identify_adapter, identify_model, name_differences
 from headlong.cli.batch.lines import Format, Line
 from headlong.cli.batch.records import Defaults
 from headlong.types.messages import EngineInfo
@@ -30,10 +30,15 @@ _SETTLED = {*_SETTLED_AS_GIVEN, "dtype", "deterministic"}
 class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that changes an answer, other than its line."""
 
-    model: dict[str, str]  # a digest of each part, and of each adapter
-    flags: dict[str, Any]  # those that are not at their defaults
-    engine: dict[str, Any]  # the settled options. Until the engine has started, only those that the flags fix
+    parts: dict[str, str]  # a digest of each part of the model, and of each adapter
+    flags: dict[str, Any] = {}  # those that are not at their defaults
+    engine: dict[str, Any] = {}  # the settled options. Until the engine has started, only those that the flags fix
     released_defaults: bool = False  # the file was begun when only OpenAI's lines followed the generation config
+
+    def to_json(self) -> dict[str, Any]:
+        """`model` and `options` are strings in every result of version 1, so one file has one type for each key."""
+        options = digest([self.flags, self.engine, self.released_defaults])
+        return {"model": digest(self.parts), "options": options, **msgspec.to_builtins(self)}
 
     def settle(self, info: EngineInfo) -> "Setup":
         is_float = "float" in info.weights_dtype  # otherwise it tells nothing of the tensors that are not quantized
@@ -51,7 +56,7 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
     def describe_differences(self, earlier: "Setup") -> list[str]:
         """Each says how the earlier results were made."""
         parts = [
-            _describe_part(name, earlier.model, self.model) for name in name_differences(earlier.model, self.model)
+            _describe_part(name, earlier.parts, self.parts) for name in name_differences(earlier.parts, self.parts)
         ]
         settled = self.engine.keys() & earlier.engine
         before, now = (

@@ -16,7 +16,7 @@ OPENING = b'{"version":%d,"setup":{"model":' % VERSION  # how every line begins,
 
 
 def encode(setup: Setup, line: Line, fields: Json) -> bytes:
-    stamp = {"version": VERSION, "setup": setup, "input": identify_line(line), "line": line.number}
+    stamp = {"version": VERSION, "setup": setup.to_json(), "input": identify_line(line), "line": line.number}
     return msgspec.json.encode(stamp | fields) + b"\n"
 
 

@@ -106,7 +106,7 @@ def read_earlier(path: Path) -> Earlier:
 
 
 def _read_setup(fields: Json) -> Setup | ReleasedSetup:
-    return msgspec.convert(fields, ReleasedSetup) if "options" in fields else msgspec.convert(fields, Setup)
+    return msgspec.convert(fields, Setup) if "parts" in fields else msgspec.convert(fields, ReleasedSetup)
 
 
 def _is_torn(content: bytes) -> bool:
