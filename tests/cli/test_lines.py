@@ -97,6 +97,7 @@ def test_format(read, content, name, given, format):
         (b"prompt,id\n,\n", "a.csv", "holds no prompts"),
         (b'[\n{"prompt": "a"},\n{"prompt": NaN}]', "a.json", "in line 3, at 'NaN"),
         (b'[{"prompt": "a"}', "a.json", "truncated"),
+        (b'["a", "b"] is a list of', "a.txt", "--input-format text"),
         (b'{\n"prompt": "a"\n}\n{\n"prompt": "b"\n}', "a.txt", "nor one object on each line"),
         (b"PK", "a.xlsx", "save it as CSV"),
         ("a\nb".encode("utf-16")[:-1], "a.txt", "not valid text"),

@@ -29,7 +29,8 @@ def read_items(path: Path, text: Iterable[str]) -> Iterator[bytes]:
             yield b'{"prompt":%b}' % line if line.startswith(b'"') else line
     except (msgspec.DecodeError, RecursionError) as error:
         raise OptionError(
-            f"{path} is neither one JSON array nor one object on each line: {_explain(error, content)}"
+            f"{path} is neither one JSON array nor one object on each line: {_explain(error, content)}; "
+            "to take each whole line as a prompt, give --input-format text"
         ) from None
 
 
