@@ -31,6 +31,7 @@ PARTS = ["Q8_0/big-00001-of-00002.gguf", "Q8_0/big-00002-of-00002.gguf"]
 REPOS = {
     "org/single": {**SMALL, **CLUTTER, "model.safetensors": "weights"},
     "org/sharded": SMALL | CLUTTER | SHARDS,
+    "org/bart": dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors"], "{}"),
     "org/torn": SMALL | INDEX,
     "org/pickled": SMALL | CLUTTER,
     "org/quantized": {"model.gguf": "weights"} | dict.fromkeys(PARTS, "part"),
@@ -272,11 +273,25 @@ def test_a_copy_without_a_listing_needs_its_tokenizer(hub):
     hub.faults["/api/models/org/single"] = [403]
     with pytest.raises(ModelError, match="no whole copy"):
         locate_model("org/single", None, weights=True)
-    hub.faults[f"/tree/{COMMIT}"] = [500] * 1000
     assert (locate_model("org/single", None, weights=True) / "tokenizer.json").exists()
-    assert not (folder.parents[1] / "trees").exists()
     hub.stop()
     assert locate_model("org/single", None, weights=True) == folder
+
+
+def test_a_mirror_need_not_serve_listings(hub):
+    hub.faults[f"/tree/{COMMIT}"] = [404] * 1000
+    folder = locate_model("org/sharded", None, weights=True)
+    assert {str(path.relative_to(folder)) for path in folder.rglob("*.*")} == {*SMALL, *SHARDS}
+    hub.stop()
+    assert locate_model("org/sharded", None, weights=True) == folder
+
+
+def test_a_copy_that_the_release_cached_is_found_offline(hub, monkeypatch):
+    """It fetched file by file, and so recorded neither a listing nor which files the repository lacks."""
+    for name in REPOS["org/bart"]:
+        folder = Path(huggingface_hub.hf_hub_download("org/bart", name)).parent
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate_model("org/bart", None, weights=True) == folder
 
 
 @pytest.mark.parametrize("status", [429, 502])

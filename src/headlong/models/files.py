@@ -37,7 +37,7 @@ _OPTIONAL_FILES = (
     "processor_config.json",
     f"{NAMED_TEMPLATES}/*.jinja",
 )
-_USUAL_FILES = ("tokenizer.json", "tokenizer_config.json")
+_USUAL_FILES = ("tokenizer.json",)  # not tokenizer_config.json, which BART lacks
 # What a folder with no config.json may be instead.
 _MISTAKEN = {
     ADAPTER_CONFIG: "it is an adapter, which goes in lora_modules, with the model that it was trained on",

@@ -41,7 +41,7 @@ def fetch(repo: str, revision: str | None, choose: Chooser, usual: Sequence[str]
         except ModelError:
             raise
         except Exception as error:  # The client lets through the errors of its HTTP library, which varies by version.
-            cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+            cause = _cause(error)
         copy = _find_copy(repo, revision, choose, usual, listings)
         # The client retries some of its requests, but not a listing, nor a 5xx in answer to a file's GET.
         wait, waited = _retry_wait(cause, attempt), time.monotonic() - began
@@ -63,15 +63,24 @@ def _download(repo: str, revision: str | None, choose: Chooser, listings: dict[s
     folder = _storage(repo) / "snapshots" / commit
     # Only for what is missing, as `snapshot_download` draws progress bars even when it has nothing to fetch.
     while missing := [name for name in choose(listing, folder) if not (folder / name).exists()]:
-        hf.snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, missing)))
-        for name in missing:  # it returns a partial folder if it cannot list the commit, whereas this raises
+        _try_snapshot(repo, commit, missing)
+        for name in missing:
             hf.hf_hub_download(repo, name, revision=commit)
     first = choose(listing, folder)[0]
     if _cached_listing(repo, commit) is None:  # by which the copy is later known to be whole
-        hf.snapshot_download(repo, revision=commit, allow_patterns=glob.escape(first))
+        _try_snapshot(repo, commit, [first])
     if _cached_commit(repo, revision) != commit:
         hf.hf_hub_download(repo, first, revision=revision)  # moves the branch
     return folder
+
+
+def _try_snapshot(repo: str, commit: str, names: list[str]) -> None:
+    """Fetches files side by side, and caches the commit's listing. It fetches none from a mirror without listings."""
+    try:
+        hf.snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, names)))
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        if _cached_listing(repo, commit) is not None or _retry_wait(_cause(error), 0) is not None:
+            raise
 
 
 def _find_copy(
@@ -116,6 +125,10 @@ def _cached_commit(repo: str, revision: str | None) -> str:
     revision = revision or constants.DEFAULT_REVISION
     ref = _storage(repo) / "refs" / revision
     return ref.read_text() if ref.is_file() else revision
+
+
+def _cause(error: Exception) -> BaseException:
+    return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
 
 
 def _retry_wait(error: BaseException, attempt: int) -> float | None:
