@@ -122,6 +122,11 @@ def test_a_window_opens_just_before_the_first_sound(tokenizer, start):
     assert start - 1 <= segment.start <= start - 0.3
 
 
+def test_a_clip_of_one_syllable_is_heard(tokenizer):
+    assert Scripted(tokenizer, 0.1, "<|0.00|> no<|0.10|>").heard == [(0, 0.1, " no")]
+    assert Scripted(tokenizer, 0.1, sounds=[]).heard == []
+
+
 def test_a_window_ends_in_a_pause(tokenizer):
     run = Scripted(tokenizer, 40, "<|0.00|> a<|30.00|>", "<|0.00|> b<|14.00|>", sounds=[(0, 26), (26.5, 40)])
     assert [segment.text for segment in run.segments] == [" a", " b"]

@@ -18,6 +18,7 @@ _FRAMES_PER_TICK = 2  # the encoder's stride
 _MAX_TRUSTED_TEMPERATURE = 0.5  # text that needed more would lead the next window astray
 _MARKERS = 4  # in a prompt, besides its history
 _BACKGROUND_FRAMES = 100
+_CLIP_FRAMES = 50  # a recording this short may be one word, with no pause to rise above
 _USUAL_PEAK, _LEAST_PEAK, _MOST_PEAK = 10.0, 0.01, 1000.0  # the power of speech in its loudest bin
 
 
@@ -58,7 +59,8 @@ class Transcriber:
             is_recheck = seek < passed
             left = (passed if is_recheck else total) - seek
             power, activity = await asyncio.to_thread(self._survey, recording, seek, left)
-            if skip := left if left <= whole and not activity else activity.lead():
+            is_idle = not activity and (total > _CLIP_FRAMES or not power.any())
+            if skip := left if left <= whole and is_idle else activity.lead():
                 seek += skip
                 continue
 
