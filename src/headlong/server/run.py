@@ -22,6 +22,7 @@ from headlong.server.app import create_app
 from headlong.server.connections import Connection, Connections, max_open_requests, raise_file_limit
 from headlong.server.keys import gather_keys
 from headlong.server.logs import log_as_json
+from headlong.server.loop import new_loop
 from headlong.server.options import ServerOptions
 from headlong.server.port import Port
 from headlong.server.service import Service
@@ -76,6 +77,10 @@ class Server(uvicorn.Server):
         self._url = port.url
         self._is_stalled = False
         self.failure: EngineError | None = None
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            runner.run(self.serve(sockets))
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
