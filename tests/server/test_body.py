@@ -1,3 +1,4 @@
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +7,7 @@ import pytest
 
 from headlong.server.body import Fields, Unsupported, plain_fields
 from headlong.server.errors import BodyError
+from headlong.server.limits import check_values
 from headlong.text import unknown
 from headlong.types.errors import RequestError
 
@@ -109,5 +111,13 @@ def test_a_body_of_too_many_objects_is_refused_before_it_is_decoded(item):
         Fields.parse(b'{"a": [' + (item + b",") * 2**19, 8)
 
 
-def test_quotes_in_a_text_are_not_strings():
-    assert Fields.parse(b'{"a": "' + rb"\"" * 2**21 + b'"}', 8).take("a", str) == '"' * 2**21
+def test_a_body_of_too_many_numbers_is_refused_before_it_is_decoded():
+    with pytest.raises(BodyError, match="too many values, and the limit is 2097152"):
+        Fields.parse(b'{"a": [' + b"1," * 2**21, 8)
+    check_values(b'{"a": [' + b"0.25," * 2**22)  # a large table, where `max_body_bytes` lets it in
+
+
+@pytest.mark.parametrize("text", ['"', "{[", "1,", '\\",'])
+def test_what_a_text_holds_is_not_counted(text):
+    body = json.dumps({"a": text * 2**21, "b": "\\", "c": text}).encode()
+    assert Fields.parse(body, 8).take("a", str) == text * 2**21

@@ -55,6 +55,22 @@ def test_overflow_has_openais_code_and_words(tiny_api, read, path, body, field):
     assert SENTENCE in error["message"] and sum(read) <= SEGMENT
 
 
+@pytest.mark.parametrize("prompt", [[5] * 100_000, [[5] * 256] * 200 + [[5] * 257]], ids=["one", "many"])
+def test_too_many_ids_are_not_even_decoded(tiny_api, monkeypatch, prompt):
+    monkeypatch.delattr(Fields, "parse")
+    error = tiny_api.http.post("/v1/completions", json={"prompt": prompt}).json()["error"]
+    assert (error["param"], error["code"]) == ("prompt", "context_length_exceeded") and SENTENCE in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [({"prompt": [5] * 100_000, "truncate_prompt_tokens": 7}, 7), ({"prompt": [[40_000] * 255] * 48}, 255 * 48)],
+    ids=["truncated", "many"],
+)
+def test_a_large_body_of_ids_that_fit_is_served(tiny_api, fields, count):
+    assert tiny_api.post("/v1/completions", max_tokens=1, **fields).json()["usage"]["prompt_tokens"] == count
+
+
 def test_truncation_reads_the_end_alone(tiny_api, read):
     body = {"prompt": HUGE, "truncate_prompt_tokens": 7, "max_tokens": 1, "echo": True}
     reply = tiny_api.http.post("/v1/completions", json=body).json()

@@ -84,6 +84,20 @@ def test_an_operator_may_let_users_share_the_system_prompt_and_no_more(api):
     assert hits(api, CHAT, chat("Hi", system=posed) | {"user": "poser"}) == 48
 
 
+def test_all_prompts_of_a_call_share_one_turn_and_no_other_call_does(api, monkeypatch):
+    keys, submit = [], api.llm.submit
+
+    def noting(request, **keywords):
+        keys.append(request.fairness_key)
+        return submit(request, **keywords)
+
+    monkeypatch.setattr(api.llm, "submit", noting)
+    instances = [chat("Hi"), {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}]
+    for route, body in 2 * [(COMPLETIONS, {"prompt": ["a", "b"]}), ("/vertex", {"instances": instances})]:
+        assert api.http.post(route, json=body, headers={"X-Request-Id": "same"}).status_code == 200
+    assert keys[::2] == keys[1::2] and len(set(keys)) == 4
+
+
 @pytest.mark.parametrize("priority", [0.51, 1, -1])
 def test_a_priority_needs_the_flag(tiny_api, priority):
     assert "--scheduling-policy priority" in refusal(tiny_api.post(CHAT, priority=priority))["message"]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import msgspec
 
 from headlong.server.errors import BodyError
-from headlong.server.limits import check_nesting, check_objects
+from headlong.server.limits import check_nesting, check_values
 from headlong.text.unknown import MAX_NAME, find_intended, log_once
 from headlong.types.errors import RequestError
 
@@ -37,7 +37,7 @@ class Fields:
 
     @classmethod
     def parse(cls, body: bytes, max_nesting: int) -> Self:
-        check_objects(body)
+        check_values(body)
         try:
             values = msgspec.json.decode(body, type=dict[str, Any])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -7,11 +7,18 @@ import msgspec
 
 from headlong.server.errors import BodyError
 from headlong.server.options import ServerOptions
-from headlong.types.errors import RequestError
+from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.requests import GRAMMAR_FIELDS, Request, SamplingParams
 from headlong.types.sampling import MAX_LOGPROBS
 
 _MAX_OBJECTS = 2**19  # once decoded, each takes 60 bytes or more, though `[]` takes two in a body
+_MAX_VALUES = 2**21
+_SLICE = 2**16  # bytes; other threads run between two of them
+
+
+class _Prompt(msgspec.Struct):
+    prompt: msgspec.Raw = msgspec.Raw()
+    truncate_prompt_tokens: float | None = None
 
 
 class ReadBack(NamedTuple):
@@ -26,11 +33,35 @@ def entries_per_token(alternatives: int | None) -> int:
     return 0 if alternatives is None else 1 + min(max(alternatives, 0), MAX_LOGPROBS)
 
 
-def check_objects(body: bytes) -> None:
-    """Before it is decoded. Brackets in strings count too, but no context holds so many."""
-    strings = (body.count(b'"') - body.replace(b"\\\\", b"").count(b'\\"')) // 2
-    if (count := body.count(b"{") + body.count(b"[") + strings) > _MAX_OBJECTS:
-        raise BodyError(f"the body has {count} objects, lists and strings, and the limit is {_MAX_OBJECTS}")
+def check_values(body: bytes) -> None:
+    """Counts them before the body is decoded, which takes up to 30 times its size and holds the GIL throughout."""
+    if len(body) <= _MAX_OBJECTS:
+        return
+    most_values = max(_MAX_VALUES, len(body) // 4)  # real ids and floats are longer, whatever `max_body_bytes` is
+    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"")  # each quote that is left opens or closes a string
+    quotes = brackets = commas = 0
+    for start in range(0, len(plain), _SLICE):
+        pieces = plain[start : start + _SLICE].split(b'"')
+        outside = b"".join(pieces[quotes % 2 :: 2])
+        quotes += len(pieces) - 1
+        brackets += outside.count(b"{") + outside.count(b"[")
+        commas += outside.count(b",")
+        if brackets + quotes // 2 > _MAX_OBJECTS:
+            raise BodyError(f"the body has too many objects, lists and strings, and the limit is {_MAX_OBJECTS}")
+        if commas >= most_values:
+            raise BodyError(f"the body has too many values, and the limit is {most_values}")
+
+
+def check_prompt_ids(body: bytes, context: int) -> None:
+    """Refuses, without decoding them, ids that are too many for each of their lists to fit in the context."""
+    try:
+        given = msgspec.json.decode(body, type=_Prompt)
+    except (ValueError, RecursionError):  # `Fields.parse` says what is wrong
+        return
+    if given.truncate_prompt_tokens is None and b'"' not in (ids := bytes(given.prompt)):
+        num_prompts = max(ids.count(b"[") - 1, 1)
+        if ids.count(b",") >= num_prompts * context:
+            raise ContextLengthError.of("prompt", f"has more than {context} tokens", context)
 
 
 def check_nesting(value: Any, limit: int) -> None:

@@ -14,12 +14,13 @@ from headlong.api.threads import run_by_size
 from headlong.server.body import LARGE_BODY, Fields
 from headlong.server.errors import GenerationError, UnknownModelError
 from headlong.server.generation import Generation
-from headlong.server.limits import ReadBack, check_requests, fit_reply
+from headlong.server.limits import ReadBack, check_prompt_ids, check_requests, fit_reply
 from headlong.server.logs import RequestLog
 from headlong.server.metrics import Metrics
 from headlong.server.options import ServerOptions
 from headlong.server.sender import Sender
 from headlong.server.tracing import Observer, current_trace
+from headlong.text.fitting import context_length
 from headlong.types.errors import RequestError
 from headlong.types.requests import Request
 
@@ -59,10 +60,9 @@ class Service:
 
     async def read(self, request: HttpRequest, *, generates: bool = True) -> Fields:
         current_trace().generates = generates
-        body, limit = await request.body(), self.options.max_nesting
-        if len(body) < LARGE_BODY:
-            return Fields.parse(body, limit)
-        return await run_by_size(len(body), Fields.parse, body, limit)
+        if len(body := await request.body()) < LARGE_BODY:
+            return Fields.parse(body, self.options.max_nesting)
+        return await run_by_size(len(body), self._parse_large, body)
 
     async def start(
         self,
@@ -102,3 +102,7 @@ class Service:
             ) from None
         trace.queued = time.monotonic()
         return generation
+
+    def _parse_large(self, body: bytes) -> Fields:
+        check_prompt_ids(body, context_length(self.llm.info))
+        return Fields.parse(body, self.options.max_nesting)
