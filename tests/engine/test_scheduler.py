@@ -2,7 +2,7 @@
 
 import pytest
 
-from headlong.types.messages import Cancel, Job, Pause, Submit
+from headlong.types.messages import Cancel, Job, Pause, Resume, SetDraft, Submit
 from headlong.types.steps import Draft
 from tests.engine.fake_model import tokens_alone
 from tests.engine.rig import Rig
@@ -105,6 +105,31 @@ def test_a_late_mask_or_processor_delays_only_its_own_request(fields, max_steps_
     assert list(rig.endings) == [1] and rig.engine.idle
     rig.finish()
     assert rig.stats.preemptions == 0
+
+
+@pytest.mark.parametrize("source", [None, [1, 0]])
+def test_no_request_waits_for_the_pages_of_one_whose_processor_is_late(source):
+    rig = Rig(max_source_len=12 if source else 0)
+    rig.threads.is_slow = lambda: True
+    rig.submit([1, 2, 3, 4], 2, edited=True, source=source)
+    rig.step()
+    id = rig.submit([1, 2, 3, 4, 5], source=source)
+    rig.step()
+    assert list(rig.endings) == [id]
+    rig.finish()
+
+
+def test_a_grammar_that_is_late_is_given_no_second_task():
+    """It cannot be used from two threads at once."""
+    rig = Rig(max_draft_nodes=4)
+    id = rig.submit([1, 2], 6, grammar="any")
+    rig.threads.is_slow = lambda: True
+    rig.step()
+    for order in (Pause(id), SetDraft(id, Draft([1, 2], [-1, 0])), Resume(id)):
+        rig.engine.handle(order)
+    rig.step()
+    assert len(rig.threads.unfinished) == 1
+    rig.finish()
 
 
 def test_the_next_step_is_launched_before_the_last_is_read():

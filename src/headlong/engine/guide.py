@@ -62,7 +62,11 @@ class Guide:
         wanted: defaultdict[Group, dict[Sequence, Draft | None]] = defaultdict(dict)
         for entry, sequence in step.guided.items():
             draft = step.plan.entries[entry].draft
-            if sequence.referee.grammar and not sequence.finished and not _covers(sequence.masking, draft):
+            if not sequence.referee.grammar or sequence.finished or _covers(sequence.masking, draft):
+                continue
+            if sequence.masking and not sequence.masking.task.done():  # a grammar serves one thread at a time
+                _hold(step, entry, sequence.masking.task)
+            else:
                 wanted[sequence.group][sequence] = draft
         for drafts in wanted.values():
             task = self.threads.submit(functools.partial(_compute_masks, drafts))

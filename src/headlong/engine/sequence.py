@@ -108,8 +108,8 @@ class Sequence:
             table.resend()
 
     def may_wait_for(self, other: "Sequence | None") -> bool:
-        """Not for one of lower priority, which requests between the two could starve."""
-        return other is not None and other.group.priority >= self.group.priority
+        """Not for one that is held, nor for one of lower priority, which requests between the two could starve."""
+        return other is not None and not other.is_held and other.group.priority >= self.group.priority
 
     def update_slot(self, plan: StepPlan, page_size: int, adapter: int = -1) -> int:
         """Adds its changes to a plan, only now, so that none were undone in the meantime. Returns its slot."""
