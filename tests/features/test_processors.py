@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import math
 import sys
 import threading
@@ -133,7 +134,7 @@ def test_one_may_inspect_its_request(executor):
 
 @pytest.mark.parametrize("fields", [{}, {"n": 2}, {"beam_width": 2}, {"regex": "[a-z]+"}], ids=str)
 def test_one_that_is_stuck_holds_up_no_other_request(run, llm, fields):
-    """The first goes on only once the second has made all but its last token. They share the callable."""
+    """The first goes on only once the second has made all but its last token."""
     released = threading.Event()
 
     def processor(id, logits, tokens, client_id):
@@ -142,9 +143,33 @@ def test_one_that_is_stuck_holds_up_no_other_request(run, llm, fields):
         elif len(tokens) == 8:
             released.set()
 
-    params = [greedy(logits_processor=processor, **fields), greedy(logits_processor=processor)]
+    params = [greedy(logits_processor=processor, **fields), greedy(logits_processor=functools.partial(processor))]
     outputs = run([Request([1], each, client_id=name) for name, each in zip(("stuck", "free"), params, strict=True)])
     assert [output.outputs for output in outputs] == [complete(llm, [1], greedy(**own)) for own in (fields, {})]
+
+
+def test_one_that_is_stuck_is_still_called_for_a_request_that_came_on_its_own(executor):
+    released = threading.Event()
+    params = greedy(1, logits_processor=lambda id, logits, tokens, wait: None if not wait or released.wait(60) else 1)
+    stuck, free = (executor.submit(Request([1], params, client_id=wait)) for wait in (1, 0))
+    assert executor.pull(free, timeout=30)
+    released.set()
+    assert executor.pull(stuck, timeout=30)[0].error is None
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_one_that_a_calls_requests_share_need_not_be_thread_safe(tiny_model, is_batched):
+    inside = threading.Lock()
+
+    def slow(*_):
+        assert inside.acquire(blocking=False)
+        time.sleep(0.02)
+        inside.release()
+
+    params = greedy(3, apply_batched_logits_processor=True) if is_batched else greedy(3, logits_processor=slow)
+    with LLM(tiny_model, batched_logits_processor=slow, max_num_batched_tokens=8, **EXACT) as llm:
+        outputs = llm.generate([random_prompt(8, seed) for seed in range(4)], params)
+    assert [output.error for output in outputs] == [None] * 4
 
 
 def test_a_late_one_keeps_a_soft_prompt_and_a_callers_lossy_draft(llm):

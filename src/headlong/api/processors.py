@@ -6,7 +6,9 @@ They get the logits in host memory. On a GPU, one bad index would otherwise end 
 import contextlib
 import functools
 import logging
+import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -28,9 +30,10 @@ class Chain(NamedTuple):
     own: list[Callable[..., Any]]
     batched: bool
     client_id: Any
+    call_id: int  # of the call that submitted it
 
 
-_NO_CHAIN = Chain([], False, None)  # of a request that has just ended
+_NO_CHAIN = Chain([], False, None, -1)  # of a request that has just ended
 
 
 class _Row:
@@ -45,12 +48,18 @@ class _Row:
 
 
 class Processors:
-    """Runs one processor at a time, unless one is slow: other requests' then run beside it."""
+    """Runs one processor at a time, unless one is slow: others then run beside it.
+
+    The batched processor never runs beside itself, nor does another for requests that were submitted together.
+    """
 
     def __init__(self, batched: BatchedLogitsProcessor | None) -> None:
         self.chains: dict[int, Chain] = {}  # of the open requests
         self._batched = batched
         self._threads = ElasticPool("processors", 1)
+        self._batch_lock = threading.Lock()
+        self._locks: weakref.WeakValueDictionary[tuple[int, int], threading.Lock] = weakref.WeakValueDictionary()
+        self._finding_lock = threading.Lock()
 
     def consult(self, consultations: list[Consultation]) -> list[Future[Edits]]:
         """A request has a task of its own, except that those for the batched processor share one."""
@@ -85,11 +94,12 @@ class Processors:
             for row in rows:
                 with _blaming("logits_processor", [row]):
                     for processor in row.chain.own:
-                        _adopt(processor(row.id, row.logits, row.tokens, row.chain.client_id), row.logits)
+                        with self._lock_for(processor, row.chain.call_id):
+                            _adopt(processor(row.id, row.logits, row.tokens, row.chain.client_id), row.logits)
                     _check(row)
             if not self._batched or not (batch := [row for row in rows if row.chain.batched and not row.problem]):
                 return
-            with _blaming("batched_logits_processor", batch):
+            with self._batch_lock, _blaming("batched_logits_processor", batch):
                 given = [row.logits for row in batch]
                 returned = self._batched(
                     [row.id for row in batch], given, [row.tokens for row in batch], [r.chain.client_id for r in batch]
@@ -98,6 +108,11 @@ class Processors:
                     with _blaming("batched_logits_processor", [row]):
                         _adopt(logits, row.logits)
                         _check(row)
+
+    def _lock_for(self, processor: Callable[..., Any], call_id: int) -> threading.Lock:
+        owner = getattr(processor, "__self__", processor)  # a bound method is a new object each time
+        with self._finding_lock:
+            return self._locks.setdefault((id(owner), call_id), threading.Lock())
 
 
 @contextlib.contextmanager

@@ -61,7 +61,7 @@ class JobMaker:
         stops, grammar, processors = (
             readers.params.stops(params),
             readers.params.grammar(params, request.answer_prefix),
-            self._chain(request),
+            self._chain(request, call_id),
         )
         watermark = _read_watermark(request.watermark)
         edited = bool(processors or watermark)
@@ -151,12 +151,12 @@ class JobMaker:
             )
         return checks.token_ids("prediction", checks.items("prediction", value, "token ids")[:most], readers.vocab_size)
 
-    def _chain(self, request: Request) -> Chain | None:
+    def _chain(self, request: Request, call_id: int) -> Chain | None:
         own = read_processors(request.params)
         batched = checks.flag("apply_batched_logits_processor", request.params.apply_batched_logits_processor)
         if batched and not self._can_batch:
             raise RequestError("apply_batched_logits_processor", "needs the engine option batched_logits_processor")
-        return Chain(own, batched, request.client_id) if own or batched else None
+        return Chain(own, batched, request.client_id, call_id) if own or batched else None
 
     def _tuning(self, request: Request, loras: dict[int, Adapter]) -> tuple[Claim | None, SoftPrompt | None]:
         """A prompt-tuning folder may come in either field, and so may be combined with a LoRA."""
