@@ -23,7 +23,8 @@ from headlong.training.networks import DEPTH, NETWORKS
 from headlong.training.prompts import read_prompts
 from headlong.training.recorder import Order, Recorder
 from headlong.types.options import EngineOptions
-from tests.features.oracle import EXACT, greedy
+from tests.families import save_case
+from tests.features.oracle import EXACT, greedy, load
 from tests.features.test_learned import checked_against
 from tests.tiny import edit_json, edited_weights, random_prompt, save_byte_tokenizer, save_llama
 
@@ -92,6 +93,18 @@ def test_the_recorder_keeps_transformers_states_and_tables(model, oracle, cache)
         wanted = states_of(oracle, tokens[:-1].tolist(), (*TAPS, FINAL))[0]
         torch.testing.assert_close(states.float(), wanted, rtol=2**-8, atol=1e-4)
     torch.testing.assert_close(recorder.read_tables(), (oracle.model.embed_tokens.weight, oracle.lm_head.weight))
+
+
+def test_the_recorder_gives_short_texts_longropes_short_factors(tmp_path):
+    folder = save_case(tmp_path, "phi3", original_max_position_embeddings=40)
+    recorder, done = Recorder(folder, EngineOptions(**EXACT), torch.device("cpu"), (1,), 48), []
+    for seed, length in enumerate((20, 38)):  # the second outgrows them
+        recorder.submit(Order(random_prompt(length), 6, 1.0, ""), seed, frozenset())
+    while recorder.num_open:
+        done += [transcript for _, transcript in recorder.step()]
+    for tokens, states, _ in done:
+        wanted = states_of(load(folder), tokens[:-1].tolist(), (1,))[0]
+        torch.testing.assert_close(states.float(), wanted, rtol=2**-8, atol=1e-4)
 
 
 class AsTrained:

@@ -55,7 +55,7 @@ class Recorder:
         )
         runner, info, _ = start_runner(folder, options, taps=taps)
         assert isinstance(runner, Runner)
-        self._runner = runner
+        self._runner, self._model = runner, info.model
         self._lane_of_slot = torch.zeros(lanes, dtype=torch.int64, device=device)
         self._free, self._open, self._ids = list(range(lanes)), dict[int, tuple[Order, int]](), itertools.count()
         services = EngineServices(None, info.vocab_size, Caller(_never, _never))
@@ -70,7 +70,13 @@ class Recorder:
         sampling = Sampling(temperature=order.temperature, min_p=0.02, seed=seed * self.num_lanes + lane)
         self._open[id] = order, lane
         job = Job(
-            id=id, prompt=order.prompt, max_tokens=order.max_tokens, sampling=sampling, stops=Stops(eos_ids=eos_ids)
+            id=id,
+            prompt=order.prompt,
+            max_tokens=order.max_tokens,
+            sampling=sampling,
+            stops=Stops(eos_ids=eos_ids),
+            short_length=self._model.short_context,
+            short_offset=self._model.num_positions,
         )
         self._engine.handle(Submit([job]))
 
