@@ -84,6 +84,20 @@ def test_each_family_matches_transformers(folder_of, path, name):
     assert_same_logits(path, model=load(folder_of(name)), **SMALL)
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "gain"),
+    [("attn_factor", 1.25, 1.25 * 1.20794), ("yarn_attn_factor", 0.82786, 1.0), ("yarn_attn_factor", 1.5, 1.5)],
+)
+def test_yarns_gain(tmp_path, key, value, gain):
+    """A factor of 8 implies 1.20794."""
+    folder = save_llama(
+        tmp_path, **rope("yarn", factor=8.0, original_max_position_embeddings=64, attention_factor=gain)
+    )
+    values, tensors = convert(folder)
+    path = write(tmp_path / "model.gguf", values | {f"llama.rope.scaling.{key}": value}, tensors)
+    assert_same_logits(path, PROMPTS[:2], model=load(folder), **SMALL)
+
+
 def test_deepseek_with_a_whole_kv_b_matches_transformers(folder_of, path):
     write(path, *convert(folder_of("deepseek_v2"), split_kv_b=False))
     assert_same_logits(path, model=load(folder_of("deepseek_v2")), **SMALL)

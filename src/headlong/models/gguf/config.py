@@ -84,8 +84,8 @@ def _rope(header: Header, own: str, head_dim: int) -> Json:
                 header, "rope_freqs.weight" if fixed else f"rope_factors_{length}.weight"
             )
         return rope | {"rope_type": "longrope", "attention_factor": gain}
-    if gain != 1:
-        raise ModelError(f"{header.path}: {scaling}.attn_factor is supported only with a tensor of rotary factors")
+    if gain != 1 and not (kind == "yarn" and stretches):
+        raise ModelError(f"{header.path}: {scaling}.attn_factor needs YaRN or a tensor of rotary factors")
     if kind not in ("none", "linear", "yarn"):
         raise ModelError(f"{header.path}: the {scaling}.type {kind!r} is not supported")
     if not stretches:
@@ -96,6 +96,9 @@ def _rope(header: Header, own: str, head_dim: int) -> Json:
         mscale = 10 * header.get(f"{scaling}.yarn_log_multiplier", 0.0)
         rope |= {name: header.find(f"{scaling}.yarn_{name}", float) for name in ("beta_fast", "beta_slow")}
         rope |= {"truncate": header.get(f"{scaling}.yarn_truncate", True), "mscale": mscale, "mscale_all_dim": mscale}
+        # The converter writes attention_factor and attn_factor under one key. The former is a whole gain, so above 1.
+        either = header.get(f"{scaling}.yarn_attn_factor", 1.0)
+        rope |= {"attention_factor": gain * either} if either > 1 else {"attn_factor": gain * either}
     return rope
 
 
