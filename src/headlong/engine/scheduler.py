@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from headlong.engine.chunking import Chunking
 from headlong.engine.governor import Governor
+from headlong.engine.pacing import pace
 from headlong.engine.referee import Ending
 from headlong.engine.roster import Roster
 from headlong.engine.sequence import NOT_A_NUMBER, Group, Sequence
@@ -19,7 +20,6 @@ from headlong.types.steps import Draft, Entry, Growth, Limits, StepPlan, StepRes
 # A beam cannot be in two steps at once. Where beams are at least this share of the batch, it is cheaper for all to wait
 # for the host than for the beams to sit out every other step.
 _LOCKSTEP_SHARE = 1 / 8
-_PROMPT_ROWS_FOR_A_DECODE = 8  # a decoding row also reads its whole context and the head, and so costs several
 
 
 class Failure(NamedTuple):
@@ -179,9 +179,9 @@ class Scheduler:
             decoding = [s for s in decoding if not (s.awaited and (s.is_held or s.steps_in_flight))]
         if (stages := self.limits.num_stages) > 1:  # a micro-batch for each
             decoding = [s for s in decoding if not s.unconfirmed][: -(-len(running) // stages)]
+        decoding, most = pace(decoding, self.roster, self.limits)
         del decoding[budget:]
         prompts, budget = [s for s in running if s.backlog > 1 or s.num_to_encode], budget - len(decoding)
-        most = self._most_prompt_rows(decoding)
         prompts += self.roster.admit(prompts, min(budget, most), self._chunking)
         prompts.sort(key=lambda s: (-s.group.priority, s.turn))
         if self.limits.max_source_len:
@@ -204,12 +204,6 @@ class Scheduler:
             if count := shares.rows[sequence]:
                 self._enter(step, sequence, count, drafts.get(sequence), grown.get(sequence, 0))
         return step
-
-    def _most_prompt_rows(self, decoding: list[Sequence]) -> int:
-        """A stream's reader sees each step's length, so a prompt may make a step only a few times as long."""
-        if not any(sequence.job.streaming for sequence in decoding):
-            return self.limits.max_num_batched_tokens
-        return max(self.limits.max_rows_beside_streams, _PROMPT_ROWS_FOR_A_DECODE * len(decoding))
 
     def _place_growth(self, step: Step, decoding: list[Sequence], num_rows: int, budget: int) -> dict[Sequence, int]:
         """Has the device draft for itself. Returns how many nodes of each tree are run."""

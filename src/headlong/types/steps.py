@@ -30,7 +30,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_lora_rank: int = 16
     extra_vocab_size: int = 0  # that an adapter may add
     max_table_values: int = 2**62  # in the embeddings and heads of all adapters on the device
-    max_rows_beside_streams: int = 2**31 - 1  # of prompts, in a step for which a few streams wait
+    max_rows_beside_streams: int = 2**31 - 1  # that others may add to a step for which a few streams wait
     balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
     # A sequence has a page table for each: how many tokens its layers see, their own included, or 0 for all.
     windows: tuple[int, ...] = (0,)
