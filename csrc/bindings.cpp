@@ -359,6 +359,7 @@ void bind_growth_ops(nb::class_<Machine>& machine) {
 }  // namespace
 
 NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a forked child never frees what it has inherited
   module.attr("PANEL") = kPanel;
   module.def("group_sizes", [](const char* form) {
     const auto [inputs, packed_bytes, stored_bytes] = sizes_of(form_named(form));

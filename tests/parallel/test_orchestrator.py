@@ -66,7 +66,7 @@ def test_a_killed_rank_ends_open_requests(long_model, capfd, layout, victim, bus
             assert executor.inspect(id).state == "paused"
         with promptly():
             workers_of(US)[victim].kill()
-            assert f"rank {victim} has died" in pull_to_end(executor, id)[-1].error
+            assert f"rank {victim} has died: it was killed by SIGKILL" in pull_to_end(executor, id)[-1].error
         assert not workers_of(US)
         with pytest.raises(EngineError, match="has died"):
             executor.submit(request)

@@ -28,7 +28,7 @@ class Claim(NamedTuple):
 
 
 class AdapterStore:
-    """Adapters are known by their content. They are read and packed in the caller's thread, off the step loop."""
+    """Adapters are known by their content. They are read and packed while the caller waits, off the step loop."""
 
     def __init__(
         self,
@@ -119,6 +119,7 @@ class AdapterStore:
         The task id stays as it was until `keep_task`.
         """
         from headlong.models.adapters import read_tensors  # imports torch
+        from headlong.runner.isolation import run_isolated
 
         task_id = checks.integer(f"{field}.task_id", lora.task_id, 0, 2**64 - 1)
         if lora.weights is None and lora.config is None:
@@ -130,9 +131,10 @@ class AdapterStore:
             raise RequestError(field, "must have both weights and config, or neither")
         elif (adapter := read.get(id(lora))) is None:
             try:
-                adapter = read[id(lora)] = read_tensors(lora.weights, lora.config, self._info, self._checkpoint)
+                adapter = run_isolated(lambda: read_tensors(lora.weights, lora.config, self._info, self._checkpoint))
             except ModelError as error:
                 raise RequestError(field, f"cannot be used: {error}") from None
+            read[id(lora)] = adapter
         return Claim(adapter.key, lambda: adapter, self._vocab_size(adapter), None if lora.weights is None else task_id)
 
     def keep_task(self, claim: Claim) -> None:
@@ -150,12 +152,13 @@ class AdapterStore:
 
     def _open_folder(self, field: str, folder: Path, text: TextConfig) -> Claim | SoftPrompt:
         from headlong.models.adapters import read_folder, stamp_of  # imports torch
+        from headlong.runner.isolation import run_isolated
 
         folder = folder.expanduser().absolute()
 
         def read() -> Adapter | SoftPrompt:
             try:
-                found = read_folder(folder, self._info, self._checkpoint, text.spelling)
+                found = run_isolated(lambda: read_folder(folder, self._info, self._checkpoint, text.spelling))
                 if isinstance(found, Adapter) and self._vocab_size(found) > self._info.vocab_size:
                     _check_added_tokens(folder, text, self._info.vocab_size)
             except ModelError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from headlong.engine.referee import Grammar, StopMatcher
 from headlong.engine.roster import Roster
 from headlong.engine.scheduler import Scheduler
 from headlong.engine.threads import ElasticPool
+from headlong.runner.children import has_working_directory
 from headlong.runner.launch import launch
 from headlong.text.grammar import Grammars
 from headlong.text.tokenizer import Tokenizer
@@ -158,6 +160,8 @@ def _start(
             yield fleet, fleet.info, fleet.draft
             fleet.check()
     else:
+        if "torch" not in sys.modules and not has_working_directory():
+            raise EngineError("the working directory has been deleted, and PyTorch cannot be imported without one")
         from headlong.runner import startup  # imports torch, which a server's own process never needs
 
         yield startup.start_runner(folder, options)

@@ -117,6 +117,7 @@ class OutputStream:
         return self
 
     async def __anext__(self) -> RequestOutput:
+        self._client.check_process()
         if self._building is None:
             await self._arrived.wait()
         if self._closed:

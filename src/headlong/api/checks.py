@@ -81,7 +81,7 @@ def float_array(field: str, value: Any) -> NDArray[np.float32]:
         array = np.asarray(value.detach().float().cpu() if hasattr(value, "detach") else value)
         if array.dtype.kind not in "fiu":
             raise TypeError
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             return array.astype(np.float32)
     except (TypeError, ValueError, RuntimeError):
         raise RequestError(field, f"must be an array of numbers, not {brief(value)}") from None

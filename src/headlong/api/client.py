@@ -1,5 +1,6 @@
 """The caller's side of an engine, shared by `Executor` and `AsyncLLM`."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -76,7 +77,7 @@ class Client:
             raise OptionError(f"batched_logits_processor {problem}")
         options = EngineOptions.parse(keywords)
         follow_if_launched(model, options)
-        self.folder = locate_model(model, options.revision, weights=options.load_format != "dummy")
+        self.folder = locate_model(model, options.revision, weights=options.load_format != "dummy").absolute()
         self.tokenizer = Tokenizer.load(self.folder)
         if options.draft_model is not None:
             options = dataclasses.replace(options, draft_model=str(self._locate_draft_model(options)))
@@ -99,11 +100,14 @@ class Client:
         self._started: Future[EngineInfo] = Future()
         caller = Caller(self._receive, self._processors.consult)
         take_followers(options)
-        self._host: Host = (
-            ProcessHost(self.folder, options, caller)
-            if own_process
-            else ThreadHost(self.folder, options, self.tokenizer, caller)
-        )
+        try:
+            self._host: Host = (
+                ProcessHost(self.folder, options, caller)
+                if own_process
+                else ThreadHost(self.folder, options, self.tokenizer, caller)
+            )
+        except (OSError, RuntimeError) as error:  # as at a limit on open files, processes or threads
+            raise EngineError(f"the engine cannot start: {error}") from error
         _clients.add(self)
         try:
             self.info = self._started.result()
@@ -119,7 +123,8 @@ class Client:
             raise
         self.capacity = self.info.limits.max_num_seqs + options.max_queued_requests
         self.jobs = JobMaker(self.info, readers, self.adapters, can_batch=batched is not None)
-        print(_describe(model, self.info, time.monotonic() - began), file=sys.stderr)
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # the stream may be None, or closed
+            sys.stderr.write(f"{_describe(model, self.info, time.monotonic() - began)}\n")
 
     def prepare(self, request: Request) -> Prepared:
         """Checks and tokenizes a request."""
@@ -205,7 +210,7 @@ class Client:
             for id in range(0, 2**18, 97):
                 if id not in special and ours.token_bytes(id) != theirs.token_bytes(id):
                     raise OptionError(f"draft_model has another vocabulary than the model: they differ at the id {id}")
-        return folder
+        return folder.absolute()
 
     def _receive(self, event: Event) -> None:
         match event:

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import itertools
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -16,14 +15,14 @@ from queue import SimpleQueue
 import msgspec
 
 from headlong.api.assembly import Caller, run_engine
+from headlong.runner.children import set_child_signals
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.messages import Advice, Command, Consult, Consultation, Edits, Event, Shutdown, Started
 from headlong.types.options import EngineOptions
 
 
 def main(socket_fd: str, folder: str, options_json: str) -> None:
-    # A service manager signals every process at once; the parent decides when this one ends.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    set_child_signals()
     connection = Connection(int(socket_fd))
     commands: SimpleQueue[Command] = SimpleQueue()
     tickets, unanswered = itertools.count(), dict[int, Future[Edits]]()

@@ -65,6 +65,7 @@ class Executor(ThreadedEngine):
 
     def num_ready(self, request_id: int | None = None) -> int:
         """How many outputs `pull` would return now."""
+        self._client.check_process()
         return self._mailbox.count(request_id)
 
     def cancel(self, request_id: int) -> None:

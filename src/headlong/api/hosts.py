@@ -4,7 +4,6 @@ import functools
 import logging
 import subprocess
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,6 +14,7 @@ import msgspec
 
 from headlong.api.assembly import Caller, run_engine
 from headlong.runner.children import describe_exit, start_child
+from headlong.runner.threads import start_thread
 from headlong.text.tokenizer import Tokenizer
 from headlong.types.messages import Advice, Command, Consult, Edits, Event, Shutdown, Stopped
 from headlong.types.options import EngineOptions
@@ -40,7 +40,7 @@ class Host(Protocol):
 class ThreadHost:
     def __init__(self, folder: Path, options: EngineOptions, tokenizer: Tokenizer | None, caller: Caller) -> None:
         self._commands: SimpleQueue[Command] = SimpleQueue()
-        self._thread = _start_thread("engine", lambda: run_engine(folder, options, tokenizer, self._commands, caller))
+        self._thread = start_thread("engine", lambda: run_engine(folder, options, tokenizer, self._commands, caller))
 
     def send(self, command: Command) -> None:
         self._commands.put(command)
@@ -62,8 +62,14 @@ class ProcessHost:
         )
         self._connection = Connection(ours.detach())
         self._commands: SimpleQueue[Command | Advice] = SimpleQueue()
-        self._writer = _start_thread("commands", self._write)
-        self._reader = _start_thread("events", lambda: self._read(caller))
+        try:
+            self._writer = start_thread("commands", self._write)
+            self._reader = start_thread("events", lambda: self._read(caller))
+        except RuntimeError:  # the limit on threads has been reached
+            self.send(Shutdown())
+            self._process.kill()
+            self._process.wait()
+            raise
 
     def send(self, command: Command) -> None:
         self._commands.put(command)
@@ -121,12 +127,6 @@ def _as_plain_text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"a {type(value).__name__} cannot be sent")
     return str.__str__(value)
-
-
-def _start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=target, name=f"headlong-{name}", daemon=True)
-    thread.start()
-    return thread
 
 
 def _join(thread: threading.Thread) -> None:

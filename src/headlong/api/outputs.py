@@ -155,4 +155,6 @@ class OutputBuilder:
 def _as_tensor(pieces: list[bytes], *shape: int) -> Tensor:
     import torch  # which a server's own process never needs
 
-    return torch.frombuffer(bytearray().join(pieces), dtype=torch.float32).view(shape) if pieces else torch.empty(shape)
+    if not pieces:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    return torch.frombuffer(bytearray().join(pieces), dtype=torch.float32).view(shape)

@@ -74,6 +74,7 @@ class ClientOwner:
 
     def load_lora(self, name: str, path: Folder) -> None:
         """Registers a PEFT folder, in place of any other of that name. Open requests keep what they began with."""
+        self._client.check_process()
         self._client.adapters.register("path", checks.text("name", name), path)
 
     def unload_lora(self, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,15 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _LARGE = 2**16  # bytes, characters or tokens
-# Large requests take turns on a few threads, and leave the event loop's own, and most cores, to short ones.
-_threads = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 4), "headlong-large")  # started on demand
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Large requests take turns on a few threads, and leave the event loop's own, and most cores, to short ones."""
+    return ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 4), "headlong-large")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)  # a forked child has none of them
 
 
 def size_of(request: Request) -> int:
@@ -35,5 +43,5 @@ async def run_by_size(
     """Like `asyncio.to_thread`. Work that is cancelled while it waits for its turn is never done."""
     context = contextvars.copy_context()
     return await asyncio.get_running_loop().run_in_executor(
-        _threads if size >= _LARGE else None, lambda: context.run(function, *args, **kwargs)
+        _threads() if size >= _LARGE else None, lambda: context.run(function, *args, **kwargs)
     )

@@ -36,7 +36,7 @@ def resample(draft: Draft, root: int, sampling: Sampling, logits: Tensor, scores
         q = F.softmax(to_device(given, device).double(), dim=1)
 
     generator = torch.Generator(device).manual_seed(rejection.seed)
-    bar = rejection.threshold or torch.rand(len(p), 1, generator=generator, device=device)
+    bar = rejection.threshold or torch.rand(len(p), 1, generator=generator, dtype=torch.float32, device=device)
     wanted = p.gather(1, drafted)
     accepted = (wanted > 0) & (wanted >= bar * q.gather(1, drafted))
     residual, other = ((p - q).clamp(min=0) / torch.empty_like(p).exponential_(generator=generator)).max(

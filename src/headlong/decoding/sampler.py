@@ -48,8 +48,8 @@ class Sampler:
         self._scores = Scores(
             values=kernels.allocate(rows, capacity, torch.float32),
             mask=kernels.allocate(rows, -(-capacity // 32), torch.int32),
-            top_p=torch.zeros(rows, device=kernels.device),
-            band=torch.zeros(rows, 3, device=kernels.device),
+            top_p=torch.zeros(rows, dtype=torch.float32, device=kernels.device),
+            band=torch.zeros(rows, 3, dtype=torch.float32, device=kernels.device),
         )
         self._kernels = kernels
         self._state = state

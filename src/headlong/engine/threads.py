@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from headlong.runner.threads import start_thread
+
 _T = TypeVar("_T")
 _STALL_SECONDS = 0.002
 _IDLE_SECONDS = 5.0  # after which a thread ends, so a pool needs no closing
@@ -19,7 +21,7 @@ class ElasticPool:
     """
 
     def __init__(self, name: str, width: int) -> None:
-        self._name = f"headlong-{name}"
+        self._name = name
         self._width = width
         self._queued = threading.Condition()  # guards the rest
         self._tasks: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
@@ -36,15 +38,23 @@ class ElasticPool:
             elif self._num_threads < self._width:
                 self._add_thread()
             elif not self._backlog.is_set():
-                self._backlog.set()
-                if not self._is_watched:
-                    self._is_watched = True
-                    threading.Thread(target=self._watch, name=self._name, daemon=True).start()
+                self._is_watched = self._is_watched or self._try_thread(self._watch)
+                if self._is_watched:
+                    self._backlog.set()
         return future
 
     def _add_thread(self) -> None:
-        self._num_threads += 1
-        threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        self._num_threads += self._try_thread(self._work)
+
+    def _try_thread(self, target: Callable[[], None]) -> bool:
+        """At the process's limit on threads, tasks wait for those that the pool has."""
+        try:
+            start_thread(self._name, target)
+        except RuntimeError:
+            if not self._num_threads:
+                raise
+            return False
+        return True
 
     def _work(self) -> None:
         while self._run_next():

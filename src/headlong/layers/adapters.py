@@ -74,7 +74,8 @@ class Rescaler:
         (a, b), (_, _, gain, shift) = _unpack(packed, projection.features, rank), packed[: sum(sizes)].split(sizes)
         overlap, b = self._kernels.linear(a, projection.matrix)[:, own].T, b.float()  # W @ A.T
         squares = self._own_squares(projection.target.name, projection.matrix, own)
-        squares = squares + ((2 * overlap + b @ (a.float() @ a.float().T)) * b).sum(1)
+        change = b.double() @ (a.double() @ a.double().T)  # the process may have lowered the precision of float32's
+        squares = squares + ((2 * overlap + change.float()) * b).sum(1)
         if depth < projection.target.in_features:
             squares = self._team.add_up(squares[None])[0]
         gain[:width] = excess = magnitude * squares.rsqrt() - 1  # kept apart from the 1, for 16-bit types

@@ -142,14 +142,14 @@ class Weights:
         if len(runs) == 1 or any(_width(run) % PANEL for run in runs[:-1]):
             return self.stack([parts]).member(0)
         pieces = tuple(self.matrix(*run) for run in runs)
-        return Matrix(torch.empty(0), _width(parts), pieces[0].in_features, runs=pieces)
+        return Matrix(torch.empty(0, dtype=torch.float32), _width(parts), pieces[0].in_features, runs=pieces)
 
     def stack(self, members: Sequence[Sequence[Part]]) -> Matrix:
         stored = {self.source.dtype_of(self.prefix + part.name, part.shape) for parts in members for part in parts}
         dtype = self.dtype or functools.reduce(torch.promote_types, stored)
         out_features, inputs, count = _width(members[0]), members[0][0].spans[1], (len(members),)
         if not self.held:
-            return Matrix(torch.empty(len(members), 0), out_features, len(inputs))
+            return Matrix(torch.empty(len(members), 0, dtype=torch.float32), out_features, len(inputs))
         form, *others = {self._form_of(part) for parts in members for part in parts}
         is_cut = len(inputs) < members[0][0].size[1]
         if others or (isinstance(form, Scheme) and form.order and is_cut):

@@ -128,7 +128,7 @@ class T5(EncoderDecoder):
         table = weights.source.read(f"{weights.prefix}relative_attention_bias.weight", (buckets, self.config.num_heads))
         ahead, buckets = torch.arange(-reach, reach + 1), buckets // (1 + both_ways)
         distance, near = ahead.abs(), buckets // 2
-        far = near + ((distance.clamp(min=1) / near).log() / math.log(reach / near) * (buckets - near)).long()
+        far = near + ((distance.clamp(min=1).float() / near).log() / math.log(reach / near) * (buckets - near)).long()
         bucket = torch.where(distance < near, distance, far.clamp(max=buckets - 1)) + (ahead > 0) * buckets * both_ways
         own = self.team.cut_heads(self.config.num_heads).own
         return table.cpu()[bucket, own.start : own.stop].T.contiguous().to(self.kernels.device, torch.float32)

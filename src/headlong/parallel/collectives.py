@@ -65,7 +65,7 @@ class GlooRanks(Team):
             _lay_side_by_side(parts, out)
 
     def _gather(self, x: Tensor) -> Tensor:
-        parts = torch.empty(self.count, *x.shape)
+        parts = torch.empty(self.count, *x.shape, dtype=torch.float32)
         self._backend.allgather([list(parts)], [parts[self.index].copy_(x)]).wait()
         return parts
 

@@ -1,5 +1,6 @@
 """Starting a module of ours in a child process, whatever state this process is in."""
 
+import contextlib
 import fcntl
 import os
 import signal
@@ -10,13 +11,18 @@ from collections.abc import Mapping
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Blocking whatever the default timeout, and never in the place of a standard stream that has been closed."""
-    ends = []
-    for end in socket.socketpair():
-        with end:
-            ends.append(socket.socket(fileno=fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3)))
-        ends[-1].setblocking(True)
-    return ends[0], ends[1]
+    """Blocking, whatever the default timeout."""
+    first, second = socket.socketpair()
+    with first, second:
+        ends = socket.socket(fileno=duplicate(first)), socket.socket(fileno=duplicate(second))
+    for end in ends:
+        end.setblocking(True)
+    return ends
+
+
+def duplicate(end: socket.socket) -> int:
+    """Never in the place of a standard stream that has been closed, where stray output would reach it."""
+    return fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3)
 
 
 def start_child(
@@ -33,6 +39,9 @@ def start_child(
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(theirs.fileno()), *arguments],
             stdin=subprocess.DEVNULL,
+            stdout=_inherit_if_open(1),
+            stderr=_inherit_if_open(2),
+            cwd=None if has_working_directory() else "/",
             pass_fds=[theirs.fileno()],
             process_group=0,
             env={**defaults, **os.environ, "PYTHONPATH": path},  # it finds the packages that this process found
@@ -40,8 +49,31 @@ def start_child(
     return process, ours
 
 
+def set_child_signals() -> None:
+    """For the child, which has inherited the signals that its parent blocks or ignores."""
+    # A service manager signals every process at once; the parent decides when this one ends.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the status of its own children would be lost
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def has_working_directory() -> bool:
+    """If it has been deleted, MKL ends the process as PyTorch is imported."""
+    try:
+        return bool(os.getcwd())
+    except FileNotFoundError:
+        return False
+
+
 def describe_exit(status: int) -> str:
     if status >= 0 or -status not in list(signal.Signals):
         return f"ended with status {status}"
     hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
     return f"was killed by {signal.Signals(-status).name}{hint}"
+
+
+def _inherit_if_open(stream: int) -> int | None:
+    with contextlib.suppress(OSError):
+        if os.get_inheritable(stream):  # or else it was closed, and some file has taken its number
+            return None
+    return subprocess.DEVNULL

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from headlong.kernels.cpu import Meeting
+from headlong.runner.isolation import keep_denormals
 from headlong.runner.stage import Stage
+from headlong.runner.threads import stack_size
 from headlong.types.steps import GrownTree, Growth, Guidance, Node, PendingStep, StepPlan
 
 T = TypeVar("T")
@@ -17,7 +19,9 @@ class Crew:
 
     def __init__(self, cpu_sets: Sequence[Sequence[int]]) -> None:
         self.meeting = Meeting(len(cpu_sets))
-        self._threads = [ThreadPoolExecutor(1, "headlong-shard", _pin, (cpus,)) for cpus in cpu_sets]
+        self._threads = [ThreadPoolExecutor(1, "headlong-shard") for _ in cpu_sets]
+        with stack_size():
+            self.each(lambda shard: _prepare_thread(cpu_sets[shard]))
 
     def each(self, work: Callable[[int], T]) -> list[T]:
         """Runs work(shard) on every shard at once."""
@@ -68,6 +72,7 @@ class CrewRunner:
         self._crew.each(lambda shard: self._stages[shard].commit(draws))
 
 
-def _pin(cpus: Sequence[int]) -> None:
+def _prepare_thread(cpus: Sequence[int]) -> None:
+    keep_denormals()
     if hasattr(os, "sched_setaffinity"):  # on Linux, it binds only the calling thread
         os.sched_setaffinity(0, cpus)

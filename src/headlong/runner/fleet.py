@@ -1,14 +1,16 @@
 """Several ranks, as the engine sees them: one runner."""
 
 import contextlib
+import subprocess
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, get_args
 
 import msgspec
 
+from headlong.runner.children import describe_exit
 from headlong.types import errors
 from headlong.types.messages import EngineInfo
 from headlong.types.ranks import (
@@ -34,6 +36,7 @@ from headlong.types.steps import GrownTree, Growth, Guidance, Limits, Node, Pend
 T = TypeVar("T")
 _DRAFTING_RANK = 0
 _POLL_SECONDS = 0.1
+_EXIT_SECONDS = 0.2  # from a hangup to the exit status; less than other ranks wait before they report a lost peer
 
 
 class Fleet:
@@ -43,8 +46,15 @@ class Fleet:
     info: EngineInfo
     draft: "RemoteDraft | None"
 
-    def __init__(self, connections: list[Connection], tensor_size: int, on_failure: Callable[[], None]) -> None:
-        self._connections = connections
+    def __init__(
+        self,
+        connections: list[Connection],
+        processes: Sequence[subprocess.Popen[bytes]],
+        tensor_size: int,
+        on_failure: Callable[[], None],
+    ) -> None:
+        """`processes` are the ranks', or none if a launcher has started them."""
+        self._connections, self._processes = connections, processes
         self._sampler = len(connections) - tensor_size
         self._on_failure = on_failure
         self._failure: Failed | None = None
@@ -118,12 +128,18 @@ class Fleet:
             while not isinstance(reply := decoder.decode(self._connections[rank].recv_bytes()), Failed):
                 self._replies[type(reply)].put(reply)
         except (EOFError, OSError, msgspec.DecodeError):
-            reply = Failed(f"rank {rank} has died, or cannot be reached")
+            reply = Failed(self._explain_loss(rank))
         with self._lock:
             self._failure = self._failure or reply
         for queue in self._replies.values():
             queue.put(None)
         self._on_failure()
+
+    def _explain_loss(self, rank: int) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self._processes:
+                return f"rank {rank} has died: it {describe_exit(self._processes[rank].wait(_EXIT_SECONDS))}"
+        return f"rank {rank} has died, or cannot be reached"
 
 
 def tell(connections: Iterable[Connection], instruction: Instruction) -> None:

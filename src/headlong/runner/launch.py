@@ -9,24 +9,28 @@ import dataclasses
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
 from headlong.models.files import locate_model
-from headlong.runner.children import socket_pair, start_child
+from headlong.runner.children import duplicate, socket_pair, start_child
 from headlong.runner.fleet import Fleet, tell
 from headlong.runner.rendezvous import Launcher, find_launcher, gather_followers, reach_leader
+from headlong.runner.threads import start_thread
 from headlong.runner.worker import Worker
 from headlong.types.errors import OptionError
 from headlong.types.options import EngineOptions
 from headlong.types.ranks import Dismiss, Seat
+
+Process: TypeAlias = subprocess.Popen[bytes]
 
 _LEAVING_SECONDS = 2  # for the leader's own rank, which may be waiting for a host that is lost
 
@@ -39,11 +43,12 @@ def launch(
 ) -> Iterator[Fleet]:
     """No rank outlives the block. `on_failure` is called from another thread. `still_wanted` raises to end a start."""
     with contextlib.ExitStack() as stack:
+        processes: list[Process]
         if launcher := find_launcher(options):
-            connections = _lead(launcher, folder, options, stack, still_wanted)
+            connections, processes = _lead(launcher, folder, options, stack, still_wanted), []
         else:
-            connections = _spawn(folder, options, stack)
-        fleet, failure = Fleet(connections, options.tensor_parallel_size, on_failure), None
+            connections, processes = _spawn(folder, options, stack)
+        fleet, failure = Fleet(connections, processes, options.tensor_parallel_size, on_failure), None
         try:
             fleet.start(still_wanted)
             yield fleet
@@ -60,7 +65,7 @@ def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) ->
         return
 
     def leave(failure: str | None) -> None:
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # a stream may be None, or closed
             if failure:
                 print(f"headlong: rank {launcher.rank} stops: {failure}", file=sys.stderr)
             sys.stdout.flush()
@@ -77,7 +82,7 @@ def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) ->
     with _signals(signal.SIG_DFL):
         connection, seat, store = reach_leader(launcher, options)
     with _signals(signal.SIG_IGN):
-        Worker(connection, leave).serve(seat, prepare)
+        start_thread("worker", lambda: Worker(connection, leave).serve(seat, prepare))
         threading.Event().wait()
 
 
@@ -109,20 +114,21 @@ def _signals(handler: signal.Handlers) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
-def _spawn(folder: Path, options: EngineOptions, stack: contextlib.ExitStack) -> list[Connection]:
+def _spawn(folder: Path, options: EngineOptions, stack: contextlib.ExitStack) -> tuple[list[Connection], list[Process]]:
     store = Path(
         stack.enter_context(tempfile.TemporaryDirectory(prefix="headlong-", ignore_cleanup_errors=True)), "store"
     )
-    connections, tensor_size, stages = [], options.tensor_parallel_size, options.pipeline_parallel_size
+    connections, processes, tensor_size, stages = [], [], options.tensor_parallel_size, options.pipeline_parallel_size
     for rank in range(options.num_ranks):
         seat = Seat(rank=rank, tensor_size=tensor_size, num_stages=stages, local_rank=rank, num_local=options.num_ranks)
         arguments = [str(store), str(folder), *(msgspec.json.encode(x).decode() for x in (options, seat))]
         # PyTorch's threads would spin beside the kernels'.
         process, ours = start_child("headlong.runner.worker", *arguments, defaults={"OMP_NUM_THREADS": "1"})
         connections.append(_open(ours, stack))
+        processes.append(process)
         stack.callback(process.wait)
         stack.callback(process.kill)
-    return connections
+    return connections, processes
 
 
 def _lead(
@@ -135,10 +141,7 @@ def _lead(
     followers, seat, store = gather_followers(launcher, options, still_wanted)
     ours, theirs = socket_pair()
     worker = Worker(Connection(theirs.detach()))
-    thread = threading.Thread(
-        target=lambda: worker.serve(seat, lambda: (folder, options, store)), name="headlong-worker", daemon=True
-    )
-    thread.start()
+    thread = start_thread("worker", lambda: worker.serve(seat, lambda: (folder, options, store)))
     stack.callback(thread.join, _LEAVING_SECONDS)
     return [_open(each, stack) for each in (ours, *followers)]
 
@@ -151,4 +154,4 @@ def _open(end: socket.socket, stack: contextlib.ExitStack) -> Connection:
             end.shutdown(socket.SHUT_RDWR)
 
     stack.callback(hang_up)
-    return Connection(os.dup(end.fileno()))
+    return Connection(duplicate(end))

@@ -1,10 +1,11 @@
-"""What this process may use of its machine, within any container's quotas."""
+"""What this process may use of its machine, within its own limits and any container's quotas."""
 
 import contextlib
 import ctypes
 import math
 import os
 import platform
+import resource
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -38,6 +39,9 @@ def available_memory() -> int:
                 stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
                 droppable = sum(int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
                 available = min(available, int(most) - int(_read(group / f"memory.{usage}") or 0) + droppable)
+    for kind, used in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):  # which count untouched pages too
+        if (allowed := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            available = min(available, allowed - getattr(psutil.Process().memory_info(), used, 0))
     return max(0, available)
 
 

@@ -19,6 +19,7 @@ from headlong.parallel.team import Team
 from headlong.runner import fitness
 from headlong.runner.census import count_sizes
 from headlong.runner.crew import Crew, CrewRunner
+from headlong.runner.isolation import keep_denormals
 from headlong.runner.machine import processor_name, trim_heap, usable_cores
 from headlong.runner.runner import Runner
 from headlong.runner.shard import Recipe, Shard, dtype_name
@@ -55,6 +56,7 @@ def start_runner(
 
     With no learned drafter, `taps` are layers whose states the caller will read.
     """
+    keep_denormals()
     device = fitness.choose_device(options)
     recipes = [Recipe(*read_config(folder), folder)]
     config, draft_folder = recipes[0].config, Path(options.draft_model) if options.draft_model else None

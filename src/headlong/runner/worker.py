@@ -8,7 +8,6 @@ import gc
 import logging
 import os
 import shutil
-import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from typing import Any
 
 import msgspec
 
+from headlong.runner.children import set_child_signals
 from headlong.types.errors import HeadlongError
 from headlong.types.options import EngineOptions
 from headlong.types.ranks import (
@@ -139,8 +139,7 @@ class Worker:
 
 
 def main(socket_fd: str, store_file: str, folder: str, options_json: str, seat_json: str) -> None:
-    # A service manager signals every process at once; the parent decides when this one ends.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    set_child_signals()
     options, seat = msgspec.json.decode(options_json, type=EngineOptions), msgspec.json.decode(seat_json, type=Seat)
 
     def prepare() -> tuple[Path, EngineOptions, Any]:

@@ -3,9 +3,7 @@
 import functools
 import json
 import re
-import threading
 from collections.abc import Callable, Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import llguidance
@@ -13,6 +11,7 @@ import msgspec
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
+from headlong.runner.threads import run_in_thread
 from headlong.text.definitions import Definition, between, translate
 from headlong.text.grammar_state import GrammarState, Rules, brief
 from headlong.text.tokenizer import Tokenizer
@@ -24,10 +23,8 @@ _NO_START = "the grammar does not compile: "
 _PHANTOM_EOS = "<|end of grammar|>"
 _QUOTED_CHARACTERS = 40
 
-_SHORT_GRAMMAR = 1024  # characters; any thread's stack will do for these
 _STACK_PER_CHARACTER = 4096  # bytes, of which only those in use take memory
 _LARGEST_STACK = 2**31
-_stack_size_lock = threading.Lock()
 _T = TypeVar("_T")
 
 
@@ -115,13 +112,4 @@ class Grammars:
 
 def _with_stack_for(grammar: str, compile: Callable[[], _T]) -> _T:
     """llguidance follows references by recursion, and a stack that overflows there ends the process."""
-    if len(grammar) <= _SHORT_GRAMMAR:
-        return compile()
-    with ThreadPoolExecutor(1, "headlong-grammar") as pool:
-        with _stack_size_lock:  # the size is a setting of the whole process
-            usual = threading.stack_size(min(2**24 + _STACK_PER_CHARACTER * len(grammar), _LARGEST_STACK))
-            try:
-                compiling = pool.submit(compile)
-            finally:
-                threading.stack_size(usual)
-        return compiling.result()
+    return run_in_thread("grammar", compile, min(2**24 + _STACK_PER_CHARACTER * len(grammar), _LARGEST_STACK))

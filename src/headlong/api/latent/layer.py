@@ -1,9 +1,11 @@
 """The public layer: the engine's `LatentAttention` on each of a crew's shards."""
 
+import contextlib
 import dataclasses
+import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from torch import Tensor
@@ -63,25 +65,26 @@ class ShardedLatentAttention:
         fitness.check_shards(options, self._config, count)
 
         self.last_report: Report | None = None
-        self._lock, self._closed = threading.RLock(), False
+        self._lock, self._pid = threading.RLock(), os.getpid()
         self._layers: list[LatentAttention] = []
         self._pages: list[Pages] = []
-        self._crew = Crew([cpus_of(own) for own in split_cores(cores, count)]) if count > 1 else None
+        # Even one shard has a thread, which is free of the caller's PyTorch settings.
+        self._crew: Crew | None = Crew([cpus_of(own) for own in split_cores(cores, count)])
         total = options.threads or usable_cores()
         self._kernels: list[WindowingKernels] = self._each(lambda i: WindowingKernels(max(1, (total + i) // count)))
 
     def load_weights(self, weights: Mapping[str, Tensor] | Folder, layer: int | None = None) -> None:
         """Copies in an attention module's state dict, or one `layer` of a model's state dict or checkpoint folder."""
-        with self._lock:
-            self._check_open()
+        with self._opened() as crew:
             source, prefix = open_weights(weights, layer, self._config)
             whole = Weights(source, CpuKernels(1), quantization=self._quantization, prefix=prefix)
-            self._build(dataclasses.replace(whole, held=False), 1)  # checks every tensor, and reads no matrix
+            # This checks every tensor, and reads no matrix.
+            crew.first(lambda: self._build(dataclasses.replace(whole, held=False), 1))
 
             def load(shard: int) -> LatentAttention:
                 # Kernels never free their matrices, so new weights get new ones.
                 kernels = self._kernels[shard] = WindowingKernels(self._kernels[shard].threads)
-                team = Shards(self._crew.meeting, shard, self.numa_shards, kernels) if self._crew else Team()
+                team = Shards(crew.meeting, shard, self.numa_shards, kernels) if self.numa_shards > 1 else Team()
                 return self._build(dataclasses.replace(whole, kernels=kernels, team=team), self._context)
 
             self._layers = self._each(load)
@@ -103,14 +106,12 @@ class ShardedLatentAttention:
             keys, values = self._kernels[shard].allocate_cache(1, count, shape, dtype)
             return values[0, :, 0].zero_(), keys[0, :, 0].zero_()  # the first write chooses the node
 
-        with self._lock:
-            self._check_open()
+        with self._opened():
             return self._each(make)
 
     def set_pages(self, pages: Sequence[Pages]) -> None:
         """Uses the caller's tensors as the cache, in place: a (latent, rotary) pair for each shard."""
-        with self._lock:
-            self._check_open()
+        with self._opened():
             self._pages = check_pages(pages, self.numa_shards, self._config.cache_shape, self._cache_dtype)
 
     def __call__(
@@ -129,9 +130,8 @@ class ShardedLatentAttention:
         By default a token's position follows that of the last earlier new token that it sees, or else is its
         sequence's cache length: its index without a mask, and its depth after the cached tokens in a tree.
         """
-        with self._lock:
+        with self._opened():
             start, config = time.perf_counter(), self._config
-            self._check_open()
             if not self._layers:
                 raise ModelError("the layer has no weights; call load_weights first")
             if not self._pages:
@@ -154,10 +154,12 @@ class ShardedLatentAttention:
 
     def close(self) -> None:
         """Lets go of the threads, the weights and the pages."""
+        if os.getpid() != self._pid:
+            return
         with self._lock:
             if self._crew:
                 self._crew.meeting.abandon()
-            self._closed, self._crew, self._kernels, self._layers, self._pages = True, None, [], [], []
+            self._crew, self._kernels, self._layers, self._pages = None, [], [], []
 
     def __enter__(self) -> Self:
         return self
@@ -165,13 +167,19 @@ class ShardedLatentAttention:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise EngineError("the layer is closed")
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Crew]:
+        if os.getpid() != self._pid:
+            raise EngineError("the layer belongs to the process from which this one was forked; make one here")
+        with self._lock:
+            if not self._crew:
+                raise EngineError("the layer is closed")
+            yield self._crew
 
     def _each(self, work: Callable[[int], T]) -> list[T]:
+        assert self._crew
         try:
-            return self._crew.each(work) if self._crew else [work(0)]
+            return self._crew.each(work)
         except BaseException:
             self.close()  # shards that have fallen out of step cannot meet again
             raise

@@ -1,5 +1,8 @@
 """The ops, as calls into the native module. Each makes its output, and runs at once or joins a recording."""
 
+import ctypes
+import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -44,6 +47,17 @@ _FORMS: dict[str, Form] = {"int8": "Q8_0", "int4": "Q4_0"}
 Meeting: TypeAlias = _native.Meeting
 Merge: TypeAlias = Literal["sum", "first", "join"]
 
+_living: "weakref.WeakSet[CpuKernels]" = weakref.WeakSet()
+
+
+def _keep_inherited_pools() -> None:
+    """A forked child has none of a pool's threads, so freeing one, even at its exit, would wait for them for ever."""
+    for kernels in _living:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kernels._machine))
+
+
+os.register_at_fork(after_in_child=_keep_inherited_pools)
+
 
 def usable_isas() -> list[str]:
     """The instruction sets that this processor runs, best first."""
@@ -60,6 +74,7 @@ class CpuKernels(Kernels):
         self.threads = threads
         self.isa = isa or usable_isas()[0]
         self._machine = _native.Machine(threads, self.isa)
+        _living.add(self)
         self._weights = WeightMemory()
         self._buffers = Buffers()
         self._recorded: list[Any] | None = None

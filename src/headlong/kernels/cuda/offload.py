@@ -19,7 +19,9 @@ class _Mailbox:
     """Pinned rows for the largest step. All layers use them, one after another."""
 
     def __init__(self, rows: int, hidden: int, top_k: int) -> None:
-        self.x, self.out, weights = (torch.zeros(rows, width, pin_memory=True) for width in (hidden, hidden, top_k))
+        self.x, self.out, weights = (
+            torch.zeros(rows, width, dtype=torch.float32, pin_memory=True) for width in (hidden, hidden, top_k)
+        )
         self.routes = Routes(torch.zeros(rows, top_k, dtype=torch.int32, pin_memory=True), weights)
 
 

@@ -83,18 +83,23 @@ def multiply(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, *, sam
         weight = widen(weight, x.dtype)  # only Hopper sums these in the order of a tile that it decodes
     tiling = choose_tiling(rows, weight.out_features, card_of(x.device))
     is_large = rows > _MOST_ROWS or (rows > 128 and tiling.outputs > 64)
-    if same_bits or not is_large or not _run_library(x, x_scales, weight, bias, out):
+    if same_bits or not is_large or _library_rounds(x) or not _run_library(x, x_scales, weight, bias, out):
         _run_tiles(x[:, None], x_scales, weight, bias, out, tiling, may_split=not same_bits)
 
 
 def multiply_heads(x: Tensor, stack: Matrix, *, same_bits: bool) -> Tensor:
     out = x.new_empty(*x.shape[:2], stack.out_features)
-    if same_bits:
+    if same_bits or _library_rounds(x):
         tiling = choose_tiling(len(x), out[0].numel(), card_of(x.device))
         _run_tiles(x, None, stack, None, out.flatten(1), tiling, may_split=False)
     else:
         torch.bmm(x.transpose(0, 1), stack.data.mT, out=out.transpose(0, 1))
     return out.flatten(1)
+
+
+def _library_rounds(x: Tensor) -> bool:
+    """Whether the process has allowed TF32, as training scripts do."""
+    return x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _run_library(x: Tensor, x_scales: Tensor | None, weight: Matrix, bias: Tensor | None, out: Tensor) -> bool:

@@ -199,7 +199,7 @@ def _changed_rows(module: _Module, base: _BaseTables, stored: str, size: int) ->
     elif module.new_rows is not None:
         values = module.new_rows
     elif set(ids.tolist()) <= set(module.token_ids or () if module.token_rows is not None else ()):
-        values = torch.empty(len(ids), hidden)
+        values = torch.empty(len(ids), hidden, dtype=torch.float32)
     else:  # added rows that were not saved: transformers starts them at the mean of the others
         mean = sum(rows.float().sum(0) for rows in base.read(stored).split(_SLAB)) / usual
         values = torch.as_tensor(mean).expand(len(ids), hidden)
@@ -223,5 +223,6 @@ def _with_rows(table: Tensor, size: int, ids: Tensor, values: Tensor) -> Tensor:
 def _norms(table: Tensor, left: Tensor, right: Tensor, *, by_token: bool) -> Tensor:
     """Of the rows of table + left @ right, or else of its columns."""
     slabs = zip(table.split(_SLAB), left.split(_SLAB), strict=True)
-    squares = [(rows.float() + own.float() @ right).square().sum(int(by_token)) for rows, own in slabs]
+    right = right.double()  # the process may have lowered the precision of float32's products
+    squares = [(rows.float() + (own.double() @ right).float()).square().sum(int(by_token)) for rows, own in slabs]
     return (torch.cat(squares) if by_token else torch.stack(squares).sum(0)).sqrt()

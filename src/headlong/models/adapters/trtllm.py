@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,7 +48,7 @@ def read_changes(weights: Any, config: Any, targets: Sequence[Target]) -> dict[s
 def _matrix(name: str, value: Any) -> Tensor:
     """The files have a leading dimension of 1."""
     try:
-        tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
+        tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError, RuntimeError):
         raise ModelError(f"{name} must be an array of numbers") from None
     tensor = tensor[0] if tensor.ndim == 3 and len(tensor) == 1 else tensor
