@@ -73,8 +73,8 @@ def test_flags_outrank_variables(launch):
 
 
 def test_keys_and_hosts_add_up(launch):
-    server = launch("--api-key a,b --api-key c --allowed-hosts d,e --allowed-hosts f", API_KEY="g")[2]
-    assert (server.api_key, server.allowed_hosts) == (["a,b", "c"], ["d", "e", "f"])
+    server = launch("--api-key a,b --api-key c k --allowed-hosts d,e --allowed-hosts f", API_KEY="g")[2]
+    assert (server.api_key, server.allowed_hosts) == (["a,b", "c", "k"], ["d", "e", "f"])
     server = launch(API_KEY="g", ALLOWED_HOSTS="h")[2]
     assert (server.api_key, server.allowed_hosts) == (["g"], None)
 
