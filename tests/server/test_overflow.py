@@ -71,6 +71,12 @@ def test_a_large_body_of_ids_that_fit_is_served(tiny_api, fields, count):
     assert tiny_api.post("/v1/completions", max_tokens=1, **fields).json()["usage"]["prompt_tokens"] == count
 
 
+def test_an_overlong_prompt_is_found_before_those_ahead_of_it_are_queued(tiny_api, monkeypatch):
+    monkeypatch.setattr(tiny_api.llm, "submit", None)
+    response = tiny_api.post("/v1/completions", prompt=[" a" * 200] * 500 + [" a" * 300])
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
 def test_truncation_reads_the_end_alone(tiny_api, read):
     body = {"prompt": HUGE, "truncate_prompt_tokens": 7, "max_tokens": 1, "echo": True}
     reply = tiny_api.http.post("/v1/completions", json=body).json()

@@ -33,11 +33,13 @@ async def start_completion(service: Service, fields: Fields) -> Reply:
     )
     params, decoder_prompt, shown = call.params, call.request_options["decoder_prompt"], prompts
     echoes, per_token = call.echo or call.include_input, _count_read_back(call)
+    fit = functools.partial(call.fit, service=service, add_special_tokens=add_special_tokens)
+    if len(prompts) > 1 and fields.size >= LARGE_BODY:  # the likeliest to overflow, before the others cost anything
+        await run_by_size(fields.size, fit, max(prompts, key=len))
 
     # Too many prompts are refused at the start, and are not worth tokenizing.
     is_edited = call.keep_last is not None or not add_special_tokens
     if (is_edited or per_token.size or "logprobs" in params) and len(prompts) <= service.options.max_prompts:
-        fit = functools.partial(call.fit, service=service, add_special_tokens=add_special_tokens)
         # One at a time, so that other large requests get their turns in between, and a client that leaves ends it.
         prompts = [await run_by_size(fields.size, fit, prompt) for prompt in prompts]
         shown = prompts if is_edited else shown
