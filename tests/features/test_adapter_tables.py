@@ -45,6 +45,12 @@ SETTINGS = {
     "saved head": {"modules_to_save": ["lm_head"]},
     "saved embeddings": {"modules_to_save": ["embed_tokens"]},
     "saved and tied": {"modules_to_save": BOTH, "ensure_weight_tying": True},
+    "saved embeddings, tied, with added tokens": {
+        "modules_to_save": ["embed_tokens"],
+        "ensure_weight_tying": True,
+        "vocab_size": VOCAB + 3,
+    },
+    "biases that the model lacks": {"bias": "all"},
     "saved head with added tokens": {"modules_to_save": ["lm_head"], "vocab_size": VOCAB + 3},
     "saved with many added tokens": {"modules_to_save": BOTH, "vocab_size": VOCAB + 5000},
     "saved with fewer tokens": {"modules_to_save": BOTH, "vocab_size": VOCAB - 30},
@@ -132,6 +138,13 @@ def test_encoder_decoders(tmp_path, case):
             fields = {"prompt": [*request.prompt, *prompt]} | ({} if speech else {"decoder_prompt": prompt})
             [output] = llm.generate(request := dataclasses.replace(request, **fields))
             assert encoder_decoders.largest_gap(tuned, request, output) < TOLERANCE, index
+
+
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+def test_trained_biases_are_refused(tmp_path, bias):
+    save_tuned(load(folder := save_llama(tmp_path / "model", attention_bias=True)), tmp_path / "lora", bias=bias)
+    with LLM(folder, **EXACT) as llm, pytest.raises(RequestError, match=r"\.bias is not .* merge_and_unload"):
+        llm.load_lora("refused", tmp_path / "lora")
 
 
 def test_a_tied_lora_needs_no_tensors_for_the_head(tied, tmp_path):

@@ -114,7 +114,6 @@ def test_a_prompt_beyond_its_table(llm):
     ("changes", "cause"),
     [
         ({"peft_type": "IA3"}, "peft_type"),
-        ({"bias": "all"}, "bias"),
         ({"lora_bias": True}, "lora_bias"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),

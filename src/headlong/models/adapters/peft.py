@@ -30,7 +30,7 @@ _CHECKED_ROWS = 4096
 _HARMLESS = {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"}
 _HARMLESS_IN_LORA = (
     {"fan_in_fan_out", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"}
-    | {"modules_to_tie", "target_modules_to_tie"}
+    | {"bias", "modules_to_tie", "target_modules_to_tie"}
     # These serve init_lora_weights, and stay behind when PEFT converts an adapter to a plain one.
     | {"eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"}
 )
@@ -52,7 +52,6 @@ class Settings(msgspec.Struct, frozen=True):
     alpha_pattern: dict[str, Alpha] | None = None
     use_rslora: bool = False
     use_dora: bool = False
-    bias: Literal["none"] = "none"
     # The others, such as PiSSA, change the model's own weights as they load.
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal", "mica", "nora"] = True
     target_modules: str | list[str] | None = None

@@ -121,10 +121,12 @@ def _read_module(
     module, settings, (size, hidden) = _Module(), state.settings, shape
     peft_name = state.peft_name(name, tensors[0]) if tensors else name
     module.token_ids = _token_ids(state, peft_name, is_input=name == targets.input_module)
+    # Tying saves a head that modules_to_save does not name.
+    is_saved = is_among(settings.modules_to_save or [], peft_name) or any(".modules_to_save." in x for x in tensors)
     for tensor in tensors:
         suffix = tensor.removeprefix(f"{name}.")
         bare = ".".join(part for part in suffix.split(".") if part not in _WRAPPERS)
-        if suffix in SAVED_WEIGHTS and is_among(settings.modules_to_save or [], peft_name):
+        if suffix in SAVED_WEIGHTS and is_saved:
             module.own = state.take(tensor, shape)
         elif bare == "weight":
             module.underlying = state.take(tensor, shape)
