@@ -92,7 +92,7 @@ class Client:
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._open: dict[int, Job] = {}
-        self._delivering = threading.Lock()  # so that no update follows a request's last
+        self._delivering = threading.RLock()  # so that no update follows a request's last
         self._deadlines = Deadlines(self._open, self._time_out)
         self._is_inherited = False
         self._inspections: deque[Future[Snapshot]] = deque()
@@ -245,9 +245,10 @@ class Client:
                     self._inspections.popleft().set_result(Snapshot(phase="finished"))
 
     def _time_out(self, request_id: int) -> None:
-        if job := self._open.get(request_id):
-            self.cancel(request_id)
-            self._deliver([_abandon(job, None)])
+        with self._delivering:  # or the engine's answer might come first, and call it cancelled
+            if job := self._open.get(request_id):
+                self.cancel(request_id)
+                self._deliver([_abandon(job, None)])
 
     def _deliver(self, updates: list[Update]) -> None:
         if not updates:
