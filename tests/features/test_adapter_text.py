@@ -3,11 +3,14 @@
 import asyncio
 import json
 import shutil
+import time
+from unittest import mock
 
 import pytest
 from transformers import AutoTokenizer
 
 from headlong import LLM, AsyncLLM, LoRARequest, Request, RequestError
+from headlong.text.tokenizer import Tokenizer
 from tests import encoder_decoders
 from tests.features.oracle import EXACT, complete, greedy
 from tests.tiny import LLAMA, save_lora, save_tuned
@@ -116,6 +119,16 @@ def test_stop_strings_and_grammars_know_added_tokens_in_the_engines_process(tiny
         run({"logit_bias": {WORD: 99}, "stop": ["raz"]}, bias | {"regex": "(zebra){2}[a-z]?"})
     )
     assert stopped == ([WORD, WORD], "zeb") and guided == ([WORD, WORD, END], "zebrazebra")
+
+
+def test_a_burst_of_grammars_prepares_an_adapters_vocabulary_once(tiny_model, extended):
+    def read_slowly(spelling, read=Tokenizer.from_spelling):
+        time.sleep(0.05)
+        return read(spelling)
+
+    with mock.patch.object(Tokenizer, "from_spelling", side_effect=read_slowly) as spy, LLM(tiny_model, **EXACT) as llm:
+        outputs = llm.generate([Request("a", greedy(regex="zebra"), lora=extended)] * 8)
+    assert [output.outputs[0].text for output in outputs] == ["zebra"] * 8 and spy.call_count == 1
 
 
 def test_a_generation_config_adds_eos_tokens(llm, folder):

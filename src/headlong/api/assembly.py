@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class EngineServices:
         self._tokenizer, self._vocab_size, self._adapters = tokenizer, vocab_size, adapters
         self._own_tokenizer = functools.lru_cache(_VOCABULARIES)(Tokenizer.from_spelling)
         self._grammars = functools.lru_cache(_VOCABULARIES)(Grammars)
+        self._preparing = threading.Lock()  # or each thread that compiles would prepare a new vocabulary for itself
         self._caller = caller
         self._watermarks = ElasticPool("watermarks", 2)
 
@@ -66,7 +68,8 @@ class EngineServices:
 
     def grammar(self, job: Job) -> Grammar:
         assert job.grammar is not None
-        grammars = self._grammars(self._tokenizer_of(job), job.sampling.vocab_size or self._vocab_size)
+        with self._preparing:
+            grammars = self._grammars(self._tokenizer_of(job), job.sampling.vocab_size or self._vocab_size)
         return grammars.start(job.grammar, job.stops.eos_ids | job.stops.token_ids, job.prompt)
 
     def consult(self, questions: list[tuple[Job, Consultation]]) -> list[Future[Edits]]:

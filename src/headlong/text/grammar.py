@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import threading
 from collections.abc import Callable, Sequence, Set
 from typing import Any, TypeVar
 
@@ -38,6 +39,8 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
+        self._prepared: llguidance.LLTokenizer | None = None
+        self._preparing = threading.Lock()  # which cached_property lacks from Python 3.12 on
 
     def define(self, field: str, value: Any, prefix: str = "", *, keeps_stop: bool = False) -> str:
         """Turns the value of `json_schema`, `regex`, `grammar` or `choices` into a definition that compiles.
@@ -104,10 +107,13 @@ class Grammars:
         longest_first = sorted(self._tokenizer.added_ids, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    @functools.cached_property
+    @property
     def _vocabulary(self) -> llguidance.LLTokenizer:
-        description, eos = self._tokenizer.describe_with(_PHANTOM_EOS)
-        return llguidance.LLTokenizer(description, n_vocab=max(self._vocab_size, eos + 1), eos_token=eos)
+        with self._preparing:
+            if self._prepared is None:
+                spelling, eos = self._tokenizer.describe_with(_PHANTOM_EOS)
+                self._prepared = llguidance.LLTokenizer(spelling, n_vocab=max(self._vocab_size, eos + 1), eos_token=eos)
+            return self._prepared
 
 
 def _with_stack_for(grammar: str, compile: Callable[[], _T]) -> _T:
