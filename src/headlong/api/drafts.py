@@ -33,7 +33,7 @@ class DraftReader:
         chosen = checks.one_of("speculate", self._mode if mode is None else mode, _MODES)
         if chosen == "draft" and chosen not in self._at_hand:
             raise RequestError("speculate", "is draft, which needs the engine option draft_model")
-        names = self._at_hand if chosen == "auto" else () if chosen == "off" else (chosen,)
+        names: tuple[str, ...] = self._at_hand if chosen == "auto" else () if chosen == "off" else (chosen,)
         if predicts and mode is None and "suffix" not in names:  # which is what drafts from a prediction
             names = ("suffix", *names)
         return tuple(name for name in names if name != "lookahead" or lookahead.ngram > 1), lookahead

@@ -102,7 +102,8 @@ class _SharedIndexes:
 
     def add(self, sequence: Sequence) -> None:
         scope = sequence.job.scope
-        index = self._by_scope[scope] = self._by_scope.pop(scope, None) or Index(_SHARED_TOKENS)
+        index = self._by_scope.setdefault(scope, Index(_SHARED_TOKENS))
+        self._by_scope.move_to_end(scope)
         self._num_tokens -= index.num_tokens
         index.extend([*sequence.tokens[max(0, len(sequence.job.prompt) - _LONGEST_MATCH) :], _BREAK])
         self._num_tokens += index.num_tokens

@@ -1,7 +1,8 @@
 """A transformer block."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from torch import Tensor
 
@@ -34,7 +35,8 @@ def run_blocks(
     return stream, update
 
 
-class Normalized(NamedTuple):
+@dataclass
+class Normalized:
     """A layer with a norm after it too."""
 
     layer: Layer

@@ -96,7 +96,7 @@ class SafetensorsCheckpoint(Checkpoint):
         plain = {name: header for name, header in files.headers.items() if name not in taken}
         quantized = {name: weight.header for name, weight in self._quantized.items()}
         super().__init__(folder, plain | quantized)
-        self._unread -= unused | set(filter(STORED_SCALE.fullmatch, files.headers))
+        self._unread -= unused | {name for name in files.headers if STORED_SCALE.fullmatch(name)}
         if quantized:
             self.kind = _commonest(quantized.values())  # even where a large vocabulary outweighs them
             self.form = next(weight.scheme for weight in self._quantized.values() if weight.header.kind == self.kind)

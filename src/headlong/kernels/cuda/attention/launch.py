@@ -127,7 +127,8 @@ def attention(
 
     out, group = new_rows(queries, rows, heads * value_dim), heads // kv_heads
     both = queries, queries if latent_queries is None else latent_queries
-    tables = _Cache(*cache[:3], *(cache.page_table if x is None else x for x in (cache.lengths, bias)), cache.scales[1])
+    lengths, biases = (cache.page_table if x is None else x for x in (cache.lengths, bias))
+    tables = _Cache(*cache[:3], lengths, biases, cache.scales[1])
     inputs = both, tables, batch.rows, batch.entries, scale * cache.scales[0] * LOG2_E.value, out
     if batch.has_chunks:
         tiles, shape = ceil_div(rows * group, for_tiles.size), shape_for(group, for_tiles)
