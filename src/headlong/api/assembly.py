@@ -12,6 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from headlong.api.outputs import make_text_stream
+from headlong.api.params import warm_up_grammars
 from headlong.api.watermark import add_watermark
 from headlong.drafters.learned import LearnedDrafter
 from headlong.drafters.lookahead import LookaheadDrafter
@@ -62,6 +63,10 @@ class EngineServices:
         self._preparing = threading.Lock()  # or each thread that compiles would prepare a new vocabulary for itself
         self._caller = caller
         self._watermarks = ElasticPool("watermarks", 2)
+
+    def warm_up(self) -> None:
+        if self._tokenizer:
+            warm_up_grammars(self._grammars(self._tokenizer, self._vocab_size))
 
     def stop_matcher(self, job: Job) -> StopMatcher:
         return make_text_stream(self._tokenizer_of(job), job)
@@ -126,8 +131,13 @@ def run_engine(
     tokenizer: Tokenizer | None,
     commands: SimpleQueue[Command],
     caller: Caller,
+    *,
+    warm: bool = False,
 ) -> None:
-    """Emits `Started`, reports until shut down, and ends with `Stopped` whatever happens."""
+    """Emits `Started`, reports until shut down, and ends with `Stopped` whatever happens.
+
+    `warm` prepares grammars before the first request, while the caller's process does the same.
+    """
     last_word = Stopped("the engine was closed")
     try:
         with _start(folder, options, commands) as (runner, info, draft):
@@ -136,6 +146,8 @@ def run_engine(
             caller.emit(Started(info))
             adapters: dict[bytes, Adapter] = {}
             services = EngineServices(tokenizer, info.vocab_size, caller, adapters)
+            if warm:
+                services.warm_up()
             build_engine(runner, options, services, drafter, adapters).run(commands, caller.emit)
             del runner, draft, drafter
     except HeadlongError as error:

@@ -112,6 +112,8 @@ class Client:
         try:
             self.info = self._started.result()
             readers = ReaderCache(self.info, options, self.folder, texts.base)
+            if own_process:
+                readers.base.params.warm_up()
             checkpoint = None if options.load_format == "dummy" else self.folder
             self.adapters = AdapterStore(self.info, checkpoint, texts, options.max_cpu_loras, self._host.send)
             for name, path in (options.lora_modules or {}).items():

@@ -61,7 +61,7 @@ def main(socket_fd: str, folder: str, options_json: str) -> None:
 
     threading.Thread(target=receive, daemon=True).start()
     options = msgspec.json.decode(options_json, type=EngineOptions)
-    run_engine(Path(folder), options, Tokenizer.load(Path(folder)), commands, Caller(emit, consult))
+    run_engine(Path(folder), options, Tokenizer.load(Path(folder)), commands, Caller(emit, consult), warm=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Checks `SamplingParams`, and sorts them into what the device and the scheduler each need."""
 
 import functools
+import contextlib
 import inspect
 import math
 import secrets
@@ -29,6 +30,10 @@ class ParamsReader:
         self._vocab_size = vocab_size
         self._eos_ids = frozenset(id for id in eos_ids if id < vocab_size)
         self._grammars = Grammars(tokenizer, vocab_size) if tokenizer else None
+
+    def warm_up(self) -> None:
+        if self._grammars:
+            warm_up_grammars(self._grammars)
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -180,6 +185,12 @@ class ParamsReader:
 
     def _logprobs(self, field: str, value: Any) -> int | None:
         return None if value is None else checks.integer(field, value, 0, min(MAX_LOGPROBS, self._vocab_size))
+
+
+def warm_up_grammars(grammars: Grammars) -> None:
+    """The first grammar prepares the vocabulary, which holds the GIL for up to a second and so stops every stream."""
+    with contextlib.suppress(RequestError):  # a request that needs grammars will be told
+        grammars.define("regex", ".*")
 
 
 def read_widths(params: SamplingParams) -> tuple[int, int, BeamOptions | None]:
