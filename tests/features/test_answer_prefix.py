@@ -22,7 +22,7 @@ GRAMMARS = {
     "regex": ({"regex": "é[a-c]{3} [0-9]"}, "éab", re.compile("é[a-c]{3} [0-9]").fullmatch),
     "lark": ({"grammar": 'start: "(" /[0-9]{2}/ ")"'}, "(4", re.compile(r"\(\d\d\)").fullmatch),
     "gbnf": ({"grammar": 'root ::= "a b " [0-9]'}, "a b ", re.compile(r"a b \d").fullmatch),
-    "choices": ({"choices": ["yes", "yet", "no"]}, "y", ["yes", "yet"].__contains__),
+    "choices": ({"choices": ["yes", "yet", "no"]}, "y", ["yes", "yet", "no"].__contains__),
 }
 
 
@@ -72,11 +72,25 @@ def test_a_prefix_that_is_complete_ends_at_once(go_on, params):
     assert go_on("no", choices=["yes", "no"], **params) == ["no"]
 
 
+@pytest.mark.parametrize("lead_in", ["The answer is", "yesterday [1]:", " "])
+@pytest.mark.parametrize("kind", ["regex", "gbnf", "choices"])
+def test_a_grammar_starts_after_words_that_lead_up_to_it(go_on, kind, lead_in):
+    grammar, _, right = GRAMMARS[kind]
+    assert right(go_on(lead_in, **grammar)[0].removeprefix(lead_in))
+
+
+@pytest.mark.parametrize("begun", ["", '{"town": "Li'])
+def test_json_starts_after_a_fence_or_where_it_opens(go_on, begun):
+    assert fits(TOWN, go_on("Here:\n```json\n" + begun, json_schema=TOWN)[0].removeprefix("Here:\n```json\n"))
+
+
 @pytest.mark.parametrize(
     ("grammar", "prefix", "problem"),
     [
         ({"json_schema": TOWN}, '{"town": "Lo', """'o' cannot follow '{"town": "L'"""),
-        ({"json_schema": TOWN}, "Sure!", "none starts with 'Sure!'"),
+        ({"json_schema": TOWN}, '["Li', """none starts with '["Li'"""),
+        ({"json_schema": TOWN}, 'Sure: {"town": 5', "cannot follow"),
+        ({"regex": r"\d{3}-\d"}, "555-x", "'x' cannot follow '555-'"),
         ({"json_schema": CHECKED["back-reference"]}, '"ab"', "breaks its schema"),
         ({"choices": ["yes"]}, "yes ", "' ' cannot follow 'yes'"),
         ({"regex": "a"}, 5, "must hold"),

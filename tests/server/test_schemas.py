@@ -78,6 +78,11 @@ def test_a_required_call_goes_on_from_the_last_message(api, start):
     assert found["finish_reason"] == "tool_calls" and fits(TOWN, arguments(found))
 
 
+def test_a_last_message_may_only_lead_up_to_the_answer(api):
+    assert choice(api, "The answer is", choices=["yes", "no"])["message"]["content"] in ("yes", "no")
+    assert fits(TOWN, choice(api, "```json\n", **response_format(TOWN))["message"]["content"])
+
+
 def test_a_last_message_that_cannot_begin_the_answer_is_refused(api):
-    error = refusal(api.post(CHAT, messages=[CAPITAL, {"role": "assistant", "content": "It"}], **response_format(TOWN)))
-    assert error["param"] == "messages" and "none starts with 'It'" in error["message"]
+    error = refusal(api.post(CHAT, messages=[CAPITAL, {"role": "assistant", "content": "[1"}], **response_format(TOWN)))
+    assert error["param"] == "messages" and "none starts with '[1'" in error["message"]

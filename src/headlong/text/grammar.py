@@ -23,6 +23,8 @@ _NO_START = "the grammar does not compile: "
 # llguidance wants one EOS, but each request has its own, or none. It gets one that no model has.
 _PHANTOM_EOS = "<|end of grammar|>"
 _QUOTED_CHARACTERS = 40
+_FIRST_WORD = re.compile(r"\s*+(?:\w+|\S)")
+_BEGUN_JSON = re.compile(r"[{\[].*", re.DOTALL)
 
 _STACK_PER_CHARACTER = 4096  # bytes, of which only those in use take memory
 _LARGEST_STACK = 2**31
@@ -31,6 +33,10 @@ _T = TypeVar("_T")
 
 class _MisfitError(ValueError):
     """A prefix is not the start of any text that its grammar allows."""
+
+
+class _LeadInError(_MisfitError):
+    """Nor is its first word."""
 
 
 class Grammars:
@@ -45,15 +51,15 @@ class Grammars:
     def define(self, field: str, value: Any, prefix: str = "", *, keeps_stop: bool = False) -> str:
         """Turns the value of `json_schema`, `regex`, `grammar` or `choices` into a definition that compiles.
 
-        The output goes on from `prefix`. `keeps_stop` says that a stop string stays in its text.
+        The output goes on from `prefix`. If not even its first word fits, it only leads up to the structure, which
+        starts after it or with the JSON that it opens. `keeps_stop` says that a stop string stays in the text.
         """
         try:
             try:
-                definition = self._try(translate(field, value, prefix, thorough=True))
-            except ValueError:  # llguidance has limits that show only when it compiles
-                if field != "json_schema" and not (field == "grammar" and "%json" in value):
-                    raise
-                definition = self._try(translate(field, value, prefix, thorough=False))
+                definition = self._compile(field, value, prefix)
+            except _LeadInError:
+                begun = _BEGUN_JSON.search(prefix) if _has_json(field, value) else None
+                definition = self._compile(field, value, begun[0] if begun else "")
         except _MisfitError as error:
             raise RequestError("answer_prefix", f"cannot begin the structured output: {error}") from None
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -68,6 +74,14 @@ class Grammars:
         return self._start(
             replace(definition, grammar=between(" ", definition.grammar)) if after_space else definition, enders
         )
+
+    def _compile(self, field: str, value: Any, prefix: str) -> Definition:
+        try:
+            return self._try(translate(field, value, prefix, thorough=True))
+        except ValueError:  # llguidance has limits that show only when it compiles
+            if not _has_json(field, value):
+                raise
+            return self._try(translate(field, value, prefix, thorough=False))
 
     def _try(self, definition: Definition) -> Definition:
         state = self._start(definition, frozenset())
@@ -99,7 +113,9 @@ class Grammars:
                 if (count := matcher.try_consume_tokens(tokens)) < len(tokens):
                     done += len(vocabulary.decode_bytes(tokens[:count]).decode(errors="ignore"))
                     fits, rest = prefix[:done][-_QUOTED_CHARACTERS:], prefix[done:][:_QUOTED_CHARACTERS]
-                    raise _MisfitError(f"{rest!r} cannot follow {fits!r}" if fits else f"none starts with {rest!r}")
+                    first_word = _FIRST_WORD.match(prefix)
+                    error = _MisfitError if first_word and done >= first_word.end() else _LeadInError
+                    raise error(f"{rest!r} cannot follow {fits!r}" if fits else f"none starts with {rest!r}")
             done += len(piece)
 
     @functools.cached_property
@@ -114,6 +130,10 @@ class Grammars:
                 spelling, eos = self._tokenizer.describe_with(_PHANTOM_EOS)
                 self._prepared = llguidance.LLTokenizer(spelling, n_vocab=max(self._vocab_size, eos + 1), eos_token=eos)
             return self._prepared
+
+
+def _has_json(field: str, value: Any) -> bool:
+    return field == "json_schema" or (field == "grammar" and "%json" in str(value))
 
 
 def _with_stack_for(grammar: str, compile: Callable[[], _T]) -> _T:
