@@ -1,7 +1,7 @@
 """Checks `SamplingParams`, and sorts them into what the device and the scheduler each need."""
 
-import functools
 import contextlib
+import functools
 import inspect
 import math
 import secrets
