@@ -28,8 +28,8 @@ from llama_cpp import MODEL
 from headlong import LLM
 from headlong.bench.ceilings import bandwidth_meter, product_meter, seconds
 from headlong.kernels.cpu import CpuKernels, Recording
-from headlong.models.files import locate_model
-from headlong.models.registry import read_config
+from headlong.loader.config import read_config
+from headlong.loader.files import locate_model
 from headlong.runner.machine import usable_cores
 
 FORMS = {"16-bit": ("bfloat16", "bfloat16"), "int8": ("Q8_0", "Q8_0"), "int4": ("Q4_0", "Q8_0")}  # layers and head

@@ -17,7 +17,7 @@ import psutil
 from timing import time_batch
 
 from headlong import LLM
-from headlong.models.files import locate_model
+from headlong.loader.files import locate_model
 
 PROMPT_TOKENS = 512
 MIB = 2**20
@@ -32,7 +32,7 @@ def peak_resident() -> int:
 
 
 def cache_values_per_token(folder: Path) -> int:
-    from headlong.models.registry import read_config  # imports torch
+    from headlong.loader.config import read_config  # imports torch
 
     _, config = read_config(folder)
     return config.num_hidden_layers * config.cache_shape.size

@@ -25,9 +25,9 @@ from triton.testing import do_bench_cudagraph
 
 from headlong import LLM
 from headlong.bench.ceilings import bandwidth_meter
-from headlong.execution.state import DeviceState
 from headlong.kernels.cuda import CudaKernels
 from headlong.kernels.data import Batch, CacheShape
+from headlong.runner.state import DeviceState
 from headlong.types.sampling import Sampling
 from headlong.types.steps import Admission, Entry, Limits, PageWrite, StepPlan
 

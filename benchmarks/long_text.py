@@ -32,16 +32,16 @@ from multiprocessing.connection import Connection
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
-from headlong.drafters.lookahead import LookaheadDrafter
-from headlong.drafters.suffix import SuffixDrafter
 from headlong.engine.drafter import Drafter
 from headlong.engine.governor import Governor
-from headlong.engine.referee import Referee
 from headlong.engine.samples import Samples
-from headlong.models.files import locate_model
-from headlong.text.offsets import read_spans
-from headlong.text.stream import TextStream
-from headlong.text.tokenizer import Tokenizer
+from headlong.engine.stop_checker import Referee
+from headlong.inputs.text.offsets import read_spans
+from headlong.inputs.text.stream import TextStream
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.loader.files import locate_model
+from headlong.speculation.lookahead import LookaheadDrafter
+from headlong.speculation.suffix import SuffixDrafter
 from headlong.types.messages import Job
 from headlong.types.steps import Limits
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from headlong.models.files import locate_model
+from headlong.loader.files import locate_model
 from tests.tiny import save_byte_tokenizer, save_llama
 
 

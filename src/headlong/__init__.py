@@ -17,10 +17,10 @@ from headlong.types.requests import LoRA, LoRARequest, Request, SamplingParams
 
 if TYPE_CHECKING:
     from headlong.api.async_llm import AsyncLLM
+    from headlong.api.audio_features import audio_features
     from headlong.api.executor import Executor
     from headlong.api.latent.layer import ShardedLatentAttention
     from headlong.api.llm import LLM
-    from headlong.audio.features import audio_features
 
 __all__ = [
     "LLM",
@@ -53,7 +53,7 @@ _LAZY = {
     "AsyncLLM": "api.async_llm",
     "Executor": "api.executor",
     "ShardedLatentAttention": "api.latent.layer",
-    "audio_features": "audio.features",
+    "audio_features": "api.audio_features",
 }
 
 

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from headlong import LLM, Executor
-from headlong.runner.runner import Runner
+from headlong.runner.model_runner import Runner
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,7 @@ def gate(monkeypatch):
             assert gate.acquire(timeout=60), "the test never let this step run"
             super().forward(plan)
 
-    monkeypatch.setattr("headlong.runner.runner.Runner", GatedRunner)
+    monkeypatch.setattr("headlong.runner.model_runner.Runner", GatedRunner)
     return gate
 
 

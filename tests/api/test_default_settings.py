@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from headlong import LLM, Executor, Request, SamplingParams
-from headlong.models.generation import apply_defaults, read_sampling_defaults
+from headlong.loader.generation import apply_defaults, read_sampling_defaults
 from tests.encoder_decoders import save_case
 from tests.tiny import edit_json, random_prompt
 

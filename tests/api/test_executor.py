@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from headlong import EngineError, Executor, QueueFullError, Request, RequestError, SamplingParams
-from headlong.runner.runner import Runner
+from headlong.runner.model_runner import Runner
 from tests.tiny import random_prompt
 
 PLENTY = 10_000  # steps

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import av
 import numpy as np
 
-from headlong.audio.channels import end_to_end
-from headlong.audio.decoding import decode
+from headlong.inputs.audio.channels import end_to_end
+from headlong.inputs.audio.decoding import decode
 
 KINDS = {
     "wav": ("wav", "pcm_s24le"),

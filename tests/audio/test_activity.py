@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from headlong.audio.activity import Activity
-from headlong.audio.mel import LogMel
+from headlong.inputs.audio.activity import Activity
+from headlong.inputs.audio.mel import LogMel
 from tests.audio.files import samples_of, tone
 from tests.speech import speak
 

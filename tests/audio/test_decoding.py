@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from headlong import RequestError
-from headlong.audio.decoding import decode
-from headlong.audio.recording import Recording
+from headlong.inputs.audio.decoding import decode
+from headlong.inputs.audio.recording import Recording
 from tests.audio.files import KINDS, convert, pitches, samples_of, tone, wav
 
 TONE = wav(tone())

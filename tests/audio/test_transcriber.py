@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 from headlong import CompletionOutput, Logprob, RequestError
-from headlong.audio.listener import Listener
-from headlong.audio.mel import LogMel
-from headlong.audio.recording import Recording
-from headlong.audio.subtitles import to_srt, to_vtt
-from headlong.audio.timestamps import split
-from headlong.audio.transcriber import Transcriber
-from headlong.audio.vocabulary import Vocabulary
-from headlong.models.files import locate_model
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.audio.listener import Listener
+from headlong.inputs.audio.mel import LogMel
+from headlong.inputs.audio.recording import Recording
+from headlong.inputs.audio.subtitles import to_srt, to_vtt
+from headlong.inputs.audio.timestamps import split
+from headlong.inputs.audio.transcriber import Transcriber
+from headlong.inputs.audio.vocabulary import Vocabulary
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.loader.files import locate_model
 
 MEL = LogMel(feature_size=4, sampling_rate=1600, hop_length=16, n_fft=16)  # Whisper's times, with less arithmetic
 

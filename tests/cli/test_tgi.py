@@ -103,7 +103,7 @@ def test_the_older_name_of_the_hubs_token(launch):
 
 
 def test_adapters(launch, monkeypatch):
-    monkeypatch.setattr("headlong.models.hub.fetch", lambda repo, revision, _: f"/cache/{repo}/{revision}")
+    monkeypatch.setattr("headlong.loader.hub.fetch", lambda repo, revision, _: f"/cache/{repo}/{revision}")
     engine = launch("--lora-adapters a=/data/a,org/b@v2")[1]
     assert engine["lora_modules"] == {"a": "/data/a", "org/b": "/cache/org/b/v2"}
 

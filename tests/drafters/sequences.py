@@ -3,8 +3,8 @@
 import math
 
 from headlong.engine.drafter import Market, Wish
-from headlong.engine.referee import Referee
 from headlong.engine.samples import Samples
+from headlong.engine.stop_checker import Referee
 from headlong.types.messages import Job
 
 AT_ANY_PRICE = Market(least_odds=0.0, token_seconds=math.inf)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from headlong.drafters.lookahead import Lookahead, LookaheadDrafter, Pool, parents_from_positions
 from headlong.engine.drafter import Market
-from headlong.execution.state import DeviceState
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.reference import ReferenceKernels
+from headlong.runner.state import DeviceState
+from headlong.speculation.lookahead import Lookahead, LookaheadDrafter, Pool, parents_from_positions
 from headlong.types.lookahead import LookaheadConfig
 from headlong.types.sampling import Sampling
 from headlong.types.steps import Admission, Draft, Entry, Limits, PageWrite, StepPlan

@@ -1,6 +1,6 @@
 import pytest
 
-from headlong.drafters.suffix import Index, SuffixDrafter
+from headlong.speculation.suffix import Index, SuffixDrafter
 from tests.drafters.sequences import propose, sequence_of
 
 
@@ -71,7 +71,7 @@ def test_other_requests_are_a_source_only_under_the_same_salts():
 
 
 def test_the_salts_that_were_used_longest_ago_are_forgotten(monkeypatch):
-    monkeypatch.setattr("headlong.drafters.suffix._SHARED_TOKENS", 100)
+    monkeypatch.setattr("headlong.speculation.suffix._SHARED_TOKENS", 100)
     drafter = SuffixDrafter(across_requests=True)
     for salt in range(50):
         finish(drafter, [1, 7, 8], {0: bytes([salt])})

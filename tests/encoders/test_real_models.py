@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer, WhisperFeatureExtractor
 
 from headlong import LLM, Request, RequestError, SamplingParams
-from headlong.models.files import locate_model
+from headlong.loader.files import locate_model
 from tests.encoder_decoders import encoder_inputs, largest_gap, load, scored, search, timestamp_rules, tokens_of
 from tests.features.oracle import EXACT, greedy
 from tests.models.oracle import TOLERANCE

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from msgspec.structs import replace
 
 from headlong.api.assembly import build_engine
-from headlong.drafters.model import ModelDrafter
+from headlong.speculation.model import ModelDrafter
 from headlong.types.adapters import Adapter
 from headlong.types.messages import AddAdapter, BeamOptions, Cancel, Job, Submit
 from headlong.types.options import EngineOptions

@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 
-from headlong.drafters.learned import LearnedDrafter
-from headlong.drafters.lookahead import LookaheadDrafter
 from headlong.engine.costs import StepCosts
 from headlong.engine.drafter import Drafter, Proposal
 from headlong.engine.governor import Governor
+from headlong.speculation.learned import LearnedDrafter
+from headlong.speculation.lookahead import LookaheadDrafter
 from headlong.types.steps import Limits
 from tests.drafters.sequences import sequence_of
 from tests.engine.rig import LIMITS, Rig

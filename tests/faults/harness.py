@@ -3,7 +3,7 @@
 from unittest import mock
 
 from headlong.api.hosts import ThreadHost
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
 
 
 def engine_in_a_thread():

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from headlong import AsyncLLM, EngineError, Request, SamplingParams
-from headlong.runner.runner import Runner
+from headlong.runner.model_runner import Runner
 from tests.api.test_async_llm import collect, run
 from tests.faults.harness import engine_in_a_thread, only_error
 from tests.server.harness import CHAT, COMPLETIONS, events, refusal, serve_in_thread, wait_until

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from headlong import Request, SamplingParams
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
 from tests.api.test_async_llm import collect, run
 from tests.server.harness import CHAT, events, refusal
 from tests.server.tgi.clients import generate, stream

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from peft import TrainableTokensConfig
 
 from headlong import LLM, LoRA, Request, RequestError, SamplingParams
-from headlong.execution.tables import TablePool
-from headlong.models.adapters import read_folder
+from headlong.loader.adapters import read_folder
 from headlong.runner import startup
+from headlong.runner.adapter_tables import TablePool
 from tests import encoder_decoders, learned
 from tests.every_kind import digest
 from tests.families import save_case

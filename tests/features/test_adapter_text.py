@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from headlong import LLM, AsyncLLM, LoRARequest, Request, RequestError
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
 from tests import encoder_decoders
 from tests.features.oracle import EXACT, complete, greedy
 from tests.tiny import LLAMA, save_lora, save_tuned

@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from headlong import LLM, Executor, LoRA, LoRARequest, QueueFullError, Request, RequestError
-from headlong.models.adapters import read_tensors
+from headlong.loader.adapters import read_tensors
 from tests.families import save_case
 from tests.features.oracle import EXACT, SMOL_GAP, TINY_GAP, complete, gap_to, greedy, load, pull_to_end
 from tests.models.oracle import TOLERANCE
@@ -157,7 +157,7 @@ def test_the_task_ids_that_were_used_last_stay_cached(tiny_model, several):
 def test_arrays_that_a_call_repeats_are_read_once_and_again_in_the_next(llm, oracle, several):
     (first, _), (second, _) = several[:2]
     one, other = (LoRA(7, *as_arrays(tuned)) for tuned in (first, second))
-    with mock.patch("headlong.models.adapters.read_tensors", wraps=read_tensors) as reader:
+    with mock.patch("headlong.loader.adapters.read_tensors", wraps=read_tensors) as reader:
         outputs = llm.generate([PROMPT] * 5, LOGITS, lora_request=[one, one, other, one, LoRA(7)])
     assert reader.call_count == 2
     for output, tuned in zip(outputs, [first, first, second, first, first], strict=True):

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from headlong import LLM, LoRA, Request, RequestError
-from headlong.models.files import read_json
+from headlong.loader.files import read_json
 from tests.every_kind import digest, every_kind, lora_targets, negate
 from tests.families import WINDOW, save_case
 from tests.features.oracle import EXACT, complete, gap_to, generate, greedy

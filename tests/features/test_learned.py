@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from headlong import LLM, ModelError, OptionError, Request, SamplingParams
-from headlong.decoding.tables import noise_key
-from headlong.drafters.learned import LearnedDrafter
 from headlong.kernels.reference.sampling import gumbel_noise
+from headlong.runner.sampling.tables import noise_key
+from headlong.speculation.learned import LearnedDrafter
 from tests import learned
 from tests.features.oracle import EXACT, greedy
 from tests.learned import KINDS, VOCAB, save_pair, save_target

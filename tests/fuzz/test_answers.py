@@ -6,7 +6,7 @@ import re
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from headlong.text.tool_styles import HERMES, LLAMA, LLAMA_TAG, MISTRAL, MISTRAL_LIST
+from headlong.inputs.text.tool_styles import HERMES, LLAMA, LLAMA_TAG, MISTRAL, MISTRAL_LIST
 from tests.text.test_answer import parse
 
 WORD = "Ж"  # is part of no marker, key or name

@@ -3,9 +3,9 @@
 import pytest
 
 from headlong import RequestError
-from headlong.text.answer_grammar import AnswerGrammar
-from headlong.text.grammar import Grammars
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.answer_grammar import AnswerGrammar
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize("pattern", ["\\", "a\\", "a\\\\\\"])

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from headlong import LLM, LoRA, OptionError, Request, SamplingParams
 from headlong.api.assembly import build_engine
-from headlong.execution.graphs import Graphs
-from headlong.execution.replay import Eager
 from headlong.layers.weights import Weights
+from headlong.loader.checkpoint import SafetensorsCheckpoint
+from headlong.loader.config import read_config
 from headlong.models.base import Lengths
-from headlong.models.checkpoint import SafetensorsCheckpoint
-from headlong.models.registry import read_config
-from headlong.runner.runner import Runner
+from headlong.runner.cuda_graphs import Graphs
+from headlong.runner.model_runner import Runner
+from headlong.runner.replay import Eager
 from headlong.types.messages import Submit
 from headlong.types.options import EngineOptions
 from tests.every_kind import digest, every_kind, negate

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from headlong import LLM, Request, SamplingParams
-from headlong.drafters.learned import LearnedDrafter
+from headlong.speculation.learned import LearnedDrafter
 from tests.every_kind import digest
 from tests.features.test_learned import checked_against, prompt
 from tests.learned import save_pair

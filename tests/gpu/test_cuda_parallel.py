@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 from headlong import LLM
-from headlong.execution.graphs import Graphs
 from headlong.parallel.collectives import NcclRanks
+from headlong.runner.cuda_graphs import Graphs
 from tests.every_kind import digest, every_kind, lora_targets, negate
 from tests.families import save_case
 from tests.gpu.test_cuda_engine import SMALL, assert_same_but_for_rounding, gpu_runner

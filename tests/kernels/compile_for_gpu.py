@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from headlong.execution.replay import Eager
 from headlong.kernels.cuda import CudaKernels, card
 from headlong.layers.weights import Weights
 from headlong.models.base import FINAL, Lengths
@@ -23,7 +22,8 @@ from headlong.models.learned.eagle import Eagle, EagleConfig
 from headlong.models.llama import Llama
 from headlong.models.qwen3 import Qwen3
 from headlong.models.t5 import T5
-from headlong.runner.runner import Runner
+from headlong.runner.model_runner import Runner
+from headlong.runner.replay import Eager
 from headlong.runner.stage import _Features
 from headlong.types.steps import Limits
 
@@ -99,8 +99,8 @@ def compile_options(plain, source, limits):
     kernels, raw = CudaKernels(plain.dtype, "meta", same_bits=True), {"vocab_size": 32_000, "num_hidden_layers": 1}
     config = msgspec.convert(EagleConfig.respell(raw | MODELS[Llama]), EagleConfig)
     model = Llama(config, Weights(source, kernels), Lengths(2048, 2048))
-    model.taps, model.head = (FINAL,), Eagle(config, Weights(source, kernels), model, {})
-    runner = Runner(model, Eager(), limits, torch.float8_e4m3fn if has_fp8 else kernels.dtype)
+    model.taps, head = (FINAL,), Eagle(config, Weights(source, kernels), model, {})
+    runner = Runner(model, Eager(), limits, torch.float8_e4m3fn if has_fp8 else kernels.dtype, head=head)
     runner._run_model(512, _Features(chunks=True, drafts=True))
     runner._drafting.run_largest()
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from headlong.decoding.tables import SamplingTables
 from headlong.kernels import data
+from headlong.runner.sampling.tables import SamplingTables
 from headlong.types.sampling import MAX_CANDIDATES, MAX_LOGPROBS, Rules, Sampling
 from headlong.types.steps import Admission
 from tests.kernels.steps import copy_to, ints

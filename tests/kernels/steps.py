@@ -5,9 +5,9 @@ import random
 
 import torch
 
-from headlong.execution.state import DeviceState
 from headlong.kernels.data import PANEL, Adapters, Batch, CacheShape, Norm
 from headlong.kernels.reference import ReferenceKernels
+from headlong.runner.state import DeviceState
 from headlong.types.sampling import Sampling
 from headlong.types.steps import Admission, Draft, Entry, Limits, PageWrite, StepPlan
 

@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 
 from headlong.layers.weights import Part, Weights
-from headlong.models.checkpoint import open_checkpoint
-from headlong.models.registry import read_config
+from headlong.loader.checkpoint import open_checkpoint
+from headlong.loader.config import read_config
 from tests.kernels.test_cuda_products import DEVICE, DTYPE, ROUNDING, eighths, error, triton_kernels
 from tests.models.quantized_files import METHODS, SIZES, save_quantized
 from tests.tiny import save_llama

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from headlong.decoding.growth import Grower
 from headlong.kernels.reference import ReferenceKernels
+from headlong.runner.draft_expansion import Grower
 from headlong.types.steps import Growth, Limits
 from tests.kernels.steps import DECODING, MIXED, TREES, activations, assert_close, copy_to, ints, random_step
 

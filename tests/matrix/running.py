@@ -6,11 +6,11 @@ from collections import defaultdict
 from unittest import mock
 
 from headlong import Executor, Request, SamplingParams
-from headlong.drafters.learned import LearnedDrafter
-from headlong.drafters.lookahead import LookaheadDrafter
-from headlong.drafters.model import ModelDrafter
-from headlong.drafters.suffix import SuffixDrafter
 from headlong.engine.scheduler import Scheduler
+from headlong.speculation.learned import LearnedDrafter
+from headlong.speculation.lookahead import LookaheadDrafter
+from headlong.speculation.model import ModelDrafter
+from headlong.speculation.suffix import SuffixDrafter
 from tests.features.oracle import pull_to_end
 from tests.learned import VOCAB
 from tests.matrix import plain

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from headlong import LLM, SamplingParams
-from headlong.models.files import locate_model
+from headlong.loader.files import locate_model
 from tests.families import CASES, WINDOW, longrope_factors, rename_tensors, save_case, with_vision
 from tests.models.oracle import PROMPTS, TOLERANCE, assert_same_logits, compare, compare_logits, generate, load
 from tests.tiny import edit_json, edited_weights, save_model

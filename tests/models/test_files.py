@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from headlong.models.files import locate_model, read_json
-from headlong.models.generation import read_eos_ids
+from headlong.loader.files import locate_model, read_json
+from headlong.loader.generation import read_eos_ids
 from headlong.types.errors import ModelError
 
 

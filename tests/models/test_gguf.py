@@ -12,10 +12,10 @@ from gguf import GGMLQuantizationType as Type
 
 from headlong import LLM, Request, SamplingParams
 from headlong.layers.weights import QuantizedSource
-from headlong.models.checkpoint import GgufCheckpoint
-from headlong.models.generation import read_sampling_defaults
-from headlong.models.gguf.header import KINDS
-from headlong.models.registry import read_config
+from headlong.loader.checkpoint import GgufCheckpoint
+from headlong.loader.config import read_config
+from headlong.loader.generation import read_sampling_defaults
+from headlong.loader.gguf.header import KINDS
 from tests import encoder_decoders
 from tests.families import CASES, FULL, SLIDING, YARN, rope
 from tests.models.gguf_files import BYTE_VOCABULARY, convert, quantize, random_blocks, write

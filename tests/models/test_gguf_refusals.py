@@ -8,10 +8,10 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from headlong import ModelError
-from headlong.models.checkpoint import GgufCheckpoint
-from headlong.models.gguf.header import read_header
-from headlong.models.registry import read_config
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.loader.checkpoint import GgufCheckpoint
+from headlong.loader.config import read_config
+from headlong.loader.gguf.header import read_header
 from tests.models.gguf_files import BYTE_VOCABULARY, convert, random_blocks, write
 from tests.models.oracle import assert_refused
 

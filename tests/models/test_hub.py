@@ -12,7 +12,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from headlong.models.files import download_adapter, locate_model
+from headlong.loader.files import download_adapter, locate_model
 from headlong.types.errors import ModelError
 
 COMMIT, NEWER = "c" * 40, "d" * 40
@@ -113,7 +113,7 @@ def hub(monkeypatch, tmp_path):
     fake = SimpleNamespace(
         **vars(time) | {"sleep": server.waits.append, "monotonic": lambda: clock() + sum(server.waits)}
     )
-    for module in ("headlong.models.hub", "huggingface_hub.utils._http"):
+    for module in ("headlong.loader.hub", "huggingface_hub.utils._http"):
         monkeypatch.setattr(f"{module}.time", fake)
     yield server
     server.stop()

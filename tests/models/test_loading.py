@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig
 
 from headlong import LLM, ModelError, SamplingParams
-from headlong.models.registry import read_config
+from headlong.loader.config import read_config
 from tests.tiny import edit_json, edited_weights, random_prompt, save_llama
 
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -4,8 +4,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from headlong.models.checkpoint import open_checkpoint
-from headlong.models.registry import read_config
+from headlong.loader.checkpoint import open_checkpoint
+from headlong.loader.config import read_config
 from tests.families import ODD_SIZES, save_case
 from tests.models.oracle import assert_same_logits, load
 from tests.models.quantized_files import (

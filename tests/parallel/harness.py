@@ -78,7 +78,7 @@ def workers_of(parent):
     found = {}
     for child in parent.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "headlong.runner.worker" in (line := child.cmdline()):
+            if "headlong.workers.worker" in (line := child.cmdline()):
                 found[json.loads(line[-1])["rank"]] = child
     return [found[rank] for rank in sorted(found)]
 

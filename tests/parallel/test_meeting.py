@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from headlong.parallel.groups import connect
-from headlong.runner.rendezvous import Launcher, gather_followers, reach_leader
 from headlong.types.options import EngineOptions
 from headlong.types.ranks import Seat
+from headlong.workers.rendezvous import Launcher, gather_followers, reach_leader
 from tests.server.harness import PATIENCE, wait_until
 
 OPTIONS = EngineOptions(tensor_parallel_size=2)
@@ -24,7 +24,7 @@ def test_a_restarted_job_sees_nothing_of_the_last_in_torchruns_store(monkeypatch
     agent = dist.TCPStore(address, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
     for name, value in {"TORCHELASTIC_USE_AGENT_STORE": True, "MASTER_ADDR": address, "MASTER_PORT": port}.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr("headlong.runner.rendezvous._PATIENCE", timedelta(seconds=PATIENCE))
+    monkeypatch.setattr("headlong.workers.rendezvous._PATIENCE", timedelta(seconds=PATIENCE))
 
     with ThreadPoolExecutor() as pool:
         for attempt in ("first", "second"):

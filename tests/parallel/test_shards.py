@@ -9,10 +9,10 @@ import torch
 from headlong import LLM
 from headlong.kernels.cpu import CpuKernels
 from headlong.layers.weights import Weights
+from headlong.loader.checkpoint import SafetensorsCheckpoint
+from headlong.loader.config import read_config
 from headlong.models.base import Lengths
-from headlong.models.checkpoint import SafetensorsCheckpoint
-from headlong.models.registry import read_config
-from headlong.parallel.team import Team
+from headlong.parallel.tensor_parallel import Team
 from tests import encoder_decoders
 from tests.families import save_case
 from tests.features.oracle import TINY_GAP, complete, gap_to, greedy, load

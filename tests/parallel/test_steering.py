@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from headlong import Executor, Request, SamplingParams
-from headlong.runner.fleet import Fleet
+from headlong.workers.executor import Fleet
 from tests.families import save_case
 from tests.features.oracle import pull_to_end
 from tests.parallel.harness import EXACT, LAYOUTS, assert_on_loopback, workers_of

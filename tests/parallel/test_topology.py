@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from headlong.runner import startup, topology
-from headlong.runner.crew import Crew
-from headlong.runner.topology import Core, count_nodes, cpus_of, read_cores, split_cores
+from headlong.runner import machine, startup
+from headlong.runner.machine import Core, count_nodes, cpus_of, read_cores, split_cores
+from headlong.runner.numa import Crew
 from headlong.types.ranks import Seat
 
 
@@ -19,7 +19,7 @@ def allow(tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(topology, "_SYSTEM", tmp_path)
+    monkeypatch.setattr(machine, "_SYSTEM", tmp_path)
     return lambda cpus: monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(cpus), raising=False)
 
 
@@ -45,7 +45,7 @@ def test_a_cpuset_is_respected(allow):
 
 def test_a_system_that_says_nothing_is_one_node(allow, tmp_path, monkeypatch):
     allow([1, 3])
-    monkeypatch.setattr(topology, "_SYSTEM", tmp_path / "none")
+    monkeypatch.setattr(machine, "_SYSTEM", tmp_path / "none")
     assert read_cores() == [Core(0, (1,)), Core(0, (3,))]
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from headlong.runner import machine
-from headlong.runner.topology import Core
+from headlong.runner.machine import Core
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="control groups are Linux's")
 V1 = "4:memory:/docker/a\n3:cpu,cpuacct:/docker/a"

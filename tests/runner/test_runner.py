@@ -11,14 +11,14 @@ import torch
 from msgspec.structs import replace
 
 from headlong.api.assembly import build_engine
-from headlong.execution.replay import Eager, Recordings
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.reference import ReferenceKernels
 from headlong.layers.weights import Weights
+from headlong.loader.checkpoint import SafetensorsCheckpoint
+from headlong.loader.config import read_config
 from headlong.models.base import Lengths
-from headlong.models.checkpoint import SafetensorsCheckpoint
-from headlong.models.registry import read_config
-from headlong.runner.runner import Runner
+from headlong.runner.model_runner import Runner
+from headlong.runner.replay import Eager, Recordings
 from headlong.types.messages import Job, Submit
 from headlong.types.options import EngineOptions
 from headlong.types.sampling import Rules, Sampling

@@ -312,7 +312,7 @@ def test_a_text_model_is_refused(tiny_api, hello):
 def test_a_missing_extra_is_named(whisper, hello, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     monkeypatch.delattr("headlong.server.openai.audio", raising=False)
-    for module in ("headlong.audio.decoding", "headlong.server.openai.audio"):
+    for module in ("headlong.inputs.audio.decoding", "headlong.server.openai.audio"):
         monkeypatch.delitem(sys.modules, module, raising=False)
     assert "pip install 'headlong[audio]'" in refusal(upload(whisper, hello), 500)["message"]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import pytest
 
+from headlong.inputs.text import unknown
 from headlong.server.body import Fields, Unsupported, plain_fields
 from headlong.server.errors import BodyError
 from headlong.server.limits import check_values
-from headlong.text import unknown
 from headlong.types.errors import RequestError
 
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from headlong.models.generation import read_sampling_defaults
+from headlong.loader.generation import read_sampling_defaults
 from headlong.types.errors import ModelError
 from tests.server.harness import CHAT, COMPLETIONS, serve_in_thread
 

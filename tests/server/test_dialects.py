@@ -2,8 +2,8 @@
 
 import pytest
 
+from headlong.inputs.text import unknown
 from headlong.server.openai import dialects
-from headlong.text import unknown
 from tests.server.harness import CHAT, COMPLETIONS, HELLO, events, refusal
 from tests.server.tgi.clients import body as tgi_body
 

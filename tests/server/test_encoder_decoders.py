@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 
 from headlong import LLM, Request
-from headlong.models.files import locate_model
+from headlong.loader.files import locate_model
 from tests.encoder_decoders import EOS, save_case
 from tests.features.oracle import greedy
 from tests.server.harness import CHAT, COMPLETIONS, refusal, serve_in_thread

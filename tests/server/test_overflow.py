@@ -8,9 +8,9 @@ import pytest
 
 from headlong import LLM, ContextLengthError
 from headlong.api.threads import run_by_size
+from headlong.inputs.text.segments import SEGMENT, Segmenter
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.body import Fields
-from headlong.text.segments import SEGMENT, Segmenter
-from headlong.text.tokenizer import Tokenizer
 from headlong.types.sampling import MAX_WORD_TOKENS
 
 HUGE = "The cat sat on the mat. " * 50_000

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from headlong.text.chat import ChatTemplate
+from headlong.inputs.text.chat import ChatTemplate
 from tests.server.harness import CHAT, HELLO, MODEL, events, refusal, serve_in_thread
 from tests.tiny import edit_json
 

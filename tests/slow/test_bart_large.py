@@ -3,7 +3,7 @@
 from transformers import AutoTokenizer
 
 from headlong import LLM, Request
-from headlong.models.files import locate_model
+from headlong.loader.files import locate_model
 from tests.encoder_decoders import largest_gap, load, scored, search, tokens_of
 from tests.features.oracle import greedy
 from tests.models.oracle import TOLERANCE

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from headlong.text.answer import AnswerParser
-from headlong.text.tool_styles import HERMES, LLAMA, MISTRAL, MISTRAL_LIST
+from headlong.inputs.text.answer import AnswerParser
+from headlong.inputs.text.tool_styles import HERMES, LLAMA, MISTRAL, MISTRAL_LIST
 
 TRICKY = json.dumps({"a": {"b": ['}"</tool_call>\\', "é[TOOL_CALLS]"]}}, ensure_ascii=False)
 F, G = '{"name": "f", "arguments": {"id":42}}', f'{{"name": "go", "arguments": {TRICKY}}}'

@@ -3,10 +3,10 @@ import re
 import pytest
 import tokenizers
 
-from headlong.text.answer_grammar import AnswerGrammar
-from headlong.text.grammar import Grammars
-from headlong.text.tokenizer import Tokenizer
-from headlong.text.tool_styles import HERMES, LLAMA, MISTRAL, MISTRAL_LIST
+from headlong.inputs.text.answer_grammar import AnswerGrammar
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.inputs.text.tool_styles import HERMES, LLAMA, MISTRAL, MISTRAL_LIST
 
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
 SCHEMA = {"$defs": {"id": {"enum": [42]}}, "properties": {"id": {"$ref": "#/$defs/id"}}, "required": ["id"]}

@@ -3,7 +3,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -6,9 +6,9 @@ from openai.types.chat import ChatCompletionMessage
 from transformers import AutoTokenizer
 
 from headlong import RequestError, SamplingParams
-from headlong.text.chat_prompt import ChatOptions
-from headlong.text.conversation import Conversation
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.chat_prompt import ChatOptions
+from headlong.inputs.text.conversation import Conversation
+from headlong.inputs.text.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from headlong.text.detokenizer import Detokenizer
+from headlong.inputs.text.detokenizer import Detokenizer
 
 
 def stream(tokenizer, prompt, ids, skip=True):

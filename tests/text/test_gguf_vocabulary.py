@@ -9,10 +9,10 @@ import tokenizers
 from gguf import TokenType
 from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_tokenizer, get_gguf_tokenizer
 
-from headlong.models.files import locate_model, read_json, read_text
-from headlong.models.gguf.splitting import SPLITTINGS
-from headlong.text.grammar import Grammars
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.loader.files import locate_model, read_json, read_text
+from headlong.loader.gguf.splitting import SPLITTINGS
 from tests.models.gguf_files import BYTE_VOCABULARY, write
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = (type.value for type in TokenType)

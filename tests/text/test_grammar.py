@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from headlong import RequestError
-from headlong.text.definitions import to_lark
-from headlong.text.grammar import Grammars
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.definitions import to_lark
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.tokenizer import Tokenizer
 
 LINKS = 5000
 CHAINS = {
@@ -18,8 +18,8 @@ CHAINS = {
 }
 COMPILE = """
 import pathlib, sys
-from headlong.text.grammar import Grammars
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.tokenizer import Tokenizer
 
 grammars = Grammars(Tokenizer.load(pathlib.Path(sys.argv[1])), 49152)
 assert any(grammars.start(grammars.define(sys.argv[2], sys.stdin.read()), set()).masks(None)[-1])

@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from headlong.text.answer import AnswerParser
-from headlong.text.chat_prompt import ChatOptions
-from headlong.text.conversation import Conversation
-from headlong.text.stream import TextStream
-from headlong.text.tokenizer import Tokenizer
-from headlong.text.tool_styles import HERMES
+from headlong.inputs.text.answer import AnswerParser
+from headlong.inputs.text.chat_prompt import ChatOptions
+from headlong.inputs.text.conversation import Conversation
+from headlong.inputs.text.stream import TextStream
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.inputs.text.tool_styles import HERMES
 from headlong.types.requests import Markup
 
 THOUGHT, CALL = Markup("<think>", "</think>", leading=True), Markup("<tool_call>", "</tool_call>")

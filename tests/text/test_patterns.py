@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from headlong.text.schemas import lookarounds, patterns
-from headlong.text.schemas.budget import Budget, OverBudgetError
+from headlong.inputs.text.schemas import lookarounds, patterns
+from headlong.inputs.text.schemas.budget import Budget, OverBudgetError
 
 TEXTS = ["".join(letters) for length in range(5) for letters in itertools.product("ab-", repeat=length)]
 

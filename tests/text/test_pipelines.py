@@ -7,10 +7,10 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
-from headlong.text.detokenizer import Detokenizer
-from headlong.text.grammar import Grammars
-from headlong.text.offsets import read_spans
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.detokenizer import Detokenizer
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.offsets import read_spans
+from headlong.inputs.text.tokenizer import Tokenizer
 
 TEXTS = ["", "the", " the", "  the  ab ", "<s>[INST] the</s>the", "<s> the</s> a\nhe", "\nthe 12 é e\u0301 🦒", "a <s>"]
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from headlong import RequestError
-from headlong.text.grammar import Grammars
-from headlong.text.schemas import checking
-from headlong.text.schemas.dialects import normalize
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.schemas import checking
+from headlong.inputs.text.schemas.dialects import normalize
+from headlong.inputs.text.tokenizer import Tokenizer
 from tests.schema_samples import BOOL, DIGIT, closed, text
 
 

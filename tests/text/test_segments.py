@@ -7,13 +7,13 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors, trainers
 
-from headlong.models.files import locate_model
-from headlong.models.gguf.splitting import SPLITTINGS
-from headlong.text import segments
-from headlong.text.fitting import encode_prompt
-from headlong.text.offsets import read_spans
-from headlong.text.sources import truncate_source
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text import segments
+from headlong.inputs.text.fitting import encode_prompt
+from headlong.inputs.text.offsets import read_spans
+from headlong.inputs.text.sources import truncate_source
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.loader.files import locate_model
+from headlong.loader.gguf.splitting import SPLITTINGS
 from headlong.types.errors import ContextLengthError
 from tests.text.test_pipelines import as_in_llama_2
 
@@ -103,7 +103,7 @@ def engine(limit, encoder=None):
 def test_segments_give_the_tokens_of_the_whole(backend, monkeypatch):
     monkeypatch.setattr(segments, "_MARGIN", 32)
     for module in ("segments", "tokenizer"):
-        monkeypatch.setattr(f"headlong.text.{module}.SEGMENT", 512)
+        monkeypatch.setattr(f"headlong.inputs.text.{module}.SEGMENT", 512)
     tokenizer, rng = Tokenizer(backend, None, None), random.Random(8)
     for _ in range(10):
         whole = backend.encode(text := make_text(rng))

@@ -5,10 +5,10 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
-from headlong.models.files import locate_model
-from headlong.text.detokenizer import Detokenizer
-from headlong.text.grammar import Grammars
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.detokenizer import Detokenizer
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.loader.files import locate_model
 
 START, EOS, VOCAB = 0, 1, 32128
 

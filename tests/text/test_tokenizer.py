@@ -7,8 +7,8 @@ import tokenizers
 from tokenizers import decoders
 from transformers import AutoTokenizer
 
-from headlong.text.offsets import read_spans
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.offsets import read_spans
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ModelError, RequestError
 
 TEXTS = ["", " ", "The capital is", "  the ab\n\tthé ", "🦒龘 x", "<s>a</s> the<|im_end|>", "a\0b", "pi is 3.14"]
@@ -137,6 +137,6 @@ def test_missing_and_damaged_files(tmp_path, write_pieces):
 
 
 def test_no_heavy_package_is_imported():
-    code = "import sys, headlong.text.stream; print(*sys.modules)"
+    code = "import sys, headlong.inputs.text.stream; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"torch", "numpy", "transformers", "huggingface_hub"}.isdisjoint(modules)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import pad, smooth_l1_loss
 
-from headlong.training.lessons import Lesson, loss_of, make_basis, score
+from headlong.training.batches import Lesson, loss_of, make_basis, score
 from headlong.training.networks import DEPTH, NETWORKS
 from headlong.training.recorder import Transcript
 

@@ -15,10 +15,10 @@ import transformers
 
 from headlong import LLM
 from headlong.cli.main import main
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.models.base import FINAL
-from headlong.text.tokenizer import Tokenizer
 from headlong.training import run
-from headlong.training.lessons import Score
+from headlong.training.batches import Score
 from headlong.training.networks import DEPTH, NETWORKS
 from headlong.training.prompts import read_prompts
 from headlong.training.recorder import Order, Recorder

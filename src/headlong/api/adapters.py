@@ -118,7 +118,7 @@ class AdapterStore:
 
         The task id stays as it was until `keep_task`.
         """
-        from headlong.models.adapters import read_tensors  # imports torch
+        from headlong.loader.adapters import read_tensors  # imports torch
         from headlong.runner.isolation import run_isolated
 
         task_id = checks.integer(f"{field}.task_id", lora.task_id, 0, 2**64 - 1)
@@ -151,7 +151,7 @@ class AdapterStore:
             raise RequestError(field, f"cannot be used: {error}") from None
 
     def _open_folder(self, field: str, folder: Path, text: TextConfig) -> Claim | SoftPrompt:
-        from headlong.models.adapters import read_folder, stamp_of  # imports torch
+        from headlong.loader.adapters import read_folder, stamp_of  # imports torch
         from headlong.runner.isolation import run_isolated
 
         folder = folder.expanduser().absolute()

@@ -14,28 +14,28 @@ from queue import SimpleQueue
 from headlong.api.outputs import make_text_stream
 from headlong.api.params import warm_up_grammars
 from headlong.api.watermark import add_watermark
-from headlong.drafters.learned import LearnedDrafter
-from headlong.drafters.lookahead import LookaheadDrafter
-from headlong.drafters.model import ModelDrafter
-from headlong.drafters.suffix import SuffixDrafter
-from headlong.engine.cache import Cache
+from headlong.engine.cache.manager import Cache
 from headlong.engine.chunking import make_chunking
 from headlong.engine.drafter import Drafter
 from headlong.engine.governor import Governor
 from headlong.engine.loop import Engine, Services
-from headlong.engine.referee import Grammar, StopMatcher
-from headlong.engine.roster import Roster
+from headlong.engine.queues import Roster
 from headlong.engine.scheduler import Scheduler
+from headlong.engine.stop_checker import Grammar, StopMatcher
 from headlong.engine.threads import ElasticPool
-from headlong.runner.children import has_working_directory
-from headlong.runner.launch import launch
-from headlong.text.grammar import Grammars
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.speculation.learned import LearnedDrafter
+from headlong.speculation.lookahead import LookaheadDrafter
+from headlong.speculation.model import ModelDrafter
+from headlong.speculation.suffix import SuffixDrafter
 from headlong.types.adapters import Adapter
 from headlong.types.errors import EngineError, HeadlongError
 from headlong.types.messages import Command, Consultation, Edits, EngineInfo, Event, Job, Shutdown, Started, Stopped
 from headlong.types.options import EngineOptions
 from headlong.types.steps import PlainRunner, StepRunner
+from headlong.workers.launch import launch
+from headlong.workers.processes import has_working_directory
 
 logger = logging.getLogger(__name__)
 

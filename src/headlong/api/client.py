@@ -25,9 +25,8 @@ from headlong.api.processors import Processors
 from headlong.api.readers import ReaderCache
 from headlong.api.requests import JobMaker, Prepared
 from headlong.api.text_configs import TextConfigs
-from headlong.models.files import locate_model
-from headlong.runner.launch import follow_if_launched, take_followers
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.loader.files import locate_model
 from headlong.types import errors
 from headlong.types.adapters import Adapter
 from headlong.types.errors import EngineError, ModelError, OptionError, QueueFullError, RequestError
@@ -53,6 +52,7 @@ from headlong.types.messages import (
 from headlong.types.options import EngineOptions
 from headlong.types.outputs import RequestMetrics, Stats
 from headlong.types.requests import Request
+from headlong.workers.launch import follow_if_launched, take_followers
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from headlong.api.adapters import AdapterStore
 from headlong.api.text_configs import TextConfig
-from headlong.models.generation import apply_defaults, read_sampling_defaults
+from headlong.loader.generation import apply_defaults, read_sampling_defaults
 from headlong.types.messages import ModelInfo
 from headlong.types.requests import AdapterSource, Request, SamplingParams, UnsetParams
 

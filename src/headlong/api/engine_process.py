@@ -15,10 +15,10 @@ from queue import SimpleQueue
 import msgspec
 
 from headlong.api.assembly import Caller, run_engine
-from headlong.runner.children import set_child_signals
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.messages import Advice, Command, Consult, Consultation, Edits, Event, Shutdown, Started
 from headlong.types.options import EngineOptions
+from headlong.workers.processes import set_child_signals
 
 
 def main(socket_fd: str, folder: str, options_json: str) -> None:

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from headlong.models.files import is_gguf, read_json, weight_files
-from headlong.models.gguf.header import read_parts
-from headlong.text.tokenizer import TOKENIZER_FILES
+from headlong.inputs.text.tokenizer import TOKENIZER_FILES
+from headlong.loader.files import is_gguf, read_json, weight_files
+from headlong.loader.gguf.header import read_parts
 
 _PROVENANCE = ("transformers_version", "_name_or_path", "_from_model_config", "name_or_path", "peft_version")
 _HUB_BLOB = re.compile(r"(?:\.\./)+blobs/([0-9a-f]{64})")

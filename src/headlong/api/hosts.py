@@ -13,11 +13,11 @@ from typing import Protocol
 import msgspec
 
 from headlong.api.assembly import Caller, run_engine
-from headlong.runner.children import describe_exit, start_child
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.runner.threads import start_thread
-from headlong.text.tokenizer import Tokenizer
 from headlong.types.messages import Advice, Command, Consult, Edits, Event, Shutdown, Stopped
 from headlong.types.options import EngineOptions
+from headlong.workers.processes import describe_exit, start_child
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from headlong.api.logprobs import PackedLogprobs, list_logprobs
-from headlong.text.stream import TextStream
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.stream import TextStream
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.messages import Job, Part, Snapshot, Update
 from headlong.types.outputs import CompletionOutput, RequestOutput, RequestState, Tensor
 from headlong.types.requests import Request

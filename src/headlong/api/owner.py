@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from headlong.api import checks
 from headlong.api.client import Client
-from headlong.text.chat_prompt import ChatOptions
-from headlong.text.conversation import Conversation
-from headlong.text.fitting import context_length
-from headlong.text.sources import require_text_input
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.chat_prompt import ChatOptions
+from headlong.inputs.text.conversation import Conversation
+from headlong.inputs.text.fitting import context_length
+from headlong.inputs.text.sources import require_text_input
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ModelError, RequestError
 from headlong.types.messages import EngineInfo
 from headlong.types.outputs import Stats

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from headlong.api import checks
-from headlong.text.grammar import Grammars
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.grammar import Grammars
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.messages import BeamOptions, Stops
 from headlong.types.requests import GRAMMAR_FIELDS, SamplingParams

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headlong.api import checks
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.messages import ModelInfo
 from headlong.types.requests import Request

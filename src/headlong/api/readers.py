@@ -9,8 +9,8 @@ from headlong.api.params import ParamsReader
 from headlong.api.prompts import PromptReader
 from headlong.api.sources import SourceReader
 from headlong.api.text_configs import TextConfig
-from headlong.models.generation import read_conventions
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.loader.generation import read_conventions
 from headlong.types.messages import EngineInfo
 from headlong.types.options import EngineOptions
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from headlong.api import checks
 from headlong.api.prompts import CheckedPrompt, PromptReader, SoftPrompt
-from headlong.models.generation import Conventions
-from headlong.text.languages import language_code
+from headlong.inputs.text.languages import language_code
+from headlong.loader.generation import Conventions
 from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.messages import EngineInfo, Stops
 from headlong.types.requests import Request

@@ -6,8 +6,8 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from headlong.models.generation import read_eos_ids, read_sampling_defaults
-from headlong.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from headlong.inputs.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from headlong.loader.generation import read_eos_ids, read_sampling_defaults
 from headlong.types.errors import ModelError
 
 _GENERATION_CONFIG = "generation_config.json"

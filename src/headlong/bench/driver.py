@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from headlong.api.executor import Executor
 from headlong.bench.measurement import Measurement, Timing
 from headlong.bench.workload import WARM_UP_TOKENS, Workload, distinct_prompts
-from headlong.text.sources import require_text_input
+from headlong.inputs.text.sources import require_text_input
 from headlong.types.errors import EngineError, OptionError, QueueFullError
 from headlong.types.messages import EngineInfo
 from headlong.types.outputs import RequestOutput

@@ -26,7 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from headlong.api.executor import Executor
-    from headlong.text.sources import require_text_input
+    from headlong.inputs.text.sources import require_text_input
 
     flags, lora = given_sampling(args), chosen_lora(args)
     with Executor(args.model, **engine_keywords(args)) as executor:
@@ -58,7 +58,7 @@ class Session:
 
     def say(self, text: str) -> None:
         """Prints the answer. A turn that is refused leaves the history as it was."""
-        from headlong.text.chat_prompt import ChatOptions  # which `--help` need not wait for
+        from headlong.inputs.text.chat_prompt import ChatOptions  # which `--help` need not wait for
 
         messages = [*self._history, {"role": "user", "content": text}]
         try:

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_prompt(args: argparse.Namespace) -> int:
     from headlong.api.executor import Executor
-    from headlong.text.sources import require_text_input
+    from headlong.inputs.text.sources import require_text_input
 
     flags, lora = given_sampling(args), chosen_lora(args)
     with Executor(args.model, **engine_keywords(args)) as executor:

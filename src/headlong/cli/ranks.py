@@ -13,7 +13,7 @@ def as_leader(model: str, keywords: Mapping[str, Any]) -> Iterator[None]:
     if (options := EngineOptions.parse(keywords)).num_ranks == 1:
         yield
         return
-    from headlong.runner.launch import dismiss_followers, follow_if_launched
+    from headlong.workers.launch import dismiss_followers, follow_if_launched
 
     follow_if_launched(model, options)
     yield

@@ -16,7 +16,7 @@ class Answer(NamedTuple):
 
 
 def print_answer(executor: "Executor", request_id: int) -> Answer:
-    from headlong.text.sources import continued_tokens  # which `--help` need not wait for
+    from headlong.inputs.text.sources import continued_tokens  # which `--help` need not wait for
 
     text, num_tokens = "", 0
     while True:

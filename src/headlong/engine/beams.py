@@ -7,8 +7,8 @@ need not share a step, so they are chunked, paused and resumed as any sequence i
 
 from typing import NamedTuple
 
-from headlong.engine.referee import Ending, Referee
 from headlong.engine.sequence import NO_TOKEN_LEFT, Branching, Group, Sequence
+from headlong.engine.stop_checker import Ending, Referee
 from headlong.types.messages import Job, Part
 from headlong.types.steps import Token
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headlong.engine.cache import Cache, Hit
+from headlong.engine.cache.manager import Cache, Hit
 from headlong.engine.sequence import Sequence
 from headlong.types.options import SchedulerPolicy
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from headlong.engine.acceptance import Calibration, Odds
 from headlong.engine.costs import StepCosts
 from headlong.engine.drafter import Drafter, Market, Proposal, Wish
-from headlong.engine.odds import Calibration, Odds
 from headlong.engine.resident import ResidentSizes
 from headlong.engine.sequence import Sequence
 from headlong.engine.trees import Tree

@@ -10,12 +10,12 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 from headlong.engine.beams import Beams
-from headlong.engine.guide import Guide
-from headlong.engine.referee import Ending, Grammar, Referee, StopMatcher
 from headlong.engine.reports import make_snapshot, make_update
 from headlong.engine.samples import Samples
 from headlong.engine.scheduler import Scheduler, Step
 from headlong.engine.sequence import Group
+from headlong.engine.stop_checker import Ending, Grammar, Referee, StopMatcher
+from headlong.engine.structured_output import Guide
 from headlong.engine.threads import ElasticPool
 from headlong.types import messages
 from headlong.types.messages import Command, Consultation, Edits, Job, Order, Report, Snapshot, StepTiming, Update

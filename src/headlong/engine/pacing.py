@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from headlong.engine.roster import Roster
+from headlong.engine.queues import Roster
 from headlong.engine.sequence import Sequence
 from headlong.types.steps import Limits
 

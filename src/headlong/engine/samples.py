@@ -2,8 +2,8 @@
 
 import math
 
-from headlong.engine.referee import Ending, Referee
 from headlong.engine.sequence import NO_TOKEN_LEFT, NOT_A_NUMBER, Branching, Group, Sequence
+from headlong.engine.stop_checker import Ending, Referee
 from headlong.types.messages import Job, Part
 from headlong.types.steps import Token
 

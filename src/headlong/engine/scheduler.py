@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from headlong.engine.chunking import Chunking
 from headlong.engine.governor import Governor
 from headlong.engine.pacing import pace
-from headlong.engine.referee import Ending
-from headlong.engine.roster import Roster
+from headlong.engine.queues import Roster
 from headlong.engine.sequence import NOT_A_NUMBER, Group, Sequence
+from headlong.engine.stop_checker import Ending
 from headlong.types.messages import Problem
 from headlong.types.outputs import Stats
 from headlong.types.sampling import sample_seed

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from headlong.engine.referee import Ending, Referee
-from headlong.engine.tables import PageTable
+from headlong.engine.cache.page_table import PageTable
+from headlong.engine.stop_checker import Ending, Referee
 from headlong.types.messages import Edits, Job, Part, Problem
 from headlong.types.steps import Admission, Draft, Encoding, StepPlan, Token, TokenWrite
 

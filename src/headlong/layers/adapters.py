@@ -10,7 +10,7 @@ from torch import Tensor
 from headlong.kernels.data import PANEL, Matrix
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import Projection
-from headlong.parallel.team import Team
+from headlong.parallel.tensor_parallel import Team
 from headlong.types.adapters import Adapter, Slice, Target
 
 

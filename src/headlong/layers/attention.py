@@ -9,7 +9,7 @@ from headlong.kernels.data import Batch, CacheShape
 from headlong.layers.cache_scales import norm_bound, projection_bounds, rotation_gain
 from headlong.layers.linear import Linear
 from headlong.layers.norm import RMSNorm
-from headlong.parallel.team import Cut, Team
+from headlong.parallel.tensor_parallel import Cut, Team
 
 
 class Heads(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headlong.kernels.data import PANEL, Batch
 from headlong.layers.weights import Part, Projection, Weights
-from headlong.parallel.team import Cut, Team
+from headlong.parallel.tensor_parallel import Cut, Team
 from headlong.types.adapters import Slice, Target
 from headlong.types.errors import OptionError
 

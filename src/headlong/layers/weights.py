@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headlong.kernels.data import PANEL, Form, Matrix, Norm, Rounded, Scheme
 from headlong.kernels.interface import Kernels
-from headlong.parallel.team import Team
+from headlong.parallel.tensor_parallel import Team
 from headlong.types.adapters import Target
 
 logger = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""Model families, and reading them from a checkpoint."""
+"""Model families, and the networks of learned drafters."""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 from msgspec.structs import fields
@@ -17,13 +17,10 @@ from headlong.layers.linear import Embedding
 from headlong.layers.norm import RMSNorm
 from headlong.layers.rotary import Lengths as Lengths
 from headlong.layers.weights import Weights
-from headlong.models.quantized.config import Quantization
 from headlong.types.adapters import TableTargets
 from headlong.types.messages import EncoderInfo
 from headlong.types.options import Count
-
-if TYPE_CHECKING:
-    from headlong.models.learned.base import Head
+from headlong.types.quantization import Quantization
 
 FINAL = -1  # as a layer to tap: the states from which logits are made
 
@@ -116,7 +113,6 @@ class Model(ABC):
     logit_cap = 0.0  # if set, the soft cap that follows `logits`
     wide_stream = False  # its residual stream is float32
     taps: tuple[int, ...] = ()  # the layers whose input a learned drafter reads
-    head: "Head | None" = None  # that drafter, on the shard that holds it
 
     def __init__(self, config: Config, weights: Weights, lengths: Lengths) -> None:
         self.config, self.lengths = config, lengths

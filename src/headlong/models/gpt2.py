@@ -14,9 +14,9 @@ from headlong.layers.norm import LayerNorm
 from headlong.layers.weights import Weights
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.llama import Epsilon
-from headlong.models.quantized.config import Awq, Gptq
-from headlong.parallel.team import Cut
+from headlong.parallel.tensor_parallel import Cut
 from headlong.types.options import Count
+from headlong.types.quantization import Awq, Gptq
 
 _OWN_NAMES = {
     "n_embd": "hidden_size",

@@ -1,18 +1,12 @@
-"""From config.json to a family and its typed settings."""
-
-from pathlib import Path
-
-import msgspec
+"""Every model family, by the names that config.json gives it."""
 
 from headlong.models.bart import Bart
-from headlong.models.base import Config, Model
+from headlong.models.base import Model
 from headlong.models.deepseek_v2 import DeepseekV2
 from headlong.models.deepseek_v3 import DeepseekV3
-from headlong.models.files import read_json, source_of
 from headlong.models.gemma2 import Gemma2
 from headlong.models.gemma3 import Gemma3
 from headlong.models.gpt2 import GPT2
-from headlong.models.learned.files import detect_head
 from headlong.models.llama import Llama
 from headlong.models.mistral import Mistral
 from headlong.models.mixtral import Mixtral
@@ -22,7 +16,6 @@ from headlong.models.qwen3 import Qwen3
 from headlong.models.qwen3_moe import Qwen3Moe
 from headlong.models.t5 import T5
 from headlong.models.whisper import Whisper
-from headlong.types.errors import ModelError
 
 # The architecture, and the model_type for a config that was saved without its model.
 FAMILIES: list[tuple[str, str, type[Model]]] = [
@@ -46,26 +39,3 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("T5WithLMHeadModel", "t5", T5),
     ("WhisperForConditionalGeneration", "whisper", Whisper),
 ]
-
-
-def read_config(folder: Path) -> tuple[type[Model], Config]:
-    raw, path = read_json(folder / "config.json"), source_of(folder / "config.json")
-    if head := detect_head(raw, folder):
-        raise ModelError(
-            f"{folder} holds a learned drafter ({head.__name__}), which cannot run alone; "
-            "give it as draft_model, with the model that it was trained for"
-        )
-    if raw.get("transformers_weights") not in (None, "model.safetensors", "model.safetensors.index.json"):
-        raise ModelError(f"{path} names its weights' file in transformers_weights, which is not supported")
-    named = raw.get("architectures") or raw.get("model_type")
-    name = str(named[0] if isinstance(named, list) else named)
-    family = next((family for *names, family in FAMILIES if name in names), None)
-    if family is None:
-        known = ", ".join(dict.fromkeys(family.__name__ for *_, family in FAMILIES))
-        raise ModelError(f"{path}: the architecture {name} is not supported; Headlong runs {known}")
-    if any(raw.get("model_type") == kind and other is not family for _, kind, other in FAMILIES):
-        raise ModelError(f"{path}: the architecture {name} and the model_type {raw['model_type']} are of two families")
-    try:
-        return family, msgspec.convert(family.config_type.respell(raw), family.config_type)
-    except (ValueError, TypeError) as error:
-        raise ModelError(f"{path} has a setting that is not supported: {error}") from None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headlong.kernels.interface import Kernels
-from headlong.parallel.team import Team
+from headlong.parallel.tensor_parallel import Team
 
 
 class NcclRanks(Team):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from headlong.kernels.interface import Kernels
 from headlong.parallel.collectives import GlooRanks, Link, NcclRanks
-from headlong.parallel.team import Team
+from headlong.parallel.tensor_parallel import Team
 from headlong.types.ranks import Profile, Seat
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headlong.kernels.cpu import CpuKernels, Meeting
-from headlong.parallel.team import Team
+from headlong.parallel.tensor_parallel import Team
 
 
 class Shards(Team):

@@ -1,1 +1,1 @@
-"""One step on one rank."""
+"""One step on one rank: slots, CUDA graphs and replay, sampling and verifying."""

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from headlong.decoding.growth import Grower
-from headlong.decoding.sampler import Sampler
-from headlong.execution.replay import Replayer
-from headlong.execution.spill import HostPages
-from headlong.execution.state import DeviceState
 from headlong.kernels.data import Batch, KVCache, LayerCache
 from headlong.models.learned.base import Head
+from headlong.runner.draft_expansion import Grower
+from headlong.runner.kv_cache import HostPages
+from headlong.runner.replay import Replayer
+from headlong.runner.sampling.sampler import Sampler
 from headlong.runner.stage import Promises
+from headlong.runner.state import DeviceState
 from headlong.types.steps import GrownTree, Growth, Limits, StepPlan
 
 _FEW_SEQUENCES = 8

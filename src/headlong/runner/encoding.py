@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from headlong.execution.adapters import AdapterPool
-from headlong.execution.prompts import send_soft_rows
-from headlong.execution.replay import Replayer
-from headlong.execution.transfers import download, upload
 from headlong.kernels.data import Batch, Entries, LayerCache, Rows
 from headlong.models.encoder_decoder import EncoderDecoder
+from headlong.runner.adapters import AdapterPool
+from headlong.runner.prompts import send_soft_rows
+from headlong.runner.replay import Replayer
+from headlong.runner.transfers import download, upload
 from headlong.types.steps import Encoding, Limits
 
 

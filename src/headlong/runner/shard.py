@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 import torch
 
-from headlong.execution.graphs import Graphs
-from headlong.execution.replay import Eager, Recordings, Replayer
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import TensorSource, Weights
+from headlong.loader.cache_scales import scale_caches
+from headlong.loader.checkpoint import Checkpoint, DummyWeights, open_checkpoint
+from headlong.loader.drafters import HeadRecipe, HeadTensors, blaming_draft_model
 from headlong.models.base import Config, Lengths, Model
-from headlong.models.cache_scales import scale_caches
-from headlong.models.checkpoint import Checkpoint, DummyWeights, open_checkpoint
-from headlong.models.learned.files import HeadRecipe, HeadTensors, blaming_draft_model
+from headlong.models.learned.base import Head
 from headlong.parallel.collectives import Link
-from headlong.parallel.team import Team
-from headlong.runner.runner import Runner, make_stage
+from headlong.parallel.tensor_parallel import Team
+from headlong.runner.cuda_graphs import Graphs
+from headlong.runner.model_runner import Runner, make_stage
+from headlong.runner.replay import Eager, Recordings, Replayer
 from headlong.runner.sizing import limits_for_drafting
 from headlong.runner.stage import Stage
 from headlong.types.errors import OptionError
@@ -51,6 +52,7 @@ class Shard:
     """All of its methods must be called from the thread that is to run it."""
 
     models: list[Model]
+    head: Head | None = None  # the learned drafter, on the shard that samples
 
     def __init__(
         self, options: EngineOptions, recipes: list[Recipe], device: torch.device, threads: int, max_rows: int
@@ -98,7 +100,7 @@ class Shard:
             if own and self.kernels.device.type == "cpu" and self._options.dtype == "auto":
                 # Reading them is most of its cost, and rounding them can change no answer.
                 weights = dataclasses.replace(weights, quantization=weights.quantization or "int8")
-            model.head = head.kind(head.config, weights, model, own.indices if own else {})
+            self.head = head.kind(head.config, weights, model, own.indices if own else {})
             if own:
                 own.check_all_read()
 
@@ -106,7 +108,12 @@ class Shard:
         model, options = self.models[0], self._options
         self._release_blocks()  # or a small cache would be cut out of a block that sizing left, wasting the rest
         stage = make_stage(
-            model, self._make_replayer() if model.team.replayable else Eager(), limits, self.cache_dtype, link
+            model,
+            self._make_replayer() if model.team.replayable else Eager(),
+            limits,
+            self.cache_dtype,
+            link,
+            self.head,
         )
         stage.warm_up(
             adapters=bool(options.lora_modules), drafts=options.speculate != "off" and limits.max_draft_nodes > 0

@@ -5,15 +5,16 @@ import bisect
 import torch
 from msgspec.structs import replace
 
-from headlong.execution.graphs import Rehearsal
-from headlong.execution.layout import choose_tables, lay_out
 from headlong.kernels.data import GPU_PAGE, PANEL
 from headlong.kernels.interface import Kernels
 from headlong.layers.adapters import packed_size
+from headlong.loader.drafters import HeadRecipe
 from headlong.models.base import Config, Lengths, Model
-from headlong.models.learned.files import HeadRecipe
+from headlong.models.learned.base import Head
+from headlong.runner.cuda_graphs import Rehearsal
+from headlong.runner.kv_cache import choose_tables, lay_out
 from headlong.runner.machine import available_memory
-from headlong.runner.runner import make_stage
+from headlong.runner.model_runner import make_stage
 from headlong.runner.stage import Stage
 from headlong.types.errors import OptionError
 from headlong.types.lookahead import LARGEST_LOOKAHEAD, LookaheadConfig
@@ -118,18 +119,23 @@ def limits_for_drafting(limits: Limits, config: Config) -> Limits:
 
 
 def fit_to_memory(
-    limits: Limits, options: EngineOptions, models: list[Model], cache_dtype: torch.dtype, num_sharing: int
+    limits: Limits,
+    options: EngineOptions,
+    models: list[Model],
+    head: Head | None,
+    cache_dtype: torch.dtype,
+    num_sharing: int,
 ) -> Limits:
     """`models` are this shard of the target, and any draft model. So many shards use the same memory."""
     kernels = models[0].kernels
     limits = replace(limits, max_lora_rank=_largest_rank(options, models[0], kernels))
-    limits = replace(limits, growth_depth=models[0].head.max_depth) if models[0].head else limits
+    limits = replace(limits, growth_depth=head.max_depth) if head else limits
     each = list(zip(models, (limits, limits_for_drafting(limits, models[-1].config)), strict=False))
     token_bytes = cache_dtype.itemsize * sum(
         len(own.windows) * lay_out([m.config.windows[i] for i in m.own_layers], own.windows).depth * m.cache_shape.size
         for m, own in each
     )
-    if head := models[0].head:
+    if head:
         token_bytes += cache_dtype.itemsize * len(limits.windows) * head.cache_shape.size if head.has_cache else 0
     host_bytes = (options.host_cache_tokens or 0) * token_bytes * num_sharing
     if host_bytes > available_memory():
@@ -137,7 +143,14 @@ def fit_to_memory(
         raise OptionError(f"host_cache_tokens={options.host_cache_tokens} does not fit in memory; {most} tokens do")
     if kernels.device.type == "cuda":
         probes = [
-            make_stage(m, Rehearsal(), replace(own, num_pages=1, num_host_pages=0), cache_dtype) for m, own in each
+            make_stage(
+                m,
+                Rehearsal(),
+                replace(own, num_pages=1, num_host_pages=0),
+                cache_dtype,
+                head=head if m is models[0] else None,
+            )
+            for m, own in each
         ]
         if not options.cpu_experts:  # whose kernels would run, on routes that were never written
             _compile(probes, options)

@@ -8,20 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headlong.decoding.commit import commit
-from headlong.execution.adapters import AdapterPool
-from headlong.execution.arena import Arena, floats, ints
-from headlong.execution.layout import lay_out
-from headlong.execution.prompts import PromptFeed
-from headlong.execution.replay import Replayer
-from headlong.execution.spill import HostPages
-from headlong.execution.state import DeviceState, StepShape
-from headlong.execution.transfers import upload
 from headlong.kernels.data import Batch, Samples
 from headlong.models.base import FINAL, Model
 from headlong.models.encoder_decoder import EncoderDecoder
 from headlong.parallel.collectives import Link
+from headlong.runner.adapters import AdapterPool
+from headlong.runner.arena import Arena, floats, ints
 from headlong.runner.encoding import EncoderPass
+from headlong.runner.kv_cache import HostPages, lay_out
+from headlong.runner.prompts import PromptFeed
+from headlong.runner.replay import Replayer
+from headlong.runner.state import DeviceState, StepShape, commit
+from headlong.runner.transfers import upload
 from headlong.types.steps import Entry, GrownTree, Growth, Guidance, Limits, Node, PendingStep, StepPlan, StepResult
 
 COMMON_DRAFT_ROWS = 128

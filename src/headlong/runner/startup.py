@@ -10,22 +10,30 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from headlong.kernels.cpu import CpuKernels
+from headlong.loader.config import read_config
+from headlong.loader.drafters import find_head
 from headlong.models.base import Config
-from headlong.models.learned.files import find_head
-from headlong.models.registry import read_config
 from headlong.parallel.groups import NO_PEERS, Peers, connect, exchange_profiles
 from headlong.parallel.shards import Nested, Shards
-from headlong.parallel.team import Team
-from headlong.runner import fitness
-from headlong.runner.census import count_sizes
-from headlong.runner.crew import Crew, CrewRunner
+from headlong.parallel.tensor_parallel import Team
+from headlong.runner import compatibility
 from headlong.runner.isolation import keep_denormals
-from headlong.runner.machine import processor_name, trim_heap, usable_cores
-from headlong.runner.runner import Runner
+from headlong.runner.machine import (
+    Core,
+    count_nodes,
+    cpus_of,
+    processor_name,
+    read_cores,
+    split_cores,
+    trim_heap,
+    usable_cores,
+)
+from headlong.runner.model_runner import Runner
+from headlong.runner.model_sizes import count_sizes
+from headlong.runner.numa import Crew, CrewRunner
 from headlong.runner.shard import Recipe, Shard, dtype_name
 from headlong.runner.sizing import fit_to_memory, position_lengths, wanted_limits
 from headlong.runner.stage import Stage
-from headlong.runner.topology import Core, count_nodes, cpus_of, read_cores, split_cores
 from headlong.types.adapters import NormTarget
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo, ModelInfo
@@ -57,19 +65,19 @@ def start_runner(
     With no learned drafter, `taps` are layers whose states the caller will read.
     """
     keep_denormals()
-    device = fitness.choose_device(options)
+    device = compatibility.choose_device(options)
     recipes = [Recipe(*read_config(folder), folder)]
     config, draft_folder = recipes[0].config, Path(options.draft_model) if options.draft_model else None
     head = find_head(draft_folder, config) if options.has_drafter else None
     if draft_folder and not head and seat.rank == 0:
         recipes.append(Recipe(*read_config(draft_folder), draft_folder))
-    settings = fitness.shared_settings(options, config, device, head)
+    settings = compatibility.shared_settings(options, config, device, head)
     rivals = [0] if store is None else _find_rivals(seat, store, settings)
     limits = wanted_limits(options, config, device, head)
     shares = _share_cores(options, config, device, split_cores(read_cores(), len(rivals))[rivals.index(seat.rank)])
-    fitness.check_shards(options, config, len(shares))
+    compatibility.check_shards(options, config, len(shares))
     if len(recipes) > 1:
-        fitness.check_draft(recipes[1].config, config, limits)
+        compatibility.check_draft(recipes[1].config, config, limits)
     if device.type == "cuda":
         if seat.num_ranks > 1:
             torch.cuda.set_device(seat.local_rank % torch.cuda.device_count())
@@ -95,7 +103,9 @@ def start_runner(
         shards = each(load)
         trim_heap()
         sharing = peers.num_sharing * len(shares)
-        wishes = each(lambda i: fit_to_memory(limits, options, shards[i].models, shards[i].cache_dtype, sharing))
+        wishes = each(
+            lambda i: fit_to_memory(limits, options, shards[i].models, shards[i].head, shards[i].cache_dtype, sharing)
+        )
         agreed = agree(least_of(wishes))
         stages = each(lambda i: shards[i].start(agreed, peers.link(i)))
         draft = shards[0].start_draft(agreed)
@@ -114,7 +124,7 @@ def _find_rivals(seat: Seat, store: Any, settings: dict[str, str]) -> list[int]:
     """The ranks that have the same processors as this one, and so must divide them. A launcher may have done that."""
     own = Profile(f"{socket.gethostname()} {cpus_of(read_cores())}", settings)
     profiles = exchange_profiles(seat, store, own)
-    fitness.check_agreement(profiles)
+    compatibility.check_agreement(profiles)
     return [rank for rank, profile in enumerate(profiles) if profile.processors == own.processors]
 
 
@@ -124,7 +134,7 @@ def _share_cores(options: EngineOptions, config: Config, device: torch.device, c
         return split_cores(cores, options.numa_shards)
     nodes = count_nodes(cores)  # ranks on unlike hosts would not agree on it
     return split_cores(
-        cores, nodes if device.type == "cpu" and options.num_ranks == 1 and fitness.divides(config, nodes) else 1
+        cores, nodes if device.type == "cpu" and options.num_ranks == 1 and compatibility.divides(config, nodes) else 1
     )
 
 

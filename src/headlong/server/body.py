@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import msgspec
 
+from headlong.inputs.text.unknown import MAX_NAME, find_intended, log_once
 from headlong.server.errors import BodyError
 from headlong.server.limits import check_nesting, check_values
-from headlong.text.unknown import MAX_NAME, find_intended, log_once
 from headlong.types.errors import RequestError
 
 Json: TypeAlias = dict[str, Any]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Self
 
 from headlong.api.async_llm import AsyncLLM, OutputStream
+from headlong.inputs.text.sources import count_prompt_tokens
 from headlong.server.errors import DeadEndError, GenerationError
 from headlong.server.tracing import Outcome, current_trace
-from headlong.text.sources import count_prompt_tokens
 from headlong.types.errors import EngineError
 from headlong.types.outputs import RequestOutput
 from headlong.types.requests import Request

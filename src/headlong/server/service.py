@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from headlong.api.async_llm import AsyncLLM
 from headlong.api.threads import run_by_size
+from headlong.inputs.text.fitting import context_length
 from headlong.server.body import LARGE_BODY, Fields
 from headlong.server.errors import GenerationError, UnknownModelError
 from headlong.server.generation import Generation
@@ -20,7 +21,6 @@ from headlong.server.metrics import Metrics
 from headlong.server.options import ServerOptions
 from headlong.server.sender import Sender
 from headlong.server.tracing import Observer, current_trace
-from headlong.text.fitting import context_length
 from headlong.types.errors import RequestError
 from headlong.types.requests import Request
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.training.recorder import Order, Transcript
 from headlong.types.errors import HeadlongError, OptionError
 

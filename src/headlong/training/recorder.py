@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from headlong.api.assembly import Caller, EngineServices, build_engine
-from headlong.models.registry import read_config
-from headlong.runner.runner import Runner
+from headlong.loader.config import read_config
+from headlong.runner.model_runner import Runner
 from headlong.runner.startup import start_runner
 from headlong.types.errors import EngineError
 from headlong.types.messages import Cancel, Job, Stops, Submit

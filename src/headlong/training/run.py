@@ -11,19 +11,19 @@ from pathlib import Path
 import torch
 
 from headlong.api.fingerprints import identify_model, name_differences
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.loader.config import read_config
+from headlong.loader.files import locate_model
+from headlong.loader.generation import read_eos_ids
 from headlong.models.base import FINAL, Config
-from headlong.models.files import locate_model
-from headlong.models.generation import read_eos_ids
-from headlong.models.registry import read_config
-from headlong.runner.fitness import choose_device
+from headlong.runner.compatibility import choose_device
 from headlong.runner.machine import usable_cores
 from headlong.runner.startup import release_memory
-from headlong.text.tokenizer import Tokenizer
-from headlong.training.lessons import Lesson, Score, count_tokens, loss_of, make_basis, score
+from headlong.training.batches import Lesson, Score, count_tokens, loss_of, make_basis, score
 from headlong.training.networks import DEPTH, NETWORKS, Network
 from headlong.training.prompts import HELD_OUT, QUESTION, TRAINING, Prompts, read_prompts
 from headlong.training.recorder import Recorder, Transcript
-from headlong.training.workshop import Workshop
+from headlong.training.run_folder import Workshop
 from headlong.types.errors import ModelError, OptionError
 from headlong.types.options import EngineOptions
 

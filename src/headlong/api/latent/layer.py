@@ -21,12 +21,19 @@ from headlong.layers.latent_attention import LatentAttention
 from headlong.layers.rotary import Lengths
 from headlong.layers.weights import Weights
 from headlong.parallel.shards import Shards
-from headlong.parallel.team import Team
-from headlong.runner import fitness
-from headlong.runner.crew import Crew
-from headlong.runner.machine import available_memory, trim_heap, usable_cores
+from headlong.parallel.tensor_parallel import Team
+from headlong.runner import compatibility
+from headlong.runner.machine import (
+    available_memory,
+    count_nodes,
+    cpus_of,
+    read_cores,
+    split_cores,
+    trim_heap,
+    usable_cores,
+)
+from headlong.runner.numa import Crew
 from headlong.runner.shard import CACHE_DTYPES
-from headlong.runner.topology import count_nodes, cpus_of, read_cores, split_cores
 from headlong.types.errors import EngineError, ModelError, OptionError, RequestError
 from headlong.types.options import CacheDType, EngineOptions
 
@@ -53,16 +60,16 @@ class ShardedLatentAttention:
     ) -> None:
         layout = {"numa_shards": numa_shards, "threads": threads, "max_model_len": max_model_len}
         options = EngineOptions.parse(layout | {"kv_cache_dtype": kv_cache_dtype, "quantization": quantization})
-        fitness.choose_device(dataclasses.replace(options, device="cpu"))  # which refuses what a CPU cannot run
+        compatibility.choose_device(dataclasses.replace(options, device="cpu"))  # which refuses what a CPU cannot run
         self._config, self._quantization = parse_config(config), options.quantization
         self._cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype, CACHE_DTYPES["float16"])
         self._context = options.max_model_len or self._config.context
         if self._context > self._config.longest_context:
             raise OptionError(f"max_model_len={max_model_len} exceeds the model's {self._config.longest_context}")
         cores = read_cores()
-        nodes = count_nodes(cores) if fitness.divides(self._config, count_nodes(cores)) else 1
+        nodes = count_nodes(cores) if compatibility.divides(self._config, count_nodes(cores)) else 1
         count = self.numa_shards = nodes if options.numa_shards == "auto" else options.numa_shards
-        fitness.check_shards(options, self._config, count)
+        compatibility.check_shards(options, self._config, count)
 
         self.last_report: Report | None = None
         self._lock, self._pid = threading.RLock(), os.getpid()

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from headlong.layers.weights import Index, TensorSource
-from headlong.models.checkpoint import SafetensorsCheckpoint
+from headlong.loader.checkpoint import SafetensorsCheckpoint
+from headlong.loader.files import read_json
 from headlong.models.deepseek_v2 import DeepseekConfig
-from headlong.models.files import read_json
 from headlong.models.registry import FAMILIES
 from headlong.runner.shard import DTYPES
 from headlong.types.errors import ModelError

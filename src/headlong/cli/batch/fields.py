@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 
-from headlong.text.chat_prompt import ChatOptions
-from headlong.text.unknown import find_intended
+from headlong.inputs.text.chat_prompt import ChatOptions
+from headlong.inputs.text.unknown import find_intended
 from headlong.types.requests import SamplingParams
 
 SOURCES = ("prompt", "prompt_token_ids", "messages")

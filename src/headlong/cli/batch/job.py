@@ -18,8 +18,8 @@ from headlong.cli.batch.released import ReleasedLLM, identify_released_setup, in
 from headlong.cli.batch.results import Json, encode, find_problem
 from headlong.cli.batch.resume import Earlier
 from headlong.cli.progress import Progress
-from headlong.models.files import locate_model
-from headlong.text.sources import require_text_input
+from headlong.inputs.text.sources import require_text_input
+from headlong.loader.files import locate_model
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo
 from headlong.types.options import EngineOptions

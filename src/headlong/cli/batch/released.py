@@ -13,8 +13,8 @@ from headlong.api.async_llm import AsyncLLM
 from headlong.cli.batch.lines import Format, PromptFile
 from headlong.cli.batch.records import Defaults, parse_record
 from headlong.cli.batch.results import Json
-from headlong.models.files import exists, is_gguf, read_json
-from headlong.models.gguf.header import read_parts
+from headlong.loader.files import exists, is_gguf, read_json
+from headlong.loader.gguf.header import read_parts
 from headlong.types.options import EngineOptions
 from headlong.types.requests import AdapterSource, SamplingParams
 

@@ -6,7 +6,7 @@ import msgspec
 
 from headlong.cli.batch.fingerprints import Setup, identify_line
 from headlong.cli.batch.lines import Line
-from headlong.text.sources import count_prompt_tokens
+from headlong.inputs.text.sources import count_prompt_tokens
 from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 
 Json: TypeAlias = dict[str, Any]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 
 from headlong.cli.batch.fields import FIELDS, SOURCES, explain_unknown
-from headlong.text.chat_prompt import ChatOptions
+from headlong.inputs.text.chat_prompt import ChatOptions
 from headlong.types.errors import OptionError
 from headlong.types.requests import SamplingParams
 

@@ -3,7 +3,7 @@
 import torch
 
 from headlong.kernels.reference.attention import ReferenceAttentionOps
-from headlong.kernels.reference.growth import ReferenceGrowthOps
+from headlong.kernels.reference.draft_expansion import ReferenceGrowthOps
 from headlong.kernels.reference.model import ReferenceModelOps
 from headlong.kernels.reference.sampling import ReferenceSamplingOps
 from headlong.kernels.reference.slots import ReferenceSlotOps

@@ -9,17 +9,17 @@ from pathlib import Path
 from fastapi import Request as HttpRequest
 from fastapi import Response
 
-from headlong.audio.decoding import decode
-from headlong.audio.listener import Listener
-from headlong.audio.mel import LogMel
-from headlong.audio.recording import Recording
-from headlong.audio.transcriber import Transcriber
-from headlong.audio.vocabulary import Task, Vocabulary
+from headlong.inputs.audio.decoding import decode
+from headlong.inputs.audio.listener import Listener
+from headlong.inputs.audio.mel import LogMel
+from headlong.inputs.audio.recording import Recording
+from headlong.inputs.audio.transcriber import Transcriber
+from headlong.inputs.audio.vocabulary import Task, Vocabulary
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.openai import audio_reply
 from headlong.server.openai.audio_call import AudioCall
 from headlong.server.openai.form import parse_form
 from headlong.server.service import Service
-from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 from headlong.types.outputs import CompletionOutput
 from headlong.types.requests import Request

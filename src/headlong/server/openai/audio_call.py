@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from msgspec import Meta
 
-from headlong.audio.vocabulary import Vocabulary
+from headlong.inputs.audio.vocabulary import Vocabulary
 from headlong.server.body import Fields, Unsupported
 from headlong.server.sender import Sender
 from headlong.server.service import ServedModel, Service

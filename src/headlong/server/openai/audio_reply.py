@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Iterable
 from fastapi import Response
 from fastapi.responses import PlainTextResponse
 
-from headlong.audio.subtitles import to_srt, to_vtt
-from headlong.audio.transcriber import Segment, Transcriber
+from headlong.inputs.audio.subtitles import to_srt, to_vtt
+from headlong.inputs.audio.transcriber import Segment, Transcriber
+from headlong.inputs.text.languages import LANGUAGES
 from headlong.server.openai.audio_call import Format
 from headlong.server.openai.errors import describe
 from headlong.server.responses import EventStream, JsonResponse, event
 from headlong.server.tracing import current_trace
-from headlong.text.languages import LANGUAGES
 from headlong.types.errors import HeadlongError
 
 

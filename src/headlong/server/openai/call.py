@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
 
-from headlong.models.generation import apply_defaults
+from headlong.inputs.text.fitting import context_length, encode_prompt
+from headlong.loader.generation import apply_defaults
 from headlong.server.body import Fields, plain_fields
 from headlong.server.generation import Generation
 from headlong.server.limits import ReadBack, check_copies, entries_per_token
@@ -15,7 +16,6 @@ from headlong.server.openai.dialects import ALIASES, HINTS, TOKEN_LIMITS, UNSUPP
 from headlong.server.openai.structure import Constraint, take_constraint
 from headlong.server.sender import Sender
 from headlong.server.service import ServedModel, Service
-from headlong.text.fitting import context_length, encode_prompt
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo
 from headlong.types.requests import Prompt, Request, SamplingParams

@@ -5,14 +5,14 @@ from typing import Annotated
 from msgspec import Meta
 
 from headlong.api.threads import run_by_size
+from headlong.inputs.text.conversation import Conversation
+from headlong.inputs.text.sources import require_text_input
 from headlong.server.body import Fields
 from headlong.server.openai.call import Call
 from headlong.server.openai.chat_format import ChatFormat
 from headlong.server.openai.conversation import ChatFields
 from headlong.server.openai.reply import Reply
 from headlong.server.service import Service
-from headlong.text.conversation import Conversation
-from headlong.text.sources import require_text_input
 from headlong.types.errors import RequestError
 from headlong.types.sampling import MAX_LOGPROBS
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import ClassVar
 
+from headlong.inputs.text.conversation import Conversation
 from headlong.server.body import Json
 from headlong.server.openai import logprobs
 from headlong.server.openai.call import Call
 from headlong.server.openai.reply import Update
-from headlong.text.conversation import Conversation
 from headlong.types.outputs import CompletionOutput, RequestOutput
 
 

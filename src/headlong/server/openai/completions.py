@@ -8,6 +8,8 @@ from typing import Any, ClassVar, TypeAlias
 import msgspec
 
 from headlong.api.threads import run_by_size
+from headlong.inputs.text.detokenizer import Detokenizer
+from headlong.inputs.text.sources import continued_tokens, require_text_input
 from headlong.server.body import LARGE_BODY, Fields, Json
 from headlong.server.limits import ReadBack, entries_per_token
 from headlong.server.openai import logprobs
@@ -15,8 +17,6 @@ from headlong.server.openai.call import Call
 from headlong.server.openai.reply import Reply, Update
 from headlong.server.pieces import Array
 from headlong.server.service import Service
-from headlong.text.detokenizer import Detokenizer
-from headlong.text.sources import continued_tokens, require_text_input
 from headlong.types.errors import RequestError
 from headlong.types.outputs import RequestOutput
 from headlong.types.sampling import MAX_LOGPROBS

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from headlong.inputs.text.chat_prompt import ChatOptions, Effort
+from headlong.inputs.text.conversation import Conversation
 from headlong.server.body import Fields, Json
 from headlong.server.openai.structure import Constraint
 from headlong.server.service import Service
-from headlong.text.chat_prompt import ChatOptions, Effort
-from headlong.text.conversation import Conversation
 from headlong.types.errors import RequestError
 
 OPTIONS: dict[str, Any] = {

@@ -4,7 +4,7 @@ import io
 import math
 from typing import Any
 
-from headlong.audio.extra import audio_extra
+from headlong.inputs.audio.extra import audio_extra
 from headlong.server.body import Fields
 from headlong.server.errors import BodyError
 from headlong.types.errors import RequestError

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from headlong.inputs.text.detokenizer import Detokenizer
+from headlong.inputs.text.sources import continued_tokens
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.pieces import Array
-from headlong.text.detokenizer import Detokenizer
-from headlong.text.sources import continued_tokens
-from headlong.text.tokenizer import Tokenizer
 from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 
 Entries: TypeAlias = dict[int, Logprob]

@@ -8,6 +8,7 @@ from typing import ClassVar, Protocol
 
 from fastapi import Response
 
+from headlong.inputs.text.sources import count_prompt_tokens
 from headlong.server.body import Json
 from headlong.server.generation import Generation
 from headlong.server.openai.call import Call
@@ -15,7 +16,6 @@ from headlong.server.openai.errors import describe
 from headlong.server.pieces import Array, in_blocks
 from headlong.server.responses import EventStream, event, event_pieces, respond_in_pieces
 from headlong.server.tracing import current_trace
-from headlong.text.sources import count_prompt_tokens
 from headlong.types.errors import HeadlongError
 from headlong.types.outputs import CompletionOutput, RequestOutput
 from headlong.types.version import version

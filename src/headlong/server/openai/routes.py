@@ -4,13 +4,13 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
-from headlong.audio.vocabulary import Task
+from headlong.inputs.audio.vocabulary import Task
+from headlong.inputs.text.fitting import context_length
 from headlong.server.body import Json
 from headlong.server.openai.chat import start_chat
 from headlong.server.openai.completions import start_completion
 from headlong.server.responses import JsonResponse
 from headlong.server.service import Service
-from headlong.text.fitting import context_length
 from headlong.types.errors import RequestError
 
 UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from headlong.audio.transcriber import Segment
+from headlong.inputs.audio.transcriber import Segment
 from headlong.server import sender
 from headlong.server.body import Json, plain_fields
 from headlong.server.openai import audio_call, call, conversation, dialects, structure

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Response
 
+from headlong.inputs.text.offsets import Span
 from headlong.server.body import Json
 from headlong.server.openapi import openai, tgi
 from headlong.server.openapi.shapes import COMPONENTS, Kinds, either, events, schema
 from headlong.server.responses import EventStream, JsonResponse
 from headlong.server.service import Service
-from headlong.text.offsets import Span
 from headlong.types.outputs import Stats
 from headlong.types.version import version
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from headlong.inputs.text.offsets import Span
 from headlong.server import sender
 from headlong.server.body import plain_fields
 from headlong.server.openapi import openai
@@ -9,7 +10,6 @@ from headlong.server.openapi.shapes import body, either, shape, some
 from headlong.server.tgi.call import ALIASES, Parameters
 from headlong.server.tgi.limits import Limits
 from headlong.server.tgi.transcript import FinishReason, Token
-from headlong.text.offsets import Span
 
 # What they take.
 

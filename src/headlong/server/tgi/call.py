@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from headlong.inputs.text.fitting import encode_prompt
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.body import Fields, Unsupported, plain_fields
 from headlong.server.openai import dialects
 from headlong.server.openai.call import PARAMS
 from headlong.server.sender import FIELDS as SENDER_FIELDS
 from headlong.server.sender import Sender
 from headlong.server.tgi.limits import Limits
-from headlong.text.fitting import encode_prompt
-from headlong.text.tokenizer import Tokenizer
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo
 from headlong.types.requests import SamplingParams

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from headlong.models.files import download_adapter
+from headlong.loader.files import download_adapter
 from headlong.server.options import ServerOptions
 from headlong.types.errors import ModelError, OptionError
 from headlong.types.options import EngineOptions

@@ -12,6 +12,7 @@ from fastapi import Response
 
 from headlong.api.async_llm import LONG_PROMPT
 from headlong.api.threads import run_by_size
+from headlong.inputs.text.sources import continued_tokens, require_text_input
 from headlong.server.body import Json
 from headlong.server.errors import UnknownModelError
 from headlong.server.generation import Generation
@@ -25,7 +26,6 @@ from headlong.server.tgi.limits import Limits
 from headlong.server.tgi.timings import Timings
 from headlong.server.tgi.transcript import Token, Transcript, spell
 from headlong.server.tracing import current_trace
-from headlong.text.sources import continued_tokens, require_text_input
 from headlong.types.errors import HeadlongError, RequestError
 from headlong.types.outputs import CompletionOutput, RequestOutput
 from headlong.types.requests import Request, SamplingParams

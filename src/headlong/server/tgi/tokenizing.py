@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator
 from fastapi import Response
 
 from headlong.api.threads import run_by_size
+from headlong.inputs.text.offsets import read_spans
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.body import Fields
 from headlong.server.openai.call import PARAMS
 from headlong.server.openai.chat import read_chat
@@ -13,8 +15,6 @@ from headlong.server.openai.dialects import HINTS, TOKEN_LIMITS, UNSUPPORTED
 from headlong.server.pieces import Array, encode
 from headlong.server.responses import respond_in_blocks
 from headlong.server.service import Service
-from headlong.text.offsets import read_spans
-from headlong.text.tokenizer import Tokenizer
 
 _BATCH = 4096  # tokens
 # A client may send the whole body of its chat, of which only what shapes the prompt matters.

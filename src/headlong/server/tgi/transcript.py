@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from headlong.text.detokenizer import Detokenizer
-from headlong.text.tokenizer import Tokenizer
+from headlong.inputs.text.detokenizer import Detokenizer
+from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.outputs import CompletionOutput, Logprob
 from headlong.types.requests import SamplingParams
 

@@ -1,0 +1,1 @@
+"""Which pages of the KV cache each sequence holds, and prefix caching."""

@@ -1,0 +1,116 @@
+"""The pool of KV cache pages: reference counts, prefix caching, eviction, and spilling to host memory."""
+
+from collections import OrderedDict
+from collections.abc import Container, Hashable
+from typing import TypeAlias
+
+from headlong.types.steps import Transfer
+
+Key: TypeAlias = tuple[int, bytes]  # a table, and a digest of the prefix that the page ends
+SPILLED = -1  # in place of a page that only the host has
+
+
+class PagePool:
+    """Hands out page numbers. A page is held (its count is above 0), idle (published, but unheld) or free."""
+
+    def __init__(self, num_pages: int, num_host_pages: int = 0) -> None:
+        self.spill = Spill(num_host_pages)
+        self.counts = [0] * num_pages
+        # A stack, so that a CPU touches new memory only when it has used all the old.
+        self._free = list(reversed(range(num_pages)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[Key, int] = {}
+        self._key_of: dict[int, Key] = {}
+
+    @property
+    def num_available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    @property
+    def num_held(self) -> int:
+        return len(self.counts) - self.num_available
+
+    def allocate(self, needed: Container[object] = ()) -> int:
+        """Takes a free page, or else evicts an idle one. The caller has checked `num_available`."""
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[key := self._key_of.pop(page)]
+            self.spill.save(page, key, needed)
+        self.counts[page] = 1
+        return page
+
+    def restore(self, keys: list[Key], kept: list[int]) -> None:
+        """Brings spilled pages back as idle ones, without evicting each other or the `kept`."""
+        held, needed = list(kept), set(keys)
+        for page in kept:
+            self.retain(page)
+        for key in keys:
+            held.append(page := self.allocate(needed))
+            self.spill.load(page, key)
+            self.publish(page, key)
+        for page in held:
+            self.release(page)
+
+    def is_held(self, page: int) -> bool:
+        return page != SPILLED and self.counts[page] > 0
+
+    def retain(self, page: int) -> None:
+        if self.counts[page] == 0:
+            del self._idle[page]
+        self.counts[page] += 1
+
+    def release(self, page: int) -> None:
+        self.counts[page] -= 1
+        if self.counts[page] == 0:
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._free.append(page)
+
+    def publish(self, page: int, key: Key) -> None:
+        """Offers a full page for reuse; it is never written again. The first page to claim a key keeps it."""
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page] = key
+
+    def has(self, key: Key) -> bool:
+        return key in self._page_of
+
+    def can_serve(self, key: Key) -> bool:
+        return key in self._page_of or key in self.spill
+
+    def page_of(self, key: Key) -> int:
+        return self._page_of.get(key, SPILLED)
+
+
+class Spill:
+    """Transfers go with the next plan, and run in order before all else in it. An evicted page is intact until then."""
+
+    def __init__(self, num_places: int) -> None:
+        self._free = list(reversed(range(num_places)))
+        self._place_of: OrderedDict[Hashable, int] = OrderedDict()  # least recently used first
+        self._transfers: list[Transfer] = []
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._place_of
+
+    def save(self, page: int, key: Hashable, needed: Container[Hashable]) -> None:
+        """Takes the oldest place that holds no `needed` key, if there is one."""
+        if key in self._place_of:  # it came from here, and a published page never changes
+            self._place_of.move_to_end(key)
+            return
+        if not self._free and (oldest := next((own for own in self._place_of if own not in needed), None)):
+            self._free.append(self._place_of.pop(oldest))
+        if self._free:
+            place = self._place_of[key] = self._free.pop()
+            self._transfers.append(Transfer(page, place, to_host=True))
+
+    def load(self, page: int, key: Hashable) -> None:
+        self._place_of.move_to_end(key)
+        self._transfers.append(Transfer(page, self._place_of[key], to_host=False))
+
+    def take_transfers(self) -> list[Transfer]:
+        transfers, self._transfers = self._transfers, []
+        return transfers

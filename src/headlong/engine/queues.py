@@ -1,0 +1,256 @@
+"""Who runs and who waits: admitting, pausing, forking and retiring sequences."""
+
+import bisect
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from headlong.engine.adapters import AdapterPlaces
+from headlong.engine.cache.manager import Cache, Hit
+from headlong.engine.capacity import Capacity, Room
+from headlong.engine.chunking import Chunking
+from headlong.engine.sequence import Group, Sequence
+from headlong.engine.waiting import Waiting
+from headlong.types.adapters import Adapter
+from headlong.types.options import SchedulerPolicy
+from headlong.types.steps import Limits
+
+
+class Roster:
+    """A sequence keeps its slot, pages and adapter until every step that names it is done.
+
+    `max_model_len` fits the pool, so the first sequence in rank can always run, and every sequence ends.
+
+    Within a priority, slots are shared equally among tenants. A tenant is a request, or those that one call made.
+    """
+
+    def __init__(
+        self,
+        limits: Limits,
+        cache: Cache,
+        policy: SchedulerPolicy,
+        on_vacate: Callable[[Sequence], None],
+        adapters: dict[bytes, Adapter] | None = None,
+    ) -> None:
+        self.cache = cache
+        self.adapters = AdapterPlaces(limits.max_loras, limits.max_table_values, {} if adapters is None else adapters)
+        self.running: list[Sequence] = []  # by rank
+        self.waiting = Waiting()
+        self.retiring: set[Sequence] = set()  # finished, but named by a step in flight
+        self.counters: Counter[str] = Counter()
+        self._policy = policy
+        self._on_vacate = on_vacate
+        self._capacity = Capacity(cache, policy)
+        self._free_slots = list(reversed(range(limits.max_num_seqs)))
+        self._turns = itertools.count()
+
+    # Requests
+
+    def add(self, group: Group) -> None:
+        for sequence in group.sequences:
+            self._enqueue(sequence)
+
+    def withdraw(self, group: Group) -> None:
+        """Undoes `add`; the sequences keep their tokens. No step in flight may name them."""
+        for sequence in group.sequences:
+            self._unlist(sequence)
+            self.vacate(sequence)
+
+    def set_priority(self, group: Group, priority: float) -> None:
+        group.priority = priority
+        for sequence in group.sequences:
+            was_queued = sequence.queued
+            self._unlist(sequence)
+            sequence.rank = (-priority, *sequence.rank[1:])
+            if was_queued:
+                self._enqueue(sequence)
+            elif sequence.slot is not None:
+                self._list(sequence)
+
+    # Branching
+
+    def fork(self, child: Sequence, parent: Sequence, num_computed: int) -> None:
+        """Without room, or if the parent is paused, the child waits and later finds the shared pages by their keys."""
+        if parent.slot is None:
+            self._unlist(child)
+            self.vacate(child)
+        elif child.slot is None and self._has_room_to_fork(child):
+            self._seat(child)
+        child.is_short = parent.is_short
+        child.page_keys = parent.page_keys[: num_computed // self.cache.page_size]
+        child.backlog = len(child.tokens) - num_computed
+        if child.slot is None:
+            self._enqueue(child)
+        else:
+            child.rewrite_from = self.cache.share(child, parent, num_computed)
+
+    def extend(self, sequence: Sequence) -> None:
+        sequence.backlog, sequence.rewrite_from = 1, len(sequence.tokens) - 1
+        if sequence.slot is None:
+            self._enqueue(sequence)
+
+    def lengthen(self, sequence: Sequence) -> None:
+        """Has a sequence that has outgrown the short context prefilled again. No step in flight may name it."""
+        self._unlist(sequence)
+        self.vacate(sequence)
+        sequence.is_short, sequence.page_keys = False, []
+        self._enqueue(sequence)
+
+    def retire(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        self._unlist(sequence)
+        if sequence.slot is not None and not sequence.group.error:
+            self.cache.publish(sequence)
+        if sequence.steps_in_flight:
+            self.retiring.add(sequence)
+        else:
+            self.vacate(sequence)
+
+    def vacate(self, sequence: Sequence) -> None:
+        if sequence.slot is not None:
+            self._on_vacate(sequence)
+            self.cache.detach(sequence)
+            self.adapters.release(sequence.job.adapter)
+            self._free_slots.append(sequence.slot)
+            sequence.slot = None
+
+    # Making room
+
+    def pause(self, sequence: Sequence) -> None:
+        """Sends a running sequence back to wait, with its tokens. No step may be in flight."""
+        self._unlist(sequence)
+        self.vacate(sequence)
+        self._enqueue(sequence)
+        self.counters["preemptions"] += 1
+
+    def find_obstacle(self) -> Sequence | None:
+        """Under `max_utilization`, a running sequence that must be preempted for one with a better claim."""
+        if self._policy != "max_utilization" or not self.running or not (first := self.waiting.first()):
+            return None
+        last = self.running[-1]
+        if first.group.priority <= last.group.priority:
+            return self._find_beyond_share(last.group.priority)
+        if not self.adapters.has_room(first.job.adapter):
+            kept = {None} | {s.job.adapter for s in self.running if s.group.priority >= first.group.priority}
+            return next((s for s in reversed(self.running) if s.job.adapter not in kept), None)
+        hit = self.cache.look_up(first)
+        return None if hit.grows or self._room().holds(self._to_start(first, hit)) else last
+
+    def find_idle_beams(self) -> list[Sequence]:
+        """Those that only wait for siblings without a slot. Beams that do not all fit take turns."""
+        if not self.waiting or self._policy == "static_batch":
+            return []
+        idle = []
+        for group in dict.fromkeys(sequence.group for sequence in self.running if not sequence.backlog):
+            seated = [beam for beam in group.sequences if beam.slot is not None]
+            if not any(beam.backlog or beam.steps_in_flight for beam in seated):
+                idle += seated[::-1][: sum(beam.queued for beam in group.sequences)]
+        return idle
+
+    def _find_beyond_share(self, priority: float) -> Sequence | None:
+        """The last sequence of the tenant that holds the most slots, if the first in line would still hold no more."""
+        held, first = self.waiting.num_held, self.waiting.first()
+        if first and not self.adapters.has_room(first.job.adapter):
+            first = self.waiting.first(with_adapters=False)
+        if first is None or first.group.priority < priority or len(held) == len(self.running):
+            return None
+        share = held[first.tenant] + (1 if first.output else self._capacity.least_slots(first))
+        if max(held.values()) <= share:
+            return None
+        victim = max((s for s in self.running if s.group.priority == priority), key=lambda s: (held[s.tenant], s.rank))
+        if held[victim.tenant] <= max(share, self._capacity.least_slots(victim)):
+            return None
+        hit = self.cache.look_up(first)
+        room, needed = self._room(), self._to_start(first, hit)
+        # Samples share their prompt's pages, so preempting many of them for one long prompt would shrink the batch.
+        freed = self.cache.pool.num_held - self.cache.num_held_without([victim])
+        return None if hit.grows or room.holds(needed) or needed.pages > room.pages + freed else victim
+
+    def admit(self, prompts: list[Sequence], budget: int, chunking: Chunking) -> list[Sequence]:
+        """Starts waiting sequences in order of rank, up to the first that lacks a slot, pages or tokens."""
+        static = self._policy == "static_batch"
+        if not self.waiting or not self._free_slots or (static and self.running):
+            return []
+        admitted: list[Sequence] = []
+        deferred: list[Sequence] = []
+        reserved, adapters_open = self._capacity.reserved(self.running), True
+        # Each that is deferred keeps a slot free, which bounds how many a step looks past.
+        while len(deferred) < len(self._free_slots) and (sequence := self.waiting.first(with_adapters=adapters_open)):
+            # A static batch is admitted whole, as it has no later chance.
+            if not static and budget <= sum(_claim(p, chunking) for p in prompts if p.rank[0] <= sequence.rank[0]):
+                break
+            # Requests without adapters may pass one that waits for a place. Others would keep the places taken.
+            if not self.adapters.has_room(sequence.job.adapter):
+                adapters_open = False
+                continue
+            hit = self.cache.look_up(sequence)
+            if hit.grows and not static:  # waiting for a shared page beats computing it twice
+                self.waiting.remove(sequence)
+                deferred.append(sequence)
+                continue
+            if not self._room(reserved).holds(self._to_start(sequence, hit)):
+                break
+            self._start(sequence, hit)
+            admitted.append(sequence)
+            more = self._capacity.reserved([sequence])
+            reserved = Room(reserved.slots + more.slots, reserved.pages + more.pages)
+            budget -= _claim(sequence, chunking)
+        for sequence in deferred:
+            self.waiting.add(sequence)
+        return admitted
+
+    def _room(self, reserved: Room | None = None) -> Room:
+        free = Room(len(self._free_slots), self.cache.pool.num_available)
+        return free.without(reserved or self._capacity.reserved(self.running))
+
+    def _to_start(self, sequence: Sequence, hit: Hit) -> Room:
+        is_first = sequence.tenant not in self.waiting.num_held
+        return self._capacity.to_start(sequence, hit, alone=not self.running, is_first=is_first)
+
+    def _has_room_to_fork(self, child: Sequence) -> bool:
+        # The other beams would idle until this one has run, so a beam takes no thought for its later pages.
+        return bool(self._free_slots) and (
+            child.group.lockstep or self._room().pages >= self._capacity.to_fork(child).pages
+        )
+
+    def _start(self, sequence: Sequence, hit: Hit) -> None:
+        self.waiting.remove(sequence)
+        self._seat(sequence)
+        self.cache.attach(sequence, hit)
+        self.cache.grow(sequence, len(sequence.tokens) + sequence.num_given)
+        if (group := sequence.group).first_scheduled_time is None:
+            group.first_scheduled_time = time.monotonic()
+            source_length = sequence.job.source.length if sequence.job.source else 0
+            group.num_cached_tokens = hit.num_tokens + source_length - sequence.num_to_encode
+            self.counters["prompt_tokens"] += len(sequence.job.prompt) + source_length
+            self.counters["prefix_hit_tokens"] += group.num_cached_tokens
+
+    def _seat(self, sequence: Sequence) -> None:
+        sequence.slot, sequence.admitted, sequence.has_sampled = self._free_slots.pop(), False, False
+        sequence.turn = next(self._turns)
+        self.adapters.hold(sequence.job.adapter)
+        self._list(sequence)
+
+    def _list(self, sequence: Sequence) -> None:
+        bisect.insort(self.running, sequence, key=_rank)
+        self.waiting.count_held(sequence.tenant, 1)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        if sequence.backlog:  # otherwise it has nothing to compute until `extend`
+            self.waiting.add(sequence)
+
+    def _unlist(self, sequence: Sequence) -> None:
+        if sequence.queued:
+            self.waiting.remove(sequence)
+        elif sequence.slot is not None:
+            del self.running[bisect.bisect_left(self.running, sequence.rank, key=_rank)]
+            self.waiting.count_held(sequence.tenant, -1)
+
+
+def _claim(sequence: Sequence, chunking: Chunking) -> int:
+    return sequence.num_to_encode + chunking.claim(sequence.backlog)
+
+
+def _rank(sequence: Sequence) -> tuple[float, int, int]:
+    return sequence.rank

@@ -1,0 +1,189 @@
+"""The host's part in sampling: grammars' masks and the callers' logits processors.
+
+A step waits for them only about as long as its forward pass took. A sequence whose part is late loses that step's
+tokens and sits out until the part is there. Its last token then runs again, and samples what it would have.
+"""
+
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from headlong.engine.scheduler import Failure, Step
+from headlong.engine.sequence import Edit, Group, Masking, Sequence
+from headlong.engine.stop_checker import Referee
+from headlong.engine.threads import ElasticPool
+from headlong.types.messages import Consultation, Edits, Job, Problem
+from headlong.types.steps import Draft, Guidance, Node, StepRunner
+
+Consult: TypeAlias = Callable[[list[tuple[Job, Consultation]]], list[Future[Edits]]]
+
+_THREADS = 8
+_LEAST_PATIENCE = 0.002  # seconds
+_LONGEST_WAIT = 1.0  # even if it delays no other request, since the engine must be seen to live
+
+
+@dataclass
+class _Walk:
+    """A path down an entry's draft, as far as it is known to be accepted."""
+
+    sequence: Sequence
+    node: Node
+    tokens: tuple[int, ...]
+    draft: Draft | None
+    referee: Referee
+    depth: int = 0
+
+    def descend(self, token: int) -> bool:
+        assert self.draft is not None
+        entry, parent = self.node
+        children = (i for i, own in enumerate(self.draft.parents) if own == parent and self.draft.tokens[i] == token)
+        if (child := next(children, None)) is None or self.referee.judge(list(self.tokens), token):
+            return False
+        self.node, self.tokens, self.depth = (entry, child), (*self.tokens, token), self.depth + 1
+        return True
+
+
+class Guide:
+    def __init__(
+        self, runner: StepRunner, consult: Consult, delays_others: Callable[[Collection[Group]], bool]
+    ) -> None:
+        """`delays_others` says whether anything else is held up while the engine waits for these requests."""
+        self.threads = ElasticPool("masks", _THREADS)
+        self._runner = runner
+        self._consult = consult
+        self._delays_others = delays_others
+
+    def start_masks(self, step: Step) -> None:
+        """The sequences' earlier steps must have been read. A request has one task, however many sequences it has."""
+        wanted: defaultdict[Group, dict[Sequence, Draft | None]] = defaultdict(dict)
+        for entry, sequence in step.guided.items():
+            draft = step.plan.entries[entry].draft
+            if not sequence.referee.grammar or sequence.finished or _covers(sequence.masking, draft):
+                continue
+            if sequence.masking and not sequence.masking.task.done():  # a grammar serves one thread at a time
+                _hold(step, entry, sequence.masking.task)
+            else:
+                wanted[sequence.group][sequence] = draft
+        for drafts in wanted.values():
+            task = self.threads.submit(functools.partial(_compute_masks, drafts))
+            for sequence, draft in drafts.items():
+                sequence.masking = Masking(task, draft)
+
+    def finish(self, step: Step, launched: float) -> Guidance:
+        """Notes in the step which sequences are late, and why some cannot go on. `launched` is when the step was."""
+        live = {entry: sequence for entry, sequence in step.guided.items() if not sequence.finished}
+        guidance, patience = Guidance(), functools.cache(lambda: self._time_forward(live, launched))
+        self._mask(step, live, guidance, patience)
+        self._edit(step, live, guidance, patience)
+        for entry, sequence in live.items():
+            if entry not in step.late:
+                sequence.masking = sequence.awaited = None
+        return guidance
+
+    def _time_forward(self, live: Mapping[int, Sequence], launched: float) -> float:
+        """Waits for a device that runs on its own."""
+        self._runner.read_logits([(next(iter(live)), -1)])
+        return time.monotonic() - launched
+
+    def _wait(self, tasks: Mapping[Future[Any], Group], patience: Callable[[], float], since: float) -> None:
+        if not (late := wait(tasks, _LEAST_PATIENCE).not_done):
+            return
+        late = wait(late, max(0, since + patience() - time.monotonic())).not_done
+        while late and time.monotonic() < since + _LONGEST_WAIT and not self._delays_others({tasks[t] for t in late}):
+            late = wait(late, _LEAST_PATIENCE).not_done
+
+    def _mask(
+        self, step: Step, live: Mapping[int, Sequence], guidance: Guidance, patience: Callable[[], float]
+    ) -> None:
+        tasks = {entry: sequence.masking.task for entry, sequence in live.items() if sequence.masking}
+        self._wait({task: live[entry].group for entry, task in tasks.items()}, patience, time.monotonic())
+        for entry, task in tasks.items():
+            if not task.done():
+                _hold(step, entry, task)
+            elif isinstance(masks := task.result()[live[entry]], Problem):
+                step.failures[entry] = Failure(0, masks)
+            else:
+                num_nodes = step.plan.entries[entry].num_drafts
+                guidance.masks.update(((entry, node), mask) for node, mask in masks.items() if node < num_nodes)
+
+    def _edit(
+        self, step: Step, live: Mapping[int, Sequence], guidance: Guidance, patience: Callable[[], float]
+    ) -> None:
+        """A processor sees only tokens that are emitted, so a draft is walked one sample at a time."""
+        walks = [
+            _Walk(s, (entry, -1), tuple(s.tokens), draft, s.referee.copy() if draft else s.referee)
+            for entry, s in live.items()
+            if _is_edited(s.job) and entry not in step.late and entry not in step.failures
+            for draft in [step.plan.entries[entry].draft]
+        ]
+        since = 0.0
+        for walk in walks:
+            walk.sequence.edits = {seen: e for seen, e in walk.sequence.edits.items() if len(seen) >= len(walk.tokens)}
+        while walks:
+            if unasked := [walk for walk in walks if walk.tokens not in walk.sequence.edits]:
+                self._ask(unasked)
+            since = since or time.monotonic()
+            patience()  # which must be measured before any waiting
+            self._wait({w.sequence.edits[w.tokens].task: w.sequence.group for w in walks}, patience, since)
+            walks = [walk for walk in walks if _take_edit(step, walk, guidance)]
+            walks = [walk for walk in walks if walk.draft and walk.node[1] in walk.draft.parents]
+            tokens = self._runner.peek(guidance, [walk.node for walk in walks]) if walks else []
+            walks = [
+                walk for walk, token in zip(walks, tokens, strict=True) if token is not None and walk.descend(token)
+            ]
+
+    def _ask(self, walks: list[_Walk]) -> None:
+        """Sends these rows of logits to their requests' processors."""
+        by_group: defaultdict[Group, list[tuple[_Walk, bytes]]] = defaultdict(list)
+        for walk, row in zip(walks, self._runner.read_logits([walk.node for walk in walks]), strict=True):
+            by_group[walk.sequence.group].append((walk, row))
+        questions = [
+            (group.job, Consultation(group.job.id, [list(walk.tokens) for walk, _ in own], [row for _, row in own]))
+            for group, own in by_group.items()
+        ]
+        for own, task in zip(by_group.values(), self._consult(questions), strict=True):
+            for index, (walk, _) in enumerate(own):
+                walk.sequence.edits[walk.tokens] = Edit(task, index)
+
+
+def _is_edited(job: Job) -> bool:
+    return bool(job.sampling.rules and job.sampling.rules.edited and job.max_tokens)
+
+
+def _covers(masking: Masking | None, draft: Draft | None) -> bool:
+    """Whether masks that were late for one step serve the next, whose draft may be shorter."""
+    if masking is None or draft is None:
+        return masking is not None
+    own, size = masking.draft, len(draft.tokens)
+    return own is not None and (own.tokens[:size], own.parents[:size]) == (draft.tokens, draft.parents)
+
+
+def _hold(step: Step, entry: int, task: Future[Any]) -> None:
+    step.late.add(entry)
+    step.sequences[entry].awaited = task
+
+
+def _take_edit(step: Step, walk: _Walk, guidance: Guidance) -> bool:
+    (task, index), entry = walk.sequence.edits[walk.tokens], walk.node[0]
+    if not task.done():
+        _hold(step, entry, task)
+    elif isinstance(row := task.result()[index], Problem):
+        step.failures[entry] = Failure(walk.depth, row)
+    else:
+        guidance.logits[walk.node] = row
+    return walk.node in guidance.logits
+
+
+def _compute_masks(drafts: dict[Sequence, Draft | None]) -> dict[Sequence, dict[int, bytes] | Problem]:
+    masks: dict[Sequence, dict[int, bytes] | Problem] = {}
+    for sequence, draft in drafts.items():
+        try:
+            grammar = sequence.referee.grammar
+            masks[sequence] = grammar.masks(draft) if grammar and not sequence.finished else {}
+        except ValueError as error:
+            masks[sequence] = Problem("request", str(error))
+    return masks

@@ -1,0 +1,1 @@
+"""From what users send to tokens and features, and back."""

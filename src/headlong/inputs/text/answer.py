@@ -1,0 +1,39 @@
+"""Sorts a chat model's output into reasoning, content and tool calls, as it arrives."""
+
+from collections.abc import Collection
+
+from headlong.inputs.text.reasoning import read_thought
+from headlong.inputs.text.scanner import Piece, Scanner, Wait
+from headlong.inputs.text.tool_calls import CallReader
+from headlong.inputs.text.tool_styles import ToolStyle
+
+
+class AnswerParser:
+    """The pieces join to the same result however the text is cut, and the work is linear in its length."""
+
+    def __init__(
+        self, style: ToolStyle, tool_names: Collection[str], *, thinking: bool, answering: bool = False, begun: str = ""
+    ) -> None:
+        """The prompt may end inside a thought (`thinking`) or past it (`answering`), and then in a `begun` call."""
+        self.done = False
+        """All that follows is content, and need not be pushed."""
+        self._scanner = Scanner()
+        self._pieces: list[Piece] = []
+        self._steps = self._read(style, tool_names, thinking, answering)
+        self._scanner.feed(begun, last=False)
+
+    def push(self, text: str, *, last: bool = False) -> list[Piece]:
+        self._scanner.feed(text, last=last)
+        next(self._steps, None)
+        if self.done and (rest := self._scanner.drain()):
+            self._pieces.append(Piece("content", rest))
+        pieces = self._pieces.copy()
+        self._pieces.clear()
+        return pieces
+
+    def _read(self, style: ToolStyle, tool_names: Collection[str], thinking: bool, answering: bool) -> Wait[None]:
+        if not answering:
+            yield from read_thought(self._scanner, self._pieces.append, opened=thinking)
+        if tool_names:
+            yield from CallReader(self._scanner, self._pieces.append, style, tool_names).read()
+        self.done = True

@@ -1,0 +1,155 @@
+"""The one way from messages, tools and options to the text of a prompt."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+from headlong.inputs.text.chat import ChatTemplate, Message
+from headlong.inputs.text.messages import count_leading_system, fold_system_messages, read_messages
+from headlong.inputs.text.reasoning import END_THINK, THINK
+from headlong.inputs.text.tool_prompt import spell_out_tools
+from headlong.inputs.text.tool_styles import HERMES, detect_style
+from headlong.inputs.text.tools import Tools
+from headlong.inputs.text.unknown import UnknownNames
+from headlong.types.errors import RequestError
+
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_ALSO_VARIABLES = ("tools", "add_generation_prompt", "continue_final_message")  # as in transformers
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_HOLE = "\ue000"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """What shapes a prompt besides its messages. The names and meanings are those of the server's fields."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    tool_prompt: str = ""
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def settled(self) -> Self:
+        """Checks the options, and moves those that came as template variables to their own fields."""
+        if not isinstance(self.chat_template_kwargs or {}, Mapping):
+            raise RequestError("chat_template_kwargs", "must map names to values")
+        variables = dict(self.chat_template_kwargs or {})
+        for name in ("messages", "chat_template"):
+            if variables.pop(name, None) is not None:
+                raise RequestError("chat_template_kwargs", f"cannot set {name}")
+        moved = {name: value for name in _ALSO_VARIABLES if (value := variables.pop(name, None)) is not None}
+        for name, value in moved.items():
+            if getattr(self, name) not in (None, [], value):
+                raise RequestError("chat_template_kwargs", f"sets {name}, which is also given with another value")
+        options = dataclasses.replace(self, chat_template_kwargs=variables, **moved)
+        if options.reasoning_effort not in (None, *get_args(Effort)):
+            raise RequestError("reasoning_effort", f"must be one of {', '.join(get_args(Effort))}")
+        if options.add_generation_prompt not in (None, True, False):
+            raise RequestError("add_generation_prompt", "must be true or false")
+        return options
+
+
+class ChatPrompt:
+    def __init__(self, template: ChatTemplate, messages: object, options: ChatOptions) -> None:
+        self._template, options = template, options.settled()
+        self.tools = Tools.read(options.tools, options.tool_choice, several=options.parallel_tool_calls)
+        source = template.source(tools=bool(self.tools.offered))
+        self._own_style = detect_style(source)
+        self.style = self._own_style or HERMES
+        self._messages = read_messages(messages, source, self.style)
+        self._tool_prompt = options.tool_prompt if self.tools.offered else ""
+
+        # A template without a style of ours is not given the tools, and so is the default one.
+        known = template.variables(tools=bool(self.tools.offered and self._own_style))
+        self._variables = _read_variables(options, known)
+        last = self._messages[-1]
+        is_answer = last["role"] == "assistant" and "tool_calls" not in last
+        continues, opens = options.continue_final_message, options.add_generation_prompt
+        continues = is_answer and opens is None if continues is None else continues
+        opens = not continues if opens is None else opens
+        if continues and "tool_calls" in last:
+            raise RequestError("continue_final_message", "cannot continue a message that has tool_calls")
+
+        self.text = self._render(self._messages, continue_final_message=continues, add_generation_prompt=opens)
+        self.continued: str = last["content"] if continues else ""
+        """The last message, if it is left open."""
+        answer = self.continued if is_answer else ""
+        if not self.continued and self.text.rstrip().endswith(THINK) and _forbids_thought(self._variables):
+            self.text = f"{self.text.rstrip()}\n\n{END_THINK}\n\n"  # the template has no switch, and always opens one
+        ending = self.text.rstrip()
+        self.thinking = ending.endswith(THINK) or answer.rfind(THINK) > answer.rfind(END_THINK)
+        """The text ends inside a thought."""
+        self.may_think = END_THINK in source and not self.continued and not ending.endswith(END_THINK)
+        """The template knows thoughts, and leaves the model free to open one."""
+        self.answer_prefix = "" if self.thinking else _after_thought(answer)
+        """What the last message gave of the answer. A client joins it to the output, even if the template trims it."""
+
+    def shared_text(self) -> str:
+        """The start of the text that comes from the template, the system prompt and the tools alone.
+
+        It is a prefix of a prompt that was made without any other message, so it cannot depend on a user's text.
+        """
+        count = count_leading_system(self._messages)
+        roles = ["user"] if len(self._messages) - count < 2 else ["user", "assistant", "user"]
+        hollow = [*self._messages[:count], *({"role": role, "content": _HOLE} for role in roles)]
+        holes = {name: _HOLE for name, value in self._variables.items() if not _is_setting(name, value)}
+        try:
+            text, hole, _ = self._render(hollow, add_generation_prompt=True, **holes).partition(_HOLE)
+        except RequestError:
+            return ""
+        return text[: count_common(text, self.text)] if hole else ""
+
+    def _render(self, messages: list[Message], /, **variables: Any) -> str:
+        offered, messages = self.tools.offered, [dict(message) for message in messages]
+        if self._tool_prompt:
+            asker = next((message for message in reversed(messages) if message["role"] == "user"), messages[0])
+            asker["content"] += f"\n\n{self._tool_prompt}"
+        if self._own_style is None:
+            messages = spell_out_tools(messages, offered)
+        elif offered:
+            variables["tools"] = offered
+        messages = fold_system_messages(messages, self._template, tools="tools" in variables)
+        return self._template.render(messages, self._variables | variables)
+
+
+def count_common(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of the longest common prefix."""
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _read_variables(options: ChatOptions, known: frozenset[str]) -> dict[str, Any]:
+    """`known` are those that the template reads. Clients send the switches of several templates at once."""
+    given = dict(options.chat_template_kwargs or {})
+    if given.get("documents") and "documents" not in known:
+        raise RequestError(
+            "chat_template_kwargs", "has documents, which the model's chat template leaves out; put them in a message"
+        )
+    unknown, absent = UnknownNames(), known - given.keys()
+    for name in given.keys() - {*known, *_THINKING_SWITCHES, "reasoning_effort"}:
+        unknown.check("chat_template_kwargs", name, absent)
+
+    effort = options.reasoning_effort or given.get("reasoning_effort")
+    switches = [given[name] for name in _THINKING_SWITCHES if isinstance(given.get(name), bool)]
+    implied: dict[str, Any] = {} if effort is None else {"reasoning_effort": effort}
+    if switches or effort is not None:
+        implied |= dict.fromkeys(_THINKING_SWITCHES, switches[0] if switches else effort != "none")
+    return implied | given
+
+
+def _forbids_thought(variables: Mapping[str, Any]) -> bool:
+    return variables.get("enable_thinking") is False
+
+
+def _is_setting(name: str, value: object) -> bool:
+    """Any other variable may hold a user's text."""
+    return isinstance(value, bool | None) or (name == "reasoning_effort" and value in get_args(Effort))
+
+
+def _after_thought(answer: str) -> str:
+    _, closed, rest = answer.partition(END_THINK)
+    return rest.lstrip() if closed else answer

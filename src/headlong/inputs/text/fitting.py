@@ -1,0 +1,31 @@
+"""Tokenizes a prompt at a cost that follows what the model can take, however long the text is."""
+
+from headlong.inputs.text.segments import SEGMENT
+from headlong.inputs.text.sources import truncate_source
+from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.types.messages import EngineInfo
+
+
+def context_length(engine: EngineInfo) -> int:
+    """In tokens, what bounds a prompt: for an encoder-decoder, its source."""
+    return engine.limits.max_model_len if engine.model.encoder is None else engine.limits.max_source_len
+
+
+def encode_prompt(
+    tokenizer: Tokenizer,
+    text: str,
+    engine: EngineInfo,
+    *,
+    keep_last: int | None = None,
+    add_special_tokens: bool = True,
+    field: str = "prompt",
+) -> list[int]:
+    """Raises ContextLengthError if what is kept is longer than the context."""
+    limit = context_length(engine)
+    if keep_last is None or keep_last > limit:
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens, field=field, limit=limit)
+    tokens = tokenizer.encode_last(text, keep_last + 1, add_special_tokens=add_special_tokens, field=field)
+    if engine.model.encoder is None or len(tokens) <= keep_last:
+        return tokens[-keep_last:]
+    opening = tokenizer.encode(text[:SEGMENT], add_special_tokens=add_special_tokens)[:1]
+    return truncate_source(tokenizer, opening + tokens, keep_last)

@@ -1,0 +1,269 @@
+"""A model's tokenizer, from its tokenizer.json and its config."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from headlong.inputs.text.chat import ChatTemplate
+from headlong.inputs.text.chat_prompt import ChatOptions, ChatPrompt
+from headlong.inputs.text.pipelines import Pipeline
+from headlong.inputs.text.segments import SEGMENT, Segment, Segmenter, TooManyTokensError
+from headlong.inputs.text.spelling import Speller
+from headlong.loader.files import NAMED_TEMPLATES, exists, is_gguf, read_json, read_text, source_of
+from headlong.types.errors import ContextLengthError, ModelError, RequestError
+
+_ADDED_TOKENS = "added_tokens.json"
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{NAMED_TEMPLATES}/*.jinja")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    _ADDED_TOKENS,
+    *_TEMPLATE_FILES,
+)
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        chat_template: ChatTemplate,
+        eos_token: str | None,
+        bos_token: str | None = None,
+    ) -> None:
+        """A `bos_token` goes before each text that would not begin with it."""
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self.chat_template = chat_template
+        self._segmenter = Segmenter(backend)
+        self._before, self._after = _read_frame(backend)
+        self._speller = Speller(backend)
+        self._bytes: dict[int, bytes] = {}
+        self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
+        self._bos_id: int | None = backend.token_to_id(bos_token) if bos_token else None
+        added = backend.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
+        self.special_ids: frozenset[int] = frozenset(id for id, token in added.items() if token.special)
+        self.unknown_id: int | None = self.added_ids.get("<unk>")
+
+    @classmethod
+    def load(cls, folder: Path, adapter: Path | None = None) -> Self | None:
+        """Returns None if there is no tokenizer.json. What an `adapter`'s folder has outweighs the model's."""
+        path = (adapter if adapter and exists(adapter / "tokenizer.json") else folder) / "tokenizer.json"
+        if not exists(path):
+            return None
+        text, config = read_text(path), _read_config(folder)
+        # A GGUF file's tokenizer.json is made as it should be read.
+        model_config = (
+            {} if is_gguf(folder) or not exists(folder / "config.json") else read_json(folder / "config.json")
+        )
+        if adapter:
+            folder, config = _overlay(folder, config, adapter)
+        try:
+            pipeline = Pipeline(text, config, model_config)
+            backend = pipeline.build()
+        except Exception as error:  # `tokenizers` raises nothing more specific.
+            raise ModelError(f"{source_of(path)} is damaged: {error}") from None
+        try:
+            named_tokens = _named_tokens(pipeline.default_tokens(backend) | config)
+            _add_declared_tokens(backend, config, [*named_tokens.values(), *_unnamed_tokens(config)])
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ModelError(f"{folder / 'tokenizer_config.json'} has a malformed token: {error!r}") from None
+        if adapter and path.parent != adapter:
+            _check_declared_ids(backend, config, adapter)
+        backend.encode_special_tokens = config.get("split_special_tokens") is True
+        pipeline.frame(backend, named_tokens)
+        bos_token = named_tokens.get("bos_token") if pipeline.lacks_bos else None
+        return cls(backend, ChatTemplate(folder, config, named_tokens), named_tokens.get("eos_token"), bos_token)
+
+    @classmethod
+    def from_spelling(cls, spelling: bytes) -> Self:
+        """Enough for decoding and for grammars."""
+        return cls(tokenizers.Tokenizer.from_buffer(spelling), ChatTemplate(None, {}, {}), None)
+
+    def spelling_unlike(self, other: "Tokenizer | None") -> bytes | None:
+        """For `from_spelling`; or None if the other has the same tokens, and so will do."""
+        if other and other.special_ids == self.special_ids and other._backend.get_vocab() == self._backend.get_vocab():
+            return None
+        return str.encode(self._backend.to_str())
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, field: str = "prompt", limit: int | None = None
+    ) -> list[int]:
+        """Raises ContextLengthError for more tokens than `limit`, and reads little beyond it."""
+        return self._encode(text, add_special_tokens, field, limit)
+
+    def encode_last(
+        self, text: str, count: int, *, add_special_tokens: bool = True, field: str = "prompt"
+    ) -> list[int]:
+        """The last `count` ids of `encode`, as a rule from the end of the text alone."""
+        _require_unicode(text, field)
+        ids = self._segmenter.read_last(text, count)
+        return (self._framed(ids) if add_special_tokens else ids)[-count:]
+
+    def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> Iterator[Segment]:
+        """Segment by segment, the ids with the characters that they cover. An added BOS or EOS covers none."""
+        opens = add_special_tokens
+        for segment in self._segmenter.read(text):
+            if opens and segment.ids:
+                yield Segment.unplaced(self._opening(segment.ids))
+                opens = False
+            yield segment
+        if add_special_tokens:
+            yield Segment.unplaced(self._framed([]) if opens else self._after)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_kwargs: Any) -> list[int]:
+        text = ChatPrompt(self.chat_template, messages, ChatOptions(chat_template_kwargs=template_kwargs)).text
+        # The template writes every special token that the model expects, BOS included.
+        return self._encode(text, add_special_tokens=False, field="messages")
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """Bytes that are not valid UTF-8 become U+FFFD, and leave the characters around them intact."""
+        shown = (id for id in ids if self.is_shown(id, skip_special_tokens=skip_special_tokens))
+        return b"".join(self.token_bytes(id, first=index == 0) for index, id in enumerate(shown)).decode(
+            errors="replace"
+        )
+
+    def is_shown(self, id: int, *, skip_special_tokens: bool) -> bool:
+        """Whether a token takes part in decoded text."""
+        return not (skip_special_tokens and id in self.special_ids) and self._token(id) is not None
+
+    def token_bytes(self, id: int, *, first: bool = False) -> bytes:
+        """What a token adds to a text; with `first`, what it gives as the text's first token."""
+        if not first and id in self._bytes:
+            return self._bytes[id]
+        if (token := self._token(id)) is None:
+            return b""
+        spelling = self._speller.spell(token, first=first)
+        if not first:
+            self._bytes[id] = spelling
+        return spelling
+
+    def opens_with_space(self, prompt: Iterable[int]) -> bool:
+        """Whether the text that follows `prompt` is spelled with a leading space that decoding drops, as T5's are."""
+        if not self._speller.is_metaspace or self._speller.spell("▁", first=True):
+            return False
+        return not any(self.is_shown(id, skip_special_tokens=True) for id in prompt)
+
+    def describe_with(self, special_token: str) -> tuple[str, int]:
+        """For llguidance: the tokenizer.json of a copy that has one more token, and that token's id."""
+        copy = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        if self._speller.is_metaspace:  # llguidance knows only Llama's way to say it, and encodes text from the middle
+            copy.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+            copy.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+            copy.normalizer = None
+        copy.add_special_tokens([special_token])
+        [id] = (id for id, token in copy.get_added_tokens_decoder().items() if token.content == special_token)
+        return copy.to_str(), id
+
+    def _token(self, id: int) -> str | None:
+        # A model's vocabulary is often padded beyond its tokenizer's.
+        return self._backend.id_to_token(id) if 0 <= id < 2**32 else None
+
+    def _encode(self, text: str, add_special_tokens: bool, field: str, limit: int | None = None) -> list[int]:
+        _require_unicode(text, field)
+        if len(text) <= SEGMENT:
+            # Unlike `encode`, the batch call releases the GIL and skips the offsets.
+            ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        else:
+            try:
+                ids = [id for segment in self._segmenter.read(text, limit=limit) for id in segment.ids]
+            except TooManyTokensError:
+                assert limit is not None
+                raise ContextLengthError.of(field, f"has more than {limit} tokens", limit) from None
+        ids = self._framed(ids) if add_special_tokens else ids
+        if limit is not None and len(ids) > limit:
+            raise ContextLengthError.of(field, f"has {len(ids)} tokens", limit)
+        return ids
+
+    def _framed(self, ids: list[int]) -> list[int]:
+        return self._opening(ids) + ids + self._after
+
+    def _opening(self, ids: list[int]) -> list[int]:
+        if self._bos_id is None or (self._before or ids)[:1] == [self._bos_id]:
+            return self._before
+        return [self._bos_id, *self._before]
+
+
+def _require_unicode(text: str, field: str) -> None:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(field, f"must be valid Unicode, but has the lone surrogate {text[error.start]!a}") from None
+
+
+def _read_frame(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before and after a text."""
+    encoding = backend.encode("a" + (backend.id_to_token(0) or ""))
+    inner = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+    return (encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]) if inner else (encoding.ids, [])
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config, token_map = (
+        read_json(path) if exists(path) else {}
+        for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json")
+    )
+    # The map has the last word only in checkpoints from before the config listed its added tokens.
+    return token_map | config if "added_tokens_decoder" in config else config | token_map
+
+
+def _overlay(folder: Path, config: dict[str, Any], adapter: Path) -> tuple[Path, dict[str, Any]]:
+    """The folder whose chat template an adapter uses, and its config. A whole tokenizer inherits only the template."""
+    own = _read_config(adapter)
+    if "added_tokens_decoder" not in own and not exists(adapter / "tokenizer.json") and exists(adapter / _ADDED_TOKENS):
+        added = {str(id): {"content": text} for text, id in read_json(adapter / _ADDED_TOKENS).items()}
+        own["added_tokens_decoder"] = added | (config.get("added_tokens_decoder") or {})
+    merged = own if own and exists(adapter / "tokenizer.json") else config | own
+    if own.get("chat_template") or any(any(adapter.glob(pattern)) for pattern in _TEMPLATE_FILES):
+        return adapter, merged
+    return folder, merged | {"chat_template": config.get("chat_template")}
+
+
+def _check_declared_ids(backend: tokenizers.Tokenizer, config: Mapping[str, Any], adapter: Path) -> None:
+    for id, token in (config.get("added_tokens_decoder") or {}).items():
+        if backend.token_to_id(token["content"]) != int(id):
+            raise ModelError(
+                f"{adapter} gives {token['content']!r} the id {id}, which does not fit the model's tokenizer; "
+                "save the adapter's tokenizer there with its tokenizer.json"
+            )
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and their like."""
+    named = {name: value for name, value in config.items() if name.endswith("_token")}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        named |= extra
+    return {name: _content(value) for name, value in named.items() if value and isinstance(value, str | dict)}
+
+
+def _unnamed_tokens(config: Mapping[str, Any]) -> list[str]:
+    """The other special ones. transformers 5 has renamed their list."""
+    listed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    return [_content(token) for token in listed] if isinstance(listed, list) else []
+
+
+def _content(token: str | Mapping[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _add_declared_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], special: Sequence[str]) -> None:
+    """Fine-tuned models sometimes declare or change a token in the config, and leave tokenizer.json as it was."""
+    known = {token.content: repr(token) for token in backend.get_added_tokens_decoder().values()}
+    declared = config.get("added_tokens_decoder") or {}
+    tokens = (tokenizers.AddedToken(**declared[id]) for id in sorted(declared, key=int))
+    missing = {token.content: token for token in tokens if repr(token) != known.get(token.content)}
+    for content in special:
+        # A name outside the vocabulary would get an id that the model has never seen.
+        if content not in known and backend.token_to_id(content) is not None:
+            missing.setdefault(content, tokenizers.AddedToken(content, special=True))
+    for content in missing.keys() & set(special):
+        missing[content].special = True
+    if missing:
+        backend.add_tokens(list(missing.values()))

@@ -1,0 +1,122 @@
+"""The tools that a chat offers, and which of them the model may call."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias
+
+import msgspec
+
+from headlong.inputs.text.chat import to_json
+from headlong.inputs.text.tool_calls import NAME
+from headlong.inputs.text.unknown import UnknownNames
+from headlong.types.errors import RequestError
+
+Json: TypeAlias = dict[str, Any]
+
+_MAX_NAME = 128
+_SCHEMA_KEYS = ("parameters", "arguments", "input_schema", "inputSchema")  # OpenAI's, TGI's, Anthropic's and MCP's
+_FUNCTION_KEYS = ("name", "description", *_SCHEMA_KEYS, "strict", "return")  # transformers writes the last
+_HINTS = ("type", "cache_control")
+_MODES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tools:
+    offered: list[Json]
+    """What the model is told of, in OpenAI's shape."""
+    functions: dict[str, Json]
+    """What it may call, by name."""
+    required: bool
+    several: bool
+
+    @classmethod
+    def read(cls, listed: object, choice: object, *, several: bool) -> Self:
+        offered = _read_tools(listed or [], "tools")
+        functions = {tool["function"]["name"]: tool["function"] for tool in offered}
+        if len(functions) < len(offered):
+            raise RequestError("tools", "must each have a name of their own")
+        match "auto" if choice is None else choice:
+            case {"allowed_tools": allowed}:
+                mode, functions = _read_allowed(allowed, functions)
+            case str(word) if word in _MODES and (word != "any" or word not in functions):
+                mode = _MODES[word]
+            case str(name) | {"function": {"name": str(name)}} | {"name": str(name)}:
+                mode, functions, several = "required", _select(functions, [name]), False
+            case {"type": str(word)} if word in _MODES:
+                mode = _MODES[word]
+            case _:
+                raise RequestError(
+                    "tool_choice", "must be auto, none or required, name a function or hold allowed_tools"
+                )
+        if mode == "none":
+            offered, functions = [], {}
+        if mode == "required" and not functions:
+            raise RequestError("tool_choice", "requires a call, but there are no tools")
+        return cls(offered=offered, functions=functions, required=mode == "required", several=several)
+
+    @property
+    def need_grammar(self) -> bool:
+        strict = any(function.get("strict") for function in self.functions.values())
+        narrowed = len(self.functions) < len(self.offered)
+        return bool(self.functions) and (self.required or strict or narrowed or not self.several)
+
+
+def _read_allowed(values: object, functions: dict[str, Json]) -> tuple[str, dict[str, Json]]:
+    """The mode, and the functions that are left to call. The model is still told of all, so the prompt stays cached."""
+    path = "tool_choice.allowed_tools"
+    allowed = _convert(path, values, Json)
+    mode = _convert(f"{path}.mode", allowed.get("mode"), Literal["auto", "required"])
+    names = [tool["function"]["name"] for tool in _read_tools(allowed.get("tools"), f"{path}.tools")]
+    return mode if names or mode == "required" else "none", _select(functions, names)
+
+
+def _select(functions: dict[str, Json], names: list[str]) -> dict[str, Json]:
+    for name in names:
+        if name not in functions:
+            raise RequestError("tool_choice", f"names {name[:_MAX_NAME]!r}, which is not among the tools")
+    return {name: functions[name] for name in names}
+
+
+def _read_tools(listed: object, path: str) -> list[Json]:
+    unknown, given = UnknownNames(), _convert(path, listed, list[Json])
+    tools = [_read_tool(tool, f"{path}[{index}]", unknown) for index, tool in enumerate(given)]
+    try:
+        to_json(tools)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(path, f"must hold only JSON: {error}") from None
+    return tools
+
+
+def _read_tool(tool: Json, path: str, unknown: UnknownNames) -> Json:
+    """A function may come without its wrapper."""
+    _convert(f"{path}.type", tool.get("type"), Literal["function", None])
+    outer = {"strict": tool.get("strict")}
+    if "function" in tool:
+        for key in tool.keys() - {"function", *outer, *_HINTS}:
+            unknown.check(path, key, ())
+        tool = _convert(path := f"{path}.function", tool["function"], Json)
+    given = {key: value for key, value in [*outer.items(), *tool.items()] if value is not None}
+    for key in given.keys() - {*_FUNCTION_KEYS, *_HINTS}:
+        unknown.check(path, key, {"name", "description", "parameters", "strict"} - given.keys())
+
+    def optional(key: str, kind: Any) -> Json:
+        return {key: _convert(f"{path}.{key}", given[key], kind)} if key in given else {}
+
+    name = _convert(f"{path}.name", given.get("name"), str)
+    if len(name) > _MAX_NAME or not NAME.fullmatch(name):
+        raise RequestError(f"{path}.name", f"must be 1 to {_MAX_NAME} letters, digits or any of _-.:/")
+    schemas = [schema for key in _SCHEMA_KEYS for schema in optional(key, Json).values() if schema]
+    function = {
+        "name": name,
+        **optional("description", str),
+        "parameters": schemas[0] if schemas else {"type": "object", "properties": {}},
+        **optional("strict", bool),
+        **optional("return", Json),
+    }
+    return {"type": "function", "function": function}
+
+
+def _convert(path: str, value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise RequestError(path, "is required" if value is None else f"is not valid: {error}") from None

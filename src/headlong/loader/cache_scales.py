@@ -1,0 +1,41 @@
+"""Gives each layer the scales of its FP8 KV cache: the checkpoint's, or else those that its weights imply."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from headlong.layers.attention import CrossAttention
+from headlong.layers.block import Normalized
+from headlong.layers.cache_scales import Caching, scale_for
+from headlong.loader.tensor_files import TensorFiles
+from headlong.models.base import Model
+from headlong.models.encoder_decoder import EncoderDecoder
+
+StoredScales: TypeAlias = Mapping[tuple[int, str], float]  # by decoder layer, and "k" or "v"
+
+# As llm-compressor, ModelOpt, AutoFP8 and Quark name them.
+STORED_SCALE = re.compile(
+    r"(?!.*encoder)[\w.]*?(?P<layer>\d+)\.(?:self_attn|attn)\.(?:\w+\.)?(?P<of>k|v|kv)(?:_scale|_proj\.output_scale)"
+)
+
+
+def read_stored_scales(files: TensorFiles) -> StoredScales:
+    """Of scales by head, the largest serves all. One that is not positive stands for none."""
+    scales: dict[tuple[int, str], float] = {}
+    for found in filter(None, map(STORED_SCALE.fullmatch, files.headers)):
+        if (stored := files.view(found[0])).numel() and 0 < (scale := float(stored.float().max())) < math.inf:
+            scales |= {(int(found["layer"]), part): scale for part in found["of"]}
+    return scales
+
+
+def scale_caches(model: Model, stored: StoredScales) -> None:
+    encoder = model if isinstance(model, EncoderDecoder) else None
+    for block in (*(model.layers[index] for index in model.own_layers), *(encoder.encoder_layers if encoder else ())):
+        for norm, step in block.steps:
+            if isinstance(layer := step.layer if isinstance(step, Normalized) else step, Caching):
+                bounds = layer.cache_bounds(
+                    encoder.encoder_norm if encoder and isinstance(layer, CrossAttention) else norm
+                )
+                key, value = (stored.get((layer.layer, p)) or scale_for(b) for p, b in zip("kv", bounds, strict=True))
+                layer.cache_scales = key, value

@@ -1,0 +1,132 @@
+"""From a folder to the kind of learned drafter that it holds, if it holds one, and to its tensors."""
+
+import contextlib
+import fnmatch
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from headlong.layers.weights import Index
+from headlong.loader.checkpoint import rename
+from headlong.loader.files import DRAFTER_WEIGHTS, read_json
+from headlong.loader.tensor_files import blaming_file
+from headlong.models.base import Config
+from headlong.models.deepseek_v3 import DeepseekV3Config
+from headlong.models.learned.base import Head
+from headlong.models.learned.eagle import Eagle
+from headlong.models.learned.eagle3 import Eagle3
+from headlong.models.learned.medusa import Medusa
+from headlong.models.learned.mtp import MTP
+from headlong.models.learned.redrafter import ReDrafter
+from headlong.types.errors import ModelError, OptionError
+
+
+class HeadRecipe(NamedTuple):
+    kind: type[Head]
+    config: Any
+    taps: tuple[int, ...]
+    folder: Path | None  # None if it lies in the model's own checkpoint
+
+
+def find_head(folder: Path | None, target: Config) -> HeadRecipe | None:
+    """None for an ordinary model. With no folder, the model's own MTP layer."""
+    if folder is None:
+        if not isinstance(target, DeepseekV3Config) or not target.num_nextn_predict_layers:
+            raise OptionError("speculate=draft needs a draft_model, or a model with an MTP layer")
+        return HeadRecipe(MTP, target, MTP.taps(target, target), None)
+    with blaming_draft_model():
+        raw = read_json(folder / "config.json")
+        if (kind := detect_head(raw, folder)) is None:
+            return None
+        if target.encoder:
+            raise ModelError(f"{kind.__name__} cannot draft for an encoder-decoder")
+        sizes = {
+            "hidden_size": raw.get("target_hidden_size") or raw.get("hidden_size"),
+            "vocab_size": raw.get("vocab_size"),
+        }
+        for name, size in sizes.items():
+            if size not in (None, getattr(target, name)):
+                raise ModelError(f"it was made for a {name} of {size!r}, and the model's is {getattr(target, name)}")
+        try:
+            config = msgspec.convert(getattr(kind.config_type, "respell", dict)(raw), kind.config_type)
+        except (ValueError, TypeError) as error:
+            raise ModelError(f"{folder / 'config.json'} has a setting that is not supported: {error}") from None
+        return HeadRecipe(kind, config, kind.taps(config, target), folder)
+
+
+@contextlib.contextmanager
+def blaming_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"draft_model: {error}") from None
+
+
+class HeadTensors:
+    """A drafter's one file. Of a pickled one, only tensors are ever loaded."""
+
+    def __init__(self, folder: Path, kind: type[Head]) -> None:
+        self._path, self._unused = _weights_file(folder), kind.unused
+        with blaming_file(self._path):
+            if self._path.suffix == ".safetensors":
+                stored = safetensors.torch.load_file(self._path)
+            else:
+                stored = torch.load(self._path, map_location="cpu", weights_only=True)
+            self._tensors: dict[str, Tensor] = {rename(name, kind.renames): x.detach() for name, x in stored.items()}
+        self.indices = {name: x.long() for name, x in self._tensors.items() if not x.is_floating_point()}
+        self._unread = self._tensors.keys() - {"d2t", "t2d", "token_map"}
+
+    def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+        if not self.has(name) or name in self.indices:
+            raise ModelError(f"{self._path}: the tensor {name} is missing")
+        if (found := self._tensors[name].shape) != shape:
+            raise ModelError(
+                f"{self._path}: {name} has the shape {list(found)}, "
+                f"but its config.json and the model's hidden_size and vocab_size imply {list(shape)}"
+            )
+        self._unread.discard(name)
+        return self._tensors[name].dtype
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
+        self.dtype_of(name, shape)
+        return self._tensors[name][index]
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def differs(self, name: str, other: str) -> bool:
+        return self.has(name)
+
+    def check_all_read(self) -> None:
+        if extra := self._unread.difference(*(fnmatch.filter(self._unread, pattern) for pattern in self._unused)):
+            raise ModelError(f"{self._path}: config.json has no place for the tensor {min(extra)}")
+
+
+def detect_head(raw: dict[str, Any], folder: Path) -> type[Head] | None:
+    """`raw` is the folder's config.json."""
+    names = f"{raw.get('architectures')} {raw.get('model_type')}".lower()
+    if "medusa" in names or "medusa_num_heads" in raw:
+        return Medusa
+    if "recurrent_drafting" in names:
+        return ReDrafter
+    if "eagle3" in names or "draft_vocab_size" in raw:
+        return Eagle3
+    if "eagle" in names:
+        return Eagle
+    # The first EAGLE's config is a plain Llama's.
+    if (
+        raw.get("num_hidden_layers") == 1
+        and _weights_file(folder).exists()
+        and HeadTensors(folder, Eagle).has("fc.weight")
+    ):
+        return Eagle
+    return None
+
+
+def _weights_file(folder: Path) -> Path:
+    return next((folder / name for name in DRAFTER_WEIGHTS if (folder / name).exists()), folder / DRAFTER_WEIGHTS[0])

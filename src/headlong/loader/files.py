@@ -1,0 +1,188 @@
+"""Finding a model's folder, on disk or on the Hugging Face Hub, and reading its small files.
+
+A GGUF file stands for a folder: `exists`, `read_text` and `read_json` find `model.gguf/config.json` and its like there.
+"""
+
+import fnmatch
+import functools
+import glob
+import json
+import os
+import re
+from collections.abc import Collection, Container
+from pathlib import Path
+from typing import Any
+
+from headlong.loader.gguf import folder as gguf_folder
+from headlong.loader.gguf import locating as gguf
+from headlong.loader.gguf.header import part_names
+from headlong.types.errors import ModelError
+
+_CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+DRAFTER_WEIGHTS = (_WEIGHTS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+NEW_EMBEDDINGS = ("new_embeddings.safetensors", "new_embeddings.bin")  # the rows of added tokens, as vLLM had them
+NAMED_TEMPLATES = "additional_chat_templates"
+_OPTIONAL_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    f"{NAMED_TEMPLATES}/*.jinja",
+)
+_USUAL_FILES = ("tokenizer.json",)  # not tokenizer_config.json, which BART lacks
+# What a folder with no config.json may be instead.
+_MISTAKEN = {
+    ADAPTER_CONFIG: "it is an adapter, which goes in lora_modules, with the model that it was trained on",
+    "unfinished": "it is a drafter whose training has not finished; repeat its `headlong train-drafter` command",
+}
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights: bool, drafter: bool = False) -> Path:
+    """Returns the folder of a local model, or of a Hub model once the files that Headlong reads are downloaded.
+
+    A `drafter` may have its weights in other files.
+    """
+    name = os.fspath(model)
+    if not name:
+        raise ModelError("the model's name is empty; give a folder, a GGUF file or a Hugging Face id")
+    path, others = os.path.expanduser(name), DRAFTER_WEIGHTS if drafter else ()
+    if os.path.exists(path):
+        return _check_local(name, path, revision, weights, others)
+    repo, file = name, None
+    if isinstance(model, str) and (match := gguf.HUB_FILE.fullmatch(name)):
+        repo, file = match.groups()
+    elif gguf.has_suffix(name):
+        raise ModelError(f"the file {name} does not exist; one on the Hugging Face Hub is named owner/repo/file.gguf")
+    elif not isinstance(model, str) or not _HUB_ID.fullmatch(name):
+        raise ModelError(f"the folder {name} does not exist")
+
+    from headlong.loader import hub  # slow to import
+
+    if file is None:
+        choose = functools.partial(_choose_files, repo, weights, others)
+        return hub.fetch(repo, revision, choose, usual=() if drafter else _USUAL_FILES)
+    try:
+        return (
+            hub.fetch(repo, revision, lambda listing, _: gguf.choose_parts(repo, file, listing)) / part_names(file)[0]
+        )
+    except ModelError as error:
+        raise ModelError(f"{name} is not a local file; {error}") from error
+
+
+def download_adapter(repo: str, revision: str | None) -> Path:
+    """Returns the folder of a PEFT adapter on the Hub, with its tokenizer and chat template if it has them."""
+    from headlong.loader import hub
+
+    def choose(listing: Collection[str], _: Path) -> list[str]:
+        weights = next((name for name in ADAPTER_WEIGHTS if name in listing), ADAPTER_WEIGHTS[0])
+        if absent := [name for name in (ADAPTER_CONFIG, weights) if name not in listing]:
+            raise ModelError(f"{repo} has no {absent[0]}")
+        embeddings = [name for name in NEW_EMBEDDINGS if name in listing][:1]
+        return [ADAPTER_CONFIG, weights, *embeddings, *_optional_files(listing)]
+
+    return hub.fetch(repo, revision, choose)
+
+
+def is_gguf(model: Path) -> bool:
+    """Of what `locate_model` returned."""
+    return os.path.isfile(model)
+
+
+def source_of(path: Path) -> Path:
+    """For messages: the file on disk that this one is read from."""
+    return path.parent if is_gguf(path.parent) else path
+
+
+def exists(path: Path) -> bool:
+    return gguf_folder.holds(path.parent, path.name) if is_gguf(path.parent) else path.exists()
+
+
+def read_text(path: Path) -> str:
+    if is_gguf(path.parent) and exists(path):
+        return gguf_folder.make_text(path.parent, path.name)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (FileNotFoundError, NotADirectoryError):
+        raise ModelError(f"{path} is missing") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except ModelError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} does not hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    single, index = folder / _WEIGHTS, folder / _WEIGHTS_INDEX
+    if single.exists() or not index.exists():
+        return [single]
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ModelError(f"{index} has no weight_map from tensors to files")
+    return [folder / name for name in sorted(set(names.values()))]
+
+
+def _check_local(name: str, path: str, revision: str | None, weights: bool, others: tuple[str, ...]) -> Path:
+    kind = "folder" if os.path.isdir(path) else "file"
+    if revision is not None:
+        raise ModelError(f"revision applies only to models on the Hugging Face Hub, and {name} is a local {kind}")
+    if kind == "folder":
+        advice = gguf.offer(name, listing := set(glob.glob("*", root_dir=path)))
+        if not os.path.isfile(os.path.join(path, _CONFIG)):
+            raise ModelError(f"{name} has no {_CONFIG}{advice or _explain_mistake(listing)}")
+        if advice and weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX, *others)):
+            raise ModelError(f"{name} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
+    elif not os.path.isfile(path) or not (gguf.has_suffix(name) or gguf.has_magic(path)):
+        raise ModelError(f"{name} is a file, but not in GGUF; give the folder that holds {_CONFIG}")
+    return Path(path)
+
+
+def _choose_files(
+    repo: str, weights: bool, others: tuple[str, ...], listing: Collection[str], folder: Path
+) -> list[str]:
+    if _CONFIG not in listing:
+        raise ModelError(f"{repo} has no {_CONFIG}{gguf.offer(repo, listing) or _explain_mistake(listing)}")
+    names = [_CONFIG, *_optional_files(listing)]
+    if not weights:
+        return names
+    if _WEIGHTS not in listing and _WEIGHTS_INDEX in listing:
+        shards = _read_shards(folder / _WEIGHTS_INDEX) if (folder / _WEIGHTS_INDEX).exists() else []
+        if absent := [name for name in shards if name not in listing]:
+            raise ModelError(f"{repo} lacks {absent[0]}, which its {_WEIGHTS_INDEX} names")
+        return [*names, _WEIGHTS_INDEX, *shards]
+    if found := [name for name in (_WEIGHTS, *others) if name in listing]:
+        return [*names, found[0]]
+    advice = gguf.offer(repo, listing) or "; other weight formats are not supported"
+    raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
+
+
+def _optional_files(listing: Collection[str]) -> list[str]:
+    return [name for pattern in _OPTIONAL_FILES for name in fnmatch.filter(listing, pattern)]
+
+
+def _read_shards(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(str(name).endswith(".safetensors") for name in shards.values()):
+        raise ModelError(f"{index} has no weight_map from tensors to safetensors files")
+    return sorted(set(shards.values()))
+
+
+def _explain_mistake(listing: Container[str]) -> str:
+    return next((f": {what}" for name, what in _MISTAKEN.items() if name in listing), "")

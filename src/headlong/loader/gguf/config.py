@@ -1,0 +1,243 @@
+"""From a header's keys to config.json. What the converter leaves out is taken to be as llama.cpp takes it."""
+
+import struct
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from headlong.loader.gguf.header import Header
+from headlong.types.errors import ModelError
+
+Json: TypeAlias = dict[str, Any]
+
+_SIGMOID = 2  # as an expert_gating_func; 1 is softmax
+_NEUTRAL = {"attention.temperature_scale": 0.0, "rope.scaling.yarn_ext_factor": 1.0}  # no other value is implemented
+
+
+def read_architecture(header: Header) -> str:
+    name = header.need("general.architecture", str)
+    if name not in _CONFIGS:
+        raise ModelError(
+            f"{header.path}: the architecture {name!r} is not supported; from GGUF, Headlong runs {', '.join(_CONFIGS)}"
+        )
+    if (kind := header.get("general.type", "model")) != "model":
+        raise ModelError(f"{header.path} has the general.type {kind!r}, and only a whole model is supported")
+    return name
+
+
+def make_config(header: Header) -> Json:
+    name = read_architecture(header)
+    for key, neutral in _NEUTRAL.items():
+        if header.get(f"{name}.{key}", neutral) != neutral:
+            raise ModelError(f"{header.path}: {name}.{key} must be {neutral}")
+    return _CONFIGS[name](header, name)
+
+
+def _common(header: Header, own: str) -> Json:
+    embedding = header.tensor("token_embd.weight")
+    return {
+        "vocab_size": embedding.shape[0],
+        "hidden_size": _size(header, f"{own}.embedding_length"),
+        "num_hidden_layers": _layers(header, f"{own}.block_count"),
+        "num_attention_heads": _size(header, f"{own}.attention.head_count"),
+        "intermediate_size": _size(header, f"{own}.feed_forward_length"),
+        "max_position_embeddings": _size(header, f"{own}.context_length"),
+        "is_causal": header.get(f"{own}.attention.causal", True),
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "dtype": {"F32": "float32", "F16": "float16"}.get(embedding.kind.name, "bfloat16"),
+    }
+
+
+def _decoder(header: Header, own: str, head_dim: int | None = None) -> Json:
+    """Of Llama, and of all that derive from it."""
+    config = _common(header, own)
+    heads = config["num_attention_heads"]
+    head_dim = head_dim or header.get(f"{own}.attention.key_length", 0) or config["hidden_size"] // heads
+    return config | {
+        "model_type": own,
+        "head_dim": head_dim,
+        "num_key_value_heads": header.get(f"{own}.attention.head_count_kv", heads),
+        "rms_norm_eps": header.need(f"{own}.attention.layer_norm_rms_epsilon", float),
+        "attention_bias": "blk.0.attn_output.bias" in header.tensors,
+        "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
+        "sliding_window": header.get(f"{own}.attention.sliding_window", 0) or None,
+        "original_max_position_embeddings": header.find(f"{own}.rope.scaling.original_context_length", int),
+        "rope_parameters": _rope(header, own, head_dim),
+    }
+
+
+def _rope(header: Header, own: str, head_dim: int) -> Json:
+    rope: Json = {"rope_theta": header.get(f"{own}.rope.freq_base", 10000.0)}
+    if (rotary := header.get(f"{own}.rope.dimension_count", head_dim)) != head_dim:
+        rope["partial_rotary_factor"] = (rotary + 0.5) / max(head_dim, 1)  # the product is rounded down
+    scaling = f"{own}.rope.scaling"
+    kind, gain = header.get(f"{scaling}.type", "linear"), header.get(f"{scaling}.attn_factor", 1.0)
+    factor = header.get(f"{scaling}.factor", 0.0) or header.get(f"{own}.rope.scale_linear", 0.0) or 1.0
+    stretches = kind != "none" and factor != 1
+
+    if kind == "longrope" or not header.tensors.keys().isdisjoint(("rope_freqs.weight", "rope_factors_long.weight")):
+        if stretches:
+            raise ModelError(f"{header.path}: {scaling}.factor cannot be combined with a tensor of rotary factors")
+        # Llama 3's scaling comes as a divisor for each frequency, which is LongRoPE with one set for all lengths.
+        fixed = "rope_freqs.weight" in header.tensors
+        for length in ("short", "long"):
+            rope[f"{length}_factor"] = _floats(
+                header, "rope_freqs.weight" if fixed else f"rope_factors_{length}.weight"
+            )
+        return rope | {"rope_type": "longrope", "attention_factor": gain}
+    if gain != 1 and not (kind == "yarn" and stretches):
+        raise ModelError(f"{header.path}: {scaling}.attn_factor needs YaRN or a tensor of rotary factors")
+    if kind not in ("none", "linear", "yarn"):
+        raise ModelError(f"{header.path}: the {scaling}.type {kind!r} is not supported")
+    if not stretches:
+        return rope
+    rope |= {"rope_type": kind, "factor": factor}
+    if kind == "yarn":
+        # Only DeepSeek's mscale_all_dim is kept, as a tenth. Its mscale is the same in every published model.
+        mscale = 10 * header.get(f"{scaling}.yarn_log_multiplier", 0.0)
+        rope |= {name: header.find(f"{scaling}.yarn_{name}", float) for name in ("beta_fast", "beta_slow")}
+        rope |= {"truncate": header.get(f"{scaling}.yarn_truncate", True), "mscale": mscale, "mscale_all_dim": mscale}
+        # The converter writes attention_factor and attn_factor under one key. The former is a whole gain, so above 1.
+        either = header.get(f"{scaling}.yarn_attn_factor", 1.0)
+        rope |= {"attention_factor": gain * either} if either > 1 else {"attn_factor": gain * either}
+    return rope
+
+
+def _llama(header: Header, own: str) -> Json:
+    config = _decoder(header, own)
+    if experts := header.get(f"{own}.expert_count", 0):
+        used = _size(header, f"{own}.expert_used_count")
+        return config | {"model_type": "mixtral", "num_local_experts": experts, "num_experts_per_tok": used}
+    return config | {"model_type": "mistral" if config["sliding_window"] else "llama"}
+
+
+def _qwen3_moe(header: Header, own: str) -> Json:
+    return _decoder(header, own) | {
+        "model_type": "qwen3_moe",
+        "num_experts": _size(header, f"{own}.expert_count"),
+        "num_experts_per_tok": _size(header, f"{own}.expert_used_count"),
+        "moe_intermediate_size": _size(header, f"{own}.expert_feed_forward_length"),
+        "norm_topk_prob": True,
+    }
+
+
+def _gemma(header: Header, own: str, config: Json, period: int, layers_of_27b: int) -> Json:
+    layers, key = config["num_hidden_layers"], f"{own}.attention.sliding_window_pattern"
+    if isinstance(header.values.get(key, period), int):
+        period = header.get(key, period)
+        slides = [not period or (layer + 1) % period != 0 for layer in range(layers)]
+    else:
+        slides = header.need(key, list[bool])
+    # No key holds the queries' scale. It is by head_dim in all but the largest size.
+    scalar = config["hidden_size"] / config["num_attention_heads"] if layers == layers_of_27b else config["head_dim"]
+    kinds = ["sliding_attention" if each and config["sliding_window"] else "full_attention" for each in slides]
+    return config | {"layer_types": kinds, "query_pre_attn_scalar": scalar}
+
+
+def _gemma2(header: Header, own: str) -> Json:
+    config = _decoder(header, own)
+    config |= {
+        "sliding_window": config["sliding_window"] or 4096,
+        "attn_logit_softcapping": header.get(f"{own}.attn_logit_softcapping", 50.0) or None,
+        "final_logit_softcapping": header.get(f"{own}.final_logit_softcapping", 30.0) or None,
+    }
+    return _gemma(header, own, config, period=2, layers_of_27b=46)
+
+
+def _gemma3(header: Header, own: str) -> Json:
+    config = _decoder(header, own)
+    config |= {
+        "model_type": "gemma3_text",
+        "rope_parameters": {"full_attention": config["rope_parameters"]},
+        "rope_local_base_freq": header.get(f"{own}.rope.freq_base_swa", 10000.0),
+        "final_logit_softcapping": header.get(f"{own}.final_logit_softcapping", 0.0) or None,
+    }
+    return _gemma(header, own, config, period=6, layers_of_27b=62)
+
+
+def _deepseek(header: Header, own: str) -> Json:
+    rotary = _size(header, f"{own}.rope.dimension_count")
+    # Files with attn_k_b and attn_v_b give the latent's sizes under the usual keys.
+    suffix = "_mla" if f"{own}.attention.key_length_mla" in header.values else ""
+    groups = header.get(f"{own}.expert_group_count", 0) or 1
+    config = _decoder(header, own, rotary) | {
+        "q_lora_rank": header.get(f"{own}.attention.q_lora_rank", 0) or None,
+        "kv_lora_rank": _size(header, f"{own}.attention.kv_lora_rank"),
+        "qk_rope_head_dim": rotary,
+        "qk_nope_head_dim": _size(header, f"{own}.attention.key_length{suffix}") - rotary,
+        "v_head_dim": _size(header, f"{own}.attention.value_length{suffix}"),
+        "first_k_dense_replace": header.get(f"{own}.leading_dense_block_count", 0),
+        "moe_intermediate_size": _size(header, f"{own}.expert_feed_forward_length"),
+        "n_routed_experts": _size(header, f"{own}.expert_count"),
+        "n_shared_experts": header.get(f"{own}.expert_shared_count", 0),
+        "num_experts_per_tok": _size(header, f"{own}.expert_used_count"),
+        "n_group": groups,
+        "topk_group": header.get(f"{own}.expert_group_used_count", 0) or groups,
+        "routed_scaling_factor": header.get(f"{own}.expert_weights_scale", 0.0) or 1.0,
+        "norm_topk_prob": header.get(f"{own}.expert_weights_norm", False),
+        "num_nextn_predict_layers": 0,
+    }
+    if (gating := header.get(f"{own}.expert_gating_func", 0)) > _SIGMOID:
+        raise ModelError(f"{header.path}: the {own}.expert_gating_func {gating} is not supported")
+    if gating == _SIGMOID or any(name.endswith(".exp_probs_b.bias") for name in header.tensors):
+        return config | {"model_type": "deepseek_v3"}
+    return config | {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"}
+
+
+def _gpt2(header: Header, own: str) -> Json:
+    return _common(header, own) | {
+        "model_type": own,
+        "n_inner": header.tensor("blk.0.ffn_up.weight").shape[0],  # the key always says four times the width
+        "layer_norm_epsilon": header.need(f"{own}.attention.layer_norm_epsilon", float),
+    }
+
+
+def _t5(header: Header, own: str) -> Json:
+    config, gated = _common(header, own), "enc.blk.0.ffn_gate.weight" in header.tensors
+    decoder = f"{own}.decoder_block_count"
+    return config | {
+        "model_type": own,
+        "d_model": config["hidden_size"],
+        "d_ff": config["intermediate_size"],
+        "d_kv": _size(header, f"{own}.attention.key_length"),
+        "num_heads": config["num_attention_heads"],
+        "num_layers": config["num_hidden_layers"],
+        "num_decoder_layers": _layers(header, decoder) if decoder in header.values else None,
+        "relative_attention_num_buckets": _size(header, f"{own}.attention.relative_buckets_count"),
+        "layer_norm_epsilon": header.need(f"{own}.attention.layer_norm_rms_epsilon", float),
+        "feed_forward_proj": "gated-gelu" if gated else "relu",
+        "scale_decoder_outputs": config["tie_word_embeddings"] or not gated,  # the first T5 may store a tied head
+        "decoder_start_token_id": header.get(f"{own}.decoder_start_token_id", 0),
+    }
+
+
+def _size(header: Header, key: str) -> int:
+    if (size := header.need(key, int)) < 1:
+        raise ModelError(f"{header.path}: {key} must be positive, not {size}")
+    return size
+
+
+def _layers(header: Header, key: str) -> int:
+    if (count := _size(header, key)) > len(header.tensors):
+        raise ModelError(f"{header.path}: {key} is {count}, but there are only {len(header.tensors)} tensors")
+    return count
+
+
+def _floats(header: Header, name: str) -> list[float]:
+    stored = header.tensor(name)
+    if stored.kind.name != "F32" or len(stored.shape) != 1:
+        raise ModelError(f"{header.path}: {name} must be a vector of F32")
+    return list(struct.unpack(f"<{stored.shape[0]}f", stored.read(range(1))))
+
+
+_CONFIGS: dict[str, Callable[[Header, str], Json]] = {
+    "deepseek2": _deepseek,
+    "gemma2": _gemma2,
+    "gemma3": _gemma3,
+    "gpt2": _gpt2,
+    "llama": _llama,
+    "phi3": _decoder,
+    "qwen2": _decoder,
+    "qwen3": _decoder,
+    "qwen3moe": _qwen3_moe,
+    "t5": _t5,
+}

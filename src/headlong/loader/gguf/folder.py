@@ -1,0 +1,38 @@
+"""The small files that a GGUF file stands for. They are made from its header when asked for, and never written."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from headlong.loader.gguf.config import Json, make_config, read_architecture
+from headlong.loader.gguf.header import Header, read_header
+from headlong.loader.gguf.vocabulary import Vocabulary, has_vocabulary
+
+_SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
+
+
+def holds(model: Path, name: str) -> bool:
+    header = read_header(model)
+    read_architecture(header)  # of all that may be wrong with a model of another kind, this says most
+    return name in _MAKERS and (has_vocabulary(header) or not name.startswith("tokenizer"))
+
+
+def make_text(model: Path, name: str) -> str:
+    return msgspec.json.encode(_MAKERS[name](read_header(model))).decode()
+
+
+def _make_generation_config(header: Header) -> Json:
+    config: Json = {"top_k": header.find("general.sampling.top_k", int)}
+    for key, name in _SAMPLING.items():
+        if (value := header.find(f"general.sampling.{key}", float)) is not None:
+            config[name] = round(value, 6)  # as it was written, before float32
+    return config | {"eos_token_id": Vocabulary(header).eos_ids if has_vocabulary(header) else None}
+
+
+_MAKERS: dict[str, Callable[[Header], Json]] = {
+    "config.json": make_config,
+    "generation_config.json": _make_generation_config,
+    "tokenizer.json": lambda header: Vocabulary(header).make_tokenizer(),
+    "tokenizer_config.json": lambda header: Vocabulary(header).make_config(),
+}

@@ -1,0 +1,156 @@
+"""How each method lays out a layer's tensors. Small integers are unsigned, and fill int32 words from the low end."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from headlong.loader.quantized.weight import QuantizedWeight
+from headlong.loader.tensor_files import TensorFiles
+from headlong.types.errors import ModelError
+from headlong.types.quantization import Rule
+
+FP8 = "F8_E4M3"
+_WORDS = ("I32",)
+
+
+class _ByOutput(QuantizedWeight):
+    """Scales and zeros are [outputs / block, groups], or lack the axes of size 1. Integers stand for signed ones."""
+
+    _bits = 8
+
+    def _take_blocks(self) -> None:
+        rows, groups = self._grid
+        shapes: list[tuple[int, ...]] = [(rows, groups)]
+        if groups == 1:
+            shapes += [(rows,), ()] if rows == 1 else [(rows,)]
+        self._scale = "weight_scale" if self._kind_of("weight_scale") else "weight_scale_inv"  # both multiply
+        if not self._kind_of(self._scale):
+            raise ModelError(f"{self._files.folder}: the tensor {self._layer}.{self._scale} or weight_scale is missing")
+        self._take_scales(self._scale, *shapes)
+        self._take_order("weight_g_idx")
+        if self._kind_of("weight_zero_point") == "I32" and self.kind != "fp8" and self._block[0] == 1:
+            self._take("weight_zero_point", _WORDS, (-(-rows * self._bits // 32), groups))
+        elif self._kind_of("weight_zero_point") or self._rule.needs_zeros:
+            self._take("weight_zero_point", () if self.kind == "fp8" else ("I8",), *shapes)
+
+    def _scales(self, outputs: range) -> Tensor:
+        return self._by_output(self._view(self._scale), outputs)
+
+    def _zeros(self, outputs: range) -> Tensor | None:
+        if self.kind == "fp8":
+            return None
+        middle = 1 << (self._bits - 1)
+        if not self._kind_of("weight_zero_point"):
+            return torch.full((len(outputs), self._grid[1]), middle, dtype=torch.uint8)
+        if (stored := self._view("weight_zero_point")).dtype is torch.int32:
+            return _unpack_down(stored, outputs, range(32 // self._bits))
+        return self._by_output(stored, outputs).view(torch.uint8) + middle
+
+    def _by_output(self, blocks: Tensor, outputs: range) -> Tensor:
+        return blocks.reshape(self._grid)[torch.arange(outputs.start, outputs.stop) // self._block[0]]
+
+
+class Unpacked(_ByOutput):
+    """`weight` is [outputs, inputs], in FP8 or int8."""
+
+    def __init__(self, files: TensorFiles, layer: str, rule: Rule) -> None:
+        super().__init__(files, layer, rule)
+        header = self._take("weight", (FP8, "I8"))
+        self.kind, self.shape = "fp8" if header.kind == FP8 else "int8", (header.shape[0], header.shape[1])
+        self._take_blocks()
+
+    def _values(self, outputs: range) -> Tensor:
+        rows = self._view("weight")[outputs.start : outputs.stop]
+        return rows if self.kind == "fp8" else rows.view(torch.uint8) + 128
+
+
+class PackQuantized(_ByOutput):
+    """`weight_packed` is [outputs, words of inputs]. Zeros are [words of outputs, groups], or in older files int8."""
+
+    def __init__(self, files: TensorFiles, layer: str, rule: Rule) -> None:
+        super().__init__(files, layer, rule)
+        header, sizes = self._take("weight_packed", _WORDS), self._take("weight_shape", ("I32", "I64"), (2,))
+        outputs, inputs = self._view("weight_shape").tolist()
+        if header.shape != (outputs, -(-inputs * rule.bits // 32)):
+            raise sizes.error(f"says {[outputs, inputs]}, which at {rule.bits} bits is not {list(header.shape)} words")
+        self.kind, self.shape, self._bits = "int4" if rule.bits == 4 else "int8", (outputs, inputs), rule.bits
+        self._take_blocks()
+
+    def _values(self, outputs: range) -> Tensor:
+        return _unpack_across(self._view("weight_packed")[outputs.start : outputs.stop], self._bits)[:, : self.shape[1]]
+
+
+class _ByGroup(QuantizedWeight):
+    """`scales` is [groups, outputs], and `qzeros` is [groups, words of outputs]."""
+
+    def _take_groups(self, outputs: int, inputs: int) -> None:
+        self.kind, self.shape = "int4" if self._rule.bits == 4 else "int8", (outputs, inputs)
+        self._take_scales("scales", (self._grid[1], outputs))
+        self._take("qzeros", _WORDS, (self._grid[1], -(-outputs * self._rule.bits // 32)))
+
+    def _scales(self, outputs: range) -> Tensor:
+        return self._view("scales").T[outputs.start : outputs.stop]
+
+
+class AwqGemm(_ByGroup):
+    """`qweight` is [inputs, words of outputs]. A word has its four even outputs first, and then the odd ones."""
+
+    method = "awq"
+    _PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+
+    def __init__(self, files: TensorFiles, layer: str, rule: Rule) -> None:
+        super().__init__(files, layer, rule)
+        inputs, words = self._take("qweight", _WORDS).shape
+        self._take_groups(8 * words, inputs)
+
+    def _values(self, outputs: range) -> Tensor:
+        return _unpack_down(self._view("qweight").T, outputs, self._PLACES)
+
+    def _zeros(self, outputs: range) -> Tensor:
+        return _unpack_down(self._view("qzeros").T, outputs, self._PLACES)
+
+
+class GptqV2(_ByGroup):
+    """`qweight` is [words of inputs, outputs]."""
+
+    method = "gptq"
+
+    def __init__(self, files: TensorFiles, layer: str, rule: Rule) -> None:
+        super().__init__(files, layer, rule)
+        words, outputs = self._take("qweight", _WORDS).shape
+        self._take_groups(outputs, words * 32 // rule.bits)
+        self._take_order("g_idx")
+
+    def _values(self, outputs: range) -> Tensor:
+        return _unpack_across(self._view("qweight").T[outputs.start : outputs.stop], self._rule.bits)
+
+    def _zeros(self, outputs: range) -> Tensor:
+        return _unpack_down(self._zero_words().T, outputs, range(32 // self._rule.bits))
+
+    def _zero_words(self) -> Tensor:
+        return self._view("qzeros")
+
+
+class GptqV1(GptqV2):
+    """Each zero is stored less one. GPTQModel subtracts from whole words, so a zero of 0 borrows from the next."""
+
+    def _zero_words(self) -> Tensor:
+        return super()._zero_words() + (0x11111111 if self._rule.bits == 4 else 0x01010101)
+
+
+def _unpack_across(words: Tensor, bits: int) -> Tensor:
+    """Each word becomes several columns."""
+    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    if bits == 8:
+        return octets
+    pairs = octets.short()  # shifting within a wider type is vectorized, as interleaving two tensors is not
+    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+
+
+def _unpack_down(words: Tensor, rows: range, places: Sequence[int]) -> Tensor:
+    """Each word becomes several rows, which lie at these places in it. Only the given rows are made."""
+    count, bits = len(places), 32 // len(places)
+    own = words[rows.start // count : -(-rows.stop // count)].contiguous()
+    fields = (own[:, None] >> bits * torch.tensor(places, dtype=torch.int32)[:, None]).to(torch.uint8)
+    return fields.bitwise_and_(2**bits - 1).flatten(0, 1)[rows.start % count :][: len(rows)]

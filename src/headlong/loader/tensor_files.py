@@ -1,0 +1,74 @@
+"""A folder's safetensors files, as one set of named tensors."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from headlong.loader.files import weight_files
+from headlong.types.errors import ModelError
+
+
+class Header(NamedTuple):
+    path: Path
+    name: str  # in the file
+    shape: tuple[int, ...]
+    kind: str
+
+    def error(self, fault: str) -> ModelError:
+        return ModelError(f"{self.path}: {self.name} {fault}")
+
+
+class TensorFiles:
+    def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
+        self.folder = folder
+        self.headers: dict[str, Header] = {}
+        self._open: Callable[[Path], Any] = _open
+        for path in weight_files(folder):
+            with _open(path) as file:
+                for stored in file.keys():  # noqa: SIM118 (not a dict)
+                    name, header = rename(stored), file.get_slice(stored)
+                    if name in self.headers:
+                        raise ModelError(f"{path}: {stored} repeats a tensor of {self.headers[name].path.name}")
+                    self.headers[name] = Header(path, stored, tuple(header.get_shape()), header.get_dtype())
+
+    def view(self, name: str) -> Tensor:
+        """In a mapping of its own: its file pages leave the process with it, so only the packed copy stays."""
+        header = self.headers[name]
+        tensor: Tensor = self._open(header.path).get_tensor(header.name)
+        return tensor
+
+    @contextlib.contextmanager
+    def sharing_mappings(self) -> Iterator[None]:
+        """For many small tensors, which take less time to read than their file's header."""
+        self._open = functools.lru_cache(maxsize=2)(_open)
+        try:
+            yield
+        finally:
+            self._open = _open
+
+
+@contextlib.contextmanager
+def blaming_file(path: Path) -> Iterator[None]:
+    """Around the reading of an adapter's or a drafter's weights, which may be pickled."""
+    if not path.exists():
+        raise ModelError(f"{path} is missing")
+    try:
+        yield
+    except Exception as error:  # the unpickler raises whatever it runs into
+        cause = re.split(r"\n|\. ", str(error))[0][:200]  # PyTorch goes on to advise loading it unsafely
+        raise ModelError(f"{path} is damaged, or holds more than tensors ({cause})") from None
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise ModelError(f"{path} is missing; Headlong reads weights from safetensors files")
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{path} is truncated or damaged ({error})") from None

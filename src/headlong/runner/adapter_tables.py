@@ -1,0 +1,99 @@
+"""The embeddings and heads of the adapters on the device, as far as this shard runs them."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headlong.layers.tables import EmbeddingChange, HeadChange, Saved, indexable
+from headlong.models.base import Model
+from headlong.runner.transfers import to_device
+from headlong.types.adapters import Role, Tables
+
+_HEAD_ROWS = 64  # at a time, which bounds the copies of their logits
+_LEAST_ADDED = 256  # columns; each width of the logits has its own graphs or recordings for sampling
+
+RowsByPlace = Mapping[int, list[int]]
+
+
+class _Place(NamedTuple):
+    vocab_size: int
+    changes_logits: bool
+    replaces_head: bool
+    embeddings: dict[Role, EmbeddingChange]
+    head: HeadChange | None  # only the shard that samples has it, uncut
+
+
+class TablePool:
+    """Logits have columns to spare. A step uses some only if a row's adapter has added tokens, and gives all other
+    rows -inf there, which changes no bit of their sums and draws."""
+
+    def __init__(self, model: Model, extra_vocab_size: int) -> None:
+        self._model, self._vocab_size, self._extra_vocab_size = model, model.config.vocab_size, extra_vocab_size
+        self._places: dict[int, _Place] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def load(self, place: int, tables: Tables | None) -> None:
+        self._places.pop(place, None)  # first, to free its memory
+        if tables is None:
+            return
+        model, size, changes = self._model, tables.vocab_size, tables.changes
+        saved = functools.cache(lambda i: None if i is None else Saved.load(model.kernels, tables.saved[i]))
+        embeddings: dict[Role, EmbeddingChange] = {
+            role: EmbeddingChange(model.embed_tokens, change, saved(change.saved), max(size, self._vocab_size))
+            for role, change in changes.items()
+            if role == "source_embedding" or (role == "embedding" and model.is_first)
+        }
+        head = None
+        if "head" in changes and model.is_last and model.team.index == 0:
+            head = HeadChange(model.kernels, changes["head"], saved(changes["head"].saved), size, model.logits_bias)
+        changes_logits = "head" in changes or size != self._vocab_size
+        self._places[place] = _Place(size, changes_logits, tables.replaces_head, embeddings, head)
+
+    def first_soft_id(self, place: int | None) -> int:
+        return max(self._vocab_size, self._places[place].vocab_size if place in self._places else 0)
+
+    def changing(self, role: Role, rows: RowsByPlace) -> RowsByPlace:
+        """Those of the rows whose adapters change this table."""
+        owners = ((place, self._places[place]) for place in rows if place in self._places)
+        return {
+            place: rows[place]
+            for place, own in owners
+            if (own.changes_logits if role == "head" else role in own.embeddings)
+        }
+
+    def embed(self, role: Role, rows: RowsByPlace, tokens: Tensor, embeddings: Tensor) -> None:
+        for place, own in rows.items():
+            self._places[place].embeddings[role](tokens, embeddings, self._index(own))
+
+    def needs_base_logits(self, rows: RowsByPlace, num_rows: int) -> bool:
+        return sum(len(own) for place, own in rows.items() if self._places[place].replaces_head) < num_rows
+
+    def added_columns(self, rows: RowsByPlace) -> int:
+        added = max((self._places[place].vocab_size - self._vocab_size for place in rows), default=0)
+        return min(max(1 << (added - 1).bit_length(), _LEAST_ADDED), self._extra_vocab_size) if added > 0 else 0
+
+    def finish_logits(self, rows: RowsByPlace, states: Tensor, logits: Tensor) -> None:
+        """`logits` are the step's, with its added columns. They hold the model's own, without the soft cap."""
+        sizes = np.full((len(logits), 1), self._vocab_size)
+        for place, own in rows.items():
+            sizes[own] = self._places[place].vocab_size
+            if head := self._places[place].head:
+                for start in range(0, len(own), _HEAD_ROWS):
+                    head(states, logits, self._index(own[start : start + _HEAD_ROWS]))
+        if self._model.logit_cap:
+            self._model.kernels.soft_cap(logits, self._model.logit_cap)
+        if (least := int(sizes.min())) < logits.shape[1]:
+            beyond = np.arange(least, logits.shape[1]) >= sizes
+            if logits.is_cpu:
+                logits.numpy()[:, least:][beyond] = -np.inf
+            else:
+                logits[:, least:].masked_fill_(to_device(beyond, logits.device), -torch.inf)
+
+    def _index(self, rows: list[int]) -> Any:
+        return indexable(to_device(np.array(rows, np.int64), self._model.kernels.device))

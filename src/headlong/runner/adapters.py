@@ -1,0 +1,133 @@
+"""The adapters on the device, and the grouping of each step's rows by adapter."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headlong.kernels.data import PANEL, Adapters
+from headlong.layers.adapters import Rescaler, cut_adapter, packed_size, whole_panels
+from headlong.models.base import Model
+from headlong.runner.adapter_tables import RowsByPlace, TablePool
+from headlong.runner.arena import Arena, ints
+from headlong.runner.transfers import to_device, upload
+from headlong.types.adapters import Adapter
+from headlong.types.steps import Limits, StepPlan
+
+
+class _Tables(NamedTuple):
+    table: Tensor
+    num_tiles: Tensor
+    tile_adapter: Tensor
+    tile_rows: Tensor
+    norm_places: Tensor
+    embedded: Tensor
+
+
+class _Marks:
+    """A number for each row on the device, or -1. Most adapters need none, and then nothing is sent."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.fill_(-1)
+        self._marks: dict[int, int] = {}
+
+    def set(self, marks: dict[int, int]) -> None:
+        if marks != self._marks:
+            values = np.full(len(self._tensor), -1, np.int32)
+            values[list(marks)] = list(marks.values())
+            upload(self._tensor, values)
+            self._marks = marks
+
+
+class AdapterPool:
+    def __init__(self, model: Model, limits: Limits) -> None:
+        kernels, projections = model.kernels, model.projections
+        places, rank = limits.max_loras, whole_panels(limits.max_lora_rank)
+        rows = max(limits.max_num_batched_tokens, limits.max_source_len)
+        tiles = rows // PANEL + places
+        weights = kernels.allocate(places, packed_size(projections, rank))
+        norms = kernels.allocate(places, whole_panels(model.norms[-1].columns.stop), torch.float32)
+        self._arena = Arena(
+            kernels.device,
+            _Tables(
+                ints(places, 3 * len(projections)), ints(1), ints(tiles), ints(tiles, PANEL), ints(rows), ints(rows)
+            ),
+        )
+        own: _Tables = self._arena.groups[0]
+        self.tensors = Adapters(weights, **own._asdict(), max_rank=rank, norms=norms)
+        self.tables = TablePool(model, limits.extra_vocab_size)
+        self._norms, self._norm_places, self._embedded = norms, _Marks(own.norm_places), _Marks(own.embedded)
+        self._model = model
+        self._rescaler = Rescaler(kernels, model.team)
+        self._place_of: dict[int, int] = {}  # by slot, for those that were last given an adapter
+        self._with_norms: set[int] = set()  # places
+
+    def admit(self, plan: StepPlan) -> None:
+        for place, adapter in plan.adapter_loads:
+            self.tables.load(place, adapter.tables if adapter else None)
+            if adapter:
+                self._load_projections(place, adapter)
+                self._load_norms(place, adapter.norms)
+        for admission in plan.admissions:
+            self._place_of.pop(admission.slot, None)
+            if admission.adapter >= 0:
+                self._place_of[admission.slot] = admission.adapter
+        self._arena.flush()
+
+    def first_soft_id(self, slot: int) -> int:
+        return self.tables.first_soft_id(self._place_of.get(slot))
+
+    def group(self, runs: Iterable[tuple[int, int]]) -> RowsByPlace:
+        """Takes the slot and the length of each run of rows. Those without an adapter are left out."""
+        rows_of: defaultdict[int, list[int]] = defaultdict(list)
+        row = 0
+        for slot, count in runs if self._place_of else ():
+            if slot in self._place_of and count:
+                rows_of[self._place_of[slot]].extend(range(row, row + count))
+            row += count
+        return rows_of
+
+    def arrange(self, rows_of: RowsByPlace, embedded: RowsByPlace) -> None:
+        """For a pass that has adapters. The rows that are `embedded` get their embeddings from `tables`."""
+        self._stage_tiles(rows_of)
+        self._arena.flush()
+        self._norm_places.set({row: place for place in self._with_norms & rows_of.keys() for row in rows_of[place]})
+        self._embedded.set({row: row for rows in embedded.values() for row in rows})
+
+    def _load_projections(self, place: int, adapter: Adapter) -> None:
+        weights, projections = self.tensors.weights[place], self._model.projections
+        adapter = cut_adapter(adapter, projections, weights.dtype)
+        upload(weights.view(torch.uint8)[: len(adapter.weights)], np.frombuffer(adapter.weights, np.uint8))
+        self._arena.write(self.tensors.table, list(chain.from_iterable(adapter.table)), place)
+        for target, values in adapter.magnitudes.items():
+            offset, rank, _ = adapter.table[target]
+            magnitude = to_device(np.frombuffer(values, np.float32), weights.device)
+            self._rescaler.fill(projections[target], weights[offset:], rank, magnitude)
+
+    def _load_norms(self, place: int, saved: Mapping[str, bytes]) -> None:
+        """An adapter that has any gets the model's for the rest, so that a row's place serves for all norms."""
+        self._with_norms.discard(place)
+        if not saved:
+            return
+        self._with_norms.add(place)
+        for name, norm, offset, scale, columns in self._model.norms:
+            own = self._norms[place, columns]
+            if name in saved:
+                upload(own, np.frombuffer(saved[name], np.float32))
+                own[: len(norm.weight)].add_(offset).mul_(scale)
+            else:
+                own.copy_(norm.weight if norm.bias is None else torch.cat([norm.weight, norm.bias]))
+
+    def _stage_tiles(self, rows_of: RowsByPlace) -> None:
+        places: list[int] = []
+        cells: list[int] = []
+        for place, rows in rows_of.items():
+            places += [place] * (whole_panels(len(rows)) // PANEL)
+            cells += rows + [-1] * (-len(rows) % PANEL)
+        self._arena.write(self.tensors.num_tiles, [len(places)])
+        self._arena.write(self.tensors.tile_adapter, places)
+        self._arena.write(self.tensors.tile_rows, cells)

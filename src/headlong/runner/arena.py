@@ -1,0 +1,97 @@
+"""Many small tensors in one block of device memory, so that one transfer can update or fetch them all."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headlong.runner.transfers import download, to_device
+
+Values: TypeAlias = "array[Any]"  # a tensor's rows, end to end
+
+_LINE = 16  # words; each tensor starts on a cache line
+
+
+def ints(*shape: int) -> Tensor:
+    """A placeholder for `Arena` to fill."""
+    return torch.empty(shape, dtype=torch.int32, device="meta")
+
+
+def floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
+class _Place(NamedTuple):
+    """Where a tensor lies. Asking PyTorch each time would be a good part of the host's work in a step."""
+
+    tensor: Tensor  # kept, so that its id stays its own
+    start: int
+    stride: int
+    code: str  # of its type, for `array`
+
+
+class Arena:
+    """Zeroed 32-bit words. The tensors' addresses never change, so graphs and recordings may hold them."""
+
+    def __init__(self, device: torch.device, *groups: tuple[Any, ...]) -> None:
+        """`groups` are named tuples of placeholders, and of numbers; `self.groups` are the same with real tensors."""
+        sizes = [-(-like.numel() // _LINE) * _LINE for group in groups for like in group if isinstance(like, Tensor)]
+        self._host: NDArray[np.int32] | None = None
+        if device.type == "cpu":
+            self._host = np.zeros(sum(sizes), np.int32)  # costs memory only where it is written
+            self._words, self._bytes = torch.from_numpy(self._host), self._host.data.cast("B")
+        else:
+            self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        blocks = iter(self._words.split(sizes))
+
+        def place(like: Any) -> Any:
+            return next(blocks)[: like.numel()].view(like.dtype).view(like.shape) if isinstance(like, Tensor) else like
+
+        self.groups: list[Any] = [type(group)(*map(place, group)) for group in groups]
+        self._addresses, self._values = array("i"), array("i")
+        self._places: dict[int, _Place] = {}
+
+    def write(self, tensor: Tensor, values: Sequence[float], row: int = 0, column: int = 0) -> None:
+        """Queues `values` for one of the tensors, from [row, column] on. No word may be queued twice in a flush."""
+        place = self._place_of(tensor)
+        start = place.start + row * place.stride + column
+        self._addresses.extend(range(start, start + len(values)))
+        self._values.frombytes(array(place.code, values).tobytes())
+
+    def flush(self) -> None:
+        """Applies the queued writes behind all that the device was given before, without waiting for it."""
+        if not self._values:
+            return
+        changes = np.frombuffer(self._addresses + self._values, np.int32).reshape(2, -1)
+        self._addresses, self._values = array("i"), array("i")
+        if self._host is not None:
+            self._host[changes[0]] = changes[1]
+        else:
+            addresses, values = to_device(changes, self._words.device)
+            self._words.index_put_((addresses,), values)
+
+    def fetch(self, rows: int) -> Callable[[], list[Values]]:
+        """Starts a copy of its first group, behind all that the device was given before.
+
+        The result waits for it, and gives so many rows of each tensor.
+        """
+        if self._host is None:
+            wait = download(self._words)
+            return lambda: self._cut(wait().data.cast("B"), rows)
+        values = self._cut(self._bytes, rows)
+        return lambda: values
+
+    def _cut(self, memory: memoryview, rows: int) -> list[Values]:
+        places = map(self._place_of, self.groups[0])
+        return [array(at.code, bytes(memory[4 * at.start : 4 * (at.start + rows * at.stride)])) for at in places]
+
+    def _place_of(self, tensor: Tensor) -> _Place:
+        if (place := self._places.get(id(tensor))) is None:
+            start, code = int(tensor.storage_offset()), "f" if tensor.is_floating_point() else "i"
+            place = _Place(tensor, start, tensor.stride(0), code)
+            self._places[id(tensor)] = place
+        return place

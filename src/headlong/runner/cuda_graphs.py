@@ -1,0 +1,77 @@
+"""Replay on CUDA: a captured graph for each routine, set of features and size bucket."""
+
+import gc
+from collections.abc import Callable, Hashable
+
+import torch
+
+from headlong.runner.replay import Eager, Replayer, Routine
+
+_LONG_STEP = 1536  # rows, from which a step lasts long enough to hide the capture of its graph
+
+
+def bucket(rows: int, capacity: int) -> int:
+    """Rounds up to 1, 2, 4, a multiple of 8, and beyond 64 to one of eight sizes in each doubling."""
+    power = 1 << (rows - 1).bit_length()
+    step = power if power <= 8 else max(8, power // 16)
+    return min(-(-rows // step) * step, capacity)
+
+
+class Rehearsal(Eager):
+    """Prepares one size in each doubling, which between them call for the common kernels."""
+
+    def sizes(self, most: int, capacity: int) -> list[int]:
+        return [rows for rows in (1, 2, 16, 32, 64, 128, 256) if rows <= min(most, capacity)]
+
+
+class Graphs(Replayer):
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._begun: set[Hashable] = set()  # the routines and features that have run at some size
+        self._memory = torch.cuda.graph_pool_handle()  # shared, as no routine leaves anything in it for another
+        self._stream = torch.cuda.Stream()
+
+    def run(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
+        size = bucket(rows, capacity)
+        key = (routine.__name__, size, features)
+        if graph := self._graphs.get(key):
+            graph.replay()
+        else:
+            self._graphs[key] = self._capture(lambda: routine(size, *features), runs=True)
+            self._begun.add((routine.__name__, features))
+
+    def prepare(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
+        """Only its first size runs, which lets libraries set themselves up outside a capture."""
+        size = bucket(rows, capacity)
+        if (routine.__name__, features) not in self._begun:
+            self.run(routine, rows, capacity, *features)
+        elif (key := (routine.__name__, size, features)) not in self._graphs:
+            self._graphs[key] = self._capture(lambda: routine(size, *features), runs=False)
+
+    def sizes(self, most: int, capacity: int) -> list[int]:
+        """Largest first, so that the smaller graphs fit in its memory."""
+        most = min(most, capacity)
+        return sorted(
+            {bucket(rows, capacity) for rows in (*range(1, min(most, _LONG_STEP)), most) if rows}, reverse=True
+        )
+
+    def _capture(self, work: Callable[[], None], *, runs: bool) -> torch.cuda.CUDAGraph:
+        """Capturing executes nothing, so the work is done first if it `runs`."""
+        if runs:  # There is room for one eager run, and the last one's blocks may be too small for this.
+            torch.cuda.empty_cache()  # waits for the device
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        collecting = gc.isenabled()
+        with torch.cuda.stream(self._stream):
+            if runs:
+                work()
+            gc.disable()  # collecting some other graph now would break the capture
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+                if collecting:
+                    gc.enable()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return graph

@@ -1,0 +1,1 @@
+"""From logits to committed tokens. Sampling also verifies drafts."""

@@ -1,0 +1,121 @@
+"""Each slot's sampling settings and rules, on the device."""
+
+import hashlib
+import struct
+from itertools import accumulate, chain
+
+import numpy as np
+import torch
+
+from headlong.kernels.data import Rules, Settings
+from headlong.runner.arena import Arena, floats, ints
+from headlong.runner.transfers import upload
+from headlong.types import sampling
+from headlong.types.sampling import MAX_FORCED, MAX_WORD_TOKENS, sample_seed
+from headlong.types.steps import Admission
+
+_TINY, _HUGE = 1e-20, 1e20  # the range within which float32 can divide and multiply logits
+
+
+class SamplingTables:
+    settings: Settings
+    rules: Rules
+
+    def __init__(self, seqs: int, vocab_size: int, device: torch.device) -> None:
+        whole, real = ints(seqs), floats(seqs)
+        self._arena = Arena(
+            device,
+            Settings(
+                **dict.fromkeys(("ruled", "filtered", "exposed", "top_k", "num_logprobs", "num_candidates"), whole),
+                **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p"), real),
+                noise_key=ints(seqs, 2),
+            ),
+            Rules(
+                **dict.fromkeys(("edited", "masked", "biased", "ngram_size", "top_p_reset_id"), whole),
+                **dict.fromkeys(
+                    ("num_words", "num_openers", "opening", "num_enders", "min_tokens", "relative_frequency"), whole
+                ),
+                **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), real),
+                **dict.fromkeys(("beam_temperature", "top_p_decay", "top_p_min"), real),
+                word_tokens=ints(seqs, MAX_WORD_TOKENS),
+                word_starts=ints(seqs, MAX_WORD_TOKENS + 1),
+                forced=ints(seqs, 2 * MAX_FORCED),
+                timestamps=ints(seqs, 3),
+                bias=floats(seqs, vocab_size),
+            ),
+        )
+        self.settings, self.rules = self._arena.groups
+
+    def admit(self, admissions: list[Admission]) -> None:
+        for admission in admissions:
+            self._write_settings(admission.slot, admission.sampling, admission.choice)
+            if admission.sampling.rules:
+                self._write_rules(admission.slot, admission.sampling.rules)
+        self._arena.flush()
+
+    def _write_settings(self, slot: int, wanted: sampling.Sampling, choice: int) -> None:
+        self._write(
+            self.settings,
+            slot,
+            ruled=wanted.rules is not None,
+            filtered=wanted.filtered,
+            exposed=wanted.rules is not None and wanted.rules.exposed,
+            temperature=_held(wanted.temperature),
+            top_k=wanted.top_k,
+            top_p=_held(wanted.top_p),
+            min_p=_held(wanted.min_p),
+            typical_p=_held(wanted.typical_p),
+            num_logprobs=max(-1 if count is None else count for count in (wanted.logprobs, wanted.prompt_logprobs)),
+            num_candidates=wanted.num_candidates,
+        )
+        self._arena.write(self.settings.noise_key, noise_key(wanted.seed, choice), slot)
+
+    def _write_rules(self, slot: int, wanted: sampling.Rules) -> None:
+        words = [[token] for token in wanted.openers + wanted.enders] + wanted.bad_words
+        biased, forced = bool(wanted.bias or wanted.dense_bias), list(chain.from_iterable(wanted.forced.items()))
+        self._write(
+            self.rules,
+            slot,
+            edited=wanted.edited,
+            masked=wanted.masked,
+            biased=biased,
+            beam_temperature=_held(wanted.beam_temperature),
+            repetition_penalty=_held(wanted.repetition_penalty),
+            presence_penalty=_held(wanted.presence_penalty),
+            frequency_penalty=_held(wanted.frequency_penalty),
+            relative_frequency=wanted.relative_frequency,
+            ngram_size=wanted.ngram_size,
+            num_words=len(words),
+            num_openers=len(wanted.openers),
+            opening=wanted.opening,
+            num_enders=len(wanted.enders),
+            min_tokens=wanted.min_tokens,
+            top_p_decay=_held(wanted.top_p_decay),
+            top_p_min=_held(wanted.top_p_min),
+            top_p_reset_id=wanted.top_p_reset_id,
+        )
+        self._arena.write(self.rules.word_tokens, list(chain.from_iterable(words)), slot)
+        self._arena.write(self.rules.word_starts, list(accumulate(map(len, words), initial=0)), slot)
+        self._arena.write(self.rules.forced, forced + [-1] * (2 * MAX_FORCED - len(forced)), slot)
+        self._arena.write(self.rules.timestamps, wanted.timestamps or (0, 0, 0), slot)
+        if biased:
+            bias = np.zeros(self.rules.bias.shape[1], np.float32)
+            bias[list(wanted.bias)] = list(wanted.bias.values())
+            if wanted.dense_bias:
+                bias[: len(wanted.dense_bias) // bias.itemsize] += np.frombuffer(wanted.dense_bias, np.float32)
+            upload(self.rules.bias[slot], bias)
+
+    def _write(self, group: Settings | Rules, slot: int, **values: float) -> None:
+        for name, value in values.items():
+            self._arena.write(getattr(group, name), [value], slot)
+
+
+def noise_key(seed: int, choice: int) -> tuple[int, ...]:
+    """Two words, unrelated even for neighbouring seeds and choices."""
+    key = sample_seed(seed, choice).to_bytes(16, "little")
+    return struct.unpack("<ii", hashlib.blake2b(key, digest_size=8).digest())
+
+
+def _held(value: float) -> float:
+    """Keeps a value from rounding to 0 or to infinity."""
+    return value and min(max(abs(value), _TINY), _HUGE) * (1 if value > 0 else -1)

@@ -1,0 +1,137 @@
+"""Decoder state in fixed slots on the device, kept up to date from step plans."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong.kernels.data import Draws, Entries, KVCache, Moves, PageCopies, Rows, Samples, Slots
+from headlong.kernels.interface import Kernels
+from headlong.runner.arena import Arena, ints
+from headlong.types.steps import Admission, Entry, Limits, StepPlan
+
+
+class StepShape(NamedTuple):
+    """What the host knows of a step before it runs: enough to choose its graphs, and to find each entry's rows."""
+
+    num_rows: int
+    num_logits: int
+    has_chunks: bool
+    has_drafts: bool
+    first_rows: Sequence[int]  # these three as in `Entries`
+    first_logits: Sequence[int]
+    first_scored: Sequence[int]
+
+
+class _Paging(NamedTuple):
+    tables: Tensor  # [tables, S, L / page_size]
+    source_table: Tensor
+    source_lengths: Tensor  # [S]
+
+
+class DeviceState:
+    slots: Slots
+    entries: Entries
+    copies: PageCopies
+    rows: Rows
+    draws: Draws
+    moves: Moves
+
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        seqs, length, rows = limits.max_num_seqs, limits.max_model_len, limits.max_num_batched_tokens
+        nodes = max(limits.max_draft_nodes, 1)  # kernels need not handle empty tensors
+        tables, size = len(limits.windows), limits.page_size
+        self._arena = Arena(
+            device,
+            Slots(
+                tokens=ints(seqs, length),
+                lengths=ints(seqs),
+                prompt_lengths=ints(seqs),
+                position_shifts=ints(seqs),
+                draft_tokens=ints(seqs, nodes),
+                draft_parents=ints(seqs, nodes),
+            ),
+            Entries(ints(1), *[ints(seqs)] * 7),
+            PageCopies(ints(1), ints(tables * seqs), ints(tables * seqs)),
+            Rows(*[ints(rows)] * 9)._replace(ancestors=ints(rows, -(-nodes // 32))),
+            Draws(ints(1), *[ints(limits.max_logit_rows)] * 4)._replace(path=ints(limits.max_logit_rows, nodes)),
+            Moves(ints(seqs, nodes), ints(seqs, nodes)),
+            _Paging(
+                ints(tables, seqs, -(-length // size)), ints(seqs, -(-limits.max_source_len // size) or 1), ints(seqs)
+            ),
+        )
+        self.slots, self.entries, self.copies, self.rows, self.draws, self.moves, paging = self._arena.groups
+        self.page_tables: list[Tensor] = list(paging.tables)
+        self.source_table, self.source_lengths = paging.source_table, paging.source_lengths
+        self._all_tables = [*self.page_tables, self.source_table]
+        self._staged: tuple[list[Entry], StepShape] | None = None  # as the device has them
+
+    def apply(self, plan: StepPlan) -> StepShape:
+        """Sends a plan to the device in one transfer."""
+        for admission in plan.admissions:
+            self._admit(admission)
+        for write in plan.token_writes:
+            self._write_tokens(write.slot, write.start, write.tokens)
+        for change in plan.page_writes:
+            self._arena.write(self._all_tables[change.table], change.pages, change.slot, change.start)
+        if plan.page_copies:
+            self._stage_copies(plan.page_copies)
+        shape = self._stage_entries(plan.entries)
+        self._arena.flush()
+        return shape
+
+    def recall(self, entries: list[Entry]) -> StepShape:
+        """Brings an earlier step's entries back, to commit it."""
+        shape = self._stage_entries(entries)
+        self._arena.flush()
+        return shape
+
+    def _admit(self, admission: Admission) -> None:
+        slot, positions = admission.slot, admission.inputs and admission.inputs.positions
+        self._write_tokens(slot, 0, admission.tokens)
+        self._arena.write(self.source_lengths, [admission.source_length], slot)
+        self._arena.write(self.slots.prompt_lengths, [admission.prompt_length], slot)
+        shift = positions[-1] + 1 - len(positions) if positions else 0
+        self._arena.write(self.slots.position_shifts, [shift + admission.position_offset], slot)
+
+    def _write_tokens(self, slot: int, start: int, tokens: list[int]) -> None:
+        self._arena.write(self.slots.tokens, tokens, slot, start)
+        self._arena.write(self.slots.lengths, [start + len(tokens)], slot)
+
+    def _stage_copies(self, copies: list[tuple[int, int]]) -> None:
+        for tensor, values in zip(self.copies, [[len(copies)], *zip(*copies, strict=True)], strict=True):
+            self._arena.write(tensor, values)
+
+    def _stage_entries(self, entries: list[Entry]) -> StepShape:
+        if self._staged and self._staged[0] == entries:
+            return self._staged[1]
+        table = []
+        num_rows = num_logits = 0
+        has_drafts = False
+        for entry in entries:
+            num_drafts, samples, first_scored = entry.num_drafts, entry.samples, -1
+            if entry.scored:
+                first_scored = num_logits
+                num_logits += entry.count - samples
+            first_logit = num_logits if samples else -1
+            table.append((entry.slot, entry.backlog, entry.count, num_drafts, num_rows, first_logit, first_scored))
+            num_rows += entry.count + num_drafts
+            num_logits += samples + num_drafts
+            has_drafts |= num_drafts > 0
+            if entry.draft:
+                self._arena.write(self.slots.draft_tokens, entry.draft.tokens, entry.slot)
+                self._arena.write(self.slots.draft_parents, entry.draft.parents, entry.slot)
+        columns = list(zip(*table, strict=True)) or [()] * 7
+        for tensor, column in zip(self.entries, [[len(entries)], *columns], strict=True):
+            self._arena.write(tensor, column)
+        self._arena.write(self.draws.size, [num_logits])
+        shape = StepShape(num_rows, num_logits, num_rows > len(entries), has_drafts, *columns[-3:])
+        self._staged = None if has_drafts else (entries, shape)  # drafters on the device write over drafts
+        return shape
+
+
+def commit(kernels: Kernels, state: DeviceState, cache: KVCache, samples: Samples, has_drafts: bool) -> None:
+    kernels.commit(state.slots, state.entries, samples, state.moves)
+    for page_table in state.page_tables if has_drafts else ():
+        kernels.move_cells(cache, page_table, state.entries, state.moves)

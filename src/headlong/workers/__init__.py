@@ -1,0 +1,1 @@
+"""Launching ranks, and one generic call to them."""

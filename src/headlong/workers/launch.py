@@ -1,0 +1,157 @@
+"""Starts an engine's ranks, in one of two ways.
+
+Alone, this process is the *orchestrator*: it spawns a worker for each rank, and holds no weights. Under torchrun or
+mpirun, which have started a process for each rank, the first is the *leader* and the others follow it.
+"""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+
+from headlong.loader.files import locate_model
+from headlong.runner.threads import start_thread
+from headlong.types.errors import OptionError
+from headlong.types.options import EngineOptions
+from headlong.types.ranks import Dismiss, Seat
+from headlong.workers.executor import Fleet, tell
+from headlong.workers.processes import duplicate, socket_pair, start_child
+from headlong.workers.rendezvous import Launcher, find_launcher, gather_followers, reach_leader
+from headlong.workers.worker import Worker
+
+Process: TypeAlias = subprocess.Popen[bytes]
+
+_LEAVING_SECONDS = 2  # for the leader's own rank, which may be waiting for a host that is lost
+
+_followers_taken = False
+
+
+@contextlib.contextmanager
+def launch(
+    folder: Path, options: EngineOptions, on_failure: Callable[[], None], still_wanted: Callable[[], None]
+) -> Iterator[Fleet]:
+    """No rank outlives the block. `on_failure` is called from another thread. `still_wanted` raises to end a start."""
+    with contextlib.ExitStack() as stack:
+        processes: list[Process]
+        if launcher := find_launcher(options):
+            connections, processes = _lead(launcher, folder, options, stack, still_wanted), []
+        else:
+            connections, processes = _spawn(folder, options, stack)
+        fleet, failure = Fleet(connections, processes, options.tensor_parallel_size, on_failure), None
+        try:
+            fleet.start(still_wanted)
+            yield fleet
+        except BaseException as error:
+            failure = str(error) or type(error).__name__
+            raise
+        finally:
+            tell(connections, Dismiss(failure))
+
+
+def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) -> None:
+    """In a launcher's other processes: serves the leader, and ends the process when that is done."""
+    if (launcher := find_launcher(options)) is None or launcher.rank == 0:
+        return
+
+    def leave(failure: str | None) -> None:
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # a stream may be None, or closed
+            if failure:
+                print(f"headlong: rank {launcher.rank} stops: {failure}", file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(1 if failure else 0)
+
+    def prepare() -> tuple[Path, EngineOptions, Any]:
+        has_weights = options.load_format != "dummy"
+        draft = options.draft_model and str(locate_model(options.draft_model, None, weights=has_weights, drafter=True))
+        folder = locate_model(model, options.revision, weights=has_weights)
+        return folder, dataclasses.replace(options, draft_model=draft), store
+
+    # A launcher signals every rank at once. Once there is a leader, that decides when this one ends.
+    with _signals(signal.SIG_DFL):
+        connection, seat, store = reach_leader(launcher, options)
+    with _signals(signal.SIG_IGN):
+        start_thread("worker", lambda: Worker(connection, leave).serve(seat, prepare))
+        threading.Event().wait()
+
+
+def take_followers(options: EngineOptions) -> None:
+    """For an engine that is about to start, be it in a child process. They end with it."""
+    global _followers_taken
+    if find_launcher(options):
+        if _followers_taken:
+            raise OptionError("under torchrun or mpirun, a process can start only one engine of several ranks")
+        _followers_taken = True
+
+
+def dismiss_followers(options: EngineOptions) -> None:
+    """For a leader that may have found no need of an engine. Its followers would go on waiting for one."""
+    if (launcher := find_launcher(options)) and not _followers_taken:
+        with contextlib.ExitStack() as stack:
+            followers, _, _ = gather_followers(launcher, options, lambda: None)
+            tell([_open(each, stack) for each in followers], Dismiss())
+
+
+@contextlib.contextmanager
+def _signals(handler: signal.Handlers) -> Iterator[None]:
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def _spawn(folder: Path, options: EngineOptions, stack: contextlib.ExitStack) -> tuple[list[Connection], list[Process]]:
+    store = Path(
+        stack.enter_context(tempfile.TemporaryDirectory(prefix="headlong-", ignore_cleanup_errors=True)), "store"
+    )
+    connections, processes, tensor_size, stages = [], [], options.tensor_parallel_size, options.pipeline_parallel_size
+    for rank in range(options.num_ranks):
+        seat = Seat(rank=rank, tensor_size=tensor_size, num_stages=stages, local_rank=rank, num_local=options.num_ranks)
+        arguments = [str(store), str(folder), *(msgspec.json.encode(x).decode() for x in (options, seat))]
+        # PyTorch's threads would spin beside the kernels'.
+        process, ours = start_child("headlong.workers.worker", *arguments, defaults={"OMP_NUM_THREADS": "1"})
+        connections.append(_open(ours, stack))
+        processes.append(process)
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+    return connections, processes
+
+
+def _lead(
+    launcher: Launcher,
+    folder: Path,
+    options: EngineOptions,
+    stack: contextlib.ExitStack,
+    still_wanted: Callable[[], None],
+) -> list[Connection]:
+    followers, seat, store = gather_followers(launcher, options, still_wanted)
+    ours, theirs = socket_pair()
+    worker = Worker(Connection(theirs.detach()))
+    thread = start_thread("worker", lambda: worker.serve(seat, lambda: (folder, options, store)))
+    stack.callback(thread.join, _LEAVING_SECONDS)
+    return [_open(each, stack) for each in (ours, *followers)]
+
+
+def _open(end: socket.socket, stack: contextlib.ExitStack) -> Connection:
+    """Closing would neither wake the thread that reads it, nor tell the far end while that thread waits."""
+
+    def hang_up() -> None:
+        with end, contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+
+    stack.callback(hang_up)
+    return Connection(duplicate(end))
