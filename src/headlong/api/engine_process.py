@@ -8,7 +8,6 @@ import sys
 import threading
 import traceback
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -18,20 +17,20 @@ from headlong.api.assembly import Caller, run_engine
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.messages import Advice, Command, Consult, Consultation, Edits, Event, Shutdown, Started
 from headlong.types.options import EngineOptions
+from headlong.workers.channel import Channel
 from headlong.workers.processes import set_child_signals
 
 
 def main(socket_fd: str, folder: str, options_json: str) -> None:
     set_child_signals()
-    connection = Connection(int(socket_fd))
+    channel: Channel[Event | Consult, Command | Advice] = Channel(int(socket_fd), Command | Advice)
     commands: SimpleQueue[Command] = SimpleQueue()
     tickets, unanswered = itertools.count(), dict[int, Future[Edits]]()
     started = threading.Event()
 
     def receive() -> None:
-        decoder: msgspec.msgpack.Decoder[Command | Advice] = msgspec.msgpack.Decoder(Command | Advice)
         try:
-            while not isinstance(command := decoder.decode(connection.recv_bytes()), Shutdown):
+            while not isinstance(command := channel.receive(), Shutdown):
                 if isinstance(command, Advice):
                     unanswered.pop(command.ticket).set_result(command.edits)
                 else:
@@ -51,7 +50,7 @@ def main(socket_fd: str, folder: str, options_json: str) -> None:
             gc.freeze()  # a full collection over torch's objects would stall a step for tens of milliseconds
             started.set()
         with contextlib.suppress(OSError):
-            connection.send_bytes(msgspec.msgpack.encode(event))
+            channel.send(event)
 
     def consult(consultations: list[Consultation]) -> list[Future[Edits]]:
         numbered = {next(tickets): consultation for consultation in consultations}

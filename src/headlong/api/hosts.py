@@ -5,7 +5,6 @@ import logging
 import subprocess
 import threading
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Protocol
@@ -17,6 +16,7 @@ from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.runner.threads import start_thread
 from headlong.types.messages import Advice, Command, Consult, Edits, Event, Shutdown, Stopped
 from headlong.types.options import EngineOptions
+from headlong.workers.channel import Channel
 from headlong.workers.processes import describe_exit, start_child
 
 logger = logging.getLogger(__name__)
@@ -54,13 +54,13 @@ class ThreadHost:
 
 
 class ProcessHost:
-    """Keeps the step loop off the caller's GIL. Messages cross a socket pair as MessagePack, never as pickles."""
+    """Keeps the step loop off the caller's GIL."""
 
     def __init__(self, folder: Path, options: EngineOptions, caller: Caller) -> None:
         self._process, ours = start_child(
             "headlong.api.engine_process", str(folder), msgspec.json.encode(options).decode()
         )
-        self._connection = Connection(ours.detach())
+        self._channel: Channel[Command | Advice, Event | Consult] = Channel(ours.detach(), Event | Consult)
         self._commands: SimpleQueue[Command | Advice] = SimpleQueue()
         try:
             self._writer = start_thread("commands", self._write)
@@ -83,16 +83,16 @@ class ProcessHost:
             self._process.wait()
         _join(self._writer)
         _join(self._reader)
-        self._connection.close()
+        self._channel.close()
 
     def disown(self) -> None:
-        self._connection.close()
+        self._channel.close()
 
     def _write(self) -> None:
         try:
             while True:
                 command = self._commands.get()
-                self._connection.send_bytes(msgspec.msgpack.encode(command, enc_hook=_as_plain_text))
+                self._channel.send(command)
                 if isinstance(command, Shutdown):
                     return
         except OSError:
@@ -105,9 +105,8 @@ class ProcessHost:
         self._commands.put(Advice(ticket, task.result()))
 
     def _read(self, caller: Caller) -> None:
-        decoder: msgspec.msgpack.Decoder[Event | Consult] = msgspec.msgpack.Decoder(Event | Consult)
         try:
-            while not isinstance(event := decoder.decode(self._connection.recv_bytes()), Stopped):
+            while not isinstance(event := self._channel.receive(), Stopped):
                 if isinstance(event, Consult):
                     tasks = caller.consult(list(event.consultations.values()))
                     for ticket, task in zip(event.consultations, tasks, strict=True):
@@ -120,13 +119,6 @@ class ProcessHost:
                 self._process.kill()  # or its requests would wait for ever
             event = Stopped(f"the engine process {describe_exit(self._process.wait())}")
         caller.emit(event)
-
-
-def _as_plain_text(value: object) -> str:
-    """msgspec refuses subclasses of str, such as NumPy's."""
-    if not isinstance(value, str):
-        raise TypeError(f"a {type(value).__name__} cannot be sent")
-    return str.__str__(value)
 
 
 def _join(thread: threading.Thread) -> None:

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from headlong.kernels.cpu import Meeting
 from headlong.runner.isolation import keep_denormals
 from headlong.runner.stage import Stage
 from headlong.runner.threads import stack_size
-from headlong.types.steps import GrownTree, Growth, Guidance, Node, PendingStep, StepPlan
+from headlong.types.steps import COLLECTIVE_METHODS
 
 T = TypeVar("T")
 
@@ -49,27 +49,17 @@ class Crew:
 
 
 class CrewRunner:
+    """A `RankRunner` whose calls run on the shards' threads. The first shard's result is returned."""
+
     def __init__(self, crew: Crew, stages: Sequence[Stage]) -> None:
         self.limits = stages[0].limits
         self._crew, self._stages = crew, stages
 
-    def forward(self, plan: StepPlan) -> None:
-        self._crew.each(lambda shard: self._stages[shard].forward(plan))
-
-    def read_logits(self, nodes: list[Node]) -> list[bytes]:
-        return self._stages[0].read_logits(nodes)
-
-    def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
-        return self._crew.first(lambda: self._stages[0].peek(guidance, nodes))
-
-    def grow(self, growth: Growth) -> list[GrownTree]:
-        return self._crew.first(lambda: self._stages[0].grow(growth))
-
-    def sample(self, guidance: Guidance | None = None) -> PendingStep:
-        return self._crew.each(lambda shard: self._stages[shard].sample(guidance))[0]
-
-    def commit(self, draws: list[int]) -> None:
-        self._crew.each(lambda shard: self._stages[shard].commit(draws))
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        first = getattr(self._stages[0], method)
+        if method not in COLLECTIVE_METHODS:
+            return lambda *arguments: self._crew.first(lambda: first(*arguments))
+        return lambda *arguments: self._crew.each(lambda shard: getattr(self._stages[shard], method)(*arguments))[0]
 
 
 def _prepare_thread(cpus: Sequence[int]) -> None:

@@ -20,7 +20,7 @@ from headlong.runner.prompts import PromptFeed
 from headlong.runner.replay import Replayer
 from headlong.runner.state import DeviceState, StepShape, commit
 from headlong.runner.transfers import upload
-from headlong.types.steps import Entry, GrownTree, Growth, Guidance, Limits, Node, PendingStep, StepPlan, StepResult
+from headlong.types.steps import Entry, Guidance, Limits, PendingStep, StepPlan, StepResult
 
 COMMON_DRAFT_ROWS = 128
 
@@ -115,20 +115,11 @@ class Stage:
         elif shape.num_logits:
             self._make_logits(plan.entries)
 
-    def read_logits(self, nodes: list[Node]) -> list[bytes]:
-        raise NotImplementedError("only the sampler has them")
-
-    def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
-        raise NotImplementedError("only the sampler can")
-
     def read_taps(self) -> tuple[Tensor, Tensor, Tensor]:
         """The slot, the place and the tapped states of each of the step's rows."""
         assert self.tapped is not None
         rows = self._state.rows.first(self._shape.num_rows)
         return rows.slot, rows.place, self.tapped[: self._shape.num_rows]
-
-    def grow(self, growth: Growth) -> list[GrownTree]:
-        raise NotImplementedError("only the sampler has a drafter")
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         if count := self._shape.num_logits:

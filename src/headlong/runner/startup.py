@@ -5,7 +5,7 @@ import gc
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -33,20 +33,19 @@ from headlong.runner.model_sizes import count_sizes
 from headlong.runner.numa import Crew, CrewRunner
 from headlong.runner.shard import Recipe, Shard, dtype_name
 from headlong.runner.sizing import fit_to_memory, position_lengths, wanted_limits
-from headlong.runner.stage import Stage
 from headlong.types.adapters import NormTarget
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo, ModelInfo
 from headlong.types.options import EngineOptions
 from headlong.types.ranks import Profile, Seat
-from headlong.types.steps import Limits, least_of
+from headlong.types.steps import Limits, RankRunner, least_of
 
 T = TypeVar("T")
 _ALONE = Seat()
 
 
 class Runners(NamedTuple):
-    target: Stage | CrewRunner
+    target: RankRunner
     info: EngineInfo
     draft: Runner | None
 
@@ -110,7 +109,7 @@ def start_runner(
         stages = each(lambda i: shards[i].start(agreed, peers.link(i)))
         draft = shards[0].start_draft(agreed)
     info = _describe(shards, options, agreed, _hardware(shards, seat))
-    return Runners(CrewRunner(crew, stages) if crew else stages[0], info, draft)
+    return Runners(cast(RankRunner, CrewRunner(crew, stages) if crew else stages[0]), info, draft)
 
 
 def release_memory() -> None:

@@ -1,11 +1,6 @@
-"""What crosses between an engine and its ranks."""
-
-from typing import TypeAlias
+"""A rank's place among the others, and what it tells them of itself."""
 
 from msgspec import Struct
-
-from headlong.types.messages import EngineInfo
-from headlong.types.steps import GrownTree, Growth, Guidance, Limits, Node, StepPlan, StepResult
 
 
 class Seat(Struct, frozen=True, kw_only=True):
@@ -36,84 +31,3 @@ class Profile(Struct, frozen=True):
 
     processors: str  # names its host, and those that it may use there
     settings: dict[str, str]  # which all must share
-
-
-class Begin(Struct, frozen=True, tag=True):
-    """Answers `Loaded` with what every rank can hold."""
-
-    limits: Limits
-
-
-class Forward(Struct, frozen=True, tag=True):
-    plan: StepPlan
-
-
-class ReadLogits(Struct, frozen=True, tag=True):
-    nodes: list[Node]
-
-
-class Peek(Struct, frozen=True, tag=True):
-    guidance: Guidance
-    nodes: list[Node]
-
-
-class Grow(Struct, frozen=True, tag=True):
-    growth: Growth
-
-
-class Sample(Struct, frozen=True, tag=True):
-    guidance: Guidance | None = None
-
-
-class Commit(Struct, frozen=True, tag=True):
-    """Tells an earlier stage what each logit row of its oldest step sampled. Lengths and accepted paths follow."""
-
-    draws: list[int]
-
-
-class DraftStep(Struct, frozen=True, tag=True):
-    """A whole step of the draft model."""
-
-    plan: StepPlan
-
-
-class Dismiss(Struct, frozen=True, tag=True):
-    """The engine's last word."""
-
-    failure: str | None = None
-
-
-Instruction: TypeAlias = Begin | Forward | ReadLogits | Peek | Grow | Sample | Commit | DraftStep | Dismiss
-
-
-class Loaded(Struct, frozen=True, tag=True):
-    limits: Limits  # the most that fit this rank's memory
-
-
-class Ready(Struct, frozen=True, tag=True):
-    info: EngineInfo
-    draft_limits: Limits | None = None
-
-
-class Answer(Struct, frozen=True, tag=True):
-    """To `ReadLogits`, `Peek` or `Grow`."""
-
-    logits: list[bytes] = []
-    tokens: list[int | None] = []
-    trees: list[GrownTree] = []
-
-
-class Sampled(Struct, frozen=True, tag=True):
-    result: StepResult
-
-
-class Drafted(Struct, frozen=True, tag=True):
-    result: StepResult
-
-
-class Failed(Struct, frozen=True, tag=True):
-    reason: str
-    error_type: str = "EngineError"  # a class in types/errors.py
-
-
-Reply: TypeAlias = Loaded | Ready | Answer | Sampled | Drafted | Failed

@@ -283,3 +283,13 @@ class StepRunner(PlainRunner, Protocol):
 
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
         """Waits for what these would sample, or None if they cannot, and commits nothing."""
+
+
+class RankRunner(StepRunner, Protocol):
+    """What a rank offers. Every shard runs the `COLLECTIVE_METHODS`, and only the one that samples runs the others."""
+
+    def commit(self, draws: list[int]) -> None:
+        """Tells an earlier pipeline stage what each logit row of its oldest step sampled."""
+
+
+COLLECTIVE_METHODS = ("forward", "sample", "commit")

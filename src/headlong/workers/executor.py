@@ -4,43 +4,38 @@ import contextlib
 import subprocess
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar, get_args
+from typing import Any
 
 import msgspec
 
 from headlong.types import errors
 from headlong.types.messages import EngineInfo
-from headlong.types.ranks import (
-    Answer,
-    Begin,
-    Commit,
-    Drafted,
-    DraftStep,
-    Failed,
-    Forward,
-    Grow,
-    Instruction,
-    Loaded,
-    Peek,
-    ReadLogits,
-    Ready,
-    Reply,
-    Sample,
-    Sampled,
-)
-from headlong.types.steps import GrownTree, Growth, Guidance, Limits, Node, PendingStep, StepPlan, StepResult, least_of
+from headlong.types.steps import Guidance, Limits, PendingStep, StepPlan, StepResult, least_of
+from headlong.workers.channel import encode
 from headlong.workers.processes import describe_exit
+from headlong.workers.rpc import (
+    METHODS,
+    Begin,
+    Failed,
+    Loaded,
+    MethodCall,
+    MethodResult,
+    Ready,
+    ToWorker,
+    WorkerChannel,
+)
 
-T = TypeVar("T")
 _DRAFTING_RANK = 0
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 0.2  # from a hangup to the exit status; less than other ranks wait before they report a lost peer
 
 
 class Fleet:
-    """Every rank gets every plan, and the first of the last stage samples. Once any rank fails, every call raises."""
+    """A `StepRunner`. Every rank gets every plan, and the first of the last stage samples and answers all other calls.
+
+    Once any rank fails, every call raises.
+    """
 
     limits: Limits
     info: EngineInfo
@@ -48,68 +43,72 @@ class Fleet:
 
     def __init__(
         self,
-        connections: list[Connection],
+        channels: list[WorkerChannel],
         processes: Sequence[subprocess.Popen[bytes]],
         tensor_size: int,
         on_failure: Callable[[], None],
     ) -> None:
         """`processes` are the ranks', or none if a launcher has started them."""
-        self._connections, self._processes = connections, processes
-        self._sampler = len(connections) - tensor_size
+        self._channels, self._processes = channels, processes
+        self._ranks, self._sampler = range(len(channels)), len(channels) - tensor_size
         self._on_failure = on_failure
         self._failure: Failed | None = None
         self._lock = threading.Lock()
-        self._replies: dict[type, SimpleQueue[Any]] = {kind: SimpleQueue() for kind in get_args(Reply)}
-        for rank in range(len(connections)):
+        kinds = [Loaded, Ready, *((method, on_draft_model) for method in METHODS for on_draft_model in (False, True))]
+        self._replies: dict[object, SimpleQueue[Any]] = {kind: SimpleQueue() for kind in kinds}
+        for rank in self._ranks:
             threading.Thread(target=self._listen, args=(rank,), name=f"headlong-rank-{rank}", daemon=True).start()
 
     def start(self, still_wanted: Callable[[], None]) -> None:
         """Waits for the ranks to load, unless `still_wanted` raises."""
         self.limits = least_of([each.limits for each in self._take_all(Loaded, still_wanted)])
-        self.send(Begin(self.limits), range(len(self._connections)))
+        tell(self._channels, Begin(self.limits))
         answers = self._take_all(Ready, still_wanted)
         ready = next((each for each in answers if each.draft_limits), answers[0])
         self.info, self.draft = ready.info, RemoteDraft(self, ready.draft_limits) if ready.draft_limits else None
 
+    def collective_rpc(
+        self,
+        ranks: Iterable[int],
+        method: str,
+        *arguments: Any,
+        on_draft_model: bool = False,
+        wants_result: bool = False,
+    ) -> Callable[[], Any]:
+        """Starts a runner's method on these ranks. If one's result is wanted, calling what is returned waits for it."""
+        self.check()
+        call = MethodCall(method, msgspec.Raw(encode(arguments)), on_draft_model, wants_result)
+        tell((self._channels[rank] for rank in ranks), call)
+        return lambda: METHODS[method].result.decode(self._take((method, on_draft_model)).value)
+
     def forward(self, plan: StepPlan) -> None:
-        self.send(Forward(plan), range(len(self._connections)))
-
-    def read_logits(self, nodes: list[Node]) -> list[bytes]:
-        self.send(ReadLogits(nodes), [self._sampler])
-        return self.take(Answer).logits
-
-    def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
-        self.send(Peek(guidance, nodes), [self._sampler])
-        return self.take(Answer).tokens
-
-    def grow(self, growth: Growth) -> list[GrownTree]:
-        self.send(Grow(growth), [self._sampler])
-        return self.take(Answer).trees
+        self.collective_rpc(self._ranks, "forward", plan)
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
-        self.send(Sample(guidance), [self._sampler])
-        self.send(Sample(), range(self._sampler + 1, len(self._connections)))
-        return self._read_step
+        pending = self.collective_rpc([self._sampler], "sample", guidance, wants_result=True)
+        self.collective_rpc(self._ranks[self._sampler + 1 :], "sample", None)
+        return lambda: self._read_step(pending)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method not in METHODS:
+            raise AttributeError(method)
+        return lambda *arguments: self.collective_rpc([self._sampler], method, *arguments, wants_result=True)()
 
     def check(self) -> None:
         if self._failure:
             raise getattr(errors, self._failure.error_type)(self._failure.reason)
 
-    def send(self, instruction: Instruction, ranks: Iterable[int]) -> None:
+    def _take(self, kind: object, timeout: float | None = None) -> Any:
         self.check()
-        tell((self._connections[rank] for rank in ranks), instruction)
-
-    def take(self, kind: type[T], timeout: float | None = None) -> T:
-        self.check()
-        reply: T = self._replies[kind].get(timeout=timeout)
+        reply = self._replies[kind].get(timeout=timeout)
         self.check()
         return reply
 
-    def _take_all(self, kind: type[T], still_wanted: Callable[[], None]) -> list[T]:
-        replies: list[T] = []
-        while len(replies) < len(self._connections):
+    def _take_all(self, kind: type, still_wanted: Callable[[], None]) -> list[Any]:
+        replies: list[Any] = []
+        while len(replies) < len(self._ranks):
             try:
-                replies.append(self.take(kind, _POLL_SECONDS))
+                replies.append(self._take(kind, _POLL_SECONDS))
             except Empty:
                 try:
                     still_wanted()
@@ -117,16 +116,16 @@ class Fleet:
                     self.check()  # a failure also closes the engine, and is the better thing to say
         return replies
 
-    def _read_step(self) -> StepResult:
-        result = self.take(Sampled).result
-        self.send(Commit(result.draws), range(self._sampler))
+    def _read_step(self, pending: PendingStep) -> StepResult:
+        result = pending()
+        self.collective_rpc(self._ranks[: self._sampler], "commit", result.draws)
         return result
 
     def _listen(self, rank: int) -> None:
-        decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
         try:
-            while not isinstance(reply := decoder.decode(self._connections[rank].recv_bytes()), Failed):
-                self._replies[type(reply)].put(reply)
+            while not isinstance(reply := self._channels[rank].receive(), Failed):
+                kind = (reply.method, reply.on_draft_model) if isinstance(reply, MethodResult) else type(reply)
+                self._replies[kind].put(reply)
         except (EOFError, OSError, msgspec.DecodeError):
             reply = Failed(self._explain_loss(rank))
         with self._lock:
@@ -142,11 +141,10 @@ class Fleet:
         return f"rank {rank} has died, or cannot be reached"
 
 
-def tell(connections: Iterable[Connection], instruction: Instruction) -> None:
-    message = msgspec.msgpack.encode(instruction)
-    for connection in connections:
+def tell(channels: Iterable[WorkerChannel], message: ToWorker) -> None:
+    for channel in channels:
         with contextlib.suppress(OSError):  # the rank is gone, and its listener reports it
-            connection.send_bytes(message)
+            channel.send(message)
 
 
 class RemoteDraft:
@@ -156,7 +154,7 @@ class RemoteDraft:
         self.limits, self._fleet = limits, fleet
 
     def forward(self, plan: StepPlan) -> None:
-        self._fleet.send(DraftStep(plan), [_DRAFTING_RANK])
+        self._fleet.collective_rpc([_DRAFTING_RANK], "forward", plan, on_draft_model=True)
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
-        return lambda: self._fleet.take(Drafted).result
+        return self._fleet.collective_rpc([_DRAFTING_RANK], "sample", guidance, on_draft_model=True, wants_result=True)

@@ -14,7 +14,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,10 +23,12 @@ from headlong.loader.files import locate_model
 from headlong.runner.threads import start_thread
 from headlong.types.errors import OptionError
 from headlong.types.options import EngineOptions
-from headlong.types.ranks import Dismiss, Seat
+from headlong.types.ranks import Seat
+from headlong.workers.channel import Channel
 from headlong.workers.executor import Fleet, tell
 from headlong.workers.processes import duplicate, socket_pair, start_child
 from headlong.workers.rendezvous import Launcher, find_launcher, gather_followers, reach_leader
+from headlong.workers.rpc import Dismiss, FromWorker, WorkerChannel
 from headlong.workers.worker import Worker
 
 Process: TypeAlias = subprocess.Popen[bytes]
@@ -45,10 +46,10 @@ def launch(
     with contextlib.ExitStack() as stack:
         processes: list[Process]
         if launcher := find_launcher(options):
-            connections, processes = _lead(launcher, folder, options, stack, still_wanted), []
+            channels, processes = _lead(launcher, folder, options, stack, still_wanted), []
         else:
-            connections, processes = _spawn(folder, options, stack)
-        fleet, failure = Fleet(connections, processes, options.tensor_parallel_size, on_failure), None
+            channels, processes = _spawn(folder, options, stack)
+        fleet, failure = Fleet(channels, processes, options.tensor_parallel_size, on_failure), None
         try:
             fleet.start(still_wanted)
             yield fleet
@@ -56,7 +57,7 @@ def launch(
             failure = str(error) or type(error).__name__
             raise
         finally:
-            tell(connections, Dismiss(failure))
+            tell(channels, Dismiss(failure))
 
 
 def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) -> None:
@@ -80,9 +81,9 @@ def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) ->
 
     # A launcher signals every rank at once. Once there is a leader, that decides when this one ends.
     with _signals(signal.SIG_DFL):
-        connection, seat, store = reach_leader(launcher, options)
+        socket_fd, seat, store = reach_leader(launcher, options)
     with _signals(signal.SIG_IGN):
-        start_thread("worker", lambda: Worker(connection, leave).serve(seat, prepare))
+        start_thread("worker", lambda: Worker(socket_fd, leave).serve(seat, prepare))
         threading.Event().wait()
 
 
@@ -114,21 +115,23 @@ def _signals(handler: signal.Handlers) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
-def _spawn(folder: Path, options: EngineOptions, stack: contextlib.ExitStack) -> tuple[list[Connection], list[Process]]:
+def _spawn(
+    folder: Path, options: EngineOptions, stack: contextlib.ExitStack
+) -> tuple[list[WorkerChannel], list[Process]]:
     store = Path(
         stack.enter_context(tempfile.TemporaryDirectory(prefix="headlong-", ignore_cleanup_errors=True)), "store"
     )
-    connections, processes, tensor_size, stages = [], [], options.tensor_parallel_size, options.pipeline_parallel_size
+    channels, processes, tensor_size, stages = [], [], options.tensor_parallel_size, options.pipeline_parallel_size
     for rank in range(options.num_ranks):
         seat = Seat(rank=rank, tensor_size=tensor_size, num_stages=stages, local_rank=rank, num_local=options.num_ranks)
         arguments = [str(store), str(folder), *(msgspec.json.encode(x).decode() for x in (options, seat))]
         # PyTorch's threads would spin beside the kernels'.
         process, ours = start_child("headlong.workers.worker", *arguments, defaults={"OMP_NUM_THREADS": "1"})
-        connections.append(_open(ours, stack))
+        channels.append(_open(ours, stack))
         processes.append(process)
         stack.callback(process.wait)
         stack.callback(process.kill)
-    return connections, processes
+    return channels, processes
 
 
 def _lead(
@@ -137,16 +140,16 @@ def _lead(
     options: EngineOptions,
     stack: contextlib.ExitStack,
     still_wanted: Callable[[], None],
-) -> list[Connection]:
+) -> list[WorkerChannel]:
     followers, seat, store = gather_followers(launcher, options, still_wanted)
     ours, theirs = socket_pair()
-    worker = Worker(Connection(theirs.detach()))
+    worker = Worker(theirs.detach())
     thread = start_thread("worker", lambda: worker.serve(seat, lambda: (folder, options, store)))
     stack.callback(thread.join, _LEAVING_SECONDS)
     return [_open(each, stack) for each in (ours, *followers)]
 
 
-def _open(end: socket.socket, stack: contextlib.ExitStack) -> Connection:
+def _open(end: socket.socket, stack: contextlib.ExitStack) -> WorkerChannel:
     """Closing would neither wake the thread that reads it, nor tell the far end while that thread waits."""
 
     def hang_up() -> None:
@@ -154,4 +157,4 @@ def _open(end: socket.socket, stack: contextlib.ExitStack) -> Connection:
             end.shutdown(socket.SHUT_RDWR)
 
     stack.callback(hang_up)
-    return Connection(duplicate(end))
+    return Channel(duplicate(end), FromWorker)

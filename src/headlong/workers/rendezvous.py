@@ -12,7 +12,6 @@ import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from headlong.types.errors import EngineError, OptionError
@@ -86,7 +85,7 @@ def gather_followers(
     return [followers[rank] for rank in sorted(followers)], seat, _within(token.hex(), store)
 
 
-def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[Connection, Seat, Any]:
+def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[int, Seat, Any]:
     seat, store = _check_in(launcher, options)
     try:
         store.set(f"asking/{launcher.rank}", name := secrets.token_hex(_TOKEN_BYTES))
@@ -100,7 +99,7 @@ def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[Connection
         raise EngineError(
             f"rank {launcher.rank} cannot reach the leader at {address}, port {port}; check MASTER_ADDR ({error})"
         ) from None
-    return Connection(end.detach()), seat, _within(token, store)
+    return end.detach(), seat, _within(token, store)
 
 
 def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[Seat, Any]:

@@ -1,4 +1,4 @@
-"""One rank, at the far end of a `Fleet`'s connection.
+"""One rank, which runs the calls of a `Fleet`.
 
 Usage: python -m headlong.workers.worker SOCKET_FD STORE_FILE FOLDER OPTIONS_JSON SEAT_JSON
 """
@@ -11,7 +11,6 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -20,28 +19,23 @@ import msgspec
 
 from headlong.types.errors import HeadlongError
 from headlong.types.options import EngineOptions
-from headlong.types.ranks import (
-    Answer,
-    Begin,
-    Commit,
-    Dismiss,
-    Drafted,
-    DraftStep,
-    Failed,
-    Forward,
-    Grow,
-    Instruction,
-    Loaded,
-    Peek,
-    ReadLogits,
-    Ready,
-    Reply,
-    Sample,
-    Sampled,
-    Seat,
-)
+from headlong.types.ranks import Seat
 from headlong.types.steps import Limits, PendingStep
+from headlong.workers.channel import Channel, encode
 from headlong.workers.processes import set_child_signals
+from headlong.workers.rpc import (
+    METHODS,
+    Begin,
+    Dismiss,
+    ExecutorChannel,
+    Failed,
+    FromWorker,
+    Loaded,
+    MethodCall,
+    MethodResult,
+    Ready,
+    ToWorker,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +43,16 @@ _GRACE_SECONDS = 0.3
 
 
 class Worker:
-    def __init__(self, connection: Connection, end_process: Callable[[str | None], None] | None = None) -> None:
+    def __init__(self, socket_fd: int, end_process: Callable[[str | None], None] | None = None) -> None:
         """A worker that has a process to itself is given `end_process`, which takes the engine's failure, if any.
 
         That is called from another thread, as this one may be stuck in a collective with a dead rank.
         """
-        self._connection, self._end_process = connection, end_process
-        self._sending = threading.Lock()
+        self._channel: ExecutorChannel = Channel(socket_fd, ToWorker)
+        self._end_process = end_process
         self._dismissed = threading.Event()
-        self._instructions: SimpleQueue[Instruction | None] = SimpleQueue()
-        self._pending: SimpleQueue[PendingStep | None] = SimpleQueue()
+        self._messages: SimpleQueue[ToWorker | None] = SimpleQueue()
+        self._pending: SimpleQueue[tuple[MethodCall, PendingStep] | None] = SimpleQueue()
         threading.Thread(target=self._listen, name="headlong-plans", daemon=True).start()
 
     def serve(self, seat: Seat, prepare: Callable[[], tuple[Path, EngineOptions, Any]]) -> None:
@@ -78,36 +72,28 @@ class Worker:
         if self._end_process:
             gc.freeze()  # a full collection over torch's objects would stall a step for tens of milliseconds
         self._send(Ready(info, draft.limits if draft else None))
-        while (instruction := self._instructions.get()) and not self._dismissed.is_set():
-            match instruction:
-                case Forward(plan):
-                    runner.forward(plan)
-                case ReadLogits(nodes):
-                    self._send(Answer(logits=runner.read_logits(nodes)))
-                case Peek(guidance, nodes):
-                    self._send(Answer(tokens=runner.peek(guidance, nodes)))
-                case Grow(growth):
-                    self._send(Answer(trees=runner.grow(growth)))
-                case Sample(guidance):
-                    pending = runner.sample(guidance)
-                    if seat.tensor_index == 0:
-                        self._pending.put(pending)
-                case Commit(draws):
-                    runner.commit(draws)
-                case DraftStep(plan) if draft:
-                    draft.forward(plan)
-                    self._send(Drafted(draft.sample()()))
+        while isinstance(call := self._messages.get(), MethodCall) and not self._dismissed.is_set():
+            types, method = METHODS[call.method], getattr(draft if call.on_draft_model else runner, call.method)
+            result = method(*types.arguments.decode(call.arguments))
+            if call.wants_result and types.is_deferred:
+                self._pending.put((call, result))
+            elif call.wants_result:
+                self._return(call, result)
 
     def _agree(self, limits: Limits) -> Limits:
         self._send(Loaded(limits))
-        if not isinstance(answer := self._instructions.get(), Begin):
+        if not isinstance(answer := self._messages.get(), Begin):
             raise HeadlongError("the engine hung up")
         return answer.limits
 
     def _report(self) -> None:
         """Waits for the GPU in a thread of its own, so that the next step is launched meanwhile."""
-        while pending := self._pending.get():
-            self._send(Sampled(pending()))
+        while deferred := self._pending.get():
+            call, pending = deferred
+            self._return(call, pending())
+
+    def _return(self, call: MethodCall, result: object) -> None:
+        self._send(MethodResult(call.method, call.on_draft_model, msgspec.Raw(encode(result))))
 
     def _guarded(self, rank: int, work: Callable[[], None]) -> None:
         try:
@@ -119,21 +105,20 @@ class Worker:
                 logger.exception("Rank %d failed", rank)
                 self._send(Failed(f"rank {rank} failed: {type(error).__name__}: {error}"))
 
-    def _send(self, reply: Reply) -> None:
-        with self._sending, contextlib.suppress(OSError):
-            self._connection.send_bytes(msgspec.msgpack.encode(reply))
+    def _send(self, reply: FromWorker) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.send(reply)
 
     def _listen(self) -> None:
-        decoder: msgspec.msgpack.Decoder[Instruction] = msgspec.msgpack.Decoder(Instruction)
         failure: str | None = "the leader has died, or cannot be reached"
         try:
             with contextlib.suppress(EOFError, OSError):
-                while not isinstance(instruction := decoder.decode(self._connection.recv_bytes()), Dismiss):
-                    self._instructions.put(instruction)
-                failure = instruction.failure
+                while not isinstance(message := self._channel.receive(), Dismiss):
+                    self._messages.put(message)
+                failure = message.failure
         finally:
             self._dismissed.set()
-            self._instructions.put(None)
+            self._messages.put(None)
             if self._end_process:
                 self._end_process(failure)
 
@@ -151,7 +136,7 @@ def main(socket_fd: str, store_file: str, folder: str, options_json: str, seat_j
         shutil.rmtree(Path(store_file).parent, ignore_errors=True)  # the parent may have been killed
         os._exit(0)
 
-    Worker(Connection(int(socket_fd)), leave).serve(seat, prepare)
+    Worker(int(socket_fd), leave).serve(seat, prepare)
     threading.Event().wait()  # for the hangup, so that the engine reads why this rank failed before it sees it die
 
 
