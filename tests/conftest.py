@@ -1,7 +1,9 @@
+import os
 import shutil
 import signal
 
 import pytest
+import torch
 
 from headlong.loader.files import locate_model
 from tests.tiny import save_byte_tokenizer, save_llama
@@ -10,6 +12,8 @@ from tests.tiny import save_byte_tokenizer, save_llama
 def pytest_configure():
     # A shell's background jobs ignore SIGINT, and the commands that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if not torch.cuda.is_available():  # Triton reads this as it is imported, which transformers may do for any test
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

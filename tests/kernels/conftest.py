@@ -1,4 +1,3 @@
-import os
 import sys
 
 import pytest
@@ -8,8 +7,6 @@ from headlong.kernels.cpu import CpuKernels, usable_isas
 from headlong.kernels.reference import ReferenceKernels
 
 ON_GPU = torch.cuda.is_available()
-if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 # Triton is built for Linux alone, and its interpreter has no bfloat16 arithmetic.
 TRITON_TYPES = ["float32", "float16", *["bfloat16"] * ON_GPU] if sys.platform == "linux" else []
