@@ -17,7 +17,8 @@ set(FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 set(AVX2 -mavx2 -mfma -mf16c)
 set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/growth.cpp csrc/meeting.cpp csrc/pool.cpp csrc/slots.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/barrier.cpp csrc/draft_expansion.cpp csrc/pool.cpp
+                    csrc/slots.cpp)
 target_compile_options(_native PRIVATE ${FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

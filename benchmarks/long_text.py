@@ -34,15 +34,15 @@ from typing import Any, NamedTuple
 
 from headlong.engine.drafter import Drafter
 from headlong.engine.governor import Governor
-from headlong.engine.samples import Samples
-from headlong.engine.stop_checker import Referee
+from headlong.engine.samples import SampleGroup
+from headlong.engine.stop_checker import StopChecker
 from headlong.inputs.text.offsets import read_spans
 from headlong.inputs.text.stream import TextStream
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader.files import locate_model
 from headlong.speculation.lookahead import LookaheadDrafter
 from headlong.speculation.suffix import SuffixDrafter
-from headlong.types.messages import Job
+from headlong.types.messages import EngineRequest
 from headlong.types.steps import Limits
 
 SHORT, LONG = 2**14, 2**17
@@ -93,9 +93,9 @@ def stream(sample: Sample, *, with_stops: bool) -> None:
 
 def draft(sample: Sample, *, name: str, drafter: Callable[[], Drafter]) -> None:
     tokens, half = sample.tokens, len(sample.tokens) // 2
-    job = Job(id=0, prompt=tokens[:half], max_tokens=len(tokens), drafters=(name,))
-    [sequence] = Samples(job, Referee(job)).sequences
-    governor = Governor({name: drafter()}, LIMITS, fixed_nodes=job.lookahead.num_drafts)
+    request = EngineRequest(id=0, prompt=tokens[:half], max_tokens=len(tokens), drafters=(name,))
+    [sequence] = SampleGroup(request, StopChecker(request)).sequences
+    governor = Governor({name: drafter()}, LIMITS, fixed_nodes=request.lookahead.num_drafts)
     for start in range(half, len(tokens), STRIDE):
         governor.offer([sequence], 1, LIMITS.max_draft_nodes)
         if sequence.draft and sequence.draft.probed:

@@ -39,7 +39,7 @@ from soak_workload import ADAPTER, save_model
 from headlong import LLM, SamplingParams
 from headlong.api.assembly import build_engine
 from headlong.types.adapters import Adapter
-from headlong.types.messages import AddAdapter, Cancel, Job, Order, Pause, SetPriority, Submit
+from headlong.types.messages import AddAdapter, Cancel, EngineRequest, Order, Pause, SetPriority, Submit
 from headlong.types.options import EngineOptions, SchedulerPolicy
 from headlong.types.steps import Limits, PendingStep, StepPlan, StepResult, Token
 
@@ -71,10 +71,10 @@ class IdleRunner:
 
 
 class SlowGrammars:
-    def grammar(self, job: Job) -> None:
+    def grammar(self, job: EngineRequest) -> None:
         threading.Event().wait()
 
-    def consult(self, question: object) -> None:
+    def call_processors(self, question: object) -> None:
         raise AssertionError("no request has a logits processor")
 
 
@@ -89,7 +89,9 @@ class Load:
         for key in ADAPTERS:
             self._engine.handle(AddAdapter(Adapter(key=key, table=[], weights=b"")))
         for id in itertools.islice(self._ids, length if workload == "withdrawn" else 0):
-            self._engine.handle(Submit([Job(id=id, prompt=[0], max_tokens=1, grammar=None if id % 2 else "slow")]))
+            self._engine.handle(
+                Submit([EngineRequest(id=id, prompt=[0], max_tokens=1, grammar=None if id % 2 else "slow")])
+            )
             if id % 2:
                 self._engine.handle(Pause(id))
 
@@ -112,10 +114,10 @@ class Load:
         self._vacant = [self._open.pop(update.id) for update in report.updates if update.finished]
         return seconds
 
-    def _job(self, priority: float) -> Job:
+    def _job(self, priority: float) -> EngineRequest:
         id, workload = next(self._ids), self._workload
         self._open[id] = priority
-        return Job(
+        return EngineRequest(
             id=id,
             prompt=[id // 500] * (256 if workload == "prefixes" else 0) + [id] * self._draw.randint(8, 64),
             max_tokens=self._draw.randint(8, 32),

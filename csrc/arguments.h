@@ -105,10 +105,10 @@ class Argument {
     return routes;
   }
 
-  operator Forest() const {
+  operator ExpansionState() const {
     const auto field = [&](int index) { return unchecked(index); };
-    const Forest f = {field(0), field(1), field(2), field(3), field(4),  field(5),
-                      field(6), field(7), field(8), field(9), field(10), nb::cast<int>(value_[11])};
+    const ExpansionState f = {field(0), field(1), field(2), field(3), field(4),  field(5),
+                              field(6), field(7), field(8), field(9), field(10), nb::cast<int>(value_[11])};
     const int rows = f.source.size, levels = f.score.rows, members = f.members.size;
     require(f.token.rows == int64_t{levels} * rows && f.logprob.rows == f.token.rows && f.origin.rows == levels &&
                 std::min(f.token.width, f.logprob.width) >= kBranches && f.score.width == rows &&
@@ -156,8 +156,8 @@ class Argument {
   }
 
   operator Slots() const { return group<Slots, 6>(); }
-  operator Settings() const { return group<Settings, 11>(); }
-  operator Rules() const { return group<Rules, 22>(); }
+  operator SlotSettings() const { return group<SlotSettings, 11>(); }
+  operator SlotRules() const { return group<SlotRules, 22>(); }
   operator Entries() const { return group<Entries, 8, true>(); }
   operator Rows() const { return group<Rows, 9>(); }
   operator Draws() const { return group<Draws, 5, true>(); }

@@ -11,7 +11,7 @@
 #endif
 
 #include "arguments.h"
-#include "meeting.h"
+#include "barrier.h"
 
 namespace headlong {
 namespace {
@@ -283,12 +283,12 @@ void bind_sampling_ops(nb::class_<Machine>& machine) {
 }
 
 void bind_slot_ops(nb::class_<Machine>& machine) {
-  define(machine, "meet", [](Machine&, Value meeting, int member, int merge, Value part, Value out) {
-    const Meet op = {&nb::cast<Meeting&>(meeting), member, Merge{merge}, A(part), A(out)};
-    const int members = op.meeting->members();
+  define(machine, "collective", [](Machine&, Value barrier, int member, int merge, Value part, Value out) {
+    const Collective op = {&nb::cast<ShardBarrier&>(barrier), member, Merge{merge}, A(part), A(out)};
+    const int members = op.barrier->members();
     const bool widths =
         op.merge == Merge::kJoin ? op.out.width <= int64_t{members} * op.part.width : op.out.width == op.part.width;
-    return bind(meet, op, widths && within(member, members) && within(merge, 3), {op.part.rows, op.out.rows});
+    return bind(collective, op, widths && within(member, members) && within(merge, 3), {op.part.rows, op.out.rows});
   });
   define(machine, "gather", [](Machine&, Value slots, Value entries, Value positions, Value rows, Value draws) {
     const Gather op = {A(slots), A(entries), A(positions), A(rows), A(draws)};
@@ -323,7 +323,7 @@ void bind_slot_ops(nb::class_<Machine>& machine) {
   });
 }
 
-void bind_growth_ops(nb::class_<Machine>& machine) {
+void bind_expansion_ops(nb::class_<Machine>& machine) {
   define(machine, "follow", [](Machine&, Value slots, Value rows, Value accepted, int vocab, Value tokens, Value ends) {
     const Follow op = {A(slots), A(rows), A(accepted), vocab, A(tokens), A(ends)};
     return bind(follow, op, true, {op.rows.slot.size, op.tokens.size, op.ends.size});
@@ -336,19 +336,20 @@ void bind_growth_ops(nb::class_<Machine>& machine) {
            return bind(m.isa->add_noise, op, agree, {op.logits.rows, op.owners.size});
          });
   define(machine, "branch",
-         [](Machine&, Value forest, Value slots, Value page_table, Value rows, int level, int width) {
-           const Branch op = {A(forest), A(slots), A(page_table), A(rows), level, width};
-           const bool shape = level > 0 && level < op.forest.score.rows && width > 0 && width <= kBranches;
+         [](Machine&, Value tree_state, Value slots, Value page_table, Value rows, int level, int width) {
+           const Branch op = {A(tree_state), A(slots), A(page_table), A(rows), level, width};
+           const bool shape = level > 0 && level < op.tree_state.score.rows && width > 0 && width <= kBranches;
            const bool agree = shape && op.page_table.rows == op.slots.lengths.size &&
                               op.rows.ancestors.width >= ceil_div(kPanel + level * width, 32) &&
-                              op.forest.page_table.width - op.forest.spare_pages.width >= op.page_table.width;
+                              op.tree_state.page_table.width - op.tree_state.spare_pages.width >= op.page_table.width;
            return bind(branch, op, agree, {op.rows.slot.size});
          });
-  define(machine, "harvest", [](Machine&, Value forest, Value slots, Value logprobs, int depth, int width) {
-    const Harvest op = {A(forest), A(slots), A(logprobs), depth, width};
-    const bool shape = depth > 0 && depth <= op.forest.score.rows && width > 0 && width <= kBranches;
+  define(machine, "select_nodes", [](Machine&, Value tree_state, Value slots, Value logprobs, int depth, int width) {
+    const SelectNodes op = {A(tree_state), A(slots), A(logprobs), depth, width};
+    const bool shape = depth > 0 && depth <= op.tree_state.score.rows && width > 0 && width <= kBranches;
     const int nodes = std::min(op.slots.draft_tokens.width, op.slots.draft_parents.width);
-    return bind(harvest, op, shape && op.logprobs.rows >= op.forest.members.size && op.logprobs.width <= nodes, {});
+    return bind(select_nodes, op, shape && op.logprobs.rows >= op.tree_state.members.size && op.logprobs.width <= nodes,
+                {});
   });
   define(machine, "gather_rows", [](Machine&, Value x, Value sources, Value out) {
     const MoveRows op = {A(x), A(sources), A(out)};
@@ -372,7 +373,7 @@ NB_MODULE(_native, module) {
   });
   nb::class_<Call>(module, "Call");
   nb::class_<Program>(module, "Program").def(nb::init<std::vector<Call>>());
-  nb::class_<Meeting>(module, "Meeting").def(nb::init<int>()).def("abandon", &Meeting::abandon);
+  nb::class_<ShardBarrier>(module, "ShardBarrier").def(nb::init<int>()).def("abandon", &ShardBarrier::abandon);
   nb::class_<Errand>(module, "Errand")
       .def(
           "__init__",
@@ -391,7 +392,7 @@ NB_MODULE(_native, module) {
   bind_expert_ops(machine);
   bind_sampling_ops(machine);
   bind_slot_ops(machine);
-  bind_growth_ops(machine);
+  bind_expansion_ops(machine);
 }
 
 }  // namespace headlong

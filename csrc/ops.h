@@ -131,7 +131,7 @@ struct Slots {
   Table<int32_t> draft_tokens, draft_parents;
 };
 
-struct Settings {
+struct SlotSettings {
   List<int32_t> ruled, filtered, exposed;
   List<float> temperature;
   List<int32_t> top_k;
@@ -140,13 +140,13 @@ struct Settings {
   List<int32_t> num_logprobs, num_candidates;
 };
 
-struct Rules {
+struct SlotRules {
   List<int32_t> edited, masked, biased;
   Table<float> bias;
   List<float> beam_temperature, repetition_penalty, presence_penalty, frequency_penalty;
   List<int32_t> relative_frequency, ngram_size;
   Table<int32_t> word_tokens, word_starts;
-  List<int32_t> num_words, num_openers, opening, num_enders, min_tokens;
+  List<int32_t> num_words, num_openers, opening, num_stop_tokens, min_tokens;
   List<float> top_p_decay, top_p_min;
   List<int32_t> top_p_reset_id;
   Table<int32_t> forced, timestamps;
@@ -186,7 +186,7 @@ struct Candidates {
   Table<int32_t> rank;
 };
 
-struct Forest {
+struct ExpansionState {
   List<int32_t> size, members;
   Table<int32_t> token;
   Table<float> logprob, score;
@@ -310,7 +310,7 @@ struct MixExperts {
 struct Logits {
   Table<float> raw;
   Draws draws;
-  Settings settings;
+  SlotSettings settings;
   Scores scores;
 
   int vocab() const { return raw.width; }
@@ -321,7 +321,7 @@ struct Logits {
 
 struct ApplyRules : Logits {
   Slots slots;
-  Rules rules;
+  SlotRules rules;
 };
 
 struct Sample : Logits {
@@ -333,7 +333,7 @@ struct AddNoise {
   List<int32_t> tokens, owners;
   int ahead;
   Slots slots;
-  Settings settings;
+  SlotSettings settings;
 };
 
 struct ListCandidates : Logits {
@@ -344,7 +344,7 @@ struct ListCandidates : Logits {
 struct TopLogprobs {
   Table<float> logits;
   Draws draws;
-  Settings settings;
+  SlotSettings settings;
   Samples samples;
   List<int32_t> rank;
   Table<int32_t> token;
@@ -399,15 +399,15 @@ struct Follow {
 };
 
 struct Branch {
-  Forest forest;
+  ExpansionState tree_state;
   Slots slots;
   Table<int32_t> page_table;
   Rows rows;
   int level, width;
 };
 
-struct Harvest {
-  Forest forest;
+struct SelectNodes {
+  ExpansionState tree_state;
   Slots slots;
   Table<float> logprobs;
   int depth, width;
@@ -426,7 +426,7 @@ Op<CopyPages> copy_pages;
 // growth.cpp
 Op<Follow> follow;
 Op<Branch> branch;
-Op<Harvest> harvest;
+Op<SelectNodes> select_nodes;
 Op<MoveRows> gather_rows;
 
 // The ops that compute, as X(arguments, name): simd/, compiled once for each instruction set.

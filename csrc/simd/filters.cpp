@@ -43,7 +43,7 @@ double keep_from(float floor, const float* x, int vocab, float* weights) {
 }
 
 Band find_band(const Logits& op, int row, Scratch& scratch) {
-  const Settings& settings = op.settings;
+  const SlotSettings& settings = op.settings;
   const float* x = op.source(row);
   const int vocab = op.vocab(), slot = op.draws.slot[row], padded = round_up(vocab, kLanes);
   const float peak = peak_of(x, vocab), temperature = settings.temperature[slot];

@@ -7,7 +7,7 @@
 
 namespace headlong::HEADLONG_ISA {
 
-inline void check_slots(const Draws& draws, const Settings& settings, int rows) {
+inline void check_slots(const Draws& draws, const SlotSettings& settings, int rows) {
   for (int row = 0; row < rows; ++row) {
     require(within(draws.slot[row], settings.temperature.size), "no such slot");
     const float temperature = settings.temperature[draws.slot[row]];

@@ -43,7 +43,7 @@ void start_scores(const ApplyRules& op, int row, int slot) {
   for (int token = 0; token < vocab; ++token) x[token] += op.rules.bias[slot][token];
 }
 
-void penalize(const Rules& rules, int slot, const History& history, List<float> x, Scratch& scratch) {
+void penalize(const SlotRules& rules, int slot, const History& history, List<float> x, Scratch& scratch) {
   const float repetition = rules.repetition_penalty[slot];
   const float presence = rules.presence_penalty[slot], frequency = rules.frequency_penalty[slot];
   if (repetition == 1 && presence == 0 && frequency == 0) return;
@@ -69,15 +69,15 @@ void penalize(const Rules& rules, int slot, const History& history, List<float> 
   });
 }
 
-void ban(const Rules& rules, int slot, const History& history, List<float> x) {
+void ban(const SlotRules& rules, int slot, const History& history, List<float> x) {
   const auto ban_word = [&](const auto& words, int first, int last) {
     if (within(words[last], x.size) && history.ends_with(words, first, last)) x[words[last]] = -INFINITY;
   };
   const int generated = history.size - history.output_start;
-  const int openers = rules.num_openers[slot], enders = openers + rules.num_enders[slot];
+  const int openers = rules.num_openers[slot], stop_tokens = openers + rules.num_stop_tokens[slot];
   const int32_t* starts = rules.word_starts[slot];
   for (int word = 0; word < rules.num_words[slot]; ++word) {
-    if (word < openers ? generated != rules.opening[slot] : word < enders && generated >= rules.min_tokens[slot])
+    if (word < openers ? generated != rules.opening[slot] : word < stop_tokens && generated >= rules.min_tokens[slot])
       continue;
     ban_word(rules.word_tokens[slot], starts[word], starts[word + 1] - 1);
   }
@@ -121,7 +121,7 @@ void force(List<int32_t> pairs, int output_index, List<float> x) {
   }
 }
 
-float decay_top_p(const Rules& rules, int slot, const History& history, float top_p) {
+float decay_top_p(const SlotRules& rules, int slot, const History& history, float top_p) {
   if (rules.top_p_decay[slot] == 1) return top_p;
   int age = 0;
   while (age < history.size - history.output_start && history[history.size - 1 - age] != rules.top_p_reset_id[slot])
@@ -134,10 +134,10 @@ void check_row(const ApplyRules& op, int row, int slot) {
   require(within(history.length, op.slots.tokens.width + 1) && within(history.output_start, history.size + 1) &&
               history.size - history.length <= op.draws.path.width,
           "a row's history lies outside its slot");
-  const Rules& rules = op.rules;
+  const SlotRules& rules = op.rules;
   const int words = rules.num_words[slot];
   require(within(words, rules.word_starts.width) && within(rules.num_openers[slot], words + 1) &&
-              within(rules.num_enders[slot], words + 1 - rules.num_openers[slot]),
+              within(rules.num_stop_tokens[slot], words + 1 - rules.num_openers[slot]),
           "too many words");
   require(within(rules.timestamps[slot][0], op.vocab()), "no such timestamp");
   for (int word = 0; word < words; ++word) {

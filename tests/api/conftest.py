@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from headlong import LLM, Executor
-from headlong.runner.model_runner import Runner
+from headlong.runner.model_runner import ModelRunner
 
 
 @pytest.fixture(scope="session")
@@ -17,12 +17,12 @@ def gate(monkeypatch):
     """Makes the engines that start from now on wait before each step. `gate.release(n)` lets `n` steps run."""
     gate = threading.Semaphore(0)
 
-    class GatedRunner(Runner):
+    class GatedRunner(ModelRunner):
         def forward(self, plan):
             assert gate.acquire(timeout=60), "the test never let this step run"
             super().forward(plan)
 
-    monkeypatch.setattr("headlong.runner.model_runner.Runner", GatedRunner)
+    monkeypatch.setattr("headlong.runner.model_runner.ModelRunner", GatedRunner)
     return gate
 
 

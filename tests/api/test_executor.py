@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from headlong import EngineError, Executor, QueueFullError, Request, RequestError, SamplingParams
-from headlong.runner.model_runner import Runner
+from headlong.runner.model_runner import ModelRunner
 from tests.tiny import random_prompt
 
 PLENTY = 10_000  # steps
@@ -124,7 +124,7 @@ def test_threads_share_an_executor(tiny_model, llm):
 
 
 def test_an_engine_that_fails_ends_its_requests_and_refuses_more(executor, gate, monkeypatch):
-    monkeypatch.setattr(Runner, "forward", lambda runner, plan: 1 / 0)
+    monkeypatch.setattr(ModelRunner, "forward", lambda runner, plan: 1 / 0)
     gate.release()
     [output] = executor.pull(executor.submit(make_request(2)))
     assert output.finished and output.outputs[0].finish_reason == "error" and "ZeroDivisionError" in output.error

@@ -7,7 +7,7 @@ import pytest
 
 from headlong import RequestError
 from headlong.inputs.audio.decoding import decode
-from headlong.inputs.audio.recording import Recording
+from headlong.inputs.audio.recording import AudioRecording
 from tests.audio.files import KINDS, convert, pitches, samples_of, tone, wav
 
 TONE = wav(tone())
@@ -113,7 +113,7 @@ def test_decoding_stops_at_the_limit():
 
 def test_a_recording_is_read_in_windows_that_overlap():
     ramp = np.arange(1000, dtype=np.float32)[:, None]
-    recording = asyncio.run(Recording.open(lambda: iter(np.array_split(ramp, 23))))
+    recording = asyncio.run(AudioRecording.open(lambda: iter(np.array_split(ramp, 23))))
     assert recording.length == 1000
     for start in (0, 1, 301, 550, 850):
         np.testing.assert_array_equal(recording.read(start, 300), ramp[start : start + 300])
@@ -125,4 +125,4 @@ def test_opening_a_recording_can_be_cancelled():
             yield np.zeros((1000, 1), np.float32)
 
     with pytest.raises(TimeoutError):
-        asyncio.run(asyncio.wait_for(Recording.open(endless), 0.05))
+        asyncio.run(asyncio.wait_for(AudioRecording.open(endless), 0.05))

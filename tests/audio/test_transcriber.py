@@ -11,11 +11,11 @@ import pytest
 from headlong import CompletionOutput, Logprob, RequestError
 from headlong.inputs.audio.listener import Listener
 from headlong.inputs.audio.mel import LogMel
-from headlong.inputs.audio.recording import Recording
+from headlong.inputs.audio.recording import AudioRecording
 from headlong.inputs.audio.subtitles import to_srt, to_vtt
 from headlong.inputs.audio.timestamps import split
 from headlong.inputs.audio.transcriber import Transcriber
-from headlong.inputs.audio.vocabulary import Vocabulary
+from headlong.inputs.audio.vocabulary import WhisperVocabulary
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader.files import locate_model
 
@@ -48,7 +48,7 @@ class Scripted:
     """Each request for text takes the next line. Those for the language only look at it."""
 
     def __init__(self, tokenizer, seconds, *lines, sounds=((0, 1),), multilingual=True, **settings):
-        self.tokenizer, self.vocabulary = tokenizer, Vocabulary(tokenizer, multilingual=multilingual)
+        self.tokenizer, self.vocabulary = tokenizer, WhisperVocabulary(tokenizer, multilingual=multilingual)
         self.lines = [Say(line) if isinstance(line, str) else line for line in lines]
         self.requests = []
         defaults = {"max_model_len": 448, "task": "transcribe", "temperature": 0, "language": None, "history": []}
@@ -65,7 +65,7 @@ class Scripted:
         return [self.tokenizer.decode(request.prompt, skip_special_tokens=False) for request in self.requests]
 
     async def _transcribe(self, samples):
-        return [segment async for segment in self.transcriber.segments(Recording(iter([samples]), len(samples)))]
+        return [segment async for segment in self.transcriber.segments(AudioRecording(iter([samples]), len(samples)))]
 
     async def _run(self, request):
         line = self.lines[0]
@@ -103,7 +103,7 @@ class Scripted:
     ],
 )
 def test_what_is_kept_and_where_the_next_window_starts(tokenizer, first, kept, resumed):
-    line, vocabulary = Say(first) if isinstance(first, str) else first, Vocabulary(tokenizer, multilingual=True)
+    line, vocabulary = Say(first) if isinstance(first, str) else first, WhisperVocabulary(tokenizer, multilingual=True)
     tokens = tokenizer.encode(line.text, add_special_tokens=False)
     spans, advance = split(tokens, vocabulary.first_timestamp, 1500, ended=not line.cut)
     assert [(span.start / 50, span.end / 50, vocabulary.decode(span.tokens)) for span in spans] == kept
@@ -161,7 +161,7 @@ def test_nothing_outlasts_the_audio(tokenizer):
 
 
 def test_a_window_is_told_what_came_before(tokenizer):
-    history = Vocabulary(tokenizer, multilingual=True).encode("Names: ")
+    history = WhisperVocabulary(tokenizer, multilingual=True).encode("Names: ")
     lines = Say("<|0.00|> a<|9.00|><|9.00|> half", language="de"), Say("", language="fr")
     assert Scripted(tokenizer, 15, *lines, sounds=[(0, 15)], history=history, task="translate").prompts == [
         "<|startofprev|> Names:<|startoftranscript|><|de|><|translate|>",
@@ -217,7 +217,7 @@ def test_temperature_0_rises_while_the_text_is_poor(tokenizer):
 
 
 def test_speech_that_repeats_itself_is_not_taken_for_silence(tokenizer):
-    chant, unsure = Say(f"<|0.00|>{' go team' * 20}<|9.00|>", no_speech=0.7), Say("<|0.00|> hm<|1.00|>", logprob=-2)
+    chant, unsure = Say(f"<|0.00|>{' go tp_group' * 20}<|9.00|>", no_speech=0.7), Say("<|0.00|> hm<|1.00|>", logprob=-2)
     assert Scripted(tokenizer, 9, *[chant] * 4, unsure, unsure).heard == [(0, 9, " go team" * 20)]
 
 

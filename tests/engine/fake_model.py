@@ -8,7 +8,7 @@ import pickle
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from headlong.types.messages import Part
+from headlong.types.messages import OutputPart
 from headlong.types.steps import Token
 
 VOCAB = 6  # small, so that blind drafts are accepted and stop tokens come up
@@ -96,13 +96,13 @@ class Threads:
 class Services:
     def __init__(self):
         self.threads = Threads()
-        self.consulted = []
+        self.processor_calls = []
 
-    def grammar(self, job):
+    def grammar(self, request):
         return Grammar()
 
-    def consult(self, questions):
-        self.consulted += [(job.id, tokens) for job, asked in questions for tokens in asked.tokens]
+    def call_processors(self, questions):
+        self.processor_calls += [(request.id, tokens) for request, asked in questions for tokens in asked.tokens]
         return [self.threads.submit(functools.partial(_edit_rows, asked)) for _, asked in questions]
 
 
@@ -112,64 +112,70 @@ def _edit_rows(asked):
     ]
 
 
-def tokens_alone(job, choice=0):
+def tokens_alone(request, choice=0):
     output = []
-    while len(output) < job.max_tokens and not _ends(job, output):
-        output += _next(job, output, choice)[:1]
+    while len(output) < request.max_tokens and not _ends(request, output):
+        output += _next(request, output, choice)[:1]
     return output
 
 
-def parts_alone(job):
-    if job.beams:
-        outputs = _search(job)
+def parts_alone(request):
+    if request.beams:
+        outputs = _search(request)
     else:
-        outputs = [tokens_alone(job, choice) for choice in range(job.width)]
-        if job.num_outputs < job.width:
-            outputs.sort(key=lambda output: (_is_cut(job, output), -sum(token.logprob for token in output)))
+        outputs = [tokens_alone(request, choice) for choice in range(request.width)]
+        if request.num_outputs < request.width:
+            outputs.sort(key=lambda output: (_is_cut(request, output), -sum(token.logprob for token in output)))
     return [
-        Part(i, output, "stop" if _ends(job, output) else "length")
-        for i, output in enumerate(outputs[: job.num_outputs])
+        OutputPart(i, output, "stop" if _ends(request, output) else "length")
+        for i, output in enumerate(outputs[: request.num_outputs])
     ]
 
 
-def scores_alone(job):
-    cells = _cells(job, job.prompt)
-    return [logits_of(cells[: index + 1])[token] for index, token in enumerate(job.prompt[1:])]
+def scores_alone(request):
+    cells = _cells(request, request.prompt)
+    return [logits_of(cells[: index + 1])[token] for index, token in enumerate(request.prompt[1:])]
 
 
-def _search(job):
+def _search(request):
     """Stops as soon as there are enough finished beams."""
     live, done = [(0, [])], []
-    while live and not (len(done) == job.width and not _is_cut(job, done[-1][1])):
-        found = [(score + token.score, [*output, token]) for score, output in live for token in _next(job, output, 0)]
+    while live and not (len(done) == request.width and not _is_cut(request, done[-1][1])):
+        found = [
+            (score + token.score, [*output, token]) for score, output in live for token in _next(request, output, 0)
+        ]
         found.sort(key=lambda beam: -beam[0])
-        is_last = len(found[0][1]) == job.max_tokens
-        eligible = found if is_last and job.grammar else found[: job.width]
-        done += [(score / len(output), output) for score, output in eligible if is_last or _ends(job, output)]
-        done = sorted(done, key=lambda beam: (_is_cut(job, beam[1]), -beam[0]))[: job.width]
-        live = [] if is_last else [beam for beam in found if not _ends(job, beam[1])][: job.width]
+        is_last = len(found[0][1]) == request.max_tokens
+        eligible = found if is_last and request.grammar else found[: request.width]
+        done += [(score / len(output), output) for score, output in eligible if is_last or _ends(request, output)]
+        done = sorted(done, key=lambda beam: (_is_cut(request, beam[1]), -beam[0]))[: request.width]
+        live = [] if is_last else [beam for beam in found if not _ends(request, beam[1])][: request.width]
     return [output for _, output in done]
 
 
-def _next(job, output, choice):
-    tokens, rules, grammar = job.prompt + [token.id for token in output], job.sampling.rules, Grammar()
+def _next(request, output, choice):
+    tokens, rules, grammar = request.prompt + [token.id for token in output], request.sampling.rules, Grammar()
     for token in output:
         grammar.push(token.id)
-    cells = _cells(job, tokens)
+    cells = _cells(request, tokens)
     edited = edit(logits_of(cells), tokens) if rules and rules.edited else None
-    return choose(cells, job.sampling, choice, len(output), edited, grammar.mask() if job.grammar else None)
+    return choose(cells, request.sampling, choice, len(output), edited, grammar.mask() if request.grammar else None)
 
 
-def _cells(job, tokens):
-    cells, offset = [], job.short_offset if len(tokens) <= job.short_length else 0
+def _cells(request, tokens):
+    cells, offset = [], request.short_offset if len(tokens) <= request.short_length else 0
     for token in tokens:
-        cells.append(encode(cells, token, job.adapter, job.inputs, encode_source(job.source, job.adapter), offset))
+        cells.append(
+            encode(
+                cells, token, request.adapter, request.inputs, encode_source(request.source, request.adapter), offset
+            )
+        )
     return cells
 
 
-def _ends(job, output):
-    return bool(output) and output[-1].id in job.stops.eos_ids | job.stops.token_ids
+def _ends(request, output):
+    return bool(output) and output[-1].id in request.stops.eos_ids | request.stops.token_ids
 
 
-def _is_cut(job, output):
-    return job.grammar is not None and not _ends(job, output)
+def _is_cut(request, output):
+    return request.grammar is not None and not _ends(request, output)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from headlong.types.steps import Admission, Draft, GrownTree, Guidance, StepResult, Token
+from headlong.types.steps import Admission, Draft, DraftTree, Guidance, StepResult, Token
 from tests.drafts import random_tree
 from tests.engine.fake_model import VOCAB, choose, encode, encode_source, logits_of
 
@@ -23,7 +23,7 @@ class _Slot:
 
 
 def _with_grown_draft(entry, trees):
-    if not (size := entry.num_grown):
+    if not (size := entry.num_expanded):
         return entry
     tree = trees[entry.slot]
     assert entry.draft is None and size <= len(tree.tokens)
@@ -45,8 +45,8 @@ class FakeRunner:
         self._adapters = {-1: None}
 
     def forward(self, plan):
-        if plan.growth:
-            trees = dict(zip(plan.growth.slots, self.grow(plan.growth), strict=True))
+        if plan.expansion:
+            trees = dict(zip(plan.expansion.slots, self.expand_drafts(plan.expansion), strict=True))
             plan = replace(plan, entries=[_with_grown_draft(entry, trees) for entry in plan.entries])
         self.plans.append(plan)
         self.in_flight += 1
@@ -83,14 +83,14 @@ class FakeRunner:
     def read_logits(self, nodes):
         return [pickle.dumps(logits_of(self._cells(node))) for node in nodes]
 
-    def grow(self, growth):
+    def expand_drafts(self, expansion):
         """Blind guesses, for slots that have sampled since they were admitted."""
-        assert growth.depth <= self.limits.growth_depth
-        assert len(growth.slots) * growth.width <= self.limits.max_growth_rows
-        assert all(len(self._slots[slot].tokens) > len(self._slots[slot].admission.tokens) for slot in growth.slots)
-        rng, size = random.Random(len(self.plans)), growth.num_nodes
-        drafts = [random_tree(rng, [], size, VOCAB) for _ in growth.slots]
-        return [GrownTree(draft.tokens, draft.parents, [-0.5] * size) for draft in drafts]
+        assert expansion.depth <= self.limits.expansion_depth
+        assert len(expansion.slots) * expansion.width <= self.limits.max_expansion_rows
+        assert all(len(self._slots[slot].tokens) > len(self._slots[slot].admission.tokens) for slot in expansion.slots)
+        rng, size = random.Random(len(self.plans)), expansion.num_nodes
+        drafts = [random_tree(rng, [], size, VOCAB) for _ in expansion.slots]
+        return [DraftTree(draft.tokens, draft.parents, [-0.5] * size) for draft in drafts]
 
     def peek(self, guidance, nodes):
         return [self._choose(node, guidance)[0].id for node in nodes]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from headlong.api.assembly import build_engine
 from headlong.speculation.model import ModelDrafter
 from headlong.types.adapters import Adapter
-from headlong.types.messages import AddAdapter, BeamOptions, Cancel, Job, Submit
+from headlong.types.messages import AddAdapter, BeamOptions, Cancel, EngineRequest, Submit
 from headlong.types.options import EngineOptions
 from headlong.types.sampling import Rules, Sampling
 from headlong.types.steps import Limits, PromptInputs, Source
@@ -34,10 +34,10 @@ class Rig:
         twin = FakeRunner(replace(self.runner.limits, num_host_pages=0), lambda plan: None, lambda page: None)
         self.drafter = ModelDrafter(twin, VOCAB, reuse_prefixes=True)
         self.engine = build_engine(self.runner, EngineOptions(**settings), self.services, self.drafter)
-        self.threads = self.engine._compiler = self.engine._guide.threads = self.services.threads
-        self.engine._guide._wait = lambda *_: None
+        self.threads = self.engine._compiler = self.engine._structured_output.threads = self.services.threads
+        self.engine._structured_output._wait = lambda *_: None
         self.pool = self.engine.scheduler.cache.pool
-        self.jobs = []
+        self.requests = []
         self.streamed = []  # by job id, then by output
         self.endings = {}  # job id -> last update, in order of ending
         self._reasons = []  # as `streamed`
@@ -72,14 +72,16 @@ class Rig:
             fields |= {"inputs": PromptInputs(positions=[*range(last), last + jump]), "marks": {last: bytes([jump])}}
         if source:
             fields["source"] = Source(key=bytes(source), length=len(source), tokens=source)
-        job = Job(id=len(self.jobs), prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
-        self.jobs.append(job)
+        request = EngineRequest(
+            id=len(self.requests), prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields
+        )
+        self.requests.append(request)
         self.streamed.append(defaultdict(list))
         self._reasons.append({})
-        if job.adapter:
-            self.engine.handle(AddAdapter(Adapter(key=job.adapter, table=[], weights=b"")))
-        self.engine.handle(Submit([job]))
-        return job.id
+        if request.adapter:
+            self.engine.handle(AddAdapter(Adapter(key=request.adapter, table=[], weights=b"")))
+        self.engine.handle(Submit([request]))
+        return request.id
 
     def cancel(self, id):
         self._cancelled.add(id)
@@ -100,9 +102,9 @@ class Rig:
             self.threads.catch_up()
             steps.append(self.step())
             assert len(steps) < 20_000, "the engine is stuck"
-        assert len(self.endings) == len(self.jobs)
+        assert len(self.endings) == len(self.requests)
         assert (self.stats.running, self.stats.waiting, self.stats.used_pages, self.pool.num_held) == (0, 0, 0, 0)
-        assert not self.engine.scheduler.roster.adapters._holders
+        assert not self.engine.scheduler.queues.adapters._holders
         assert self.drafter.cache.pool.num_held == 0
         return steps
 
@@ -113,39 +115,39 @@ class Rig:
         return self.endings[id].num_cached_tokens
 
     def _receive(self, update):
-        job, streamed, reasons = self.jobs[update.id], self.streamed[update.id], self._reasons[update.id]
-        assert job.id not in self.endings
-        assert job.streaming or update.finished
+        request, streamed, reasons = self.requests[update.id], self.streamed[update.id], self._reasons[update.id]
+        assert request.id not in self.endings
+        assert request.streaming or update.finished
         for part in update.parts:
             assert not reasons.get(part.index)
             streamed[part.index] += part.tokens
             reasons[part.index] = part.finish_reason
         if update.prompt_scores:
-            assert job.id not in self._scores
-            self._scores[job.id] = [token.logprob for token in update.prompt_scores[:-1]]
+            assert request.id not in self._scores
+            self._scores[request.id] = [token.logprob for token in update.prompt_scores[:-1]]
         if update.encoder_output:
-            assert job.id not in self._encoded
-            self._encoded[job.id] = update.encoder_output
+            assert request.id not in self._encoded
+            self._encoded[request.id] = update.encoder_output
         if not update.finished:
             return
-        self.endings[job.id] = update
+        self.endings[request.id] = update
         assert all(reasons.values())
         if "cancelled" in reasons.values():
-            assert job.id in self._cancelled
-            for index, tokens in streamed.items() if job.num_outputs == job.width and not job.beams else ():
-                assert tokens == tokens_alone(job, index)[: len(tokens)]
+            assert request.id in self._cancelled
+            for index, tokens in streamed.items() if request.num_outputs == request.width and not request.beams else ():
+                assert tokens == tokens_alone(request, index)[: len(tokens)]
             return
         assert {i: (streamed[i], reasons[i]) for i in reasons} == {
-            p.index: (p.tokens, p.finish_reason) for p in parts_alone(job)
+            p.index: (p.tokens, p.finish_reason) for p in parts_alone(request)
         }
-        assert self._scores.get(job.id) == (scores_alone(job) if job.sampling.scores_prompt else None)
-        assert self._encoded.get(job.id) == (job.source.key if job.returns_encoder_output else None)
-        if job.sampling.rules.edited and job.width == 1:  # once for each token, in order
-            asked = [tokens for id, tokens in self.services.consulted if id == job.id]
-            assert asked == [job.prompt + [token.id for token in streamed[0][:i]] for i in range(len(streamed[0]))]
+        assert self._scores.get(request.id) == (scores_alone(request) if request.sampling.scores_prompt else None)
+        assert self._encoded.get(request.id) == (request.source.key if request.returns_encoder_output else None)
+        if request.sampling.rules.edited and request.width == 1:  # once for each token, in order
+            asked = [tokens for id, tokens in self.services.processor_calls if id == request.id]
+            assert asked == [request.prompt + [token.id for token in streamed[0][:i]] for i in range(len(streamed[0]))]
 
     def _note_rows(self, plan):
-        owners = {sequence.slot: sequence.job.id for sequence in self.sequences}
+        owners = {sequence.slot: sequence.request.id for sequence in self.sequences}
         for entry in plan.entries:
             self._rows[owners[entry.slot]] += entry.count + entry.num_drafts
 

@@ -29,7 +29,7 @@ def test_nothing_is_reused_with_caching_off():
 def test_generated_tokens_are_reused_once_they_have_been_computed(generated, cached):
     rig = Rig()
     rig.run(A, generated)
-    assert rig.run(A + [token.id for token in tokens_alone(rig.jobs[0])] + TAIL) == cached
+    assert rig.run(A + [token.id for token in tokens_alone(rig.requests[0])] + TAIL) == cached
 
 
 def test_requests_that_arrive_together_compute_and_hold_their_prefix_once():

@@ -12,8 +12,8 @@ from headlong.engine.governor import Governor
 from headlong.speculation.learned import LearnedDrafter
 from headlong.speculation.lookahead import LookaheadDrafter
 from headlong.types.steps import Limits
-from tests.drafters.sequences import sequence_of
 from tests.engine.rig import LIMITS, Rig
+from tests.speculation.sequences import sequence_of
 
 ROWS = (1, 2, 4, 8, 16, 32)
 
@@ -33,8 +33,8 @@ def knee(rows):
 class Counter(Drafter):
     """Guesses that the text counts up, and claims the same chance whether it does or not."""
 
-    def propose(self, wishes, market):
-        starts = [wish.sequence.tokens[-1] + 1 for wish in wishes]
+    def propose(self, queries, draft_budget):
+        starts = [query.sequence.tokens[-1] + 1 for query in queries]
         return [Proposal(list(range(start, start + 6)), list(range(-1, 5)), [0.7] * 6) for start in starts]
 
     def release(self, sequence):
@@ -127,7 +127,9 @@ def test_lookaheads_window_runs_where_rows_are_cheap(curve, runs):
 
 
 def test_a_device_that_always_drafts_for_itself_is_never_asked_for_a_tree():
-    rig = Rig(max_draft_nodes=8, growth_depth=3, resident_drafts=True, max_steps_in_flight=2, num_speculative_tokens=8)
+    rig = Rig(
+        max_draft_nodes=8, expansion_depth=3, resident_drafts=True, max_steps_in_flight=2, num_speculative_tokens=8
+    )
     for length in (12, 20):
         rig.submit([length % 5], length, drafters=("draft",))
     with mock.patch.object(LearnedDrafter, "propose") as propose:

@@ -57,8 +57,8 @@ def random_features(rng):
 def submit_random_job(rig, rng, features):
     limits = rig.runner.limits
     prompt = [rng.randrange(VOCAB) for _ in range(rng.randint(1, rng.choice([4, limits.max_model_len - 1])))]
-    if rig.jobs and rng.random() < 0.6:  # repeats or continues an earlier job, often to the very end of a page
-        earlier = rng.choice(rig.jobs)
+    if rig.requests and rng.random() < 0.6:  # repeats or continues an earlier job, often to the very end of a page
+        earlier = rng.choice(rig.requests)
         shared = earlier.prompt + [token.id for token in tokens_alone(earlier)]
         shared = shared[: rng.choice([rng.randint(1, len(shared)), limits.page_size * rng.randint(1, 3)])]
         prompt = (shared + rng.choice([[], prompt]))[: limits.max_model_len - 1]
@@ -84,8 +84,8 @@ def submit_random_job(rig, rng, features):
 
 def offer_drafts(rig, rng):
     for sequence in rig.sequences:
-        if sequence.slot is not None and not sequence.job.beams and rng.random() < 0.4:
-            to_come = tokens_alone(sequence.job, sequence.index)[len(sequence.output) :]
+        if sequence.slot is not None and not sequence.request.beams and rng.random() < 0.4:
+            to_come = tokens_alone(sequence.request, sequence.index)[len(sequence.output) :]
             truth = [token.id for token in to_come[: rng.randint(0, 5)]]
             sequence.draft = random_tree(rng, truth, rng.randint(1, 10), VOCAB)
 
@@ -98,32 +98,34 @@ def run_random_load(seed, features, **settings):
     )
     slowness = rng.choice([0, 0.3])
     rig.threads.is_slow = lambda: rng.random() < slowness
-    while len(rig.jobs) < 16 or (rig.engine.groups and rng.random() < 0.98):
-        while len(rig.jobs) < 16 and rng.random() < 0.3:
+    while len(rig.requests) < 16 or (rig.engine.groups and rng.random() < 0.98):
+        while len(rig.requests) < 16 and rng.random() < 0.3:
             submit_random_job(rig, rng, features)
         if rng.random() < 0.3:
             rig.threads.catch_up()
-        if rig.jobs and rng.random() < 0.04:
-            rig.cancel(rng.randrange(len(rig.jobs)))
-        if features and rig.jobs and rng.random() < 0.2:
-            id = rng.randrange(len(rig.jobs))
+        if rig.requests and rng.random() < 0.04:
+            rig.cancel(rng.randrange(len(rig.requests)))
+        if features and rig.requests and rng.random() < 0.2:
+            id = rng.randrange(len(rig.requests))
             rig.engine.handle(rng.choice([Pause(id), Resume(id), SetPriority(id, rng.random())]))
         if rng.random() < 0.2:
             with stalled(rig.engine):
                 rig.step()
         if not features:
             offer_drafts(rig, rng)
-        elif rig.jobs and rng.random() < 0.1 and not (job := rng.choice(rig.jobs)).beams:
+        elif rig.requests and rng.random() < 0.1 and not (request := rng.choice(rig.requests)).beams:
             limits = rig.runner.limits
             size = min(
                 limits.max_draft_nodes, limits.max_num_batched_tokens - 1, limits.max_logit_rows - limits.max_num_seqs
             )
             rig.engine.handle(
-                SetDraft(job.id, Draft(rng.choices(range(VOCAB), k=size), list(range(-1, size - 1))) if size else None)
+                SetDraft(
+                    request.id, Draft(rng.choices(range(VOCAB), k=size), list(range(-1, size - 1))) if size else None
+                )
             )
         rig.step()
-    for job in rig.jobs:
-        rig.engine.handle(Resume(job.id))
+    for request in rig.requests:
+        rig.engine.handle(Resume(request.id))
     rig.finish()
     stats = rig.stats
     assert features or stats.generated_tokens == sum(len(outputs[0]) for outputs in rig.streamed)
@@ -132,7 +134,7 @@ def run_random_load(seed, features, **settings):
         pauses=stats.preemptions,
         hits=stats.prefix_hit_tokens,
         copies=sum(len(plan.page_copies) for plan in rig.runner.plans),
-        grown=sum(entry.num_grown for plan in rig.runner.plans for entry in plan.entries),
+        expanded=sum(entry.num_expanded for plan in rig.runner.plans for entry in plan.entries),
         accepted=stats.accepted_tokens,
         rejected=stats.draft_tokens - stats.accepted_tokens,
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headlong.types.messages import Cancel, Job, Pause, Resume, SetDraft, Submit
+from headlong.types.messages import Cancel, EngineRequest, Pause, Resume, SetDraft, Submit
 from headlong.types.steps import Draft
 from tests.engine.fake_model import tokens_alone
 from tests.engine.rig import Rig
@@ -88,7 +88,7 @@ def test_a_small_request_does_not_overtake_a_large_one_that_waits_for_pages():
 def test_a_request_that_is_paused_while_its_grammar_compiles_counts_once_as_waiting():
     rig = Rig()
     rig.threads.is_slow = lambda: True
-    orders = [Submit([Job(id=0, prompt=[1], max_tokens=1, grammar="slow")]), Pause(0), Cancel(0)]
+    orders = [Submit([EngineRequest(id=0, prompt=[1], max_tokens=1, grammar="slow")]), Pause(0), Cancel(0)]
     for order, waiting in zip(orders, (1, 1, 0), strict=True):
         rig.engine.handle(order)
         assert rig.engine.step().stats.waiting == waiting
@@ -156,7 +156,7 @@ def test_a_draft_is_cut_to_fit(limits, max_tokens, nodes):
     rig = Rig(**{"max_draft_nodes": 8} | limits)
     rig.submit([1, 2], max_tokens)
     rig.step()
-    rig.sequence(0).draft = Draft([token.id for token in tokens_alone(rig.jobs[0])[1:6]], [-1, 0, 1, 2, 3])
+    rig.sequence(0).draft = Draft([token.id for token in tokens_alone(rig.requests[0])[1:6]], [-1, 0, 1, 2, 3])
     assert rig.finish()[0] == {0: 1 + nodes}
     assert (rig.stats.draft_tokens, rig.stats.accepted_tokens) == (nodes, nodes)
 
@@ -227,7 +227,7 @@ def test_two_wide_requests_share_the_slots_equally(fields):
     rig.submit([3, 4], 20, **fields)
     for _ in range(4):
         rig.step()
-    assert rig.engine.scheduler.roster.waiting.num_held == {0: 4, 1: 4}
+    assert rig.engine.scheduler.queues.waiting.num_held == {0: 4, 1: 4}
     rig.finish()
 
 

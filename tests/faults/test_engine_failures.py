@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from headlong import AsyncLLM, EngineError, Request, SamplingParams
-from headlong.runner.model_runner import Runner
+from headlong.runner.model_runner import ModelRunner
 from tests.api.test_async_llm import collect, run
 from tests.faults.harness import engine_in_a_thread, only_error
 from tests.server.harness import CHAT, COMPLETIONS, events, refusal, serve_in_thread, wait_until
@@ -58,7 +58,7 @@ def test_a_step_that_blocks_and_then_raises_fails_health_and_then_the_requests(v
         calls = call_every_route(api, pool)
         wait_until(lambda: "has not finished a step" in api.http.get("/health").text)
         assert api.http.get("/health").status_code == 503 and not any(call.done() for call in calls)
-        monkeypatch.setattr(Runner, "forward", lambda runner, plan: 1 / 0)
+        monkeypatch.setattr(ModelRunner, "forward", lambda runner, plan: 1 / 0)
         gate.release()
         assert_down(api, calls, "ZeroDivisionError")
 

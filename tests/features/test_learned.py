@@ -28,7 +28,7 @@ def prompt(length, seed=0):
 
 def with_noise(logprobs, sequence, history):
     """That with which the token after this history will be drawn."""
-    sampling, index = sequence.job.sampling, len(history) - len(sequence.job.prompt)
+    sampling, index = sequence.request.sampling, len(history) - len(sequence.request.prompt)
     noise = gumbel_noise(torch.tensor(noise_key(sampling.seed, sequence.index)), index, len(logprobs))
     return (logprobs + sampling.temperature * noise).log_softmax(0)
 

@@ -15,7 +15,7 @@ from headlong.loader.checkpoint import SafetensorsCheckpoint
 from headlong.loader.config import read_config
 from headlong.models.base import Lengths
 from headlong.runner.cuda_graphs import Graphs
-from headlong.runner.model_runner import Runner
+from headlong.runner.model_runner import ModelRunner
 from headlong.runner.replay import Eager
 from headlong.types.messages import Submit
 from headlong.types.options import EngineOptions
@@ -32,7 +32,7 @@ def gpu_runner(folder, replayer, **shard):
 
     kernels, (family, config) = CudaKernels(torch.float32), read_config(folder)
     limits = replace(make_runner(folder).limits, num_pages=9, page_size=64, max_steps_in_flight=2)
-    return Runner(
+    return ModelRunner(
         family(config, Weights(SafetensorsCheckpoint(folder), kernels, **shard), Lengths(160, 512)),
         replayer,
         limits,

@@ -22,7 +22,7 @@ from headlong.models.learned.eagle import Eagle, EagleConfig
 from headlong.models.llama import Llama
 from headlong.models.qwen3 import Qwen3
 from headlong.models.t5 import T5
-from headlong.runner.model_runner import Runner
+from headlong.runner.model_runner import ModelRunner
 from headlong.runner.replay import Eager
 from headlong.runner.stage import _Features
 from headlong.types.steps import Limits
@@ -80,9 +80,9 @@ def main(capability, dtype):
     )
     for family, settings in MODELS.items():
         raw = {"vocab_size": 128_256, "num_hidden_layers": 1} | settings
-        config = msgspec.convert(family.config_type.respell(raw), family.config_type)
+        config = msgspec.convert(family.config_type.normalize(raw), family.config_type)
         model = family(config, Weights(source, kernels), Lengths(2048, 2048))
-        runner = Runner(model, Eager(), replace(limits, max_source_len=config.source_length(512)), kernels.dtype)
+        runner = ModelRunner(model, Eager(), replace(limits, max_source_len=config.source_length(512)), kernels.dtype)
         runner.run_largest_step()
         runner._run_model(16, _Features(chunks=True, drafts=True))
     kernels.copy_pages(runner.cache, runner._state.copies)
@@ -97,10 +97,10 @@ def compile_options(plain, source, limits):
         for rows in (1, 16, 64, 128):
             plain.linear(plain.allocate(rows, 4096), matrix)
     kernels, raw = CudaKernels(plain.dtype, "meta", same_bits=True), {"vocab_size": 32_000, "num_hidden_layers": 1}
-    config = msgspec.convert(EagleConfig.respell(raw | MODELS[Llama]), EagleConfig)
+    config = msgspec.convert(EagleConfig.normalize(raw | MODELS[Llama]), EagleConfig)
     model = Llama(config, Weights(source, kernels), Lengths(2048, 2048))
-    model.taps, head = (FINAL,), Eagle(config, Weights(source, kernels), model, {})
-    runner = Runner(model, Eager(), limits, torch.float8_e4m3fn if has_fp8 else kernels.dtype, head=head)
+    model.aux_layers, head = (FINAL,), Eagle(config, Weights(source, kernels), model, {})
+    runner = ModelRunner(model, Eager(), limits, torch.float8_e4m3fn if has_fp8 else kernels.dtype, head=head)
     runner._run_model(512, _Features(chunks=True, drafts=True))
     runner._drafting.run_largest()
 

@@ -26,8 +26,8 @@ class Step(NamedTuple):
     logits: torch.Tensor
     slots: data.Slots
     draws: data.Draws
-    settings: data.Settings
-    rules: data.Rules
+    settings: data.SlotSettings
+    rules: data.SlotRules
     scores: data.Scores
     samples: data.Samples
     top: data.TopLogprobs

@@ -6,7 +6,7 @@ from operator import attrgetter
 import pytest
 import torch
 
-from headlong.kernels.cpu import CpuKernels, Meeting
+from headlong.kernels.cpu import CpuKernels, ShardBarrier
 from headlong.kernels.reference import ReferenceKernels
 from headlong.types.sampling import MAX_LOGPROBS, MAX_WORD_TOKENS, Rules, Sampling
 from tests.kernels.draws import Row, make_step, run_step
@@ -177,13 +177,13 @@ def test_gather_refuses_what_is_out_of_range(cpu_kernels, field, value, problem)
         cpu_kernels.gather(state.slots, state.entries, ints([-1] * 5), batch.rows, state.draws)
 
 
-def meet(merge, parts, width):
+def collective(merge, parts, width):
     """Each member's task, once all are done."""
-    meeting = Meeting(len(parts))
+    barrier = ShardBarrier(len(parts))
     with ThreadPoolExecutor(len(parts)) as threads:
         return [
             threads.submit(
-                CpuKernels(1).meet, meeting, member, merge, part, torch.zeros(len(part), width or len(part.T))
+                CpuKernels(1).collective, barrier, member, merge, part, torch.zeros(len(part), width or len(part.T))
             )
             for member, part in enumerate(parts)
         ]
@@ -191,26 +191,26 @@ def meet(merge, parts, width):
 
 def test_shards_merge_their_parts_in_order():
     a, b, c = parts = torch.randn(3, 5, 20)
-    assert all(torch.equal(task.result(), a + b + c) for task in meet("sum", parts, 20))
-    assert all(torch.equal(task.result(), a) for task in meet("first", parts, 20))
-    first, *others = (task.result() for task in meet("join", parts, 47))
+    assert all(torch.equal(task.result(), a + b + c) for task in collective("sum", parts, 20))
+    assert all(torch.equal(task.result(), a) for task in collective("first", parts, 20))
+    first, *others = (task.result() for task in collective("join", parts, 47))
     assert torch.equal(first, torch.cat([a, b, c[:, :7]], dim=1)) and not any(other.any() for other in others)
 
 
 def test_a_meeting_refuses_what_does_not_fit(cpu_kernels):
-    x, meeting = torch.ones(2, 8), Meeting(2)
+    x, barrier = torch.ones(2, 8), ShardBarrier(2)
     for member, merge, width in [(2, "sum", 8), (-1, "sum", 8), (0, "sum", 9), (0, "first", 7), (0, "join", 17)]:
         with pytest.raises(ValueError, match="shapes do not agree"):
-            cpu_kernels.meet(meeting, member, merge, x, torch.ones(2, width))
+            cpu_kernels.collective(barrier, member, merge, x, torch.ones(2, width))
     with pytest.raises(ValueError, match="more rows"):
-        cpu_kernels.meet(meeting, 0, "sum", x, x[:1])
+        cpu_kernels.collective(barrier, 0, "sum", x, x[:1])
     with pytest.raises(ValueError, match="no members"):
-        Meeting(0)
-    assert all("differ in shape" in str(task.exception()) for task in meet("sum", [x, torch.ones(2, 9)], None))
-    assert "differ in shape" in str(meet("sum", [x, x[:1]], None)[0].exception())
+        ShardBarrier(0)
+    assert all("differ in shape" in str(task.exception()) for task in collective("sum", [x, torch.ones(2, 9)], None))
+    assert "differ in shape" in str(collective("sum", [x, x[:1]], None)[0].exception())
     with ThreadPoolExecutor(1) as thread:
-        waiting = thread.submit(cpu_kernels.meet, meeting, 0, "sum", x, x.clone())
-        meeting.abandon()
+        waiting = thread.submit(cpu_kernels.collective, barrier, 0, "sum", x, x.clone())
+        barrier.abandon()
         assert "another NUMA shard has failed" in str(waiting.exception())
 
 

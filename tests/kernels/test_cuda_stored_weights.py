@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from headlong.layers.weights import Part, Weights
+from headlong.layers.weights import WeightPart, Weights
 from headlong.loader.checkpoint import open_checkpoint
 from headlong.loader.config import read_config
 from tests.kernels.test_cuda_products import DEVICE, DTYPE, ROUNDING, eighths, error, triton_kernels
@@ -15,8 +15,8 @@ from tests.tiny import save_llama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux alone")
 MLP = "model.layers.0.mlp."
-JOINED = [Part(f"{MLP}{name}_proj.weight", (176, 96), range(85, 133)) for name in ("gate", "up")]
-CUT = [Part(f"{MLP}down_proj.weight", (96, 176), None, range(88, 176))]
+JOINED = [WeightPart(f"{MLP}{name}_proj.weight", (176, 96), range(85, 133)) for name in ("gate", "up")]
+CUT = [WeightPart(f"{MLP}down_proj.weight", (96, 176), None, range(88, 176))]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import torch
 
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.data import Form, Matrix
-from headlong.layers.weights import Part, Weights
+from headlong.layers.weights import WeightPart, Weights
 
 FORMS = pytest.mark.parametrize("form", get_args(Form))
 
@@ -113,7 +113,7 @@ def test_projections_of_several_forms_make_one_product(cpu_kernels, caplog, widt
         has=bool,
         differs=bool,
     )
-    matrix = Weights(source, cpu_kernels).matrix(*(Part(name, (width, 256)) for name in stored))
+    matrix = Weights(source, cpu_kernels).matrix(*(WeightPart(name, (width, 256)) for name in stored))
     assert [piece.form for _, piece in matrix.pieces] == forms and ("is widened" in caplog.text) == (width == 20)
     x, bias = exact_inputs(5, 256), 1000 * torch.randn(4 * width)
     expected = x @ torch.cat([weight for _, weight in tensors.values()]).T + bias

@@ -119,7 +119,7 @@ class Run:
 
     def _note_step(self, groups, scheduler, step, result):
         self.steps.append((step.plan, result))
-        running = scheduler.roster.running
+        running = scheduler.queues.running
         if self._latecomer and len(running) == self.info.limits.max_num_seqs and len(running[-1].output) >= 2:
             self._latecomer.priority = 1
             self._ids.append(self._executor.submit(self._latecomer))

@@ -103,7 +103,7 @@ def was_at_work(feature, run, shelf, tasks):
         given = [plain.decode(shelf, task).outputs[0][:NUM_GIVEN] for task in tasks]
         return any(e.draft and e.draft.tokens[:-1] in given and len(tokens) == NUM_GIVEN + 1 for e, tokens in outcomes)
     if feature in DRAFTERS:
-        grown = feature in LEARNED and any(entry.num_grown and len(tokens) > 1 for entry, tokens in outcomes)
+        grown = feature in LEARNED and any(entry.num_expanded and len(tokens) > 1 for entry, tokens in outcomes)
         return grown or run.accepted_a_guess_of(feature)  # the host does not see what the device grows
     return {
         "log-probs": lambda: all(updates[-1].outputs[0].logprobs is not None for updates in run.updates),

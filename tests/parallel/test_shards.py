@@ -12,7 +12,7 @@ from headlong.layers.weights import Weights
 from headlong.loader.checkpoint import SafetensorsCheckpoint
 from headlong.loader.config import read_config
 from headlong.models.base import Lengths
-from headlong.parallel.tensor_parallel import Team
+from headlong.parallel.tensor_parallel import TensorParallelGroup
 from tests import encoder_decoders
 from tests.families import save_case
 from tests.features.oracle import TINY_GAP, complete, gap_to, greedy, load
@@ -37,9 +37,9 @@ class CountingCheckpoint(SafetensorsCheckpoint):
 
 
 def read_by(folder, index=0, count=1, stage=(0, 1)):
-    (family, config), source, team = read_config(folder), CountingCheckpoint(folder), Team()
-    team.index, team.count = index, count
-    family(config, Weights(source, CpuKernels(1), team=team, stage=stage), Lengths(64, 64))
+    (family, config), source, tp_group = read_config(folder), CountingCheckpoint(folder), TensorParallelGroup()
+    tp_group.index, tp_group.count = index, count
+    family(config, Weights(source, CpuKernels(1), tp_group=tp_group, stage=stage), Lengths(64, 64))
     return source
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from headlong import Executor, Request, SamplingParams
-from headlong.workers.executor import Fleet
+from headlong.workers.executor import DistributedExecutor
 from tests.families import save_case
 from tests.features.oracle import pull_to_end
 from tests.parallel.harness import EXACT, LAYOUTS, assert_on_loopback, workers_of
@@ -37,8 +37,8 @@ def depths(monkeypatch):
     depths = [0]
 
     def count(name, change):
-        method = getattr(Fleet, name)
-        monkeypatch.setattr(Fleet, name, lambda *all: depths.append(depths[-1] + change) or method(*all))
+        method = getattr(DistributedExecutor, name)
+        monkeypatch.setattr(DistributedExecutor, name, lambda *all: depths.append(depths[-1] + change) or method(*all))
 
     count("forward", 1)
     count("_read_step", -1)

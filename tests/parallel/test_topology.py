@@ -8,8 +8,8 @@ import torch
 
 from headlong.runner import machine, startup
 from headlong.runner.machine import Core, count_nodes, cpus_of, read_cores, split_cores
-from headlong.runner.numa import Crew
-from headlong.types.ranks import Seat
+from headlong.runner.numa import ShardWorkers
+from headlong.types.ranks import RankInfo
 
 
 @pytest.fixture
@@ -50,11 +50,11 @@ def test_a_system_that_says_nothing_is_one_node(allow, tmp_path, monkeypatch):
 
 
 def test_ranks_divide_only_the_cores_that_they_have_in_common(monkeypatch):
-    store, seats = torch.distributed.HashStore(), [Seat(rank=rank, tensor_size=3) for rank in range(3)]
+    store, seats = torch.distributed.HashStore(), [RankInfo(rank=rank, tensor_size=3) for rank in range(3)]
     cores = iter([[Core(0, (0,))], [Core(0, (1,))], [Core(0, (0,))]])
     monkeypatch.setattr(startup, "read_cores", lambda: next(cores))
     with ThreadPoolExecutor(3) as threads:
-        rivals = list(threads.map(lambda seat: startup._find_rivals(seat, store, {}), seats))
+        rivals = list(threads.map(lambda rank_info: startup._find_rivals(rank_info, store, {}), seats))
     assert sorted(map(len, rivals)) == [1, 2, 2] and all(rank in own for rank, own in enumerate(rivals))
 
 
@@ -62,5 +62,5 @@ def test_ranks_divide_only_the_cores_that_they_have_in_common(monkeypatch):
 def test_a_crew_is_pinned_and_its_caller_is_not():
     allowed = os.sched_getaffinity(0)
     sets = [{min(allowed)}, {max(allowed)}]
-    assert Crew(sets).each(lambda _: os.sched_getaffinity(0)) == sets
+    assert ShardWorkers(sets).each(lambda _: os.sched_getaffinity(0)) == sets
     assert os.sched_getaffinity(0) == allowed

@@ -17,9 +17,9 @@ from headlong.layers.weights import Weights
 from headlong.loader.checkpoint import SafetensorsCheckpoint
 from headlong.loader.config import read_config
 from headlong.models.base import Lengths
-from headlong.runner.model_runner import Runner
+from headlong.runner.model_runner import ModelRunner
 from headlong.runner.replay import Eager, Recordings
-from headlong.types.messages import Job, Submit
+from headlong.types.messages import EngineRequest, Submit
 from headlong.types.options import EngineOptions
 from headlong.types.sampling import Rules, Sampling
 from headlong.types.steps import Draft, Limits
@@ -27,7 +27,7 @@ from tests.drafts import random_tree, stalled
 from tests.tiny import LLAMA, edited_weights, random_prompt
 
 JOBS = [
-    Job(id=id, prompt=random_prompt(length, seed=id), max_tokens=max_tokens, sampling=sampling)
+    EngineRequest(id=id, prompt=random_prompt(length, seed=id), max_tokens=max_tokens, sampling=sampling)
     for id, (length, max_tokens, sampling) in enumerate(
         [
             (5, 90, Sampling(logprobs=3)),
@@ -54,7 +54,7 @@ def make_runner(folder, kernels=None, *, replay=True, quantization=None, cache_d
     model = family(
         config, Weights(SafetensorsCheckpoint(folder), kernels, quantization=quantization), Lengths(160, 512)
     )
-    return Runner(model, Recordings(kernels) if replay else Eager(), limits, cache_dtype)
+    return ModelRunner(model, Recordings(kernels) if replay else Eager(), limits, cache_dtype)
 
 
 def decode(runner, drafter=None):

@@ -9,7 +9,7 @@ import pytest
 from headlong import Request, SamplingParams
 from headlong.api.outputs import OutputBuilder
 from headlong.server.openai import logprobs
-from headlong.server.pieces import Array, encode, in_blocks
+from headlong.server.pieces import LazyArray, encode, in_blocks
 from tests.server.harness import CHAT, COMPLETIONS, events, refusal, serve_in_thread
 
 LIMIT = 50_000
@@ -23,9 +23,13 @@ def api(tiny_folder):
 
 
 def test_arrays_give_the_json_of_lists():
-    start = Array(range(40), shared=True)
-    rows = ({"row": Array(["\0", row], start=start), "none": Array([])} for row in range(20))
-    value = {"rows": Array(rows, batch=3), "only": Array([], start=start), "after": Array([1], start=Array([]))}
+    start = LazyArray(range(40), shared=True)
+    rows = ({"row": LazyArray(["\0", row], start=start), "none": LazyArray([])} for row in range(20))
+    value = {
+        "rows": LazyArray(rows, batch=3),
+        "only": LazyArray([], start=start),
+        "after": LazyArray([1], start=LazyArray([])),
+    }
     expected = [{"row": [*range(40), "\0", row], "none": []} for row in range(20)]
     assert json.loads(b"".join(encode(value))) == {"rows": expected, "only": list(range(40)), "after": [1]}
 
@@ -38,7 +42,7 @@ def test_a_long_text_is_made_off_the_event_loop_and_only_as_it_is_read():
         return "x" * 1000
 
     async def read_three():
-        blocks = in_blocks(encode(Array(map(item, range(10**9)))))
+        blocks = in_blocks(encode(LazyArray(map(item, range(10**9)))))
         return [await anext(blocks) for _ in range(3)]
 
     assert sum(map(len, asyncio.run(read_three()))) < 10**6

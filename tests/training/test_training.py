@@ -73,9 +73,9 @@ def train(model, output, *flags, kind="medusa", device="cpu"):
     return main(["train-drafter", *map(str, (model, *flags))])
 
 
-def states_of(oracle, tokens, taps):
+def states_of(oracle, tokens, aux_layers):
     states = oracle(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-    return torch.cat([states[tap] for tap in taps], -1)
+    return torch.cat([states[capture_aux] for capture_aux in aux_layers], -1)
 
 
 @pytest.mark.parametrize("cache", [None, 512], ids=["room for all", "with pauses"])
@@ -110,13 +110,13 @@ def test_the_recorder_gives_short_texts_longropes_short_factors(tmp_path):
 class AsTrained:
     """The network that was trained, as `checked_against` wants it."""
 
-    def __init__(self, network, oracle, taps):
-        self.network, self.oracle, self.taps = network, oracle, taps
+    def __init__(self, network, oracle, aux_layers):
+        self.network, self.oracle, self.aux_layers = network, oracle, aux_layers
 
     @torch.no_grad()
     def logprobs(self, tokens, path):
         padded, kept = torch.tensor([[*tokens, *path, *[0] * (DEPTH - 1 - len(path))]]), self.network.basis.kept
-        guess = list(self.network(padded, states_of(self.oracle, tokens[:-1], self.taps)))[len(path)][0, -1]
+        guess = list(self.network(padded, states_of(self.oracle, tokens[:-1], self.aux_layers)))[len(path)][0, -1]
         if self.network.predicts_states:
             return self.oracle.lm_head(guess).log_softmax(0)
         logprobs = self.network.logits(guess, len(path)).log_softmax(0)  # ReDrafter's last is for all other tokens

@@ -14,12 +14,12 @@ from queue import SimpleQueue
 from headlong.api.outputs import make_text_stream
 from headlong.api.params import warm_up_grammars
 from headlong.api.watermark import add_watermark
-from headlong.engine.cache.manager import Cache
+from headlong.engine.cache.manager import KVCacheManager
 from headlong.engine.chunking import make_chunking
 from headlong.engine.drafter import Drafter
 from headlong.engine.governor import Governor
 from headlong.engine.loop import Engine, Services
-from headlong.engine.queues import Roster
+from headlong.engine.queues import RequestQueues
 from headlong.engine.scheduler import Scheduler
 from headlong.engine.stop_checker import Grammar, StopMatcher
 from headlong.engine.threads import ElasticPool
@@ -31,7 +31,17 @@ from headlong.speculation.model import ModelDrafter
 from headlong.speculation.suffix import SuffixDrafter
 from headlong.types.adapters import Adapter
 from headlong.types.errors import EngineError, HeadlongError
-from headlong.types.messages import Command, Consultation, Edits, EngineInfo, Event, Job, Shutdown, Started, Stopped
+from headlong.types.messages import (
+    Command,
+    Edits,
+    EngineInfo,
+    EngineRequest,
+    Event,
+    ProcessorCall,
+    Shutdown,
+    Started,
+    Stopped,
+)
 from headlong.types.options import EngineOptions
 from headlong.types.steps import PlainRunner, StepRunner
 from headlong.workers.launch import launch
@@ -47,7 +57,7 @@ class Caller:
     """The engine's way back to the interface."""
 
     emit: Callable[[Event], None]
-    consult: Callable[[list[Consultation]], list[Future[Edits]]]
+    call_processors: Callable[[list[ProcessorCall]], list[Future[Edits]]]
 
 
 class EngineServices:
@@ -68,35 +78,35 @@ class EngineServices:
         if self._tokenizer:
             warm_up_grammars(self._grammars(self._tokenizer, self._vocab_size))
 
-    def stop_matcher(self, job: Job) -> StopMatcher:
-        return make_text_stream(self._tokenizer_of(job), job)
+    def stop_matcher(self, request: EngineRequest) -> StopMatcher:
+        return make_text_stream(self._tokenizer_of(request), request)
 
-    def grammar(self, job: Job) -> Grammar:
-        assert job.grammar is not None
+    def grammar(self, request: EngineRequest) -> Grammar:
+        assert request.grammar is not None
         with self._preparing:
-            grammars = self._grammars(self._tokenizer_of(job), job.sampling.vocab_size or self._vocab_size)
-        return grammars.start(job.grammar, job.stops.eos_ids | job.stops.token_ids, job.prompt)
+            grammars = self._grammars(self._tokenizer_of(request), request.sampling.vocab_size or self._vocab_size)
+        return grammars.start(request.grammar, request.stops.eos_ids | request.stops.token_ids, request.prompt)
 
-    def consult(self, questions: list[tuple[Job, Consultation]]) -> list[Future[Edits]]:
-        remote = [asked for job, asked in questions if job.has_processors]
-        answers = iter(self._caller.consult(remote) if remote else ())
+    def call_processors(self, questions: list[tuple[EngineRequest, ProcessorCall]]) -> list[Future[Edits]]:
+        remote = [asked for request, asked in questions if request.has_processors]
+        answers = iter(self._caller.call_processors(remote) if remote else ())
         tasks = []
-        for job, asked in questions:
-            task = next(answers) if job.has_processors else None
-            if job.watermark:
-                task = self._watermarks.submit(functools.partial(_mark, asked, task, *job.watermark))
+        for request, asked in questions:
+            task = next(answers) if request.has_processors else None
+            if request.watermark:
+                task = self._watermarks.submit(functools.partial(_mark, asked, task, *request.watermark))
             assert task is not None
             tasks.append(task)
         return tasks
 
-    def _tokenizer_of(self, job: Job) -> Tokenizer:
-        if job.adapter and (spelling := self._adapters[job.adapter].tokenizer):
+    def _tokenizer_of(self, request: EngineRequest) -> Tokenizer:
+        if request.adapter and (spelling := self._adapters[request.adapter].tokenizer):
             return self._own_tokenizer(spelling)
         assert self._tokenizer is not None
         return self._tokenizer
 
 
-def _mark(asked: Consultation, processed: Future[Edits] | None, gamma: float, delta: float) -> Edits:
+def _mark(asked: ProcessorCall, processed: Future[Edits] | None, gamma: float, delta: float) -> Edits:
     rows = zip(processed.result() if processed else asked.logits, asked.tokens, strict=True)
     return [add_watermark(row, tokens[-1], gamma, delta) if isinstance(row, bytes) else row for row, tokens in rows]
 
@@ -113,15 +123,15 @@ def build_engine(
         "suffix": SuffixDrafter(across_requests=options.suffix_across_requests),
         "lookahead": LookaheadDrafter(),
     }
-    if limits.growth_depth:
-        draft_model = LearnedDrafter(runner.grow, limits)
+    if limits.expansion_depth:
+        draft_model = LearnedDrafter(runner.expand_drafts, limits)
     governor = Governor(
         drafters | ({"draft": draft_model} if draft_model else {}), limits, options.num_speculative_tokens
     )
-    cache = Cache(limits, reuse_prefixes=options.enable_prefix_caching)
-    roster = Roster(limits, cache, options.scheduler_policy, governor.release, adapters)
+    cache = KVCacheManager(limits, reuse_prefixes=options.enable_prefix_caching)
+    queues = RequestQueues(limits, cache, options.scheduler_policy, governor.release, adapters)
     return Engine(
-        Scheduler(limits, roster, make_chunking(options.chunking_policy, limits.page_size), governor), runner, services
+        Scheduler(limits, queues, make_chunking(options.chunking_policy, limits.page_size), governor), runner, services
     )
 
 
@@ -171,9 +181,9 @@ def _start(
             raise EngineError("the engine was closed")
 
     if options.num_ranks > 1:
-        with launch(folder, options, wake, still_wanted) as fleet:
-            yield fleet, fleet.info, fleet.draft
-            fleet.check()
+        with launch(folder, options, wake, still_wanted) as executor:
+            yield executor, executor.info, executor.draft
+            executor.check()
     else:
         if "torch" not in sys.modules and not has_working_directory():
             raise EngineError("the working directory has been deleted, and PyTorch cannot be imported without one")

@@ -99,7 +99,7 @@ class OutputStream:
     def __init__(
         self, client: Client, router: "_Router", builder: OutputBuilder, *, coalesce: bool, packed: bool
     ) -> None:
-        self.request_id = builder.job.id
+        self.request_id = builder.engine_request.id
         self.loop = asyncio.get_running_loop()
         self._client = client
         self._router = router

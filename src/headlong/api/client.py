@@ -23,7 +23,7 @@ from headlong.api.hosts import Host, ProcessHost, ThreadHost
 from headlong.api.params import find_signature_problem
 from headlong.api.processors import Processors
 from headlong.api.readers import ReaderCache
-from headlong.api.requests import JobMaker, Prepared
+from headlong.api.requests import InputProcessor, Prepared
 from headlong.api.text_configs import TextConfigs
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader.files import locate_model
@@ -33,12 +33,12 @@ from headlong.types.errors import EngineError, ModelError, OptionError, QueueFul
 from headlong.types.messages import (
     Cancel,
     EngineInfo,
+    EngineRequest,
     Event,
     Inspect,
-    Job,
     Pause,
-    Problem,
     Report,
+    RequestFailure,
     Resume,
     SetDraft,
     SetPriority,
@@ -91,14 +91,14 @@ class Client:
         self._listener = listener
         self._ids = itertools.count()
         self._lock = threading.Lock()
-        self._open: dict[int, Job] = {}
+        self._open: dict[int, EngineRequest] = {}
         self._delivering = threading.RLock()  # so that no update follows a request's last
         self._deadlines = Deadlines(self._open, self._time_out)
         self._is_inherited = False
         self._inspections: deque[Future[Snapshot]] = deque()
         self._processors = Processors(batched)
         self._started: Future[EngineInfo] = Future()
-        caller = Caller(self._receive, self._processors.consult)
+        caller = Caller(self._receive, self._processors.call_processors)
         take_followers(options)
         try:
             self._host: Host = (
@@ -124,7 +124,7 @@ class Client:
                 raise OptionError(str(error)) from None
             raise
         self.capacity = self.info.limits.max_num_seqs + options.max_queued_requests
-        self.jobs = JobMaker(self.info, readers, self.adapters, can_batch=batched is not None)
+        self.inputs = InputProcessor(self.info, readers, self.adapters, can_batch=batched is not None)
         with contextlib.suppress(AttributeError, OSError, ValueError):  # the stream may be None, or closed
             sys.stderr.write(f"{_describe(model, self.info, time.monotonic() - began)}\n")
 
@@ -137,7 +137,7 @@ class Client:
         self.check_process()
         loras: dict[int, Adapter] = {}
         ids = [next(self._ids) for _ in requests]
-        return [self.jobs.make(id, request, loras, ids[0]) for id, request in zip(ids, requests, strict=True)]
+        return [self.inputs.make(id, request, loras, ids[0]) for id, request in zip(ids, requests, strict=True)]
 
     def submit(self, prepared: Sequence[Prepared]) -> None:
         """Queues all of these, to be scheduled together, or none of them."""
@@ -151,26 +151,26 @@ class Client:
                     raise EngineError(self.failure)
                 raise QueueFullError(f"the queue is full: {len(self._open)} requests are open (max_queued_requests)")
             for each in prepared:
-                self._open[each.job.id] = each.job
-                self.last_id = max(self.last_id, each.job.id)
-                if each.job.deadline is not None:
-                    self._deadlines.add(each.job.deadline, each.job.id)
+                self._open[each.engine_request.id] = each.engine_request
+                self.last_id = max(self.last_id, each.engine_request.id)
+                if each.engine_request.deadline is not None:
+                    self._deadlines.add(each.engine_request.deadline, each.engine_request.id)
                 if each.processors:
-                    self._processors.chains[each.job.id] = each.processors
+                    self._processors.chains[each.engine_request.id] = each.processors
             self._owed_since = self._owed_since or time.monotonic()
-            self._host.send(Submit([each.job for each in prepared]))
+            self._host.send(Submit([each.engine_request for each in prepared]))
 
     def cancel(self, request_id: int) -> None:
         if not self._is_inherited:
             self.steer(Cancel(request_id))
 
-    def steer(self, order: Cancel | Pause | Resume | SetPriority | SetDraft) -> None:
+    def steer(self, command: Cancel | Pause | Resume | SetPriority | SetDraft) -> None:
         self.check_process()
-        if order.id in self._open:
-            self._host.send(order)
+        if command.id in self._open:
+            self._host.send(command)
 
     def set_draft(self, request_id: int, tokens: Any, logits: Any) -> None:
-        self.steer(SetDraft(request_id, self.jobs.later_draft(self._open.get(request_id), tokens, logits)))
+        self.steer(SetDraft(request_id, self.inputs.later_draft(self._open.get(request_id), tokens, logits)))
 
     def inspect(self, request_id: int) -> Snapshot:
         """Waits for the step in progress."""
@@ -240,17 +240,19 @@ class Client:
             case Stopped(reason):
                 with self._lock:
                     self.failure = reason
-                    jobs = list(self._open.values())
+                    abandoned = list(self._open.values())
                 self._deadlines.clear()
-                self._deliver([_abandon(job, Problem("engine", reason)) for job in jobs])
+                self._deliver(
+                    [_abandon(engine_request, RequestFailure("engine", reason)) for engine_request in abandoned]
+                )
                 while self._inspections:
                     self._inspections.popleft().set_result(Snapshot(phase="finished"))
 
     def _time_out(self, request_id: int) -> None:
         with self._delivering:  # or the engine's answer might come first, and call it cancelled
-            if job := self._open.get(request_id):
+            if engine_request := self._open.get(request_id):
                 self.cancel(request_id)
-                self._deliver([_abandon(job, None)])
+                self._deliver([_abandon(engine_request, None)])
 
     def _deliver(self, updates: list[Update]) -> None:
         if not updates:
@@ -274,10 +276,10 @@ def _disown_engines() -> None:
 os.register_at_fork(after_in_child=_disown_engines)
 
 
-def _abandon(job: Job, error: Problem | None) -> Update:
+def _abandon(engine_request: EngineRequest, error: RequestFailure | None) -> Update:
     """Ends a job for an engine that cannot: with an error, or else at its timeout."""
-    metrics = RequestMetrics(job.arrival_time, finished_time=time.monotonic())
-    return Update(id=job.id, parts=[], metrics=metrics, finished=True, error=error)
+    metrics = RequestMetrics(engine_request.arrival_time, finished_time=time.monotonic())
+    return Update(id=engine_request.id, parts=[], metrics=metrics, finished=True, error=error)
 
 
 def _describe(model: Model, info: EngineInfo, seconds: float) -> str:

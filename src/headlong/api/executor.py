@@ -35,7 +35,7 @@ class ThreadedEngine(ClientOwner):
             self._client.submit(prepared)
         except BaseException:
             for each in prepared:
-                self._mailbox.discard(each.job.id)
+                self._mailbox.discard(each.engine_request.id)
             raise
 
 
@@ -46,7 +46,7 @@ class Executor(ThreadedEngine):
         """Queues a request and returns its id. Raises ValueError for a bad one, and QueueFullError."""
         prepared = self._client.prepare(request)
         self._submit([prepared])
-        return prepared.job.id
+        return prepared.engine_request.id
 
     def pull(self, request_id: int | Iterable[int] | None = None, timeout: float | None = None) -> list[RequestOutput]:
         """Waits until an output is ready, and returns all that are: of one request, of several, or of any.

@@ -14,7 +14,7 @@ import msgspec
 from headlong.api.assembly import Caller, run_engine
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.runner.threads import start_thread
-from headlong.types.messages import Advice, Command, Consult, Edits, Event, Shutdown, Stopped
+from headlong.types.messages import Command, Edits, Event, ProcessorCalls, ProcessorReply, Shutdown, Stopped
 from headlong.types.options import EngineOptions
 from headlong.workers.channel import Channel
 from headlong.workers.processes import describe_exit, start_child
@@ -60,8 +60,10 @@ class ProcessHost:
         self._process, ours = start_child(
             "headlong.api.engine_process", str(folder), msgspec.json.encode(options).decode()
         )
-        self._channel: Channel[Command | Advice, Event | Consult] = Channel(ours.detach(), Event | Consult)
-        self._commands: SimpleQueue[Command | Advice] = SimpleQueue()
+        self._channel: Channel[Command | ProcessorReply, Event | ProcessorCalls] = Channel(
+            ours.detach(), Event | ProcessorCalls
+        )
+        self._commands: SimpleQueue[Command | ProcessorReply] = SimpleQueue()
         try:
             self._writer = start_thread("commands", self._write)
             self._reader = start_thread("events", lambda: self._read(caller))
@@ -101,16 +103,16 @@ class ProcessHost:
             logger.exception("A command could not be sent to the engine")
             self._process.kill()  # or its requests would wait for ever
 
-    def _advise(self, ticket: int, task: Future[Edits]) -> None:
-        self._commands.put(Advice(ticket, task.result()))
+    def _reply(self, ticket: int, task: Future[Edits]) -> None:
+        self._commands.put(ProcessorReply(ticket, task.result()))
 
     def _read(self, caller: Caller) -> None:
         try:
             while not isinstance(event := self._channel.receive(), Stopped):
-                if isinstance(event, Consult):
-                    tasks = caller.consult(list(event.consultations.values()))
-                    for ticket, task in zip(event.consultations, tasks, strict=True):
-                        task.add_done_callback(functools.partial(self._advise, ticket))
+                if isinstance(event, ProcessorCalls):
+                    tasks = caller.call_processors(list(event.calls.values()))
+                    for ticket, task in zip(event.calls, tasks, strict=True):
+                        task.add_done_callback(functools.partial(self._reply, ticket))
                 else:
                     caller.emit(event)
         except Exception as error:

@@ -47,7 +47,7 @@ class LLM(ThreadedEngine):
             for output in self._run(prepared):
                 outputs[output.request_id] = output
                 progress.advance(task)
-        return [outputs[each.job.id] for each in prepared]
+        return [outputs[each.engine_request.id] for each in prepared]
 
     def chat(
         self,
@@ -97,7 +97,7 @@ class LLM(ThreadedEngine):
                         if count == 1:
                             break
                     else:
-                        open_ids.update(unsent.popleft().job.id for _ in range(count))
+                        open_ids.update(unsent.popleft().engine_request.id for _ in range(count))
                         size = 2 * count
                 for output in self._mailbox.take(open_ids, None):
                     open_ids.remove(output.request_id)

@@ -18,7 +18,7 @@ class Mailbox:
 
     def open(self, builder: OutputBuilder) -> None:
         with self._changed:
-            self._builders[builder.job.id] = builder
+            self._builders[builder.engine_request.id] = builder
 
     def discard(self, request_id: int) -> None:
         """Forgets a request, and drops whatever still arrives for it."""
@@ -57,7 +57,7 @@ class Mailbox:
                 taken = [(self._builders[id], self._ready.pop(id)) for id in ids]
                 for builder, updates in taken:
                     if updates[-1].finished:
-                        del self._builders[builder.job.id]
+                        del self._builders[builder.engine_request.id]
                 self._changed.notify_all()
             return [builder.build(update) for builder, updates in taken for update in updates]
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from headlong.api.logprobs import PackedLogprobs, list_logprobs
 from headlong.inputs.text.stream import TextStream
 from headlong.inputs.text.tokenizer import Tokenizer
-from headlong.types.messages import Job, Part, Snapshot, Update
+from headlong.types.messages import EngineRequest, OutputPart, Snapshot, Update
 from headlong.types.outputs import CompletionOutput, RequestOutput, RequestState, Tensor
 from headlong.types.requests import Request
 from headlong.types.steps import Token
@@ -18,11 +18,11 @@ from headlong.types.steps import Token
 _Collect: TypeAlias = Callable[[Iterable[Token | None]], Sequence[Any]]
 
 
-def make_text_stream(tokenizer: Tokenizer, job: Job, *, include_stop: bool = False) -> TextStream:
-    stops = job.stops
+def make_text_stream(tokenizer: Tokenizer, engine_request: EngineRequest, *, include_stop: bool = False) -> TextStream:
+    stops = engine_request.stops
     return TextStream(
         tokenizer,
-        job.prompt,
+        engine_request.prompt,
         stop=stops.strings,
         include_stop=include_stop,
         skip_special_tokens=stops.skip_special_tokens,
@@ -67,29 +67,37 @@ class _Progress:
 class OutputBuilder:
     """Holds what one request's outputs carry over from each update to the next."""
 
-    def __init__(self, job: Job, request: Request, tokenizer: Tokenizer | None, vocab_size: int) -> None:
-        self.job = job
+    def __init__(
+        self, engine_request: EngineRequest, request: Request, tokenizer: Tokenizer | None, vocab_size: int
+    ) -> None:
+        self.engine_request = engine_request
         # These are the caller's to change: an engine in a thread reads the job's own.
-        self._prompt = list(job.source.tokens if job.source and job.source.tokens else job.prompt)
-        self._decoder_prompt = list(job.prompt) if job.source else None
+        self._prompt = list(
+            engine_request.source.tokens
+            if engine_request.source and engine_request.source.tokens
+            else engine_request.prompt
+        )
+        self._decoder_prompt = list(engine_request.prompt) if engine_request.source else None
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._client_id = request.client_id
         self._include_stop = request.params.include_stop_str_in_output
-        self._echoes = not (request.params.exclude_input_from_output or job.streaming)
-        self._unshown = frozenset() if self._include_stop else job.stops.eos_ids | job.stops.token_ids
+        self._echoes = not (request.params.exclude_input_from_output or engine_request.streaming)
+        self._unshown = (
+            frozenset() if self._include_stop else engine_request.stops.eos_ids | engine_request.stops.token_ids
+        )
         self._progress: dict[int, _Progress] = {}
 
     def build(self, update: Update, *, packed: bool = False) -> RequestOutput:
         collect: _Collect = PackedLogprobs if packed else list_logprobs
         # An engine that has died or hangs sends no parts.
         parts = update.parts or [
-            Part(index, [], "error" if update.error else "timeout")
-            for index in range(self.job.num_outputs)
+            OutputPart(index, [], "error" if update.error else "timeout")
+            for index in range(self.engine_request.num_outputs)
             if not self._of(index).ended
         ]
         output = RequestOutput(
-            request_id=self.job.id,
+            request_id=self.engine_request.id,
             client_id=self._client_id,
             prompt_token_ids=self._prompt,
             outputs=[self._completion(part, collect) for part in parts],
@@ -100,18 +108,22 @@ class OutputBuilder:
             metrics=update.metrics,
             decoder_prompt_token_ids=self._decoder_prompt,
         )
-        if update.encoder_output and self.job.source:
-            output.encoder_output = _as_tensor([update.encoder_output], self.job.source.length, -1)
+        if update.encoder_output and self.engine_request.source:
+            output.encoder_output = _as_tensor([update.encoder_output], self.engine_request.source.length, -1)
         if scores := update.prompt_scores:
-            if self.job.sampling.prompt_logprobs is not None:
-                scored = zip(self.job.prompt[1:], scores, strict=False)
+            if self.engine_request.sampling.prompt_logprobs is not None:
+                scored = zip(self.engine_request.prompt[1:], scores, strict=False)
                 output.prompt_logprobs = collect([None, *(t if id < self._vocab_size else None for id, t in scored)])
-            if self.job.sampling.returns_prompt_logits:
+            if self.engine_request.sampling.returns_prompt_logits:
                 output.context_logits = self._logits(scores)
         return output
 
-    def _completion(self, part: Part, collect: _Collect) -> CompletionOutput:
-        progress, sampling, ids = self._of(part.index), self.job.sampling, [token.id for token in part.tokens]
+    def _completion(self, part: OutputPart, collect: _Collect) -> CompletionOutput:
+        progress, sampling, ids = (
+            self._of(part.index),
+            self.engine_request.sampling,
+            [token.id for token in part.tokens],
+        )
         progress.ended = part.finish_reason is not None
         for token in part.tokens:  # one at a time, so that the sum does not depend on how updates are cut
             progress.cumulative_logprob += token.logprob
@@ -120,14 +132,18 @@ class OutputBuilder:
             text = "".join([progress.text.push(id) for id in ids if id not in self._unshown])
             text += progress.text.flush() if progress.ended else ""
             # Leading white space is searched only once no thought can follow it, which may be at the flush.
-            is_late = progress.text.matched is not None and part.stop_reason is None and self.job.grammar is None
+            is_late = (
+                progress.text.matched is not None and part.stop_reason is None and self.engine_request.grammar is None
+            )
             if is_late and part.finish_reason in ("stop", "length"):
                 part = replace(part, finish_reason="stop", stop_reason=progress.text.matched)
         if self._echoes:
-            ids = self.job.prompt + ids
+            ids = self.engine_request.prompt + ids
             if self._tokenizer:
                 text = (
-                    self._tokenizer.decode(self.job.prompt, skip_special_tokens=self.job.stops.skip_special_tokens)
+                    self._tokenizer.decode(
+                        self.engine_request.prompt, skip_special_tokens=self.engine_request.stops.skip_special_tokens
+                    )
                     + text
                 )
         return CompletionOutput(
@@ -144,7 +160,7 @@ class OutputBuilder:
     def _of(self, index: int) -> _Progress:
         if index not in self._progress:
             tokenizer, keep = self._tokenizer, self._include_stop
-            text = make_text_stream(tokenizer, self.job, include_stop=keep) if tokenizer else None
+            text = make_text_stream(tokenizer, self.engine_request, include_stop=keep) if tokenizer else None
             self._progress[index] = _Progress(text)
         return self._progress[index]
 

@@ -77,10 +77,10 @@ class ParamsReader:
     ) -> Sampling:
         temperature = checks.number("temperature", params.temperature, 0)
         top_k = checks.integer("top_k", params.top_k, -1)
-        enders, beam_temperature, num_candidates = stops.eos_ids | stops.token_ids, 0.0, 0
+        stop_tokens, beam_temperature, num_candidates = stops.eos_ids | stops.token_ids, 0.0, 0
         if beam_width > 1:  # the temperature goes into the beams' scores, which the filters then see as they are
             beam_temperature, temperature = temperature or 1.0, 1.0
-            num_candidates = min(beam_width + max(beam_width, len(enders)), MAX_CANDIDATES, self._vocab_size)
+            num_candidates = min(beam_width + max(beam_width, len(stop_tokens)), MAX_CANDIDATES, self._vocab_size)
         rules = self._rules(params, stops, beam_temperature, edited=edited, masked=masked)
         return Sampling(
             rules=None if rules == Rules() else rules,
@@ -100,9 +100,9 @@ class ParamsReader:
     def _rules(
         self, params: SamplingParams, stops: Stops, beam_temperature: float, *, edited: bool, masked: bool
     ) -> Rules:
-        enders = sorted(stops.eos_ids | stops.token_ids) if stops.min_tokens else []
+        stop_tokens = sorted(stops.eos_ids | stops.token_ids) if stops.min_tokens else []
         bad_words = self._bad_words(params.bad_words)
-        if (size := len(enders) + sum(map(len, bad_words))) > MAX_WORD_TOKENS:
+        if (size := len(stop_tokens) + sum(map(len, bad_words))) > MAX_WORD_TOKENS:
             field = "bad_words" if bad_words else "stop_token_ids"
             raise RequestError(field, f"comes to {size} banned tokens, and the limit is {MAX_WORD_TOKENS}")
         decay = checks.positive("top_p_decay", params.top_p_decay, 1)
@@ -121,8 +121,8 @@ class ParamsReader:
             relative_frequency=checks.flag("relative_frequency_penalty", params.relative_frequency_penalty),
             ngram_size=min(checks.integer("no_repeat_ngram_size", params.no_repeat_ngram_size, 0), 2**30),
             bad_words=bad_words,
-            enders=enders,
-            min_tokens=stops.min_tokens if enders else 0,
+            stop_tokens=stop_tokens,
+            min_tokens=stops.min_tokens if stop_tokens else 0,
             masked=masked,
             exposed=checks.one_of("logprobs_mode", params.logprobs_mode, ("raw", "processed")) == "processed",
             top_p_decay=decay,

@@ -17,7 +17,7 @@ import numpy as np
 
 from headlong.api import checks
 from headlong.engine.threads import ElasticPool
-from headlong.types.messages import Consultation, Edits, Problem
+from headlong.types.messages import Edits, ProcessorCall, RequestFailure
 from headlong.types.outputs import Tensor
 from headlong.types.requests import BatchedLogitsProcessor
 
@@ -36,7 +36,7 @@ class Chain(NamedTuple):
 _NO_CHAIN = Chain([], False, None, -1)  # of a request that has just ended
 
 
-class _Row:
+class _LogitsRow:
     """One of a request's rows of logits, on its way through the processors."""
 
     def __init__(self, id: int, chain: Chain, tokens: list[int], logits: bytes) -> None:
@@ -44,7 +44,7 @@ class _Row:
 
         self.id, self.chain, self.tokens, self.num_bytes = id, chain, tokens, len(logits)
         self.logits = torch.frombuffer(bytearray(logits), dtype=torch.float32)
-        self.problem: Problem | None = None
+        self.problem: RequestFailure | None = None
 
 
 class Processors:
@@ -61,23 +61,23 @@ class Processors:
         self._locks: weakref.WeakValueDictionary[tuple[int, int], threading.Lock] = weakref.WeakValueDictionary()
         self._finding_lock = threading.Lock()
 
-    def consult(self, consultations: list[Consultation]) -> list[Future[Edits]]:
+    def call_processors(self, calls: list[ProcessorCall]) -> list[Future[Edits]]:
         """A request has a task of its own, except that those for the batched processor share one."""
-        answers, batch = [Future[Edits]() for _ in consultations], []
-        for consultation, answer in zip(consultations, answers, strict=True):
-            chain = self.chains.get(consultation.id, _NO_CHAIN)
+        answers, batch = [Future[Edits]() for _ in calls], []
+        for call, answer in zip(calls, answers, strict=True):
+            chain = self.chains.get(call.id, _NO_CHAIN)
             if chain.batched:
-                batch.append((consultation, chain, answer))
+                batch.append((call, chain, answer))
             else:
-                self._threads.submit(functools.partial(self._answer, [(consultation, chain, answer)]))
+                self._threads.submit(functools.partial(self._answer, [(call, chain, answer)]))
         if batch:
             self._threads.submit(functools.partial(self._answer, batch))
         return answers
 
-    def _answer(self, questions: list[tuple[Consultation, Chain, Future[Edits]]]) -> None:
+    def _answer(self, questions: list[tuple[ProcessorCall, Chain, Future[Edits]]]) -> None:
         try:
             rows = [
-                [_Row(asked.id, chain, *row) for row in zip(asked.tokens, asked.logits, strict=True)]
+                [_LogitsRow(asked.id, chain, *row) for row in zip(asked.tokens, asked.logits, strict=True)]
                 for asked, chain, _ in questions
             ]
             self._process([row for own in rows for row in own])
@@ -87,7 +87,7 @@ class Processors:
         for (_, _, answer), own in zip(questions, edits, strict=True):
             answer.set_result(own)
 
-    def _process(self, rows: list[_Row]) -> None:
+    def _process(self, rows: list[_LogitsRow]) -> None:
         import torch
 
         with torch.no_grad():
@@ -116,7 +116,7 @@ class Processors:
 
 
 @contextlib.contextmanager
-def _blaming(name: str, rows: list[_Row]) -> Iterator[None]:
+def _blaming(name: str, rows: list[_LogitsRow]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # even a call of sys.exit() must end only these requests
@@ -125,10 +125,10 @@ def _blaming(name: str, rows: list[_Row]) -> Iterator[None]:
             row.problem = problem
 
 
-def _blame(name: str, error: BaseException) -> Problem:
+def _blame(name: str, error: BaseException) -> RequestFailure:
     logger.warning("A %s failed", name, exc_info=error)
     wording = traceback.format_exception_only(error)[-1].strip()  # safe even if its __str__ raises
-    return Problem("processor", f"{name} failed: {wording}".encode(errors="replace").decode())
+    return RequestFailure("processor", f"{name} failed: {wording}".encode(errors="replace").decode())
 
 
 def _adopt(returned: Any, row: Tensor) -> None:
@@ -139,7 +139,7 @@ def _adopt(returned: Any, row: Tensor) -> None:
         row.numpy()[:] = values.reshape(-1)
 
 
-def _check(row: _Row) -> None:
+def _check(row: _LogitsRow) -> None:
     values = row.logits.numpy()
     if values.dtype != np.float32 or values.nbytes != row.num_bytes:
         raise ValueError(f"it left the logits as {row.logits.dtype} of the shape {list(values.shape)}")

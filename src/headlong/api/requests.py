@@ -20,7 +20,7 @@ from headlong.api.readers import ReaderCache, Readers
 from headlong.api.sources import refuse_encoder_fields
 from headlong.types.adapters import Adapter
 from headlong.types.errors import ModelError, RequestError
-from headlong.types.messages import EngineInfo, Job
+from headlong.types.messages import EngineInfo, EngineRequest
 from headlong.types.requests import LoRA, Markup, Request, SamplingParams
 from headlong.types.steps import Draft
 
@@ -31,13 +31,13 @@ _CHARACTERS_IN_A_TOKEN = 6  # more than ordinary text has
 class Prepared:
     """A job, and what stays on the caller's side while it runs."""
 
-    job: Job
+    engine_request: EngineRequest
     builder: OutputBuilder
     adapter: Claim | None
     processors: Chain | None
 
 
-class JobMaker:
+class InputProcessor:
     def __init__(self, info: EngineInfo, readers: ReaderCache, adapters: AdapterStore, *, can_batch: bool) -> None:
         self.defaults = SamplingDefaults(info.model, adapters)
         self._readers = readers
@@ -47,7 +47,7 @@ class JobMaker:
         self._adapters = adapters
         self._can_batch = can_batch
 
-    def make(self, job_id: int, request: Request, loras: dict[int, Adapter], call_id: int) -> Prepared:
+    def make(self, request_id: int, request: Request, loras: dict[int, Adapter], call_id: int) -> Prepared:
         arrival_time = time.monotonic()
         if not isinstance(request, Request):
             raise RequestError("request", f"must be a Request, not {type(request).__name__}")
@@ -92,8 +92,8 @@ class JobMaker:
         drafters, lookahead = readers.drafts.drafters(params, predicts=bool(prediction))
         threshold = request.acceptance_threshold
         draft = readers.drafts.given(request.draft_tokens, request.draft_logits, threshold, beams=beams is not None)
-        job = Job(
-            id=job_id,
+        engine_request = EngineRequest(
+            id=request_id,
             prompt=prompt.tokens,
             max_tokens=max_tokens,
             sampling=sampling,
@@ -126,13 +126,23 @@ class JobMaker:
         )
         if adapter and isinstance(request.lora, LoRA):  # last, so that a refused request leaves its task id as it was
             self._adapters.keep_task(adapter)
-        return Prepared(job, OutputBuilder(job, request, readers.tokenizer, readers.vocab_size), adapter, processors)
+        return Prepared(
+            engine_request,
+            OutputBuilder(engine_request, request, readers.tokenizer, readers.vocab_size),
+            adapter,
+            processors,
+        )
 
-    def later_draft(self, job: Job | None, tokens: Any, logits: Any) -> Draft | None:
+    def later_draft(self, engine_request: EngineRequest | None, tokens: Any, logits: Any) -> Draft | None:
         """For a job that has been submitted, unless it has ended since."""
-        vocab_size = (job and job.sampling.vocab_size) or self._vocab_size
+        vocab_size = (engine_request and engine_request.sampling.vocab_size) or self._vocab_size
         drafts = self._readers.of(self._adapters.text_config("lora", None), vocab_size).drafts
-        return drafts.given(tokens, logits, job and job.acceptance_threshold, beams=bool(job and job.beams))
+        return drafts.given(
+            tokens,
+            logits,
+            engine_request and engine_request.acceptance_threshold,
+            beams=bool(engine_request and engine_request.beams),
+        )
 
     def _readers_for(self, request: Request, adapter: Claim | None) -> Readers:
         text = self._adapters.text_config("lora", request.lora)

@@ -74,7 +74,7 @@ class SourceReader:
             [id for id in ids if id < self._vocab_size and not rules.masked]
             for ids in (own.begin_suppress_tokens, own.suppress_tokens)
         )
-        if len(openers) + len(suppressed) + len(rules.enders) + sum(map(len, rules.bad_words)) > MAX_WORD_TOKENS:
+        if len(openers) + len(suppressed) + len(rules.stop_tokens) + sum(map(len, rules.bad_words)) > MAX_WORD_TOKENS:
             raise RequestError("bad_words", f"and the model's own come to more than {MAX_WORD_TOKENS} banned tokens")
         opening, plain = max(forced, default=-1) + 1, own.no_timestamps_token_id
         if plain is not None and plain not in prompt and not forced and not rules.masked:

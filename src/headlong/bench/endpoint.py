@@ -53,7 +53,7 @@ class _Chunk(Struct):
 
 
 @dataclass
-class Reply:
+class TimedReply:
     """Moments are on the `time.monotonic()` clock."""
 
     chunks: list[float] = field(default_factory=list)  # those that held tokens
@@ -77,7 +77,7 @@ class Endpoint:
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         return aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=aiohttp.ClientTimeout())
 
-    async def send(self, client: aiohttp.ClientSession, prompt: str, max_tokens: int) -> Reply:
+    async def send(self, client: aiohttp.ClientSession, prompt: str, max_tokens: int) -> TimedReply:
         given = {"messages": [{"role": "user", "content": prompt}]} if _CHAT in self.url else {"prompt": prompt}
         body = {"model": self._model, **given, "max_tokens": max_tokens, "stream": True, **self.wishes}
         try:
@@ -96,8 +96,8 @@ class Endpoint:
             raise _failure(type(error).__name__, error) from None
 
 
-async def _read_stream(lines: aiohttp.StreamReader) -> Reply:
-    reply = Reply()
+async def _read_stream(lines: aiohttp.StreamReader) -> TimedReply:
+    reply = TimedReply()
     async for line in lines:
         now, (name, _, data) = time.monotonic(), line.strip().partition(b":")
         if name == b"error":  # llama.cpp's own field

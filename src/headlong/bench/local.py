@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from headlong.bench.ceilings import measure_ceilings
 from headlong.bench.floors import Floors, find_floors
 from headlong.bench.measurement import Measurement
-from headlong.bench.report import Report, make_report
+from headlong.bench.report import BenchReport, make_report
 from headlong.bench.workload import Workload
 from headlong.types.messages import EngineInfo
 from headlong.types.options import EngineOptions
@@ -16,7 +16,7 @@ from headlong.types.options import EngineOptions
 
 def report_on_engine(
     model: str, options: Mapping[str, Any], info: EngineInfo, workload: Workload, measurement: Measurement
-) -> Report:
+) -> BenchReport:
     """The engine must be closed, as the ceilings need its memory and its cores."""
     setting = {name: getattr(info, name) for name in ("hardware", "device", "weights_dtype", "cache_dtype", "limits")}
     report = make_report(model, workload, measurement, options=dict(options), **setting)
@@ -39,7 +39,7 @@ def _unmodelled(info: EngineInfo, options: EngineOptions) -> str:
     return "cpu_experts" if options.cpu_experts and info.device == "cuda" else "several NUMA shards"
 
 
-def _caveats(report: Report, floors: Floors) -> Iterator[str]:
+def _caveats(report: BenchReport, floors: Floors) -> Iterator[str]:
     if report.accepted_tokens:
         yield "Accepted drafts can pass the floor of decoding, so it is left out. Add --speculate off to see it."
     if report.workload.request_rate:

@@ -9,11 +9,11 @@ from itertools import cycle, islice, pairwise
 from statistics import fmean
 from typing import TypeAlias
 
-from headlong.bench.endpoint import Endpoint, Reply, RequestFailedError
+from headlong.bench.endpoint import Endpoint, RequestFailedError, TimedReply
 from headlong.bench.measurement import Measurement, Timing
 from headlong.bench.workload import WARM_UP_TOKENS, Workload, distinct_prompts
 
-_Send: TypeAlias = Callable[[str, int], Awaitable[Reply]]
+_Send: TypeAlias = Callable[[str, int], Awaitable[TimedReply]]
 
 # Each is one token in the usual vocabularies, and all have three bytes. So a count of words fixes a length in tokens.
 _WORDS = (  # noqa: SIM905
@@ -95,7 +95,7 @@ async def _run(
     return time.monotonic() - began, timings, failures
 
 
-def _timing(reply: Reply, arrival: float, words: int) -> Timing:
+def _timing(reply: TimedReply, arrival: float, words: int) -> Timing:
     assert reply.finished is not None
     usage, details = reply.usage, reply.usage.prompt_tokens_details
     if not (output_tokens := usage.completion_tokens or len(reply.chunks)):
@@ -111,7 +111,7 @@ def _timing(reply: Reply, arrival: float, words: int) -> Timing:
     )
 
 
-def _caveats(workload: Workload, timings: list[Timing], refused: list[str], probe: Reply) -> Iterator[str]:
+def _caveats(workload: Workload, timings: list[Timing], refused: list[str], probe: TimedReply) -> Iterator[str]:
     yield "A server's hardware is unknown, so there are no floors."
     if refused:
         yield f"The server refuses {' and '.join(refused)}, so the requests went without."

@@ -27,7 +27,7 @@ class Latency(Struct, frozen=True):
         return cls(fmean(milliseconds), *np.percentile(milliseconds, [50, 90, 99]).tolist())
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class BenchReport(Struct, frozen=True, kw_only=True):
     """The JSON report, key for key. What a run cannot know is None: a server's hardware, or a lone token's speed."""
 
     version: int = 1
@@ -66,7 +66,7 @@ class Report(Struct, frozen=True, kw_only=True):
     notes: list[str] = []
 
 
-def make_report(model: str, workload: Workload, measurement: Measurement, **setting: Any) -> Report:
+def make_report(model: str, workload: Workload, measurement: Measurement, **setting: Any) -> BenchReport:
     """`setting` is the fields that say where it ran."""
     timings = measurement.timings
     prompt_tokens = sum(timing.prompt_tokens for timing in timings)
@@ -74,7 +74,7 @@ def make_report(model: str, workload: Workload, measurement: Measurement, **sett
     first_tokens = [timing.first_token for timing in timings]
     per_token = [seconds for timing in timings if (seconds := timing.per_token)]
     gaps = [gap for timing in timings for gap in timing.gaps or ()]
-    return Report(
+    return BenchReport(
         model=model,
         workload=workload,
         completed=len(timings),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from headlong.bench.floors import Ceilings
-from headlong.bench.report import Report
+from headlong.bench.report import BenchReport
 
 _RATES = {
     "prefill_tokens_per_s": "prefill, per request",
@@ -19,12 +19,12 @@ _LATENCIES = {
 _MOST_CAUSES = 5
 
 
-def format_report(report: Report) -> str:
+def format_report(report: BenchReport) -> str:
     sections = _title, _throughput, _latency, _speculation, _failures, _notes
     return "\n\n".join(filter(None, ("\n".join(section(report)) for section in sections)))
 
 
-def _title(report: Report) -> Iterator[str]:
+def _title(report: BenchReport) -> Iterator[str]:
     workload, pace = report.workload, []
     if workload.request_rate:
         pace.append(f"{workload.request_rate:g} a second")
@@ -40,7 +40,7 @@ def _title(report: Report) -> Iterator[str]:
     )
 
 
-def _throughput(report: Report) -> Iterator[str]:
+def _throughput(report: BenchReport) -> Iterator[str]:
     yield _row("Throughput", "tokens/s", *(("floor", "reached") if report.floors else ()))
     for key, name in _RATES.items():
         if rate := getattr(report, key):
@@ -48,7 +48,7 @@ def _throughput(report: Report) -> Iterator[str]:
             yield _row(f"  {name}", rate, *((floor, f"{rate / floor:.0%}") if floor else ()))
 
 
-def _latency(report: Report) -> Iterator[str]:
+def _latency(report: BenchReport) -> Iterator[str]:
     yield _row("Latency, ms", "mean", "p50", "p90", "p99", *(("floor",) if report.floors else ()))
     for key, name in _LATENCIES.items():
         if ms := getattr(report, key):
@@ -56,14 +56,14 @@ def _latency(report: Report) -> Iterator[str]:
             yield _row(f"  {name}", ms.mean, ms.p50, ms.p90, ms.p99, *((floor,) if floor else ()))
 
 
-def _speculation(report: Report) -> Iterator[str]:
+def _speculation(report: BenchReport) -> Iterator[str]:
     if report.tokens_per_step:
         counts = f"{report.draft_tokens:,}", f"{report.accepted_tokens:,}", f"{report.tokens_per_step:.2f}"
         yield _row("Speculation", "drafted", "accepted", "tokens/step")
         yield _row("  decode", *counts)
 
 
-def _failures(report: Report) -> Iterator[str]:
+def _failures(report: BenchReport) -> Iterator[str]:
     if report.failed:
         yield f"{report.failed:,} of {report.workload.num_prompts:,} requests failed, and are not in the figures"
         causes = list(report.failures.items())
@@ -72,7 +72,7 @@ def _failures(report: Report) -> Iterator[str]:
             yield f"  {others:,} x other causes, which --json lists"
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _notes(report: BenchReport) -> Iterator[str]:
     if report.floors:
         yield _ceilings(report.floors.ceilings)
     yield from report.notes

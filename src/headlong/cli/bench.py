@@ -15,7 +15,7 @@ from headlong.types.errors import OptionError
 from headlong.types.options import EngineOptions
 
 if TYPE_CHECKING:
-    from headlong.bench.report import Report
+    from headlong.bench.report import BenchReport
 
 USAGE = "--input-len N --output-len N --num-prompts N [--url URL] [options]"
 
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if report.failed else 0
 
 
-def _on_engine(args: argparse.Namespace) -> "Report":
+def _on_engine(args: argparse.Namespace) -> "BenchReport":
     refuse_flags((name for name in ("chat", "api_key", "timeout") if getattr(args, name) is not None), "without --url")
     from headlong.api.executor import Executor
     from headlong.bench.driver import measure
@@ -72,7 +72,7 @@ def _on_engine(args: argparse.Namespace) -> "Report":
     return report_on_engine(args.model, keywords, executor.info, workload, measurement)
 
 
-def _on_server(args: argparse.Namespace) -> "Report":
+def _on_server(args: argparse.Namespace) -> "BenchReport":
     refuse_flags(given_options(args, EngineOptions), "with --url: a server has its own engine options")
     from headlong.bench.endpoint import Endpoint
     from headlong.bench.remote import measure_server

@@ -27,7 +27,7 @@ class Calibration:
         self.rates[index] += (hit - self.rates[index]) / self._trials[index]
 
 
-class Odds:
+class AcceptanceRates:
     """For one sequence, which may be easier or harder to guess than most."""
 
     def __init__(self, calibration: Calibration) -> None:

@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict
 from headlong.types.adapters import Adapter
 
 
-class AdapterPlaces:
+class AdapterSlots:
     """A running sequence holds its adapter's place. A key of None stands for no adapter, which needs none.
 
     Embeddings and heads lie outside the places, and together have room for `max_table_values`.

@@ -8,8 +8,8 @@ need not share a step, so they are chunked, paused and resumed as any sequence i
 from typing import NamedTuple
 
 from headlong.engine.sequence import NO_TOKEN_LEFT, Branching, Group, Sequence
-from headlong.engine.stop_checker import Ending, Referee
-from headlong.types.messages import Job, Part
+from headlong.engine.stop_checker import Ending, StopChecker
+from headlong.types.messages import EngineRequest, OutputPart
 from headlong.types.steps import Token
 
 
@@ -17,7 +17,7 @@ class _Candidate(NamedTuple):
     parent: Sequence
     token: Token
     score: float
-    referee: Referee  # which has seen the token
+    stop_checker: StopChecker  # which has seen the token
 
 
 class _Hypothesis(NamedTuple):
@@ -26,13 +26,13 @@ class _Hypothesis(NamedTuple):
     score: float  # after the length penalty
 
 
-class Beams(Group):
+class BeamGroup(Group):
     lockstep = True
 
-    def __init__(self, job: Job, referee: Referee) -> None:
-        super().__init__(job, referee)  # `sequences` are the live beams, best first
-        assert job.beams is not None
-        self._options = job.beams
+    def __init__(self, request: EngineRequest, stop_checker: StopChecker) -> None:
+        super().__init__(request, stop_checker)  # `sequences` are the live beams, best first
+        assert request.beams is not None
+        self._options = request.beams
         self._scores = [0.0]  # of the live beams
         self._reports: dict[Sequence, list[Token]] = {}
         self._done: list[_Hypothesis] = []  # the best `width`, best first
@@ -59,47 +59,47 @@ class Beams(Group):
         self._done = [done._replace(ending=done.ending._replace(reason=ending.reason)) for done in self._done]
         self._regroup([], scheduler)
 
-    def news(self) -> list[Part]:
+    def news(self) -> list[OutputPart]:
         """Only the best output is streamed: whether there will be others is not certain until the end."""
         start = self._num_sent
         if self.finished:
-            best = enumerate(self._done[: self.job.num_outputs])
-            return [Part(place, done.output[0 if place else start :], *done.ending[:2]) for place, done in best]
+            best = enumerate(self._done[: self.request.num_outputs])
+            return [OutputPart(place, done.output[0 if place else start :], *done.ending[:2]) for place, done in best]
         first, *others = [sequence.output for sequence in self.sequences] + [done.output for done in self._done]
         while self._num_sent < len(first) and all(
             other[self._num_sent : self._num_sent + 1] == first[self._num_sent : self._num_sent + 1] for other in others
         ):
             self._num_sent += 1
-        return [Part(0, first[start : self._num_sent])] if self._num_sent > start else []
+        return [OutputPart(0, first[start : self._num_sent])] if self._num_sent > start else []
 
     def outputs(self) -> list[list[Token]]:
         return [list(sequence.output) for sequence in self.sequences]
 
     def _choose(self) -> list[_Candidate]:
         """Keeps the candidates that end among the best `width`, and returns the best `width` that do not."""
-        width, rate = self.job.width, self._options.diversity_rate
+        width, rate = self.request.width, self._options.diversity_rate
         ranked = sorted(
             (-(score + token.score + rate * place), place, order)
             for place, (parent, score) in enumerate(zip(self.sequences, self._scores, strict=True))
             for order, token in enumerate(self._reports[parent])
         )
         for beam, score in zip(self.sequences, self._scores, strict=True):
-            if not self._reports[beam] and (dead_end := beam.referee.judge_dead_end()):
+            if not self._reports[beam] and (dead_end := beam.stop_checker.judge_dead_end()):
                 self._keep(beam.output, dead_end, score)
             elif not self._reports[beam]:
-                self._problem = beam.referee.rejection or self._problem
-        is_last = len(self.sequences[0].output) + 1 == self.job.max_tokens
+                self._problem = beam.stop_checker.rejection or self._problem
+        is_last = len(self.sequences[0].output) + 1 == self.request.max_tokens
         survivors: list[_Candidate] = []
         for position, (_, place, order) in enumerate(ranked):
             # At the very end, one that satisfies the grammar is worth having from further down.
-            counts = position < width or (is_last and self.job.grammar is not None)
+            counts = position < width or (is_last and self.request.grammar is not None)
             if len(survivors) == width or (is_last and not counts):
                 break
             parent = self.sequences[place]
-            token, referee = self._reports[parent][order], parent.referee.copy()
+            token, stop_checker = self._reports[parent][order], parent.stop_checker.copy()
             score = self._scores[place] + token.score
-            if not (ending := referee.judge(parent.tokens, token.id)):
-                survivors.append(_Candidate(parent, token, score, referee))
+            if not (ending := stop_checker.judge(parent.tokens, token.id)):
+                survivors.append(_Candidate(parent, token, score, stop_checker))
             elif counts:
                 self._keep([*parent.output, token], ending, score)
         return survivors
@@ -107,7 +107,7 @@ class Beams(Group):
     def _keep(self, output: list[Token], ending: Ending, score: float) -> None:
         self._done.append(_Hypothesis(output, ending, self._penalize(score, len(output))))
         self._done.sort(key=lambda done: (done.ending.cut, -done.score))
-        del self._done[self.job.width :]
+        del self._done[self.request.width :]
 
     def _penalize(self, score: float, length: int) -> float:
         return float(score / max(length, 1) ** self._options.length_penalty)
@@ -115,12 +115,12 @@ class Beams(Group):
     def _is_settled(self, survivors: list[_Candidate]) -> bool:
         """Whether the search may stop although some beams could go on."""
         options = self._options
-        if not survivors or len(self._done) < self.job.width or self._done[-1].ending.cut:
+        if not survivors or len(self._done) < self.request.width or self._done[-1].ending.cut:
             return False
         if options.early_stopping == "at_once":
             return True
         longest = options.early_stopping == "never" and options.length_penalty > 0
-        length = self.job.max_tokens if longest else len(self.sequences[0].output) + 1
+        length = self.request.max_tokens if longest else len(self.sequences[0].output) + 1
         return self._penalize(max(survivor.score for survivor in survivors), length) <= self._done[-1].score
 
     def _regroup(self, survivors: list[_Candidate], scheduler: Branching) -> None:
@@ -133,7 +133,7 @@ class Beams(Group):
                 beam = childless.pop() if childless else self._make_beam()
                 beam.tokens, beam.output = [*parent.tokens, survivor.token.id], [*parent.output, survivor.token]
                 scheduler.fork(beam, parent, len(parent.tokens))
-            beam.referee, beam.spares = survivor.referee, 0
+            beam.stop_checker, beam.spares = survivor.stop_checker, 0
             beams.append(beam)
         for parent, heir in heirs.items():
             parent.tokens.append(heir.token.id)
@@ -143,8 +143,8 @@ class Beams(Group):
             scheduler.retire(sequence)
         self.sequences, self._scores = beams, [survivor.score for survivor in survivors]
         if beams:
-            beams[0].spares = self.job.width - len(beams)
+            beams[0].spares = self.request.width - len(beams)
 
     def _make_beam(self) -> Sequence:
         self._num_made += 1
-        return Sequence(self, self._num_made - 1, self.sequences[0].referee)
+        return Sequence(self, self._num_made - 1, self.sequences[0].stop_checker)

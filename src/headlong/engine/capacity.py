@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headlong.engine.cache.manager import Cache, Hit
+from headlong.engine.cache.manager import Hit, KVCacheManager
 from headlong.engine.sequence import Sequence
 from headlong.types.options import SchedulerPolicy
 
@@ -20,7 +20,7 @@ class Room(NamedTuple):
 
 
 class Capacity:
-    def __init__(self, cache: Cache, policy: SchedulerPolicy) -> None:
+    def __init__(self, cache: KVCacheManager, policy: SchedulerPolicy) -> None:
         self._cache = cache
         self._to_the_end = policy != "max_utilization"
         # What one request may keep free for its forks, or wait for. More would shut all others out.
@@ -28,7 +28,7 @@ class Capacity:
 
     def least_slots(self, sequence: Sequence) -> int:
         """That its request needs to run well. Samples can run one after another, but beams go in step."""
-        return 1 + min(sequence.job.width - 1, self._most_spares) if sequence.group.lockstep else 1
+        return 1 + min(sequence.request.width - 1, self._most_spares) if sequence.group.lockstep else 1
 
     def reserved(self, running: Iterable[Sequence]) -> Room:
         """What is kept free for these sequences to grow and to fork."""

@@ -25,30 +25,30 @@ class Proposal:
         return len(self.tokens) - 1
 
 
-class Wish(NamedTuple):
+class DraftQuery(NamedTuple):
     """A sequence that could take a draft."""
 
     sequence: Sequence
     max_nodes: int
-    odds: Callable[[float], float]  # how often this drafter's nodes of a given chance have in fact been right
+    acceptance: Callable[[float], float]  # how often this drafter's nodes of a given chance have in fact been right
     rival: float  # the odds of the best first token that cheaper drafters have proposed
     samples: list[int] | None  # if the last proposal's probes ran: what the root sampled, and then each of them
 
 
-class Market(NamedTuple):
+class DraftBudget(NamedTuple):
     """What drafts are worth in the coming step."""
 
-    least_odds: float  # a node that is less likely to be accepted cannot pay for its row
+    min_acceptance: float  # a node that is less likely to be accepted cannot pay for its row
     token_seconds: float  # the time that one more token saves; infinite if the caller wants drafts at any price
 
 
 class Drafter(ABC):
     @abstractmethod
-    def propose(self, wishes: list[Wish], market: Market) -> list[Proposal | None]: ...
+    def propose(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]: ...
 
-    def forecast(self, wishes: list[Wish], market: Market) -> list[Proposal | None]:
+    def forecast(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
         """What it could propose, to judge whether waiting for a step would pay. Nothing of it will be run."""
-        return self.propose(wishes, market)
+        return self.propose(queries, draft_budget)
 
     @abstractmethod
     def release(self, sequence: Sequence) -> None:

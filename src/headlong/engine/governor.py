@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from headlong.engine.acceptance import Calibration, Odds
+from headlong.engine.acceptance import AcceptanceRates, Calibration
 from headlong.engine.costs import StepCosts
-from headlong.engine.drafter import Drafter, Market, Proposal, Wish
+from headlong.engine.drafter import DraftBudget, Drafter, DraftQuery, Proposal
 from headlong.engine.resident import ResidentSizes
 from headlong.engine.sequence import Sequence
 from headlong.engine.trees import Tree
@@ -23,7 +23,7 @@ _FORECAST_SEQUENCES = 8  # looked at in each step that runs ahead; they stand fo
 class _Track:
     """One drafter's dealings with one sequence."""
 
-    odds: Odds
+    acceptance: AcceptanceRates
     proposal: Proposal | None = None  # the last, until it has been judged
     root_length: int = 0
     probes: list[int] | None = None  # their places in the draft that ran
@@ -54,7 +54,7 @@ class Governor:
 
     def offer(self, decoding: list[Sequence], num_rows: int, budget: int) -> None:
         """Sets the drafts of a step's decoding sequences. No step in flight may be sampling for them."""
-        wanting = [s for s in decoding if s.job.drafters and not s.given and not self.leaves_to_device(s)]
+        wanting = [s for s in decoding if s.request.drafters and not s.given and not self.leaves_to_device(s)]
         if not wanting:
             self._waiting_pays = False
             return
@@ -74,7 +74,7 @@ class Governor:
     def should_wait(self, running: list[Sequence]) -> bool:
         """Whether to read the step in flight before planning the next, whose drafts need it for their roots."""
         decoding = [s for s in running if s.backlog == 1 and s.room > 1]
-        if not (candidates := [s for s in decoding if s.job.drafters]):
+        if not (candidates := [s for s in decoding if s.request.drafters]):
             return False
         if self._waiting_pays or (self._fixed_nodes and not all(map(self.leaves_to_device, candidates))):
             return True
@@ -88,7 +88,7 @@ class Governor:
         gain, seconds = self._choose(trees, step, scale=len(candidates) / len(sample))
         return self._pays(gain, seconds + self._wait_seconds, step)
 
-    def plan_growth(self, decoding: list[Sequence], num_rows: int, budget: int) -> tuple[list[Sequence], int]:
+    def plan_expansion(self, decoding: list[Sequence], num_rows: int, budget: int) -> tuple[list[Sequence], int]:
         """Those for which the device is to draft, and how many nodes each."""
         chosen = [s for s in decoding if self._is_resident(s) and s.has_sampled and not s.given and s.room > 1]
         if not chosen:
@@ -104,12 +104,12 @@ class Governor:
 
     def release(self, sequence: Sequence) -> None:
         self._tracks.pop(sequence, None)
-        for name in sequence.job.drafters:
+        for name in sequence.request.drafters:
             self._drafters[name].release(sequence)
 
     def _is_resident(self, sequence: Sequence) -> bool:
         """The host must know the draft of a sequence that it guides."""
-        drafters = sequence.job.drafters
+        drafters = sequence.request.drafters
         wanted = drafters == ("draft",) if self._fixed_nodes else "draft" in drafters
         return self._limits.resident_drafts and wanted and not sequence.group.guided
 
@@ -122,45 +122,45 @@ class Governor:
         most = min(self._limits.max_draft_nodes, step.budget)
         if not sequences or most <= 0 or not (self._fixed_nodes or self.costs.known):
             return {}, {}
-        market, probes = self._market(step), {}
+        draft_budget, probes = self._draft_budget(step), {}
         trees = {s: Tree(size) for s in sequences if (size := min(most, s.room - 1, self._most_nodes(s))) > 0}
         for name, drafter in self._drafters.items():
-            tracks = {sequence: self._track(sequence, name) for sequence in trees if name in sequence.job.drafters}
+            tracks = {sequence: self._track(sequence, name) for sequence in trees if name in sequence.request.drafters}
             if not tracks:
                 continue
-            wishes = [self._wish(sequence, track, trees[sequence]) for sequence, track in tracks.items()]
-            proposals = (drafter.forecast if forecast else drafter.propose)(wishes, market)
+            queries = [self._query(sequence, track, trees[sequence]) for sequence, track in tracks.items()]
+            proposals = (drafter.forecast if forecast else drafter.propose)(queries, draft_budget)
             for (sequence, track), proposal in zip(tracks.items(), proposals, strict=True):
-                vocab_size = sequence.job.sampling.vocab_size or self._limits.vocab_size
+                vocab_size = sequence.request.sampling.vocab_size or self._limits.vocab_size
                 if proposal and max(proposal.tokens, default=0) >= vocab_size:  # a soft prompt's ids cannot be drafted
                     proposal.tokens = [token if token < vocab_size else 0 for token in proposal.tokens]
                 track.proposal, track.root_length = proposal, len(sequence.tokens)
-                if proposal and (nodes := trees[sequence].graft(proposal, track.odds)):
+                if proposal and (nodes := trees[sequence].graft(proposal, track.acceptance)):
                     probes[sequence] = track, nodes
         return trees, probes
 
     def _most_nodes(self, sequence: Sequence) -> int:
-        return self._fixed_nodes or max(_MOST_NODES, sequence.job.lookahead.num_drafts)
+        return self._fixed_nodes or max(_MOST_NODES, sequence.request.lookahead.num_drafts)
 
     def _track(self, sequence: Sequence, name: str) -> _Track:
         tracks = self._tracks.setdefault(sequence, {})
-        return tracks.get(name) or tracks.setdefault(name, _Track(Odds(self._calibrations[name])))
+        return tracks.get(name) or tracks.setdefault(name, _Track(AcceptanceRates(self._calibrations[name])))
 
-    def _wish(self, sequence: Sequence, track: _Track, tree: Tree) -> Wish:
+    def _query(self, sequence: Sequence, track: _Track, tree: Tree) -> DraftQuery:
         if track.proposal:
-            track.odds.judge(track.proposal, sequence.tokens[track.root_length :])
+            track.acceptance.judge(track.proposal, sequence.tokens[track.root_length :])
         samples = None
         if track.probes is not None and sequence.samples:
             samples = [sequence.samples[0], *(sequence.samples[1 + place] for place in track.probes)]
             track.probes = sequence.samples = None
-        return Wish(sequence, tree.max_nodes, track.odds, tree.best_odds, samples)
+        return DraftQuery(sequence, tree.max_nodes, track.acceptance, tree.best_acceptance, samples)
 
-    def _market(self, step: _Step) -> Market:
+    def _draft_budget(self, step: _Step) -> DraftBudget:
         if self._fixed_nodes:
-            return Market(0.0, math.inf)
+            return DraftBudget(0.0, math.inf)
         token_seconds = step.decoding_seconds / step.num_decoding
         row_seconds = min(self._extra_seconds(step, rows) / rows for rows in (1, 3, 7, 15))
-        return Market(max(row_seconds / token_seconds, 0.001), token_seconds)
+        return DraftBudget(max(row_seconds / token_seconds, 0.001), token_seconds)
 
     def _choose(
         self, trees: dict[Sequence, Tree], step: _Step, *, scale: float = 1, excess: int = 1

@@ -9,28 +9,28 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
-from headlong.engine.beams import Beams
+from headlong.engine.beams import BeamGroup
 from headlong.engine.reports import make_snapshot, make_update
-from headlong.engine.samples import Samples
+from headlong.engine.samples import SampleGroup
 from headlong.engine.scheduler import Scheduler, Step
 from headlong.engine.sequence import Group
-from headlong.engine.stop_checker import Ending, Grammar, Referee, StopMatcher
-from headlong.engine.structured_output import Guide
+from headlong.engine.stop_checker import Ending, Grammar, StopChecker, StopMatcher
+from headlong.engine.structured_output import StructuredOutputManager
 from headlong.engine.threads import ElasticPool
 from headlong.types import messages
-from headlong.types.messages import Command, Consultation, Edits, Job, Order, Report, Snapshot, StepTiming, Update
+from headlong.types.messages import Command, Edits, EngineRequest, ProcessorCall, Report, Snapshot, StepTiming, Update
 from headlong.types.steps import PendingStep, StepRunner
 
 
 class Services(Protocol):
     """What the engine is handed, so that it needs to know nothing of text or of its callers."""
 
-    def stop_matcher(self, job: Job) -> StopMatcher: ...
+    def stop_matcher(self, request: EngineRequest) -> StopMatcher: ...
 
-    def grammar(self, job: Job) -> Grammar:
+    def grammar(self, request: EngineRequest) -> Grammar:
         """May be slow, and is called from another thread."""
 
-    def consult(self, questions: list[tuple[Job, Consultation]]) -> list[Future[Edits]]:
+    def call_processors(self, questions: list[tuple[EngineRequest, ProcessorCall]]) -> list[Future[Edits]]:
         """Starts each job's logits processors."""
 
 
@@ -38,10 +38,10 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: StepRunner, services: Services) -> None:
         self.scheduler = scheduler
         self.groups: dict[int, Group] = {}  # the unfinished ones, by job id
-        self._roster = scheduler.roster
+        self._queues = scheduler.queues
         self._runner = runner
         self._services = services
-        self._guide = Guide(runner, services.consult, self._delays_others)
+        self._structured_output = StructuredOutputManager(runner, services.call_processors, self._delays_others)
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._compiler = ElasticPool("grammars", 2)
         self._compiling: dict[int, Future[Grammar]] = {}
@@ -60,7 +60,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        has_work = (self._roster.running or self._roster.waiting) and not self._is_blocked
+        has_work = (self._queues.running or self._queues.waiting) and not self._is_blocked
         return not (has_work or self._in_flight or self._owes_report)
 
     def run(self, commands: SimpleQueue[Command], report: Callable[[Report], None]) -> None:
@@ -69,7 +69,7 @@ class Engine:
         while True:
             while self.idle or not commands.empty():
                 try:
-                    command = commands.get(timeout=self._patience())
+                    command = commands.get(timeout=self._idle_timeout())
                 except Empty:
                     break
                 if isinstance(command, messages.Shutdown):
@@ -77,28 +77,28 @@ class Engine:
                 self.handle(command)
             report(self.step())
 
-    def handle(self, order: Order) -> None:
+    def handle(self, command: Command) -> None:
         self._owes_report = True
-        match order:
-            case messages.Submit(jobs):
-                for job in jobs:
-                    self._accept(job)
+        match command:
+            case messages.Submit(requests):
+                for request in requests:
+                    self._accept(request)
             case messages.AddAdapter(adapter):
-                self._roster.adapters.in_host[adapter.key] = adapter
+                self._queues.adapters.in_host[adapter.key] = adapter
             case messages.DropAdapter(key):
-                del self._roster.adapters.in_host[key]
+                del self._queues.adapters.in_host[key]
             case messages.Inspect(id):
                 self._snapshots.append(make_snapshot(self.groups.get(id), paused=id in self._paused))
             case messages.Cancel(id) if id in self.groups:
                 self._close(self.groups[id], Ending("cancelled"))
             case messages.SetPriority(id, priority) if id in self.groups:
-                self._roster.set_priority(self.groups[id], priority)
+                self._queues.set_priority(self.groups[id], priority)
             case messages.Pause(id):
                 self._drain()
                 if id in self.groups:
                     self._paused.add(id)
                     self._withdrawn.add(id)
-                    self._roster.withdraw(self.groups[id])
+                    self._queues.withdraw(self.groups[id])
             case messages.SetDraft(id, draft):
                 self._drain()
                 if group := self.groups.get(id):
@@ -113,10 +113,10 @@ class Engine:
             self._expire()
         if self._compiled:
             self._collect_grammars()
-        if self._roster.running and not self._in_flight and not self._is_blocked:
+        if self._queues.running and not self._in_flight and not self._is_blocked:
             self.scheduler.governor.observe_wait(time.monotonic() - self._oldest_since)
         step = self.scheduler.schedule()
-        self._is_blocked = not step and not self._in_flight and any(s.is_held for s in self._roster.running)
+        self._is_blocked = not step and not self._in_flight and any(s.is_held for s in self._queues.running)
         if step:
             self._launch(step)
             while self._unlearned:  # only now, when the device no longer waits for the host
@@ -139,12 +139,12 @@ class Engine:
         # Masks are computed while the model runs: on a CPU from its start, and on a GPU once the last step is read.
         launched, overlaps = time.monotonic(), bool(self._in_flight)
         if not overlaps:
-            self._guide.start_masks(step)
+            self._structured_output.start_masks(step)
         self._runner.forward(step.plan)
         if overlaps:
             self._drain()
-            self._guide.start_masks(step)
-        self._in_flight.append((step, self._runner.sample(self._guide.finish(step, launched))))
+            self._structured_output.start_masks(step)
+        self._in_flight.append((step, self._runner.sample(self._structured_output.finish(step, launched))))
         for task in {step.sequences[entry].awaited for entry in step.late}:
             assert task is not None
             task.add_done_callback(self._wake)
@@ -154,7 +154,7 @@ class Engine:
         self._commands.put(messages.Wake())
 
     def _delays_others(self, groups: Collection[Group]) -> bool:
-        return len(self.groups) > len(groups) or not self._commands.empty() or self._patience() == 0
+        return len(self.groups) > len(groups) or not self._commands.empty() or self._idle_timeout() == 0
 
     def _read_oldest(self) -> None:
         step, pending = self._in_flight.popleft()
@@ -163,47 +163,53 @@ class Engine:
             StepTiming(now - self._oldest_since, len(step.sequences), len(step.plan.admissions), step.has_prompts)
         )
         if not (step.has_prompts or step.plan.adapter_loads or step.late):
-            growing = self.scheduler.governor.resident.growing_seconds(step.plan.growth) if step.plan.growth else 0
+            growing = (
+                self.scheduler.governor.resident.expansion_seconds(step.plan.expansion) if step.plan.expansion else 0
+            )
             self._unlearned.append((step.num_rows, now - self._oldest_since - growing))
         self._oldest_since = now
         for group in self.scheduler.complete(step, result):
             if group.first_token_time is None:
                 group.first_token_time = now
-            if group.job.streaming or group.finished:
+            if group.request.streaming or group.finished:
                 self._report(group, now)
 
     def _drain(self) -> None:
         while self._in_flight:
             self._read_oldest()
 
-    def _accept(self, job: Job) -> None:
-        reads_text = job.stops.strings or (job.stops.words and job.stops.markup)
-        referee = Referee(job, self._services.stop_matcher(job) if reads_text else None)
-        self.groups[job.id] = Beams(job, referee) if job.beams else Samples(job, referee)
-        if job.grammar is not None:
-            self._compiling[job.id] = task = self._compiler.submit(functools.partial(self._services.grammar, job))
-            task.add_done_callback(lambda _: self._compiled.append(job.id))
+    def _accept(self, request: EngineRequest) -> None:
+        reads_text = request.stops.strings or (request.stops.words and request.stops.markup)
+        stop_checker = StopChecker(request, self._services.stop_matcher(request) if reads_text else None)
+        self.groups[request.id] = (
+            BeamGroup(request, stop_checker) if request.beams else SampleGroup(request, stop_checker)
+        )
+        if request.grammar is not None:
+            self._compiling[request.id] = task = self._compiler.submit(
+                functools.partial(self._services.grammar, request)
+            )
+            task.add_done_callback(lambda _: self._compiled.append(request.id))
             task.add_done_callback(self._wake)
-            self._withdrawn.add(job.id)
-        if job.deadline is not None:
+            self._withdrawn.add(request.id)
+        if request.deadline is not None:
             if len(self._deadlines) > 2 * len(self.groups):
                 self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self.groups)
-            heapq.heappush(self._deadlines, (job.deadline, job.id))
-        self._release(job.id)
+            heapq.heappush(self._deadlines, (request.deadline, request.id))
+        self._release(request.id)
 
     def _release(self, id: int) -> None:
         if id not in self._compiling and id not in self._paused:
             self._withdrawn.discard(id)
-            self._roster.add(self.groups[id])
+            self._queues.add(self.groups[id])
 
     def _collect_grammars(self) -> None:
         while self._compiled:
             if (group := self.groups.get(id := self._compiled.popleft())) is None:
                 continue
             try:
-                group.sequences[0].referee.grammar = self._compiling.pop(id).result()
+                group.sequences[0].stop_checker.grammar = self._compiling.pop(id).result()
             except ValueError as error:
-                self._fail(group, messages.Problem("request", str(error)))
+                self._fail(group, messages.RequestFailure("request", str(error)))
             else:
                 self._release(id)
 
@@ -213,23 +219,23 @@ class Engine:
             if group := self.groups.get(heapq.heappop(self._deadlines)[1]):
                 self._close(group, Ending("timeout"))
 
-    def _patience(self) -> float | None:
+    def _idle_timeout(self) -> float | None:
         """How long an idle engine may sleep."""
         return min(max(0.0, self._deadlines[0][0] - time.monotonic()), 3600) if self._deadlines else None
 
     def _close(self, group: Group, ending: Ending) -> None:
-        group.close(ending, self._roster)
+        group.close(ending, self._queues)
         self._report(group, time.monotonic())
 
-    def _fail(self, group: Group, error: messages.Problem) -> None:
-        group.fail(error, self._roster)
+    def _fail(self, group: Group, error: messages.RequestFailure) -> None:
+        group.fail(error, self._queues)
         self._report(group, time.monotonic())
 
     def _report(self, group: Group, now: float) -> None:
         if update := make_update(group, now):
             self._updates.append(update)
         if group.finished:
-            id = group.job.id
+            id = group.request.id
             del self.groups[id]
             self._paused.discard(id)
             self._withdrawn.discard(id)

@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from headlong.engine.adapters import AdapterPlaces
-from headlong.engine.cache.manager import Cache, Hit
+from headlong.engine.adapters import AdapterSlots
+from headlong.engine.cache.manager import Hit, KVCacheManager
 from headlong.engine.capacity import Capacity, Room
 from headlong.engine.chunking import Chunking
 from headlong.engine.sequence import Group, Sequence
@@ -17,7 +17,7 @@ from headlong.types.options import SchedulerPolicy
 from headlong.types.steps import Limits
 
 
-class Roster:
+class RequestQueues:
     """A sequence keeps its slot, pages and adapter until every step that names it is done.
 
     `max_model_len` fits the pool, so the first sequence in rank can always run, and every sequence ends.
@@ -28,13 +28,13 @@ class Roster:
     def __init__(
         self,
         limits: Limits,
-        cache: Cache,
+        cache: KVCacheManager,
         policy: SchedulerPolicy,
         on_vacate: Callable[[Sequence], None],
         adapters: dict[bytes, Adapter] | None = None,
     ) -> None:
         self.cache = cache
-        self.adapters = AdapterPlaces(limits.max_loras, limits.max_table_values, {} if adapters is None else adapters)
+        self.adapters = AdapterSlots(limits.max_loras, limits.max_table_values, {} if adapters is None else adapters)
         self.running: list[Sequence] = []  # by rank
         self.waiting = Waiting()
         self.retiring: set[Sequence] = set()  # finished, but named by a step in flight
@@ -76,7 +76,7 @@ class Roster:
             self._unlist(child)
             self.vacate(child)
         elif child.slot is None and self._has_room_to_fork(child):
-            self._seat(child)
+            self._assign_slot(child)
         child.is_short = parent.is_short
         child.page_keys = parent.page_keys[: num_computed // self.cache.page_size]
         child.backlog = len(child.tokens) - num_computed
@@ -111,13 +111,13 @@ class Roster:
         if sequence.slot is not None:
             self._on_vacate(sequence)
             self.cache.detach(sequence)
-            self.adapters.release(sequence.job.adapter)
+            self.adapters.release(sequence.request.adapter)
             self._free_slots.append(sequence.slot)
             sequence.slot = None
 
     # Making room
 
-    def pause(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         """Sends a running sequence back to wait, with its tokens. No step may be in flight."""
         self._unlist(sequence)
         self.vacate(sequence)
@@ -131,9 +131,9 @@ class Roster:
         last = self.running[-1]
         if first.group.priority <= last.group.priority:
             return self._find_beyond_share(last.group.priority)
-        if not self.adapters.has_room(first.job.adapter):
-            kept = {None} | {s.job.adapter for s in self.running if s.group.priority >= first.group.priority}
-            return next((s for s in reversed(self.running) if s.job.adapter not in kept), None)
+        if not self.adapters.has_room(first.request.adapter):
+            kept = {None} | {s.request.adapter for s in self.running if s.group.priority >= first.group.priority}
+            return next((s for s in reversed(self.running) if s.request.adapter not in kept), None)
         hit = self.cache.look_up(first)
         return None if hit.grows or self._room().holds(self._to_start(first, hit)) else last
 
@@ -151,7 +151,7 @@ class Roster:
     def _find_beyond_share(self, priority: float) -> Sequence | None:
         """The last sequence of the tenant that holds the most slots, if the first in line would still hold no more."""
         held, first = self.waiting.num_held, self.waiting.first()
-        if first and not self.adapters.has_room(first.job.adapter):
+        if first and not self.adapters.has_room(first.request.adapter):
             first = self.waiting.first(with_adapters=False)
         if first is None or first.group.priority < priority or len(held) == len(self.running):
             return None
@@ -181,7 +181,7 @@ class Roster:
             if not static and budget <= sum(_claim(p, chunking) for p in prompts if p.rank[0] <= sequence.rank[0]):
                 break
             # Requests without adapters may pass one that waits for a place. Others would keep the places taken.
-            if not self.adapters.has_room(sequence.job.adapter):
+            if not self.adapters.has_room(sequence.request.adapter):
                 adapters_open = False
                 continue
             hit = self.cache.look_up(sequence)
@@ -216,20 +216,20 @@ class Roster:
 
     def _start(self, sequence: Sequence, hit: Hit) -> None:
         self.waiting.remove(sequence)
-        self._seat(sequence)
+        self._assign_slot(sequence)
         self.cache.attach(sequence, hit)
         self.cache.grow(sequence, len(sequence.tokens) + sequence.num_given)
         if (group := sequence.group).first_scheduled_time is None:
             group.first_scheduled_time = time.monotonic()
-            source_length = sequence.job.source.length if sequence.job.source else 0
+            source_length = sequence.request.source.length if sequence.request.source else 0
             group.num_cached_tokens = hit.num_tokens + source_length - sequence.num_to_encode
-            self.counters["prompt_tokens"] += len(sequence.job.prompt) + source_length
+            self.counters["prompt_tokens"] += len(sequence.request.prompt) + source_length
             self.counters["prefix_hit_tokens"] += group.num_cached_tokens
 
-    def _seat(self, sequence: Sequence) -> None:
+    def _assign_slot(self, sequence: Sequence) -> None:
         sequence.slot, sequence.admitted, sequence.has_sampled = self._free_slots.pop(), False, False
         sequence.turn = next(self._turns)
-        self.adapters.hold(sequence.job.adapter)
+        self.adapters.hold(sequence.request.adapter)
         self._list(sequence)
 
     def _list(self, sequence: Sequence) -> None:

@@ -1,23 +1,23 @@
 """What the engine tells the interface about a request."""
 
 from headlong.engine.sequence import Group
-from headlong.types.messages import Part, Snapshot, Update
+from headlong.types.messages import OutputPart, Snapshot, Update
 from headlong.types.outputs import Phase, RequestMetrics
 
 
 def make_update(group: Group, now: float) -> Update | None:
     """Hands over the request's news, if it has any."""
-    job, parts, scores = group.job, group.news(), None
-    if len(group.prompt_scores) == len(job.prompt):
+    request, parts, scores = group.request, group.news(), None
+    if len(group.prompt_scores) == len(request.prompt):
         scores, group.prompt_scores = group.prompt_scores, []
     encoded, group.encoder_output = group.encoder_output, None
     if not parts and not scores and not encoded:
         return None
     finished_time = now if group.finished else None
     return Update(
-        id=job.id,
-        parts=parts or [Part(0, [])],
-        metrics=RequestMetrics(job.arrival_time, group.first_scheduled_time, group.first_token_time, finished_time),
+        id=request.id,
+        parts=parts or [OutputPart(0, [])],
+        metrics=RequestMetrics(request.arrival_time, group.first_scheduled_time, group.first_token_time, finished_time),
         finished=group.finished,
         num_cached_tokens=group.num_cached_tokens,
         prompt_scores=scores,
@@ -29,7 +29,7 @@ def make_update(group: Group, now: float) -> Update | None:
 def make_snapshot(group: Group | None, *, paused: bool) -> Snapshot:
     if group is None:
         return Snapshot(phase="finished")
-    length = len(group.job.prompt)
+    length = len(group.request.prompt)
     computed = [sequence.num_computed for sequence in group.sequences if sequence.slot is not None]
     phase: Phase = "decoding" if max(computed, default=0) >= length else "prefill"
     return Snapshot(

@@ -4,7 +4,7 @@ The host never sees their tokens, so it knows only how many were accepted, and p
 """
 
 from headlong.engine.costs import StepCosts
-from headlong.types.steps import Growth, Limits
+from headlong.types.steps import DraftExpansion, Limits
 
 _SIZES = (0, 1, 2, 4, 8, 16, 32)
 _LEVEL_SHARE = 0.04  # of a step's time, for growing one level; the steps' own timings make up for any error
@@ -38,12 +38,16 @@ class ResidentSizes:
         extra = (
             self._costs(num_rows + size * count)
             - self._costs(num_rows)
-            + self.growing_seconds(Growth.of([0] * count, size, self._limits))
+            + self.expansion_seconds(DraftExpansion.of([0] * count, size, self._limits))
         )
         return (1 + self._gains[size]) / (1 + extra / self._costs(count))
 
-    def growing_seconds(self, growth: Growth) -> float:
-        return _LEVEL_SHARE * growth.depth * self._costs(len(growth.slots) * growth.width) if self._costs.known else 0.0
+    def expansion_seconds(self, expansion: DraftExpansion) -> float:
+        return (
+            _LEVEL_SHARE * expansion.depth * self._costs(len(expansion.slots) * expansion.width)
+            if self._costs.known
+            else 0.0
+        )
 
     def observe(self, size: int, accepted: int) -> None:
         """A larger draft holds a smaller one, so no size is believed to gain less than those below it."""

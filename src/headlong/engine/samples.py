@@ -3,17 +3,17 @@
 import math
 
 from headlong.engine.sequence import NO_TOKEN_LEFT, NOT_A_NUMBER, Branching, Group, Sequence
-from headlong.engine.stop_checker import Ending, Referee
-from headlong.types.messages import Job, Part
+from headlong.engine.stop_checker import Ending, StopChecker
+from headlong.types.messages import EngineRequest, OutputPart
 from headlong.types.steps import Token
 
 
-class Samples(Group):
-    def __init__(self, job: Job, referee: Referee) -> None:
-        super().__init__(job, referee)
-        self._outputs = [self.sequences[0].output, *([] for _ in range(1, job.width))]
+class SampleGroup(Group):
+    def __init__(self, request: EngineRequest, stop_checker: StopChecker) -> None:
+        super().__init__(request, stop_checker)
+        self._outputs = [self.sequences[0].output, *([] for _ in range(1, request.width))]
         self._endings: dict[int, Ending] = {}
-        self._num_sent = [0] * job.width
+        self._num_sent = [0] * request.width
         self._changed: set[int] = set()
 
     def take(self, sequence: Sequence, tokens: list[Token], scheduler: Branching) -> int:
@@ -23,12 +23,14 @@ class Samples(Group):
         before = len(sequence.output)
         for token in tokens:
             if token.logprob < math.inf:
-                ending = sequence.referee.judge(sequence.tokens, token.id)
+                ending = sequence.stop_checker.judge(sequence.tokens, token.id)
                 sequence.num_computed = len(sequence.tokens)
                 sequence.tokens.append(token.id)
                 sequence.output.append(token)
-            elif math.isnan(token.logprob) or not (ending := self._judge_dead_end(sequence.referee)):
-                problem = NOT_A_NUMBER if math.isnan(token.logprob) else sequence.referee.rejection or NO_TOKEN_LEFT
+            elif math.isnan(token.logprob) or not (ending := self._judge_dead_end(sequence.stop_checker)):
+                problem = (
+                    NOT_A_NUMBER if math.isnan(token.logprob) else sequence.stop_checker.rejection or NO_TOKEN_LEFT
+                )
                 self.fail(problem, scheduler)
                 break
             if ending:
@@ -41,20 +43,20 @@ class Samples(Group):
     def close(self, ending: Ending, scheduler: Branching) -> None:
         while self.sequences:
             scheduler.retire(self.sequences.pop())
-        for index in range(self.job.width):
+        for index in range(self.request.width):
             if index not in self._endings:
                 self._endings[index] = ending._replace(cut=True)
                 self._changed.add(index)
-            elif self.job.num_outputs < self.job.width:  # it may be returned as the best, of too few
+            elif self.request.num_outputs < self.request.width:  # it may be returned as the best, of too few
                 self._endings[index] = self._endings[index]._replace(reason=ending.reason)
 
-    def news(self) -> list[Part]:
-        if self.job.num_outputs < self.job.width:
+    def news(self) -> list[OutputPart]:
+        if self.request.num_outputs < self.request.width:
             return self._best() if self.finished else []
         parts = []
         for index in sorted(self._changed):
             output, sent = self._outputs[index], self._num_sent[index]
-            parts.append(Part(index, output[sent:], *self._endings.get(index, ())[:2]))
+            parts.append(OutputPart(index, output[sent:], *self._endings.get(index, ())[:2]))
             self._num_sent[index] = len(output)
         self._changed.clear()
         return parts
@@ -62,27 +64,27 @@ class Samples(Group):
     def outputs(self) -> list[list[Token]]:
         return [list(output) for output in self._outputs]
 
-    def _judge_dead_end(self, referee: Referee) -> Ending | None:
+    def _judge_dead_end(self, stop_checker: StopChecker) -> Ending | None:
         """A value that breaks its schema costs only its own sample, while there are enough others to return."""
         num_lost = sum(ending.reason == "error" for ending in self._endings.values())
-        if referee.rejection and num_lost < self.job.width - self.job.num_outputs:
+        if stop_checker.rejection and num_lost < self.request.width - self.request.num_outputs:
             return Ending("error", cut=True)
-        return referee.judge_dead_end()
+        return stop_checker.judge_dead_end()
 
     def _branch(self, first: Sequence, scheduler: Branching) -> None:
         """Each sibling runs the prompt's last token again, and so draws its first token as it draws any other."""
         first.spares = 0
-        for index in range(1, self.job.width):
-            sibling = Sequence(self, index, first.referee.copy())
+        for index in range(1, self.request.width):
+            sibling = Sequence(self, index, first.stop_checker.copy())
             sibling.output = self._outputs[index]
             self.sequences.append(sibling)
-            scheduler.fork(sibling, first, len(self.job.prompt) - 1)
+            scheduler.fork(sibling, first, len(self.request.prompt) - 1)
 
-    def _best(self) -> list[Part]:
+    def _best(self) -> list[OutputPart]:
         def standing(index: int) -> tuple[bool, bool, bool, float]:
             output, ending = self._outputs[index], self._endings[index]
-            divisor = max(len(output), 1) if self.job.best_per_token else 1
+            divisor = max(len(output), 1) if self.request.best_per_token else 1
             return ending.reason == "error", not output, ending.cut, -sum(token.logprob for token in output) / divisor
 
-        best = sorted(range(self.job.width), key=standing)[: self.job.num_outputs]
-        return [Part(place, self._outputs[index], *self._endings[index][:2]) for place, index in enumerate(best)]
+        best = sorted(range(self.request.width), key=standing)[: self.request.num_outputs]
+        return [OutputPart(place, self._outputs[index], *self._endings[index][:2]) for place, index in enumerate(best)]

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from headlong.engine.chunking import Chunking
 from headlong.engine.governor import Governor
 from headlong.engine.pacing import pace
-from headlong.engine.queues import Roster
+from headlong.engine.queues import RequestQueues
 from headlong.engine.sequence import NOT_A_NUMBER, Group, Sequence
 from headlong.engine.stop_checker import Ending
-from headlong.types.messages import Problem
+from headlong.types.messages import RequestFailure
 from headlong.types.outputs import Stats
 from headlong.types.sampling import sample_seed
-from headlong.types.steps import Draft, Entry, Growth, Limits, StepPlan, StepResult, Token
+from headlong.types.steps import Draft, DraftExpansion, Entry, Limits, StepPlan, StepResult, Token
 
 # A beam cannot be in two steps at once. Where beams are at least this share of the batch, it is cheaper for all to wait
 # for the host than for the beams to sit out every other step.
@@ -24,7 +24,7 @@ _LOCKSTEP_SHARE = 1 / 8
 
 class Failure(NamedTuple):
     num_tokens: int  # of the step's, that came before it
-    error: Problem
+    error: RequestFailure
 
 
 @dataclass
@@ -67,10 +67,10 @@ class _Shares:
 class Scheduler:
     """Several steps may be in flight. Nothing is paused while one is."""
 
-    def __init__(self, limits: Limits, roster: Roster, chunking: Chunking, governor: Governor) -> None:
+    def __init__(self, limits: Limits, queues: RequestQueues, chunking: Chunking, governor: Governor) -> None:
         self.limits = limits
-        self.roster = roster
-        self.cache = roster.cache
+        self.queues = queues
+        self.cache = queues.cache
         self.governor = governor
         self._chunking = chunking
         self._steps_in_flight = 0
@@ -79,10 +79,10 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Plans a step. None means that nothing can run, at least until a step in flight has been read."""
-        roster = self.roster
+        queues = self.queues
         if self._runs_ahead and (
-            self._lockstep_in_flight >= max(1, _LOCKSTEP_SHARE * len(roster.running))
-            or self.governor.should_wait(roster.running)
+            self._lockstep_in_flight >= max(1, _LOCKSTEP_SHARE * len(queues.running))
+            or self.governor.should_wait(queues.running)
         ):
             return None
         while self._make_room():
@@ -91,19 +91,19 @@ class Scheduler:
                 self._steps_in_flight += 1
                 self._lockstep_in_flight += step.num_in_lockstep
                 return step
-            if any(sequence.awaited for sequence in roster.running):
+            if any(sequence.awaited for sequence in queues.running):
                 break
             # With nothing in flight, all that run are beams, waiting for siblings whose room they hold.
-            if not (roster.waiting and roster.running and self._pause(roster.running[-1])):
+            if not (queues.waiting and queues.running and self._preempt(queues.running[-1])):
                 break
         return None
 
     def complete(self, step: Step, result: StepResult) -> list[Group]:
         """Books the oldest step in flight. Returns the requests that gained tokens or ended."""
-        roster = self.roster
+        queues = self.queues
         self._steps_in_flight -= 1
         self._lockstep_in_flight -= step.num_in_lockstep
-        roster.counters["steps"] += 1
+        queues.counters["steps"] += 1
         for source, _ in step.plan.page_copies:
             self.cache.pool.release(source)
         advanced: dict[Group, None] = {}
@@ -111,8 +111,8 @@ class Scheduler:
             sequence.steps_in_flight -= 1
             if sequence.finished:
                 if not sequence.steps_in_flight:
-                    roster.retiring.remove(sequence)
-                    roster.vacate(sequence)
+                    queues.retiring.remove(sequence)
+                    queues.vacate(sequence)
                 continue
             if encoded := result.encoded.get(entry.slot):
                 sequence.group.encoder_output, sequence.group.owes_encoder_output = encoded, False
@@ -129,17 +129,17 @@ class Scheduler:
             if self._book(sequence, entry, result.tokens[index], step.failures.get(index)):
                 advanced[sequence.group] = None
         for group in advanced:
-            for sequence in group.sequences if group.job.short_length else ():
-                if sequence.is_short and len(sequence.tokens) > group.job.short_length:
-                    roster.lengthen(sequence)
+            for sequence in group.sequences if group.request.short_length else ():
+                if sequence.is_short and len(sequence.tokens) > group.request.short_length:
+                    queues.lengthen(sequence)
         return list(advanced)
 
     def stats(self, *, num_withdrawn: int = 0) -> Stats:
         return Stats(
-            **self.roster.counters,
-            running=len(self.roster.running),
-            waiting=len(self.roster.waiting) + num_withdrawn,
-            used_pages=self.cache.num_held_without(self.roster.retiring),
+            **self.queues.counters,
+            running=len(self.queues.running),
+            waiting=len(self.queues.waiting) + num_withdrawn,
+            used_pages=self.cache.num_held_without(self.queues.retiring),
             total_pages=self.limits.num_pages,
         )
 
@@ -150,39 +150,39 @@ class Scheduler:
 
     def _make_room(self) -> bool:
         """Gives each running sequence pages for its next token, and lets in better claims, by preempting others."""
-        roster = self.roster
-        for sequence in roster.running:  # pausing shortens the list ahead of this loop
+        queues = self.queues
+        for sequence in queues.running:  # pausing shortens the list ahead of this loop
             length = len(sequence.tokens) + sequence.unconfirmed
-            if sequence.given and len(roster.running) > 1:
+            if sequence.given and len(queues.running) > 1:
                 length += sequence.num_given
             if length <= sequence.capacity or sequence.room <= 0:
                 continue
             while sequence.slot is not None and not self.cache.grow(sequence, length):
-                if not self._pause(roster.running[-1]):
+                if not self._preempt(queues.running[-1]):
                     return False
-        if not all(map(self._pause, roster.find_idle_beams())):
+        if not all(map(self._preempt, queues.find_idle_beams())):
             return False
-        while obstacle := roster.find_obstacle():
-            if not self._pause(obstacle):
+        while obstacle := queues.find_obstacle():
+            if not self._preempt(obstacle):
                 return False
         return True
 
-    def _pause(self, sequence: Sequence) -> bool:
+    def _preempt(self, sequence: Sequence) -> bool:
         if not self._steps_in_flight:
-            self.roster.pause(sequence)
+            self.queues.preempt(sequence)
         return not self._steps_in_flight
 
     def _plan(self) -> Step:
-        running, budget = self.roster.running, self.limits.max_num_batched_tokens
+        running, budget = self.queues.running, self.limits.max_num_batched_tokens
         decoding = [s for s in running if s.backlog == 1 and s.room > 0 and not s.num_to_encode]
         if any(s.awaited for s in decoding):  # on a GPU, one that was late may be in the step in flight
             decoding = [s for s in decoding if not (s.awaited and (s.is_held or s.steps_in_flight))]
         if (stages := self.limits.num_stages) > 1:  # a micro-batch for each
             decoding = [s for s in decoding if not s.unconfirmed][: -(-len(running) // stages)]
-        decoding, most = pace(decoding, self.roster, self.limits)
+        decoding, most = pace(decoding, self.queues, self.limits)
         del decoding[budget:]
         prompts, budget = [s for s in running if s.backlog > 1 or s.num_to_encode], budget - len(decoding)
-        prompts += self.roster.admit(prompts, min(budget, most), self._chunking)
+        prompts += self.queues.admit(prompts, min(budget, most), self._chunking)
         prompts.sort(key=lambda s: (-s.group.priority, s.turn))
         if self.limits.max_source_len:
             decoding, prompts, budget = self._place_sources(decoding, prompts, budget)
@@ -194,32 +194,32 @@ class Scheduler:
         decoding = [sequence for sequence in decoding if not sequence.awaited]  # a new draft would need new masks
         if decoding and not self._runs_ahead:
             self.governor.offer(decoding, sum(shares.rows.values()), budget)
-        grown = self._place_growth(step, decoding, sum(shares.rows.values()), budget)
+        expanded = self._place_expansion(step, decoding, sum(shares.rows.values()), budget)
         for sequence in shares.rows:
-            if sequence.draft and (draft := self._take_draft(sequence, budget - sum(grown.values()))):
+            if sequence.draft and (draft := self._take_draft(sequence, budget - sum(expanded.values()))):
                 drafts[sequence] = draft
                 budget -= len(draft.tokens)
         # Those that decode go longest first, so that attention does not end on a long one.
         for sequence in sorted(shares.rows, key=lambda s: -len(s.tokens) if s.backlog == 1 else 0):
             if count := shares.rows[sequence]:
-                self._enter(step, sequence, count, drafts.get(sequence), grown.get(sequence, 0))
+                self._enter(step, sequence, count, drafts.get(sequence), expanded.get(sequence, 0))
         return step
 
-    def _place_growth(self, step: Step, decoding: list[Sequence], num_rows: int, budget: int) -> dict[Sequence, int]:
+    def _place_expansion(self, step: Step, decoding: list[Sequence], num_rows: int, budget: int) -> dict[Sequence, int]:
         """Has the device draft for itself. Returns how many nodes of each tree are run."""
         if not self.limits.resident_drafts:
             return {}
         unoffered = [s for s in decoding if not s.draft and (self._runs_ahead or self.governor.leaves_to_device(s))]
-        chosen, nodes = self.governor.plan_growth(unoffered, num_rows, budget)
+        chosen, nodes = self.governor.plan_expansion(unoffered, num_rows, budget)
         if not nodes or not (nodes := min(nodes, budget // len(chosen), self.limits.max_draft_nodes)):
             return {}
-        growth, grown = Growth.of([s.slot or 0 for s in chosen], nodes, self.limits), {}
+        expansion, expanded = DraftExpansion.of([s.slot or 0 for s in chosen], nodes, self.limits), {}
         for sequence in chosen:
-            size = min(nodes, growth.num_nodes, sequence.room - 1)
+            size = min(nodes, expansion.num_nodes, sequence.room - 1)
             if self.cache.grow(sequence, len(sequence.tokens) + sequence.unconfirmed + size):
-                grown[sequence] = size
-        step.plan = replace(step.plan, growth=growth) if grown else step.plan
-        return grown
+                expanded[sequence] = size
+        step.plan = replace(step.plan, expansion=expansion) if expanded else step.plan
+        return expanded
 
     def _place_sources(
         self, decoding: list[Sequence], prompts: list[Sequence], budget: int
@@ -275,12 +275,12 @@ class Scheduler:
         """A caller's draft is checked whole, as far as the output may go, or it waits. Alone, it is cut to the pool."""
         assert sequence.given is not None
         draft, size = sequence.given, sequence.num_given
-        while len(self.roster.running) == 1 and size > 0 and not self.cache.grow(sequence, len(sequence.tokens) + size):
+        while len(self.queues.running) == 1 and size > 0 and not self.cache.grow(sequence, len(sequence.tokens) + size):
             size -= 1
         if size > budget or not self.cache.grow(sequence, len(sequence.tokens) + size):
             return None
         sequence.given = None
-        seed = hash((sample_seed(sequence.job.sampling.seed, sequence.index), len(sequence.output))) % 2**63
+        seed = hash((sample_seed(sequence.request.sampling.seed, sequence.index), len(sequence.output))) % 2**63
         rejection = draft.rejection and replace(draft.rejection, seed=seed)
         return Draft(draft.tokens[:size], draft.parents[:size], rejection=rejection) if size > 0 else None
 
@@ -294,10 +294,12 @@ class Scheduler:
             return None
         return draft if size == len(draft.tokens) else Draft(draft.tokens[:size], draft.parents[:size])
 
-    def _enter(self, step: Step, sequence: Sequence, count: int, draft: Draft | None, num_grown: int) -> None:
-        adapter = -1 if sequence.admitted else self.roster.adapters.send(sequence.job.adapter, step.plan.adapter_loads)
+    def _enter(self, step: Step, sequence: Sequence, count: int, draft: Draft | None, num_expanded: int) -> None:
+        adapter = (
+            -1 if sequence.admitted else self.queues.adapters.send(sequence.request.adapter, step.plan.adapter_loads)
+        )
         slot = sequence.update_slot(step.plan, self.limits.page_size, adapter)
-        entry = Entry(slot, sequence.backlog, count, draft, sequence.scoring, num_grown)
+        entry = Entry(slot, sequence.backlog, count, draft, sequence.scoring, num_expanded)
         step.plan.entries.append(entry)
         step.sequences.append(sequence)
         step.num_rows += count + entry.num_drafts
@@ -323,25 +325,25 @@ class Scheduler:
         self.cache.publish(sequence)
 
     def _book(self, sequence: Sequence, entry: Entry, tokens: list[Token], failure: Failure | None) -> bool:
-        group, counters = sequence.group, self.roster.counters
+        group, counters = sequence.group, self.queues.counters
         sequence.draft = None  # any draft hung from an earlier token
         if not group.lockstep:
             sequence.unconfirmed -= 1 + entry.num_drafts
         if tokens and math.isnan(tokens[0].logprob):
-            group.fail(NOT_A_NUMBER, self.roster)
+            group.fail(NOT_A_NUMBER, self.queues)
             return True
         self.cache.publish(sequence)
         self.cache.sources.publish(sequence)
-        if not group.job.max_tokens:
-            group.close(Ending("length"), self.roster)
+        if not group.request.max_tokens:
+            group.close(Ending("length"), self.queues)
             return True
         sound = tokens[: failure.num_tokens] if failure else tokens
-        gained = group.take(sequence, sound, self.roster) if sound or not failure else 0
+        gained = group.take(sequence, sound, self.queues) if sound or not failure else 0
         if failure and not sequence.finished:
-            group.fail(failure.error, self.roster)
+            group.fail(failure.error, self.queues)
         counters["generated_tokens"] += gained
-        if entry.num_grown:
-            self.governor.resident.observe(entry.num_grown, len(tokens) - 1)
+        if entry.num_expanded:
+            self.governor.resident.observe(entry.num_expanded, len(tokens) - 1)
         if entry.num_drafts:
             counters["draft_tokens"] += entry.num_drafts
             counters["accepted_tokens"] += min(gained, len(tokens) - 1)

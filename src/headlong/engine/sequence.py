@@ -5,18 +5,18 @@ from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from headlong.engine.cache.page_table import PageTable
-from headlong.engine.stop_checker import Ending, Referee
-from headlong.types.messages import Edits, Job, Part, Problem
+from headlong.engine.stop_checker import Ending, StopChecker
+from headlong.types.messages import Edits, EngineRequest, OutputPart, RequestFailure
 from headlong.types.steps import Admission, Draft, Encoding, StepPlan, Token, TokenWrite
 
-NOT_A_NUMBER = Problem("model", "the model produced NaN or infinite logits")
-NO_TOKEN_LEFT = Problem("request", "the request's bans, biases and grammar leave no token to choose")
+NOT_A_NUMBER = RequestFailure("model", "the model produced NaN or infinite logits")
+NO_TOKEN_LEFT = RequestFailure("request", "the request's bans, biases and grammar leave no token to choose")
 
 
 class Masking(NamedTuple):
     """A grammar's masks by node, for a sequence's last token and this draft."""
 
-    task: "Future[dict[Sequence, dict[int, bytes] | Problem]]"
+    task: "Future[dict[Sequence, dict[int, bytes] | RequestFailure]]"
     draft: Draft | None
 
 
@@ -35,22 +35,24 @@ class Sequence:
     `backlog == len(tokens) - num_computed`. A backlog of 0 means that it waits for its group to choose its next token.
     """
 
-    def __init__(self, group: "Group", index: int, referee: Referee) -> None:
-        job = group.job
+    def __init__(self, group: "Group", index: int, stop_checker: StopChecker) -> None:
+        request = group.request
         self.group = group
-        self.job = job
+        self.request = request
         self.index = index
-        self.rank = (-group.priority, job.id, index)  # lowest goes first
-        self.tenant = job.tenant
-        self.referee = referee
-        self.tokens = list(job.prompt)
+        self.rank = (-group.priority, request.id, index)  # lowest goes first
+        self.tenant = request.tenant
+        self.stop_checker = stop_checker
+        self.tokens = list(request.prompt)
         self.output: list[Token] = []
-        self.max_length = len(job.prompt) + max(job.max_tokens, 1)
-        self.is_short = len(job.prompt) <= job.short_length  # its cache is for the frequencies of short contexts
+        self.max_length = len(request.prompt) + max(request.max_tokens, 1)
+        self.is_short = (
+            len(request.prompt) <= request.short_length
+        )  # its cache is for the frequencies of short contexts
         self.finished = False
 
         self.num_computed = 0
-        self.backlog = len(job.prompt)
+        self.backlog = len(request.prompt)
         self.unconfirmed = 0  # the most tokens that the steps in flight can append
         self.steps_in_flight = 0
         self.draft: Draft | None = None  # hangs from tokens[-1]
@@ -87,7 +89,7 @@ class Sequence:
     @property
     def room(self) -> int:
         """Tokens left to generate with the cache that it has, if the steps in flight accept all they can."""
-        most = min(self.max_length, self.job.short_length + 1) if self.is_short else self.max_length
+        most = min(self.max_length, self.request.short_length + 1) if self.is_short else self.max_length
         return most - len(self.tokens) - self.unconfirmed
 
     @property
@@ -113,19 +115,19 @@ class Sequence:
 
     def update_slot(self, plan: StepPlan, page_size: int, adapter: int = -1) -> int:
         """Adds its changes to a plan, only now, so that none were undone in the meantime. Returns its slot."""
-        job, slot = self.job, self.slot
+        request, slot = self.request, self.slot
         assert slot is not None
         if not self.admitted:
             admission = Admission(
                 slot=slot,
                 tokens=list(self.tokens),
-                prompt_length=len(job.prompt),
-                sampling=job.sampling,
+                prompt_length=len(request.prompt),
+                sampling=request.sampling,
                 choice=self.index,
                 adapter=adapter,
-                inputs=job.inputs,
-                position_offset=job.short_offset if self.is_short else 0,
-                source_length=job.source.length if job.source else 0,
+                inputs=request.inputs,
+                position_offset=request.short_offset if self.is_short else 0,
+                source_length=request.source.length if request.source else 0,
             )
             plan.admissions.append(admission)
         elif self.rewrite_from is not None:
@@ -135,8 +137,8 @@ class Sequence:
             self.repaged = False
             for table in self.all_tables:
                 table.send(plan, slot, self.num_computed // page_size)
-        if self.num_to_encode and job.source:
-            plan.encodings.append(Encoding(slot, job.source, self.group.owes_encoder_output))
+        if self.num_to_encode and request.source:
+            plan.encodings.append(Encoding(slot, request.source, self.group.owes_encoder_output))
             self.num_to_encode = 0
         return slot
 
@@ -158,18 +160,18 @@ class Group(ABC):
 
     lockstep: ClassVar[bool] = False  # each step's tokens are chosen on the host, from the results of all
 
-    def __init__(self, job: Job, referee: Referee) -> None:
-        self.job = job
-        self.guided = job.sampling.guided
-        self.priority = job.priority
-        self.given = job.draft  # for the samples that have yet to be forked
-        first = Sequence(self, 0, referee)
-        first.scoring, first.spares = job.sampling.scores_prompt, job.width - 1
+    def __init__(self, request: EngineRequest, stop_checker: StopChecker) -> None:
+        self.request = request
+        self.guided = request.sampling.guided
+        self.priority = request.priority
+        self.given = request.draft  # for the samples that have yet to be forked
+        first = Sequence(self, 0, stop_checker)
+        first.scoring, first.spares = request.sampling.scores_prompt, request.width - 1
         self.sequences = [first]  # the unfinished ones
         self.prompt_scores: list[Token] = []
-        self.owes_encoder_output = job.returns_encoder_output
+        self.owes_encoder_output = request.returns_encoder_output
         self.encoder_output: bytes | None = None  # until it is reported
-        self.error: Problem | None = None
+        self.error: RequestFailure | None = None
         self.num_cached_tokens = 0
         self.first_scheduled_time: float | None = None
         self.first_token_time: float | None = None
@@ -183,7 +185,7 @@ class Group(ABC):
         for sequence in self.sequences:
             sequence.given = draft
 
-    def fail(self, error: Problem, scheduler: Branching) -> None:
+    def fail(self, error: RequestFailure, scheduler: Branching) -> None:
         self.error = error
         self.close(Ending("error"), scheduler)
 
@@ -196,7 +198,7 @@ class Group(ABC):
         """Ends the request with what it has."""
 
     @abstractmethod
-    def news(self) -> list[Part]:
+    def news(self) -> list[OutputPart]:
         """What is certain of the outputs and has not been returned before."""
 
     @abstractmethod

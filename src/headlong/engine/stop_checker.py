@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from typing import NamedTuple, Protocol, Self
 
-from headlong.types.messages import Job, Problem
+from headlong.types.messages import EngineRequest, RequestFailure
 from headlong.types.outputs import FinishReason, StopReason
 from headlong.types.steps import Draft
 
@@ -55,13 +55,13 @@ class Ending(NamedTuple):
     cut: bool = False  # interrupted, or short of satisfying its grammar; such outputs rank last
 
 
-class Referee:
-    def __init__(self, job: Job, matcher: StopMatcher | None = None) -> None:
+class StopChecker:
+    def __init__(self, request: EngineRequest, matcher: StopMatcher | None = None) -> None:
         self.grammar: Grammar | None = None  # set before the first token
         self._matcher = matcher
-        self._job = job
+        self._request = request
         self._words_by_last: defaultdict[int, list[list[int]]] = defaultdict(list)
-        for word in job.stops.words:
+        for word in request.stops.words:
             self._words_by_last[word[-1]].append(word)
 
     def copy(self) -> Self:
@@ -74,10 +74,10 @@ class Referee:
 
     def judge(self, history: list[int], token: int) -> Ending | None:
         """Takes the token that follows `history`, which is the prompt and the output so far."""
-        job, stops, grammar = self._job, self._job.stops, self.grammar
-        count, rules = len(history) + 1 - len(job.prompt), job.sampling.rules
+        request, stops, grammar = self._request, self._request.stops, self.grammar
+        count, rules = len(history) + 1 - len(request.prompt), request.sampling.rules
         if token in stops.token_ids or token in stops.eos_ids:
-            if rules and count == job.max_tokens and count - 1 in rules.forced:
+            if rules and count == request.max_tokens and count - 1 in rules.forced:
                 return Ending("length")
             whole = not grammar or grammar.satisfied
             if grammar and not whole:  # then it is ordinary text, which the grammar wanted
@@ -97,19 +97,19 @@ class Referee:
                 if len(word) <= longest and history[len(history) + 1 - len(word) :] == word[:-1]:
                     return _stopped(word, whole=not grammar or grammar.satisfied)
         # A grammar that is done leaves only EOS, unless that is out of reach.
-        if grammar and grammar.exhausted and not (stops.eos_ids and stops.min_tokens <= count < job.max_tokens):
+        if grammar and grammar.exhausted and not (stops.eos_ids and stops.min_tokens <= count < request.max_tokens):
             return Ending("stop")
-        return Ending("length", cut=grammar is not None) if count == job.max_tokens else None
+        return Ending("length", cut=grammar is not None) if count == request.max_tokens else None
 
     def judge_dead_end(self) -> Ending | None:
         """No token is left to choose. That is no error where a grammar is content, and has no EOS to say so."""
         return Ending("stop") if self.grammar is not None and self.grammar.satisfied else None
 
     @property
-    def rejection(self) -> Problem | None:
+    def rejection(self) -> RequestFailure | None:
         """Set if the dead end is a value that breaks its schema."""
         problem = self.grammar and self.grammar.problem
-        return Problem("request", problem) if problem else None
+        return RequestFailure("request", problem) if problem else None
 
 
 def _stopped(stop_reason: StopReason, *, whole: bool) -> Ending:

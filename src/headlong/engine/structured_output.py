@@ -14,12 +14,12 @@ from typing import Any, TypeAlias
 
 from headlong.engine.scheduler import Failure, Step
 from headlong.engine.sequence import Edit, Group, Masking, Sequence
-from headlong.engine.stop_checker import Referee
+from headlong.engine.stop_checker import StopChecker
 from headlong.engine.threads import ElasticPool
-from headlong.types.messages import Consultation, Edits, Job, Problem
+from headlong.types.messages import Edits, EngineRequest, ProcessorCall, RequestFailure
 from headlong.types.steps import Draft, Guidance, Node, StepRunner
 
-Consult: TypeAlias = Callable[[list[tuple[Job, Consultation]]], list[Future[Edits]]]
+CallProcessors: TypeAlias = Callable[[list[tuple[EngineRequest, ProcessorCall]]], list[Future[Edits]]]
 
 _THREADS = 8
 _LEAST_PATIENCE = 0.002  # seconds
@@ -34,27 +34,27 @@ class _Walk:
     node: Node
     tokens: tuple[int, ...]
     draft: Draft | None
-    referee: Referee
+    stop_checker: StopChecker
     depth: int = 0
 
     def descend(self, token: int) -> bool:
         assert self.draft is not None
         entry, parent = self.node
         children = (i for i, own in enumerate(self.draft.parents) if own == parent and self.draft.tokens[i] == token)
-        if (child := next(children, None)) is None or self.referee.judge(list(self.tokens), token):
+        if (child := next(children, None)) is None or self.stop_checker.judge(list(self.tokens), token):
             return False
         self.node, self.tokens, self.depth = (entry, child), (*self.tokens, token), self.depth + 1
         return True
 
 
-class Guide:
+class StructuredOutputManager:
     def __init__(
-        self, runner: StepRunner, consult: Consult, delays_others: Callable[[Collection[Group]], bool]
+        self, runner: StepRunner, call_processors: CallProcessors, delays_others: Callable[[Collection[Group]], bool]
     ) -> None:
         """`delays_others` says whether anything else is held up while the engine waits for these requests."""
         self.threads = ElasticPool("masks", _THREADS)
         self._runner = runner
-        self._consult = consult
+        self._call_processors = call_processors
         self._delays_others = delays_others
 
     def start_masks(self, step: Step) -> None:
@@ -62,7 +62,7 @@ class Guide:
         wanted: defaultdict[Group, dict[Sequence, Draft | None]] = defaultdict(dict)
         for entry, sequence in step.guided.items():
             draft = step.plan.entries[entry].draft
-            if not sequence.referee.grammar or sequence.finished or _covers(sequence.masking, draft):
+            if not sequence.stop_checker.grammar or sequence.finished or _covers(sequence.masking, draft):
                 continue
             if sequence.masking and not sequence.masking.task.done():  # a grammar serves one thread at a time
                 _hold(step, entry, sequence.masking.task)
@@ -104,7 +104,7 @@ class Guide:
         for entry, task in tasks.items():
             if not task.done():
                 _hold(step, entry, task)
-            elif isinstance(masks := task.result()[live[entry]], Problem):
+            elif isinstance(masks := task.result()[live[entry]], RequestFailure):
                 step.failures[entry] = Failure(0, masks)
             else:
                 num_nodes = step.plan.entries[entry].num_drafts
@@ -115,9 +115,9 @@ class Guide:
     ) -> None:
         """A processor sees only tokens that are emitted, so a draft is walked one sample at a time."""
         walks = [
-            _Walk(s, (entry, -1), tuple(s.tokens), draft, s.referee.copy() if draft else s.referee)
+            _Walk(s, (entry, -1), tuple(s.tokens), draft, s.stop_checker.copy() if draft else s.stop_checker)
             for entry, s in live.items()
-            if _is_edited(s.job) and entry not in step.late and entry not in step.failures
+            if _is_edited(s.request) and entry not in step.late and entry not in step.failures
             for draft in [step.plan.entries[entry].draft]
         ]
         since = 0.0
@@ -142,16 +142,19 @@ class Guide:
         for walk, row in zip(walks, self._runner.read_logits([walk.node for walk in walks]), strict=True):
             by_group[walk.sequence.group].append((walk, row))
         questions = [
-            (group.job, Consultation(group.job.id, [list(walk.tokens) for walk, _ in own], [row for _, row in own]))
+            (
+                group.request,
+                ProcessorCall(group.request.id, [list(walk.tokens) for walk, _ in own], [row for _, row in own]),
+            )
             for group, own in by_group.items()
         ]
-        for own, task in zip(by_group.values(), self._consult(questions), strict=True):
+        for own, task in zip(by_group.values(), self._call_processors(questions), strict=True):
             for index, (walk, _) in enumerate(own):
                 walk.sequence.edits[walk.tokens] = Edit(task, index)
 
 
-def _is_edited(job: Job) -> bool:
-    return bool(job.sampling.rules and job.sampling.rules.edited and job.max_tokens)
+def _is_edited(request: EngineRequest) -> bool:
+    return bool(request.sampling.rules and request.sampling.rules.edited and request.max_tokens)
 
 
 def _covers(masking: Masking | None, draft: Draft | None) -> bool:
@@ -171,19 +174,19 @@ def _take_edit(step: Step, walk: _Walk, guidance: Guidance) -> bool:
     (task, index), entry = walk.sequence.edits[walk.tokens], walk.node[0]
     if not task.done():
         _hold(step, entry, task)
-    elif isinstance(row := task.result()[index], Problem):
+    elif isinstance(row := task.result()[index], RequestFailure):
         step.failures[entry] = Failure(walk.depth, row)
     else:
         guidance.logits[walk.node] = row
     return walk.node in guidance.logits
 
 
-def _compute_masks(drafts: dict[Sequence, Draft | None]) -> dict[Sequence, dict[int, bytes] | Problem]:
-    masks: dict[Sequence, dict[int, bytes] | Problem] = {}
+def _compute_masks(drafts: dict[Sequence, Draft | None]) -> dict[Sequence, dict[int, bytes] | RequestFailure]:
+    masks: dict[Sequence, dict[int, bytes] | RequestFailure] = {}
     for sequence, draft in drafts.items():
         try:
-            grammar = sequence.referee.grammar
+            grammar = sequence.stop_checker.grammar
             masks[sequence] = grammar.masks(draft) if grammar and not sequence.finished else {}
         except ValueError as error:
-            masks[sequence] = Problem("request", str(error))
+            masks[sequence] = RequestFailure("request", str(error))
     return masks

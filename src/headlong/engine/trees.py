@@ -24,17 +24,17 @@ class Tree:
         self._bundles: list[Bid] = []
 
     @property
-    def best_odds(self) -> float:
+    def best_acceptance(self) -> float:
         return max(self._odds, default=0.0)
 
-    def graft(self, proposal: Proposal, odds: Callable[[float], float]) -> list[int]:
+    def graft(self, proposal: Proposal, acceptance: Callable[[float], float]) -> list[int]:
         """Returns the nodes that the proposal's probes have become."""
         nodes, own = {-1: -1}, {-1: 1.0}
         for index, (token, parent) in enumerate(zip(proposal.tokens, proposal.parents, strict=True)):
             node = nodes[index] = self._nodes.setdefault((nodes[parent], token), len(self._nodes))
             if node == len(self._odds):
                 self._odds.append(0.0)
-            own[index] = own[parent] * odds(proposal.chances[index]) if index >= proposal.num_probes else 0.0
+            own[index] = own[parent] * acceptance(proposal.chances[index]) if index >= proposal.num_probes else 0.0
             self._odds[node] = max(self._odds[node], own[index])
         probes = [nodes[index] for index in range(proposal.num_probes)]
         if proposal.bonus:
@@ -42,7 +42,7 @@ class Tree:
         return probes
 
     def bids(self) -> Iterator[Bid]:
-        yield from (Bid(odds, odds, (node,)) for node, odds in enumerate(self._odds) if odds)
+        yield from (Bid(acceptance, acceptance, (node,)) for node, acceptance in enumerate(self._odds) if acceptance)
         yield from self._bundles
 
     def draft(self, probes: list[int]) -> tuple[Draft, list[int] | None]:

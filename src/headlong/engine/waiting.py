@@ -69,14 +69,14 @@ class Waiting:
             bisect.insort(self._heads[name[1]], line[-1], key=self._standing)
 
     def _standing(self, sequence: Sequence) -> _Standing:
-        priority, job, index = sequence.rank
-        return -priority, -self.num_held.get(sequence.tenant, 0), -job, -index
+        priority, request, index = sequence.rank
+        return -priority, -self.num_held.get(sequence.tenant, 0), -request, -index
 
 
 def _line_of(sequence: Sequence) -> _Line:
-    return sequence.tenant, sequence.job.adapter is not None
+    return sequence.tenant, sequence.request.adapter is not None
 
 
 def _reversed_rank(sequence: Sequence) -> tuple[float, int, int]:
-    priority, job, index = sequence.rank
-    return -priority, -job, -index
+    priority, request, index = sequence.rank
+    return -priority, -request, -index

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from headlong.types.steps import MAX_GROWTH_WIDTH
+from headlong.types.steps import MAX_EXPANSION_WIDTH
 
 PANEL = 16  # side by side in an adapter: ranks, outputs and the rows of a tile
 GPU_PAGE = 64  # tokens; on a CPU a page is a PANEL
 MAX_SCORE = 1e30
-BRANCHES = MAX_GROWTH_WIDTH
+BRANCHES = MAX_EXPANSION_WIDTH
 # A grown node's log-prob is held within these. It then scores below its parent, even in a row of NaN.
 LEAST_LOGPROB, MOST_LOGPROB = -30.0, -1e-4
 
@@ -149,10 +149,10 @@ class Slots(NamedTuple):
     draft_parents: Tensor  # [S, D] an earlier node, or -1 for the last known token
 
 
-class Settings(NamedTuple):
+class SlotSettings(NamedTuple):
     """How each slot samples."""
 
-    ruled: Tensor  # [S] 1 if it samples from `Scores.values`, and its `Rules` are valid
+    ruled: Tensor  # [S] 1 if it samples from `Scores.values`, and its `SlotRules` are valid
     filtered: Tensor  # [S] 1 if it samples within `Scores.band`
     exposed: Tensor  # [S] 1 if its log-probs are of what it samples from; it must then be ruled
     temperature: Tensor  # [S] float32; 0 is greedy
@@ -165,8 +165,8 @@ class Settings(NamedTuple):
     num_candidates: Tensor  # [S]
 
 
-class Rules(NamedTuple):
-    """Each slot's `types.sampling.Rules`. They hold no state: a row's history says all that they need."""
+class SlotRules(NamedTuple):
+    """Each slot's `types.sampling.SlotRules`. They hold no state: a row's history says all that they need."""
 
     edited: Tensor  # [S] 1 if the host has put the row's logits in `Scores.values`
     masked: Tensor  # [S] 1 if the host has filled the row's `Scores.mask`
@@ -183,7 +183,7 @@ class Rules(NamedTuple):
     num_words: Tensor  # [S]
     num_openers: Tensor  # [S] the first words, which are banned only at the output index `opening`
     opening: Tensor  # [S]
-    num_enders: Tensor  # [S] the next, which are banned only before `min_tokens`
+    num_stop_tokens: Tensor  # [S] the next, which are banned only before `min_tokens`
     min_tokens: Tensor  # [S]
     top_p_decay: Tensor  # [S] float32
     top_p_min: Tensor  # [S] float32
@@ -307,7 +307,7 @@ class Candidates(NamedTuple):
     rank: Tensor  # [R, MAX_CANDIDATES] only if the slot asks for log-probs
 
 
-class Forest(NamedTuple):
+class ExpansionState(NamedTuple):
     """Learned drafts as they grow. Level 0 has a row for each member's last token, and each later one `width` for each.
 
     A row's *children* are its BRANCHES likeliest tokens. A child's *origin* is its rank, plus BRANCHES times its row's

@@ -15,7 +15,7 @@ from headlong.kernels.data import (
     Candidates,
     Draws,
     Entries,
-    Forest,
+    ExpansionState,
     Form,
     KVCache,
     LayerCache,
@@ -26,12 +26,12 @@ from headlong.kernels.data import (
     Router,
     Routes,
     Rows,
-    Rules,
     Samples,
     Scheme,
     Scores,
-    Settings,
+    SlotRules,
     Slots,
+    SlotSettings,
     TopLogprobs,
 )
 
@@ -47,7 +47,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations and biases
     page_size: int
-    uses_promises = False  # whether it gains by those of a `Batch`; if not, one recording serves all steps
+    uses_hints = False  # whether it gains by those of a `Batch`; if not, one recording serves all steps
     finest: str | None = None  # the quantization, if any is asked for, of the weights whose errors matter most
 
     # Storage
@@ -267,34 +267,34 @@ class Kernels(ABC):
 
     @abstractmethod
     def apply_rules(
-        self, logits: Tensor, slots: Slots, draws: Draws, settings: Settings, rules: Rules, scores: Scores
+        self, logits: Tensor, slots: Slots, draws: Draws, settings: SlotSettings, rules: SlotRules, scores: Scores
     ) -> None:
         """Fills `scores.values` and `scores.top_p` for the rows that sample under rules. Logits are float32."""
 
     @abstractmethod
-    def find_bands(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+    def find_bands(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores) -> None:
         """Fills `scores.band` for the rows that sample under filters."""
 
     @abstractmethod
-    def expose_scores(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+    def expose_scores(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores) -> None:
         """Overwrites the logits of exposed slots with their scores, filtered and divided by any temperature.
 
         It leaves a row whose logits are broken or that has no token left, so that `sample` can tell which.
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
+    def sample(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores, out: Samples) -> None:
         """Draws a token for each row, or takes the one that is given."""
 
     @abstractmethod
     def list_candidates(
-        self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
+        self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores, samples: Samples, out: Candidates
     ) -> None:
         """Fills `out` for the rows that sample for a beam, which always has rules."""
 
     @abstractmethod
     def top_logprobs(
-        self, logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs
+        self, logits: Tensor, draws: Draws, settings: SlotSettings, samples: Samples, out: TopLogprobs
     ) -> None:
         """Fills `out` for the rows whose slots ask for log-probs."""
 
@@ -323,7 +323,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def add_noise(
-        self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings
+        self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: SlotSettings
     ) -> None:
         """Adds the noise that `sample` will, times the temperature, so many tokens after each row's slot's next one.
 
@@ -331,11 +331,13 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def branch(self, forest: Forest, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int) -> None:
+    def branch(
+        self, tree_state: ExpansionState, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int
+    ) -> None:
         """Makes `rows` a level: each member's `width` best children of the level before. Their slots number members."""
 
     @abstractmethod
-    def harvest(self, forest: Forest, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
+    def select_nodes(self, tree_state: ExpansionState, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
         """Makes each member's best children of all levels its slot's draft, in order, so that any start is a tree too.
 
         `logprobs` [S, D] gets theirs, by member.

@@ -10,7 +10,7 @@ from torch import Tensor
 from headlong.kernels.data import PANEL, Matrix
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import Projection
-from headlong.parallel.tensor_parallel import Team
+from headlong.parallel.tensor_parallel import TensorParallelGroup
 from headlong.types.adapters import Adapter, Slice, Target
 
 
@@ -62,8 +62,8 @@ def cut_adapter(adapter: Adapter, projections: Sequence[Projection], dtype: torc
 class Rescaler:
     """Finds DoRA's gains, which depend on the model's own weights, without ever forming W + B @ A."""
 
-    def __init__(self, kernels: Kernels, team: Team) -> None:
-        self._kernels, self._team = kernels, team
+    def __init__(self, kernels: Kernels, tp_group: TensorParallelGroup) -> None:
+        self._kernels, self._tp_group = kernels, tp_group
         self._squared_norms: dict[str, Tensor] = {}  # of each target's rows
 
     def fill(self, projection: Projection, packed: Tensor, rank: int, magnitude: Tensor) -> None:
@@ -77,7 +77,7 @@ class Rescaler:
         change = b.double() @ (a.double() @ a.double().T)  # the process may have lowered the precision of float32's
         squares = squares + ((2 * overlap + change.float()) * b).sum(1)
         if depth < projection.target.in_features:
-            squares = self._team.add_up(squares[None])[0]
+            squares = self._tp_group.all_reduce(squares[None])[0]
         gain[:width] = excess = magnitude * squares.rsqrt() - 1  # kept apart from the 1, for 16-bit types
         if projection.bias is not None:  # which is not rescaled
             shift[:width] = -excess * projection.bias[own]

@@ -9,7 +9,7 @@ from headlong.kernels.data import Batch, CacheShape
 from headlong.layers.cache_scales import norm_bound, projection_bounds, rotation_gain
 from headlong.layers.linear import Linear
 from headlong.layers.norm import RMSNorm
-from headlong.parallel.tensor_parallel import Cut, Team
+from headlong.parallel.tensor_parallel import Cut, TensorParallelGroup
 
 
 class Heads(NamedTuple):
@@ -17,9 +17,9 @@ class Heads(NamedTuple):
     key_values: int
     dim: int
 
-    def cut(self, team: Team) -> list[Cut]:
+    def cut(self, tp_group: TensorParallelGroup) -> list[Cut]:
         """The widths of queries, keys and values."""
-        return [team.cut_heads(count, self.dim) for count in (self.queries, self.key_values, self.key_values)]
+        return [tp_group.cut_heads(count, self.dim) for count in (self.queries, self.key_values, self.key_values)]
 
     @property
     def cache_shape(self) -> CacheShape:

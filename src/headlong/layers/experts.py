@@ -4,12 +4,12 @@ from torch import Tensor
 
 from headlong.kernels.data import Batch, Matrix, Router
 from headlong.layers.mlp import MLP
-from headlong.layers.weights import Part, Weights
+from headlong.layers.weights import WeightPart, Weights
 
 
 def read_gate(weights: Weights, num_experts: int, hidden_size: int) -> Matrix:
     """A router's weight. It is small, and rounding it would change the choices."""
-    return weights.exact.matrix(Part("gate.weight", (num_experts, hidden_size)))
+    return weights.exact.matrix(WeightPart("gate.weight", (num_experts, hidden_size)))
 
 
 class Experts:
@@ -24,17 +24,17 @@ class Experts:
         shared: MLP | None = None,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
-        self.kernels, self.team, self.router, self.shared = weights.kernels, weights.team, router, shared
+        self.kernels, self.tp_group, self.router, self.shared = weights.kernels, weights.tp_group, router, shared
         experts, hidden = range(router.weight.out_features), router.weight.in_features
-        own, home = weights.team.cut_width(width).own, weights.of_experts / "experts"
+        own, home = weights.tp_group.cut_width(width).own, weights.of_experts / "experts"
         self.gate_up = home.stack(
-            [[Part(f"{e}.{name}.weight", (width, hidden), own) for name in names[:2]] for e in experts]
+            [[WeightPart(f"{e}.{name}.weight", (width, hidden), own) for name in names[:2]] for e in experts]
         )
-        self.down = home.stack([[Part(f"{e}.{names[2]}.weight", (hidden, width), None, own)] for e in experts])
+        self.down = home.stack([[WeightPart(f"{e}.{names[2]}.weight", (hidden, width), None, own)] for e in experts])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         routes = self.kernels.route(x, self.router, batch.rows)
         own = self.kernels.apply_experts(
             x, routes, self.gate_up, self.down, lambda: self.shared.own_part(x, batch) if self.shared else None
         )
-        return self.team.add_up(own)
+        return self.tp_group.all_reduce(own)

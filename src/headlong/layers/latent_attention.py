@@ -49,7 +49,10 @@ class LatentAttention:
         self.rotations, self.interleaved = rotations, interleaved
         self.cache_scales = (1.0, 1.0)
         count, rank, latent, plain, rotary, value = heads
-        self.own_heads, query_width = weights.team.own_heads(count), weights.team.cut_heads(count, plain + rotary)
+        self.own_heads, query_width = (
+            weights.tp_group.own_heads(count),
+            weights.tp_group.cut_heads(count, plain + rotary),
+        )
         queries: dict[str, Width] = {"q_a_proj": rank} if rank else {"q_proj": query_width}
         biased = ("q_a_proj", "kv_a_proj_with_mqa") if bias else ()
         self.down_proj = Linear(weights, hidden_size, queries | {"kv_a_proj_with_mqa": latent + rotary}, bias=biased)
@@ -63,7 +66,7 @@ class LatentAttention:
         self.expand = HeadLinear(
             weights, "kv_b_proj", shape, [range(i + plain, i + plain + value) for i in starts], transposed=False
         )
-        self.o_proj = Linear(weights, weights.team.cut_heads(count, value), {"o_proj": hidden_size}, bias=bias)
+        self.o_proj = Linear(weights, weights.tp_group.cut_heads(count, value), {"o_proj": hidden_size}, bias=bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, heads, scale = self.kernels, self.heads, max(self.cache_scales)  # latents are keys and values both

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from headlong.kernels.data import PANEL, Batch
-from headlong.layers.weights import Part, Projection, Weights
-from headlong.parallel.tensor_parallel import Cut, Team
+from headlong.layers.weights import Projection, WeightPart, Weights
+from headlong.parallel.tensor_parallel import Cut, TensorParallelGroup
 from headlong.types.adapters import Slice, Target
 from headlong.types.errors import OptionError
 
@@ -38,13 +38,17 @@ class Linear:
 
         If `wide`, the result is float32.
         """
-        self.kernels, self.team, self.adds_up = weights.kernels, weights.team, isinstance(in_features, Cut)
+        self.kernels, self.tp_group, self.is_row_parallel = (
+            weights.kernels,
+            weights.tp_group,
+            isinstance(in_features, Cut),
+        )
         self.product = self.kernels.linear_wide if wide else self.kernels.linear
         depth, [inputs] = _spans(in_features)
         spans = {name: _spans(width) for name, width in outputs.items()}
         self.weight = weights.matrix(
             *(
-                Part(f"{name}.weight", (size, depth), own, inputs, transposed)
+                WeightPart(f"{name}.weight", (size, depth), own, inputs, transposed)
                 for name, (size, runs) in spans.items()
                 for own in runs
             )
@@ -68,7 +72,7 @@ class Linear:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         out = self.own_part(x, batch)
-        return self.team.add_up(out) if self.adds_up else out
+        return self.tp_group.all_reduce(out) if self.is_row_parallel else out
 
     def own_part(self, x: Tensor, batch: Batch) -> Tensor:
         out = self.product(x, self.weight, self.bias)
@@ -83,10 +87,12 @@ class HeadLinear:
     def __init__(
         self, weights: Weights, name: str, shape: tuple[int, int], heads: list[range], *, transposed: bool
     ) -> None:
-        self.kernels, own = weights.kernels, weights.team.cut_heads(len(heads)).own
+        self.kernels, own = weights.kernels, weights.tp_group.cut_heads(len(heads)).own
         name_in_file, mine = f"{name}.weight", heads[own.start : own.stop]
         parts = [
-            Part(name_in_file, shape[::-1], None, rows, True) if transposed else Part(name_in_file, shape, rows)
+            WeightPart(name_in_file, shape[::-1], None, rows, True)
+            if transposed
+            else WeightPart(name_in_file, shape, rows)
             for rows in mine
         ]
         self.weight = weights.fine.stack([[part] for part in parts])
@@ -111,26 +117,26 @@ class Embedding:
 
     def __init__(self, weights: Weights, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         """`scale` applies to the rows that are looked up, and not to a soft prompt's."""
-        self.kernels, self.team, self.held = weights.kernels, weights.team, weights.held
+        self.kernels, self.tp_group, self.held = weights.kernels, weights.tp_group, weights.held
         self.name = weights.prefix[:-1]
-        self.share = -(-vocab_size // (PANEL * self.team.count)) * PANEL  # the last shard may have fewer
-        if (self.team.count - 1) * self.share >= vocab_size:
-            raise OptionError(f"a vocabulary of {vocab_size} tokens is too small for {self.team.count} shards")
-        self.tokens = Cut(vocab_size, range(vocab_size)[self.team.index * self.share :][: self.share])
-        self.weight = weights.fine.matrix(Part("weight", (vocab_size, hidden_size), self.tokens.own))
+        self.share = -(-vocab_size // (PANEL * self.tp_group.count)) * PANEL  # the last shard may have fewer
+        if (self.tp_group.count - 1) * self.share >= vocab_size:
+            raise OptionError(f"a vocabulary of {vocab_size} tokens is too small for {self.tp_group.count} shards")
+        self.tokens = Cut(vocab_size, range(vocab_size)[self.tp_group.index * self.share :][: self.share])
+        self.weight = weights.fine.matrix(WeightPart("weight", (vocab_size, hidden_size), self.tokens.own))
         self.scale = torch.tensor(scale, dtype=self.kernels.dtype).item()  # rounded as in training
         self._weights = weights
 
     def whole(self) -> "Embedding":
         """Itself, or for a shard that has less than all of it, a copy."""
-        if self.held and self.team.alone:
+        if self.held and self.tp_group.alone:
             return self
-        weights = dataclasses.replace(self._weights, team=Team(), held=True)
+        weights = dataclasses.replace(self._weights, tp_group=TensorParallelGroup(), held=True)
         return Embedding(weights, self.tokens.size, self.weight.in_features, self.scale)
 
     def __call__(self, tokens: Tensor, others: Tensor | None = None) -> Tensor:
         part = self.tokens.own.start, self.tokens.size
-        return self.team.add_up(self.kernels.embed(tokens, self.weight, others, self.scale, part))
+        return self.tp_group.all_reduce(self.kernels.embed(tokens, self.weight, others, self.scale, part))
 
     def look_up(self, batch: Batch) -> Tensor:
         """The embeddings of a batch's tokens, with those that soft prompts and adapters give."""
@@ -141,14 +147,14 @@ class Embedding:
 
     def logits(self, states: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
         """Only the team's first member gets them."""
-        if self.team.alone:
+        if self.tp_group.alone:
             self.kernels.linear(states, self.weight, bias, out=out)
             return
         own, part = self.tokens.own, self.kernels.scratch(len(states), self.share)
         self.kernels.linear(
             states, self.weight, None if bias is None else bias[own.start : own.stop], out=part[:, : len(own)]
         )
-        self.team.join(part, out)
+        self.tp_group.gather(part, out)
 
 
 def _spans(width: Width) -> tuple[int, list[range]]:

@@ -35,12 +35,12 @@ class MLP:
         cls, weights: Weights, hidden_size: int, width: int, activation: ActivationName, *, bias: bool = False
     ) -> Self:
         """A gated one, under the usual names."""
-        inner = weights.team.cut_width(width)
+        inner = weights.tp_group.cut_width(width)
         up = Linear(weights, hidden_size, {"gate_proj": inner, "up_proj": inner}, bias=bias)
         return cls(up, Linear(weights, inner, {"down_proj": hidden_size}, bias=bias), activation)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down.team.add_up(self.own_part(x, batch))
+        return self.down.tp_group.all_reduce(self.own_part(x, batch))
 
     def own_part(self, x: Tensor, batch: Batch) -> Tensor:
         return self.down.own_part(self.up.kernels.activate(self.up(x, batch), self.activation, gated=self.gated), batch)

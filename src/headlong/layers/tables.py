@@ -16,15 +16,15 @@ from torch import Tensor
 from headlong.kernels.data import PANEL, Matrix
 from headlong.kernels.interface import Kernels
 from headlong.layers.linear import Embedding
-from headlong.types.adapters import Array, SavedRows, TableChange
+from headlong.types.adapters import PackedArray, SavedRows, TableChange
 
 
-def to_array(tensor: Tensor) -> Array:
+def to_array(tensor: Tensor) -> PackedArray:
     data = tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
-    return Array(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
+    return PackedArray(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
 
-def from_array(array: Array) -> Tensor:
+def from_array(array: PackedArray) -> Tensor:
     return torch.frombuffer(bytearray(array.data), dtype=getattr(torch, array.dtype)).view(array.shape)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headlong.kernels.data import PANEL, Form, Matrix, Norm, Rounded, Scheme
 from headlong.kernels.interface import Kernels
-from headlong.parallel.tensor_parallel import Team
+from headlong.parallel.tensor_parallel import TensorParallelGroup
 from headlong.types.adapters import Target
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class QuantizedSource(TensorSource, Protocol):
         """Whole rows. For a `Form` they are uint8 [outputs, bytes], laid out as in GGUF."""
 
 
-class Part(NamedTuple):
+class WeightPart(NamedTuple):
     """A run of a matrix's outputs, and where a checkpoint has them."""
 
     name: str
@@ -101,7 +101,7 @@ class Weights:
     kernels: Kernels
     dtype: torch.dtype | None = None  # of matrices; None keeps them as stored
     quantization: str | None = None
-    team: Team = dataclasses.field(default_factory=Team)
+    tp_group: TensorParallelGroup = dataclasses.field(default_factory=TensorParallelGroup)
     stage: tuple[int, int] = 0, 1  # this one's number in the pipeline, and how many there are
     held: bool = True  # by this stage
     expert_quantization: str | None = None  # if it differs
@@ -117,7 +117,7 @@ class Weights:
     @property
     def exact(self) -> "Weights":
         """For a small matrix: neither quantized nor cut."""
-        return dataclasses.replace(self, quantization=None, widens=True, team=Team())
+        return dataclasses.replace(self, quantization=None, widens=True, tp_group=TensorParallelGroup())
 
     @property
     def fine(self) -> "Weights":
@@ -136,7 +136,7 @@ class Weights:
         joined = torch.cat([self.source.read(self.prefix + name, (size,)) for name, size in parts.items()])
         return joined.to(self.kernels.device, dtype or self.kernels.dtype)
 
-    def matrix(self, *parts: Part) -> Matrix:
+    def matrix(self, *parts: WeightPart) -> Matrix:
         """The parts, joined by output so that one product serves them all."""
         runs = [list(run) for _, run in groupby(parts, self._form_of)]
         if len(runs) == 1 or any(_width(run) % PANEL for run in runs[:-1]):
@@ -144,7 +144,7 @@ class Weights:
         pieces = tuple(self.matrix(*run) for run in runs)
         return Matrix(torch.empty(0, dtype=torch.float32), _width(parts), pieces[0].in_features, runs=pieces)
 
-    def stack(self, members: Sequence[Sequence[Part]]) -> Matrix:
+    def stack(self, members: Sequence[Sequence[WeightPart]]) -> Matrix:
         stored = {self.source.dtype_of(self.prefix + part.name, part.shape) for parts in members for part in parts}
         dtype = self.dtype or functools.reduce(torch.promote_types, stored)
         out_features, inputs, count = _width(members[0]), members[0][0].spans[1], (len(members),)
@@ -171,7 +171,7 @@ class Weights:
                     )
         return stack
 
-    def _form_of(self, part: Part) -> Form | Scheme | None:
+    def _form_of(self, part: WeightPart) -> Form | Scheme | None:
         """In which the part can stay."""
         if self.quantization or self.widens or not isinstance(self.source, QuantizedSource):
             return None
@@ -179,20 +179,20 @@ class Weights:
         form = self.source.form_of(self.prefix + part.name, transposed=part.transposed)
         return form if form and self.kernels.keeps(form) else None
 
-    def _read(self, part: Part, dtype: torch.dtype) -> Tensor:
+    def _read(self, part: WeightPart, dtype: torch.dtype) -> Tensor:
         index = tuple(slice(span.start, span.stop) for span in (part.spans[::-1] if part.transposed else part.spans))
         piece = self.source.read(self.prefix + part.name, part.shape, index).to(self.kernels.device, dtype)
         return piece.T if part.transposed else piece
 
-    def _read_groups(self, part: Part) -> Tensor | Rounded:
+    def _read_groups(self, part: WeightPart) -> Tensor | Rounded:
         return cast(QuantizedSource, self.source).read_groups(self.prefix + part.name, part.spans[0])
 
 
-def _width(parts: Iterable[Part]) -> int:
+def _width(parts: Iterable[WeightPart]) -> int:
     return sum(len(part.spans[0]) for part in parts)
 
 
-def _slabs(parts: Sequence[Part], step: int) -> Iterator[tuple[int, list[Part]]]:
+def _slabs(parts: Sequence[WeightPart], step: int) -> Iterator[tuple[int, list[WeightPart]]]:
     """Runs of the joined outputs, by their first, with what the parts hold of them.
 
     Each starts with a panel. One ends with a part where it can, as joining parts would copy them.

@@ -21,7 +21,7 @@ from headlong.loader.files import is_gguf
 from headlong.loader.gguf.header import read_header
 from headlong.loader.gguf.tensors import FLOAT_TYPES, view_tensors
 from headlong.loader.quantized.finding import find_unused, find_weights
-from headlong.loader.tensor_files import Header, TensorFiles
+from headlong.loader.tensor_files import TensorFiles, TensorHeader
 from headlong.models.base import Config, Model
 from headlong.types.errors import ModelError
 from headlong.types.quantization import Quantization
@@ -37,7 +37,7 @@ class Checkpoint(ABC):
     form: Form | Scheme | None = None  # of its `kind`, if that is quantized
     cache_scales: StoredScales = MappingProxyType({})
 
-    def __init__(self, place: Path, headers: Mapping[str, Header]) -> None:
+    def __init__(self, place: Path, headers: Mapping[str, TensorHeader]) -> None:
         self._place, self._headers, self._unread = place, headers, set(headers)
         self.kind = _commonest(headers.values())  # how most weights are stored, such as BF16, Q4_K or awq-int4
 
@@ -63,7 +63,7 @@ class Checkpoint(ABC):
             first = self._headers[min(extra)].name
             raise ModelError(f"{self._place}: {self.settings} has no place for {len(extra)} tensors, such as {first}")
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> Header:
+    def _claim(self, name: str, shape: tuple[int, ...]) -> TensorHeader:
         """Checks a tensor, and counts it as read."""
         if name not in self._headers:
             raise ModelError(f"{self._place}: the tensor {name} is missing")
@@ -133,7 +133,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         self._views = view_tensors(read_header(path))
         headers = {
-            name: Header(view.stored.path, view.stored.name, view.shape, view.stored.kind.name)
+            name: TensorHeader(view.stored.path, view.stored.name, view.shape, view.stored.kind.name)
             for name, view in self._views.items()
         }
         super().__init__(path, headers)
@@ -191,7 +191,7 @@ def rename(name: str, renames: Mapping[str, str]) -> str:
     return name
 
 
-def _commonest(headers: Iterable[Header]) -> str:
+def _commonest(headers: Iterable[TensorHeader]) -> str:
     sizes: Counter[str] = Counter()
     for header in headers:
         sizes[header.kind] += math.prod(header.shape)

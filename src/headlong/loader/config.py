@@ -29,6 +29,6 @@ def read_config(folder: Path) -> tuple[type[Model], Config]:
     if any(raw.get("model_type") == kind and other is not family for _, kind, other in FAMILIES):
         raise ModelError(f"{path}: the architecture {name} and the model_type {raw['model_type']} are of two families")
     try:
-        return family, msgspec.convert(family.config_type.respell(raw), family.config_type)
+        return family, msgspec.convert(family.config_type.normalize(raw), family.config_type)
     except (ValueError, TypeError) as error:
         raise ModelError(f"{path} has a setting that is not supported: {error}") from None

@@ -29,7 +29,7 @@ from headlong.types.errors import ModelError, OptionError
 class HeadRecipe(NamedTuple):
     kind: type[Head]
     config: Any
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
     folder: Path | None  # None if it lies in the model's own checkpoint
 
 
@@ -38,7 +38,7 @@ def find_head(folder: Path | None, target: Config) -> HeadRecipe | None:
     if folder is None:
         if not isinstance(target, DeepseekV3Config) or not target.num_nextn_predict_layers:
             raise OptionError("speculate=draft needs a draft_model, or a model with an MTP layer")
-        return HeadRecipe(MTP, target, MTP.taps(target, target), None)
+        return HeadRecipe(MTP, target, MTP.aux_layers(target, target), None)
     with blaming_draft_model():
         raw = read_json(folder / "config.json")
         if (kind := detect_head(raw, folder)) is None:
@@ -53,10 +53,10 @@ def find_head(folder: Path | None, target: Config) -> HeadRecipe | None:
             if size not in (None, getattr(target, name)):
                 raise ModelError(f"it was made for a {name} of {size!r}, and the model's is {getattr(target, name)}")
         try:
-            config = msgspec.convert(getattr(kind.config_type, "respell", dict)(raw), kind.config_type)
+            config = msgspec.convert(getattr(kind.config_type, "normalize", dict)(raw), kind.config_type)
         except (ValueError, TypeError) as error:
             raise ModelError(f"{folder / 'config.json'} has a setting that is not supported: {error}") from None
-        return HeadRecipe(kind, config, kind.taps(config, target), folder)
+        return HeadRecipe(kind, config, kind.aux_layers(config, target), folder)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from headlong.loader.files import weight_files
 from headlong.types.errors import ModelError
 
 
-class Header(NamedTuple):
+class TensorHeader(NamedTuple):
     path: Path
     name: str  # in the file
     shape: tuple[int, ...]
@@ -27,7 +27,7 @@ class Header(NamedTuple):
 class TensorFiles:
     def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
         self.folder = folder
-        self.headers: dict[str, Header] = {}
+        self.headers: dict[str, TensorHeader] = {}
         self._open: Callable[[Path], Any] = _open
         for path in weight_files(folder):
             with _open(path) as file:
@@ -35,7 +35,7 @@ class TensorFiles:
                     name, header = rename(stored), file.get_slice(stored)
                     if name in self.headers:
                         raise ModelError(f"{path}: {stored} repeats a tensor of {self.headers[name].path.name}")
-                    self.headers[name] = Header(path, stored, tuple(header.get_shape()), header.get_dtype())
+                    self.headers[name] = TensorHeader(path, stored, tuple(header.get_shape()), header.get_dtype())
 
     def view(self, name: str) -> Tensor:
         """In a mapping of its own: its file pages leave the process with it, so only the packed copy stays."""

@@ -11,7 +11,7 @@ from headlong.layers.block import Block, Layer
 from headlong.layers.linear import Linear
 from headlong.layers.mlp import MLP, ActivationName
 from headlong.layers.norm import LayerNorm, RMSNorm
-from headlong.layers.weights import Part, Weights
+from headlong.layers.weights import WeightPart, Weights
 from headlong.models.base import Lengths
 from headlong.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
 from headlong.types.options import Count
@@ -37,8 +37,8 @@ class BartConfig(EncoderDecoderConfig, frozen=True, kw_only=True):
             raise ValueError("d_model must be a multiple of decoder_attention_heads")
 
     @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return super().respell(raw) | {
+    def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return super().normalize(raw) | {
             "hidden_size": raw.get("d_model"),
             "num_hidden_layers": raw.get("decoder_layers"),
         }
@@ -64,8 +64,8 @@ class BartLayers(EncoderDecoder):
         """A block's layers, each with the norm that is named after it."""
         config, hidden, weights = self.config, self.config.hidden_size, side / "layers" / index
         weights = self.place(weights, index) if decodes else weights
-        scale, heads = config.heads.dim**-0.5, config.heads.cut(self.team)[0]
-        width = self.team.cut_width(config.decoder_ffn_dim if decodes else config.encoder_ffn_dim)
+        scale, heads = config.heads.dim**-0.5, config.heads.cut(self.tp_group)[0]
+        width = self.tp_group.cut_width(config.decoder_ffn_dim if decodes else config.encoder_ffn_dim)
 
         def project(module: str, *names: str) -> Linear:
             return Linear(weights / module, hidden, dict.fromkeys(names, heads), bias=self.biased)
@@ -112,7 +112,7 @@ class Bart(BartLayers):
 
     def load_positions(self, side: Weights) -> Matrix:
         rows = range(_FIRST_POSITION, _FIRST_POSITION + self.config.max_position_embeddings)
-        return side.exact.matrix(Part("embed_positions.weight", (rows.stop, self.config.hidden_size), rows))
+        return side.exact.matrix(WeightPart("embed_positions.weight", (rows.stop, self.config.hidden_size), rows))
 
     def load_side(self, weights: Weights, count: int, *, decodes: bool) -> tuple[list[Block], RMSNorm]:
         """The norm after one layer is the norm before the next."""

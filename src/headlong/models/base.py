@@ -45,7 +45,7 @@ class Config(Struct, frozen=True, kw_only=True):
     per_layer_config: None = None
 
     @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
         """Brings a file's older or peculiar spellings into those of the fields."""
         return raw | {"dtype": raw.get("dtype") or raw.get("torch_dtype")}
 
@@ -112,15 +112,15 @@ class Model(ABC):
     logits_bias: Tensor | None = None
     logit_cap = 0.0  # if set, the soft cap that follows `logits`
     wide_stream = False  # its residual stream is float32
-    taps: tuple[int, ...] = ()  # the layers whose input a learned drafter reads
+    aux_layers: tuple[int, ...] = ()  # the layers whose input a learned drafter reads
 
     def __init__(self, config: Config, weights: Weights, lengths: Lengths) -> None:
         self.config, self.lengths = config, lengths
         self.kernels, self.projections, self.norms = weights.kernels, weights.projections, weights.norms
-        self.team, (stage, stages) = weights.team, weights.stage
+        self.tp_group, (stage, stages) = weights.tp_group, weights.stage
         self.own_layers = range(*(config.num_hidden_layers * number // stages for number in (stage, stage + 1)))
         self._running: Sequence[int] = self.own_layers
-        self.cache_shape = config.cache_shape._replace(heads=self.team.own_heads(config.cache_shape.heads))
+        self.cache_shape = config.cache_shape._replace(heads=self.tp_group.own_heads(config.cache_shape.heads))
         self.is_first, self.is_last = stage == 0, stage == stages - 1
 
     @abstractmethod
@@ -128,20 +128,20 @@ class Model(ABC):
         """The residual stream, and anything to add to it."""
 
     def __call__(
-        self, batch: Batch, received: Tensor | None = None, tapped: Tensor | None = None
+        self, batch: Batch, received: Tensor | None = None, aux_states: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Runs this stage's layers, on any stream that the one before has sent. `norm` comes after them all.
 
-        `tapped` gets the stream as it enters each of the `taps`, side by side.
+        `aux_states` gets the stream as it enters each of the `aux_layers`, side by side.
         """
         stream, update = self.embed(batch) if received is None else (received, None)
         for layer in self._running:
-            self.tap(layer, stream, update, tapped)
+            self.capture_aux(layer, stream, update, aux_states)
             stream, update = self.layers[layer](stream, update, batch)
         return stream, update
 
     @contextlib.contextmanager
-    def abridged(self) -> Iterator[None]:
+    def one_layer_of_each_kind(self) -> Iterator[None]:
         """Within this a pass runs only a few layers, which as a rule call for the same kernels as all."""
         by_window = {self.config.windows[layer]: layer for layer in self.own_layers}
         self._running = sorted({self.own_layers[0], *by_window.values()})
@@ -150,8 +150,10 @@ class Model(ABC):
         finally:
             self._running = self.own_layers
 
-    def tap(self, layer: int, stream: Tensor, update: Tensor | None, tapped: Tensor | None) -> None:
-        for own, out in zip(self.taps, () if tapped is None else tapped.split(stream.shape[1], dim=1), strict=False):
+    def capture_aux(self, layer: int, stream: Tensor, update: Tensor | None, aux_states: Tensor | None) -> None:
+        for own, out in zip(
+            self.aux_layers, () if aux_states is None else aux_states.split(stream.shape[1], dim=1), strict=False
+        ):
             if own == layer:
                 self.kernels.add(stream, update, out)
 

@@ -29,7 +29,7 @@ class Gemma3Config(Gemma2Config, frozen=True, kw_only=True):
     sliding_rope_parameters: Rope
 
     @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
         if isinstance(text := raw.get("text_config"), dict):
             raw = text | {key: value for key in _OUTER if (value := raw.get(key)) is not None}
         ropes = raw.get("rope_parameters") or {}
@@ -37,8 +37,10 @@ class Gemma3Config(Gemma2Config, frozen=True, kw_only=True):
             raise ValueError("rope_parameters must have one entry for each kind of layer")
         full = {**(ropes.get("full_attention") or {}), **(raw.get("rope_scaling") or {})}
         local = raw | {"rope_theta": raw.get("rope_local_base_freq", 10000.0)}
-        sliding = cls.respell_rope(ropes.get("sliding_attention") or {}, local)
-        return super().respell(raw | {"rope_scaling": full, "rope_parameters": {}, "sliding_rope_parameters": sliding})
+        sliding = cls.normalize_rope(ropes.get("sliding_attention") or {}, local)
+        return super().normalize(
+            raw | {"rope_scaling": full, "rope_parameters": {}, "sliding_rope_parameters": sliding}
+        )
 
     def __post_init__(self) -> None:
         super().__post_init__()

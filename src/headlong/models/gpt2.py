@@ -44,8 +44,8 @@ class GPT2Config(Config, frozen=True, kw_only=True):
             raise ValueError("GPT-2 does not load from awq or gptq, which transpose its weights")
 
     @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return {usual: raw[own] for own, usual in _OWN_NAMES.items() if own in raw} | super().respell(raw)
+    def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return {usual: raw[own] for own, usual in _OWN_NAMES.items() if own in raw} | super().normalize(raw)
 
     @property
     def heads(self) -> Heads:
@@ -75,7 +75,7 @@ class GPT2(Model):
 
     def load_block(self, weights: Weights, layer: int) -> Block:
         config, hidden = self.config, self.config.hidden_size
-        width, qkv = self.team.cut_width(config.n_inner or 4 * hidden), config.heads.cut(self.team)
+        width, qkv = self.tp_group.cut_width(config.n_inner or 4 * hidden), config.heads.cut(self.tp_group)
 
         def linear(module: str, name: str, in_features: int | Cut, out_features: Width) -> Linear:
             return Linear(weights / module, in_features, {name: out_features}, bias=True, transposed=True)

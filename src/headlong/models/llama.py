@@ -45,12 +45,12 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
         rope.check(self.heads.dim)
 
     @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        rope = cls.respell_rope(raw.get("rope_scaling") or raw.get("rope_parameters") or {}, raw)
-        return super().respell(raw) | {"rope_parameters": rope}
+    def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        rope = cls.normalize_rope(raw.get("rope_scaling") or raw.get("rope_parameters") or {}, raw)
+        return super().normalize(raw) | {"rope_parameters": rope}
 
     @classmethod
-    def respell_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
+    def normalize_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
         """Gathers what transformers 4 kept outside, with the precedence that 5 gives it."""
         if not isinstance(rope, dict):
             return rope
@@ -163,7 +163,7 @@ class Llama(Model):
         self, weights: Weights, layer: int, *, qkv_bias: bool = False, normed: bool = False
     ) -> Attention:
         heads, hidden, bias = self.config.heads, self.config.hidden_size, self.config.attention_bias
-        queries, keys, values = heads.cut(self.team)
+        queries, keys, values = heads.cut(self.tp_group)
         qkv_proj = Linear(weights, hidden, {"q_proj": queries, "k_proj": keys, "v_proj": values}, bias=bias or qkv_bias)
         o_proj = Linear(weights, queries, {"o_proj": hidden}, bias=bias)
         attention = Attention(layer, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)

@@ -19,10 +19,10 @@ class Phi3Config(WindowedConfig, frozen=True, kw_only=True):
     rms_norm_eps: Epsilon = 1e-5
 
     @classmethod
-    def respell_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
+    def normalize_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
         if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its earlier names
             rope = rope | {"rope_type": "longrope"}
-        return super().respell_rope(rope, {"original_max_position_embeddings": 4096} | raw)
+        return super().normalize_rope(rope, {"original_max_position_embeddings": 4096} | raw)
 
 
 class Phi3(Llama):
@@ -30,7 +30,7 @@ class Phi3(Llama):
 
     def load_attention(self, weights: Weights, layer: int) -> Layer:
         heads, hidden = self.config.heads, self.config.hidden_size
-        widths = heads.cut(self.team)
+        widths = heads.cut(self.tp_group)
         qkv_proj = Linear(weights, hidden, {"qkv_proj": widths})
         o_proj = Linear(weights, widths[0], {"o_proj": hidden})
         return Attention(layer, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
@@ -38,6 +38,6 @@ class Phi3(Llama):
     def load_mlp(self, block: Weights, layer: int) -> Layer:
         weights = block / "mlp"
         hidden = self.config.hidden_size
-        width = self.team.cut_width(self.config.intermediate_size)
+        width = self.tp_group.cut_width(self.config.intermediate_size)
         up = Linear(weights, hidden, {"gate_up_proj": [width, width]})
         return MLP(up, Linear(weights, width, {"down_proj": hidden}), self.config.hidden_act)

@@ -16,8 +16,8 @@ class Qwen2Config(WindowedConfig, frozen=True, kw_only=True):
     dual_chunk_attention_config: None = None
 
     @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return super().respell(raw) | ({} if raw.get("use_sliding_window") else {"sliding_window": None})
+    def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return super().normalize(raw) | ({} if raw.get("use_sliding_window") else {"sliding_window": None})
 
     def slides_by_default(self, layer: int) -> bool:
         return layer >= self.max_window_layers

@@ -30,8 +30,10 @@ class Qwen3MoeConfig(Qwen2Config, frozen=True, kw_only=True):
             raise ValueError("num_experts_per_tok exceeds num_experts")
 
     @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return ({"num_experts": raw["num_local_experts"]} if "num_local_experts" in raw else {}) | super().respell(raw)
+    def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return ({"num_experts": raw["num_local_experts"]} if "num_local_experts" in raw else {}) | super().normalize(
+            raw
+        )
 
     def slides_by_default(self, layer: int) -> bool:
         return True

@@ -47,12 +47,12 @@ class T5Config(EncoderDecoderConfig, frozen=True, kw_only=True):
             raise ValueError("relative_attention_max_distance must exceed half of relative_attention_num_buckets")
 
     @classmethod
-    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
         usual = {
             "hidden_size": raw.get("d_model"),
             "num_hidden_layers": raw.get("num_decoder_layers") or raw.get("num_layers"),
         }
-        return {"scale_decoder_outputs": raw.get("tie_word_embeddings") is not False} | super().respell(raw) | usual
+        return {"scale_decoder_outputs": raw.get("tie_word_embeddings") is not False} | super().normalize(raw) | usual
 
     @property
     def heads(self) -> Heads:
@@ -106,19 +106,19 @@ class T5(EncoderDecoder):
         return blocks, RMSNorm(weights / "final_layer_norm", hidden, eps, scale=scale)
 
     def load_attention(self, weights: Weights, cache: int, bias: Tensor) -> Attention:
-        width, hidden = self.config.heads.cut(self.team)[0], self.config.hidden_size
+        width, hidden = self.config.heads.cut(self.tp_group)[0], self.config.hidden_size
         qkv = Linear(weights, hidden, dict.fromkeys("qkv", width))
         return Attention(cache, qkv, Linear(weights, width, {"o": hidden}, wide=True), None, 1.0, bias=bias)
 
     def load_cross_attention(self, weights: Weights) -> CrossAttention:
-        width, hidden = self.config.heads.cut(self.team)[0], self.config.hidden_size
+        width, hidden = self.config.heads.cut(self.tp_group)[0], self.config.hidden_size
         q, kv = (Linear(weights, hidden, dict.fromkeys(names, width)) for names in ("q", "kv"))
         return self.add_cross_attention(q, kv, Linear(weights, width, {"o": hidden}, wide=True), 1.0)
 
     def load_mlp(self, weights: Weights) -> MLP:
         kind = self.config.feed_forward_proj
         hidden = self.config.hidden_size
-        width = self.team.cut_width(self.config.d_ff)
+        width = self.tp_group.cut_width(self.config.d_ff)
         up = Linear(weights, hidden, dict.fromkeys(("wi_0", "wi_1") if kind.startswith("gated") else ("wi",), width))
         return MLP(up, Linear(weights, width, {"wo": hidden}, wide=True), _ACTIVATIONS[kind])
 
@@ -130,5 +130,5 @@ class T5(EncoderDecoder):
         distance, near = ahead.abs(), buckets // 2
         far = near + ((distance.clamp(min=1).float() / near).log() / math.log(reach / near) * (buckets - near)).long()
         bucket = torch.where(distance < near, distance, far.clamp(max=buckets - 1)) + (ahead > 0) * buckets * both_ways
-        own = self.team.cut_heads(self.config.num_heads).own
+        own = self.tp_group.cut_heads(self.config.num_heads).own
         return table.cpu()[bucket, own.start : own.stop].T.contiguous().to(self.kernels.device, torch.float32)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from headlong.kernels.interface import Kernels
-from headlong.parallel.tensor_parallel import Team
+from headlong.parallel.tensor_parallel import TensorParallelGroup
 
 
-class NcclRanks(Team):
+class NcclRanks(TensorParallelGroup):
     """Its collectives are queued on the GPU like any kernel, so graphs hold them."""
 
     alone = False
@@ -19,21 +19,21 @@ class NcclRanks(Team):
     def __init__(self, backend: Any) -> None:
         self.index, self.count, self._backend = backend.rank(), backend.size(), backend
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         self._backend.allreduce([x]).wait()
         return x
 
-    def join(self, x: Tensor, out: Tensor) -> None:
+    def gather(self, x: Tensor, out: Tensor) -> None:
         parts = x.new_empty(self.count, *x.shape)
         self._backend.allgather([list(parts)], [x]).wait()
         if self.index == 0:
             _lay_side_by_side(parts, out)
 
-    def share(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         self._backend.broadcast([x]).wait()
 
 
-class GlooRanks(Team):
+class GlooRanks(TensorParallelGroup):
     """Every member adds up all the parts itself. Gloo's own sum has an order that depends on the size of the batch."""
 
     alone = False
@@ -42,14 +42,14 @@ class GlooRanks(Team):
         self.index, self.count, self._backend, self._kernels = backend.rank(), backend.size(), backend, kernels
         self.replayable = kernels.device.type == "cpu"  # a CUDA graph cannot wait for the host
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         self._kernels.call(self._add_up, x)
         return x
 
-    def join(self, x: Tensor, out: Tensor) -> None:
+    def gather(self, x: Tensor, out: Tensor) -> None:
         self._kernels.call(self._join, x, out)
 
-    def share(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         self._backend.broadcast([on_host := x.cpu()]).wait()
         x.copy_(on_host)
 

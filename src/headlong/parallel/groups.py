@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from headlong.kernels.interface import Kernels
 from headlong.parallel.collectives import GlooRanks, Link, NcclRanks
-from headlong.parallel.tensor_parallel import Team
-from headlong.types.ranks import Profile, Seat
+from headlong.parallel.tensor_parallel import TensorParallelGroup
+from headlong.types.ranks import Profile, RankInfo
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +29,9 @@ class Peers(NamedTuple):
     on_device: bool  # they are NCCL's, and not gloo's
     num_sharing: int  # ranks that use this one's memory
 
-    def team(self, kernels: Kernels) -> Team:
+    def tp_group(self, kernels: Kernels) -> TensorParallelGroup:
         if self.tensor is None:
-            return Team()
+            return TensorParallelGroup()
         return NcclRanks(self.tensor) if self.on_device else GlooRanks(self.tensor, kernels)
 
     def link(self, shard: int) -> Link | None:
@@ -41,25 +41,25 @@ class Peers(NamedTuple):
 NO_PEERS = Peers(None, [], False, 1)
 
 
-def exchange_profiles(seat: Seat, store: Any, own: Profile) -> list[Profile]:
+def exchange_profiles(rank_info: RankInfo, store: Any, own: Profile) -> list[Profile]:
     """Every rank calls it first, and gets them all."""
     store.set_timeout(_PATIENCE)  # a FileStore starts with five minutes
-    store.set(f"profile/{seat.rank}", msgspec.json.encode(own).decode())
-    return [msgspec.json.decode(store.get(f"profile/{rank}"), type=Profile) for rank in range(seat.num_ranks)]
+    store.set(f"profile/{rank_info.rank}", msgspec.json.encode(own).decode())
+    return [msgspec.json.decode(store.get(f"profile/{rank}"), type=Profile) for rank in range(rank_info.num_ranks)]
 
 
-def connect(seat: Seat, store: Any, device: torch.device, num_shards: int) -> Peers:
+def connect(rank_info: RankInfo, store: Any, device: torch.device, num_shards: int) -> Peers:
     """Every rank calls it. Ranks that share a card use gloo, since NCCL refuses them."""
-    on_device, num_sharing = False, seat.num_local
+    on_device, num_sharing = False, rank_info.num_local
     if device.type == "cuda":
-        store.set(f"card/{seat.rank}", str(torch.cuda.get_device_properties(device).uuid))
-        cards = [store.get(f"card/{rank}") for rank in range(seat.num_ranks)]
-        on_device, num_sharing = len(set(cards)) == len(cards), cards.count(cards[seat.rank])
-        if not on_device and seat.rank == 0:
+        store.set(f"card/{rank_info.rank}", str(torch.cuda.get_device_properties(device).uuid))
+        cards = [store.get(f"card/{rank}") for rank in range(rank_info.num_ranks)]
+        on_device, num_sharing = len(set(cards)) == len(cards), cards.count(cards[rank_info.rank])
+        if not on_device and rank_info.rank == 0:
             logger.warning(
                 "%d ranks share %d GPUs, so they exchange through the host, slowly", len(cards), len(set(cards))
             )
-    if interface := _interface_of(seat.address):
+    if interface := _interface_of(rank_info.address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # a bare eth1 would also take in eth10
 
@@ -71,9 +71,13 @@ def connect(seat: Seat, store: Any, device: torch.device, num_shards: int) -> Pe
         options._timeout = _PATIENCE  # by default its watchdog aborts the process after ten minutes
         return dist.ProcessGroupNCCL(own, rank, size, options)
 
-    tensor = group(f"tensor/{seat.stage}", seat.tensor_index, seat.tensor_size) if seat.tensor_size > 1 else None
-    lanes = [f"pipeline/{seat.tensor_index}/{shard}" for shard in range(num_shards) if seat.num_stages > 1]
-    return Peers(tensor, [group(lane, seat.stage, seat.num_stages) for lane in lanes], on_device, num_sharing)
+    tensor = (
+        group(f"tensor/{rank_info.stage}", rank_info.tensor_index, rank_info.tensor_size)
+        if rank_info.tensor_size > 1
+        else None
+    )
+    lanes = [f"pipeline/{rank_info.tensor_index}/{shard}" for shard in range(num_shards) if rank_info.num_stages > 1]
+    return Peers(tensor, [group(lane, rank_info.stage, rank_info.num_stages) for lane in lanes], on_device, num_sharing)
 
 
 def _interface_of(address: str) -> str | None:

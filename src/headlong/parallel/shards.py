@@ -3,51 +3,51 @@
 import torch
 from torch import Tensor
 
-from headlong.kernels.cpu import CpuKernels, Meeting
-from headlong.parallel.tensor_parallel import Team
+from headlong.kernels.cpu import CpuKernels, ShardBarrier
+from headlong.parallel.tensor_parallel import TensorParallelGroup
 
 
-class Shards(Team):
+class Shards(TensorParallelGroup):
     alone = False
 
-    def __init__(self, meeting: Meeting, index: int, count: int, kernels: CpuKernels) -> None:
+    def __init__(self, barrier: ShardBarrier, index: int, count: int, kernels: CpuKernels) -> None:
         self.index, self.count, self.kernels = index, count, kernels
-        self._meeting = meeting
+        self._barrier = barrier
 
-    def add_up(self, x: Tensor) -> Tensor:
-        return self.kernels.meet(self._meeting, self.index, "sum", x, self.kernels.scratch(*x.shape))
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self.kernels.collective(self._barrier, self.index, "sum", x, self.kernels.scratch(*x.shape))
 
     def spread(self, x: Tensor) -> Tensor:
         """Overwrites `x` with the first member's."""
-        return self.kernels.meet(self._meeting, self.index, "first", x, x)
+        return self.kernels.collective(self._barrier, self.index, "first", x, x)
 
-    def join(self, x: Tensor, out: Tensor) -> None:
-        self.kernels.meet(self._meeting, self.index, "join", x, out)
+    def gather(self, x: Tensor, out: Tensor) -> None:
+        self.kernels.collective(self._barrier, self.index, "join", x, out)
 
-    def share(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         self.spread(x.view(torch.float32)[None])
 
 
-class Nested(Team):
+class Nested(TensorParallelGroup):
     """Shards within each of several ranks. Only the first in each rank speaks to the other ranks."""
 
     alone = False
 
-    def __init__(self, shards: Shards, ranks: Team) -> None:
+    def __init__(self, shards: Shards, ranks: TensorParallelGroup) -> None:
         self.index, self.count = ranks.index * shards.count + shards.index, ranks.count * shards.count
         self._shards, self._ranks = shards, ranks
 
-    def add_up(self, x: Tensor) -> Tensor:
-        x = self._shards.add_up(x)
-        return self._shards.spread(self._ranks.add_up(x) if self._shards.index == 0 else x)
+    def all_reduce(self, x: Tensor) -> Tensor:
+        x = self._shards.all_reduce(x)
+        return self._shards.spread(self._ranks.all_reduce(x) if self._shards.index == 0 else x)
 
-    def join(self, x: Tensor, out: Tensor) -> None:
+    def gather(self, x: Tensor, out: Tensor) -> None:
         own = self._shards.kernels.scratch(len(x), self._shards.count * x.shape[1])
-        self._shards.join(x, own)
+        self._shards.gather(x, own)
         if self._shards.index == 0:
-            self._ranks.join(own, out)
+            self._ranks.gather(own, out)
 
-    def share(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         if self._shards.index == 0:
-            self._ranks.share(x)
-        self._shards.share(x)
+            self._ranks.broadcast(x)
+        self._shards.broadcast(x)

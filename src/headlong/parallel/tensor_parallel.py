@@ -14,23 +14,23 @@ class Cut(NamedTuple):
     own: range
 
 
-class Team:
-    """A team of one. All members make the same calls in the same order, and only `share` runs outside a replay."""
+class TensorParallelGroup:
+    """A team of one. All members make the same calls in the same order, and only `broadcast` runs outside a replay."""
 
     index = 0
     count = 1
     alone = True  # it exchanges nothing
     replayable = True
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of the members' parts, for each of them. It may overwrite `x`."""
         return x
 
-    def join(self, x: Tensor, out: Tensor) -> None:
+    def gather(self, x: Tensor, out: Tensor) -> None:
         """Fills the first member's `out` with the members' parts, side by side as far as it reaches."""
         raise NotImplementedError
 
-    def share(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         """Overwrites a list of int32 with the first member's."""
 
     def cut_heads(self, heads: int, dim: int = 1) -> Cut:

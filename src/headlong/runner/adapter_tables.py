@@ -19,7 +19,7 @@ _LEAST_ADDED = 256  # columns; each width of the logits has its own graphs or re
 RowsByPlace = Mapping[int, list[int]]
 
 
-class _Place(NamedTuple):
+class _AdapterSlot(NamedTuple):
     vocab_size: int
     changes_logits: bool
     replaces_head: bool
@@ -33,7 +33,7 @@ class TablePool:
 
     def __init__(self, model: Model, extra_vocab_size: int) -> None:
         self._model, self._vocab_size, self._extra_vocab_size = model, model.config.vocab_size, extra_vocab_size
-        self._places: dict[int, _Place] = {}
+        self._places: dict[int, _AdapterSlot] = {}
 
     def __bool__(self) -> bool:
         return bool(self._places)
@@ -50,10 +50,10 @@ class TablePool:
             if role == "source_embedding" or (role == "embedding" and model.is_first)
         }
         head = None
-        if "head" in changes and model.is_last and model.team.index == 0:
+        if "head" in changes and model.is_last and model.tp_group.index == 0:
             head = HeadChange(model.kernels, changes["head"], saved(changes["head"].saved), size, model.logits_bias)
         changes_logits = "head" in changes or size != self._vocab_size
-        self._places[place] = _Place(size, changes_logits, tables.replaces_head, embeddings, head)
+        self._places[place] = _AdapterSlot(size, changes_logits, tables.replaces_head, embeddings, head)
 
     def first_soft_id(self, place: int | None) -> int:
         return max(self._vocab_size, self._places[place].vocab_size if place in self._places else 0)

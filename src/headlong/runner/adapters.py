@@ -62,7 +62,7 @@ class AdapterPool:
         self.tables = TablePool(model, limits.extra_vocab_size)
         self._norms, self._norm_places, self._embedded = norms, _Marks(own.norm_places), _Marks(own.embedded)
         self._model = model
-        self._rescaler = Rescaler(kernels, model.team)
+        self._rescaler = Rescaler(kernels, model.tp_group)
         self._place_of: dict[int, int] = {}  # by slot, for those that were last given an adapter
         self._with_norms: set[int] = set()  # places
 

@@ -17,7 +17,7 @@ def bucket(rows: int, capacity: int) -> int:
     return min(-(-rows // step) * step, capacity)
 
 
-class Rehearsal(Eager):
+class CompileOnly(Eager):
     """Prepares one size in each doubling, which between them call for the common kernels."""
 
     def sizes(self, most: int, capacity: int) -> list[int]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import BRANCHES, Draws, Entries, Forest, Rows, Scores, Settings, TopLogprobs
+from headlong.kernels.data import BRANCHES, Draws, Entries, ExpansionState, Rows, Scores, SlotSettings, TopLogprobs
 from headlong.kernels.interface import Kernels
 from headlong.runner.arena import Arena, floats, ints
 from headlong.runner.sampling.results import Results
@@ -17,13 +17,13 @@ from headlong.runner.sampling.tables import SamplingTables
 from headlong.runner.state import DeviceState
 from headlong.runner.transfers import download
 from headlong.types.sampling import MAX_LOGPROBS, Sampling
-from headlong.types.steps import MAX_GROWTH_DEPTH, Admission, GrownTree, Growth, Limits
+from headlong.types.steps import MAX_EXPANSION_DEPTH, Admission, DraftExpansion, DraftTree, Limits
 
-_MOST_CELLS = (MAX_GROWTH_DEPTH - 1) * BRANCHES  # the last level's nodes are never run
+_MOST_CELLS = (MAX_EXPANSION_DEPTH - 1) * BRANCHES  # the last level's nodes are never run
 
 
-class Grower:
-    forest: Forest
+class DraftExpander:
+    tree_state: ExpansionState
     nodes: Rows  # of the level that runs next
     entries: Entries
 
@@ -31,20 +31,20 @@ class Grower:
         self,
         kernels: Kernels,
         state: DeviceState,
-        settings: Settings,
+        settings: SlotSettings,
         limits: Limits,
         vocabulary: Tensor,
         positions: int,
     ) -> None:
         """`settings` are the sampler's, and `vocabulary` has the token for each of the drafter's logits."""
         seqs, size, vocab, device = limits.max_num_seqs, limits.page_size, len(vocabulary), kernels.device
-        self.capacity = rows = 2 * limits.max_growth_rows  # a graph's bucket at most doubles them
-        spare, levels = -(-_MOST_CELLS // size), MAX_GROWTH_DEPTH
+        self.capacity = rows = 2 * limits.max_expansion_rows  # a graph's bucket at most doubles them
+        spare, levels = -(-_MOST_CELLS // size), MAX_EXPANSION_DEPTH
         self.num_pages = limits.num_pages + seqs * spare
         self._kernels, self._state, self._settings = kernels, state, settings
         self._arena = Arena(
             device,
-            Forest(
+            ExpansionState(
                 size=ints(1),
                 members=ints(seqs),
                 token=ints(levels * rows, MAX_LOGPROBS),
@@ -63,9 +63,9 @@ class Grower:
             Draws(ints(1), ints(rows), ints(rows), ints(rows), ints(rows, 1)),
             Scores(ints(1), ints(rows, -(-vocab // 32)), floats(rows), floats(rows, 3)),
         )
-        self.forest, self.nodes, self.entries, self._draws, scores = self._arena.groups
-        self.forest.vocabulary.copy_(vocabulary)
-        self.forest.spare_pages.copy_(torch.arange(limits.num_pages, self.num_pages).view(seqs, spare))
+        self.tree_state, self.nodes, self.entries, self._draws, scores = self._arena.groups
+        self.tree_state.vocabulary.copy_(vocabulary)
+        self.tree_state.spare_pages.copy_(torch.arange(limits.num_pages, self.num_pages).view(seqs, spare))
         self.entries.slot.copy_(torch.arange(seqs))
         self._logprobs = torch.zeros_like(state.slots.draft_tokens, dtype=torch.float32)
         # Once the noise is in the logits, they are ranked as a greedy request's would be, in a slot of its own.
@@ -76,42 +76,42 @@ class Grower:
         self._greedy = SamplingTables(1, vocab, device)
         self._greedy.admit([Admission(slot=0, tokens=[], prompt_length=0, sampling=Sampling(logprobs=BRANCHES))])
 
-    def plant(self, growth: Growth) -> None:
-        forest, entries, write, count = self.forest, self.entries, self._arena.write, len(growth.slots)
-        for tensor in forest.members, forest.owner:
-            write(tensor, growth.slots)
-        for tensor in forest.size, entries.size:
+    def start(self, expansion: DraftExpansion) -> None:
+        tree_state, entries, write, count = self.tree_state, self.entries, self._arena.write, len(expansion.slots)
+        for tensor in tree_state.members, tree_state.owner:
+            write(tensor, expansion.slots)
+        for tensor in tree_state.size, entries.size:
             write(tensor, [count])
-        write(entries.first_row, range(0, count * growth.width, growth.width))
-        write(entries.num_drafts, [1 + growth.width] * count)  # more than one, as even a lone node is a tree
+        write(entries.first_row, range(0, count * expansion.width, expansion.width))
+        write(entries.num_drafts, [1 + expansion.width] * count)  # more than one, as even a lone node is a tree
         self._arena.flush()
 
     def branch(self, rows: int, level: int, width: int) -> Rows:
         nodes = self.nodes.first(rows)
-        self._kernels.branch(self.forest, self._state.slots, self._state.page_tables[0], nodes, level, width)
+        self._kernels.branch(self.tree_state, self._state.slots, self._state.page_tables[0], nodes, level, width)
         return nodes
 
     def rank(self, rows: int, level: int) -> None:
         """The children of a level's rows, from `logits`."""
-        kernels, forest, logits, samples = self._kernels, self.forest, self.logits[:rows], self._results.samples
+        kernels, tree_state, logits, samples = self._kernels, self.tree_state, self.logits[:rows], self._results.samples
         own = slice(level * self.capacity, (level + 1) * self.capacity)
-        kernels.add_noise(logits, forest.vocabulary, forest.owner, level, self._state.slots, self._settings)
+        kernels.add_noise(logits, tree_state.vocabulary, tree_state.owner, level, self._state.slots, self._settings)
         kernels.sample(logits, self._draws, self._greedy.settings, self._scores, samples)
-        ranked = TopLogprobs(self._results.top.rank, forest.token[own], forest.logprob[own])
+        ranked = TopLogprobs(self._results.top.rank, tree_state.token[own], tree_state.logprob[own])
         kernels.top_logprobs(logits, self._draws, self._greedy.settings, samples, ranked)
 
-    def harvest(self, depth: int, width: int) -> None:
-        self._kernels.harvest(self.forest, self._state.slots, self._logprobs, depth, width)
+    def select_nodes(self, depth: int, width: int) -> None:
+        self._kernels.select_nodes(self.tree_state, self._state.slots, self._logprobs, depth, width)
 
-    def fetch(self, growth: Growth) -> Callable[[], list[GrownTree]]:
-        slots, count = self._state.slots, growth.num_nodes
+    def fetch(self, expansion: DraftExpansion) -> Callable[[], list[DraftTree]]:
+        slots, count = self._state.slots, expansion.num_nodes
         copies = [download(x[:, :count]) for x in (slots.draft_tokens, slots.draft_parents, self._logprobs)]
 
-        def read() -> list[GrownTree]:
+        def read() -> list[DraftTree]:
             tokens, parents, logprobs = (wait() for wait in copies)
             return [
-                GrownTree(tokens[slot].tolist(), parents[slot].tolist(), own.tolist())
-                for slot, own in zip(growth.slots, logprobs, strict=False)
+                DraftTree(tokens[slot].tolist(), parents[slot].tolist(), own.tolist())
+                for slot, own in zip(expansion.slots, logprobs, strict=False)
             ]
 
         return read

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from headlong.kernels.data import Batch, KVCache, LayerCache
 from headlong.models.learned.base import Head
-from headlong.runner.draft_expansion import Grower
+from headlong.runner.draft_expansion import DraftExpander
 from headlong.runner.kv_cache import HostPages
 from headlong.runner.replay import Replayer
 from headlong.runner.sampling.sampler import Sampler
-from headlong.runner.stage import Promises
+from headlong.runner.stage import BatchHints
 from headlong.runner.state import DeviceState
-from headlong.types.steps import GrownTree, Growth, Limits, StepPlan
+from headlong.types.steps import DraftExpansion, DraftTree, Limits, StepPlan
 
 _FEW_SEQUENCES = 8
 
@@ -29,20 +29,20 @@ class Drafting:
         replayer: Replayer,
         state: DeviceState,
         limits: Limits,
-        tapped: Tensor,
+        aux_states: Tensor,
         sampler: Sampler,
         cache_dtype: torch.dtype,
     ) -> None:
         kernels, vocabulary = head.kernels, torch.arange(head.vocab_size) if head.token_map is None else head.token_map
         self._head, self._kernels, self._replayer, self._state, self._limits = head, kernels, replayer, state, limits
-        self._tapped, self._accepted = tapped, sampler.accepted
-        self._grower = Grower(kernels, state, sampler.settings, limits, vocabulary, head.num_positions)
+        self._aux_states, self._accepted = aux_states, sampler.accepted
+        self._expander = DraftExpander(kernels, state, sampler.settings, limits, vocabulary, head.num_positions)
         self._following, self._ends = kernels.allocate(2, limits.max_num_batched_tokens, torch.int32)
         self._roots = kernels.allocate(limits.max_num_seqs, head.carry_width)  # by slot, the carry after its last token
-        self._parents, self._carries = (kernels.allocate(self._grower.capacity, head.carry_width) for _ in range(2))
+        self._parents, self._carries = (kernels.allocate(self._expander.capacity, head.carry_width) for _ in range(2))
         self.cache: KVCache | None = None
         if head.has_cache:
-            self.cache = kernels.allocate_cache(1, self._grower.num_pages, head.cache_shape, cache_dtype)
+            self.cache = kernels.allocate_cache(1, self._expander.num_pages, head.cache_shape, cache_dtype)
             self._host_pages = HostPages(self.cache, limits.num_host_pages)
             # A draft skips the rest of its sequence's last page, which a GPU reads all the same.
             if kernels.device.type == "cuda":
@@ -54,62 +54,62 @@ class Drafting:
             self._host_pages.transfer(plan.transfers)
         if self.cache and plan.page_copies:
             self._kernels.copy_pages(self.cache, self._state.copies)
-        if plan.growth:
-            self.grow(plan.growth)
+        if plan.expansion:
+            self.expand_drafts(plan.expansion)
 
-    def observe(self, num_rows: int, promises: Promises, *, has_drafts: bool) -> None:
+    def observe(self, num_rows: int, hints: BatchHints, *, has_drafts: bool) -> None:
         """After the step's commit."""
-        self._replayer.run(self._observe, num_rows, self._limits.max_num_batched_tokens, promises)
+        self._replayer.run(self._observe, num_rows, self._limits.max_num_batched_tokens, hints)
         if self.cache and has_drafts:
             self._replayer.run(self._move_cells, 1, 1)
 
-    def grow(self, growth: Growth) -> None:
+    def expand_drafts(self, expansion: DraftExpansion) -> None:
         """Writes each slot's draft."""
-        self._grower.plant(growth)
-        for level in range(growth.depth):
-            rows, is_last = len(growth.slots) * (growth.width if level else 1), level == growth.depth - 1
-            self._replayer.run(self._grow_level, rows, self._grower.capacity, level, growth.width, is_last)
+        self._expander.start(expansion)
+        for level in range(expansion.depth):
+            rows, is_last = len(expansion.slots) * (expansion.width if level else 1), level == expansion.depth - 1
+            self._replayer.run(self._expand_level, rows, self._expander.capacity, level, expansion.width, is_last)
 
-    def fetch(self, growth: Growth) -> Callable[[], list[GrownTree]]:
-        return self._grower.fetch(growth)
+    def fetch(self, expansion: DraftExpansion) -> Callable[[], list[DraftTree]]:
+        return self._expander.fetch(expansion)
 
-    def warm_up(self, steps: Iterable[tuple[int, Promises]]) -> None:
+    def warm_up(self, steps: Iterable[tuple[int, BatchHints]]) -> None:
         """For steps of these rows and promises, and for the drafts of a few sequences, where drafting pays most."""
-        for num_rows, promises in steps:
-            self._replayer.prepare(self._observe, num_rows, self._limits.max_num_batched_tokens, promises)
+        for num_rows, hints in steps:
+            self._replayer.prepare(self._observe, num_rows, self._limits.max_num_batched_tokens, hints)
         for count in self._replayer.sizes(_FEW_SEQUENCES, self._limits.max_num_seqs):
             for nodes in 32, 16, 8, 4, 2, 1:
-                self.grow(Growth.of(list(range(count)), nodes, self._limits))
+                self.expand_drafts(DraftExpansion.of(list(range(count)), nodes, self._limits))
 
     def run_largest(self) -> None:
-        self._observe(self._limits.max_num_batched_tokens, Promises(True, True, True))
-        self._grow_level(self._grower.capacity, min(1, self._head.max_depth - 1), 1, True)
+        self._observe(self._limits.max_num_batched_tokens, BatchHints(True, True, True))
+        self._expand_level(self._expander.capacity, min(1, self._head.max_depth - 1), 1, True)
 
-    def _observe(self, num_rows: int, promises: Promises) -> None:
-        kernels, state, (chunks, drafts, singles) = self._kernels, self._state, promises
+    def _observe(self, num_rows: int, hints: BatchHints) -> None:
+        kernels, state, (chunks, drafts, singles) = self._kernels, self._state, hints
         rows, following, ends = state.rows.first(num_rows), self._following[:num_rows], self._ends[:num_rows]
         kernels.follow(state.slots, rows, self._accepted, self._limits.vocab_size, following, ends)
         caches = self._caches(state.page_tables[0])
         batch = Batch(rows._replace(token=following), state.entries, caches, chunks, drafts, has_singles=singles)
-        kernels.scatter_rows(self._head.observe(self._tapped[:num_rows], batch), ends, self._roots)
+        kernels.scatter_rows(self._head.observe(self._aux_states[:num_rows], batch), ends, self._roots)
 
     def _move_cells(self, _: int) -> None:
         assert self.cache is not None
         self._kernels.move_cells(self.cache, self._state.page_tables[0], self._state.entries, self._state.moves)
 
-    def _grow_level(self, rows: int, level: int, width: int, is_last: bool) -> None:
-        kernels, grower, carries = self._kernels, self._grower, self._carries[:rows]
+    def _expand_level(self, rows: int, level: int, width: int, is_last: bool) -> None:
+        kernels, expander, carries = self._kernels, self._expander, self._carries[:rows]
         if level:
-            caches = self._caches(grower.forest.page_table)
-            batch = Batch(grower.branch(rows, level, width), grower.entries, caches, True, True, has_singles=False)
-            kernels.gather_rows(self._carries, grower.forest.source[:rows], self._parents)
+            caches = self._caches(expander.tree_state.page_table)
+            batch = Batch(expander.branch(rows, level, width), expander.entries, caches, True, True, has_singles=False)
+            kernels.gather_rows(self._carries, expander.tree_state.source[:rows], self._parents)
             kernels.add(self._head.advance(self._parents[:rows], batch), None, carries)
         else:
-            kernels.gather_rows(self._roots, grower.forest.owner[:rows], self._carries)
-        self._head.logits(carries, level, grower.logits[:rows])
-        grower.rank(rows, level)
+            kernels.gather_rows(self._roots, expander.tree_state.owner[:rows], self._carries)
+        self._head.logits(carries, level, expander.logits[:rows])
+        expander.rank(rows, level)
         if is_last:
-            grower.harvest(level + 1, width)
+            expander.select_nodes(level + 1, width)
 
     def _caches(self, page_table: Tensor) -> dict[int, LayerCache]:
         return {self._head.cache_layer: self.cache.layer(0, page_table)} if self.cache else {}

@@ -11,13 +11,23 @@ from headlong.runner.replay import Replayer
 from headlong.runner.sampling.sampler import Needs, Sampler
 from headlong.runner.stage import COMMON_DRAFT_ROWS, Stage
 from headlong.runner.transfers import download
-from headlong.types.steps import Entry, GrownTree, Growth, Guidance, Limits, Node, PendingStep, StepPlan, StepResult
+from headlong.types.steps import (
+    DraftExpansion,
+    DraftTree,
+    Entry,
+    Guidance,
+    Limits,
+    Node,
+    PendingStep,
+    StepPlan,
+    StepResult,
+)
 
 _COMMON_NEEDS = (Needs(), Needs(filters=True), Needs(filters=True, logprobs=True))
 _ALL_NEEDS = Needs(rules=True, filters=True, logprobs=True, candidates=True, exposure=True)
 
 
-class Runner(Stage):
+class ModelRunner(Stage):
     """Only `read_logits`, `peek` and a new graph wait for a GPU, so a step can be launched before the last is read."""
 
     _step: tuple[list[Entry], Needs]  # the one between its `forward` and its `sample`
@@ -34,8 +44,8 @@ class Runner(Stage):
         super().__init__(model, replayer, limits, cache_dtype, link)
         self._sampler = Sampler(model.kernels, self._state, self.cache, limits, self._logits, model.config.vocab_size)
         self._drafting: Drafting | None = None
-        if head and self.tapped is not None:
-            self._drafting = Drafting(head, replayer, self._state, limits, self.tapped, self._sampler, cache_dtype)
+        if head and self.aux_states is not None:
+            self._drafting = Drafting(head, replayer, self._state, limits, self.aux_states, self._sampler, cache_dtype)
 
     def forward(self, plan: StepPlan) -> None:
         super().forward(plan)
@@ -51,10 +61,10 @@ class Runner(Stage):
         self._sampler.resample(entries, shape)
         return self._sampler.read_draws(nodes, shape)
 
-    def grow(self, growth: Growth) -> list[GrownTree]:
+    def expand_drafts(self, expansion: DraftExpansion) -> list[DraftTree]:
         assert self._drafting is not None
-        self._drafting.grow(growth)
-        return self._drafting.fetch(growth)()
+        self._drafting.expand_drafts(expansion)
+        return self._drafting.fetch(expansion)()
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         (entries, needs), shape, sampler = self._step, self._shape, self._sampler
@@ -66,11 +76,11 @@ class Runner(Stage):
             sampler.commit(shape.num_logits, needs, True)
         elif shape.num_logits:
             self._replayer.run(self._choose, shape.num_logits, self.limits.max_logit_rows, needs, shape.has_drafts)
-        if shape.num_logits and not self.model.team.alone:
-            self.model.team.share(sampler.tokens[: shape.num_logits])
+        if shape.num_logits and not self.model.tp_group.alone:
+            self.model.tp_group.broadcast(sampler.tokens[: shape.num_logits])
         pending, encoded = sampler.fetch(entries, shape, needs), self._encoded
         if self._drafting:
-            self._drafting.observe(shape.num_rows, self._promises, has_drafts=shape.has_drafts)
+            self._drafting.observe(shape.num_rows, self._hints, has_drafts=shape.has_drafts)
         draws = download(sampler.tokens[: shape.num_logits]) if self._link else None
 
         def read() -> StepResult:
@@ -81,7 +91,7 @@ class Runner(Stage):
     def warm_up(self, *, adapters: bool = False, drafts: bool = False) -> None:
         super().warm_up(adapters=adapters, drafts=drafts)
         if self._drafting:
-            self._drafting.warm_up((rows, features.promises) for rows, features in self._common_steps(False, drafts))
+            self._drafting.warm_up((rows, features.hints) for rows, features in self._common_steps(False, drafts))
         max_logits = self.limits.max_logit_rows
         for has_drafts, most in ((False, self.limits.max_num_seqs), (True, COMMON_DRAFT_ROWS))[: 1 + drafts]:
             for rows in self._replayer.sizes(most, max_logits):
@@ -112,6 +122,6 @@ def make_stage(
     link: Link | None = None,
     head: Head | None = None,
 ) -> Stage:
-    if model.is_last and model.team.index == 0:
-        return Runner(model, replayer, limits, cache_dtype, link, head)
+    if model.is_last and model.tp_group.index == 0:
+        return ModelRunner(model, replayer, limits, cache_dtype, link, head)
     return Stage(model, replayer, limits, cache_dtype, link)

@@ -22,7 +22,7 @@ class _Use(NamedTuple):
 
 def count_sizes(model: Model, cache_dtype: torch.dtype) -> Sizes | None:
     config, kernels, cell = model.config, model.kernels, model.cache_shape
-    is_whole = model.team.alone and model.is_first and model.is_last and kernels.expert_home is kernels
+    is_whole = model.tp_group.alone and model.is_first and model.is_last and kernels.expert_home is kernels
     if not is_whole or config.encoder is not None:
         return None
     is_latent = any(isinstance(layer, LatentAttention) for _, layer in model.layers[0].steps)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from headlong.kernels.cpu import Meeting
+from headlong.kernels.cpu import ShardBarrier
 from headlong.runner.isolation import keep_denormals
 from headlong.runner.stage import Stage
 from headlong.runner.threads import stack_size
@@ -14,11 +14,11 @@ from headlong.types.steps import COLLECTIVE_METHODS
 T = TypeVar("T")
 
 
-class Crew:
+class ShardWorkers:
     """Threads start on their node, so the pools that they make stay there, and so does the memory that those touch."""
 
     def __init__(self, cpu_sets: Sequence[Sequence[int]]) -> None:
-        self.meeting = Meeting(len(cpu_sets))
+        self.barrier = ShardBarrier(len(cpu_sets))
         self._threads = [ThreadPoolExecutor(1, "headlong-shard") for _ in cpu_sets]
         with stack_size():
             self.each(lambda shard: _prepare_thread(cpu_sets[shard]))
@@ -32,13 +32,13 @@ class Crew:
                 return work(shard)
             except BaseException as error:
                 causes.append(error)
-                self.meeting.abandon()  # or the others would wait for this one for ever
+                self.barrier.abandon()  # or the others would wait for this one for ever
                 raise
 
         try:
             tasks = [thread.submit(guarded, shard) for shard, thread in enumerate(self._threads)]
         except BaseException:  # as when the interpreter is exiting
-            self.meeting.abandon()
+            self.barrier.abandon()
             raise
         if any([task.exception() for task in tasks]):  # noqa: C419 (it waits for all)
             raise causes[0]
@@ -48,18 +48,18 @@ class Crew:
         return self._threads[0].submit(work).result()
 
 
-class CrewRunner:
+class ShardedRunner:
     """A `RankRunner` whose calls run on the shards' threads. The first shard's result is returned."""
 
-    def __init__(self, crew: Crew, stages: Sequence[Stage]) -> None:
+    def __init__(self, workers: ShardWorkers, stages: Sequence[Stage]) -> None:
         self.limits = stages[0].limits
-        self._crew, self._stages = crew, stages
+        self._workers, self._stages = workers, stages
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         first = getattr(self._stages[0], method)
         if method not in COLLECTIVE_METHODS:
-            return lambda *arguments: self._crew.first(lambda: first(*arguments))
-        return lambda *arguments: self._crew.each(lambda shard: getattr(self._stages[shard], method)(*arguments))[0]
+            return lambda *arguments: self._workers.first(lambda: first(*arguments))
+        return lambda *arguments: self._workers.each(lambda shard: getattr(self._stages[shard], method)(*arguments))[0]
 
 
 def _prepare_thread(cpus: Sequence[int]) -> None:

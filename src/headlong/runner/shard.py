@@ -17,9 +17,9 @@ from headlong.loader.drafters import HeadRecipe, HeadTensors, blaming_draft_mode
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.learned.base import Head
 from headlong.parallel.collectives import Link
-from headlong.parallel.tensor_parallel import Team
+from headlong.parallel.tensor_parallel import TensorParallelGroup
 from headlong.runner.cuda_graphs import Graphs
-from headlong.runner.model_runner import Runner, make_stage
+from headlong.runner.model_runner import ModelRunner, make_stage
 from headlong.runner.replay import Eager, Recordings, Replayer
 from headlong.runner.sizing import limits_for_drafting
 from headlong.runner.stage import Stage
@@ -78,10 +78,12 @@ class Shard:
         self.weights_kind = options.quantization or kept or dtype_name(self._matrix_dtype or stored)
         self.cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype, cache_dtype)
 
-    def load(self, team: Team, stage: tuple[int, int], lengths: Lengths) -> None:
+    def load(self, tp_group: TensorParallelGroup, stage: tuple[int, int], lengths: Lengths) -> None:
         self.models = []
-        for recipe, source, share in zip(self._recipes, self._sources, [(team, stage), (Team(), (0, 1))], strict=False):
-            weights = dataclasses.replace(self._weights(source), team=share[0], stage=share[1])
+        for recipe, source, share in zip(
+            self._recipes, self._sources, [(tp_group, stage), (TensorParallelGroup(), (0, 1))], strict=False
+        ):
+            weights = dataclasses.replace(self._weights(source), tp_group=share[0], stage=share[1])
             self.models.append(recipe.family(recipe.config, weights, lengths))
             if isinstance(source, Checkpoint):
                 source.check_all_read(recipe.config.unused)
@@ -91,8 +93,8 @@ class Shard:
     def attach(self, head: HeadRecipe) -> None:
         """Every shard taps its layers for a learned drafter, and the one that samples holds it."""
         model, source = self.models[0], self._sources[0]
-        model.taps = head.taps
-        if not model.is_last or model.team.index:
+        model.aux_layers = head.aux_layers
+        if not model.is_last or model.tp_group.index:
             return
         with blaming_draft_model():
             own = HeadTensors(head.folder, head.kind) if head.folder and isinstance(source, Checkpoint) else None
@@ -109,7 +111,7 @@ class Shard:
         self._release_blocks()  # or a small cache would be cut out of a block that sizing left, wasting the rest
         stage = make_stage(
             model,
-            self._make_replayer() if model.team.replayable else Eager(),
+            self._make_replayer() if model.tp_group.replayable else Eager(),
             limits,
             self.cache_dtype,
             link,
@@ -121,11 +123,11 @@ class Shard:
         self._release_blocks()  # of the last eager run
         return stage
 
-    def start_draft(self, limits: Limits) -> Runner | None:
+    def start_draft(self, limits: Limits) -> ModelRunner | None:
         if len(self.models) == 1:
             return None
         model = self.models[1]
-        runner = Runner(model, self._make_replayer(), limits_for_drafting(limits, model.config), self.cache_dtype)
+        runner = ModelRunner(model, self._make_replayer(), limits_for_drafting(limits, model.config), self.cache_dtype)
         runner.warm_up()
         return runner
 

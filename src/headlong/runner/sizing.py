@@ -11,7 +11,7 @@ from headlong.layers.adapters import packed_size
 from headlong.loader.drafters import HeadRecipe
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.learned.base import Head
-from headlong.runner.cuda_graphs import Rehearsal
+from headlong.runner.cuda_graphs import CompileOnly
 from headlong.runner.kv_cache import choose_tables, lay_out
 from headlong.runner.machine import available_memory
 from headlong.runner.model_runner import make_stage
@@ -19,7 +19,7 @@ from headlong.runner.stage import Stage
 from headlong.types.errors import OptionError
 from headlong.types.lookahead import LARGEST_LOOKAHEAD, LookaheadConfig
 from headlong.types.options import EngineOptions
-from headlong.types.steps import MAX_GROWTH_DEPTH, Limits
+from headlong.types.steps import MAX_EXPANSION_DEPTH, Limits
 
 _CPU_CACHE_SHARE = 0.5  # of the memory that is available once the weights are loaded
 _SPARE_LOGIT_ROWS = 256  # beyond one for each sequence: for scoring prompts, and for drafts
@@ -75,7 +75,7 @@ def wanted_limits(
         num_stages=stages,
         max_loras=options.max_loras,
         extra_vocab_size=-(-extra_vocab_size // PANEL) * PANEL,  # which keeps the rows of logits aligned
-        growth_depth=MAX_GROWTH_DEPTH if head else 0,
+        expansion_depth=MAX_EXPANSION_DEPTH if head else 0,
         keys_cover_next=has_cache,
         resident_drafts=head is not None and on_gpu and options.num_ranks == 1,
         windows=windows,
@@ -129,7 +129,7 @@ def fit_to_memory(
     """`models` are this shard of the target, and any draft model. So many shards use the same memory."""
     kernels = models[0].kernels
     limits = replace(limits, max_lora_rank=_largest_rank(options, models[0], kernels))
-    limits = replace(limits, growth_depth=head.max_depth) if head else limits
+    limits = replace(limits, expansion_depth=head.max_depth) if head else limits
     each = list(zip(models, (limits, limits_for_drafting(limits, models[-1].config)), strict=False))
     token_bytes = cache_dtype.itemsize * sum(
         len(own.windows) * lay_out([m.config.windows[i] for i in m.own_layers], own.windows).depth * m.cache_shape.size
@@ -145,7 +145,7 @@ def fit_to_memory(
         probes = [
             make_stage(
                 m,
-                Rehearsal(),
+                CompileOnly(),
                 replace(own, num_pages=1, num_host_pages=0),
                 cache_dtype,
                 head=head if m is models[0] else None,
@@ -201,11 +201,11 @@ def _largest_rank(options: EngineOptions, model: Model, kernels: Kernels) -> int
 
 
 def _compile(probes: list[Stage], options: EngineOptions) -> None:
-    from headlong.kernels.cuda.launching import rehearsal  # imports Triton, which a CPU build of torch lacks
+    from headlong.kernels.cuda.launching import compile_only  # imports Triton, which a CPU build of torch lacks
 
-    with rehearsal():
+    with compile_only():
         for probe in probes:
-            with probe.model.abridged():
+            with probe.model.one_layer_of_each_kind():
                 probe.run_largest_step()
                 probe.warm_up(drafts=options.speculate != "off" and probe.limits.max_draft_nodes > 0)
 

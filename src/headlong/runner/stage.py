@@ -25,7 +25,7 @@ from headlong.types.steps import Entry, Guidance, Limits, PendingStep, StepPlan,
 COMMON_DRAFT_ROWS = 128
 
 
-class Promises(NamedTuple):
+class BatchHints(NamedTuple):
     """What a `Batch` may have."""
 
     chunks: bool
@@ -42,15 +42,15 @@ class _Features(NamedTuple):
     adapters: bool = False
 
     @property
-    def promises(self) -> Promises:
-        return Promises(self.chunks, self.drafts, singles=not self.only_trees)
+    def hints(self) -> BatchHints:
+        return BatchHints(self.chunks, self.drafts, singles=not self.only_trees)
 
 
 class Stage:
     """A shard that does not sample. In the last stage its team tells it the tokens, and in the others the engine."""
 
     _shape: StepShape  # of the last step to be launched
-    _promises: Promises  # of that step's batch
+    _hints: BatchHints  # of that step's batch
     _added_columns = 0  # of that step's logits, beyond the model's vocabulary
 
     def __init__(
@@ -76,9 +76,9 @@ class Stage:
         if limits.num_stages > 1:  # the stream that comes in, and then the one that goes out
             dtype = torch.float32 if model.wide_stream else None
             self._stream = kernels.allocate(limits.max_num_batched_tokens, config.hidden_size, dtype)
-        self.tapped = (
-            kernels.allocate(limits.max_num_batched_tokens, len(model.taps) * config.hidden_size)
-            if model.taps
+        self.aux_states = (
+            kernels.allocate(limits.max_num_batched_tokens, len(model.aux_layers) * config.hidden_size)
+            if model.aux_layers
             else None
         )
         self._encoder: EncoderPass | None = None
@@ -100,10 +100,10 @@ class Stage:
         self._encoded = self._encoder.run(plan.encodings) if self._encoder and plan.encodings else None
         adapted = self._arrange_adapters(plan.entries)
         features = _Features(chunks=True, drafts=True, adapters=adapted)
-        if self._kernels.uses_promises:
+        if self._kernels.uses_hints:
             only_trees = shape.has_drafts and all(entry.num_drafts for entry in plan.entries)
             features = _Features(shape.has_chunks, shape.has_drafts, only_trees, adapted)
-        self._promises = features.promises
+        self._hints = features.hints
         if self._link and not model.is_first:
             for x in self._passed_on:
                 self._link.receive(x[: shape.num_rows])
@@ -115,15 +115,15 @@ class Stage:
         elif shape.num_logits:
             self._make_logits(plan.entries)
 
-    def read_taps(self) -> tuple[Tensor, Tensor, Tensor]:
+    def read_aux_states(self) -> tuple[Tensor, Tensor, Tensor]:
         """The slot, the place and the tapped states of each of the step's rows."""
-        assert self.tapped is not None
+        assert self.aux_states is not None
         rows = self._state.rows.first(self._shape.num_rows)
-        return rows.slot, rows.place, self.tapped[: self._shape.num_rows]
+        return rows.slot, rows.place, self.aux_states[: self._shape.num_rows]
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         if count := self._shape.num_logits:
-            self.model.team.share(self._told.token[:count])
+            self.model.tp_group.broadcast(self._told.token[:count])
             commit(self._kernels, self._state, self.cache, self._told, self._shape.has_drafts)
         return lambda: StepResult([])
 
@@ -158,7 +158,11 @@ class Stage:
 
     @property
     def _passed_on(self) -> list[Tensor]:
-        return [self._stream] if self.tapped is None or self.model.taps == (FINAL,) else [self._stream, self.tapped]
+        return (
+            [self._stream]
+            if self.aux_states is None or self.model.aux_layers == (FINAL,)
+            else [self._stream, self.aux_states]
+        )
 
     def _common_steps(self, adapters: bool, drafts: bool) -> Iterator[tuple[int, _Features]]:
         limits, sizes, max_rows = self.limits, self._replayer.sizes, self.limits.max_num_batched_tokens
@@ -193,7 +197,7 @@ class Stage:
         self._added_columns = tables.added_columns(changed)
         if tables.needs_base_logits(changed, count):
             self._replayer.run(self._project, count, self.limits.max_logit_rows, 0.0 if changed else model.logit_cap)
-        if changed and model.team.index == 0:
+        if changed and model.tp_group.index == 0:
             width = model.config.vocab_size + self._added_columns
             tables.finish_logits(changed, self._states, self._logits[:count, :width])
 
@@ -202,12 +206,12 @@ class Stage:
         rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
         self._kernels.gather(state.slots, state.entries, prompts.positions, rows, state.draws)
         adapters = self._adapters.tensors if features.adapters else None
-        chunks, drafts, singles = features.promises
+        chunks, drafts, singles = features.hints
         batch = Batch(rows, state.entries, self._layer_caches, chunks, drafts, embeddings, adapters, singles)
-        tapped = None if self.tapped is None else self.tapped[:num_rows]
-        stream, update = model(batch, None if model.is_first else self._stream[:num_rows], tapped)
+        aux_states = None if self.aux_states is None else self.aux_states[:num_rows]
+        stream, update = model(batch, None if model.is_first else self._stream[:num_rows], aux_states)
         if model.is_last:
-            model.tap(FINAL, states := model.norm(stream, update, batch), None, tapped)
+            model.capture_aux(FINAL, states := model.norm(stream, update, batch), None, aux_states)
             self._kernels.scatter_rows(states, rows.logit_row, self._states)
         else:
             self._kernels.add(stream, update, self._stream[:num_rows])

@@ -15,7 +15,7 @@ from headlong.loader.drafters import find_head
 from headlong.models.base import Config
 from headlong.parallel.groups import NO_PEERS, Peers, connect, exchange_profiles
 from headlong.parallel.shards import Nested, Shards
-from headlong.parallel.tensor_parallel import Team
+from headlong.parallel.tensor_parallel import TensorParallelGroup
 from headlong.runner import compatibility
 from headlong.runner.isolation import keep_denormals
 from headlong.runner.machine import (
@@ -28,72 +28,74 @@ from headlong.runner.machine import (
     trim_heap,
     usable_cores,
 )
-from headlong.runner.model_runner import Runner
+from headlong.runner.model_runner import ModelRunner
 from headlong.runner.model_sizes import count_sizes
-from headlong.runner.numa import Crew, CrewRunner
+from headlong.runner.numa import ShardedRunner, ShardWorkers
 from headlong.runner.shard import Recipe, Shard, dtype_name
 from headlong.runner.sizing import fit_to_memory, position_lengths, wanted_limits
 from headlong.types.adapters import NormTarget
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo, ModelInfo
 from headlong.types.options import EngineOptions
-from headlong.types.ranks import Profile, Seat
+from headlong.types.ranks import Profile, RankInfo
 from headlong.types.steps import Limits, RankRunner, least_of
 
 T = TypeVar("T")
-_ALONE = Seat()
+_ALONE = RankInfo()
 
 
 class Runners(NamedTuple):
     target: RankRunner
     info: EngineInfo
-    draft: Runner | None
+    draft: ModelRunner | None
 
 
 def start_runner(
     folder: Path,
     options: EngineOptions,
-    seat: Seat = _ALONE,
+    rank_info: RankInfo = _ALONE,
     store: Any = None,
     agree: Callable[[Limits], Limits] = lambda limits: limits,
     *,
-    taps: tuple[int, ...] = (),
+    aux_layers: tuple[int, ...] = (),
 ) -> Runners:
     """`options.draft_model` must be a folder. Several ranks find each other by a `store`, and `agree` on the limits.
 
-    With no learned drafter, `taps` are layers whose states the caller will read.
+    With no learned drafter, `aux_layers` are layers whose states the caller will read.
     """
     keep_denormals()
     device = compatibility.choose_device(options)
     recipes = [Recipe(*read_config(folder), folder)]
     config, draft_folder = recipes[0].config, Path(options.draft_model) if options.draft_model else None
     head = find_head(draft_folder, config) if options.has_drafter else None
-    if draft_folder and not head and seat.rank == 0:
+    if draft_folder and not head and rank_info.rank == 0:
         recipes.append(Recipe(*read_config(draft_folder), draft_folder))
     settings = compatibility.shared_settings(options, config, device, head)
-    rivals = [0] if store is None else _find_rivals(seat, store, settings)
+    rivals = [0] if store is None else _find_rivals(rank_info, store, settings)
     limits = wanted_limits(options, config, device, head)
-    shares = _share_cores(options, config, device, split_cores(read_cores(), len(rivals))[rivals.index(seat.rank)])
+    shares = _share_cores(options, config, device, split_cores(read_cores(), len(rivals))[rivals.index(rank_info.rank)])
     compatibility.check_shards(options, config, len(shares))
     if len(recipes) > 1:
         compatibility.check_draft(recipes[1].config, config, limits)
     if device.type == "cuda":
-        if seat.num_ranks > 1:
-            torch.cuda.set_device(seat.local_rank % torch.cuda.device_count())
+        if rank_info.num_ranks > 1:
+            torch.cuda.set_device(rank_info.local_rank % torch.cuda.device_count())
         release_memory()
-    peers = NO_PEERS if store is None else connect(seat, store, device, len(shares))
-    crew = Crew([cpus_of(cores) for cores in shares]) if len(shares) > 1 else None
+    peers = NO_PEERS if store is None else connect(rank_info, store, device, len(shares))
+    workers = ShardWorkers([cpus_of(cores) for cores in shares]) if len(shares) > 1 else None
     threads = options.threads or max(1, min(sum(map(len, shares)), usable_cores() // len(rivals)))
     lengths, max_rows = position_lengths(options, config, limits), limits.max_num_batched_tokens
 
     def each(work: Callable[[int], T]) -> list[T]:
-        return crew.each(work) if crew else [work(0)]
+        return workers.each(work) if workers else [work(0)]
 
     def load(index: int) -> Shard:
         own = recipes if index == 0 else recipes[:1]
         shard = Shard(options, own, device, max(1, (threads + index) // len(shares)), max_rows)
-        shard.load(_team(shard, peers, crew, index, len(shares)), (seat.stage, seat.num_stages), lengths)
-        shard.models[0].taps = taps
+        shard.load(
+            _tp_group(shard, peers, workers, index, len(shares)), (rank_info.stage, rank_info.num_stages), lengths
+        )
+        shard.models[0].aux_layers = aux_layers
         if head:
             shard.attach(head)
         return shard
@@ -108,8 +110,8 @@ def start_runner(
         agreed = agree(least_of(wishes))
         stages = each(lambda i: shards[i].start(agreed, peers.link(i)))
         draft = shards[0].start_draft(agreed)
-    info = _describe(shards, options, agreed, _hardware(shards, seat))
-    return Runners(cast(RankRunner, CrewRunner(crew, stages) if crew else stages[0]), info, draft)
+    info = _describe(shards, options, agreed, _hardware(shards, rank_info))
+    return Runners(cast(RankRunner, ShardedRunner(workers, stages) if workers else stages[0]), info, draft)
 
 
 def release_memory() -> None:
@@ -119,10 +121,10 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _find_rivals(seat: Seat, store: Any, settings: dict[str, str]) -> list[int]:
+def _find_rivals(rank_info: RankInfo, store: Any, settings: dict[str, str]) -> list[int]:
     """The ranks that have the same processors as this one, and so must divide them. A launcher may have done that."""
     own = Profile(f"{socket.gethostname()} {cpus_of(read_cores())}", settings)
-    profiles = exchange_profiles(seat, store, own)
+    profiles = exchange_profiles(rank_info, store, own)
     compatibility.check_agreement(profiles)
     return [rank for rank, profile in enumerate(profiles) if profile.processors == own.processors]
 
@@ -137,11 +139,11 @@ def _share_cores(options: EngineOptions, config: Config, device: torch.device, c
     )
 
 
-def _team(shard: Shard, peers: Peers, crew: Crew | None, index: int, count: int) -> Team:
-    ranks = peers.team(shard.kernels)
-    if not crew or not isinstance(shard.kernels, CpuKernels):
+def _tp_group(shard: Shard, peers: Peers, workers: ShardWorkers | None, index: int, count: int) -> TensorParallelGroup:
+    ranks = peers.tp_group(shard.kernels)
+    if not workers or not isinstance(shard.kernels, CpuKernels):
         return ranks
-    shards = Shards(crew.meeting, index, count, shard.kernels)
+    shards = Shards(workers.barrier, index, count, shard.kernels)
     return shards if ranks.alone else Nested(shards, ranks)
 
 
@@ -160,13 +162,13 @@ def _explained_shortage(device: torch.device, max_rows: int) -> Iterator[None]:
         raise OptionError(f"the model and a step of {max_rows} tokens exceed {name}'s memory") from None
 
 
-def _hardware(shards: list[Shard], seat: Seat) -> str:
+def _hardware(shards: list[Shard], rank_info: RankInfo) -> str:
     hosts = [home for shard in shards if isinstance(home := shard.kernels.expert_home, CpuKernels)]
     parts = [torch.cuda.get_device_name()] if shards[0].kernels.device.type == "cuda" else []
     if hosts:
         numa = f" in {len(hosts)} NUMA shards" if len(hosts) > 1 else ""
         parts.append(f"{processor_name()} ({hosts[0].isa}, {sum(host.threads for host in hosts)} threads{numa})")
-    return (f"{seat.num_ranks} ranks of " if seat.num_ranks > 1 else "") + " and ".join(parts)
+    return (f"{rank_info.num_ranks} ranks of " if rank_info.num_ranks > 1 else "") + " and ".join(parts)
 
 
 def _describe(shards: list[Shard], options: EngineOptions, limits: Limits, hardware: str) -> EngineInfo:

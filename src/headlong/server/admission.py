@@ -4,7 +4,7 @@ from headlong.server.tracing import Trace, current_trace
 from headlong.types.errors import QueueFullError
 
 
-class Admission:
+class ConcurrencyLimit:
     """An `Observer`, which is how it learns that a request is over."""
 
     def __init__(self, limit: int) -> None:

@@ -9,7 +9,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from headlong.server import operations, playground
-from headlong.server.admission import Admission
+from headlong.server.admission import ConcurrencyLimit
 from headlong.server.errors import SlowSenderError
 from headlong.server.guards import CancelOnDisconnect, DropSlowReaders, Explain, ReadBody
 from headlong.server.keys import RequireKey
@@ -34,7 +34,7 @@ _OPEN_PAGES = (*operations.PROBES, "/metrics", openapi.PAGE, *tgi_routes.PAGES, 
 def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
     """`is_loopback` says that only this machine can connect."""
     options = service.options
-    admission, tgi_metrics = Admission(options.max_concurrent_requests), TgiMetrics(service)
+    admission, tgi_metrics = ConcurrencyLimit(options.max_concurrent_requests), TgiMetrics(service)
     service.observers += [admission, tgi_metrics]
     service.llm.watch_steps(tgi_metrics.observe_step)
 

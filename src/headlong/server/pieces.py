@@ -15,14 +15,14 @@ _BLOCK_BYTES = 2**18
 _WRITER = ThreadPoolExecutor(1, "headlong-replies")
 
 
-class Array:
-    """A JSON array whose items are made as it is written, `batch` at a time, and may hold other `Array`s.
+class LazyArray:
+    """A JSON array whose items are made as it is written, `batch` at a time, and may hold other `LazyArray`s.
 
     The items of `start` come first. Only a `shared` array can be written twice: it keeps its text.
     """
 
     def __init__(
-        self, items: Iterable[object], *, start: "Array | None" = None, batch: int = 16, shared: bool = False
+        self, items: Iterable[object], *, start: "LazyArray | None" = None, batch: int = 16, shared: bool = False
     ) -> None:
         self._items = iter(items)
         self._start = start
@@ -49,7 +49,7 @@ class Array:
 
 
 def encode(value: object, frame: bytes = b"%b") -> Iterable[bytes]:
-    """The JSON of a value that may hold `Array`s."""
+    """The JSON of a value that may hold `LazyArray`s."""
     text, arrays = _outline(value)
     return _fill(frame % text, arrays)
 
@@ -74,12 +74,12 @@ def _take_block(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
     return bytes(block), False
 
 
-def _outline(value: object) -> tuple[bytes, list[Array]]:
-    """The text with a hole for each `Array`, and those in order."""
-    arrays: list[Array] = []
+def _outline(value: object) -> tuple[bytes, list[LazyArray]]:
+    """The text with a hole for each `LazyArray`, and those in order."""
+    arrays: list[LazyArray] = []
 
     def leave_hole(array: object) -> msgspec.Raw:
-        if not isinstance(array, Array):
+        if not isinstance(array, LazyArray):
             raise TypeError(f"a {type(array).__name__} cannot be written as JSON")
         arrays.append(array)
         return msgspec.Raw(_HOLE)
@@ -87,7 +87,7 @@ def _outline(value: object) -> tuple[bytes, list[Array]]:
     return msgspec.json.encode(value, enc_hook=leave_hole), arrays
 
 
-def _fill(text: bytes, arrays: list[Array]) -> Iterator[bytes]:
+def _fill(text: bytes, arrays: list[LazyArray]) -> Iterator[bytes]:
     first, *others = text.split(_HOLE)
     yield first
     for array, following in zip(arrays, others, strict=True):

@@ -5,60 +5,71 @@ import time
 from collections.abc import Callable
 
 from headlong.engine.costs import StepCosts
-from headlong.engine.drafter import Drafter, Market, Proposal, Wish
+from headlong.engine.drafter import DraftBudget, Drafter, DraftQuery, Proposal
 from headlong.engine.sequence import Sequence
-from headlong.types.steps import GrownTree, Growth, Limits
+from headlong.types.steps import DraftExpansion, DraftTree, Limits
 
 _TRIAL_PERIOD = 32  # calls, of which one grows a level more than seems to pay, to keep its beliefs true
 
 
 class LearnedDrafter(Drafter):
-    def __init__(self, grow: Callable[[Growth], list[GrownTree]], limits: Limits) -> None:
-        self._grow, self._limits = grow, limits
+    def __init__(self, expand_drafts: Callable[[DraftExpansion], list[DraftTree]], limits: Limits) -> None:
+        self._expand, self._limits = expand_drafts, limits
         self._costs = StepCosts(limits.balance_rows)  # of one level
         self._typical = 0.5  # the odds that a level of a tree holds the right token, if the one above does
         self._num_calls = 0
 
-    def propose(self, wishes: list[Wish], market: Market) -> list[Proposal | None]:
-        at_any_price = market.token_seconds == math.inf
-        chosen = [wish for wish in wishes if wish.sequence.has_sampled and (at_any_price or wish.rival < 0.75)]
+    def propose(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
+        at_any_price = draft_budget.token_seconds == math.inf
+        chosen = [query for query in queries if query.sequence.has_sampled and (at_any_price or query.rival < 0.75)]
         if not chosen:
-            return [None] * len(wishes)
-        slots, nodes = [wish.sequence.slot or 0 for wish in chosen], max(wish.max_nodes for wish in chosen)
+            return [None] * len(queries)
+        slots, nodes = [query.sequence.slot or 0 for query in chosen], max(query.max_nodes for query in chosen)
         if at_any_price:
-            growth = Growth.of(slots, nodes, self._limits)
+            expansion = DraftExpansion.of(slots, nodes, self._limits)
         else:
-            growth = Growth.of(slots, min(nodes, max(1, self._limits.balance_rows // len(chosen))), self._limits)
-            if not (depth := min(growth.depth, self._useful_depth(growth, market))):
-                return [None] * len(wishes)
-            growth = Growth(slots, depth, growth.width)
+            expansion = DraftExpansion.of(
+                slots, min(nodes, max(1, self._limits.balance_rows // len(chosen))), self._limits
+            )
+            if not (depth := min(expansion.depth, self._useful_depth(expansion, draft_budget))):
+                return [None] * len(queries)
+            expansion = DraftExpansion(slots, depth, expansion.width)
         began = time.monotonic()
-        trees = self._grow(growth)
-        self._costs.observe(len(slots) * growth.width, (time.monotonic() - began) / growth.depth)
-        proposals = {wish.sequence: self._propose(wish, tree, market) for wish, tree in zip(chosen, trees, strict=True)}
-        return [proposals.get(wish.sequence) for wish in wishes]
+        trees = self._expand(expansion)
+        self._costs.observe(len(slots) * expansion.width, (time.monotonic() - began) / expansion.depth)
+        proposals = {
+            query.sequence: self._propose(query, tree, draft_budget) for query, tree in zip(chosen, trees, strict=True)
+        }
+        return [proposals.get(query.sequence) for query in queries]
 
-    def forecast(self, wishes: list[Wish], market: Market) -> list[Proposal | None]:
+    def forecast(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
         """Where the device drafts for itself, this drafter is no reason to wait."""
         gain = 0.0 if self._limits.resident_drafts else self._typical
-        return [Proposal(bonus=gain) if gain else None for _ in wishes]
+        return [Proposal(bonus=gain) if gain else None for _ in queries]
 
     def release(self, sequence: Sequence) -> None:
         pass
 
-    def _useful_depth(self, growth: Growth, market: Market) -> int:
+    def _useful_depth(self, expansion: DraftExpansion, draft_budget: DraftBudget) -> int:
         self._num_calls += 1
         if not self._costs.known:
-            return growth.depth
-        price = self._costs(len(growth.slots) * growth.width) / market.token_seconds / len(growth.slots)
-        depth = sum(self._typical**level - market.least_odds > price for level in range(1, growth.depth + 1))
+            return expansion.depth
+        price = self._costs(len(expansion.slots) * expansion.width) / draft_budget.token_seconds / len(expansion.slots)
+        depth = sum(
+            self._typical**level - draft_budget.min_acceptance > price for level in range(1, expansion.depth + 1)
+        )
         return depth + (self._num_calls % _TRIAL_PERIOD == 0)
 
-    def _propose(self, wish: Wish, tree: GrownTree, market: Market) -> Proposal:
-        proposal = Proposal(tree.tokens[: wish.max_nodes], tree.parents[: wish.max_nodes])
-        proposal.chances = [math.exp(logprob) for logprob in tree.logprobs[: wish.max_nodes]]
+    def _propose(self, query: DraftQuery, tree: DraftTree, draft_budget: DraftBudget) -> Proposal:
+        proposal = Proposal(tree.tokens[: query.max_nodes], tree.parents[: query.max_nodes])
+        proposal.chances = [math.exp(logprob) for logprob in tree.logprobs[: query.max_nodes]]
         firsts = [
-            wish.odds(chance) for chance, parent in zip(proposal.chances, proposal.parents, strict=True) if parent < 0
+            query.acceptance(chance)
+            for chance, parent in zip(proposal.chances, proposal.parents, strict=True)
+            if parent < 0
         ]
-        self._typical += 0.03 * (min(sum(odds for odds in firsts if odds > market.least_odds), 0.95) - self._typical)
+        self._typical += 0.03 * (
+            min(sum(acceptance for acceptance in firsts if acceptance > draft_budget.min_acceptance), 0.95)
+            - self._typical
+        )
         return proposal

@@ -7,7 +7,7 @@ sampled, at any temperature.
 import random
 from collections.abc import Iterable
 
-from headlong.engine.drafter import Drafter, Market, Proposal, Wish
+from headlong.engine.drafter import DraftBudget, Drafter, DraftQuery, Proposal
 from headlong.engine.sequence import Sequence
 from headlong.types.lookahead import LookaheadConfig
 
@@ -98,27 +98,27 @@ class LookaheadDrafter(Drafter):
         self._gained = self._num_windows = 0.0
         self._num_calls = 0
 
-    def propose(self, wishes: list[Wish], market: Market) -> list[Proposal | None]:
+    def propose(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
         self._num_calls += 1
         if self._num_calls % _EPOCH == 0:
             self._gained, self._num_windows = self._gained / 16, self._num_windows / 16
         bonus = (self._gained + _PRIOR_BONUS * _PRIOR_STEPS) / (self._num_windows + _PRIOR_STEPS)
-        return [self._propose(wish, market, bonus) for wish in wishes]
+        return [self._propose(query, draft_budget, bonus) for query in queries]
 
     def release(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
 
-    def _propose(self, wish: Wish, market: Market, bonus: float) -> Proposal | None:
-        sequence, job = wish.sequence, wish.sequence.job
-        size = job.lookahead.window * (job.lookahead.ngram - 1) - 1
-        runs_window = size <= wish.max_nodes and bonus >= size * market.least_odds
-        if not runs_window and "suffix" in job.drafters:  # which finds all that the text alone puts in the pool
+    def _propose(self, query: DraftQuery, draft_budget: DraftBudget, bonus: float) -> Proposal | None:
+        sequence, request = query.sequence, query.sequence.request
+        size = request.lookahead.window * (request.lookahead.ngram - 1) - 1
+        runs_window = size <= query.max_nodes and bonus >= size * draft_budget.min_acceptance
+        if not runs_window and "suffix" in request.drafters:  # which finds all that the text alone puts in the pool
             return None
         if sequence not in self._states:
-            self._states[sequence] = Lookahead(job.lookahead, job.prompt, job.sampling.seed)
+            self._states[sequence] = Lookahead(request.lookahead, request.prompt, request.sampling.seed)
         state = self._states[sequence]
-        if wish.samples:
-            state.shift(wish.samples)
+        if query.samples:
+            state.shift(query.samples)
             self._num_windows += 1
         self._gained += state.read(sequence.tokens)
         window = state.window() if runs_window else []

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from headlong.engine.cache.manager import Cache
+from headlong.engine.cache.manager import KVCacheManager
 from headlong.engine.costs import StepCosts
-from headlong.engine.drafter import Drafter, Market, Proposal, Wish
-from headlong.engine.samples import Samples
+from headlong.engine.drafter import DraftBudget, Drafter, DraftQuery, Proposal
+from headlong.engine.samples import SampleGroup
 from headlong.engine.sequence import Sequence
 from headlong.types.sampling import Rules, Sampling
 from headlong.types.steps import Entry, PlainRunner, StepPlan, Token
@@ -34,18 +34,18 @@ class _Shadow:
 
 @dataclass
 class _Chain:
-    wish: Wish
+    query: DraftQuery
     sequence: Sequence
     proposal: Proposal = field(default_factory=Proposal)
     tip: int = -1
-    odds: float = 1.0
+    acceptance: float = 1.0
 
 
 class ModelDrafter(Drafter):
     def __init__(self, runner: PlainRunner, vocab_size: int, *, reuse_prefixes: bool) -> None:
         limits = runner.limits
         # It catches up in one go, so a window takes all its pages beforehand.
-        self.cache = Cache(limits, reuse_prefixes=reuse_prefixes, reach=limits.max_model_len)
+        self.cache = KVCacheManager(limits, reuse_prefixes=reuse_prefixes, reach=limits.max_model_len)
         self._runner = runner
         self._vocab_size = vocab_size
         self._costs = StepCosts(limits.balance_rows)
@@ -55,55 +55,59 @@ class ModelDrafter(Drafter):
         self._trials = _TRIAL_CALLS
         self._credit = 0.0
 
-    def propose(self, wishes: list[Wish], market: Market) -> list[Proposal | None]:
-        chosen, _ = self._select(wishes, market)
+    def propose(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
+        chosen, _ = self._select(queries, draft_budget)
         self._trials = max(0, self._trials - bool(chosen))
-        chains = {wish.sequence: _Chain(wish, shadow) for wish in chosen if (shadow := self._catch_up(wish.sequence))}
+        chains = {
+            query.sequence: _Chain(query, shadow) for query in chosen if (shadow := self._catch_up(query.sequence))
+        }
         growing = list(chains.values())
         while growing:
             tokens = self._run([chain.sequence for chain in growing])
-            growing = [chain for chain, token in zip(growing, tokens, strict=True) if self._grow(chain, token, market)]
-            if growing and self._profit([chain.odds for chain in growing], market) <= 0:
+            growing = [
+                chain for chain, token in zip(growing, tokens, strict=True) if self._grow(chain, token, draft_budget)
+            ]
+            if growing and self._profit([chain.acceptance for chain in growing], draft_budget) <= 0:
                 break
-        return [chains[wish.sequence].proposal if wish.sequence in chains else None for wish in wishes]
+        return [chains[query.sequence].proposal if query.sequence in chains else None for query in queries]
 
-    def forecast(self, wishes: list[Wish], market: Market) -> list[Proposal | None]:
-        chosen, gain = self._select(wishes, market)
-        return [Proposal(bonus=gain / len(chosen)) if wish in chosen else None for wish in wishes]
+    def forecast(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
+        chosen, gain = self._select(queries, draft_budget)
+        return [Proposal(bonus=gain / len(chosen)) if query in chosen else None for query in queries]
 
     def release(self, sequence: Sequence) -> None:
         if shadow := self._shadows.pop(sequence, None):
             self.cache.detach(shadow.sequence)
 
-    def _select(self, wishes: list[Wish], market: Market) -> tuple[list[Wish], float]:
+    def _select(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> tuple[list[DraftQuery], float]:
         """Those that are worth drafting for, and the tokens that a step should gain net of its cost."""
-        chosen = [wish for wish in wishes if wish.rival < self._typical or market.token_seconds == math.inf]
-        self._needed += 0.1 * (len(chosen) / len(wishes) - self._needed)
-        if not chosen or market.token_seconds == math.inf:
+        chosen = [query for query in queries if query.rival < self._typical or draft_budget.token_seconds == math.inf]
+        self._needed += 0.1 * (len(chosen) / len(queries) - self._needed)
+        if not chosen or draft_budget.token_seconds == math.inf:
             return chosen, 0.0
         if self._trials and self._needed > 0.8:  # where cheaper drafters mostly do well, it is not worth finding out
             return chosen, len(chosen) * self._typical
         if not self._costs.known:
             return [], 0.0
-        profit = self._profit([1 - wish.rival / self._typical for wish in chosen], market)
-        behind = sum(self._backlog(wish.sequence) for wish in chosen)
-        catching_up = (self._costs(behind) - self._costs(len(chosen))) / market.token_seconds
-        if self._needed * profit * min(_HORIZON, max(wish.sequence.room for wish in chosen) / 2) > catching_up:
+        profit = self._profit([1 - query.rival / self._typical for query in chosen], draft_budget)
+        behind = sum(self._backlog(query.sequence) for query in chosen)
+        catching_up = (self._costs(behind) - self._costs(len(chosen))) / draft_budget.token_seconds
+        if self._needed * profit * min(_HORIZON, max(query.sequence.room for query in chosen) / 2) > catching_up:
             return chosen, profit
-        self._credit += _TRIAL_SHARE * len(wishes)
-        if self._credit > catching_up + _TRIAL_CALLS * self._costs(len(chosen)) / market.token_seconds:
+        self._credit += _TRIAL_SHARE * len(queries)
+        if self._credit > catching_up + _TRIAL_CALLS * self._costs(len(chosen)) / draft_budget.token_seconds:
             self._credit, self._trials = 0.0, _TRIAL_CALLS
         return [], 0.0
 
-    def _profit(self, odds: list[float], market: Market) -> float:
+    def _profit(self, acceptance: list[float], draft_budget: DraftBudget) -> float:
         """In tokens, of one more step for chains whose tips have these odds."""
-        gain = sum(max(own * self._typical - market.least_odds, 0) for own in odds)
-        return gain - self._costs(len(odds)) / market.token_seconds
+        gain = sum(max(own * self._typical - draft_budget.min_acceptance, 0) for own in acceptance)
+        return gain - self._costs(len(acceptance)) / draft_budget.token_seconds
 
     def _backlog(self, target: Sequence) -> int:
         shadow = self._shadows.get(target)
         if shadow is None:
-            return len(target.tokens) + (target.job.source.length if target.job.source else 0)
+            return len(target.tokens) + (target.request.source.length if target.request.source else 0)
         return max(1, len(target.tokens) - shadow.sequence.num_computed)
 
     def _catch_up(self, target: Sequence) -> Sequence | None:
@@ -128,17 +132,17 @@ class ModelDrafter(Drafter):
 
     def _start(self, target: Sequence) -> Sequence:
         """The target's adapter, soft prompt and host-side guidance are beyond the draft model."""
-        wanted = target.job.sampling
+        wanted = target.request.sampling
         sampling = Sampling(
             rules=wanted.rules and self._own_rules(wanted.rules),
             top_k=wanted.top_k if wanted.top_k < self._vocab_size else 0,
             **{name: getattr(wanted, name) for name in ("temperature", "top_p", "min_p", "typical_p", "seed")},
             logprobs=min(_ALTERNATIVES, self._vocab_size),
         )
-        if source := target.job.source:
+        if source := target.request.source:
             source = replace(source, tokens=self._known(source.tokens), embeddings=None)
-        job = replace(
-            target.job,
+        request = replace(
+            target.request,
             sampling=sampling,
             adapter=None,
             inputs=None,
@@ -146,7 +150,7 @@ class ModelDrafter(Drafter):
             source=source,
             returns_encoder_output=False,
         )
-        own = Sequence(Samples(job, target.referee), target.index, target.referee)
+        own = Sequence(SampleGroup(request, target.stop_checker), target.index, target.stop_checker)
         own.tokens, own.slot, own.is_short = self._known(target.tokens), target.slot, target.is_short
         return own
 
@@ -191,18 +195,22 @@ class ModelDrafter(Drafter):
                 entered.append(own)
         return plan, entered
 
-    def _grow(self, chain: _Chain, token: Token, market: Market) -> bool:
+    def _grow(self, chain: _Chain, token: Token, draft_budget: DraftBudget) -> bool:
         """Adds a token to a chain, with its runners-up as leaves. Returns whether the chain may go on."""
         if not math.isfinite(token.logprob):
             return False
-        wish, proposal, parent = chain.wish, chain.proposal, chain.tip
+        query, proposal, parent = chain.query, chain.proposal, chain.tip
         chance = 0.3 + 0.69 * math.exp(token.logprob)
         chain.tip = proposal.add(token.id, parent, chance)
         for id, logprob in token.top:
             if id != token.id:
                 proposal.add(id, parent, 0.29 * math.exp(logprob) ** 0.5)  # below any chain token's, so apart from them
-        self._typical += 0.05 * (wish.odds(chance) - self._typical)
-        chain.odds *= wish.odds(chance)
+        self._typical += 0.05 * (query.acceptance(chance) - self._typical)
+        chain.acceptance *= query.acceptance(chance)
         own = chain.sequence
-        has_room = len(own.tokens) - len(wish.sequence.tokens) < wish.max_nodes
-        return has_room and chain.odds * self._typical >= market.least_odds and self.cache.grow(own, len(own.tokens))
+        has_room = len(own.tokens) - len(query.sequence.tokens) < query.max_nodes
+        return (
+            has_room
+            and chain.acceptance * self._typical >= draft_budget.min_acceptance
+            and self.cache.grow(own, len(own.tokens))
+        )

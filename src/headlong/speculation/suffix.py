@@ -6,9 +6,9 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from headlong.engine.drafter import Drafter, Market, Proposal, Wish
+from headlong.engine.drafter import DraftBudget, Drafter, DraftQuery, Proposal
 from headlong.engine.sequence import Sequence
-from headlong.types.messages import Job
+from headlong.types.messages import EngineRequest
 
 # These bound the work for a token, however long and repetitive the text.
 _PLACES = 6  # the latest that are looked at for each key
@@ -16,7 +16,7 @@ _LONGEST_MATCH = 24
 _OWN_TOKENS = 2**15  # in one generation of an index
 _SHARED_TOKENS = 2**17
 _INDEX_COST = 16  # tokens that take as much memory as an empty index
-_LEAST_ODDS = 0.03  # even where rows are free, a less likely node is not worth the host's time
+_MIN_ACCEPTANCE = 0.03  # even where rows are free, a less likely node is not worth the host's time
 _BREAK = -1  # between the texts of the shared index
 
 
@@ -101,17 +101,17 @@ class _SharedIndexes:
         self._num_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
-        scope = sequence.job.scope
+        scope = sequence.request.scope
         index = self._by_scope.setdefault(scope, Index(_SHARED_TOKENS))
         self._by_scope.move_to_end(scope)
         self._num_tokens -= index.num_tokens
-        index.extend([*sequence.tokens[max(0, len(sequence.job.prompt) - _LONGEST_MATCH) :], _BREAK])
+        index.extend([*sequence.tokens[max(0, len(sequence.request.prompt) - _LONGEST_MATCH) :], _BREAK])
         self._num_tokens += index.num_tokens
         while len(self._by_scope) > 1 and self._num_tokens + _INDEX_COST * len(self._by_scope) > 4 * _SHARED_TOKENS:
             self._num_tokens -= self._by_scope.popitem(last=False)[1].num_tokens
 
     def matches(self, sequence: Sequence) -> Iterator[Match]:
-        if index := self._by_scope.get(sequence.job.scope):
+        if index := self._by_scope.get(sequence.request.scope):
             yield from index.matches(sequence.tokens)
 
 
@@ -120,8 +120,11 @@ class SuffixDrafter(Drafter):
         self._own: dict[Sequence, tuple[Index, int]] = {}  # and how many tokens it holds
         self._shared = _SharedIndexes() if across_requests else None
 
-    def propose(self, wishes: list[Wish], market: Market) -> list[Proposal | None]:
-        return [grow_tree(matches, wish, market) if (matches := self._find(wish.sequence)) else None for wish in wishes]
+    def propose(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
+        return [
+            grow_tree(matches, query, draft_budget) if (matches := self._find(query.sequence)) else None
+            for query in queries
+        ]
 
     def release(self, sequence: Sequence) -> None:
         self._own.pop(sequence, None)
@@ -129,27 +132,27 @@ class SuffixDrafter(Drafter):
             self._shared.add(sequence)
 
     def _find(self, sequence: Sequence) -> list[Match]:
-        index, num_indexed = self._own.get(sequence) or (_start_index(sequence.job), 0)
+        index, num_indexed = self._own.get(sequence) or (_start_index(sequence.request), 0)
         index.extend(sequence.tokens[num_indexed:])
         self._own[sequence] = index, len(sequence.tokens)
         return [*index.matches(sequence.tokens), *(self._shared.matches(sequence) if self._shared else ())]
 
 
-def _start_index(job: Job) -> Index:
+def _start_index(request: EngineRequest) -> Index:
     index = Index(_OWN_TOKENS)
-    if job.source and job.source.tokens:
-        index.extend([*job.source.tokens, _BREAK])
-    if job.prediction:  # after the prompt's end, so that the output's first tokens match it too
-        index.extend([*job.prompt[-_LONGEST_MATCH:], *job.prediction, _BREAK])
+    if request.source and request.source.tokens:
+        index.extend([*request.source.tokens, _BREAK])
+    if request.prediction:  # after the prompt's end, so that the output's first tokens match it too
+        index.extend([*request.prompt[-_LONGEST_MATCH:], *request.prediction, _BREAK])
     return index
 
 
-def grow_tree(matches: list[Match], wish: Wish, market: Market) -> Proposal:
+def grow_tree(matches: list[Match], query: DraftQuery, draft_budget: DraftBudget) -> Proposal:
     """Best first. Each node stands for the matches that agree on it, and a longer match has a louder voice."""
     proposal = Proposal()
     frontier: list[tuple[float, int, int, float, list[Match]]] = []  # (-odds, parent, token, chance, matches)
 
-    def branch(parent: int, odds: float, matches: list[Match]) -> None:
+    def branch(parent: int, acceptance: float, matches: list[Match]) -> None:
         by_token = defaultdict(list)
         for text, place, length in matches:
             if place < len(text) and text[place] != _BREAK:
@@ -159,14 +162,14 @@ def grow_tree(matches: list[Match], wish: Wish, market: Market) -> Proposal:
         for token, group in by_token.items():
             support = max(match.length for match in group) - 1 + (len(group) - 1) / 2
             chance = voices[token] / total * support / (support + 2.5)
-            heapq.heappush(frontier, (-odds * wish.odds(chance), parent, token, chance, group))
+            heapq.heappush(frontier, (-acceptance * query.acceptance(chance), parent, token, chance, group))
 
     branch(-1, 1.0, matches)
-    while frontier and len(proposal.tokens) < wish.max_nodes:
+    while frontier and len(proposal.tokens) < query.max_nodes:
         standing, parent, token, chance, group = heapq.heappop(frontier)
         node = proposal.add(token, parent, chance)
         if -standing < (
-            market.least_odds and max(market.least_odds, _LEAST_ODDS)
+            draft_budget.min_acceptance and max(draft_budget.min_acceptance, _MIN_ACCEPTANCE)
         ):  # it will not be run, but it will be judged, so that hope can return
             break
         branch(node, -standing, group)

@@ -17,7 +17,7 @@ _COVERAGE = 0.98  # of the answers' tokens, by those that are kept
 _SHARPNESS = 1.5  # a draft is accepted for the model's likeliest tokens, so its tail matters less
 
 
-class Lesson(NamedTuple):
+class TrainingBatch(NamedTuple):
     """Transcripts, padded."""
 
     tokens: Tensor  # [batch, rows + DEPTH + 1]
@@ -26,7 +26,7 @@ class Lesson(NamedTuple):
     answered: Tensor  # as `tokens`: whether the model chose it
 
     @classmethod
-    def of(cls, transcripts: Sequence[Transcript], basis: Basis) -> "Lesson":
+    def of(cls, transcripts: Sequence[Transcript], basis: Basis) -> "TrainingBatch":
         device, hidden = basis.head.device, basis.head.shape[1]
         states = pad_sequence([each.states for each in transcripts], batch_first=True).to(device).float()
         tokens = pad_sequence([each.tokens for each in transcripts], batch_first=True)
@@ -60,7 +60,7 @@ def make_basis(transcripts: Sequence[Transcript], embedding: Tensor, head: Tenso
     return Basis(*(each.to(device) for each in (embedding, head[kept], kept, *spreads)))
 
 
-def loss_of(network: Network, lesson: Lesson, num_levels: int) -> Tensor:
+def loss_of(network: Network, lesson: TrainingBatch, num_levels: int) -> Tensor:
     """Cross-entropy against the model's own distribution, wherever it chose a kept token."""
     basis, total = network.basis, lesson.inputs.new_zeros(())
     which, places = (lesson.answered & torch.isin(lesson.tokens, basis.kept)).nonzero(as_tuple=True)
@@ -81,7 +81,7 @@ def score(network: Network, transcripts: Sequence[Transcript], head: Tensor, com
     """On greedy answers, at every place where the engine would draft. `head` is the model's whole one."""
     kept, totals = network.basis.kept, torch.zeros(DEPTH + 2)
     for transcript in transcripts:
-        lesson = Lesson.of([transcript], network.basis)
+        lesson = TrainingBatch.of([transcript], network.basis)
         right = places = lesson.ahead(lesson.answered, 1) & lesson.ahead(lesson.answered, 2)
         rows = [places, places & (lesson.ahead(lesson.tokens, 2) == commonest)]
         for depth, guesses in enumerate(network(lesson.tokens[:, :-1], lesson.inputs)):

@@ -95,7 +95,7 @@ class _Residual(nn.Module):
         return x + silu(self.linear(x))
 
 
-class Medusa(Network):
+class TrainableMedusa(Network):
     """In vLLM's layout, which has a place for a reduced vocabulary."""
 
     def __init__(self, basis: Basis) -> None:
@@ -119,7 +119,7 @@ class Medusa(Network):
         return own | {"token_map": self.basis.kept}
 
 
-class ReDrafter(Network):
+class TrainableReDrafter(Network):
     """Its layout has a row for every token. Those that are not kept share one, which is the last logit here."""
 
     def __init__(self, basis: Basis) -> None:
@@ -190,7 +190,7 @@ class _Layer(nn.Module):
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-class Eagle(Network):
+class TrainableEagle(Network):
     predicts_states = True
 
     def __init__(self, basis: Basis) -> None:
@@ -213,7 +213,7 @@ class Eagle(Network):
         return own | {"embed_tokens.weight": self.basis.embedding}
 
 
-class Eagle3(Network):
+class TrainableEagle3(Network):
     """Its head stays the model's own. With so little text, one that is trained is slower and guesses no better."""
 
     def __init__(self, basis: Basis) -> None:
@@ -252,4 +252,9 @@ class Eagle3(Network):
         return own | {"lm_head.weight": self.basis.head, "d2t": kept - ids[: len(kept)], "t2d": torch.isin(ids, kept)}
 
 
-NETWORKS: dict[str, type[Network]] = {"medusa": Medusa, "eagle": Eagle, "eagle3": Eagle3, "redrafter": ReDrafter}
+NETWORKS: dict[str, type[Network]] = {
+    "medusa": TrainableMedusa,
+    "eagle": TrainableEagle,
+    "eagle3": TrainableEagle3,
+    "redrafter": TrainableReDrafter,
+}

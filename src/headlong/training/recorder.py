@@ -11,10 +11,10 @@ from torch import Tensor
 
 from headlong.api.assembly import Caller, EngineServices, build_engine
 from headlong.loader.config import read_config
-from headlong.runner.model_runner import Runner
+from headlong.runner.model_runner import ModelRunner
 from headlong.runner.startup import start_runner
 from headlong.types.errors import EngineError
-from headlong.types.messages import Cancel, Job, Stops, Submit
+from headlong.types.messages import Cancel, EngineRequest, Stops, Submit
 from headlong.types.options import EngineOptions
 from headlong.types.sampling import Sampling
 from headlong.types.steps import StepPlan, StepRunner
@@ -39,12 +39,12 @@ class Recorder:
     """Each open job has a *lane*, to which every step adds its rows. A job's seed tells its lane."""
 
     def __init__(
-        self, folder: Path, options: EngineOptions, device: torch.device, taps: tuple[int, ...], length: int
+        self, folder: Path, options: EngineOptions, device: torch.device, aux_layers: tuple[int, ...], length: int
     ) -> None:
         self.num_lanes = lanes = _LANES[device.type]
         self._hidden = read_config(folder)[1].hidden_size
         # Before the engine starts, so that its cache takes only the memory that is left.
-        self._states = torch.empty(lanes, length, len(taps) * self._hidden, dtype=torch.bfloat16, device=device)
+        self._states = torch.empty(lanes, length, len(aux_layers) * self._hidden, dtype=torch.bfloat16, device=device)
         options = dataclasses.replace(
             options,
             max_model_len=length,
@@ -53,13 +53,13 @@ class Recorder:
             enable_prefix_caching=False,
             numa_shards=1,
         )
-        runner, info, _ = start_runner(folder, options, taps=taps)
-        assert isinstance(runner, Runner)
+        runner, info, _ = start_runner(folder, options, aux_layers=aux_layers)
+        assert isinstance(runner, ModelRunner)
         self._runner, self._model = runner, info.model
         self._lane_of_slot = torch.zeros(lanes, dtype=torch.int64, device=device)
         self._free, self._open, self._ids = list(range(lanes)), dict[int, tuple[Order, int]](), itertools.count()
         services = EngineServices(None, info.vocab_size, Caller(_never, _never))
-        self._engine = build_engine(cast(StepRunner, _Tapped(runner, self)), options, services)
+        self._engine = build_engine(cast(StepRunner, _RecordingRunner(runner, self)), options, services)
 
     @property
     def num_open(self) -> int:
@@ -69,7 +69,7 @@ class Recorder:
         id, lane = next(self._ids), self._free.pop()
         sampling = Sampling(temperature=order.temperature, min_p=0.02, seed=seed * self.num_lanes + lane)
         self._open[id] = order, lane
-        job = Job(
+        job = EngineRequest(
             id=id,
             prompt=order.prompt,
             max_tokens=order.max_tokens,
@@ -98,7 +98,7 @@ class Recorder:
     def record(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
             self._lane_of_slot[admission.slot] = admission.sampling.seed % self.num_lanes
-        slots, places, states = self._runner.read_taps()
+        slots, places, states = self._runner.read_aux_states()
         self._states[self._lane_of_slot[slots], places] = states.bfloat16()
 
     def read_tables(self) -> tuple[Tensor, Tensor]:
@@ -116,8 +116,8 @@ class Recorder:
         return embedding, head.T.cpu().contiguous()
 
 
-class _Tapped:
-    def __init__(self, runner: Runner, recorder: Recorder) -> None:
+class _RecordingRunner:
+    def __init__(self, runner: ModelRunner, recorder: Recorder) -> None:
         self._runner, self._recorder = runner, recorder
 
     def __getattr__(self, name: str) -> Any:

@@ -19,11 +19,11 @@ from headlong.models.base import FINAL, Config
 from headlong.runner.compatibility import choose_device
 from headlong.runner.machine import usable_cores
 from headlong.runner.startup import release_memory
-from headlong.training.batches import Lesson, Score, count_tokens, loss_of, make_basis, score
+from headlong.training.batches import Score, TrainingBatch, count_tokens, loss_of, make_basis, score
 from headlong.training.networks import DEPTH, NETWORKS, Network
 from headlong.training.prompts import HELD_OUT, QUESTION, TRAINING, Prompts, read_prompts
 from headlong.training.recorder import Recorder, Transcript
-from headlong.training.run_folder import Workshop
+from headlong.training.run_folder import RunFolder
 from headlong.types.errors import ModelError, OptionError
 from headlong.types.options import EngineOptions
 
@@ -55,7 +55,7 @@ class Run:
             raise ModelError("learned drafters cannot draft for an encoder-decoder")
         if (tokenizer := Tokenizer.load(self._folder)) is None:
             raise ModelError(f"{model} has no tokenizer")
-        self._taps = *NETWORKS[kind].layers(self._config), FINAL
+        self._aux_layers = *NETWORKS[kind].layers(self._config), FINAL
         self._eos_ids = read_eos_ids(self._folder) | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set())
         self._length = min(_LENGTH, self._config.context)
         given = read_prompts(data, tokenizer, self._config.vocab_size) if data else None
@@ -63,14 +63,14 @@ class Run:
         settings = {"kind": kind, "data": _digest_prompts(given)}
         settings |= {"dtype": options.dtype, "quantization": str(options.quantization)}
         identity = settings | {f"model's {part}": digest for part, digest in identify_model(self._folder).items()}
-        self._workshop = Workshop(output, identity)
-        if "model" in (recorded := self._workshop.identity):  # release 0.1.0 knew a model only by its path
+        self._run_folder = RunFolder(output, identity)
+        if "model" in (recorded := self._run_folder.identity):  # release 0.1.0 knew a model only by its path
             identity = settings | {"model": str(self._folder.resolve())}
             if given and recorded["data"] != _digest_prompts(None) and self._held_out_are_among(given, tokenizer):
                 identity["data"] = recorded["data"]
         if differences := name_differences(identity, recorded):
-            self._workshop.refuse(differences[0])
-        self._origin = time.monotonic() - self._workshop.seconds_spent
+            self._run_folder.refuse(differences[0])
+        self._origin = time.monotonic() - self._run_folder.seconds_spent
 
     def _held_out_are_among(self, prompts: list[list[int]], tokenizer: Tokenizer) -> bool:
         """By their letters. Release 0.1.0 recorded a digest of tokens, and gave some tokenizers extra spaces."""
@@ -79,7 +79,7 @@ class Run:
             return "".join(tokenizer.decode(tokens).replace("\ufffd", "").split())
 
         texts = [letters(prompt) for prompt in prompts]
-        ends = [letters(each.tokens[: each.prompt_length].tolist()) for each in self._workshop.transcripts(HELD_OUT)]
+        ends = [letters(each.tokens[: each.prompt_length].tolist()) for each in self._run_folder.transcripts(HELD_OUT)]
         return all(any(text.endswith(end) for text in texts) for end in ends)  # a long prompt lost its start
 
     @property
@@ -96,15 +96,17 @@ class Run:
                 "or add --device cpu"
             ) from None
         finally:
-            self._workshop.close()
+            self._run_folder.close()
 
     def _complete(self, show: Callable[[str], None]) -> Score:
-        if not self._workshop.load("learning") and (self.spent < _WRITING_ENDS * self._seconds or not self._has_text()):
+        if not self._run_folder.load("learning") and (
+            self.spent < _WRITING_ENDS * self._seconds or not self._has_text()
+        ):
             self._write(show)
             release_memory()
         if not self._has_text():
             raise OptionError("the time ran out before the model had written enough; give it more --minutes")
-        transcripts, tables = self._workshop.transcripts(TRAINING), self._workshop.load("tables")
+        transcripts, tables = self._run_folder.transcripts(TRAINING), self._run_folder.load("tables")
         torch.set_num_threads(self._options.threads or usable_cores())
         torch.manual_seed(0)
         basis = make_basis(transcripts, tables["embedding"], tables["head"], self._device)
@@ -112,23 +114,23 @@ class Run:
         self._learn(network, transcripts, show)
         commonest = int(count_tokens(transcripts, self._config.vocab_size).argmax())
         network.eval()
-        result = score(network, self._workshop.transcripts(HELD_OUT), tables["head"].to(self._device), commonest)
+        result = score(network, self._run_folder.transcripts(HELD_OUT), tables["head"].to(self._device), commonest)
         sizes = {
             "hidden_size": network.hidden,
             "vocab_size": network.vocab,
             "max_position_embeddings": self._config.context,
         }
-        self._workshop.finish(network.config(self._config) | sizes, network.tensors())
+        self._run_folder.finish(network.config(self._config) | sizes, network.tensors())
         return result
 
     def _has_text(self) -> bool:
-        return bool(self._workshop.transcripts(TRAINING) and self._workshop.transcripts(HELD_OUT))
+        return bool(self._run_folder.transcripts(TRAINING) and self._run_folder.transcripts(HELD_OUT))
 
     def _write(self, show: Callable[[str], None]) -> None:
-        workshop, prompts, rng = self._workshop, self._prompts, random.Random()
-        recorder = Recorder(self._folder, self._options, self._device, self._taps, self._length)
-        workshop.save("tables", dict(zip(("embedding", "head"), recorder.read_tables(), strict=True)), self.spent)
-        prompts.recall(workshop.transcripts(HELD_OUT))
+        run_folder, prompts, rng = self._run_folder, self._prompts, random.Random()
+        recorder = Recorder(self._folder, self._options, self._device, self._aux_layers, self._length)
+        run_folder.save("tables", dict(zip(("embedding", "head"), recorder.read_tables(), strict=True)), self.spent)
+        prompts.recall(run_folder.transcripts(HELD_OUT))
         unsaved: dict[str, list[Transcript]] = {TRAINING: [], HELD_OUT: []}
         num_tokens, saved_at, is_over = 0, self.spent, False
         while not is_over or recorder.num_open:
@@ -146,16 +148,16 @@ class Run:
             if is_due or (is_over and not recorder.num_open):
                 for purpose, transcripts in unsaved.items():
                     if transcripts:
-                        workshop.add_transcripts(purpose, transcripts, self.spent)
+                        run_folder.add_transcripts(purpose, transcripts, self.spent)
                         transcripts.clear()
                 saved_at = self.spent
-                if not is_over and (is_over := workshop.is_full):
+                if not is_over and (is_over := run_folder.is_full):
                     logger.warning("The model stops writing early, as its states have taken half of the free disk")
             show(f"Writing ({num_tokens:,} tokens), second")
 
     def _learn(self, network: Network, transcripts: list[Transcript], show: Callable[[str], None]) -> None:
         """The rate follows the clock, so it has fallen to nothing when the time is up."""
-        device, saved = self._device.type, self._workshop.load("learning")
+        device, saved = self._device.type, self._run_folder.load("learning")
         groups = [
             {"params": [weight for weight in network.parameters() if weight.dim() == dim], "weight_decay": decay}
             for dim, decay in ((2, 0.3), (1, 0.0))  # a norm's gain may set the size of the logits
@@ -174,7 +176,7 @@ class Run:
             for group in optimizer.param_groups:
                 group["lr"] = min(_RATE / network.hidden, 3e-3) * min(steps / 30, 1, 1.5 * left)
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-                loss = loss_of(network, Lesson.of(batch, network.basis), num_levels)
+                loss = loss_of(network, TrainingBatch.of(batch, network.basis), num_levels)
             optimizer.zero_grad()
             torch.autograd.backward(loss)
             if not math.isfinite(torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)):
@@ -185,6 +187,6 @@ class Run:
                 tensors = {"clock": torch.tensor([began, steps])}
                 for name, weight in network.named_parameters():
                     tensors |= {name: weight} | {f"{name} {key}": optimizer.state[weight][key] for key in _ADAM_STATE}
-                self._workshop.save("learning", tensors, self.spent)
+                self._run_folder.save("learning", tensors, self.spent)
                 saved_at = self.spent
             show(f"Learning (step {int(steps):,}, loss {mean:.2f}), second")

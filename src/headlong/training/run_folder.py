@@ -16,7 +16,7 @@ from headlong.training.recorder import Transcript
 from headlong.types.errors import OptionError
 
 
-class Workshop:
+class RunFolder:
     def __init__(self, output: Path, identity: Mapping[str, str]) -> None:
         """`identity` is recorded for a new run. The attribute of that name is the record, of this run or an earlier."""
         self._output, self._folder = output, output / "unfinished"

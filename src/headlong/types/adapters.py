@@ -49,7 +49,7 @@ class TableTargets(Struct, frozen=True, kw_only=True):
     tied: bool  # by the config, whatever the checkpoint holds
 
 
-class Array(Struct, frozen=True):
+class PackedArray(Struct, frozen=True):
     dtype: str
     shape: tuple[int, ...]
     data: bytes
@@ -58,17 +58,17 @@ class Array(Struct, frozen=True):
 class SavedRows(Struct, frozen=True):
     """Rows of a token table that differ from the model's, or that it lacks."""
 
-    ids: Array  # [rows] int64, ascending
-    values: Array  # [rows, hidden]
+    ids: PackedArray  # [rows] int64, ascending
+    values: PackedArray  # [rows, hidden]
 
 
 class TableChange(Struct, frozen=True, kw_only=True):
     """The table, with the saved rows in it, becomes (table + by_token @ by_hidden) * gain."""
 
     saved: int | None = None  # in `Tables.saved`
-    by_token: Array | None = None  # [vocab, rank]
-    by_hidden: Array | None = None  # [rank, hidden], with the scaling in it
-    gain: Array | None = None  # DoRA's: [vocab] for a head, and [hidden] for an embedding
+    by_token: PackedArray | None = None  # [vocab, rank]
+    by_hidden: PackedArray | None = None  # [rank, hidden], with the scaling in it
+    gain: PackedArray | None = None  # DoRA's: [vocab] for a head, and [hidden] for an embedding
 
 
 class Tables(Struct, frozen=True, kw_only=True):

@@ -88,7 +88,7 @@ class BeamOptions(Struct, frozen=True, kw_only=True):
     diversity_rate: float = 0.0
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class EngineRequest(Struct, frozen=True, kw_only=True):
     """A request that has been checked and tokenized, with every default filled in."""
 
     id: int
@@ -134,7 +134,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class Submit(Struct, frozen=True, tag=True):
-    jobs: list[Job]
+    requests: list[EngineRequest]
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -183,11 +183,12 @@ class Shutdown(Struct, frozen=True, tag=True):
     pass
 
 
-Order: TypeAlias = Wake | Submit | Cancel | Pause | Resume | SetPriority | SetDraft | Inspect | AddAdapter | DropAdapter
-Command: TypeAlias = Order | Shutdown
+Command: TypeAlias = (
+    Wake | Submit | Cancel | Pause | Resume | SetPriority | SetDraft | Inspect | AddAdapter | DropAdapter | Shutdown
+)
 
 
-class Part(Struct, frozen=True, array_like=True):
+class OutputPart(Struct, frozen=True, array_like=True):
     """News of one of a job's outputs. Exactly one part of each output, its last, has a finish reason."""
 
     index: int
@@ -196,7 +197,7 @@ class Part(Struct, frozen=True, array_like=True):
     stop_reason: StopReason = None
 
 
-class Problem(Struct, frozen=True, array_like=True):
+class RequestFailure(Struct, frozen=True, array_like=True):
     """Why a job failed."""
 
     fault: Fault
@@ -207,13 +208,13 @@ class Update(Struct, frozen=True, kw_only=True):
     """A job's news. Exactly one update of each job, its last, is `finished`."""
 
     id: int
-    parts: list[Part]
+    parts: list[OutputPart]
     metrics: RequestMetrics
     finished: bool = False
     num_cached_tokens: int = 0
     prompt_scores: list[Token] | None = None  # sent once: for each prompt token, the one that follows it
     encoder_output: bytes | None = None  # sent once
-    error: Problem | None = None
+    error: RequestFailure | None = None
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
@@ -239,7 +240,7 @@ class Report(Struct, frozen=True, tag=True):
     busy: bool = False  # another report will follow without any command
 
 
-class Consultation(Struct, frozen=True):
+class ProcessorCall(Struct, frozen=True):
     """Rows of logits on their way to a job's processors, each with the tokens that it follows."""
 
     id: int
@@ -247,17 +248,17 @@ class Consultation(Struct, frozen=True):
     logits: list[bytes]
 
 
-Edits: TypeAlias = list[bytes | Problem]
+Edits: TypeAlias = list[bytes | RequestFailure]
 """What the processors made of each row."""
 
 
-class Consult(Struct, frozen=True, tag=True):
-    """Each consultation is answered by an `Advice` as soon as it is done."""
+class ProcessorCalls(Struct, frozen=True, tag=True):
+    """Each consultation is answered by an `ProcessorReply` as soon as it is done."""
 
-    consultations: dict[int, Consultation]  # by ticket
+    calls: dict[int, ProcessorCall]  # by ticket
 
 
-class Advice(Struct, frozen=True, tag=True):
+class ProcessorReply(Struct, frozen=True, tag=True):
     ticket: int
     edits: Edits
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Seat(Struct, frozen=True, kw_only=True):
+class RankInfo(Struct, frozen=True, kw_only=True):
     """A rank's place. Ranks are numbered stage by stage."""
 
     rank: int = 0

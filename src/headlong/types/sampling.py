@@ -43,7 +43,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     bad_words: list[list[int]] = []
     openers: list[int] = []  # banned at the output index `opening`
     opening: int = 0
-    enders: list[int] = []  # banned until there are `min_tokens`
+    stop_tokens: list[int] = []  # banned until there are `min_tokens`
     min_tokens: int = 0
     masked: bool = False  # by a grammar, on the host
     timestamps: Timestamps | None = None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from headlong.types.adapters import Adapter
 from headlong.types.sampling import Sampling
 
-MAX_GROWTH_DEPTH, MAX_GROWTH_WIDTH = 5, 8
+MAX_EXPANSION_DEPTH, MAX_EXPANSION_WIDTH = 5, 8
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -35,12 +35,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     # A sequence has a page table for each: how many tokens its layers see, their own included, or 0 for all.
     windows: tuple[int, ...] = (0,)
     max_source_len: int = 0  # of an encoder's output, which takes one more table
-    growth_depth: int = 0  # the most levels that a learned drafter grows; 0 if there is none
+    expansion_depth: int = 0  # the most levels that a learned drafter grows; 0 if there is none
     keys_cover_next: bool = False  # it has a cache, whose cells also depend on the token that follows
     resident_drafts: bool = False  # its drafts can be verified without the host's seeing them
 
     @property
-    def max_growth_rows(self) -> int:
+    def max_expansion_rows(self) -> int:
         return max(self.max_num_seqs, 64)
 
     @property
@@ -85,7 +85,7 @@ class Draft(Struct, frozen=True):
     rejection: Rejection | None = None
 
 
-class Growth(Struct, frozen=True):
+class DraftExpansion(Struct, frozen=True):
     """Asks a learned drafter for a tree for each slot, of so many levels, with so many nodes going on from each."""
 
     slots: list[int]
@@ -93,18 +93,20 @@ class Growth(Struct, frozen=True):
     width: int
 
     @classmethod
-    def of(cls, slots: list[int], nodes: int, limits: Limits) -> "Growth":
+    def of(cls, slots: list[int], nodes: int, limits: Limits) -> "DraftExpansion":
         """A shape from which to choose about so many nodes."""
-        width = min(1 << max(0, (nodes - 1).bit_length() - 2), MAX_GROWTH_WIDTH, limits.max_growth_rows // len(slots))
-        return cls(slots, min(limits.growth_depth, nodes.bit_length()), width)
+        width = min(
+            1 << max(0, (nodes - 1).bit_length() - 2), MAX_EXPANSION_WIDTH, limits.max_expansion_rows // len(slots)
+        )
+        return cls(slots, min(limits.expansion_depth, nodes.bit_length()), width)
 
     @property
     def num_nodes(self) -> int:
         """Every row offers as many children as a level can be wide, which costs nothing."""
-        return MAX_GROWTH_WIDTH * (1 + (self.depth - 1) * self.width)
+        return MAX_EXPANSION_WIDTH * (1 + (self.depth - 1) * self.width)
 
 
-class GrownTree(Struct, frozen=True, array_like=True):
+class DraftTree(Struct, frozen=True, array_like=True):
     """As a `Draft`, likeliest first."""
 
     tokens: list[int]
@@ -184,7 +186,7 @@ class Entry(Struct, frozen=True, gc=False):
     count: int
     draft: Draft | None = None
     scored: bool = False  # every known token gets logits, not only the sequence's last
-    num_grown: int = 0  # instead of a draft, the first nodes of what the plan's growth gives
+    num_expanded: int = 0  # instead of a draft, the first nodes of what the plan's growth gives
 
     @property
     def samples(self) -> bool:
@@ -192,7 +194,7 @@ class Entry(Struct, frozen=True, gc=False):
 
     @property
     def num_drafts(self) -> int:
-        return len(self.draft.tokens) if self.draft else self.num_grown
+        return len(self.draft.tokens) if self.draft else self.num_expanded
 
     @property
     def num_logits(self) -> int:
@@ -216,7 +218,7 @@ class StepPlan(Struct, frozen=True, kw_only=True):
     page_writes: list[PageWrite] = []
     transfers: list[Transfer] = []
     page_copies: list[tuple[int, int]] = []  # (source, target)
-    growth: Growth | None = None
+    expansion: DraftExpansion | None = None
     encodings: list[Encoding] = []
     entries: list[Entry] = []
 
@@ -278,7 +280,7 @@ class StepRunner(PlainRunner, Protocol):
     def read_logits(self, nodes: list[Node]) -> list[bytes]:
         """Waits for the logits from which these are about to sample."""
 
-    def grow(self, growth: Growth) -> list[GrownTree]:
+    def expand_drafts(self, expansion: DraftExpansion) -> list[DraftTree]:
         """Waits for a learned drafter's trees. No step in flight may sample for these slots."""
 
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:

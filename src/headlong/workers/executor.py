@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 0.2  # from a hangup to the exit status; less than other ranks wait before they report a lost peer
 
 
-class Fleet:
+class DistributedExecutor:
     """A `StepRunner`. Every rank gets every plan, and the first of the last stage samples and answers all other calls.
 
     Once any rank fails, every call raises.
@@ -150,11 +150,13 @@ def tell(channels: Iterable[WorkerChannel], message: ToWorker) -> None:
 class RemoteDraft:
     """The draft model, which one rank holds whole."""
 
-    def __init__(self, fleet: Fleet, limits: Limits) -> None:
-        self.limits, self._fleet = limits, fleet
+    def __init__(self, executor: DistributedExecutor, limits: Limits) -> None:
+        self.limits, self._executor = limits, executor
 
     def forward(self, plan: StepPlan) -> None:
-        self._fleet.collective_rpc([_DRAFTING_RANK], "forward", plan, on_draft_model=True)
+        self._executor.collective_rpc([_DRAFTING_RANK], "forward", plan, on_draft_model=True)
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
-        return self._fleet.collective_rpc([_DRAFTING_RANK], "sample", guidance, on_draft_model=True, wants_result=True)
+        return self._executor.collective_rpc(
+            [_DRAFTING_RANK], "sample", guidance, on_draft_model=True, wants_result=True
+        )

@@ -23,9 +23,9 @@ from headlong.loader.files import locate_model
 from headlong.runner.threads import start_thread
 from headlong.types.errors import OptionError
 from headlong.types.options import EngineOptions
-from headlong.types.ranks import Seat
+from headlong.types.ranks import RankInfo
 from headlong.workers.channel import Channel
-from headlong.workers.executor import Fleet, tell
+from headlong.workers.executor import DistributedExecutor, tell
 from headlong.workers.processes import duplicate, socket_pair, start_child
 from headlong.workers.rendezvous import Launcher, find_launcher, gather_followers, reach_leader
 from headlong.workers.rpc import Dismiss, FromWorker, WorkerChannel
@@ -41,7 +41,7 @@ _followers_taken = False
 @contextlib.contextmanager
 def launch(
     folder: Path, options: EngineOptions, on_failure: Callable[[], None], still_wanted: Callable[[], None]
-) -> Iterator[Fleet]:
+) -> Iterator[DistributedExecutor]:
     """No rank outlives the block. `on_failure` is called from another thread. `still_wanted` raises to end a start."""
     with contextlib.ExitStack() as stack:
         processes: list[Process]
@@ -49,10 +49,10 @@ def launch(
             channels, processes = _lead(launcher, folder, options, stack, still_wanted), []
         else:
             channels, processes = _spawn(folder, options, stack)
-        fleet, failure = Fleet(channels, processes, options.tensor_parallel_size, on_failure), None
+        executor, failure = DistributedExecutor(channels, processes, options.tensor_parallel_size, on_failure), None
         try:
-            fleet.start(still_wanted)
-            yield fleet
+            executor.start(still_wanted)
+            yield executor
         except BaseException as error:
             failure = str(error) or type(error).__name__
             raise
@@ -81,9 +81,9 @@ def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) ->
 
     # A launcher signals every rank at once. Once there is a leader, that decides when this one ends.
     with _signals(signal.SIG_DFL):
-        socket_fd, seat, store = reach_leader(launcher, options)
+        socket_fd, rank_info, store = reach_leader(launcher, options)
     with _signals(signal.SIG_IGN):
-        start_thread("worker", lambda: Worker(socket_fd, leave).serve(seat, prepare))
+        start_thread("worker", lambda: Worker(socket_fd, leave).serve(rank_info, prepare))
         threading.Event().wait()
 
 
@@ -123,8 +123,10 @@ def _spawn(
     )
     channels, processes, tensor_size, stages = [], [], options.tensor_parallel_size, options.pipeline_parallel_size
     for rank in range(options.num_ranks):
-        seat = Seat(rank=rank, tensor_size=tensor_size, num_stages=stages, local_rank=rank, num_local=options.num_ranks)
-        arguments = [str(store), str(folder), *(msgspec.json.encode(x).decode() for x in (options, seat))]
+        rank_info = RankInfo(
+            rank=rank, tensor_size=tensor_size, num_stages=stages, local_rank=rank, num_local=options.num_ranks
+        )
+        arguments = [str(store), str(folder), *(msgspec.json.encode(x).decode() for x in (options, rank_info))]
         # PyTorch's threads would spin beside the kernels'.
         process, ours = start_child("headlong.workers.worker", *arguments, defaults={"OMP_NUM_THREADS": "1"})
         channels.append(_open(ours, stack))
@@ -141,10 +143,10 @@ def _lead(
     stack: contextlib.ExitStack,
     still_wanted: Callable[[], None],
 ) -> list[WorkerChannel]:
-    followers, seat, store = gather_followers(launcher, options, still_wanted)
+    followers, rank_info, store = gather_followers(launcher, options, still_wanted)
     ours, theirs = socket_pair()
     worker = Worker(theirs.detach())
-    thread = start_thread("worker", lambda: worker.serve(seat, lambda: (folder, options, store)))
+    thread = start_thread("worker", lambda: worker.serve(rank_info, lambda: (folder, options, store)))
     stack.callback(thread.join, _LEAVING_SECONDS)
     return [_open(each, stack) for each in (ours, *followers)]
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from headlong.types.errors import EngineError, OptionError
 from headlong.types.options import EngineOptions
-from headlong.types.ranks import Seat
+from headlong.types.ranks import RankInfo
 
 # Rank, ranks, local rank and local ranks: of torchrun, Open MPI and MPICH.
 _VARIABLES = [
@@ -59,13 +59,13 @@ def find_launcher(options: EngineOptions) -> Launcher | None:
 
 def gather_followers(
     launcher: Launcher, options: EngineOptions, still_wanted: Callable[[], None]
-) -> tuple[list[socket.socket], Seat, Any]:
+) -> tuple[list[socket.socket], RankInfo, Any]:
     """Returns their sockets in order of rank, the leader's seat, and the store. `still_wanted` raises to give up."""
-    seat, store = _check_in(launcher, options)
+    rank_info, store = _check_in(launcher, options)
     followers: dict[int, socket.socket] = {}
     token, deadline = secrets.token_bytes(_TOKEN_BYTES), time.monotonic() + _PATIENCE.total_seconds()
-    with socket.create_server((seat.address, 0), family=_family(seat.address)) as listener:
-        card = f"{seat.address} {listener.getsockname()[1]} {token.hex()}"
+    with socket.create_server((rank_info.address, 0), family=_family(rank_info.address)) as listener:
+        card = f"{rank_info.address} {listener.getsockname()[1]} {token.hex()}"
         listener.settimeout(_POLL_SECONDS)
         while len(followers) < launcher.num_ranks - 1:
             still_wanted()
@@ -82,11 +82,11 @@ def gather_followers(
                     followers[int.from_bytes(greeting[_TOKEN_BYTES:])] = _watch(end)
                 else:
                     end.close()
-    return [followers[rank] for rank in sorted(followers)], seat, _within(token.hex(), store)
+    return [followers[rank] for rank in sorted(followers)], rank_info, _within(token.hex(), store)
 
 
-def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[int, Seat, Any]:
-    seat, store = _check_in(launcher, options)
+def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[int, RankInfo, Any]:
+    rank_info, store = _check_in(launcher, options)
     try:
         store.set(f"asking/{launcher.rank}", name := secrets.token_hex(_TOKEN_BYTES))
         address, port, token = store.get(f"leader/{name}").decode().split()
@@ -99,10 +99,10 @@ def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[int, Seat,
         raise EngineError(
             f"rank {launcher.rank} cannot reach the leader at {address}, port {port}; check MASTER_ADDR ({error})"
         ) from None
-    return end.detach(), seat, _within(token, store)
+    return end.detach(), rank_info, _within(token, store)
 
 
-def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[Seat, Any]:
+def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[RankInfo, Any]:
     """torchrun has a store of its own. Otherwise the leader opens one."""
     import torch.distributed as dist
 
@@ -119,7 +119,7 @@ def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[Seat, Any]:
         store = dist.TCPStore(master, port, None, hosts, _PATIENCE, wait_for_workers=False, master_listen_fd=listener)
     except (OSError, OverflowError, ValueError, dist.DistError) as error:
         raise OptionError(f"the ranks cannot meet at {master}; check MASTER_ADDR and MASTER_PORT ({error})") from None
-    seat = Seat(
+    rank_info = RankInfo(
         rank=launcher.rank,
         tensor_size=options.tensor_parallel_size,
         num_stages=options.pipeline_parallel_size,
@@ -127,7 +127,7 @@ def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[Seat, Any]:
         num_local=launcher.num_local,
         address=address,
     )
-    return seat, _within("headlong", store)
+    return rank_info, _within("headlong", store)
 
 
 def _within(prefix: str, store: Any) -> Any:

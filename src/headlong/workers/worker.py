@@ -1,4 +1,4 @@
-"""One rank, which runs the calls of a `Fleet`.
+"""One rank, which runs the calls of a `DistributedExecutor`.
 
 Usage: python -m headlong.workers.worker SOCKET_FD STORE_FILE FOLDER OPTIONS_JSON SEAT_JSON
 """
@@ -19,7 +19,7 @@ import msgspec
 
 from headlong.types.errors import HeadlongError
 from headlong.types.options import EngineOptions
-from headlong.types.ranks import Seat
+from headlong.types.ranks import RankInfo
 from headlong.types.steps import Limits, PendingStep
 from headlong.workers.channel import Channel, encode
 from headlong.workers.processes import set_child_signals
@@ -55,20 +55,20 @@ class Worker:
         self._pending: SimpleQueue[tuple[MethodCall, PendingStep] | None] = SimpleQueue()
         threading.Thread(target=self._listen, name="headlong-plans", daemon=True).start()
 
-    def serve(self, seat: Seat, prepare: Callable[[], tuple[Path, EngineOptions, Any]]) -> None:
+    def serve(self, rank_info: RankInfo, prepare: Callable[[], tuple[Path, EngineOptions, Any]]) -> None:
         """Returns when dismissed, or after reporting a failure. `prepare` finds the files, and the store."""
         threading.Thread(
-            target=self._guarded, args=(seat.rank, self._report), name="headlong-results", daemon=True
+            target=self._guarded, args=(rank_info.rank, self._report), name="headlong-results", daemon=True
         ).start()
         try:
-            self._guarded(seat.rank, lambda: self._serve(seat, *prepare()))
+            self._guarded(rank_info.rank, lambda: self._serve(rank_info, *prepare()))
         finally:
             self._pending.put(None)
 
-    def _serve(self, seat: Seat, folder: Path, options: EngineOptions, store: Any) -> None:
+    def _serve(self, rank_info: RankInfo, folder: Path, options: EngineOptions, store: Any) -> None:
         from headlong.runner.startup import start_runner  # imports torch, which takes seconds
 
-        runner, info, draft = start_runner(folder, options, seat, store, self._agree)
+        runner, info, draft = start_runner(folder, options, rank_info, store, self._agree)
         if self._end_process:
             gc.freeze()  # a full collection over torch's objects would stall a step for tens of milliseconds
         self._send(Ready(info, draft.limits if draft else None))
@@ -125,18 +125,21 @@ class Worker:
 
 def main(socket_fd: str, store_file: str, folder: str, options_json: str, seat_json: str) -> None:
     set_child_signals()
-    options, seat = msgspec.json.decode(options_json, type=EngineOptions), msgspec.json.decode(seat_json, type=Seat)
+    options, rank_info = (
+        msgspec.json.decode(options_json, type=EngineOptions),
+        msgspec.json.decode(seat_json, type=RankInfo),
+    )
 
     def prepare() -> tuple[Path, EngineOptions, Any]:
         import torch.distributed
 
-        return Path(folder), options, torch.distributed.FileStore(store_file, seat.num_ranks)
+        return Path(folder), options, torch.distributed.FileStore(store_file, rank_info.num_ranks)
 
     def leave(failure: str | None) -> None:
         shutil.rmtree(Path(store_file).parent, ignore_errors=True)  # the parent may have been killed
         os._exit(0)
 
-    Worker(int(socket_fd), leave).serve(seat, prepare)
+    Worker(int(socket_fd), leave).serve(rank_info, prepare)
     threading.Event().wait()  # for the hangup, so that the engine reads why this rank failed before it sees it die
 
 

@@ -16,7 +16,7 @@ from headlong.types.errors import RequestError
 Numbers: TypeAlias = Sequence[int] | Tensor | NDArray[np.integer[Any]]
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     rows: Rows
     page_table: Tensor
     windows: list[int]
@@ -24,7 +24,7 @@ class Call(NamedTuple):
     num_seen: int
 
 
-class Span(NamedTuple):
+class SequenceSpan(NamedTuple):
     """One sequence's tokens."""
 
     cached: int
@@ -40,7 +40,9 @@ def check_tokens(x: object, hidden_size: int) -> Tensor:
     return x.detach().contiguous()
 
 
-def read_spans(query_lens: object, page_tables: Any, cache_lens: object, tokens: int, num_pages: int) -> list[Span]:
+def read_spans(
+    query_lens: object, page_tables: Any, cache_lens: object, tokens: int, num_pages: int
+) -> list[SequenceSpan]:
     news, cacheds = _integers("query_lens", query_lens).tolist(), _integers("cache_lens", cache_lens).tolist()
     if min(news, default=0) < 1:
         raise RequestError("query_lens", "must name at least one sequence, and give each at least one token")
@@ -57,12 +59,12 @@ def read_spans(query_lens: object, page_tables: Any, cache_lens: object, tokens:
         if len(pages) < needed:
             raise RequestError(field, f"has {len(pages)} pages, but {cached + new} tokens need {needed}")
         _check_range(field, pages, num_pages, "the number of pages")
-        spans.append(Span(cached, new, pages))
+        spans.append(SequenceSpan(cached, new, pages))
     _check_writes(spans)
     return spans
 
 
-def make_call(spans: list[Span], masks: Any, positions: object, num_positions: int) -> Call:
+def make_call(spans: list[SequenceSpan], masks: Any, positions: object, num_positions: int) -> LayerCall:
     masks = [None] * len(spans) if masks is None else masks
     _check_count("masks", masks, len(spans))
     sights = [
@@ -82,7 +84,7 @@ def make_call(spans: list[Span], masks: Any, positions: object, num_positions: i
     columns = np.array([chosen, cells, slots, np.concatenate([sight.visible for sight in sights])], np.int32)
     position, cell, slot, visible = torch.from_numpy(columns)
     unused = torch.full_like(slot, -1)
-    return Call(
+    return LayerCall(
         Rows(unused, position, cell, cell, slot, slot, visible, _join_ancestors(sights), unused),
         torch.from_numpy(page_table),
         np.concatenate([sight.windows for sight in sights]).tolist(),
@@ -100,7 +102,7 @@ def _join_ancestors(sights: list[Sight]) -> Tensor:
     return torch.from_numpy(words)
 
 
-def _check_writes(spans: list[Span]) -> None:
+def _check_writes(spans: list[SequenceSpan]) -> None:
     """Sequences may share what is cached, but a new token's cell is its alone."""
     written = np.concatenate([span.pages[span.cached // PANEL :] for span in spans])
     pages = np.concatenate([span.pages for span in spans])

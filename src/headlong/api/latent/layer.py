@@ -14,14 +14,14 @@ from headlong.api.latent.calls import Numbers, check_tokens, make_call, read_spa
 from headlong.api.latent.loading import Folder, open_weights, parse_config
 from headlong.api.latent.masks import WindowingKernels
 from headlong.api.latent.pages import Pages, check_pages
-from headlong.api.latent.report import Report, count_bytes, count_flops
+from headlong.api.latent.report import CallReport, count_bytes, count_flops
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.data import Batch, Entries, LayerCache
 from headlong.layers.latent_attention import LatentAttention
 from headlong.layers.rotary import Lengths
 from headlong.layers.weights import Weights
 from headlong.parallel.shards import Shards
-from headlong.parallel.tensor_parallel import Team
+from headlong.parallel.tensor_parallel import TensorParallelGroup
 from headlong.runner import compatibility
 from headlong.runner.machine import (
     available_memory,
@@ -32,7 +32,7 @@ from headlong.runner.machine import (
     trim_heap,
     usable_cores,
 )
-from headlong.runner.numa import Crew
+from headlong.runner.numa import ShardWorkers
 from headlong.runner.shard import CACHE_DTYPES
 from headlong.types.errors import EngineError, ModelError, OptionError, RequestError
 from headlong.types.options import CacheDType, EngineOptions
@@ -71,28 +71,32 @@ class ShardedLatentAttention:
         count = self.numa_shards = nodes if options.numa_shards == "auto" else options.numa_shards
         compatibility.check_shards(options, self._config, count)
 
-        self.last_report: Report | None = None
+        self.last_report: CallReport | None = None
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._layers: list[LatentAttention] = []
         self._pages: list[Pages] = []
         # Even one shard has a thread, which is free of the caller's PyTorch settings.
-        self._crew: Crew | None = Crew([cpus_of(own) for own in split_cores(cores, count)])
+        self._workers: ShardWorkers | None = ShardWorkers([cpus_of(own) for own in split_cores(cores, count)])
         total = options.threads or usable_cores()
         self._kernels: list[WindowingKernels] = self._each(lambda i: WindowingKernels(max(1, (total + i) // count)))
 
     def load_weights(self, weights: Mapping[str, Tensor] | Folder, layer: int | None = None) -> None:
         """Copies in an attention module's state dict, or one `layer` of a model's state dict or checkpoint folder."""
-        with self._opened() as crew:
+        with self._opened() as workers:
             source, prefix = open_weights(weights, layer, self._config)
             whole = Weights(source, CpuKernels(1), quantization=self._quantization, prefix=prefix)
             # This checks every tensor, and reads no matrix.
-            crew.first(lambda: self._build(dataclasses.replace(whole, held=False), 1))
+            workers.first(lambda: self._build(dataclasses.replace(whole, held=False), 1))
 
             def load(shard: int) -> LatentAttention:
                 # Kernels never free their matrices, so new weights get new ones.
                 kernels = self._kernels[shard] = WindowingKernels(self._kernels[shard].threads)
-                team = Shards(crew.meeting, shard, self.numa_shards, kernels) if self.numa_shards > 1 else Team()
-                return self._build(dataclasses.replace(whole, kernels=kernels, team=team), self._context)
+                tp_group = (
+                    Shards(workers.barrier, shard, self.numa_shards, kernels)
+                    if self.numa_shards > 1
+                    else TensorParallelGroup()
+                )
+                return self._build(dataclasses.replace(whole, kernels=kernels, tp_group=tp_group), self._context)
 
             self._layers = self._each(load)
             trim_heap()
@@ -156,7 +160,7 @@ class ShardedLatentAttention:
 
             out = self._each(run)[0].contiguous()
             seconds, moved = time.perf_counter() - start, count_bytes(call, config, self._layers, self._cache_dtype)
-            self.last_report = Report(seconds, moved, count_flops(call, config))
+            self.last_report = CallReport(seconds, moved, count_flops(call, config))
             return out
 
     def close(self) -> None:
@@ -164,9 +168,9 @@ class ShardedLatentAttention:
         if os.getpid() != self._pid:
             return
         with self._lock:
-            if self._crew:
-                self._crew.meeting.abandon()
-            self._crew, self._kernels, self._layers, self._pages = None, [], [], []
+            if self._workers:
+                self._workers.barrier.abandon()
+            self._workers, self._kernels, self._layers, self._pages = None, [], [], []
 
     def __enter__(self) -> Self:
         return self
@@ -175,18 +179,18 @@ class ShardedLatentAttention:
         self.close()
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Crew]:
+    def _opened(self) -> Iterator[ShardWorkers]:
         if os.getpid() != self._pid:
             raise EngineError("the layer belongs to the process from which this one was forked; make one here")
         with self._lock:
-            if not self._crew:
+            if not self._workers:
                 raise EngineError("the layer is closed")
-            yield self._crew
+            yield self._workers
 
     def _each(self, work: Callable[[int], T]) -> list[T]:
-        assert self._crew
+        assert self._workers
         try:
-            return self._crew.each(work)
+            return self._workers.each(work)
         except BaseException:
             self.close()  # shards that have fallen out of step cannot meet again
             raise

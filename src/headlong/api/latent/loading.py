@@ -69,7 +69,7 @@ def parse_config(config: Mapping[str, Any] | Folder) -> DeepseekConfig:
     if kind is None or not issubclass(kind, DeepseekConfig):
         raise ModelError(f"the config is for {name}, and not for DeepSeek-V2 or V3")
     try:
-        return msgspec.convert(kind.respell(raw | _REST), kind)
+        return msgspec.convert(kind.normalize(raw | _REST), kind)
     except (ValueError, TypeError) as error:
         raise ModelError(f"the config has a setting that is not supported: {error}") from None
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
-from headlong.api.latent.calls import Call
+from headlong.api.latent.calls import LayerCall
 from headlong.layers.latent_attention import LatentAttention
 from headlong.layers.linear import HeadLinear, Linear
 from headlong.models.deepseek_v2 import DeepseekConfig
 
 
 @dataclass(frozen=True)
-class Report:
+class CallReport:
     seconds: float
     bytes: int
     flops: int
@@ -25,7 +25,9 @@ class Report:
         return self.flops / self.seconds
 
 
-def count_bytes(call: Call, config: DeepseekConfig, layers: list[LatentAttention], cache_dtype: torch.dtype) -> int:
+def count_bytes(
+    call: LayerCall, config: DeepseekConfig, layers: list[LatentAttention], cache_dtype: torch.dtype
+) -> int:
     """Each shard reads its matrices, the input and the cells that are seen, and writes new cells and its output."""
     tokens, parts = len(call.windows), [part for layer in layers for part in vars(layer).values()]
     matrices = sum(part.weight.data.nbytes for part in parts if isinstance(part, Linear | HeadLinear))
@@ -33,7 +35,7 @@ def count_bytes(call: Call, config: DeepseekConfig, layers: list[LatentAttention
     return matrices + len(layers) * (cells + 2 * tokens * config.hidden_size * torch.float32.itemsize)
 
 
-def count_flops(call: Call, config: DeepseekConfig) -> int:
+def count_flops(call: LayerCall, config: DeepseekConfig) -> int:
     """Of the absorbed form's products. What every shard repeats counts once."""
     hidden, (heads, rank, latent, plain, rotary, value) = config.hidden_size, config.latent_heads
     queries = hidden * (rank or 0) + (rank or hidden) * heads * (plain + rotary)

@@ -41,10 +41,10 @@ class Sources:
         sequence.source_table.start_at(0, pages)
 
     def allocate(self, sequence: Sequence, root: bytes) -> None:
-        assert sequence.job.source is not None
+        assert sequence.request.source is not None
         sequence.source_table = PageTable(self._table, 0)
         sequence.source_table.start_at(0, [self._pool.allocate() for _ in self._keys(sequence, root)])
-        sequence.num_to_encode = sequence.job.source.length
+        sequence.num_to_encode = sequence.request.source.length
         self._unpublished[sequence] = root
         self._encoders.setdefault(root, sequence)
 
@@ -70,5 +70,5 @@ class Sources:
         return root
 
     def _keys(self, sequence: Sequence, root: bytes) -> list[Key]:
-        length = sequence.job.source.length if sequence.job.source else 0
+        length = sequence.request.source.length if sequence.request.source else 0
         return [(self._table, root + start.to_bytes(4)) for start in range(0, length, self._page_size)]

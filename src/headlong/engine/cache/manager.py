@@ -10,7 +10,7 @@ from headlong.engine.cache.cross_attention import SourceHit, Sources
 from headlong.engine.cache.page_table import PageTable
 from headlong.engine.cache.pool import SPILLED, Key, PagePool
 from headlong.engine.sequence import Sequence
-from headlong.types.messages import Job
+from headlong.types.messages import EngineRequest
 from headlong.types.steps import Limits
 
 _NO_SOURCE = SourceHit([], 0)
@@ -26,7 +26,7 @@ class Hit(NamedTuple):
     spilled: list[Key]  # of the pages that are SPILLED
 
 
-class Cache:
+class KVCacheManager:
     """A sequence has a table for each of `limits.windows`, and all take their pages from one pool.
 
     A table with a window lets go of the pages behind it, and takes new ones only `reach` tokens beyond those computed.
@@ -73,7 +73,7 @@ class Cache:
         ]
         pages = [[self.pool.page_of(key) for key in own] for own in found]
         spilled = [key for own in found for key in own if not self.pool.has(key)]
-        source = self.sources.look_up(sequence, self._root_key(sequence)) if sequence.job.source else _NO_SOURCE
+        source = self.sources.look_up(sequence, self._root_key(sequence)) if sequence.request.source else _NO_SOURCE
         is_promised = count < len(keys) and sequence.may_wait_for(self._promised.get(keys[count]))
         return Hit(pages, num_tokens, source.pending or is_promised, source, [*spilled, *source.spilled])
 
@@ -94,7 +94,7 @@ class Cache:
             self._lend(table, self.first_page(table.window, hit.num_tokens), pages, hit.num_tokens)
         if hit.source.pages:  # all that was found is held before any allocation could evict it
             self.sources.retain(sequence, hit.source.pages)
-        elif sequence.job.source:
+        elif sequence.request.source:
             self.sources.allocate(sequence, self._root_key(sequence))
         sequence.num_published = hit.num_tokens // self.page_size
         sequence.num_computed = hit.num_tokens
@@ -203,34 +203,38 @@ class Cache:
 
     def _is_keyed(self, sequence: Sequence) -> bool:
         """Even without prefix reuse, one request's sequences find each other's pages."""
-        return self._reuse_prefixes or sequence.job.width > 1
+        return self._reuse_prefixes or sequence.request.width > 1
 
     def _extend_keys(self, sequence: Sequence) -> list[bytes]:
         """A key for each full page of known tokens. Each digests the one before, so it names the whole prefix."""
-        job, keys, size = sequence.job, sequence.page_keys, self.page_size
+        request, keys, size = sequence.request, sequence.page_keys, self.page_size
         if self._is_keyed(sequence):
-            span = size + self._covers_next(job)
+            span = size + self._covers_next(request)
             for start in range(len(keys) * size, len(sequence.tokens) - span + 1, size):
                 digest = hashlib.sha256(keys[-1] if keys else self._root_key(sequence))
                 digest.update(array("i", sequence.tokens[start : start + span]))
-                if job.marks and (marks := [(i, job.marks[i]) for i in range(start, start + size) if i in job.marks]):
+                if request.marks and (
+                    marks := [(i, request.marks[i]) for i in range(start, start + size) if i in request.marks]
+                ):
                     digest.update(repr(marks).encode())
-                if job.salts and (salts := [(i, job.salts[i]) for i in range(start, start + span) if i in job.salts]):
+                if request.salts and (
+                    salts := [(i, request.salts[i]) for i in range(start, start + span) if i in request.salts]
+                ):
                     digest.update(f"salts {salts}".encode())
                 keys.append(digest.digest())
         return keys
 
-    def _covers_next(self, job: Job) -> bool:
+    def _covers_next(self, request: EngineRequest) -> bool:
         """A learned drafter's cell depends on the next token, which for a beam the device does not know."""
-        return self.limits.keys_cover_next and not job.beams
+        return self.limits.keys_cover_next and not request.beams
 
     def _root_key(self, sequence: Sequence) -> bytes:
-        job = sequence.job
+        request = sequence.request
         scope = (
             sequence.is_short,
-            self._covers_next(job),
-            job.adapter,
-            job.source and (job.source.key, job.scope),  # a source is shared only whole
-            None if self._reuse_prefixes else job.id,
+            self._covers_next(request),
+            request.adapter,
+            request.source and (request.source.key, request.scope),  # a source is shared only whole
+            None if self._reuse_prefixes else request.id,
         )
         return hashlib.sha256(repr(scope).encode()).digest()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from headlong.inputs.audio.mel import Features
-from headlong.inputs.audio.vocabulary import Vocabulary
+from headlong.inputs.audio.vocabulary import WhisperVocabulary
 from headlong.types.outputs import CompletionOutput
 from headlong.types.requests import Request, SamplingParams
 from headlong.types.sampling import MAX_LOGPROBS
@@ -60,7 +60,7 @@ class Attempt(NamedTuple):
 class Listener:
     """Asks several times about the same features, which the engine encodes only once."""
 
-    vocabulary: Vocabulary
+    vocabulary: WhisperVocabulary
     run: Callable[[Request], Awaitable[CompletionOutput]]
     seed: int | None = None  # for a temperature that the caller sets
 

@@ -22,7 +22,7 @@ class Reader:
         return self._held[:count]
 
 
-class Recording(Reader):
+class AudioRecording(Reader):
     def __init__(self, blocks: Iterator[Samples], length: int) -> None:
         super().__init__(blocks)
         self.length = length

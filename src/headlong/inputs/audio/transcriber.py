@@ -10,7 +10,7 @@ import numpy as np
 from headlong.inputs.audio.activity import Activity
 from headlong.inputs.audio.listener import Listener
 from headlong.inputs.audio.mel import Features, LogMel, Power, to_features
-from headlong.inputs.audio.recording import Recording
+from headlong.inputs.audio.recording import AudioRecording
 from headlong.inputs.audio.timestamps import LEAST_ADVANCE, split
 from headlong.inputs.audio.vocabulary import Task
 
@@ -50,7 +50,7 @@ class Transcriber:
     history: list[int]  # the caller's prompt, then what has been heard
     _language_is_guess: bool = field(default=False, init=False)
 
-    async def segments(self, recording: Recording) -> AsyncGenerator[Segment, None]:
+    async def segments(self, recording: AudioRecording) -> AsyncGenerator[Segment, None]:
         """The model can overlook speech late in a window, so what it passes over gets a window of its own."""
         hop = self.mel.hop_length
         whole, total = self.mel.window // hop, math.ceil(recording.length / hop)
@@ -80,7 +80,7 @@ class Transcriber:
                     advance = length // 2
             seek += advance
 
-    def _survey(self, recording: Recording, seek: int, left: int) -> tuple[Power, Activity]:
+    def _survey(self, recording: AudioRecording, seek: int, left: int) -> tuple[Power, Activity]:
         power = self.mel.power(recording.read(seek * self.mel.hop_length, self.mel.window))
         return power, Activity(power[:left])
 

@@ -14,7 +14,7 @@ Task: TypeAlias = Literal["transcribe", "translate"]
 _MULTILINGUAL_SIZE = 51865
 
 
-class Vocabulary:
+class WhisperVocabulary:
     """Ids run from text, through `end` and the other markers, to the timestamps."""
 
     def __init__(self, tokenizer: Tokenizer, *, multilingual: bool) -> None:

@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from headlong.inputs.text.definitions import Definition, between, translate
-from headlong.inputs.text.grammar_state import GrammarState, Rules, brief
+from headlong.inputs.text.grammar_state import GrammarRules, GrammarState, brief
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.runner.threads import run_in_thread
 from headlong.types.errors import RequestError
@@ -67,12 +67,12 @@ class Grammars:
             raise RequestError(field, f"does not compile: {brief(problem)}") from None
         return json.dumps(msgspec.to_builtins(replace(definition, keeps_stop=keeps_stop)))
 
-    def start(self, defined: str, enders: Set[int], prompt: Sequence[int] = ()) -> GrammarState:
+    def start(self, defined: str, stop_tokens: Set[int], prompt: Sequence[int] = ()) -> GrammarState:
         """`prompt` is what the output follows."""
         definition = msgspec.convert(json.loads(defined), Definition)
         after_space = not definition.prefix and self._tokenizer.opens_with_space(prompt)
         return self._start(
-            replace(definition, grammar=between(" ", definition.grammar)) if after_space else definition, enders
+            replace(definition, grammar=between(" ", definition.grammar)) if after_space else definition, stop_tokens
         )
 
     def _compile(self, field: str, value: Any, prefix: str) -> Definition:
@@ -90,13 +90,15 @@ class Grammars:
             raise _MisfitError(state.problem)
         return definition
 
-    def _start(self, definition: Definition, enders: Set[int]) -> GrammarState:
+    def _start(self, definition: Definition, stop_tokens: Set[int]) -> GrammarState:
         grammar = definition.grammar
         matcher = _with_stack_for(grammar, lambda: LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS))
         if matcher.is_error():
             raise ValueError(_NO_START + brief(matcher.get_error()))
         self._consume(matcher, definition.prefix)
-        return GrammarState(matcher, Rules(definition, self._vocabulary, self._tokenizer.unknown_id, enders))
+        return GrammarState(
+            matcher, GrammarRules(definition, self._vocabulary, self._tokenizer.unknown_id, stop_tokens)
+        )
 
     def _consume(self, matcher: LLMatcher, prefix: str) -> None:
         """The grammar follows bytes, so any tokens that spell the prefix will do, whichever the prompt has.

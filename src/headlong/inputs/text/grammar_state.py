@@ -24,7 +24,7 @@ class _Value(NamedTuple):
     text: bytes
 
 
-class _Progress(NamedTuple):
+class _JsonProgress(NamedTuple):
     """Kept only if the grammar holds JSON."""
 
     text: bytes
@@ -32,14 +32,16 @@ class _Progress(NamedTuple):
     last_token: int = 0  # where in the text it begins
 
 
-class Rules:
-    """What a request's outputs share. The `enders` are also allowed wherever the grammar is satisfied."""
+class GrammarRules:
+    """What a request's outputs share. The `stop_tokens` are also allowed wherever the grammar is satisfied."""
 
-    def __init__(self, definition: Definition, vocabulary: LLTokenizer, unknown: int | None, enders: Set[int]) -> None:
+    def __init__(
+        self, definition: Definition, vocabulary: LLTokenizer, unknown: int | None, stop_tokens: Set[int]
+    ) -> None:
         self.definition = definition
         self.vocabulary = vocabulary
         self.unknown = unknown
-        self.enders = enders
+        self.stop_tokens = stop_tokens
         self.verdicts: dict[_Value, str | None] = {}  # what is wrong with each value that has been checked
         self._checkers: dict[int, Checker] = {}
         for index in definition.inexact:  # now, so that one which cannot be made refuses the request
@@ -56,12 +58,12 @@ class Rules:
 class GrammarState:
     """A value that needs a check gets it in `masks`, off the engine's loop. Until then the grammar is not satisfied."""
 
-    def __init__(self, matcher: LLMatcher, rules: Rules) -> None:
+    def __init__(self, matcher: LLMatcher, rules: GrammarRules) -> None:
         """The matcher has consumed the definition's prefix."""
         self._matcher = matcher
         self._rules = rules
         prefix, sets = rules.definition.prefix.encode(), rules.definition.sets
-        self._progress = _Progress(prefix, Scan().after(prefix, sets) if sets else Scan())
+        self._progress = _JsonProgress(prefix, Scan().after(prefix, sets) if sets else Scan())
 
     @property
     def satisfied(self) -> bool:
@@ -81,7 +83,7 @@ class GrammarState:
         if (definition := self._rules.definition).schemas:
             piece, (text, scan, _) = self._rules.vocabulary.decode_bytes([token_id]), self._progress
             scan = scan.after(piece, definition.sets) if definition.sets else scan
-            self._progress = _Progress(text + piece, scan, len(text))
+            self._progress = _JsonProgress(text + piece, scan, len(text))
 
     def survives(self, stop: str | None) -> bool:
         if not self._rules.definition.schemas or not (values := self._values()):
@@ -102,7 +104,7 @@ class GrammarState:
             children[parent].append(node)
         # Depth first, on a copy, since llguidance cannot roll back a capture, an error, or some grammars at all.
         walker, path = None, [-1]
-        before: list[tuple[_Progress, int]] = []  # each node of the path: the progress, and the number of captures
+        before: list[tuple[_JsonProgress, int]] = []  # each node of the path: the progress, and the number of captures
         while path:
             if not children[path[-1]]:
                 if path.pop() >= 0:
@@ -111,7 +113,7 @@ class GrammarState:
                 continue
             node = children[path[-1]].pop()
             token = draft.tokens[node]
-            if token in self._rules.enders or not masks[path[-1]][token // 8] >> token % 8 & 1:
+            if token in self._rules.stop_tokens or not masks[path[-1]][token // 8] >> token % 8 & 1:
                 continue
             walker = walker or self._after([draft.tokens[step] for step in path[1:]])
             before.append((walker._progress, len(walker._captures())))
@@ -134,7 +136,7 @@ class GrammarState:
             twin.push(token)
         return twin
 
-    def _undo(self, progress: _Progress, num_captures: int) -> Self | None:
+    def _undo(self, progress: _JsonProgress, num_captures: int) -> Self | None:
         self._progress = progress
         return self if len(self._captures()) == num_captures and self._matcher.rollback(1) else None
 
@@ -157,7 +159,7 @@ class GrammarState:
                 may_end = 0
         if dead_ends := self._progress.scan.dead_ends():
             mask = self._without(mask, dead_ends)
-        for ender in rules.enders:
+        for ender in rules.stop_tokens:
             mask[ender // 8] |= may_end << ender % 8
         return bytes(mask)
 

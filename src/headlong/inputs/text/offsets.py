@@ -7,7 +7,7 @@ from msgspec import Struct
 from headlong.inputs.text.tokenizer import Tokenizer
 
 
-class Span(Struct, frozen=True, gc=False):
+class TokenSpan(Struct, frozen=True, gc=False):
     """Offsets count UTF-8 bytes. Tokens that share a character each cover all of it; an added BOS covers nothing."""
 
     id: int
@@ -16,16 +16,16 @@ class Span(Struct, frozen=True, gc=False):
     stop: int
 
 
-def read_spans(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> Iterator[list[Span]]:
+def read_spans(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> Iterator[list[TokenSpan]]:
     """A few thousand at a time."""
     characters = size = 0  # of the text before the last token
     for segment in tokenizer.encode_with_offsets(text, add_special_tokens=add_special_tokens):
         spans = []
         for id, start, stop in zip(*segment, strict=True):
             if not stop:
-                spans.append(Span(id, "", 0, 0))
+                spans.append(TokenSpan(id, "", 0, 0))
                 continue
             size += len(text[characters:start].encode()) - len(text[start:characters].encode())
             characters, covered = start, text[start:stop]
-            spans.append(Span(id, covered, size, size + len(covered.encode())))
+            spans.append(TokenSpan(id, covered, size, size + len(covered.encode())))
         yield spans

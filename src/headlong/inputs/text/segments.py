@@ -20,7 +20,7 @@ _MARGIN = 256  # characters at a segment's end whose tokens are not trusted
 _WORD_END = re.compile(r"\S |[^\W_][\s!-&(-/:-@\u3001\u3002\uff0c]|[A-Za-z]\d")
 
 
-class Segment(NamedTuple):
+class TokenSegment(NamedTuple):
     """Tokens, each with the range of characters that it covers in the whole text."""
 
     ids: list[int]
@@ -28,11 +28,11 @@ class Segment(NamedTuple):
     stops: list[int]
 
     @classmethod
-    def unplaced(cls, ids: list[int]) -> "Segment":
+    def unplaced(cls, ids: list[int]) -> "TokenSegment":
         return cls(ids, [0] * len(ids), [0] * len(ids))
 
-    def cut(self, first: int, last: int | None = None) -> "Segment":
-        return Segment(self.ids[first:last], self.starts[first:last], self.stops[first:last])
+    def cut(self, first: int, last: int | None = None) -> "TokenSegment":
+        return TokenSegment(self.ids[first:last], self.starts[first:last], self.stops[first:last])
 
     def touching(self, start: int, stop: int) -> tuple[int, int]:
         return bisect.bisect_right(self.stops, start), bisect.bisect_left(self.starts, stop)
@@ -54,7 +54,7 @@ class Segmenter:
         # BPE merges neighbours. Unigram chooses for a whole word at once, so it cannot be joined inside one.
         self._joins_in_words = isinstance(backend.model, tokenizers.models.BPE)
 
-    def read(self, text: str, *, start: int = 0, limit: int | None = None) -> Iterator[Segment]:
+    def read(self, text: str, *, start: int = 0, limit: int | None = None) -> Iterator[TokenSegment]:
         """Raises TooManyTokensError once it is sure that there are more than `limit`."""
         count, lead, stop, run_end = 0, "", start + self._size, 0
         current, first = self._encode(text, start, stop, lead), 0  # those before `first` have been yielded
@@ -91,8 +91,8 @@ class Segmenter:
                 return list(ids)
 
     def _join(
-        self, text: str, current: Segment, stop: int, *, in_plain_run: bool
-    ) -> tuple[int, int, str, Segment, int] | None:
+        self, text: str, current: TokenSegment, stop: int, *, in_plain_run: bool
+    ) -> tuple[int, int, str, TokenSegment, int] | None:
         """Where to leave `current`; the next segment's start, lead and tokens; and where to enter those."""
         low, high = stop - 3 * self._margin, stop - self._margin
         first, last = current.touching(low, high)
@@ -118,15 +118,15 @@ class Segmenter:
         end = run.end() if run else start
         return 0 if text[end : end + 1].isspace() or text.startswith(self._left_stripping, end) else end
 
-    def _count_sure(self, text: str, current: Segment, start: int, stop: int) -> int:
+    def _count_sure(self, text: str, current: TokenSegment, start: int, stop: int) -> int:
         """At least this many of the segment's tokens are in the whole text's."""
         piece = text[start : stop - self._margin]
         if piece[-1].isspace() and any(text.find(token, start + len(piece)) >= 0 for token in self._left_stripping):
             piece = piece.rstrip()  # such a token may swallow all of the run
         return bisect.bisect_right(current.stops, start + len(piece)) - self._margin
 
-    def _encode(self, text: str, start: int, stop: int, lead: str) -> Segment:
+    def _encode(self, text: str, start: int, stop: int, lead: str) -> TokenSegment:
         # Unlike `encode`, the batch call releases the GIL.
         [encoding] = self._backend.encode_batch([lead + text[start:stop]], add_special_tokens=False)
         offsets, shift = encoding.offsets, start - len(lead)
-        return Segment(encoding.ids, [span[0] + shift for span in offsets], [span[1] + shift for span in offsets])
+        return TokenSegment(encoding.ids, [span[0] + shift for span in offsets], [span[1] + shift for span in offsets])

@@ -10,7 +10,7 @@ from tokenizers import decoders, pre_tokenizers
 from headlong.inputs.text.chat import ChatTemplate
 from headlong.inputs.text.chat_prompt import ChatOptions, ChatPrompt
 from headlong.inputs.text.pipelines import Pipeline
-from headlong.inputs.text.segments import SEGMENT, Segment, Segmenter, TooManyTokensError
+from headlong.inputs.text.segments import SEGMENT, Segmenter, TokenSegment, TooManyTokensError
 from headlong.inputs.text.spelling import Speller
 from headlong.loader.files import NAMED_TEMPLATES, exists, is_gguf, read_json, read_text, source_of
 from headlong.types.errors import ContextLengthError, ModelError, RequestError
@@ -107,16 +107,16 @@ class Tokenizer:
         ids = self._segmenter.read_last(text, count)
         return (self._framed(ids) if add_special_tokens else ids)[-count:]
 
-    def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> Iterator[Segment]:
+    def encode_with_offsets(self, text: str, *, add_special_tokens: bool) -> Iterator[TokenSegment]:
         """Segment by segment, the ids with the characters that they cover. An added BOS or EOS covers none."""
         opens = add_special_tokens
         for segment in self._segmenter.read(text):
             if opens and segment.ids:
-                yield Segment.unplaced(self._opening(segment.ids))
+                yield TokenSegment.unplaced(self._opening(segment.ids))
                 opens = False
             yield segment
         if add_special_tokens:
-            yield Segment.unplaced(self._framed([]) if opens else self._after)
+            yield TokenSegment.unplaced(self._framed([]) if opens else self._after)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_kwargs: Any) -> list[int]:
         text = ChatPrompt(self.chat_template, messages, ChatOptions(chat_template_kwargs=template_kwargs)).text

@@ -20,7 +20,7 @@ from headlong.kernels.data import (
     Candidates,
     Draws,
     Entries,
-    Forest,
+    ExpansionState,
     Form,
     KVCache,
     LayerCache,
@@ -31,12 +31,12 @@ from headlong.kernels.data import (
     Router,
     Routes,
     Rows,
-    Rules,
     Samples,
     Scheme,
     Scores,
-    Settings,
+    SlotRules,
     Slots,
+    SlotSettings,
     TopLogprobs,
 )
 from headlong.kernels.interface import Kernels
@@ -44,7 +44,7 @@ from headlong.kernels.interface import Kernels
 _PANEL: int = _native.PANEL
 _FORMS: dict[str, Form] = {"int8": "Q8_0", "int4": "Q4_0"}
 
-Meeting: TypeAlias = _native.Meeting
+ShardBarrier: TypeAlias = _native.ShardBarrier
 Merge: TypeAlias = Literal["sum", "first", "join"]
 
 _living: "weakref.WeakSet[CpuKernels]" = weakref.WeakSet()
@@ -143,9 +143,9 @@ class CpuKernels(Kernels):
     def call(self, work: Callable[..., object], *tensors: Tensor) -> None:
         self._issue(Interlude(work, tensors), len(tensors[0]))
 
-    def meet(self, meeting: Meeting, member: int, merge: Merge, part: Tensor, out: Tensor) -> Tensor:
-        """Merges this shard's part with the others'; see csrc/meeting.h."""
-        self._issue(self._machine.meet(meeting, member, get_args(Merge).index(merge), part, out), len(part))
+    def collective(self, barrier: ShardBarrier, member: int, merge: Merge, part: Tensor, out: Tensor) -> Tensor:
+        """Merges this shard's part with the others'; see csrc/barrier.h."""
+        self._issue(self._machine.collective(barrier, member, get_args(Merge).index(merge), part, out), len(part))
         return out
 
     def embed(
@@ -261,26 +261,26 @@ class CpuKernels(Kernels):
         self._issue(self._machine.scatter_rows(x, targets, out), len(x))
 
     def apply_rules(
-        self, logits: Tensor, slots: Slots, draws: Draws, settings: Settings, rules: Rules, scores: Scores
+        self, logits: Tensor, slots: Slots, draws: Draws, settings: SlotSettings, rules: SlotRules, scores: Scores
     ) -> None:
         self._issue(self._machine.apply_rules(logits, draws, settings, scores, slots, rules), len(logits))
 
-    def find_bands(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+    def find_bands(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores) -> None:
         self._issue(self._machine.find_bands(logits, draws, settings, scores), len(logits))
 
-    def expose_scores(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+    def expose_scores(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores) -> None:
         self._issue(self._machine.expose_scores(logits, draws, settings, scores), len(logits))
 
-    def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
+    def sample(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores, out: Samples) -> None:
         self._issue(self._machine.sample(logits, draws, settings, scores, out), len(logits))
 
     def list_candidates(
-        self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
+        self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores, samples: Samples, out: Candidates
     ) -> None:
         self._issue(self._machine.list_candidates(logits, draws, settings, scores, samples, out), len(logits))
 
     def top_logprobs(
-        self, logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs
+        self, logits: Tensor, draws: Draws, settings: SlotSettings, samples: Samples, out: TopLogprobs
     ) -> None:
         self._issue(self._machine.top_logprobs(logits, draws, settings, samples, out), len(logits))
 
@@ -297,15 +297,17 @@ class CpuKernels(Kernels):
         self._issue(self._machine.follow(slots, rows, accepted, vocab_size, tokens, ends), len(rows.slot))
 
     def add_noise(
-        self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings
+        self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: SlotSettings
     ) -> None:
         self._issue(self._machine.add_noise(logits, tokens, owners, ahead, slots, settings), len(logits))
 
-    def branch(self, forest: Forest, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int) -> None:
-        self._issue(self._machine.branch(forest, slots, page_table, rows, level, width), len(rows.slot))
+    def branch(
+        self, tree_state: ExpansionState, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int
+    ) -> None:
+        self._issue(self._machine.branch(tree_state, slots, page_table, rows, level, width), len(rows.slot))
 
-    def harvest(self, forest: Forest, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
-        self._issue(self._machine.harvest(forest, slots, logprobs, depth, width))
+    def select_nodes(self, tree_state: ExpansionState, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
+        self._issue(self._machine.select_nodes(tree_state, slots, logprobs, depth, width))
 
     def gather_rows(self, x: Tensor, sources: Tensor, out: Tensor) -> None:
         self._issue(self._machine.gather_rows(x, sources, out), len(sources))

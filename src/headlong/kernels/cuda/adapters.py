@@ -21,7 +21,7 @@ _INPUTS = tl.constexpr(256)  # in one step of a product with A
 _OUTPUTS = tl.constexpr(256)  # for one program of a product with B
 
 
-class _Shape(NamedTuple):
+class _AdapterShape(NamedTuple):
     in_features: tl.constexpr
     parts: tl.constexpr
     splits: tl.constexpr
@@ -35,7 +35,7 @@ def adapt(x: Tensor, out: Tensor, adapters: Adapters, first_target: int, widths:
     tiles = min(rows, rows // PANEL + len(adapters.table))
     splits = min(8, padded(ceil_div(in_features, 2 * _INPUTS.value)))
     sizes = in_features, parts, splits, adapters.max_rank, adapters.weights.stride(0), adapters.table.stride(0)
-    shape, pool = _Shape(*map(tl.constexpr, sizes)), tuple(adapters[:5])
+    shape, pool = _AdapterShape(*map(tl.constexpr, sizes)), tuple(adapters[:5])
     low = x.new_empty(tiles, parts, adapters.max_rank // PANEL, splits, PANEL, PANEL, dtype=torch.float32)
     _shrink[(tiles, parts, splits)](x, pool, low, x.stride(0), x.stride(1) if x.ndim == 3 else 0, first_target, shape)
 

@@ -14,7 +14,7 @@ from headlong.kernels.data import LayerCache, Norm, Rows
 _HEADS = tl.constexpr(8)  # for one program
 
 
-class _Shape(NamedTuple):
+class _CellShape(NamedTuple):
     heads: tl.constexpr
     kv_heads: tl.constexpr
     key_dim: tl.constexpr
@@ -26,10 +26,10 @@ class _Shape(NamedTuple):
     table_stride: tl.constexpr
 
 
-def _shape(heads: int, cache: LayerCache, rotations: Tensor | None, interleaved: bool) -> _Shape:
+def _shape(heads: int, cache: LayerCache, rotations: Tensor | None, interleaved: bool) -> _CellShape:
     dims, rotary_dim = (cache.keys.shape[3], cache.values.shape[3]), 0 if rotations is None else rotations.shape[1]
     fields = heads, cache.keys.shape[1], *dims, *map(padded, dims), rotary_dim, interleaved, cache.page_table.stride(0)
-    return _Shape(*map(tl.constexpr, fields))
+    return _CellShape(*map(tl.constexpr, fields))
 
 
 def _cache_arguments(cache: LayerCache) -> tuple[Tensor | float, ...]:

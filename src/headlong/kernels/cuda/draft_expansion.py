@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headlong.kernels.cuda.common import INF, PAGE, Value, ceil_div, padded
 from headlong.kernels.cuda.launching import varying
-from headlong.kernels.data import BRANCHES, LEAST_LOGPROB, MOST_LOGPROB, Forest, Rows, Slots
+from headlong.kernels.data import BRANCHES, LEAST_LOGPROB, MOST_LOGPROB, ExpansionState, Rows, Slots
 
 _BLOCK = tl.constexpr(128)
 _BRANCHES, _LEVEL = tl.constexpr(BRANCHES), tl.constexpr(BRANCHES**2)  # the most children of a row, and of a level
@@ -36,7 +36,7 @@ def _follow(
     tl.store(ends + row, tl.where(on_path & (place == tl.load(slots.lengths + tl.maximum(slot, 0)) - 2), slot, -1))
 
 
-class _Shape(NamedTuple):
+class _LevelShape(NamedTuple):
     rows: tl.constexpr  # of a level
     ranked: tl.constexpr
     vocab: tl.constexpr
@@ -44,43 +44,58 @@ class _Shape(NamedTuple):
     table_stride: tl.constexpr
 
 
-def _shape(forest: Forest) -> _Shape:
-    sizes = len(forest.source), forest.token.shape[1], len(forest.vocabulary), forest.spare_pages.shape[1]
-    return _Shape(*map(tl.constexpr, (*sizes, forest.page_table.stride(0))))
+def _shape(tree_state: ExpansionState) -> _LevelShape:
+    sizes = (
+        len(tree_state.source),
+        tree_state.token.shape[1],
+        len(tree_state.vocabulary),
+        tree_state.spare_pages.shape[1],
+    )
+    return _LevelShape(*map(tl.constexpr, (*sizes, tree_state.page_table.stride(0))))
 
 
-def branch(forest: Forest, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int) -> None:
+def branch(tree_state: ExpansionState, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int) -> None:
     count, words = rows.ancestors.shape
     _branch[(ceil_div(count, width),)](
-        forest, slots, page_table, rows, count, level, width, page_table.stride(0), _shape(forest), words, padded(words)
+        tree_state,
+        slots,
+        page_table,
+        rows,
+        count,
+        level,
+        width,
+        page_table.stride(0),
+        _shape(tree_state),
+        words,
+        padded(words),
     )
 
 
 @varying("num_rows", "level", "width")
 def _branch(
-    forest: Value, slots: Value, page_table: Value, rows: Value, num_rows: Value, level: Value, width: Value,
+    tree_state: Value, slots: Value, page_table: Value, rows: Value, num_rows: Value, level: Value, width: Value,
     table_stride: Value, shape: Value, WORDS: tl.constexpr, BLOCK_WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
     member, origin = tl.program_id(0), tl.arange(0, _LEVEL)
-    if member < tl.load(forest.size):
-        slot = tl.load(forest.members + member)
+    if member < tl.load(tree_state.size):
+        slot = tl.load(tree_state.members + member)
         cached = tl.maximum(tl.load(slots.lengths + slot) - 1, 1)
-        pages, table = tl.cdiv(cached, PAGE), forest.page_table + member * shape.table_stride
+        pages, table = tl.cdiv(cached, PAGE), tree_state.page_table + member * shape.table_stride
         for start in range(0, pages + shape.spare_pages, _BLOCK):
             page = start + tl.arange(0, _BLOCK)
             is_spare = (page >= pages) & (page < pages + shape.spare_pages)
-            spare = tl.load(forest.spare_pages + member * shape.spare_pages + page - pages, is_spare, 0)
+            spare = tl.load(tree_state.spare_pages + member * shape.spare_pages + page - pages, is_spare, 0)
             own = tl.load(page_table + slot * table_stride + page, page < pages, 0)
             tl.store(table + page, own + spare, page < pages + shape.spare_pages)
 
-        score, token, _ = _children(forest, member, level - 1, origin, width, shape)
+        score, token, _ = _children(tree_state, member, level - 1, origin, width, shape)
         place = _count_ahead(score, origin, score, origin)
         row, kept, parent = member * width + place, place < width, origin // _BRANCHES
-        position = tl.minimum(cached - 1 + level + tl.load(slots.position_shifts + slot), forest.num_positions - 1)
-        tl.store(forest.score + level * shape.rows + row, score, kept)
-        tl.store(forest.origin + level * shape.rows + row, origin, kept)
-        tl.store(forest.source + row, tl.where(level > 1, member * width, member) + parent, kept)
-        tl.store(forest.owner + row, slot, kept)
+        position = tl.minimum(cached - 1 + level + tl.load(slots.position_shifts + slot), tree_state.num_positions - 1)
+        tl.store(tree_state.score + level * shape.rows + row, score, kept)
+        tl.store(tree_state.origin + level * shape.rows + row, origin, kept)
+        tl.store(tree_state.source + row, tl.where(level > 1, member * width, member) + parent, kept)
+        tl.store(tree_state.owner + row, slot, kept)
         tl.store(rows.token + row, token, kept)
         tl.store(rows.slot + row, member, kept)
         tl.store(rows.entry + row, member, kept)
@@ -95,7 +110,9 @@ def _branch(
             bit = (pages * PAGE - cached + (above - 1) * width + place)[:, None]
             ancestors |= (bit >> 5 == word).to(tl.int32) << (bit & 31)
             place = parent
-            parent = tl.load(forest.origin + (above - 1) * shape.rows + member * width + place, kept, 0) // _BRANCHES
+            parent = (
+                tl.load(tree_state.origin + (above - 1) * shape.rows + member * width + place, kept, 0) // _BRANCHES
+            )
         tl.store(rows.ancestors + row[:, None] * WORDS + word, ancestors, kept[:, None] & (word < WORDS))
     else:
         padding = member * width + origin
@@ -103,44 +120,54 @@ def _branch(
         tl.store(rows.entry + padding, -1, (origin < width) & (padding < num_rows))
 
 
-def harvest(forest: Forest, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
+def select_nodes(tree_state: ExpansionState, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
     nodes, stride = logprobs.shape[1], slots.draft_tokens.stride(0)
-    _harvest[(len(forest.members), depth)](forest, slots, logprobs, width, _shape(forest), nodes, stride)
+    _select_nodes[(len(tree_state.members), depth)](
+        tree_state, slots, logprobs, width, _shape(tree_state), nodes, stride
+    )
 
 
 @varying("width")
-def _harvest(
-    forest: Value, slots: Value, logprobs: Value, width: Value, shape: Value, NODES: tl.constexpr, STRIDE: tl.constexpr
+def _select_nodes(
+    tree_state: Value,
+    slots: Value,
+    logprobs: Value,
+    width: Value,
+    shape: Value,
+    NODES: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     """Here a program takes one level of a sequence, and finds where its nodes and their parents come among all."""
     member, level, origin = tl.program_id(0), tl.program_id(1), tl.arange(0, _LEVEL)
-    if member < tl.load(forest.size):
-        score, token, logprob = _children(forest, member, level, origin, width, shape)
+    if member < tl.load(tree_state.size):
+        score, token, logprob = _children(tree_state, member, level, origin, width, shape)
         row, is_below = level * shape.rows + member * width + origin // _BRANCHES, (level > 0) & (score > -INF)
-        parent_score = tl.load(forest.score + row, is_below, 0.0)
-        parent_id = (level - 1) * _LEVEL + tl.load(forest.origin + row, is_below, 0)
+        parent_score = tl.load(tree_state.score + row, is_below, 0.0)
+        parent_id = (level - 1) * _LEVEL + tl.load(tree_state.origin + row, is_below, 0)
         number, parent = tl.zeros_like(origin), tl.zeros_like(origin)
         for other in range(tl.num_programs(1)):
-            rivals = _children(forest, member, other, origin, width, shape)[0]
+            rivals = _children(tree_state, member, other, origin, width, shape)[0]
             number += _count_ahead(score, level * _LEVEL + origin, rivals, origin + other * _LEVEL)
             parent += _count_ahead(parent_score, parent_id, rivals, origin + other * _LEVEL)
-        node, kept = tl.load(forest.members + member) * STRIDE + number, (score > -INF) & (number < NODES)
+        node, kept = tl.load(tree_state.members + member) * STRIDE + number, (score > -INF) & (number < NODES)
         tl.store(slots.draft_tokens + node, token, kept)
         tl.store(slots.draft_parents + node, tl.where(level > 0, parent, -1), kept)
         tl.store(logprobs + member * NODES + number, logprob, kept)
 
 
 @triton.jit
-def _children(forest: Value, member: Value, level: Value, origin: Value, width: Value, shape: Value) -> Value:
+def _children(tree_state: Value, member: Value, level: Value, origin: Value, width: Value, shape: Value) -> Value:
     """The score, token and log-prob of each. One that does not exist scores -inf."""
     parents, rank = tl.where(level > 0, width, 1), origin % _BRANCHES
     row = level * shape.rows + member * parents + origin // _BRANCHES
     exists = origin // _BRANCHES < parents
-    logprob = tl.load(forest.logprob + row * shape.ranked + rank, exists, 0.0)
+    logprob = tl.load(tree_state.logprob + row * shape.ranked + rank, exists, 0.0)
     logprob = tl.where(logprob > _LEAST, tl.minimum(logprob, _MOST), _LEAST)
-    column = tl.minimum(tl.maximum(tl.load(forest.token + row * shape.ranked + rank, exists, 0), 0), shape.vocab - 1)
-    score = logprob + tl.load(forest.score + row, exists & (level > 0), 0.0)
-    return tl.where(exists, score, -INF), tl.load(forest.vocabulary + column), logprob
+    column = tl.minimum(
+        tl.maximum(tl.load(tree_state.token + row * shape.ranked + rank, exists, 0), 0), shape.vocab - 1
+    )
+    score = logprob + tl.load(tree_state.score + row, exists & (level > 0), 0.0)
+    return tl.where(exists, score, -INF), tl.load(tree_state.vocabulary + column), logprob
 
 
 @triton.jit

@@ -26,7 +26,7 @@ class Listing(NamedTuple):
     top_k: int
 
 
-class Tiling(NamedTuple):
+class ExpertTiling(NamedTuple):
     pairs: int
     outputs: int
     inputs: int
@@ -34,15 +34,15 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tilings(num_pairs: int, num_experts: int, element_size: int) -> tuple[Tiling, Tiling]:
+def tilings(num_pairs: int, num_experts: int, element_size: int) -> tuple[ExpertTiling, ExpertTiling]:
     """For the gated product and the one that follows it."""
     if element_size > 2:
-        return Tiling(16, 32, 64, 4, 2), Tiling(16, 32, 64, 4, 2)
+        return ExpertTiling(16, 32, 64, 4, 2), ExpertTiling(16, 32, 64, 4, 2)
     if num_pairs <= _FEW_PAIRS * num_experts:
-        return Tiling(16, 32, 128, 4, 4), Tiling(16, 32, 128, 4, 5)
+        return ExpertTiling(16, 32, 128, 4, 4), ExpertTiling(16, 32, 128, 4, 5)
     if num_pairs <= 64 * num_experts:
-        return Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)
-    return Tiling(128, 128, 64, 8, 3), Tiling(128, 256, 64, 8, 3)
+        return ExpertTiling(64, 64, 64, 4, 4), ExpertTiling(64, 128, 64, 4, 4)
+    return ExpertTiling(128, 128, 64, 8, 3), ExpertTiling(128, 256, 64, 8, 3)
 
 
 def score(x: Tensor, weight: Matrix) -> Tensor:
@@ -123,7 +123,7 @@ def run_listed(x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix, *, sa
     (members, counts, top_k), (experts, rows) = listing, listing.members.shape
     num_pairs = rows * top_k
 
-    def multiply(inputs: Tensor, stack: Matrix, tiling: Tiling, gated: bool) -> Tensor:
+    def multiply(inputs: Tensor, stack: Matrix, tiling: ExpertTiling, gated: bool) -> Tensor:
         width = stack.out_features // (1 + gated)
         if stack.scaling:  # its tiles pass through registers, in float32
             tiling = tiling._replace(outputs=min(tiling.outputs, 64), stages=3)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import triton
 
-_rehearsed: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
+_collected: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
 
 
 class Kernel:
@@ -24,9 +24,9 @@ class Kernel:
         self._function = triton.jit(function, do_not_specialize=varying)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Any:
-        if (rehearsed := _rehearsed.get()) is None:
+        if (collected := _collected.get()) is None:
             return self._function[grid]
-        return lambda *args, **options: rehearsed.add(self._function.warmup(*args, grid=grid, **options))
+        return lambda *args, **options: collected.add(self._function.warmup(*args, grid=grid, **options))
 
 
 def varying(*names: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -34,20 +34,20 @@ def varying(*names: str) -> Callable[[Callable[..., None]], Kernel]:
 
 
 @contextlib.contextmanager
-def rehearsal() -> Iterator[None]:
+def compile_only() -> Iterator[None]:
     """Within this no kernel runs. Those that would are compiled side by side."""
-    rehearsed: set[Any] = set()
+    collected: set[Any] = set()
     workers = min(16, len(os.sched_getaffinity(0)))
     with ThreadPoolExecutor(
         workers, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)
     ) as pool:
-        token = _rehearsed.set(rehearsed)
+        token = _collected.set(collected)
         try:
             with triton.AsyncCompileMode(pool):
                 yield
         finally:
-            _rehearsed.reset(token)
-        list(pool.map(_build_launcher, rehearsed))
+            _collected.reset(token)
+        list(pool.map(_build_launcher, collected))
 
 
 def _build_launcher(kernel: Any) -> None:

@@ -10,9 +10,9 @@ from headlong.kernels.cuda import (
     adapters,
     attention,
     caching,
+    draft_expansion,
     experts,
     filters,
-    growth,
     products,
     ranking,
     rowwise,
@@ -30,7 +30,7 @@ _FEW_ROWS = 16
 
 class CudaKernels(Kernels):
     page_size = GPU_PAGE
-    uses_promises = True
+    uses_hints = True
 
     def __init__(self, dtype: torch.dtype, device: str = "cuda", *, same_bits: bool = False) -> None:
         """With `same_bits`, no row's result depends on the step's other rows, or on whether it is a draft's."""
@@ -143,7 +143,7 @@ class CudaKernels(Kernels):
     add_noise = staticmethod(sampling.add_noise)
     list_candidates = staticmethod(ranking.list_candidates)
     top_logprobs = staticmethod(ranking.top_logprobs)
-    follow = staticmethod(growth.follow)
-    branch = staticmethod(growth.branch)
-    harvest = staticmethod(growth.harvest)
+    follow = staticmethod(draft_expansion.follow)
+    branch = staticmethod(draft_expansion.branch)
+    select_nodes = staticmethod(draft_expansion.select_nodes)
     gather_rows = staticmethod(rowwise.gather_rows)

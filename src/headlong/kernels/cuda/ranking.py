@@ -12,7 +12,7 @@ from torch import Tensor
 from headlong.kernels.cuda.common import Value, ceil_div, from_sort_key, padded, sort_key
 from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.cuda.logits import passing, samples
-from headlong.kernels.data import Candidates, Draws, Samples, Scores, Settings, TopLogprobs
+from headlong.kernels.data import Candidates, Draws, Samples, Scores, SlotSettings, TopLogprobs
 
 _LAST = tl.constexpr(-(2**63))  # a standing below every token's
 
@@ -29,7 +29,7 @@ def _grid_of(logits: Tensor) -> _Grid:
     return _Grid(*map(tl.constexpr, (vocab, columns, padded(ceil_div(vocab, columns)))))
 
 
-def top_logprobs(logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs) -> None:
+def top_logprobs(logits: Tensor, draws: Draws, settings: SlotSettings, samples: Samples, out: TopLogprobs) -> None:
     _top_logprobs[(len(logits),)](
         logits, draws, settings, samples, out, logits.stride(0), out.token.stride(0), _grid_of(logits), num_warps=16
     )
@@ -52,7 +52,7 @@ def _top_logprobs(
 
 
 def list_candidates(
-    logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
+    logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores, samples: Samples, out: Candidates
 ) -> None:
     strides = logits.stride(0), scores.values.stride(0), out.token.stride(0)
     _list_candidates[(len(logits),)](

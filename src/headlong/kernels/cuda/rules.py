@@ -14,7 +14,7 @@ from torch import Tensor
 from headlong.kernels.cuda.common import INF, Value, ceil_div, padded
 from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.cuda.logits import layout_of, load_block, peak_of, samples, widest
-from headlong.kernels.data import MAX_SCORE, Draws, Rules, Scores, Settings, Slots
+from headlong.kernels.data import MAX_SCORE, Draws, Scores, SlotRules, Slots, SlotSettings
 
 _PART = tl.constexpr(2048)  # tokens that one program scores
 _WALK = tl.constexpr(512)  # words, or tokens of history, at a time
@@ -23,7 +23,7 @@ _MAX_SCORE = tl.constexpr(MAX_SCORE)
 _BANNED, _IN_PROMPT, _IN_OUTPUT = tl.constexpr(1 << 30), tl.constexpr(1 << 29), tl.constexpr(1 << 28)
 
 
-class _Widths(NamedTuple):
+class _RuleWidths(NamedTuple):
     tokens: tl.constexpr
     path: tl.constexpr
     word_tokens: tl.constexpr
@@ -33,10 +33,12 @@ class _Widths(NamedTuple):
     forced: tl.constexpr
 
 
-def apply_rules(logits: Tensor, slots: Slots, draws: Draws, settings: Settings, rules: Rules, scores: Scores) -> None:
+def apply_rules(
+    logits: Tensor, slots: Slots, draws: Draws, settings: SlotSettings, rules: SlotRules, scores: Scores
+) -> None:
     (rows, vocab), layout = logits.shape, layout_of(logits, scores)
     tables = slots.tokens, draws.path, rules.word_tokens, rules.word_starts, rules.bias, scores.mask, rules.forced
-    widths = _Widths(*(tl.constexpr(table.stride(0)) for table in tables))
+    widths = _RuleWidths(*(tl.constexpr(table.stride(0)) for table in tables))
     tallies = logits.new_empty(rows, vocab, dtype=torch.int32)
     norms = logits.new_empty(rows, 3)  # a beam's largest logit and its log-sum below that; the penalty for one count
     inputs = logits, draws, settings, rules, scores, tallies, norms, layout, widths
@@ -80,10 +82,10 @@ def _tally(
         words, starts = rules.word_tokens + slot * widths.word_tokens, rules.word_starts + slot * widths.word_starts
         may_end, num_words = generated >= tl.load(rules.min_tokens + slot), tl.load(rules.num_words + slot)
         openers, opens = tl.load(rules.num_openers + slot), generated == tl.load(rules.opening + slot)
-        enders = openers + tl.load(rules.num_enders + slot)
+        stop_tokens = openers + tl.load(rules.num_stop_tokens + slot)
         for start in range(0, num_words, _WALK):
             word = start + tl.arange(0, _WALK)
-            applies = (word < num_words) & tl.where(word < openers, opens, (word >= enders) | ~may_end)
+            applies = (word < num_words) & tl.where(word < openers, opens, (word >= stop_tokens) | ~may_end)
             first, end = tl.load(starts + word, word < num_words, 0), tl.load(starts + word + 1, word < num_words, 0)
             _ban((words, words, tl.zeros_like(size)), first, end - 1, applies, history, size, tally, layout)
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from headlong.kernels.cuda.common import INF, Value, ceil_div, padded
 from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.cuda.logits import layout_of, load_block, passing, source_of, widest
-from headlong.kernels.data import Draws, Samples, Scores, Settings, Slots
+from headlong.kernels.data import Draws, Samples, Scores, Slots, SlotSettings
 
 _PART = tl.constexpr(2048)  # tokens that one program races
 
 
-def sample(logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
+def sample(logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores, out: Samples) -> None:
     (rows, vocab), layout = logits.shape, layout_of(logits, scores)
     parts = ceil_div(vocab, _PART.value)
     # For each part: its largest logit, its sum of exp(logit - largest), its best noisy score, and that score's token.
@@ -23,7 +23,7 @@ def sample(logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out
     _choose[(rows,)](logits, draws, heats, out, layout, parts, block, num_warps=1)
 
 
-def add_noise(logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings) -> None:
+def add_noise(logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: SlotSettings) -> None:
     rows, width = logits.shape
     _add_noise[(rows, ceil_div(width, _PART.value))](
         logits, tokens, owners, ahead, slots, settings, width, logits.stride(0)

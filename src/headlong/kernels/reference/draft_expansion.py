@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import BRANCHES, LEAST_LOGPROB, MOST_LOGPROB, Forest, Rows, Slots
+from headlong.kernels.data import BRANCHES, LEAST_LOGPROB, MOST_LOGPROB, ExpansionState, Rows, Slots
 from headlong.kernels.interface import Kernels
 
 
@@ -17,7 +17,7 @@ class _Child(NamedTuple):
     logprob: float
 
 
-class ReferenceGrowthOps(Kernels):
+class ReferenceExpansionOps(Kernels):
     def follow(self, slots: Slots, rows: Rows, accepted: Tensor, vocab_size: int, tokens: Tensor, ends: Tensor) -> None:
         slot = rows.slot.clamp(min=0)
         following = slots.tokens[slot, (rows.place + 1).clamp(max=slots.tokens.shape[1] - 1)]
@@ -25,17 +25,19 @@ class ReferenceGrowthOps(Kernels):
         on_path = (rows.cell < rows.visible) | (accepted[rows.logit_row.clamp(min=0)] == 1)
         ends[: len(slot)] = rows.slot.where(on_path & (rows.place == slots.lengths[slot] - 2), -1)
 
-    def branch(self, forest: Forest, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int) -> None:
+    def branch(
+        self, tree_state: ExpansionState, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int
+    ) -> None:
         rows.slot.fill_(-1)
         rows.entry.fill_(-1)
-        for member, slot in enumerate(forest.members[: forest.size].tolist()):
+        for member, slot in enumerate(tree_state.members[: tree_state.size].tolist()):
             cached = max(int(slots.lengths[slot]) - 1, 1)
-            pages, spare = -(-cached // self.page_size), forest.spare_pages[member]
-            forest.page_table[member, : pages + len(spare)] = torch.cat([page_table[slot, :pages], spare])
-            for place, child in enumerate(_best(_children(forest, member, level - 1, width))[:width]):
+            pages, spare = -(-cached // self.page_size), tree_state.spare_pages[member]
+            tree_state.page_table[member, : pages + len(spare)] = torch.cat([page_table[slot, :pages], spare])
+            for place, child in enumerate(_best(_children(tree_state, member, level - 1, width))[:width]):
                 row, parent = member * width + place, child.origin // BRANCHES
-                forest.score[level, row], forest.origin[level, row] = child.score, child.origin
-                forest.source[row], forest.owner[row] = (member * width if level > 1 else member) + parent, slot
+                tree_state.score[level, row], tree_state.origin[level, row] = child.score, child.origin
+                tree_state.source[row], tree_state.owner[row] = (member * width if level > 1 else member) + parent, slot
                 rows.token[row] = child.token
                 rows.slot[row] = member
                 rows.entry[row] = member
@@ -43,20 +45,20 @@ class ReferenceGrowthOps(Kernels):
                 rows.cell[row] = pages * self.page_size + (level - 1) * width + place
                 rows.place[row] = cached - 1 + level
                 rows.position[row] = min(
-                    cached - 1 + level + int(slots.position_shifts[slot]), forest.num_positions - 1
+                    cached - 1 + level + int(slots.position_shifts[slot]), tree_state.num_positions - 1
                 )
                 rows.ancestors[row] = 0
                 for above in range(level, 0, -1):
                     bit = pages * self.page_size - cached + (above - 1) * width + place
                     rows.ancestors[row, bit // 32] |= torch.tensor(1 << bit % 32).int()
-                    place = int(forest.origin[above, member * width + place]) // BRANCHES
+                    place = int(tree_state.origin[above, member * width + place]) // BRANCHES
 
-    def harvest(self, forest: Forest, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
-        for member, slot in enumerate(forest.members[: forest.size].tolist()):
-            nodes = _best([child for level in range(depth) for child in _children(forest, member, level, width)])
+    def select_nodes(self, tree_state: ExpansionState, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
+        for member, slot in enumerate(tree_state.members[: tree_state.size].tolist()):
+            nodes = _best([child for level in range(depth) for child in _children(tree_state, member, level, width)])
             numbers = {(node.level, node.origin): number for number, node in enumerate(nodes)}
             for number, node in enumerate(nodes[: logprobs.shape[1]]):
-                origin = int(forest.origin[node.level, member * width + node.origin // BRANCHES])
+                origin = int(tree_state.origin[node.level, member * width + node.origin // BRANCHES])
                 slots.draft_parents[slot, number] = numbers[node.level - 1, origin] if node.level else -1
                 slots.draft_tokens[slot, number], logprobs[member, number] = node.token, node.logprob
 
@@ -64,15 +66,15 @@ class ReferenceGrowthOps(Kernels):
         out[: len(sources)] = x[sources]
 
 
-def _children(forest: Forest, member: int, level: int, width: int) -> list[_Child]:
+def _children(tree_state: ExpansionState, member: int, level: int, width: int) -> list[_Child]:
     parents, children = width if level else 1, []
     for parent in range(parents):
         row = member * parents + parent
-        own = level * len(forest.source) + row
+        own = level * len(tree_state.source) + row
         for rank in range(BRANCHES):
-            logprob = forest.logprob[own, rank].nan_to_num(LEAST_LOGPROB).clamp(LEAST_LOGPROB, MOST_LOGPROB)
-            token = forest.vocabulary[forest.token[own, rank].clamp(0, len(forest.vocabulary) - 1)]
-            score = logprob + (forest.score[level, row] if level else 0)
+            logprob = tree_state.logprob[own, rank].nan_to_num(LEAST_LOGPROB).clamp(LEAST_LOGPROB, MOST_LOGPROB)
+            token = tree_state.vocabulary[tree_state.token[own, rank].clamp(0, len(tree_state.vocabulary) - 1)]
+            score = logprob + (tree_state.score[level, row] if level else 0)
             children.append(_Child(float(score), level, parent * BRANCHES + rank, int(token), float(logprob)))
     return children
 

@@ -5,7 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import MAX_SCORE, Candidates, Draws, Rules, Samples, Scores, Settings, Slots, TopLogprobs
+from headlong.kernels.data import (
+    MAX_SCORE,
+    Candidates,
+    Draws,
+    Samples,
+    Scores,
+    SlotRules,
+    Slots,
+    SlotSettings,
+    TopLogprobs,
+)
 from headlong.kernels.interface import Kernels
 
 _WORD = 0xFFFFFFFF
@@ -13,13 +23,17 @@ _WORD = 0xFFFFFFFF
 
 class ReferenceSamplingOps(Kernels):
     def apply_rules(
-        self, logits: Tensor, slots: Slots, draws: Draws, settings: Settings, rules: Rules, scores: Scores
+        self, logits: Tensor, slots: Slots, draws: Draws, settings: SlotSettings, rules: SlotRules, scores: Scores
     ) -> None:
         for row, raw in enumerate(logits):
             slot = draws.slot[row]
             if not settings.ruled[slot] or draws.given[row] >= 0:
                 continue
-            own, vocab, start = Rules(*(tensor[slot] for tensor in rules)), len(raw), int(slots.prompt_lengths[slot])
+            own, vocab, start = (
+                SlotRules(*(tensor[slot] for tensor in rules)),
+                len(raw),
+                int(slots.prompt_lengths[slot]),
+            )
             history = torch.cat([slots.tokens[slot, : slots.lengths[slot]], draws.path[row]])
             history = history[: start + draws.output_index[row]].long()
             output = history[start:]
@@ -50,10 +64,10 @@ class ReferenceSamplingOps(Kernels):
                 top_p = settings.top_p[slot] if id == own.top_p_reset_id or own.top_p_decay == 1 else decayed
             scores.top_p[row] = top_p
 
-    def find_bands(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+    def find_bands(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores) -> None:
         """Each filter is a threshold, so ties stand or fall together and no back end has to sort."""
         for row, raw in enumerate(logits):
-            own = Settings(*(tensor[draws.slot[row]] for tensor in settings))
+            own = SlotSettings(*(tensor[draws.slot[row]] for tensor in settings))
             if not own.filtered or draws.given[row] >= 0:
                 continue
             x, top_p = (scores.values[row], scores.top_p[row]) if own.ruled else (raw, own.top_p)
@@ -71,7 +85,7 @@ class ReferenceSamplingOps(Kernels):
                 radius = -_threshold(-(x - centre).abs(), weights, own.typical_p)
             scores.band[row] = torch.tensor([floor, centre, radius])
 
-    def expose_scores(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores) -> None:
+    def expose_scores(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores) -> None:
         for row, raw in enumerate(logits):
             slot = draws.slot[row]
             if not settings.exposed[slot] or draws.given[row] >= 0 or not raw.max().isfinite():
@@ -80,7 +94,7 @@ class ReferenceSamplingOps(Kernels):
                 scaled = (x / (float(settings.temperature[slot]) or 1)).clamp(-MAX_SCORE, MAX_SCORE)
                 logits[row] = scaled.where(x > -math.inf, x)
 
-    def sample(self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, out: Samples) -> None:
+    def sample(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores, out: Samples) -> None:
         for row, raw in enumerate(logits):
             slot = draws.slot[row]
             if not raw.max().isfinite():
@@ -100,7 +114,7 @@ class ReferenceSamplingOps(Kernels):
             out.token[row], out.logprob[row] = token, raw[token] - out.log_sum[row]
 
     def add_noise(
-        self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: Settings
+        self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: SlotSettings
     ) -> None:
         for row, slot in zip(logits, owners, strict=False):
             index = int(slots.lengths[slot] - slots.prompt_lengths[slot]) + ahead
@@ -110,7 +124,7 @@ class ReferenceSamplingOps(Kernels):
             )
 
     def list_candidates(
-        self, logits: Tensor, draws: Draws, settings: Settings, scores: Scores, samples: Samples, out: Candidates
+        self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores, samples: Samples, out: Candidates
     ) -> None:
         for row, raw in enumerate(logits):
             slot = draws.slot[row]
@@ -122,7 +136,7 @@ class ReferenceSamplingOps(Kernels):
                     out.rank[row, :count] = raw.argsort(descending=True, stable=True).argsort()[tokens[:count]] + 1
 
     def top_logprobs(
-        self, logits: Tensor, draws: Draws, settings: Settings, samples: Samples, out: TopLogprobs
+        self, logits: Tensor, draws: Draws, settings: SlotSettings, samples: Samples, out: TopLogprobs
     ) -> None:
         for row, raw in enumerate(logits):
             if (count := int(settings.num_logprobs[draws.slot[row]])) >= 0:
@@ -149,13 +163,13 @@ def _keep_time(x: Tensor, output: list[int], zero: int, end_id: int, most_initia
         x[:zero] = -math.inf
 
 
-def _banned(history: list[int], num_generated: int, rules: Rules) -> list[int]:
+def _banned(history: list[int], num_generated: int, rules: SlotRules) -> list[int]:
     """The last token of each word, and of each earlier n-gram, whose other tokens end the history."""
     starts, size = rules.word_starts.tolist(), int(rules.ngram_size)
-    openers, enders = int(rules.num_openers), int(rules.num_openers + rules.num_enders)
+    openers, stop_tokens = int(rules.num_openers), int(rules.num_openers + rules.num_stop_tokens)
     words = [rules.word_tokens[starts[word] : starts[word + 1]].tolist() for word in range(int(rules.num_words))]
     if num_generated >= rules.min_tokens:
-        del words[openers:enders]
+        del words[openers:stop_tokens]
     if num_generated != rules.opening:
         del words[:openers]
     words += [history[start : start + size] for start in range(len(history) - size + 1) if size]
@@ -168,7 +182,7 @@ def _threshold(keys: Tensor, weights: Tensor, share: Tensor) -> float:
     return float(ordered[(weights[order].cumsum(0)[:-1] < share * weights.sum()).sum()])
 
 
-def _passing(raw: Tensor, row: int, slot: Tensor, settings: Settings, scores: Scores) -> Tensor:
+def _passing(raw: Tensor, row: int, slot: Tensor, settings: SlotSettings, scores: Scores) -> Tensor:
     """A row's scores, with -inf for the tokens that its filters remove."""
     x = scores.values[row] if settings.ruled[slot] else raw
     if not settings.filtered[slot]:

@@ -44,13 +44,13 @@ def stamp_of(folder: Path) -> Hashable:
 
 
 def _read_peft(
-    settings: peft.Settings,
+    settings: peft.PeftSettings,
     tensors: Mapping[str, Any],
     info: EngineInfo,
     checkpoint: Path | None,
     tokenizer: bytes | None,
 ) -> Adapter:
-    state = peft.StateDict(settings, tensors, info.model)
+    state = peft.AdapterTensors(settings, tensors, info.model)
     if not state.unread:
         raise ModelError("the adapter has no weights")
     adapter = _pack(peft.read_changes(state, info.model.targets), info)

@@ -44,7 +44,7 @@ _KNOWN_IN_SOFT_PROMPT = {
 } | {"prompt_tuning_init", "prompt_tuning_init_text", "tokenizer_name_or_path", "tokenizer_kwargs"}
 
 
-class Settings(msgspec.Struct, frozen=True):
+class PeftSettings(msgspec.Struct, frozen=True):
     peft_type: Literal["LORA"] = "LORA"
     r: Count = 8
     lora_alpha: Alpha = 8
@@ -63,10 +63,10 @@ class Settings(msgspec.Struct, frozen=True):
     ensure_weight_tying: bool | None = False
 
 
-class StateDict:
+class AdapterTensors:
     """An adapter's tensors by the model's names for them. Each must be taken, or the adapter is refused."""
 
-    def __init__(self, settings: Settings, tensors: Mapping[str, Any], model: ModelInfo) -> None:
+    def __init__(self, settings: PeftSettings, tensors: Mapping[str, Any], model: ModelInfo) -> None:
         stored = {str(name).removeprefix("base_model.model."): x for name, x in tensors.items()}
         self.settings, self._model = settings, model
         self._stored_names = {rename(name, model.renames): name for name in stored}
@@ -107,14 +107,14 @@ class StateDict:
                 raise ModelError(f"the tensor {module}.weight is missing, though modules_to_save names it")
 
 
-def read_settings(config: Mapping[str, Any]) -> Settings:
+def read_settings(config: Mapping[str, Any]) -> PeftSettings:
     if config.get("peft_type") == "TRAINABLE_TOKENS":
         config = _as_lora(config)
     try:
-        settings = msgspec.convert(config, Settings)
+        settings = msgspec.convert(config, PeftSettings)
     except msgspec.ValidationError as error:
         raise ModelError(f"{ADAPTER_CONFIG} has a setting that is not supported: {error}") from None
-    _refuse_unknown(config, _HARMLESS_IN_LORA.union(Settings.__struct_fields__))
+    _refuse_unknown(config, _HARMLESS_IN_LORA.union(PeftSettings.__struct_fields__))
     return settings
 
 
@@ -126,7 +126,7 @@ def load_tensors(folder: Path) -> Mapping[str, Any]:
     return _load_file(weights or folder / ADAPTER_WEIGHTS[0]) | (_load_file(added) if added else {})
 
 
-def read_changes(state: StateDict, targets: Sequence[Target]) -> dict[str, LowRank]:
+def read_changes(state: AdapterTensors, targets: Sequence[Target]) -> dict[str, LowRank]:
     changes, uses_dora = {}, state.settings.use_dora
     for target in targets:
         name, out = target.name, target.out_features
@@ -144,7 +144,7 @@ def read_changes(state: StateDict, targets: Sequence[Target]) -> dict[str, LowRa
     return changes
 
 
-def read_norms(state: StateDict, targets: Sequence[NormTarget]) -> dict[str, bytes]:
+def read_norms(state: AdapterTensors, targets: Sequence[NormTarget]) -> dict[str, bytes]:
     norms = {}
     for target in targets:
         if f"{target.name}.weight" in state.unread:
@@ -195,7 +195,7 @@ def _refuse_unknown(config: Mapping[str, Any], known: Container[str]) -> None:
             raise ModelError(f"{ADAPTER_CONFIG} sets {name}, which is not supported")
 
 
-def _left_out_by(settings: Settings, module: str) -> str | None:
+def _left_out_by(settings: PeftSettings, module: str) -> str | None:
     """The setting for which PEFT would pass over a module's tensors."""
     targets, layers = settings.target_modules, settings.layers_to_transform
     if settings.exclude_modules and is_among(settings.exclude_modules, module, "exclude_modules"):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from headlong.layers.tables import to_array
 from headlong.layers.weights import TensorSource
-from headlong.loader.adapters.peft import SAVED_WEIGHTS, StateDict, is_among
+from headlong.loader.adapters.peft import SAVED_WEIGHTS, AdapterTensors, is_among
 from headlong.loader.checkpoint import DummyWeights, open_checkpoint
 from headlong.loader.config import read_config
 from headlong.loader.files import ADAPTER_CONFIG
@@ -40,7 +40,7 @@ class _Module:
     magnitude: Tensor | None = None
 
 
-def read_tables(state: StateDict, model: ModelInfo, checkpoint: Path | None) -> Tables | None:
+def read_tables(state: AdapterTensors, model: ModelInfo, checkpoint: Path | None) -> Tables | None:
     if (targets := model.tables) is None:
         return None
     names = dict.fromkeys([targets.input_module, *targets.modules.values()])
@@ -97,7 +97,7 @@ class _BaseTables:
         return open_checkpoint(self._checkpoint, *read_config(self._checkpoint), torch.float32)
 
 
-def _find_vocab_size(state: StateDict, names: list[str], usual: int) -> int:
+def _find_vocab_size(state: AdapterTensors, names: list[str], usual: int) -> int:
     """No setting records it. A table or a factor shows it; without one, trainable tokens may extend the model's."""
     for name in names:
         tensor, axis = state.unread[name], int(name.endswith(".lora_embedding_A"))
@@ -116,7 +116,13 @@ def _find_vocab_size(state: StateDict, names: list[str], usual: int) -> int:
 
 
 def _read_module(
-    state: StateDict, name: str, tensors: list[str], shape: tuple[int, int], targets: TableTargets, *, is_head: bool
+    state: AdapterTensors,
+    name: str,
+    tensors: list[str],
+    shape: tuple[int, int],
+    targets: TableTargets,
+    *,
+    is_head: bool,
 ) -> _Module:
     module, settings, (size, hidden) = _Module(), state.settings, shape
     peft_name = state.peft_name(name, tensors[0]) if tensors else name
@@ -153,14 +159,14 @@ def _read_module(
     return module
 
 
-def _token_ids(state: StateDict, module: str, *, is_input: bool) -> list[int] | None:
+def _token_ids(state: AdapterTensors, module: str, *, is_input: bool) -> list[int] | None:
     indices = state.settings.trainable_token_indices
     if isinstance(indices, dict):
         return next((ids for end, ids in indices.items() if is_among([end], module)), None)
     return indices if is_input else None
 
 
-def _tie(modules: dict[str, _Module], targets: TableTargets, state: StateDict) -> None:
+def _tie(modules: dict[str, _Module], targets: TableTargets, state: AdapterTensors) -> None:
     """Gives each table what PEFT saves only once for all that are tied."""
     source, head = modules[targets.input_module], modules[targets.modules["head"]]
     # PEFT ties only an embedding of this name, and as a rule saves the head's tensors too.

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from headlong.loader.gguf.header import Header
+from headlong.loader.gguf.header import GgufHeader
 from headlong.types.errors import ModelError
 
 Json: TypeAlias = dict[str, Any]
@@ -13,7 +13,7 @@ _SIGMOID = 2  # as an expert_gating_func; 1 is softmax
 _NEUTRAL = {"attention.temperature_scale": 0.0, "rope.scaling.yarn_ext_factor": 1.0}  # no other value is implemented
 
 
-def read_architecture(header: Header) -> str:
+def read_architecture(header: GgufHeader) -> str:
     name = header.need("general.architecture", str)
     if name not in _CONFIGS:
         raise ModelError(
@@ -24,7 +24,7 @@ def read_architecture(header: Header) -> str:
     return name
 
 
-def make_config(header: Header) -> Json:
+def make_config(header: GgufHeader) -> Json:
     name = read_architecture(header)
     for key, neutral in _NEUTRAL.items():
         if header.get(f"{name}.{key}", neutral) != neutral:
@@ -32,7 +32,7 @@ def make_config(header: Header) -> Json:
     return _CONFIGS[name](header, name)
 
 
-def _common(header: Header, own: str) -> Json:
+def _common(header: GgufHeader, own: str) -> Json:
     embedding = header.tensor("token_embd.weight")
     return {
         "vocab_size": embedding.shape[0],
@@ -47,7 +47,7 @@ def _common(header: Header, own: str) -> Json:
     }
 
 
-def _decoder(header: Header, own: str, head_dim: int | None = None) -> Json:
+def _decoder(header: GgufHeader, own: str, head_dim: int | None = None) -> Json:
     """Of Llama, and of all that derive from it."""
     config = _common(header, own)
     heads = config["num_attention_heads"]
@@ -65,7 +65,7 @@ def _decoder(header: Header, own: str, head_dim: int | None = None) -> Json:
     }
 
 
-def _rope(header: Header, own: str, head_dim: int) -> Json:
+def _rope(header: GgufHeader, own: str, head_dim: int) -> Json:
     rope: Json = {"rope_theta": header.get(f"{own}.rope.freq_base", 10000.0)}
     if (rotary := header.get(f"{own}.rope.dimension_count", head_dim)) != head_dim:
         rope["partial_rotary_factor"] = (rotary + 0.5) / max(head_dim, 1)  # the product is rounded down
@@ -102,7 +102,7 @@ def _rope(header: Header, own: str, head_dim: int) -> Json:
     return rope
 
 
-def _llama(header: Header, own: str) -> Json:
+def _llama(header: GgufHeader, own: str) -> Json:
     config = _decoder(header, own)
     if experts := header.get(f"{own}.expert_count", 0):
         used = _size(header, f"{own}.expert_used_count")
@@ -110,7 +110,7 @@ def _llama(header: Header, own: str) -> Json:
     return config | {"model_type": "mistral" if config["sliding_window"] else "llama"}
 
 
-def _qwen3_moe(header: Header, own: str) -> Json:
+def _qwen3_moe(header: GgufHeader, own: str) -> Json:
     return _decoder(header, own) | {
         "model_type": "qwen3_moe",
         "num_experts": _size(header, f"{own}.expert_count"),
@@ -120,7 +120,7 @@ def _qwen3_moe(header: Header, own: str) -> Json:
     }
 
 
-def _gemma(header: Header, own: str, config: Json, period: int, layers_of_27b: int) -> Json:
+def _gemma(header: GgufHeader, own: str, config: Json, period: int, layers_of_27b: int) -> Json:
     layers, key = config["num_hidden_layers"], f"{own}.attention.sliding_window_pattern"
     if isinstance(header.values.get(key, period), int):
         period = header.get(key, period)
@@ -133,7 +133,7 @@ def _gemma(header: Header, own: str, config: Json, period: int, layers_of_27b: i
     return config | {"layer_types": kinds, "query_pre_attn_scalar": scalar}
 
 
-def _gemma2(header: Header, own: str) -> Json:
+def _gemma2(header: GgufHeader, own: str) -> Json:
     config = _decoder(header, own)
     config |= {
         "sliding_window": config["sliding_window"] or 4096,
@@ -143,7 +143,7 @@ def _gemma2(header: Header, own: str) -> Json:
     return _gemma(header, own, config, period=2, layers_of_27b=46)
 
 
-def _gemma3(header: Header, own: str) -> Json:
+def _gemma3(header: GgufHeader, own: str) -> Json:
     config = _decoder(header, own)
     config |= {
         "model_type": "gemma3_text",
@@ -154,7 +154,7 @@ def _gemma3(header: Header, own: str) -> Json:
     return _gemma(header, own, config, period=6, layers_of_27b=62)
 
 
-def _deepseek(header: Header, own: str) -> Json:
+def _deepseek(header: GgufHeader, own: str) -> Json:
     rotary = _size(header, f"{own}.rope.dimension_count")
     # Files with attn_k_b and attn_v_b give the latent's sizes under the usual keys.
     suffix = "_mla" if f"{own}.attention.key_length_mla" in header.values else ""
@@ -183,7 +183,7 @@ def _deepseek(header: Header, own: str) -> Json:
     return config | {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"}
 
 
-def _gpt2(header: Header, own: str) -> Json:
+def _gpt2(header: GgufHeader, own: str) -> Json:
     return _common(header, own) | {
         "model_type": own,
         "n_inner": header.tensor("blk.0.ffn_up.weight").shape[0],  # the key always says four times the width
@@ -191,7 +191,7 @@ def _gpt2(header: Header, own: str) -> Json:
     }
 
 
-def _t5(header: Header, own: str) -> Json:
+def _t5(header: GgufHeader, own: str) -> Json:
     config, gated = _common(header, own), "enc.blk.0.ffn_gate.weight" in header.tensors
     decoder = f"{own}.decoder_block_count"
     return config | {
@@ -210,26 +210,26 @@ def _t5(header: Header, own: str) -> Json:
     }
 
 
-def _size(header: Header, key: str) -> int:
+def _size(header: GgufHeader, key: str) -> int:
     if (size := header.need(key, int)) < 1:
         raise ModelError(f"{header.path}: {key} must be positive, not {size}")
     return size
 
 
-def _layers(header: Header, key: str) -> int:
+def _layers(header: GgufHeader, key: str) -> int:
     if (count := _size(header, key)) > len(header.tensors):
         raise ModelError(f"{header.path}: {key} is {count}, but there are only {len(header.tensors)} tensors")
     return count
 
 
-def _floats(header: Header, name: str) -> list[float]:
+def _floats(header: GgufHeader, name: str) -> list[float]:
     stored = header.tensor(name)
     if stored.kind.name != "F32" or len(stored.shape) != 1:
         raise ModelError(f"{header.path}: {name} must be a vector of F32")
     return list(struct.unpack(f"<{stored.shape[0]}f", stored.read(range(1))))
 
 
-_CONFIGS: dict[str, Callable[[Header, str], Json]] = {
+_CONFIGS: dict[str, Callable[[GgufHeader, str], Json]] = {
     "deepseek2": _deepseek,
     "gemma2": _gemma2,
     "gemma3": _gemma3,

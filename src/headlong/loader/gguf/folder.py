@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from headlong.loader.gguf.config import Json, make_config, read_architecture
-from headlong.loader.gguf.header import Header, read_header
-from headlong.loader.gguf.vocabulary import Vocabulary, has_vocabulary
+from headlong.loader.gguf.header import GgufHeader, read_header
+from headlong.loader.gguf.vocabulary import GgufVocabulary, has_vocabulary
 
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 
@@ -22,17 +22,17 @@ def make_text(model: Path, name: str) -> str:
     return msgspec.json.encode(_MAKERS[name](read_header(model))).decode()
 
 
-def _make_generation_config(header: Header) -> Json:
+def _make_generation_config(header: GgufHeader) -> Json:
     config: Json = {"top_k": header.find("general.sampling.top_k", int)}
     for key, name in _SAMPLING.items():
         if (value := header.find(f"general.sampling.{key}", float)) is not None:
             config[name] = round(value, 6)  # as it was written, before float32
-    return config | {"eos_token_id": Vocabulary(header).eos_ids if has_vocabulary(header) else None}
+    return config | {"eos_token_id": GgufVocabulary(header).eos_ids if has_vocabulary(header) else None}
 
 
-_MAKERS: dict[str, Callable[[Header], Json]] = {
+_MAKERS: dict[str, Callable[[GgufHeader], Json]] = {
     "config.json": make_config,
     "generation_config.json": _make_generation_config,
-    "tokenizer.json": lambda header: Vocabulary(header).make_tokenizer(),
-    "tokenizer_config.json": lambda header: Vocabulary(header).make_config(),
+    "tokenizer.json": lambda header: GgufVocabulary(header).make_tokenizer(),
+    "tokenizer_config.json": lambda header: GgufVocabulary(header).make_config(),
 }

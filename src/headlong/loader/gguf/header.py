@@ -98,7 +98,7 @@ class _Array(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     path: Path
     size: int  # in bytes
     values: dict[str, Any]
@@ -134,7 +134,7 @@ def part_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)] or [name]
 
 
-def read_parts(path: Path) -> list[Header]:
+def read_parts(path: Path) -> list[GgufHeader]:
     """The header of each file that a model is split into. The first has the settings."""
     if (count := _read_part(path).get("split.count", 1)) <= 1:
         return [_read_part(path)]
@@ -147,17 +147,17 @@ def read_parts(path: Path) -> list[Header]:
     return parts
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     """With the tensors of all parts."""
     parts = read_parts(path)
     first, tensors = parts[0], {name: stored for part in parts for name, stored in part.tensors.items()}
     count = sum(len(part.tensors) for part in parts)
     if not len(tensors) == count == first.get("split.tensors.count", count):
         raise ModelError(f"{path}: its parts repeat or lack tensors, so they are not of one model")
-    return Header(first.path, first.size, first.values, tensors)
+    return GgufHeader(first.path, first.size, first.values, tensors)
 
 
-def _read_part(path: Path) -> Header:
+def _read_part(path: Path) -> GgufHeader:
     try:
         stat = path.stat()
         return _parse(path, stat.st_size, (stat.st_ino, stat.st_ctime_ns))
@@ -168,7 +168,7 @@ def _read_part(path: Path) -> Header:
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(path: Path, size: int, stamp: object) -> Header:
+def _parse(path: Path, size: int, stamp: object) -> GgufHeader:
     """`stamp` tells a file from an earlier one of its name."""
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
@@ -181,14 +181,14 @@ def _parse(path: Path, size: int, stamp: object) -> Header:
             num_tensors, num_values = cursor.count(), cursor.count()
             values = {cursor.text(): cursor.value() for _ in range(num_values)}
             tensors = [cursor.tensor() for _ in range(num_tensors)]
-    header = Header(path, cursor.at, values, {})
+    header = GgufHeader(path, cursor.at, values, {})
     header.tensors.update((stored.name, stored) for stored in _place(tensors, header, size))
     if len(values) < num_values or len(header.tensors) < num_tensors:
         raise _damaged(path, "two of its keys or tensors have one name")
     return header
 
 
-def _place(tensors: list[Stored], header: Header, size: int) -> Iterator[Stored]:
+def _place(tensors: list[Stored], header: GgufHeader, size: int) -> Iterator[Stored]:
     """Their starts count from the end of the header, once that is aligned."""
     if (alignment := header.get("general.alignment", 32)) < 1 or alignment.bit_count() != 1:
         raise _damaged(header.path, f"general.alignment is {alignment}")

@@ -11,7 +11,7 @@ from torch import Tensor
 from headlong.kernels.data import Form
 from headlong.layers.weights import Index
 from headlong.loader.gguf.config import Json, make_config
-from headlong.loader.gguf.header import Header, Stored
+from headlong.loader.gguf.header import GgufHeader, Stored
 from headlong.loader.gguf.names import NAMES, t5_names
 from headlong.types.errors import ModelError
 
@@ -114,7 +114,7 @@ class _KeysAndValues(View):
         return joined[rows.start % self._height :][: len(rows), *index[1:]]
 
 
-def view_tensors(header: Header) -> dict[str, View]:
+def view_tensors(header: GgufHeader) -> dict[str, View]:
     """By the names that the model's family asks for."""
     config = make_config(header)
     family = config["model_type"]
@@ -134,13 +134,13 @@ def view_tensors(header: Header) -> dict[str, View]:
     return views
 
 
-def _is_joined(name: str, header: Header) -> bool:
+def _is_joined(name: str, header: GgufHeader) -> bool:
     """Some of DeepSeek's files hold both layouts, and then the whole matrix is the one that is read."""
     layer, _, part = name.removesuffix(".weight").rpartition(".")
     return part == "attn_v_b" or (part == "attn_k_b" and f"{layer}.attn_kv_b.weight" in header.tensors)
 
 
-def _view(stored: Stored, header: Header, config: Json) -> View:
+def _view(stored: Stored, header: GgufHeader, config: Json) -> View:
     part = stored.name.split(".")[-2]
     match config["model_type"]:
         case "llama" | "mistral" | "mixtral" if part in ("attn_q", "attn_k"):

@@ -4,7 +4,7 @@ import base64
 import functools
 
 from headlong.loader.gguf.config import Json, read_architecture
-from headlong.loader.gguf.header import Header
+from headlong.loader.gguf.header import GgufHeader
 from headlong.loader.gguf.splitting import SPLITTINGS, Splitting
 from headlong.types.errors import ModelError
 
@@ -26,12 +26,12 @@ _TEMPLATE = "tokenizer.chat_template"
 _SPACE = "▁"
 
 
-def has_vocabulary(header: Header) -> bool:
+def has_vocabulary(header: GgufHeader) -> bool:
     return header.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
 
 
-class Vocabulary:
-    def __init__(self, header: Header) -> None:
+class GgufVocabulary:
+    def __init__(self, header: GgufHeader) -> None:
         self._header, self._model = header, header.need("tokenizer.ggml.model", str)
         if self._model not in _DEFAULT_IDS:
             known = ", ".join(_DEFAULT_IDS)

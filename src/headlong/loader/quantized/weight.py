@@ -11,7 +11,7 @@ from torch import Tensor
 from headlong.kernels.data import Rounded, Scheme
 from headlong.layers.weights import Index
 from headlong.loader.gguf.tensors import FLOAT_TYPES
-from headlong.loader.tensor_files import Header, TensorFiles
+from headlong.loader.tensor_files import TensorFiles, TensorHeader
 from headlong.types.errors import ModelError
 from headlong.types.quantization import ALL, Rule
 
@@ -43,7 +43,7 @@ class QuantizedWeight(ABC):
         """[outputs, groups] uint8"""
 
     @property
-    def header(self) -> Header:
+    def header(self) -> TensorHeader:
         """As if it were one tensor."""
         kind = f"{self.method}-{self.kind}" if self.method else self.kind
         return self._files.headers[self.tensors[0]]._replace(shape=self.shape, kind=kind)
@@ -92,7 +92,7 @@ class QuantizedWeight(ABC):
     def _view(self, leaf: str) -> Tensor:
         return self._files.view(f"{self._layer}.{leaf}")
 
-    def _take(self, leaf: str, kinds: Container[str], *shapes: tuple[int, ...]) -> Header:
+    def _take(self, leaf: str, kinds: Container[str], *shapes: tuple[int, ...]) -> TensorHeader:
         """Checks that a tensor has one of the shapes, or else that it is a matrix."""
         name = f"{self._layer}.{leaf}"
         if (header := self._files.headers.get(name)) is None:

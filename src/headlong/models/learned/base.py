@@ -13,7 +13,7 @@ from headlong.layers.linear import Linear
 from headlong.layers.weights import Weights
 from headlong.models.base import FINAL, Config, Model
 from headlong.types.errors import ModelError
-from headlong.types.steps import MAX_GROWTH_DEPTH
+from headlong.types.steps import MAX_EXPANSION_DEPTH
 
 
 class Head(ABC):
@@ -29,7 +29,7 @@ class Head(ABC):
 
     cache_shape: CacheShape  # if it has one
     cache_layer = 0
-    max_depth = MAX_GROWTH_DEPTH
+    max_depth = MAX_EXPANSION_DEPTH
     token_map: Tensor | None = None  # from a reduced vocabulary to the model's
 
     def __init__(self, config: Any, weights: Weights, target: Model, indices: Mapping[str, Tensor]) -> None:
@@ -39,12 +39,12 @@ class Head(ABC):
         self.vocab_size, self.num_positions = target.config.vocab_size, target.lengths.table_rows
 
     @classmethod
-    def taps(cls, config: Any, target: Config) -> tuple[int, ...]:
+    def aux_layers(cls, config: Any, target: Config) -> tuple[int, ...]:
         """The layers whose input it reads."""
         return (FINAL,)
 
     @abstractmethod
-    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
+    def observe(self, aux_states: Tensor, batch: Batch) -> Tensor:
         """The carry after each of a step's rows, from the model's states there, side by side."""
 
     @abstractmethod

@@ -38,7 +38,7 @@ class EagleLayer(Head):
     def load_layer(self, weights: Weights, in_features: int) -> None:
         config, own = self.config, weights / "self_attn"
         hidden, heads = config.hidden_size, config.heads
-        queries, keys, values = heads.cut(weights.team)
+        queries, keys, values = heads.cut(weights.tp_group)
         biased = [
             name for name in ("q_proj", "k_proj", "v_proj", "o_proj") if own.source.has(f"{own.prefix}{name}.bias")
         ]
@@ -64,8 +64,8 @@ class Eagle(EagleLayer):
         self.load_layer(weights / "layers" / 0, config.hidden_size)
         self.lm_head = target.lm_head.whole()
 
-    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
-        return self.advance(tapped, batch)
+    def observe(self, aux_states: Tensor, batch: Batch) -> Tensor:
+        return self.advance(aux_states, batch)
 
     def advance(self, carry: Tensor, batch: Batch) -> Tensor:
         stream = self.fc(self.join(self.embed_tokens(batch.rows.token), carry), batch)

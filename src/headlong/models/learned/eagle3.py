@@ -65,7 +65,7 @@ class Eagle3(EagleLayer):
                 raise ModelError("the tensor d2t is missing")
             self.reduce_vocabulary("draft_vocab_size", torch.arange(size))
         self.carry_width = hidden
-        self.fc = Linear(weights, len(self.taps(config, target.config)) * self.hidden_size, {"fc": hidden})
+        self.fc = Linear(weights, len(self.aux_layers(config, target.config)) * self.hidden_size, {"fc": hidden})
         self.input_layernorm, self.hidden_norm = (
             RMSNorm(layer / name, hidden, eps) for name in ("input_layernorm", "hidden_norm")
         )
@@ -73,14 +73,14 @@ class Eagle3(EagleLayer):
         self.norm, self.lm_head = RMSNorm(weights / "norm", hidden, eps), Embedding(weights / "lm_head", size, hidden)
 
     @classmethod
-    def taps(cls, config: Eagle3Config, target: Config) -> tuple[int, ...]:
+    def aux_layers(cls, config: Eagle3Config, target: Config) -> tuple[int, ...]:
         nested = config.eagle_config.eagle_aux_hidden_state_layer_ids or []
         if nested != _usual_layers(target):  # which some checkpoints list there as vLLM counts them
             nested = [layer + 1 for layer in nested]
         return layers_to_tap(target, config.eagle_aux_hidden_state_layer_ids or nested)
 
-    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
-        return self.advance(self.fc(tapped, batch), batch)
+    def observe(self, aux_states: Tensor, batch: Batch) -> Tensor:
+        return self.advance(self.fc(aux_states, batch), batch)
 
     def advance(self, carry: Tensor, batch: Batch) -> Tensor:
         normed = self.hidden_norm(carry)

@@ -14,7 +14,7 @@ from headlong.layers.weights import Weights
 from headlong.models.base import Model
 from headlong.models.learned.base import Head, Residual
 from headlong.types.options import Count
-from headlong.types.steps import MAX_GROWTH_DEPTH
+from headlong.types.steps import MAX_EXPANSION_DEPTH
 
 
 class MedusaConfig(Struct, frozen=True):
@@ -37,14 +37,14 @@ class Medusa(Head):
         has, hidden = weights.source.has, self.hidden_size
         count = next(i for i in itertools.count() if not has(f"{i}.head.weight")) or config.medusa_num_heads
         depth = next(j for j in itertools.count() if not has(f"0.{j}.linear.weight")) or config.medusa_num_layers
-        self.max_depth, self.blocks, self.heads = min(count, MAX_GROWTH_DEPTH), [], []
+        self.max_depth, self.blocks, self.heads = min(count, MAX_EXPANSION_DEPTH), [], []
         for index in range(count):
             own = dataclasses.replace(weights / index, held=index < self.max_depth)
             self.blocks.append([Residual(own / j, hidden, bias=has("0.0.linear.bias")) for j in range(depth)])
             self.heads.append(Embedding(own / "head", self.vocab_size, hidden))
 
-    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
-        return tapped
+    def observe(self, aux_states: Tensor, batch: Batch) -> Tensor:
+        return aux_states
 
     def advance(self, carry: Tensor, batch: Batch) -> Tensor:
         return carry

@@ -31,8 +31,8 @@ class MTP(Head):
         # The layer's own embedding and head are copies of these.
         self.embed_tokens, self.lm_head = target.embed_tokens.whole(), target.lm_head.whole()
 
-    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
-        return self.advance(tapped, batch)
+    def observe(self, aux_states: Tensor, batch: Batch) -> Tensor:
+        return self.advance(aux_states, batch)
 
     def advance(self, carry: Tensor, batch: Batch) -> Tensor:
         x = self.join(self.enorm(self.embed_tokens(batch.rows.token)), self.hnorm(carry))

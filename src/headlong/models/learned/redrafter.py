@@ -35,13 +35,13 @@ class ReDrafter(Head):
         self.blocks = [Residual(weights / "lm_head" / index, width) for index in range(count)]
         self.head = Embedding(weights / "lm_head" / count, self.vocab_size, width)
 
-    def observe(self, tapped: Tensor, batch: Batch) -> Tensor:
+    def observe(self, aux_states: Tensor, batch: Batch) -> Tensor:
         state = self.embed_tokens(batch.rows.token)
         if self.rnn:  # from a state of zero, which leaves only the bias
             state = self.kernels.activate(
                 self.kernels.linear(state, self.rnn[0].weight, self.rnn[1].bias), "silu", gated=False
             )
-        return self.join(tapped, state)
+        return self.join(aux_states, state)
 
     def advance(self, carry: Tensor, batch: Batch) -> Tensor:
         kernels, state, token = self.kernels, carry[:, self.hidden_size :], self.embed_tokens(batch.rows.token)

@@ -7,7 +7,7 @@ from itertools import accumulate, chain
 import numpy as np
 import torch
 
-from headlong.kernels.data import Rules, Settings
+from headlong.kernels.data import SlotRules, SlotSettings
 from headlong.runner.arena import Arena, floats, ints
 from headlong.runner.transfers import upload
 from headlong.types import sampling
@@ -18,19 +18,19 @@ _TINY, _HUGE = 1e-20, 1e20  # the range within which float32 can divide and mult
 
 
 class SamplingTables:
-    settings: Settings
-    rules: Rules
+    settings: SlotSettings
+    rules: SlotRules
 
     def __init__(self, seqs: int, vocab_size: int, device: torch.device) -> None:
         whole, real = ints(seqs), floats(seqs)
         self._arena = Arena(
             device,
-            Settings(
+            SlotSettings(
                 **dict.fromkeys(("ruled", "filtered", "exposed", "top_k", "num_logprobs", "num_candidates"), whole),
                 **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p"), real),
                 noise_key=ints(seqs, 2),
             ),
-            Rules(
+            SlotRules(
                 **dict.fromkeys(("edited", "masked", "biased", "ngram_size", "top_p_reset_id"), whole),
                 **dict.fromkeys(
                     ("num_words", "num_openers", "opening", "num_enders", "min_tokens", "relative_frequency"), whole
@@ -71,7 +71,7 @@ class SamplingTables:
         self._arena.write(self.settings.noise_key, noise_key(wanted.seed, choice), slot)
 
     def _write_rules(self, slot: int, wanted: sampling.Rules) -> None:
-        words = [[token] for token in wanted.openers + wanted.enders] + wanted.bad_words
+        words = [[token] for token in wanted.openers + wanted.stop_tokens] + wanted.bad_words
         biased, forced = bool(wanted.bias or wanted.dense_bias), list(chain.from_iterable(wanted.forced.items()))
         self._write(
             self.rules,
@@ -88,7 +88,7 @@ class SamplingTables:
             num_words=len(words),
             num_openers=len(wanted.openers),
             opening=wanted.opening,
-            num_enders=len(wanted.enders),
+            num_stop_tokens=len(wanted.stop_tokens),
             min_tokens=wanted.min_tokens,
             top_p_decay=_held(wanted.top_p_decay),
             top_p_min=_held(wanted.top_p_min),
@@ -105,7 +105,7 @@ class SamplingTables:
                 bias[: len(wanted.dense_bias) // bias.itemsize] += np.frombuffer(wanted.dense_bias, np.float32)
             upload(self.rules.bias[slot], bias)
 
-    def _write(self, group: Settings | Rules, slot: int, **values: float) -> None:
+    def _write(self, group: SlotSettings | SlotRules, slot: int, **values: float) -> None:
         for name, value in values.items():
             self._arena.write(getattr(group, name), [value], slot)
 

@@ -12,9 +12,9 @@ from fastapi import Response
 from headlong.inputs.audio.decoding import decode
 from headlong.inputs.audio.listener import Listener
 from headlong.inputs.audio.mel import LogMel
-from headlong.inputs.audio.recording import Recording
+from headlong.inputs.audio.recording import AudioRecording
 from headlong.inputs.audio.transcriber import Transcriber
-from headlong.inputs.audio.vocabulary import Task, Vocabulary
+from headlong.inputs.audio.vocabulary import Task, WhisperVocabulary
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.openai import audio_reply
 from headlong.server.openai.audio_call import AudioCall
@@ -32,7 +32,7 @@ async def transcribe(service: Service, request: HttpRequest, task: Task) -> Resp
         raise RequestError("model", "knows only English, so it cannot translate")
     fields = await asyncio.to_thread(parse_form, request.headers.get("content-type"), await request.body())
     call = await asyncio.to_thread(AudioCall.parse, service, vocabulary, fields)
-    recording = await Recording.open(
+    recording = await AudioRecording.open(
         lambda: decode(call.file, mel.sampling_rate, service.options.max_audio_seconds, "file")
     )
     transcriber = Transcriber(
@@ -51,8 +51,8 @@ async def transcribe(service: Service, request: HttpRequest, task: Task) -> Resp
 
 
 @functools.lru_cache(maxsize=1)
-def _load(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> tuple[LogMel, Vocabulary]:
-    return LogMel.load(folder), Vocabulary.load(folder, tokenizer, vocab_size)
+def _load(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> tuple[LogMel, WhisperVocabulary]:
+    return LogMel.load(folder), WhisperVocabulary.load(folder, tokenizer, vocab_size)
 
 
 async def _run(service: Service, call: AudioCall, request: Request) -> CompletionOutput:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from msgspec import Meta
 
-from headlong.inputs.audio.vocabulary import Vocabulary
+from headlong.inputs.audio.vocabulary import WhisperVocabulary
 from headlong.server.body import Fields, Unsupported
 from headlong.server.sender import Sender
 from headlong.server.service import ServedModel, Service
@@ -52,7 +52,7 @@ class AudioCall:
     sender: Sender
 
     @classmethod
-    def parse(cls, service: Service, vocabulary: Vocabulary, fields: Fields) -> Self:
+    def parse(cls, service: Service, vocabulary: WhisperVocabulary, fields: Fields) -> Self:
         name, language = fields.take("model", str), fields.take("language", str)
         means_base = name == _OPENAI_NAME and name not in service.llm.list_loras()
         if not isinstance(file := fields.require("file", object), bytes):

@@ -8,7 +8,7 @@ from headlong.inputs.text.conversation import Conversation
 from headlong.server.body import Json
 from headlong.server.openai import logprobs
 from headlong.server.openai.call import Call
-from headlong.server.openai.reply import Update
+from headlong.server.openai.reply import ChoiceUpdate
 from headlong.types.outputs import CompletionOutput, RequestOutput
 
 
@@ -33,7 +33,7 @@ class ChatFormat:
             return {}
         return {"prompt_logprobs": logprobs.for_prompt(self._tokenizer, output, self._prompt_logprobs)}
 
-    def choice(self, update: Update) -> Json:
+    def choice(self, update: ChoiceUpdate) -> Json:
         answer, completion = self._new_answer(self._conversation), update.completion
         found = answer.read(completion)
         for call in found.get("tool_calls", []):
@@ -46,7 +46,7 @@ class ChatFormat:
             "finish_reason": answer.finish_reason(completion),
         }
 
-    def chunks(self, update: Update) -> Iterator[Json]:
+    def chunks(self, update: ChoiceUpdate) -> Iterator[Json]:
         index, completion = update.index, update.completion
         if (answer := self._answers.get(index)) is None:
             answer = self._answers[index] = self._new_answer(self._conversation)

@@ -14,8 +14,8 @@ from headlong.server.body import LARGE_BODY, Fields, Json
 from headlong.server.limits import ReadBack, entries_per_token
 from headlong.server.openai import logprobs
 from headlong.server.openai.call import Call
-from headlong.server.openai.reply import Reply, Update
-from headlong.server.pieces import Array
+from headlong.server.openai.reply import ChoiceUpdate, Reply
+from headlong.server.pieces import LazyArray
 from headlong.server.service import Service
 from headlong.types.errors import RequestError
 from headlong.types.outputs import RequestOutput
@@ -90,8 +90,8 @@ class _Opening:
     """What each choice of one prompt begins with. It is made and encoded once."""
 
     text: str
-    logprobs: dict[str, Array] | None
-    prompt_logprobs: Array | None
+    logprobs: dict[str, LazyArray] | None
+    prompt_logprobs: LazyArray | None
     choices_left: int
 
 
@@ -111,12 +111,12 @@ class _CompletionFormat:
             self._tokenizer = service.llm.get_tokenizer(call.model.lora)  # a model without one serves other calls
         self._begun: set[int] = set()
         self._openings: dict[int, _Opening] = {}  # by prompt
-        self._cursors: dict[int, _Cursor] = {}
+        self._cursors: dict[int, _ChoiceCursor] = {}
 
     def preface(self, output: RequestOutput) -> Json:
         return {}
 
-    def choice(self, update: Update) -> Json:
+    def choice(self, update: ChoiceUpdate) -> Json:
         index, completion = update.index, update.completion
         choice = {"index": index, "text": completion.text, "logprobs": None, "finish_reason": completion.finish_reason}
         if index not in self._begun:
@@ -126,12 +126,12 @@ class _CompletionFormat:
             choice["logprobs"] = self._score(update)
         return choice
 
-    def chunks(self, update: Update) -> Iterator[Json]:
+    def chunks(self, update: ChoiceUpdate) -> Iterator[Json]:
         choice = self.choice(update)
         if choice["text"] or choice["finish_reason"] or update.completion.logprobs or "prompt_logprobs" in choice:
             yield choice
 
-    def _begin(self, update: Update) -> Json:
+    def _begin(self, update: ChoiceUpdate) -> Json:
         """The fields of a choice's first part, which also holds all that concerns the prompt."""
         if (opening := self._openings.pop(update.position, None)) is None:
             opening = self._open(update.position, update.first)
@@ -142,7 +142,7 @@ class _CompletionFormat:
         if self._logprobs is not None:
             tokens = continued_tokens(update.first)
             detokenizer = Detokenizer(self._tokenizer, tokens, skip_special_tokens=self._skip_special_tokens)
-            self._cursors[update.index] = _Cursor(detokenizer, len(opening.text))
+            self._cursors[update.index] = _ChoiceCursor(detokenizer, len(opening.text))
             fields["logprobs"] = self._score(update, opening.logprobs)
         if opening.prompt_logprobs:
             fields["prompt_logprobs"] = opening.prompt_logprobs
@@ -162,13 +162,13 @@ class _CompletionFormat:
             opening.prompt_logprobs = logprobs.for_prompt(self._tokenizer, output, self._prompt_logprobs, shared=shared)
         return opening
 
-    def _score(self, update: Update, start: dict[str, Array] | None = None) -> Json:
+    def _score(self, update: ChoiceUpdate, start: dict[str, LazyArray] | None = None) -> Json:
         tokens, steps = update.completion.token_ids, functools.partial(logprobs.output_steps, update.completion)
         offsets = map(self._cursors[update.index].advance, tokens)
         return logprobs.for_completion(self._tokenizer, tokens, steps, offsets, start=start)
 
 
-class _Cursor:
+class _ChoiceCursor:
     """Follows one choice, to know where in its text each token starts."""
 
     def __init__(self, detokenizer: Detokenizer, offset: int) -> None:

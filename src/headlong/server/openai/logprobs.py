@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from headlong.inputs.text.detokenizer import Detokenizer
 from headlong.inputs.text.sources import continued_tokens
 from headlong.inputs.text.tokenizer import Tokenizer
-from headlong.server.pieces import Array
+from headlong.server.pieces import LazyArray
 from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 
 Entries: TypeAlias = dict[int, Logprob]
@@ -40,7 +40,7 @@ def for_chat(tokenizer: Tokenizer, completion: CompletionOutput, count: int) -> 
         chosen = describe(token, entries[token]) | {"top_logprobs": [describe(*item) for item in likeliest]}
         return chosen | {"drafted": True} if entries[token].drafted else chosen
 
-    return {"content": Array(map(describe_step, completion.token_ids, completion.logprobs)), "refusal": None}
+    return {"content": LazyArray(map(describe_step, completion.token_ids, completion.logprobs)), "refusal": None}
 
 
 def for_completion(
@@ -49,9 +49,9 @@ def for_completion(
     steps: Callable[[], Iterator[Step]],
     offsets: Iterable[int],
     *,
-    start: Mapping[str, Array] | None = None,
+    start: Mapping[str, LazyArray] | None = None,
     shared: bool = False,
-) -> dict[str, Array]:
+) -> dict[str, LazyArray]:
     """Each list begins with the one in `start`, which is an echoed prompt's."""
     columns: dict[str, Iterable[object]] = {
         "tokens": (_name(tokenizer, token) for token in tokens),
@@ -61,15 +61,19 @@ def for_completion(
         ),
         "text_offset": offsets,
     }
-    return {name: Array(items, start=start[name] if start else None, shared=shared) for name, items in columns.items()}
+    return {
+        name: LazyArray(items, start=start[name] if start else None, shared=shared) for name, items in columns.items()
+    }
 
 
-def for_prompt(tokenizer: Tokenizer, output: RequestOutput, count: int, *, shared: bool = False) -> Array:
+def for_prompt(tokenizer: Tokenizer, output: RequestOutput, count: int, *, shared: bool = False) -> LazyArray:
     def describe(token: int, entry: Logprob) -> dict[str, Any]:
         return {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": _name(tokenizer, token)}
 
     steps = prompt_steps(output, count)
-    return Array((entries and {t: describe(t, e) for t, e in entries.items()} for _, entries in steps), shared=shared)
+    return LazyArray(
+        (entries and {t: describe(t, e) for t, e in entries.items()} for _, entries in steps), shared=shared
+    )
 
 
 def prompt_offsets(tokenizer: Tokenizer, tokens: Sequence[int], text: str) -> Iterator[int]:

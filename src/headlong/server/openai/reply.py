@@ -13,7 +13,7 @@ from headlong.server.body import Json
 from headlong.server.generation import Generation
 from headlong.server.openai.call import Call
 from headlong.server.openai.errors import describe
-from headlong.server.pieces import Array, in_blocks
+from headlong.server.pieces import LazyArray, in_blocks
 from headlong.server.responses import EventStream, event, event_pieces, respond_in_pieces
 from headlong.server.tracing import current_trace
 from headlong.types.errors import HeadlongError
@@ -24,7 +24,7 @@ _FINGERPRINT = f"headlong-{version()}"
 
 
 @dataclass(slots=True)
-class Update:
+class ChoiceUpdate:
     """What is new in one choice."""
 
     index: int
@@ -36,7 +36,7 @@ class Update:
 class Format(Protocol):
     """How a route writes its choices. One serves one reply, and may keep state from chunk to chunk.
 
-    What it returns may hold `Array`s, and is written out before the next choice or chunk is asked for.
+    What it returns may hold `LazyArray`s, and is written out before the next choice or chunk is asked for.
     """
 
     id_prefix: ClassVar[str]
@@ -46,9 +46,9 @@ class Format(Protocol):
     def preface(self, output: RequestOutput) -> Json:
         """Further fields for the reply, or for the first chunk of a stream."""
 
-    def choice(self, update: Update) -> Json: ...
+    def choice(self, update: ChoiceUpdate) -> Json: ...
 
-    def chunks(self, update: Update) -> Iterator[Json]: ...
+    def chunks(self, update: ChoiceUpdate) -> Iterator[Json]: ...
 
 
 class Reply:
@@ -76,14 +76,14 @@ class Reply:
         if self._call.stream:
             return EventStream(self._events(), release=self._generation.aclose)
         updates = await self._collect()
-        body = {"choices": Array(map(self._format.choice, updates), batch=1), "usage": self._usage.to_json()}
+        body = {"choices": LazyArray(map(self._format.choice, updates), batch=1), "usage": self._usage.to_json()}
         return await respond_in_pieces(self._head | body | self._format.preface(updates[0].first))
 
     async def first_choice(self) -> Json:
         """In place of `respond`, for a call that does not stream."""
         return self._format.choice((await self._collect())[0])
 
-    async def _collect(self) -> list[Update]:
+    async def _collect(self) -> list[ChoiceUpdate]:
         async with contextlib.aclosing(self._generation):
             updates = [update async for arrival in self._generation for update in self._split(*arrival)]
         return sorted(updates, key=lambda update: update.index)
@@ -107,13 +107,13 @@ class Reply:
             yield event(body)
         yield b"data: [DONE]\n\n"
 
-    def _chunks(self, head: Json, updates: list[Update]) -> Iterator[bytes]:
+    def _chunks(self, head: Json, updates: list[ChoiceUpdate]) -> Iterator[bytes]:
         for update in updates:
             for chunk in self._format.chunks(update):
                 yield from event_pieces({**head, "choices": [chunk], **(self._preface or {})})
                 self._preface = {}
 
-    def _split(self, position: int, output: RequestOutput) -> list[Update]:
+    def _split(self, position: int, output: RequestOutput) -> list[ChoiceUpdate]:
         """Also counts its tokens."""
         if (first := self._firsts.setdefault(position, output)) is output:
             self._usage.prompt += count_prompt_tokens(output)
@@ -122,7 +122,7 @@ class Reply:
         updates, base = [], position * self._call.choices_per_prompt
         for completion in output.outputs:
             self._usage.completion += len(completion.token_ids)
-            updates.append(Update(base + completion.index, position, first, completion))
+            updates.append(ChoiceUpdate(base + completion.index, position, first, completion))
         return updates
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Response
 
-from headlong.inputs.text.offsets import Span
+from headlong.inputs.text.offsets import TokenSpan
 from headlong.server.body import Json
 from headlong.server.openapi import openai, tgi
 from headlong.server.openapi.shapes import COMPONENTS, Kinds, either, events, schema
@@ -69,7 +69,7 @@ _OPERATIONS = {
     "POST /vertex": _Operation(
         "Vertex AI's route, for several bodies", {_JSON: tgi.VertexBody}, {_JSON: tgi.Predictions}
     ),
-    "POST /tokenize": _Operation("Tokenize a text", {_JSON: tgi.TokenizeBody}, {_JSON: list[Span]}),
+    "POST /tokenize": _Operation("Tokenize a text", {_JSON: tgi.TokenizeBody}, {_JSON: list[TokenSpan]}),
     "POST /chat_tokenize": _Operation(
         "Tokenize a conversation", {_JSON: tgi.ChatTokenizeBody}, {_JSON: tgi.ChatTokens}
     ),

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from headlong.inputs.text.offsets import Span
+from headlong.inputs.text.offsets import TokenSpan
 from headlong.server import sender
 from headlong.server.body import plain_fields
 from headlong.server.openapi import openai
 from headlong.server.openapi.shapes import body, either, shape, some
 from headlong.server.tgi.call import ALIASES, Parameters
-from headlong.server.tgi.limits import Limits
-from headlong.server.tgi.transcript import FinishReason, Token
+from headlong.server.tgi.limits import TgiLimits
+from headlong.server.tgi.transcript import FinishReason, TgiToken
 
 # What they take.
 
@@ -27,18 +27,18 @@ VertexBody: Any = body("VertexBody", {"instances": some(either(GenerateBody, ope
 TgiError: Any = shape("TgiError", {"error": str, "error_type": str}, {"reason": str})
 _SUMMARY = {"finish_reason": FinishReason, "generated_tokens": int, "seed": int | None}
 _PrefillToken: Any = shape("PrefillToken", {"id": int, "text": str, "logprob": float | None})
-_DETAILS = _SUMMARY | {"prefill": list[_PrefillToken], "tokens": list[Token]}
-_TOP_TOKENS = {"top_tokens": list[list[Token]]}
+_DETAILS = _SUMMARY | {"prefill": list[_PrefillToken], "tokens": list[TgiToken]}
+_TOP_TOKENS = {"top_tokens": list[list[TgiToken]]}
 _OtherSequence: Any = shape("OtherSequence", _DETAILS | {"generated_text": str}, _TOP_TOKENS)
 _Details: Any = shape("Details", _DETAILS, _TOP_TOKENS | {"best_of_sequences": list[_OtherSequence]})
 Generation: Any = shape("Generation", {"generated_text": str}, {"details": _Details})
 _StreamDetails: Any = shape("StreamDetails", _SUMMARY | {"input_length": int})
 TokenEvent: Any = shape(
     "TokenEvent",
-    {"index": int, "token": Token, "generated_text": str | None, "details": _StreamDetails | None},
-    {"top_tokens": list[Token]},
+    {"index": int, "token": TgiToken, "generated_text": str | None, "details": _StreamDetails | None},
+    {"top_tokens": list[TgiToken]},
 )
-ChatTokens: Any = shape("ChatTokens", {"tokenize_response": list[Span], "templated_text": str})
+ChatTokens: Any = shape("ChatTokens", {"tokenize_response": list[TokenSpan], "templated_text": str})
 Predictions: Any = shape("Predictions", {"predictions": list[str]})
 Info: Any = shape(
     "Info",
@@ -48,6 +48,6 @@ Info: Any = shape(
         ),
         **dict.fromkeys(("model_sha", "sha", "docker_label"), str | None),
         "validation_workers": int,
-        **plain_fields(Limits),
+        **plain_fields(TgiLimits),
     },
 )

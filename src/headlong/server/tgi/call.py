@@ -12,7 +12,7 @@ from headlong.server.openai import dialects
 from headlong.server.openai.call import PARAMS
 from headlong.server.sender import FIELDS as SENDER_FIELDS
 from headlong.server.sender import Sender
-from headlong.server.tgi.limits import Limits
+from headlong.server.tgi.limits import TgiLimits
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo
 from headlong.types.requests import SamplingParams
@@ -72,7 +72,7 @@ _MISPLACED = _UNSUPPORTED | dict.fromkeys([*_KINDS, *ALIASES], Unsupported(advic
 
 
 @dataclass(frozen=True)
-class Call:
+class TgiCall:
     inputs: str
     parameters: Parameters
     stream: bool
@@ -98,7 +98,7 @@ class Call:
     def wants_details(self) -> bool:
         return self.parameters.details or self.parameters.decoder_input_details
 
-    def check(self, limits: Limits) -> None:
+    def check(self, limits: TgiLimits) -> None:
         """The rules in which TGI is stricter than the engine."""
         p = self.parameters
         ranges = {
@@ -126,7 +126,7 @@ class Call:
             if at_fault:
                 raise RequestError(name, problem)
 
-    def fit(self, tokenizer: Tokenizer, engine: EngineInfo, limits: Limits) -> list[int]:
+    def fit(self, tokenizer: Tokenizer, engine: EngineInfo, limits: TgiLimits) -> list[int]:
         """The prompt's tokens after truncation, if they leave room for the output."""
         truncate, wanted = self.parameters.truncate, self.parameters.max_new_tokens or 1
         kept = encode_prompt(tokenizer, self.inputs, engine, keep_last=truncate)

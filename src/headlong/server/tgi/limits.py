@@ -8,7 +8,7 @@ from headlong.types.sampling import MAX_LOGPROBS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class TgiLimits:
     """Named as in /info."""
 
     max_concurrent_requests: int

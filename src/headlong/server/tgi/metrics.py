@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from headlong.server.errors import SlowReaderError
 from headlong.server.service import Service
 from headlong.server.tgi.errors import describe
-from headlong.server.tgi.limits import Limits
+from headlong.server.tgi.limits import TgiLimits
 from headlong.server.tgi.timings import Timings
 from headlong.server.tracing import Trace
 from headlong.types.messages import StepTiming
@@ -43,7 +43,7 @@ class Tally(Collector):
 
 class TgiMetrics(Collector):
     def __init__(self, service: Service) -> None:
-        self._llm, self._limits = service.llm, Limits.of(service)
+        self._llm, self._limits = service.llm, TgiLimits.of(service)
         registry = service.registry
         registry.register(self)
 

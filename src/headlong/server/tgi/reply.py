@@ -17,14 +17,14 @@ from headlong.server.body import Json
 from headlong.server.errors import UnknownModelError
 from headlong.server.generation import Generation
 from headlong.server.limits import ReadBack
-from headlong.server.pieces import Array, in_blocks
+from headlong.server.pieces import LazyArray, in_blocks
 from headlong.server.responses import EventStream, event, respond_in_pieces
 from headlong.server.service import Service
-from headlong.server.tgi.call import Call
+from headlong.server.tgi.call import TgiCall
 from headlong.server.tgi.errors import describe
-from headlong.server.tgi.limits import Limits
+from headlong.server.tgi.limits import TgiLimits
 from headlong.server.tgi.timings import Timings
-from headlong.server.tgi.transcript import Token, Transcript, spell
+from headlong.server.tgi.transcript import TgiToken, TgiTranscript, spell
 from headlong.server.tracing import current_trace
 from headlong.types.errors import HeadlongError, RequestError
 from headlong.types.outputs import CompletionOutput, RequestOutput
@@ -35,14 +35,14 @@ KEEP_ALIVE_SECONDS = 15.0
 _LONG_OUTPUT = 256  # tokens; spelling more would hold up the event loop
 _TGI_NAMES = {"prompt": "inputs", "json_schema": "grammar", "regex": "grammar", "logprobs": "top_n_tokens"}
 # Only an event can end a stream, but a model without an EOS may find its grammar finished between two tokens.
-_NO_TOKEN = Token(id=0, text="", logprob=0.0, special=True)
+_NO_TOKEN = TgiToken(id=0, text="", logprob=0.0, special=True)
 
 
-class Reply:
+class TgiReply:
     """One of `text`, `respond` and `stream` must be called, to close the generation."""
 
     def __init__(
-        self, service: Service, call: Call, prompt: list[int], params: SamplingParams, generation: Generation
+        self, service: Service, call: TgiCall, prompt: list[int], params: SamplingParams, generation: Generation
     ) -> None:
         self._tokenizer = service.llm.get_tokenizer(call.parameters.adapter_id or None)
         self._call = call
@@ -51,7 +51,7 @@ class Reply:
         self._seed = params.seed if call.parameters.samples else None
         self._prefix = call.inputs if call.parameters.return_full_text else ""
         continued = prompt if service.llm.info.model.encoder is None else []
-        self._transcripts = [Transcript(self._tokenizer, continued, params) for _ in range(params.n)]
+        self._transcripts = [TgiTranscript(self._tokenizer, continued, params) for _ in range(params.n)]
         self._best = self._transcripts[0]
         device = "gpu" if service.llm.info.device == "cuda" else "cpu"
         self._headers = {
@@ -60,7 +60,7 @@ class Reply:
         }
 
     @classmethod
-    async def start(cls, service: Service, limits: Limits, call: Call) -> Self:
+    async def start(cls, service: Service, limits: TgiLimits, call: TgiCall) -> Self:
         require_text_input(service.llm.info.model)
         call.check(limits)
         try:
@@ -88,12 +88,12 @@ class Reply:
         output = await self._finish()
         result: Json = {"generated_text": self._prefix + self._best.text}
         if self._call.wants_details:
-            prefill = Array(self._prefill(output), shared=len(self._transcripts) > 1)
+            prefill = LazyArray(self._prefill(output), shared=len(self._transcripts) > 1)
             details = {self._transcripts[each.index]: self._details(each, prefill) for each in output.outputs}
             result["details"] = details.pop(self._best)
             if details:
                 others = ({"generated_text": self._prefix + other.text} | own for other, own in details.items())
-                result["details"]["best_of_sequences"] = Array(others, batch=1)
+                result["details"]["best_of_sequences"] = LazyArray(others, batch=1)
         return await respond_in_pieces([result] if in_list else result, self._result_headers())
 
     async def _finish(self) -> RequestOutput:
@@ -156,15 +156,15 @@ class Reply:
                     news["details"] = self._summary(transcript) | {"input_length": len(self._prompt)}
             yield news
 
-    def _summary(self, transcript: Transcript) -> Json:
+    def _summary(self, transcript: TgiTranscript) -> Json:
         seed = None if self._seed is None else sample_seed(self._seed, self._transcripts.index(transcript))
         return {"finish_reason": transcript.finish_reason, "generated_tokens": len(transcript.tokens), "seed": seed}
 
-    def _details(self, completion: CompletionOutput, prefill: Array) -> Json:
+    def _details(self, completion: CompletionOutput, prefill: LazyArray) -> Json:
         transcript = self._transcripts[completion.index]
-        details = self._summary(transcript) | {"prefill": prefill, "tokens": Array(transcript.tokens, batch=256)}
+        details = self._summary(transcript) | {"prefill": prefill, "tokens": LazyArray(transcript.tokens, batch=256)}
         if self._call.parameters.top_n_tokens and completion.token_ids:
-            details["top_tokens"] = Array(transcript.top_tokens(completion))
+            details["top_tokens"] = LazyArray(transcript.top_tokens(completion))
         return details
 
     def _prefill(self, output: RequestOutput) -> Iterator[Json]:
@@ -172,7 +172,7 @@ class Reply:
             yield {"id": id, "text": spell(self._tokenizer, id), "logprob": entries[id].logprob if entries else None}
 
 
-def _count_read_back(call: Call, prompt: list[int]) -> ReadBack:
+def _count_read_back(call: TgiCall, prompt: list[int]) -> ReadBack:
     """`return_full_text` repeats the inputs as they were before truncation, whose tokens are estimated."""
     p = call.parameters
     num_inputs = max(len(prompt), len(call.inputs) // 4) if p.truncate else len(prompt)

@@ -5,16 +5,16 @@ import re
 
 from fastapi import APIRouter, Request, Response
 
-from headlong.server.admission import Admission
+from headlong.server.admission import ConcurrencyLimit
 from headlong.server.body import Fields, Json
 from headlong.server.openai.chat import start_chat
 from headlong.server.openai.completions import start_completion
-from headlong.server.pieces import Array
+from headlong.server.pieces import LazyArray
 from headlong.server.responses import EventStream, JsonResponse, respond_in_pieces
 from headlong.server.service import Service
-from headlong.server.tgi.call import Call
-from headlong.server.tgi.limits import Limits
-from headlong.server.tgi.reply import Reply, error_event
+from headlong.server.tgi.call import TgiCall
+from headlong.server.tgi.limits import TgiLimits
+from headlong.server.tgi.reply import TgiReply, error_event
 from headlong.server.tgi.tokenizing import tokenize_chat, tokenize_inputs
 from headlong.server.tgi.vertex import predict
 from headlong.types.errors import HeadlongError
@@ -26,14 +26,14 @@ PAGES = ("/info",)
 _SNAPSHOT = re.compile(r"/models--[^/]+/snapshots/([0-9a-f]{40})\b")  # the Hub's cache names a folder by its commit
 
 
-def create_router(service: Service, admission: Admission) -> APIRouter:
-    router, limits = APIRouter(), Limits.of(service)
+def create_router(service: Service, admission: ConcurrencyLimit) -> APIRouter:
+    router, limits = APIRouter(), TgiLimits.of(service)
 
-    async def start(call: Call) -> Reply:
+    async def start(call: TgiCall) -> TgiReply:
         admission.admit()
-        return await Reply.start(service, limits, call)
+        return await TgiReply.start(service, limits, call)
 
-    async def stream(call: Call) -> Response:
+    async def stream(call: TgiCall) -> Response:
         try:
             return (await start(call)).stream()
         except HeadlongError as error:
@@ -42,7 +42,7 @@ def create_router(service: Service, admission: Admission) -> APIRouter:
     async def generate_either(fields: Fields) -> Response:
         """As the Hub's pipelines answer: in a list, and by default with the prompt if the output continues that."""
         streams = fields.take("stream", bool, False)
-        call = Call.parse(fields, stream=streams, return_full_text=not limits.is_encoder_decoder)
+        call = TgiCall.parse(fields, stream=streams, return_full_text=not limits.is_encoder_decoder)
         if call.stream:
             return await stream(call)
         return await (await start(call)).respond(in_list=True)
@@ -53,12 +53,12 @@ def create_router(service: Service, admission: Admission) -> APIRouter:
 
     @router.post("/generate")
     async def generate(request: Request) -> Response:
-        reply = await start(Call.parse(await service.read(request)))
+        reply = await start(TgiCall.parse(await service.read(request)))
         return await reply.respond()
 
     @router.post("/generate_stream")
     async def generate_stream(request: Request) -> Response:
-        return await stream(Call.parse(await service.read(request), stream=True))
+        return await stream(TgiCall.parse(await service.read(request), stream=True))
 
     @router.post("/invocations")
     async def invocations(request: Request) -> Response:
@@ -73,7 +73,7 @@ def create_router(service: Service, admission: Admission) -> APIRouter:
     async def vertex(request: Request) -> Response:
         admission.admit()
         predictions = await predict(service, limits, await service.read(request))
-        return await respond_in_pieces({"predictions": Array(predictions, batch=1)})
+        return await respond_in_pieces({"predictions": LazyArray(predictions, batch=1)})
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:

@@ -12,7 +12,7 @@ from headlong.server.body import Fields
 from headlong.server.openai.call import PARAMS
 from headlong.server.openai.chat import read_chat
 from headlong.server.openai.dialects import HINTS, TOKEN_LIMITS, UNSUPPORTED
-from headlong.server.pieces import Array, encode
+from headlong.server.pieces import LazyArray, encode
 from headlong.server.responses import respond_in_blocks
 from headlong.server.service import Service
 
@@ -46,9 +46,9 @@ async def tokenize_chat(service: Service, fields: Fields) -> Response:
     return await _respond({"tokenize_response": spans, "templated_text": chat.text}, fields.size)
 
 
-def _spans(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> Array:
+def _spans(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> LazyArray:
     segments = read_spans(tokenizer, text, add_special_tokens=add_special_tokens)
-    return Array(itertools.chain.from_iterable(segments), batch=_BATCH)
+    return LazyArray(itertools.chain.from_iterable(segments), batch=_BATCH)
 
 
 async def _respond(content: object, size: int) -> Response:

@@ -15,18 +15,18 @@ from headlong.types.requests import SamplingParams
 FinishReason: TypeAlias = Literal["length", "eos_token", "stop_sequence"]
 
 
-class Token(Struct, gc=False):
+class TgiToken(Struct, gc=False):
     id: int
     text: str
     logprob: float
     special: bool
 
 
-class Transcript:
+class TgiTranscript:
     """The text is made from the tokens' own pieces, so that a stream and a whole reply cannot disagree."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
-        self.tokens: list[Token] = []
+        self.tokens: list[TgiToken] = []
         self.finish_reason: FinishReason | None = None
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=False)
@@ -53,7 +53,7 @@ class Transcript:
         if update.finish_reason == "length" or len(self.tokens) == self._params.max_tokens:
             self.finish_reason = "length"
 
-    def top_tokens(self, update: CompletionOutput) -> Iterator[list[Token]]:
+    def top_tokens(self, update: CompletionOutput) -> Iterator[list[TgiToken]]:
         """For each token of the update, if they were asked for. They are too many to keep."""
         if count := self._params.logprobs:
             yield from (self._likeliest(entries, count) for entries in update.logprobs or ())
@@ -63,13 +63,13 @@ class Transcript:
         _, _, excess = "".join(token.text for token in self.tokens).partition(stop)
         self.tokens[-1].text = self.tokens[-1].text.removesuffix(excess)
 
-    def _likeliest(self, entries: dict[int, Logprob], count: int) -> list[Token]:
+    def _likeliest(self, entries: dict[int, Logprob], count: int) -> list[TgiToken]:
         ranked = sorted(entries, key=lambda id: entries[id].rank)[:count]
         possible = [id for id in ranked if entries[id].logprob > -math.inf]
         return [self._token(id, spell(self._tokenizer, id), entries[id].logprob) for id in possible]
 
-    def _token(self, id: int, text: str, logprob: float) -> Token:
-        return Token(id, text, logprob, special=id in self._tokenizer.special_ids)
+    def _token(self, id: int, text: str, logprob: float) -> TgiToken:
+        return TgiToken(id, text, logprob, special=id in self._tokenizer.special_ids)
 
 
 def spell(tokenizer: Tokenizer, token_id: int) -> str:

@@ -9,9 +9,9 @@ from headlong.server.openai.chat import start_chat
 from headlong.server.openai.dialects import ALIASES
 from headlong.server.sender import FIELDS as SENDER_FIELDS
 from headlong.server.service import Service
-from headlong.server.tgi.call import Call
-from headlong.server.tgi.limits import Limits
-from headlong.server.tgi.reply import Reply
+from headlong.server.tgi.call import TgiCall
+from headlong.server.tgi.limits import TgiLimits
+from headlong.server.tgi.reply import TgiReply
 from headlong.types.errors import RequestError
 
 _MAX_INSTANCES = 256
@@ -20,14 +20,14 @@ _CHAT_EXTRAS = dict.fromkeys(("stream", "stream_options", "logprobs", "top_logpr
 _NO_DETAILS: Json = {"details": False, "decoder_input_details": False, "top_n_tokens": 0}
 
 
-async def predict(service: Service, limits: Limits, fields: Fields) -> list[str]:
+async def predict(service: Service, limits: TgiLimits, fields: Fields) -> list[str]:
     instances: list[Json] = fields.require("instances", list[dict[str, Any]])
     if not 1 <= len(instances) <= _MAX_INSTANCES:
         raise RequestError("instances", f"must list from 1 to {_MAX_INSTANCES} bodies, not {len(instances)}")
     sender = fields.take_each(SENDER_FIELDS)  # holds for every instance
     fields.finish()
     calls = [_read(instance, sender, fields.size) for instance in instances]
-    num_samples = sum(call.parameters.best_of if isinstance(call, Call) else 1 for call in calls)
+    num_samples = sum(call.parameters.best_of if isinstance(call, TgiCall) else 1 for call in calls)
     if num_samples > (limit := service.options.max_sequences):
         raise RequestError("instances", f"come to {num_samples} samples, and the limit is {limit}")
     try:
@@ -38,7 +38,7 @@ async def predict(service: Service, limits: Limits, fields: Fields) -> list[str]
     return [task.result() for task in tasks]
 
 
-def _read(instance: Json, sender: Json, size: int) -> Call | Fields:
+def _read(instance: Json, sender: Json, size: int) -> TgiCall | Fields:
     """A call to generate, or the fields of a chat."""
     is_chat = "messages" in instance
     fields = Fields(instance | _CHAT_EXTRAS if is_chat else instance)
@@ -46,7 +46,7 @@ def _read(instance: Json, sender: Json, size: int) -> Call | Fields:
     for name, value in sender.items():
         fields.add(name, value, name)
     if not is_chat:
-        call = Call.parse(fields, do_sample=True)
+        call = TgiCall.parse(fields, do_sample=True)
         return dataclasses.replace(call, parameters=dataclasses.replace(call.parameters, **_NO_DETAILS))
     fields.lift("options")
     fields.rename(ALIASES)
@@ -56,8 +56,8 @@ def _read(instance: Json, sender: Json, size: int) -> Call | Fields:
     return fields
 
 
-async def _predict_one(service: Service, limits: Limits, call: Call | Fields) -> str:
-    if isinstance(call, Call):
-        return await (await Reply.start(service, limits, call)).text()
+async def _predict_one(service: Service, limits: TgiLimits, call: TgiCall | Fields) -> str:
+    if isinstance(call, TgiCall):
+        return await (await TgiReply.start(service, limits, call)).text()
     choice = await (await start_chat(service, call)).first_choice()
     return choice["message"]["content"] or ""

@@ -45,7 +45,7 @@ def normalize(document: Any, *, lenient: bool = False) -> Keywords:
 
     With `lenient`, such a part below the root allows any value instead.
     """
-    return _Reader(document, lenient).read_all()
+    return _DialectReader(document, lenient).read_all()
 
 
 def subschemas(schema: Schema) -> Iterator[Keywords]:
@@ -59,7 +59,7 @@ def subschemas(schema: Schema) -> Iterator[Keywords]:
             pending += [each for keyword in (*_MAPS, "$defs") for each in node.get(keyword, {}).values()]
 
 
-class _Reader:
+class _DialectReader:
     def __init__(self, document: Any, lenient: bool) -> None:
         self._lenient = lenient
         self._document = document

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from headlong.kernels.reference import ReferenceKernels
-from headlong.runner.draft_expansion import Grower
-from headlong.types.steps import Growth, Limits
+from headlong.runner.draft_expansion import DraftExpander
+from headlong.types.steps import DraftExpansion, Limits
 from tests.kernels.steps import DECODING, MIXED, TREES, activations, assert_close, copy_to, ints, random_step
 
 
@@ -26,13 +26,13 @@ def planted(page_size, width):
     limits = Limits(
         max_model_len=448, max_num_seqs=6, max_num_batched_tokens=9, max_logit_rows=9, num_pages=99, page_size=page_size
     )
-    grower = Grower(ReferenceKernels(page_size), state, None, limits, torch.randperm(50), 302)
-    grower.plant(Growth(state.entries.slot[1:4].tolist(), 5, width))
-    forest = grower.forest
-    forest.token.random_(-1, 52)
-    forest.logprob.random_(-6, 1).div_(2)
-    forest.logprob[[1, grower.capacity]] = torch.nan
-    return forest, state.slots, state.page_tables[0], grower.nodes.first(3 * width + 5)
+    expander = DraftExpander(ReferenceKernels(page_size), state, None, limits, torch.randperm(50), 302)
+    expander.plant(DraftExpansion(state.entries.slot[1:4].tolist(), 5, width))
+    tree_state = expander.tree_state
+    tree_state.token.random_(-1, 52)
+    tree_state.logprob.random_(-6, 1).div_(2)
+    tree_state.logprob[[1, expander.capacity]] = torch.nan
+    return tree_state, state.slots, state.page_tables[0], expander.nodes.first(3 * width + 5)
 
 
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (1, 8), (3, 1), (4, 3), (5, 8)])
@@ -40,25 +40,25 @@ def test_trees_grow_as_the_references_do(decoding_kernels, depth, width):
     expected = *planted(decoding_kernels.page_size, width), torch.zeros(6, 70)
     actual, reference = copy_to(expected, decoding_kernels.device), ReferenceKernels(decoding_kernels.page_size)
     for level in range(1, depth + 1):
-        for ops, (forest, slots, page_table, rows, logprobs) in (decoding_kernels, actual), (reference, expected):
+        for ops, (tree_state, slots, page_table, rows, logprobs) in (decoding_kernels, actual), (reference, expected):
             if level < depth:
-                ops.branch(forest, slots, page_table, rows, level, width)
+                ops.branch(tree_state, slots, page_table, rows, level, width)
             else:
-                ops.harvest(forest, slots, logprobs, depth, width)
+                ops.select_nodes(tree_state, slots, logprobs, depth, width)
         torch.testing.assert_close(copy_to(actual, "cpu"), expected, rtol=0, atol=0, equal_nan=True)
-    count = min(70, Growth([], depth, width).num_nodes)
-    assert (slots.draft_parents[forest.members[:3], :count] < torch.arange(count)).all()
+    count = min(70, DraftExpansion([], depth, width).num_nodes)
+    assert (slots.draft_parents[tree_state.members[:3], :count] < torch.arange(count)).all()
 
 
 @pytest.mark.parametrize(("field", "value"), [("size", 7), ("size", 6), ("members", 6), ("members", -1)])
 def test_growing_refuses_what_is_out_of_range(cpu_kernels, field, value):
-    forest, *rest = planted(16, 4)
+    tree_state, *rest = planted(16, 4)
     for level, width in (0, 4), (5, 4), (1, 9):
         with pytest.raises(ValueError, match="shapes do not agree"):
-            cpu_kernels.branch(forest, *rest, level, width)
-    getattr(forest, field)[0] = value
+            cpu_kernels.branch(tree_state, *rest, level, width)
+    getattr(tree_state, field)[0] = value
     with pytest.raises(ValueError, match=r"too many growing|no such slot"):
-        cpu_kernels.branch(forest, *rest, 1, 4)
+        cpu_kernels.branch(tree_state, *rest, 1, 4)
 
 
 def test_gather_rows(kernels):

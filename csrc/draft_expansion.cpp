@@ -1,4 +1,5 @@
-// The ops with which a learned drafter follows a step and grows its trees. kernels/reference/growth.py defines them.
+// The ops with which a learned drafter follows a step and grows its trees. kernels/reference/draft_expansion.py defines
+// them.
 #include <algorithm>
 
 #include "ops.h"
@@ -13,17 +14,18 @@ struct Child {
 };
 
 // Of these levels' rows, likeliest first.
-std::vector<Child> children_of(const Forest& forest, int member, int first_level, int end, int width) {
+std::vector<Child> children_of(const ExpansionState& tree_state, int member, int first_level, int end, int width) {
   std::vector<Child> children;
   for (int level = first_level; level < end; ++level) {
     for (int parent = 0, parents = level ? width : 1; parent < parents; ++parent) {
-      const int row = member * parents + parent, own = level * forest.source.size + row;
-      const float above = level ? forest.score[level][row] : 0;
+      const int row = member * parents + parent, own = level * tree_state.source.size + row;
+      const float above = level ? tree_state.score[level][row] : 0;
       require(above == above, "a path's score is not a number");
       for (int rank = 0; rank < kBranches; ++rank) {
-        const float raw = forest.logprob[own][rank];
+        const float raw = tree_state.logprob[own][rank];
         const float logprob = raw > kLeastLogprob ? std::min(raw, kMostLogprob) : kLeastLogprob;
-        const int token = forest.vocabulary[std::clamp(forest.token[own][rank], 0, forest.vocabulary.size - 1)];
+        const int token =
+            tree_state.vocabulary[std::clamp(tree_state.token[own][rank], 0, tree_state.vocabulary.size - 1)];
         children.push_back({above + logprob, level, parent * kBranches + rank, token, logprob});
       }
     }
@@ -32,11 +34,12 @@ std::vector<Child> children_of(const Forest& forest, int member, int first_level
   return children;
 }
 
-int count_members(const Forest& forest, const Slots& slots, int width) {
-  const int count = forest.size[0];
-  require(within(count, forest.members.size + 1) && count * width <= forest.source.size, "too many growing sequences");
+int count_members(const ExpansionState& tree_state, const Slots& slots, int width) {
+  const int count = tree_state.size[0];
+  require(within(count, tree_state.members.size + 1) && count * width <= tree_state.source.size,
+          "too many growing sequences");
   for (int member = 0; member < count; ++member)
-    require(within(forest.members[member], slots.lengths.size), "no such slot");
+    require(within(tree_state.members[member], slots.lengths.size), "no such slot");
   return count;
 }
 
@@ -55,28 +58,30 @@ void follow(const Follow& op, Pool&, int num_rows) {
 }
 
 void branch(const Branch& op, Pool&, int num_rows) {
-  const auto& [forest, slots, page_table, rows, level, width] = op;
-  const int count = count_members(forest, slots, width);
+  const auto& [tree_state, slots, page_table, rows, level, width] = op;
+  const int count = count_members(tree_state, slots, width);
   require(count * width <= num_rows, "too many growing sequences");
   for (int row = count * width; row < num_rows; ++row) rows.slot[row] = rows.entry[row] = -1;
   for (int member = 0; member < count; ++member) {
-    const int slot = forest.members[member];
+    const int slot = tree_state.members[member];
     require(within(slots.lengths[slot], int64_t{page_table.width} * kPanel + 2), "a slot is longer than its pages");
     const int cached = std::max(slots.lengths[slot] - 1, 1), pages = ceil_div(cached, kPanel);
-    std::copy_n(forest.spare_pages[member], forest.spare_pages.width,
-                std::copy_n(page_table[slot], pages, forest.page_table[member]));
-    const std::vector<Child> children = children_of(forest, member, level - 1, level, width);
+    std::copy_n(tree_state.spare_pages[member], tree_state.spare_pages.width,
+                std::copy_n(page_table[slot], pages, tree_state.page_table[member]));
+    const std::vector<Child> children = children_of(tree_state, member, level - 1, level, width);
     for (int place = 0; place < width; ++place) {
       const Child& child = children[place];
       const int row = member * width + place;
-      forest.score[level][row] = child.score, forest.origin[level][row] = child.origin, forest.owner[row] = slot;
-      forest.source[row] = (level > 1 ? member * width : member) + child.origin / kBranches;
+      tree_state.score[level][row] = child.score, tree_state.origin[level][row] = child.origin,
+      tree_state.owner[row] = slot;
+      tree_state.source[row] = (level > 1 ? member * width : member) + child.origin / kBranches;
       rows.token[row] = child.token, rows.slot[row] = rows.entry[row] = member, rows.visible[row] = cached;
       rows.cell[row] = pages * kPanel + (level - 1) * width + place, rows.place[row] = cached - 1 + level;
       rows.position[row] =
-          std::min<int64_t>(int64_t{rows.place[row]} + slots.position_shifts[slot], forest.num_positions - 1);
+          std::min<int64_t>(int64_t{rows.place[row]} + slots.position_shifts[slot], tree_state.num_positions - 1);
       std::fill_n(rows.ancestors[row], rows.ancestors.width, 0);
-      for (int above = level, own = place; above > 0; own = forest.origin[above--][member * width + own] / kBranches) {
+      for (int above = level, own = place; above > 0;
+           own = tree_state.origin[above--][member * width + own] / kBranches) {
         require(within(own, width), "no such parent");
         const int bit = pages * kPanel - cached + (above - 1) * width + own;
         rows.ancestors[row][bit / 32] |= 1u << bit % 32;
@@ -85,14 +90,14 @@ void branch(const Branch& op, Pool&, int num_rows) {
   }
 }
 
-void harvest(const Harvest& op, Pool&, int) {
-  const auto& [forest, slots, logprobs, depth, width] = op;
-  for (int member = 0, count = count_members(forest, slots, width); member < count; ++member) {
-    const std::vector<Child> nodes = children_of(forest, member, 0, depth, width);
-    const int slot = forest.members[member];
+void select_nodes(const SelectNodes& op, Pool&, int) {
+  const auto& [tree_state, slots, logprobs, depth, width] = op;
+  for (int member = 0, count = count_members(tree_state, slots, width); member < count; ++member) {
+    const std::vector<Child> nodes = children_of(tree_state, member, 0, depth, width);
+    const int slot = tree_state.members[member];
     for (int number = 0; number < std::min<int>(nodes.size(), logprobs.width); ++number) {
       const Child& node = nodes[number];
-      const int origin = forest.origin[node.level][member * width + node.origin / kBranches];
+      const int origin = tree_state.origin[node.level][member * width + node.origin / kBranches];
       int parent = number - 1;
       while (parent >= 0 && (nodes[parent].level != node.level - 1 || nodes[parent].origin != origin)) --parent;
       slots.draft_tokens[slot][number] = node.token, slots.draft_parents[slot][number] = parent;

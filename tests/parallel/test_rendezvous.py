@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from headlong.parallel.groups import connect
 from headlong.types.options import EngineOptions
-from headlong.types.ranks import Seat
+from headlong.types.ranks import RankInfo
 from headlong.workers.rendezvous import Launcher, gather_followers, reach_leader
 from tests.server.harness import PATIENCE, wait_until
 
@@ -33,8 +33,8 @@ def test_a_restarted_job_sees_nothing_of_the_last_in_torchruns_store(monkeypatch
             wait_until(lambda: agent.check(["headlong/asking/1"]))
             monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")  # only a host whose own rank has failed counts
             [end], _, ours = gather_followers(Launcher(0, 2, 0, 2), OPTIONS, lambda: None)
-            connection, _, theirs = follower.result()
-            with end, connection:
+            socket_fd, _, theirs = follower.result()
+            with end, socket.socket(fileno=socket_fd):
                 assert not theirs.check(["profile"])
                 ours.set("profile", attempt)
                 assert theirs.get("profile") == attempt.encode()
@@ -45,6 +45,6 @@ def test_nccl_gets_one_interface_and_gloos_patience(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(uuid="ours"))
     monkeypatch.setattr(dist, "ProcessGroupNCCL", nccl := mock.Mock(), raising=False)
     (store := dist.HashStore()).set("card/1", "theirs")
-    connect(Seat(tensor_size=2, address="127.0.0.1"), store, torch.device("cuda"), 1)
+    connect(RankInfo(tensor_size=2, address="127.0.0.1"), store, torch.device("cuda"), 1)
     assert os.environ["NCCL_SOCKET_IFNAME"] == "=" + os.environ["GLOO_SOCKET_IFNAME"]
     assert nccl.call_args.args[3]._timeout == timedelta(hours=1)

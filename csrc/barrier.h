@@ -8,9 +8,9 @@
 
 namespace headlong {
 
-class Meeting {
+class ShardBarrier {
  public:
-  explicit Meeting(int members) : parts_((require(members > 0, "no members"), members)) {}
+  explicit ShardBarrier(int members) : parts_((require(members > 0, "no members"), members)) {}
 
   int members() const { return static_cast<int>(parts_.size()); }
 
@@ -36,13 +36,13 @@ enum class Merge {
   kJoin,   // side by side, as far as `out` reaches, and for the first member alone
 };
 
-struct Meet {
-  Meeting* meeting;
+struct Collective {
+  ShardBarrier* barrier;
   int member;
   Merge merge;
   Table<float> part, out;
 };
 
-Op<Meet> meet;
+Op<Collective> collective;
 
 }  // namespace headlong

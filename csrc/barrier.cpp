@@ -1,4 +1,4 @@
-#include "meeting.h"
+#include "barrier.h"
 
 #include <algorithm>
 #include <chrono>
@@ -7,13 +7,13 @@
 
 namespace headlong {
 
-const std::vector<Table<float>>& Meeting::enter(int member, const Table<float>& part) {
+const std::vector<Table<float>>& ShardBarrier::enter(int member, const Table<float>& part) {
   parts_[member] = part;
   wait_for_all();
   return parts_;
 }
 
-void Meeting::wait_for_all() {
+void ShardBarrier::wait_for_all() {
   const unsigned round = round_;
   if (++arrived_ == members()) {
     arrived_ = 0;
@@ -24,8 +24,8 @@ void Meeting::wait_for_all() {
   if (abandoned_) throw std::runtime_error("another NUMA shard has failed");
 }
 
-void meet(const Meet& op, Pool& pool, int rows) {
-  const auto& parts = op.meeting->enter(op.member, op.part);
+void collective(const Collective& op, Pool& pool, int rows) {
+  const auto& parts = op.barrier->enter(op.member, op.part);
   const int width = op.part.width, task_rows = ceil_div(16384, op.out.width);
   const bool agree =
       std::ranges::all_of(parts, [&](const auto& part) { return part.width == width && part.rows >= rows; });
@@ -48,7 +48,7 @@ void meet(const Meet& op, Pool& pool, int rows) {
       for (int row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); ++row) merge_row(row);
     });
   }
-  op.meeting->leave();
+  op.barrier->leave();
   require(agree, "the shards' parts differ in shape");
 }
 

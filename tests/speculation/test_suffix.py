@@ -1,7 +1,7 @@
 import pytest
 
 from headlong.speculation.suffix import Index, SuffixDrafter
-from tests.drafters.sequences import propose, sequence_of
+from tests.speculation.sequences import propose, sequence_of
 
 
 def proposal_for(text, max_nodes=64):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import pad, smooth_l1_loss
 
-from headlong.training.batches import Lesson, loss_of, make_basis, score
+from headlong.training.batches import TrainingBatch, loss_of, make_basis, score
 from headlong.training.networks import DEPTH, NETWORKS
 from headlong.training.recorder import Transcript
 
@@ -48,7 +48,7 @@ def test_each_guess_is_taught_the_distribution_of_the_token_that_it_is_for(taugh
                 distance = smooth_l1_loss(guess / basis.spread[-HIDDEN:], true / basis.spread[-HIDDEN:])
                 losses[depth].append(loss + 4 * distance * network.predicts_states)
     wanted = sum(0.8**depth * torch.stack(level).mean() for depth, level in enumerate(losses))
-    torch.testing.assert_close(loss_of(network, Lesson.of(transcripts, basis), num_levels), wanted)
+    torch.testing.assert_close(loss_of(network, TrainingBatch.of(transcripts, basis), num_levels), wanted)
 
 
 def test_the_score_counts_the_chains_that_would_be_accepted(taught):

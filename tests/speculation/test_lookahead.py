@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headlong.engine.drafter import Market
+from headlong.engine.drafter import DraftBudget
 from headlong.kernels.cpu import CpuKernels
 from headlong.kernels.reference import ReferenceKernels
 from headlong.runner.state import DeviceState
@@ -11,7 +11,7 @@ from headlong.speculation.lookahead import Lookahead, LookaheadDrafter, Pool, pa
 from headlong.types.lookahead import LookaheadConfig
 from headlong.types.sampling import Sampling
 from headlong.types.steps import Admission, Draft, Entry, Limits, PageWrite, StepPlan
-from tests.drafters.sequences import propose, sequence_of
+from tests.speculation.sequences import propose, sequence_of
 
 ROOT = 9  # its position
 FULL_WINDOW = [10, 10, 11, 11, 12, 10, 11, 10, 11]  # of (3, 3, 2), with two guesses
@@ -105,6 +105,6 @@ def test_a_prompt_of_one_token_keeps_within_the_resources(config):
 
 def test_only_the_guesses_are_left_where_the_window_cannot_pay_or_fit():
     sequence = sequence_of([1, 2, 3, 1])
-    for limit in ({"market": Market(least_odds=0.9, token_seconds=1.0)}, {"max_nodes": 2}):
+    for limit in ({"market": DraftBudget(min_acceptance=0.9, token_seconds=1.0)}, {"max_nodes": 2}):
         proposal = propose(LookaheadDrafter(), sequence, **limit)
         assert (proposal.tokens, proposal.num_probes) == ([2, 3], 0)
