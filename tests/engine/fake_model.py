@@ -1,6 +1,6 @@
-"""A model that is a hash, a grammar and a logits processor to match, and what a job makes of them with no engine.
+"""A hash as a model, a matching grammar and logits processor, and each request's expected output without an engine.
 
-A cell holds a digest of its token and of every cell that the token saw, as keys and values depend on their context.
+A cell (a KV cache entry) is a digest of its token and of every cell it attends to, as real ones depend on context.
 """
 
 import functools

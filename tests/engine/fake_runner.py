@@ -1,6 +1,6 @@
-"""A runner in plain Python. Cells are read only through the page tables, so any wrong page changes what is sampled.
+"""A runner in plain Python. It reads the KV cache only through page tables, so any wrong page changes the output.
 
-A cell is stored with those that it saw. So any windows give one result, and every cell within them is checked.
+Each entry is stored with those it attended to, so all window sizes give one result and every visible entry is checked.
 """
 
 import pickle
@@ -50,7 +50,7 @@ class FakeRunner:
             plan = replace(plan, entries=[_with_grown_draft(entry, trees) for entry in plan.entries])
         self.plans.append(plan)
         self.in_flight += 1
-        if self.limits.num_stages > 1:  # the first stage has yet to hear of their tokens
+        if self.limits.num_stages > 1:  # the first stage does not have their sampled tokens yet
             unread = {
                 entry.slot for earlier in self.plans[-self.in_flight : -1] for entry in earlier.entries if entry.samples
             }
@@ -186,7 +186,7 @@ class FakeRunner:
         return [*cells, encode(cells, token, adapter, admission.inputs, source, admission.position_offset)]
 
     def _read(self, slot, indices, ahead=0):
-        """`ahead` is 1 if the window's last place is for a token yet to be written."""
+        """`ahead` is 1 if the window's last position is for a token yet to be written."""
         size, cells = self.limits.page_size, []
         for table, window in enumerate(self.limits.windows):
             seen = indices[ahead - window :] if window else indices

@@ -30,7 +30,7 @@ class Rig:
         limits = {name: settings.pop(name) for name in Limits.__struct_fields__ if name in settings}
         self.runner = FakeRunner(Limits(**LIMITS | limits), self._note_rows, self._check_write)
         self.services = Services()
-        # The draft model is the model itself, so only guidance, adapters and positions make it wrong.
+        # The draft model is the model itself, so only grammars, processors, adapters and positions make it wrong.
         twin = FakeRunner(replace(self.runner.limits, num_host_pages=0), lambda plan: None, lambda page: None)
         self.drafter = ModelDrafter(twin, VOCAB, reuse_prefixes=True)
         self.engine = build_engine(self.runner, EngineOptions(**settings), self.services, self.drafter)
@@ -38,8 +38,8 @@ class Rig:
         self.engine._structured_output._wait = lambda *_: None
         self.pool = self.engine.scheduler.cache.pool
         self.requests = []
-        self.streamed = []  # by job id, then by output
-        self.endings = {}  # job id -> last update, in order of ending
+        self.streamed = []  # by request id, then by output
+        self.endings = {}  # request id -> last update, in order of ending
         self._reasons = []  # as `streamed`
         self._scores = {}
         self._encoded = {}
@@ -88,7 +88,7 @@ class Rig:
         self.engine.handle(Cancel(id))
 
     def step(self):
-        """Returns how many rows each job has in the step that was launched, if one was."""
+        """Returns how many rows each request has in the step that was launched, if one was."""
         self._rows = Counter()
         for update in self.engine.step().updates:
             self._receive(update)
@@ -96,7 +96,7 @@ class Rig:
         return self._rows
 
     def finish(self):
-        """Steps until every job has ended, and returns each step's rows."""
+        """Steps until every request has ended, and returns each step's rows."""
         steps = []
         while not self.engine.idle or self.threads.unfinished:
             self.threads.catch_up()
@@ -109,7 +109,7 @@ class Rig:
         return steps
 
     def run(self, prompt, max_tokens=1, **options):
-        """Runs one job to its end, and returns how many of its tokens came from the cache."""
+        """Runs one request to its end, and returns how many of its tokens came from the prefix cache."""
         id = self.submit(prompt, max_tokens, **options)
         self.finish()
         return self.endings[id].num_cached_tokens

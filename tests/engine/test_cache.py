@@ -1,4 +1,4 @@
-"""Prefix reuse, eviction and copy on write. Pages hold 4 tokens."""
+"""Prefix caching, eviction and copy on write. Pages hold 4 tokens."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Requests of several sequences, and adapters. Pages hold 4 tokens, and a step is shown as {job id: rows}."""
+"""Requests of several sequences, and adapters. Pages hold 4 tokens, and a step is shown as {request id: rows}."""
 
 import pytest
 

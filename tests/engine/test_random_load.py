@@ -1,4 +1,4 @@
-"""Random traffic on cramped engines. The rig and the fake runner hold the invariants."""
+"""Random traffic on engines with tight limits. The rig and the fake runner check the invariants."""
 
 import random
 from collections import Counter
@@ -57,13 +57,13 @@ def random_features(rng):
 def submit_random_job(rig, rng, features):
     limits = rig.runner.limits
     prompt = [rng.randrange(VOCAB) for _ in range(rng.randint(1, rng.choice([4, limits.max_model_len - 1])))]
-    if rig.requests and rng.random() < 0.6:  # repeats or continues an earlier job, often to the very end of a page
+    if rig.requests and rng.random() < 0.6:  # repeats or continues an earlier request, often to a page's very end
         earlier = rng.choice(rig.requests)
         shared = earlier.prompt + [token.id for token in tokens_alone(earlier)]
         shared = shared[: rng.choice([rng.randint(1, len(shared)), limits.page_size * rng.randint(1, 3)])]
         prompt = (shared + rng.choice([[], prompt]))[: limits.max_model_len - 1]
     room, source = limits.max_model_len - len(prompt), {}
-    if limits.max_source_len:  # from few, so that they return
+    if limits.max_source_len:  # drawn from a few, so that sources repeat
         source = {"source": [rng.randrange(2)] * rng.choice([1, 5, 12]), "returns_encoder_output": rng.random() < 0.2}
     rig.submit(
         prompt,

@@ -1,4 +1,4 @@
-"""Who runs in which step. Pages hold 4 tokens, and a step is shown as {job id: rows}."""
+"""Continuous batching, chunked prefill and preemption. Pages hold 4 tokens; a step is shown as {request id: rows}."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The encoder's phase. Pages hold 4 tokens, and a step 16."""
+"""Scheduling the encoder of an encoder-decoder. Pages hold 4 tokens, and a step 16."""
 
 import random
 

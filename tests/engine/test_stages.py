@@ -1,4 +1,4 @@
-"""A pipeline is kept full with micro-batches."""
+"""Pipeline parallelism: micro-batches keep every stage busy."""
 
 import pytest
 

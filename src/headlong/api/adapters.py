@@ -1,4 +1,4 @@
-"""The adapters that requests may name, and the bounded host cache that feeds the device's."""
+"""The registry of LoRA adapters, and the bounded host cache from which the device's adapter slots are filled."""
 
 import os
 import threading
@@ -24,11 +24,11 @@ class Claim(NamedTuple):
     key: bytes
     load: Callable[[], Adapter]
     vocab_size: int
-    task_id: int | None = None  # that came with its weights, and goes back into the cache with them
+    task_id: int | None = None  # the task id sent with its weights; cached again along with them
 
 
 class AdapterStore:
-    """Adapters are known by their content. They are read and packed while the caller waits, off the step loop."""
+    """Adapters are keyed by content hash. They are read and packed in the caller's thread, off the step loop."""
 
     def __init__(
         self,
@@ -48,8 +48,8 @@ class AdapterStore:
         self._lock = threading.Lock()  # guards the rest, and is never held while reading
         self._cache: OrderedDict[bytes, Adapter] = OrderedDict()  # least recently used first
         self._aliases: dict[Hashable, bytes] = {}  # task ids and folders' stamps, for what is in the cache
-        self._holders: Counter[bytes] = Counter()  # open requests
-        self._sent: set[bytes] = set()  # what the engine has too
+        self._holders: Counter[bytes] = Counter()  # how many open requests use each adapter
+        self._sent: set[bytes] = set()  # adapters that have been sent to the engine
 
     def register(self, field: str, name: str, path: Any) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -72,7 +72,7 @@ class AdapterStore:
         return found
 
     def text_config(self, field: str, source: Any) -> TextConfig:
-        """For any value of `Request.lora`. It reads no weights. A name keeps what it had when it was registered."""
+        """Takes any value of `Request.lora`, and reads no weights. A name keeps the config it was registered with."""
         if source is None or isinstance(source, LoRA):
             return self._texts.base
         if isinstance(source, str) and (registered := self.names.get(source)):
@@ -87,7 +87,7 @@ class AdapterStore:
         return found.vocab_size if isinstance(found, Claim) else self._info.vocab_size
 
     def hold(self, claims: Sequence[Claim]) -> None:
-        """Sees to it that the engine has all of these until each is released, or raises and holds none."""
+        """Keeps all these adapters in the engine until each is released, or raises and holds none."""
         if not claims:
             return
         distinct = {claim.key: claim for claim in claims}
@@ -114,9 +114,9 @@ class AdapterStore:
             raise QueueFullError(f"open requests hold all {self._capacity} adapters that fit in max_cpu_loras")
 
     def open_task(self, field: str, lora: LoRA, read: dict[int, Adapter]) -> Claim:
-        """`read` has the weights that this call of the user's has already brought, by the `id` of their `LoRA`.
+        """Checks a LoRA given as tensors. `read` has those already packed in this call, by the `id` of their `LoRA`.
 
-        The task id stays as it was until `keep_task`.
+        The task id keeps its old adapter until `keep_task` is called.
         """
         from headlong.loader.adapters import read_tensors  # imports torch
         from headlong.runner.isolation import run_isolated
@@ -138,7 +138,7 @@ class AdapterStore:
         return Claim(adapter.key, lambda: adapter, self._vocab_size(adapter), None if lora.weights is None else task_id)
 
     def keep_task(self, claim: Claim) -> None:
-        """Once its request has been accepted."""
+        """Caches the adapter under its task id. Call it once the request has been accepted."""
         self._offer(claim.load(), claim.key if claim.task_id is None else claim.task_id)
 
     def _vocab_size(self, adapter: Adapter) -> int:
@@ -179,7 +179,7 @@ class AdapterStore:
         return Claim(key, reload, self._vocab_size(found))
 
     def _offer(self, adapter: Adapter, alias: Hashable) -> None:
-        """Caches an adapter, unless open requests hold every place."""
+        """Caches an adapter, unless the cache is full of adapters that open requests hold."""
         with self._lock:
             self._aliases.pop(alias, None)
             if adapter.key in self._cache or len(self._holders) < self._capacity:
@@ -199,7 +199,7 @@ class AdapterStore:
 
 
 def _check_added_tokens(folder: Path, text: TextConfig, first: int) -> None:
-    """A vocabulary in a form that is not read may have tokens of its own, and the model's would drop their text."""
+    """Refuses added tokens that only an unsupported tokenizer file names: the model's tokenizer would drop them."""
     unread = next((name for name in _UNREAD_VOCABULARIES if (folder / name).exists()), None)
     if unread and not (folder / "tokenizer.json").exists() and text.tokenizer and not text.tokenizer.token_bytes(first):
         raise ModelError(f"it adds tokens that only {unread} names; save its tokenizer there with a tokenizer.json")

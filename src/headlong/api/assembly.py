@@ -1,4 +1,4 @@
-"""Puts an engine together and runs it, in whichever thread or process calls."""
+"""Builds an engine from its parts and runs it, in the calling thread or process."""
 
 import contextlib
 import functools
@@ -49,19 +49,19 @@ from headlong.workers.processes import has_working_directory
 
 logger = logging.getLogger(__name__)
 
-_VOCABULARIES = 16  # that stay prepared for stop strings and grammars
+_VOCABULARIES = 16  # how many tokenizers stay prepared for stop strings and grammars
 
 
 @dataclass(frozen=True)
 class Caller:
-    """The engine's way back to the interface."""
+    """The callbacks through which the engine reaches its client."""
 
     emit: Callable[[Event], None]
     call_processors: Callable[[list[ProcessorCall]], list[Future[Edits]]]
 
 
 class EngineServices:
-    """Stop strings and grammars are refused at submit when there is no tokenizer."""
+    """Stop strings, grammars and logits processors. Without a tokenizer, the first two are refused at submit."""
 
     def __init__(
         self, tokenizer: Tokenizer | None, vocab_size: int, caller: Caller, adapters: Mapping[bytes, Adapter] = {}

@@ -17,10 +17,10 @@ from headlong.types.messages import Pause, Resume, StepTiming, Update
 from headlong.types.outputs import RequestOutput
 from headlong.types.requests import GRAMMAR_FIELDS, Request
 
-LONG_PROMPT = 2048  # characters or tokens; checking a longer one would hold up the event loop
+LONG_PROMPT = 2048  # characters or tokens; checking a longer prompt would block the event loop
 _SLOW_PARAMS = (*GRAMMAR_FIELDS, "bad_words", "logit_bias", "embedding_bias", "stop_words")
 _MAX_UNREAD = 512  # updates of one stream
-_LONG_UPDATE = 256  # tokens; building the output of more would hold up the event loop
+_LONG_UPDATE = 256  # tokens; building an output from more would block the event loop
 
 
 class AsyncLLM(ClientOwner):
@@ -93,7 +93,7 @@ def _is_quick_to_check(request: Request) -> bool:
 class OutputStream:
     """One request's updates. `aclose` cancels the request if it has not ended.
 
-    While too many are unread, the request is paused.
+    Backpressure: the request is paused while too many updates are unread.
     """
 
     def __init__(
@@ -147,8 +147,8 @@ class OutputStream:
             self._client.steer(Pause(self.request_id))
 
     def _take_updates(self) -> list[Update]:
-        # An error comes alone, so that a reader who stops at it has seen all that came before. So does the
-        # end that was made for an engine that hangs, which has no parts to merge.
+        # An error is yielded alone, so that a reader who stops at it has seen all earlier output. So is the
+        # timeout that the client reports for a hung engine, which has no parts to merge.
         is_apart = self._unread[-1].error is not None or not self._unread[-1].parts
         count = max(1, len(self._unread) - is_apart) if self._coalesce else 1
         updates, self._unread = self._unread[:count], self._unread[count:]
@@ -169,7 +169,7 @@ def _count_tokens(updates: list[Update]) -> int:
 
 
 class _Router:
-    """Carries updates from the host's thread to the event loops that wait for them, one wake-up for each step."""
+    """Passes updates from the client's background thread to the waiting event loops, with one wake-up per step."""
 
     def __init__(self) -> None:
         self.streams: dict[int, OutputStream] = {}

@@ -1,4 +1,4 @@
-"""A request's `encoder_features`, for Python callers."""
+"""Computes a request's `encoder_features` (a log-mel spectrogram) from audio, for Python callers."""
 
 import os
 from pathlib import Path
@@ -42,7 +42,7 @@ def _from_array(audio: Any, rate: int, mel: LogMel) -> Samples:
     samples = checks.float_array("audio", audio)
     if not samples.size or samples.ndim not in (1, 2) or len(samples) < samples.size // len(samples):
         raise RequestError("audio", f"must have the shape [samples] or [samples, channels], not {list(samples.shape)}")
-    if not np.all(np.abs(samples) <= 16):  # filters overshoot a little, and 16-bit integers by far more
+    if not np.all(np.abs(samples) <= 16):  # filters overshoot 1 a little; unscaled 16-bit integers by far more
         raise RequestError("audio", "must hold floats from -1 to 1")
     if len(samples) > mel.chunk_length * rate:
         raise RequestError("audio", f"is longer than the limit of {mel.chunk_length} s")

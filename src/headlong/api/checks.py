@@ -1,4 +1,4 @@
-"""Checks of a caller's values. Each returns the value in its plain form, or refuses it by the name of its field."""
+"""Validators for user input. Each returns the value as a plain type, or raises an error that names the field."""
 
 import math
 import numbers

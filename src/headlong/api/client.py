@@ -64,7 +64,7 @@ _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
 
 class Client:
-    """Starts an engine, and sees to it that each submitted request ends exactly once, even if the engine dies.
+    """Starts an engine, and guarantees that each submitted request ends exactly once, even if the engine dies.
 
     `listener` is called from a background thread, and must be quick.
     """
@@ -85,9 +85,9 @@ class Client:
 
         self.stats = Stats()
         self.failure: str | None = None  # why the engine no longer runs
-        self.last_id = -1  # the highest that has been submitted
+        self.last_id = -1  # the highest request id submitted so far
         self.step_watchers: list[Callable[[StepTiming], None]] = []
-        self._owed_since: float | None = None  # since when the engine has had work, and not reported
+        self._owed_since: float | None = None  # since when the engine has had work without reporting
         self._listener = listener
         self._ids = itertools.count()
         self._lock = threading.Lock()
@@ -133,7 +133,7 @@ class Client:
         return self.prepare_all([request])[0]
 
     def prepare_all(self, requests: Sequence[Request]) -> list[Prepared]:
-        """They count as one request where slots are shared. A `LoRA` that several of them carry is packed once."""
+        """The requests count as one tenant for fair scheduling. A `LoRA` that several of them carry is packed once."""
         self.check_process()
         loras: dict[int, Adapter] = {}
         ids = [next(self._ids) for _ in requests]
@@ -188,7 +188,7 @@ class Client:
         return 0.0 if since is None else time.monotonic() - since
 
     def check_process(self) -> None:
-        """A forked child has none of the engine's threads, and its locks may be held for ever."""
+        """Raises in a forked child, which has none of the engine's threads and may inherit locks that are held."""
         if self._is_inherited:
             raise EngineError(_FORKED)
 
@@ -218,7 +218,7 @@ class Client:
         match event:
             case Report(updates, stats, snapshots, steps, busy):
                 self.stats = stats
-                with self._lock:  # an idle engine counts the requests that it holds, so it has yet to see any others
+                with self._lock:  # an idle engine counts every request it has, so any others have not reached it yet
                     held = stats.waiting + stats.running + sum(update.finished for update in updates)
                     unseen = not busy and len(self._open) > held
                     self._owed_since = time.monotonic() if busy or unseen else None
@@ -227,7 +227,7 @@ class Client:
                 for step, watcher in itertools.product(steps, self.step_watchers):
                     try:
                         watcher(step)
-                    except Exception:  # which would end the thread that every request depends on
+                    except Exception:  # it must not end the thread that every request depends on
                         logger.exception("A step watcher failed")
                 self._deliver(updates)
                 for snapshot in snapshots:
@@ -249,7 +249,7 @@ class Client:
                     self._inspections.popleft().set_result(Snapshot(phase="finished"))
 
     def _time_out(self, request_id: int) -> None:
-        with self._delivering:  # or the engine's answer might come first, and call it cancelled
+        with self._delivering:  # otherwise the engine's update could arrive first and report "cancelled"
             if engine_request := self._open.get(request_id):
                 self.cancel(request_id)
                 self._deliver([_abandon(engine_request, None)])
@@ -277,7 +277,7 @@ os.register_at_fork(after_in_child=_disown_engines)
 
 
 def _abandon(engine_request: EngineRequest, error: RequestFailure | None) -> Update:
-    """Ends a job for an engine that cannot: with an error, or else at its timeout."""
+    """The last update of a request that a dead or hung engine cannot end: an error, or else a timeout."""
     metrics = RequestMetrics(engine_request.arrival_time, finished_time=time.monotonic())
     return Update(id=engine_request.id, parts=[], metrics=metrics, finished=True, error=error)
 

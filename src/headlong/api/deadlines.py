@@ -1,4 +1,4 @@
-"""Requests' timeouts as the caller's side keeps them, for an engine that hangs and so does not."""
+"""Client-side request timeouts: the fallback for an engine that hangs and so cannot enforce them."""
 
 import heapq
 import threading
@@ -9,7 +9,7 @@ _LEAST_GRACE = 1.0  # seconds
 
 
 class Deadlines:
-    """The engine ends a request between two steps, and with what it has. So it first gets the time of a few steps."""
+    """Expires requests a few steps late, so that a live engine can end them first, with their partial output."""
 
     def __init__(self, open_ids: Container[int], expire: Callable[[int], None]) -> None:
         """`expire` is called from a background thread, also for requests that have ended."""
@@ -17,8 +17,8 @@ class Deadlines:
         self._expire = expire
         self._changed = threading.Condition()  # guards the rest
         self._heap: list[tuple[float, int]] = []
-        self._most_entries = 0  # before those that have ended are dropped
-        self._longest_step = 0.0  # of late
+        self._most_entries = 0  # the heap size above which finished requests are dropped from it
+        self._longest_step = 0.0  # a decaying maximum, in seconds
         self._is_watched = False
 
     def add(self, deadline: float, request_id: int) -> None:

@@ -1,4 +1,4 @@
-"""The sampling settings of a request that gives none: those of the model's generation_config.json, or its adapter's."""
+"""Default sampling parameters, from the generation_config.json of the model or of the request's adapter."""
 
 import copy
 import dataclasses
@@ -20,7 +20,7 @@ class SamplingDefaults:
         self._read: weakref.WeakKeyDictionary[TextConfig, dict[str, Any]] = weakref.WeakKeyDictionary()
 
     def fields(self, lora: AdapterSource | None) -> dict[str, Any]:
-        """Only those that the file sets. They are the caller's to change."""
+        """A copy of the fields that generation_config.json sets."""
         config = self._adapters.text_config("lora", lora)
         if config not in self._read:
             self._read[config] = read_sampling_defaults(config.generation_folder, encoder_decoder=self._encoder_decoder)

@@ -1,4 +1,4 @@
-"""Checks how a request is to be speculated on, and the drafts that a caller supplies."""
+"""Checks a request's speculative decoding settings, and the draft tokens that a caller supplies."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ class DraftReader:
         if chosen == "draft" and chosen not in self._at_hand:
             raise RequestError("speculate", "is draft, which needs the engine option draft_model")
         names: tuple[str, ...] = self._at_hand if chosen == "auto" else () if chosen == "off" else (chosen,)
-        if predicts and mode is None and "suffix" not in names:  # which is what drafts from a prediction
+        if predicts and mode is None and "suffix" not in names:  # the suffix drafter serves predictions
             names = ("suffix", *names)
         return tuple(name for name in names if name != "lookahead" or lookahead.ngram > 1), lookahead
 

@@ -1,4 +1,4 @@
-"""The far end of a `ProcessHost`. Usage: python -m headlong.api.engine_process SOCKET_FD FOLDER OPTIONS_JSON"""
+"""A `ProcessHost`'s child process. Usage: python -m headlong.api.engine_process SOCKET_FD FOLDER OPTIONS_JSON"""
 
 import contextlib
 import gc

@@ -91,7 +91,7 @@ class Executor(ThreadedEngine):
         self._client.set_draft(self._known(request_id), tokens, logits)
 
     def _known(self, request_id: int) -> int:
-        """One that has ended is no error, since it may do so at any moment."""
+        """Checks that the id was issued. A finished request is no error, since it may finish at any moment."""
         if checks.integer("request_id", request_id, 0) > self._client.last_id:
             raise RequestError("request_id", f"{checks.brief(request_id)} is unknown")
         return int(request_id)

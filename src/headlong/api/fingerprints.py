@@ -1,6 +1,6 @@
-"""Digests of what a model or an adapter holds, wherever it lies, so that a long job resumes only with the same one.
+"""Content digests of a model or an adapter, so that a long run resumes only with the same one, at any path.
 
-Batch results and unfinished training runs keep them: a change here strands those.
+Batch results and unfinished training runs store them, and cannot be resumed if the digests here change.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ _HUB_BLOB = re.compile(r"(?:\.\./)+blobs/([0-9a-f]{64})")
 
 
 def identify_model(folder: Path, *, weights: bool = True) -> dict[str, str]:
-    """A digest for each part that the model has, under the name by which a message calls it."""
+    """A digest for each part of the model, keyed by the name that error messages use for the part."""
     if is_gguf(folder):
         return {"GGUF file": _digest_files(part.path for part in read_parts(folder))}
     parts = {"config": digest(_read_settings(folder / "config.json")), **_identify_text(folder)}
@@ -56,12 +56,12 @@ def _identify_text(folder: Path) -> dict[str, str]:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    """Neither the file's layout counts, nor who saved it."""
+    """The parsed settings, so that neither formatting nor the version that saved the file affects a digest."""
     return {key: value for key, value in read_json(path).items() if key not in _PROVENANCE} if path.exists() else {}
 
 
 def _digest_files(paths: Iterable[Path]) -> str:
-    """Of every byte. Hashing releases the GIL, so shards are read side by side."""
+    """Hashes every byte. Hashing releases the GIL, so the files are read in parallel."""
     pool = ThreadPoolExecutor()
     try:
         return digest(list(pool.map(_sha256, paths)))

@@ -25,7 +25,7 @@ _EXIT_SECONDS = 10  # how long a closed engine process may take before it is kil
 
 
 class Host(Protocol):
-    """Calls its `Caller` from a thread of its own, last of all to emit `Stopped`."""
+    """Runs an engine, and calls its `Caller` from a background thread. The last event is always `Stopped`."""
 
     def send(self, command: Command) -> None:
         """Never blocks."""
@@ -34,7 +34,7 @@ class Host(Protocol):
         """Stops the engine and waits for it."""
 
     def disown(self) -> None:
-        """In a forked child, lets go of what would keep the parent's engine alive."""
+        """In a forked child, closes whatever would keep the parent's engine alive."""
 
 
 class ThreadHost:

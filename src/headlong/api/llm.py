@@ -1,4 +1,4 @@
-"""Run a batch of prompts to the end."""
+"""Offline batch inference: runs a list of prompts to completion."""
 
 import dataclasses
 import itertools
@@ -86,7 +86,7 @@ class LLM(ThreadedEngine):
         size = capacity = self._client.capacity
         try:
             while unsent or open_ids:
-                # The size follows what was last taken, so that a refusal does not cost as much as all that is unsent.
+                # The batch size follows the last accepted one, so a refusal does not cost a pass over all unsent.
                 while count := min(size, len(unsent), capacity - len(open_ids)):
                     try:
                         self._submit(list(itertools.islice(unsent, count)))

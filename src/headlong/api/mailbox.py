@@ -47,7 +47,7 @@ class Mailbox:
     def take(self, request_ids: set[int] | None, timeout: float | None) -> list[RequestOutput]:
         """Waits for an update to one of these requests (None: any), and drains all of theirs.
 
-        Its cost does not grow with their number.
+        Its cost does not grow with the number of ids.
         """
         with self._changed:
             self._changed.wait_for(self._wait_is_over(request_ids, timeout), timeout)
@@ -65,5 +65,5 @@ class Mailbox:
         if request_ids is not None:
             ready, open = self._ready.keys(), self._builders.keys()
             return lambda: not ready.isdisjoint(request_ids) or open.isdisjoint(request_ids)
-        # With a timeout this may be a consumer that waits for another thread's submit. Without, it would hang.
+        # With a timeout, a consumer may wait for another thread's submit. Without one, that could hang for ever.
         return lambda: bool(self._ready) or (timeout is None and not self._builders)

@@ -1,4 +1,4 @@
-"""Turns the engine's updates into a caller's outputs. This runs in the caller's thread, off the step loop."""
+"""Detokenizes the engine's updates into `RequestOutput`s. This runs in the caller's thread, off the step loop."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -71,7 +71,7 @@ class OutputBuilder:
         self, engine_request: EngineRequest, request: Request, tokenizer: Tokenizer | None, vocab_size: int
     ) -> None:
         self.engine_request = engine_request
-        # These are the caller's to change: an engine in a thread reads the job's own.
+        # Copied, because the caller may change them while an engine in a thread reads the request's own lists.
         self._prompt = list(
             engine_request.source.tokens
             if engine_request.source and engine_request.source.tokens
@@ -131,7 +131,7 @@ class OutputBuilder:
         if progress.text:
             text = "".join([progress.text.push(id) for id in ids if id not in self._unshown])
             text += progress.text.flush() if progress.ended else ""
-            # Leading white space is searched only once no thought can follow it, which may be at the flush.
+            # Leading white space is searched for stop strings only once no reasoning can follow, maybe at the flush.
             is_late = (
                 progress.text.matched is not None and part.stop_reason is None and self.engine_request.grammar is None
             )

@@ -1,4 +1,4 @@
-"""What the public classes have in common."""
+"""The methods that `LLM`, `AsyncLLM` and `Executor` share."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -48,7 +48,7 @@ class ClientOwner:
         return self._client.inputs.defaults.params(lora, fields)
 
     def sampling_defaults(self, lora: AdapterSource | None = None) -> Mapping[str, Any]:
-        """Only the fields that the file sets."""
+        """Only the fields that generation_config.json sets."""
         return self._client.inputs.defaults.fields(lora)
 
     def chat_request(
@@ -59,7 +59,7 @@ class ClientOwner:
         lora: AdapterSource | None = None,
         **options: Any,
     ) -> Request:
-        """The request that the server makes of a chat. The keywords are its fields that shape the prompt."""
+        """The request that the server would build for this chat. Keywords are its fields that shape the prompt."""
         if not isinstance(params, SamplingParams | None):
             raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
         conversation = self.read_chat(messages, ChatOptions(**options), lora)

@@ -1,4 +1,4 @@
-"""Checks `SamplingParams`, and sorts them into what the device and the scheduler each need."""
+"""Checks `SamplingParams`, and splits them into what the sampler and the scheduler each need."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from headlong.types.requests import GRAMMAR_FIELDS, SamplingParams
 from headlong.types.sampling import MAX_BEAM_WIDTH, MAX_CANDIDATES, MAX_LOGPROBS, MAX_WORD_TOKENS, Rules, Sampling
 
 MAX_SAMPLES = 1024
-MAX_STOPS = 256  # of strings, and of words: the step loop looks for each
+MAX_STOPS = 256  # stop strings, and separately stop words; the step loop searches for each
 _MAX_BIAS = 1e30
 _TOO_MANY_BANS = f"comes to too many banned tokens, and the limit is {MAX_WORD_TOKENS}"
 
@@ -78,7 +78,7 @@ class ParamsReader:
         temperature = checks.number("temperature", params.temperature, 0)
         top_k = checks.integer("top_k", params.top_k, -1)
         stop_tokens, beam_temperature, num_candidates = stops.eos_ids | stops.token_ids, 0.0, 0
-        if beam_width > 1:  # the temperature goes into the beams' scores, which the filters then see as they are
+        if beam_width > 1:  # the temperature is applied to the beams' scores, so the filters must not apply it again
             beam_temperature, temperature = temperature or 1.0, 1.0
             num_candidates = min(beam_width + max(beam_width, len(stop_tokens)), MAX_CANDIDATES, self._vocab_size)
         rules = self._rules(params, stops, beam_temperature, edited=edited, masked=masked)
@@ -189,12 +189,12 @@ class ParamsReader:
 
 def warm_up_grammars(grammars: Grammars) -> None:
     """The first grammar prepares the vocabulary, which holds the GIL for up to a second and so stops every stream."""
-    with contextlib.suppress(RequestError):  # a request that needs grammars will be told
+    with contextlib.suppress(RequestError):  # a request that uses a grammar gets the error later
         grammars.define("regex", ".*")
 
 
 def read_widths(params: SamplingParams) -> tuple[int, int, BeamOptions | None]:
-    """How many sequences run, how many are returned, and whether they are beams."""
+    """Returns how many sequences run, how many are returned, and the options if it is a beam search."""
     beam_width = checks.integer("beam_width", params.beam_width, 1, MAX_BEAM_WIDTH)
     n = checks.integer("n", params.n, 1, MAX_SAMPLES)
     best_of = n if params.best_of is None else checks.integer("best_of", params.best_of, n, MAX_SAMPLES)
@@ -233,7 +233,7 @@ def find_signature_problem(processor: Any) -> str | None:
         inspect.signature(processor).bind(*range(4))
     except TypeError:
         return f"must be callable as (request id, logits, tokens, client id), and {checks.brief(processor)} is not"
-    except ValueError:  # a native function may not say
+    except ValueError:  # a native function may have no signature
         pass
     return None
 

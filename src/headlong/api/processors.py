@@ -30,10 +30,10 @@ class Chain(NamedTuple):
     own: list[Callable[..., Any]]
     batched: bool
     client_id: Any
-    call_id: int  # of the call that submitted it
+    call_id: int  # identifies the API call that submitted the request
 
 
-_NO_CHAIN = Chain([], False, None, -1)  # of a request that has just ended
+_NO_CHAIN = Chain([], False, None, -1)  # for a request that has just ended
 
 
 class _LogitsRow:
@@ -48,9 +48,9 @@ class _LogitsRow:
 
 
 class Processors:
-    """Runs one processor at a time, unless one is slow: others then run beside it.
+    """Runs processors one at a time, but starts more threads when one is slow.
 
-    The batched processor never runs beside itself, nor does another for requests that were submitted together.
+    Calls of the batched processor never overlap, nor do calls of one processor for requests submitted together.
     """
 
     def __init__(self, batched: BatchedLogitsProcessor | None) -> None:
@@ -62,7 +62,7 @@ class Processors:
         self._finding_lock = threading.Lock()
 
     def call_processors(self, calls: list[ProcessorCall]) -> list[Future[Edits]]:
-        """A request has a task of its own, except that those for the batched processor share one."""
+        """Each request gets its own task, except that all requests that use the batched processor share one."""
         answers, batch = [Future[Edits]() for _ in calls], []
         for call, answer in zip(calls, answers, strict=True):
             chain = self.chains.get(call.id, _NO_CHAIN)
@@ -82,7 +82,7 @@ class Processors:
             ]
             self._process([row for own in rows for row in own])
             edits: list[Edits] = [[row.problem or row.logits.numpy().tobytes() for row in own] for own in rows]
-        except Exception as error:  # the requests would wait for ever
+        except Exception as error:  # otherwise the requests would wait for ever
             edits = [[_blame("logits_processor", error)] * len(asked.logits) for asked, _, _ in questions]
         for (_, _, answer), own in zip(questions, edits, strict=True):
             answer.set_result(own)

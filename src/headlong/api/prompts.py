@@ -1,4 +1,4 @@
-"""Checks a request's prompt, with its soft rows and positions."""
+"""Tokenizes and checks a request's prompt, with its soft prompt embeddings and position ids."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -17,21 +17,21 @@ from headlong.types.steps import PromptInputs
 
 class CheckedPrompt(NamedTuple):
     tokens: list[int]
-    room: int  # for output
+    room: int  # the most output tokens that fit
     inputs: PromptInputs | None
     marks: dict[int, bytes]
 
 
 class SoftPrompt(NamedTuple):
     rows: NDArray[np.float32]
-    leads: bool  # its ids go before the prompt, unless that places them itself
+    leads: bool  # its ids are prepended to a prompt that contains none of them
 
 
 class PromptReader:
     def __init__(
         self, model: ModelInfo, vocab_size: int, max_model_len: int, require_tokenizer: Callable[[str], Tokenizer]
     ) -> None:
-        """`vocab_size` may be an adapter's. Soft ids follow both its tokens and the model's."""
+        """`vocab_size` may be an adapter's. Soft prompt ids start after both that vocabulary and the model's."""
         self._model = model
         self._vocab_size, self._first_soft_id = vocab_size, max(vocab_size, model.vocab_size)
         self._max_model_len = max_model_len
@@ -72,7 +72,7 @@ class PromptReader:
         return tokens
 
     def lead(self, tokens: list[int], soft: SoftPrompt | None) -> list[int]:
-        """Puts a soft prompt's ids before tokens that do not place them."""
+        """Prepends a soft prompt's ids, unless the tokens already contain some."""
         first = self._first_soft_id
         if not tokens:
             raise RequestError("prompt", "is empty")
@@ -107,7 +107,7 @@ class PromptReader:
     def mark(
         self, tokens: list[int], request: Request, soft: SoftPrompt | None, positions: list[int] | None = None
     ) -> dict[int, bytes]:
-        """Positions count by their jumps, so an ordinary run of tokens has no marks and shares pages with any other."""
+        """Extra prefix cache key data, by index. Positions count only where they jump, so plain text has none."""
         extra_ids = _one_for_each("input_token_extra_ids", request.input_token_extra_ids, tokens, 2**64 - 1)
         if not (soft or positions or extra_ids):
             return {}

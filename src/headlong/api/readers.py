@@ -1,4 +1,4 @@
-"""What checks a request against its vocabulary: the model's, or its adapter's."""
+"""The request validators for each vocabulary: the model's, or an adapter's."""
 
 import functools
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Turns a caller's request into a job for the engine, or refuses it by the name of the field at fault."""
+"""Turns a caller's `Request` into an `EngineRequest`, or raises an error that names the bad field."""
 
 import hashlib
 import os
@@ -24,12 +24,12 @@ from headlong.types.messages import EngineInfo, EngineRequest
 from headlong.types.requests import LoRA, Markup, Request, SamplingParams
 from headlong.types.steps import Draft
 
-_CHARACTERS_IN_A_TOKEN = 6  # more than ordinary text has
+_CHARACTERS_IN_A_TOKEN = 6  # above the average of ordinary text
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A job, and what stays on the caller's side while it runs."""
+    """An engine request, and the state that stays in the client while it runs."""
 
     engine_request: EngineRequest
     builder: OutputBuilder
@@ -134,7 +134,7 @@ class InputProcessor:
         )
 
     def later_draft(self, engine_request: EngineRequest | None, tokens: Any, logits: Any) -> Draft | None:
-        """For a job that has been submitted, unless it has ended since."""
+        """Checks a draft for a request that is already submitted. `engine_request` is None if it has since ended."""
         vocab_size = (engine_request and engine_request.sampling.vocab_size) or self._vocab_size
         drafts = self._readers.of(self._adapters.text_config("lora", None), vocab_size).drafts
         return drafts.given(
@@ -152,7 +152,7 @@ class InputProcessor:
             raise RequestError("lora", f"cannot be used: {error}") from None
 
     def _prediction(self, value: Any, readers: Readers) -> list[int]:
-        """It is only a hint, so what no context could hold is left out."""
+        """A prediction is only a hint, so it is truncated to the context length rather than refused."""
         most = self._max_model_len
         if isinstance(value, str):
             tokenizer = readers.params.require_tokenizer("prediction")
@@ -169,7 +169,7 @@ class InputProcessor:
         return Chain(own, batched, request.client_id, call_id) if own or batched else None
 
     def _tuning(self, request: Request, loras: dict[int, Adapter]) -> tuple[Claim | None, SoftPrompt | None]:
-        """A prompt-tuning folder may come in either field, and so may be combined with a LoRA."""
+        """Finds the LoRA and the soft prompt. A prompt-tuning folder may be in either field, to allow both at once."""
         field, table = "prompt_embedding_table", request.prompt_embedding_table
         found: Claim | SoftPrompt | None = None
         if isinstance(request.lora, LoRA):
@@ -190,7 +190,7 @@ class InputProcessor:
 
 
 def _short_length(prompt: CheckedPrompt, short_context: int) -> int:
-    """As in transformers, the highest position decides."""
+    """The most tokens for which short-context RoPE applies. As in transformers, the highest position decides."""
     if not prompt.inputs or not (positions := prompt.inputs.positions):
         return short_context
     return len(positions) + short_context - 1 - positions[-1] if max(positions) < short_context else 0

@@ -1,4 +1,4 @@
-"""Checks what a request gives an encoder-decoder, and adds what the model's own conventions ask for."""
+"""Checks the inputs of an encoder-decoder, and adds the start, forced and suppressed tokens that the model needs."""
 
 import hashlib
 from typing import Any
@@ -66,7 +66,7 @@ class SourceReader:
     def constrain(self, sampling: Sampling, stops: Stops, prompt: list[int], max_tokens: int) -> Sampling:
         """Adds forced and suppressed tokens, and the rules for timestamps.
 
-        A grammar alone says what its text holds and how that ends: Whisper suppresses most of JSON's punctuation.
+        A grammar overrides the suppressed tokens, timestamps and forced EOS: Whisper suppresses most JSON punctuation.
         """
         own, rules = self._conventions, sampling.rules or Rules()
         forced, timestamps = self._forced(prompt), None
@@ -120,7 +120,7 @@ class SourceReader:
         return Source(key=hashlib.sha256(content).digest(), length=self._max_length, features=content)
 
     def _start(self, field: str, prompt: Any, soft: SoftPrompt | None, has_grammar: bool) -> list[int]:
-        """A grammar describes all of the output, so under one the forced tokens are prompt."""
+        """Builds the decoder's prompt. A grammar constrains the whole output, so with one the forced tokens go here."""
         tokens = [] if prompt is None else self._prompts.tokenize(field, prompt, soft, add_special_tokens=False)
         start, plain = self._conventions.decoder_start_token_id, self._conventions.no_timestamps_token_id
         wants_plain = has_grammar or not tokens
@@ -132,11 +132,11 @@ class SourceReader:
             tokens += [forced[index] for index in range(len(forced))]
         ends_with_task = len(tokens) - 1 - tokens.index(start) == max(self._usual, default=0)
         if wants_plain and ends_with_task and plain is not None and plain not in tokens:
-            tokens.append(plain)  # or it would ask for timestamps
+            tokens.append(plain)  # without it, the prompt asks for timestamps
         return self._prompts.lead(tokens, soft)
 
     def _forced(self, prompt: list[int]) -> dict[int, int]:
-        """By output index, the part of the model's usual start that the prompt does not reach."""
+        """The model's usual start tokens that the prompt does not already cover, by output index."""
         usual, plain = self._usual, self._conventions.no_timestamps_token_id
         given = len(prompt) - prompt.index(self._conventions.decoder_start_token_id)
         if plain is not None and plain in prompt:
@@ -147,7 +147,7 @@ class SourceReader:
 
 
 def _usual_start(own: Conventions) -> dict[int, int | None]:
-    """By place after the start token, up to the choice of timestamps. None is for the model to fill."""
+    """Forced tokens by position after the start token, up to the timestamps token. None lets the model choose."""
     usual = dict(own.forced_decoder_ids) | ({} if own.forced_bos_token_id is None else {1: own.forced_bos_token_id})
     if own.no_timestamps_token_id is not None and usual and usual[max(usual)] == own.no_timestamps_token_id:
         del usual[max(usual)]

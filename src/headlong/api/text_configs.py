@@ -18,7 +18,7 @@ class TextConfig:
     tokenizer: Tokenizer | None
     eos_ids: frozenset[int]
     generation_folder: Path  # whose generation_config.json applies
-    spelling: bytes | None = None  # of the tokenizer, for the engine, if the model's will not do there
+    spelling: bytes | None = None  # the serialized tokenizer, for the engine, if its tokens differ from the model's
 
 
 class TextConfigs:
@@ -43,7 +43,7 @@ class TextConfigs:
             raise ModelError(f"{error.filename} cannot be read: {error.strerror}") from None
 
     def _read(self, adapter: Path, paths: tuple[Path, ...], stamps: object) -> TextConfig:
-        """`stamps` are only for the cache."""
+        """`stamps` is only part of the `lru_cache` key."""
         tokenizer = self.base.tokenizer
         if files := [path for path in paths if path.name != _GENERATION_CONFIG]:
             digest = hashlib.sha256()
@@ -53,7 +53,7 @@ class TextConfigs:
                 if tokenizer not in self._spellings:
                     self._spellings[tokenizer] = tokenizer.spelling_unlike(self.base.tokenizer)
                 self._by_digest[digest.digest()] = tokenizer
-        read_sampling_defaults(adapter)  # so that a fault in them shows as the adapter loads
+        read_sampling_defaults(adapter)  # so that a bad setting is reported when the adapter loads
         eos_ids = self.base.eos_ids | read_eos_ids(adapter) | _eos_of(tokenizer)
         generation_folder = adapter if adapter / _GENERATION_CONFIG in paths else self._folder
         return TextConfig(tokenizer, eos_ids, generation_folder, self._spellings.get(tokenizer) if tokenizer else None)

@@ -18,15 +18,15 @@ _LARGE = 2**16  # bytes, characters or tokens
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    """Large requests take turns on a few threads, and leave the event loop's own, and most cores, to short ones."""
+    """Large requests share a few threads, which leaves the default executor, and most cores, to short ones."""
     return ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 4), "headlong-large")
 
 
-os.register_at_fork(after_in_child=_threads.cache_clear)  # a forked child has none of them
+os.register_at_fork(after_in_child=_threads.cache_clear)  # a forked child has none of the pool's threads
 
 
 def size_of(request: Request) -> int:
-    """Of the parts that are tokenized or checked id by id. The request may be malformed."""
+    """The total length of the fields that are tokenized or checked id by id. The request may be malformed."""
     params = getattr(request, "params", None)
     parts = [getattr(request, name, None) for name in ("prompt", "decoder_prompt", "draft_tokens", "prediction")]
     parts += [getattr(params, name, None) for name in ("stop_token_ids", "logit_bias")]

@@ -6,7 +6,7 @@ _HASH_KEY = 15485863  # shared with TGI and transformers, so that their detector
 
 
 def add_watermark(row: bytes, previous: int, gamma: float, delta: float) -> bytes:
-    """Adds `delta` to a share `gamma` of a row of float32 logits, which the previous token picks."""
+    """Adds `delta` to a fraction `gamma` of a row of float32 logits. The previous token seeds the choice."""
     import torch
 
     logits = np.frombuffer(row, np.float32).copy()

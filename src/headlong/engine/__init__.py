@@ -1,1 +1,1 @@
-"""The loop, the scheduler and the page accounting. Nothing here holds a tensor."""
+"""The engine loop, the scheduler and the KV cache bookkeeping. Nothing here holds a tensor."""

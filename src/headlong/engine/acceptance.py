@@ -1,21 +1,21 @@
-"""Learns how often a drafter is right.
+"""Estimates the acceptance rates of each drafter's tokens, for speculative decoding.
 
-Verifying is sampling, so a guess is right exactly if it is the token that comes. Every proposal can therefore be judged
-afterwards, also those that were never run, and learning costs no rows.
+Verifying is sampling, so a draft token is right exactly if it equals the token that is generated. Every proposal can
+therefore be scored afterwards, even one that never ran, and learning costs no rows in a step.
 """
 
 from headlong.engine.drafter import Proposal
 
 _BINS = 20
-_PRIOR_WEIGHT = 6  # trials for which the drafter's own guess counts
-_MEMORY = 300  # trials in a bin
+_PRIOR_WEIGHT = 6  # the drafter's own estimate counts as this many trials
+_MEMORY = 300  # roughly how many recent trials a bin remembers
 _TRUST_WEIGHT = 3
 _TRUST_DECAY = 0.95
 _HIGHEST = 0.98
 
 
 class Calibration:
-    """Over all requests: from the chance that a drafter claims to the rate that it achieves."""
+    """Maps the probability that a drafter claims to the acceptance rate that it achieves, over all requests."""
 
     def __init__(self) -> None:
         self.rates = [(index + 0.5) / _BINS for index in range(_BINS)]
@@ -28,7 +28,7 @@ class Calibration:
 
 
 class AcceptanceRates:
-    """For one sequence, which may be easier or harder to guess than most."""
+    """The calibrated rates, adjusted for one sequence, which may be easier or harder to predict than most."""
 
     def __init__(self, calibration: Calibration) -> None:
         self._calibration = calibration
@@ -40,7 +40,7 @@ class AcceptanceRates:
         return min(rate * self._trust / (rate * self._trust + 1 - rate), _HIGHEST)  # trust scales the odds ratio
 
     def judge(self, proposal: Proposal, tokens: list[int]) -> None:
-        """`tokens` are those that followed the proposal's root."""
+        """Scores a proposal against `tokens`, which were generated after its root."""
         parent, nodes = -1, range(proposal.num_probes, len(proposal.tokens))
         for token in tokens:
             children = [node for node in nodes if proposal.parents[node] == parent]

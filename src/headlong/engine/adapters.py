@@ -1,4 +1,4 @@
-"""Which adapters are on the device."""
+"""Assigns LoRA adapters to the device's adapter slots, and evicts the least recently used."""
 
 from collections import Counter, OrderedDict
 
@@ -6,21 +6,21 @@ from headlong.types.adapters import Adapter
 
 
 class AdapterSlots:
-    """A running sequence holds its adapter's place. A key of None stands for no adapter, which needs none.
+    """A running sequence holds its adapter's slot. A key of None means no adapter, which needs no slot.
 
-    Embeddings and heads lie outside the places, and together have room for `max_table_values`.
+    Adapters' embeddings and LM heads ("tables") are stored outside the slots, within a total of `max_table_values`.
     """
 
     def __init__(self, num_places: int, max_table_values: int, in_host: dict[bytes, Adapter]) -> None:
-        self.in_host = in_host  # the interface bounds this, and keeps in it what open jobs name
+        self.in_host = in_host  # the client bounds this, and keeps every open request's adapter in it
         self._free = list(reversed(range(num_places)))
         self._place_of: dict[bytes, int] = {}
         self._holders: Counter[bytes] = Counter()
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
         self._unsent: set[bytes] = set()
         self._max_table_values = max_table_values
-        self._table_values: dict[bytes, int] = {}  # of those with a place that have any
-        self._vacated: list[int] = []  # places whose tables the device has yet to free
+        self._table_values: dict[bytes, int] = {}  # table sizes of the adapters that have a slot and any tables
+        self._vacated: list[int] = []  # adapter slots whose tables the device has yet to free
 
     def has_room(self, key: bytes | None) -> bool:
         if key is None or key in self._place_of:
@@ -53,7 +53,7 @@ class AdapterSlots:
             self._idle[key] = None
 
     def send(self, key: bytes | None, loads: list[tuple[int, Adapter | None]]) -> int:
-        """Returns a held adapter's place, or -1 for none. If it is not there yet, adds it to a plan's `loads`."""
+        """Returns a held adapter's slot, or -1 for none. If it is not on the device yet, adds it to `loads`."""
         if key is None:
             return -1
         if key in self._unsent:

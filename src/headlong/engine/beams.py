@@ -1,8 +1,8 @@
 """Beam search, by transformers' rules.
 
 Each beam is an ordinary sequence that reports its best candidates instead of a sample, and then waits. Once all have
-reported, the best candidates go on: a parent's first child in the parent's place, and its others as forks. The beams
-need not share a step, so they are chunked, paused and resumed as any sequence is.
+reported, the best candidates continue: a parent's first child reuses its sequence, and the others are forks. The beams
+need not share a step, so they are chunked, preempted and resumed like any other sequence.
 """
 
 from typing import NamedTuple
@@ -53,14 +53,14 @@ class BeamGroup(Group):
         return 1
 
     def close(self, ending: Ending, scheduler: Branching) -> None:
-        """The request did not run its course, so every output says why, those that had ended too."""
+        """Ends the search early. Every output gets this finish reason, even those that had already finished."""
         for sequence, score in zip(self.sequences, self._scores, strict=True):
             self._keep(sequence.output, ending._replace(cut=True), score)
         self._done = [done._replace(ending=done.ending._replace(reason=ending.reason)) for done in self._done]
         self._regroup([], scheduler)
 
     def news(self) -> list[OutputPart]:
-        """Only the best output is streamed: whether there will be others is not certain until the end."""
+        """Only the best output is streamed, as far as all beams agree. The others are not certain until the end."""
         start = self._num_sent
         if self.finished:
             best = enumerate(self._done[: self.request.num_outputs])
@@ -91,7 +91,7 @@ class BeamGroup(Group):
         is_last = len(self.sequences[0].output) + 1 == self.request.max_tokens
         survivors: list[_Candidate] = []
         for position, (_, place, order) in enumerate(ranked):
-            # At the very end, one that satisfies the grammar is worth having from further down.
+            # At the last token, a candidate that satisfies the grammar counts even if it ranks below `width`.
             counts = position < width or (is_last and self.request.grammar is not None)
             if len(survivors) == width or (is_last and not counts):
                 break
@@ -127,7 +127,7 @@ class BeamGroup(Group):
         heirs = {survivor.parent: survivor for survivor in reversed(survivors)}
         childless = [sequence for sequence in self.sequences if sequence not in heirs]
         beams = []
-        for survivor in survivors:  # forks first, while the parents are as they were
+        for survivor in survivors:  # fork first, before the parents get their new tokens
             parent = beam = survivor.parent
             if heirs[parent] is not survivor:
                 beam = childless.pop() if childless else self._make_beam()

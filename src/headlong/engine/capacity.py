@@ -1,4 +1,4 @@
-"""Whether there is room for one more sequence, under each capacity policy."""
+"""Admission control: whether there are slots and KV cache pages for one more sequence, under each scheduler policy."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -23,11 +23,11 @@ class Capacity:
     def __init__(self, cache: KVCacheManager, policy: SchedulerPolicy) -> None:
         self._cache = cache
         self._to_the_end = policy != "max_utilization"
-        # What one request may keep free for its forks, or wait for. More would shut all others out.
+        # The most slots that one request may reserve, or wait for, for its forks. More would starve other requests.
         self._most_spares = cache.limits.max_num_seqs if self._to_the_end else (cache.limits.max_num_seqs - 1) // 2
 
     def least_slots(self, sequence: Sequence) -> int:
-        """That its request needs to run well. Samples can run one after another, but beams go in step."""
+        """The fewest slots with which its request runs well. Samples can run in turn, but beams run in lockstep."""
         return 1 + min(sequence.request.width - 1, self._most_spares) if sequence.group.lockstep else 1
 
     def reserved(self, running: Iterable[Sequence]) -> Room:
@@ -42,7 +42,7 @@ class Capacity:
         return Room(slots, pages)
 
     def to_start(self, sequence: Sequence, hit: Hit, *, alone: bool, is_first: bool) -> Room:
-        """Only beams wait for room to fork, and not if they are `alone`, when waiting would free no more.
+        """The room needed to admit a sequence. Only beams wait for room to fork, unless `alone`: none would come.
 
         `is_first` says that its tenant holds no slot.
         """
@@ -53,7 +53,7 @@ class Capacity:
             borrowed = sum(map(cache.pool.is_held, found)) if window else 0
             first = cache.first_page(window, hit.num_tokens)
             growth = self._growth(sequence, window, first, end, borrowed)
-            # A copied page's source is let go after one step, so it can count towards the growth.
+            # A copied page's source is released after one step, so it can count towards the pages reserved.
             copies = first + len(found) > hit.num_tokens // cache.page_size
             pages += growth - bool(growth and copies and not cache.pool.is_held(found[-1]))
         if sequence.given and not alone:
@@ -69,10 +69,10 @@ class Capacity:
         return Room(1, sum(self._growth(sequence, window, first, end, end - first) for window, first, end in spans))
 
     def _growth(self, sequence: Sequence, window: int, first: int, end: int, num_borrowed: int) -> int:
-        """Pages kept free for a table that holds these: all that it may need, or just its next one.
+        """The pages to reserve for a table that holds `first` to `end`: all that it may need, or just its next one.
 
-        As a window slides, it frees a page for each that it takes, unless another sequence holds that page too. So
-        whoever borrows a window's page keeps another free, for itself or for the lender.
+        A sliding window frees a page for each that it takes, unless another sequence holds that page too. So a
+        sequence that borrows a window's page reserves one more, for itself or for the lender.
         """
         remaining = max(0, self._cache.pages_for(sequence.max_length - 1) - end)
         if window:

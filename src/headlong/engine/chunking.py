@@ -1,4 +1,4 @@
-"""How prompts share the tokens that decoding leaves in a step."""
+"""Chunked prefill: how prompts share the token budget that decoding leaves in a step."""
 
 from typing import Protocol
 
@@ -7,10 +7,10 @@ from headlong.types.options import ChunkingPolicy
 
 class Chunking(Protocol):
     def claim(self, backlog: int) -> int:
-        """How much of the budget a prompt keeps from those that wait behind it."""
+        """How much of the token budget a prompt reserves before a later one may be admitted."""
 
     def share(self, backlogs: list[int], budget: int) -> list[int]:
-        """The tokens that each prompt runs, given in order of rank."""
+        """How many tokens each prompt runs in this step. `backlogs` are in scheduling order."""
 
 
 class FirstComeFirstServed:

@@ -1,4 +1,4 @@
-"""Learns how long a step takes, by its number of rows."""
+"""The cost model of speculative decoding: learns how long a step takes from its number of rows (tokens)."""
 
 import bisect
 import math
@@ -9,11 +9,11 @@ _WIDTHS = [high - low for low, high in pairwise(_KNOTS)]
 
 # Variances, in squared logarithms.
 _NOISE = 0.08**2  # of one timing
-_LEVEL_DRIFT = 0.02**2  # a step: the machine's speed and the contexts' lengths move every size alike
+_LEVEL_DRIFT = 0.02**2  # per step: machine speed and context lengths affect every batch size alike
 _SLOPE_DRIFT = 0.002**2
 _SLOPE_DOUBT = 0.2**2  # before any timing
-_WARM_UP = 2  # timings that are ignored, since they include recording or capturing
-_REPEATS = 8  # in a longer run of one size with no surprise, one timing in so many is worth its cost
+_WARM_UP = 2  # timings that are ignored, since they include recording a replay or capturing a CUDA graph
+_REPEATS = 8  # after this many unsurprising timings of one size, only one in this many updates the filter
 
 
 class StepCosts:
@@ -24,7 +24,7 @@ class StepCosts:
     """
 
     def __init__(self, balance_rows: int) -> None:
-        """At first it believes that `balance_rows` rows take twice as long as none."""
+        """The prior is that `balance_rows` rows take twice as long as none."""
         middles = [math.exp((low + high) / 2) for low, high in pairwise(_KNOTS)]
         self._state = [0.0, *(rows / (rows + balance_rows) for rows in middles)]  # the level, then the slopes
         variances = [100.0, *[_SLOPE_DOUBT] * len(_WIDTHS)]
@@ -58,7 +58,7 @@ class StepCosts:
         terms = [1.0, *(min(place - low, width) for low, width in zip(_KNOTS, _WIDTHS, strict=False) if low < place)]
         pull = [math.fsum(map(float.__mul__, row, terms)) for row in covariance]
         variance = math.fsum(map(float.__mul__, pull, terms)) + _NOISE
-        if surprise > 0:  # a stall makes a step slower, never faster, so the larger such a surprise the less it counts
+        if surprise > 0:  # a stall only ever slows a step, so the larger a slowdown the less it counts
             variance = max(variance, surprise**2 / 4)
         for i, own in enumerate(pull):
             moved = self._state[i] + own / variance * surprise

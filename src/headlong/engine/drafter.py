@@ -1,4 +1,4 @@
-"""What the governor asks of a source of drafts."""
+"""The interface between the governor and a drafter (a proposer of tokens for speculative decoding)."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from headlong.engine.sequence import Sequence
 
 @dataclass
 class Proposal:
-    """A tree that hangs from a sequence's last token. Parents come before their children."""
+    """A tree of draft tokens whose root is a sequence's last token. Parents come before their children."""
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)  # -1 for the root
-    chances: list[float] = field(default_factory=list)  # the drafter's own guess that a node is right if its parent is
-    num_probes: int = 0  # the first nodes are run all together or not at all, for the sake of what they sample
+    chances: list[float] = field(default_factory=list)  # the drafter's estimate that a node is right if its parent is
+    num_probes: int = 0  # the first nodes are probes: they run all or none, only for what they sample
     bonus: float = 0.0  # tokens that running the probes is expected to gain in later steps
 
     def add(self, token: int, parent: int, chance: float) -> int:
@@ -30,8 +30,8 @@ class DraftQuery(NamedTuple):
 
     sequence: Sequence
     max_nodes: int
-    acceptance: Callable[[float], float]  # how often this drafter's nodes of a given chance have in fact been right
-    rival: float  # the odds of the best first token that cheaper drafters have proposed
+    acceptance: Callable[[float], float]  # maps a node's claimed chance to this drafter's measured acceptance rate
+    rival: float  # the acceptance rate of the best first token that cheaper drafters have proposed
     samples: list[int] | None  # if the last proposal's probes ran: what the root sampled, and then each of them
 
 
@@ -47,9 +47,9 @@ class Drafter(ABC):
     def propose(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]: ...
 
     def forecast(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
-        """What it could propose, to judge whether waiting for a step would pay. Nothing of it will be run."""
+        """Estimates its proposals, to decide whether waiting for the step in flight would pay. They are never run."""
         return self.propose(queries, draft_budget)
 
     @abstractmethod
     def release(self, sequence: Sequence) -> None:
-        """The sequence, which it may never have seen, has left its slot."""
+        """Drops any state for a sequence that has left its slot. The drafter may never have seen it."""

@@ -1,4 +1,4 @@
-"""Spends draft nodes where they pay: it picks those that give the most tokens a second, which may be none."""
+"""Adaptive speculative decoding: picks the draft nodes that give the most tokens per second, which may be none."""
 
 import math
 from collections.abc import Mapping
@@ -15,31 +15,31 @@ from headlong.types.steps import Limits
 
 _MARGIN = 1.03  # the least speed-up that is worth the risk of having misjudged it
 _MOST_NODES = 48  # for one sequence, unless the caller asks for more
-_TRIAL_PERIOD = 128  # offers, of which one runs a larger step than seems best and one no drafts, to keep the costs true
-_FORECAST_SEQUENCES = 8  # looked at in each step that runs ahead; they stand for the rest
+_TRIAL_PERIOD = 128  # one offer in this many runs extra drafts, and one runs none, to keep the cost model current
+_FORECAST_SEQUENCES = 8  # sampled in each step that runs ahead, to estimate the whole batch
 
 
 @dataclass
 class _Track:
-    """One drafter's dealings with one sequence."""
+    """The state of one drafter for one sequence."""
 
     acceptance: AcceptanceRates
-    proposal: Proposal | None = None  # the last, until it has been judged
+    proposal: Proposal | None = None  # the latest, kept until it can be scored
     root_length: int = 0
-    probes: list[int] | None = None  # their places in the draft that ran
+    probes: list[int] | None = None  # the probes' indices in the draft that ran
 
 
 class _Step(NamedTuple):
     num_decoding: int
     num_rows: int  # without drafts
     budget: int
-    decoding_seconds: float  # if it had no prompts
+    decoding_seconds: float  # if the step had no prefill
     seconds: float
 
 
 class Governor:
     def __init__(self, drafters: Mapping[str, Drafter], limits: Limits, fixed_nodes: int | None) -> None:
-        """`drafters` come cheapest first. With `fixed_nodes` it always drafts, up to so many nodes a sequence."""
+        """`drafters` come cheapest first. With `fixed_nodes` it always drafts, up to that many nodes per sequence."""
         self.costs = StepCosts(limits.balance_rows)
         self.resident = ResidentSizes(self.costs, limits)
         self._drafters = drafters
@@ -47,7 +47,7 @@ class Governor:
         self._fixed_nodes = fixed_nodes
         self._calibrations = {name: Calibration() for name in drafters}
         self._tracks: dict[Sequence, dict[str, _Track]] = {}
-        self._wait_seconds = 0.0005  # for which the device idles if the host reads a step before it plans the next
+        self._wait_seconds = 0.0005  # the device's idle time if the host reads a step before it plans the next
         self._waiting_pays = False
         self._turn = 0
         self._num_offers = 0
@@ -89,14 +89,14 @@ class Governor:
         return self._pays(gain, seconds + self._wait_seconds, step)
 
     def plan_expansion(self, decoding: list[Sequence], num_rows: int, budget: int) -> tuple[list[Sequence], int]:
-        """Those for which the device is to draft, and how many nodes each."""
+        """Returns the sequences for which the device is to draft, and the number of nodes for each."""
         chosen = [s for s in decoding if self._is_resident(s) and s.has_sampled and not s.given and s.room > 1]
         if not chosen:
             return [], 0
         return chosen, self._fixed_nodes or self.resident.choose(len(chosen), num_rows, budget)
 
     def leaves_to_device(self, sequence: Sequence) -> bool:
-        """With one source and a fixed size, the host has nothing to choose."""
+        """With a single drafter and a fixed draft size, the host has nothing to choose."""
         return bool(self._fixed_nodes) and self._is_resident(sequence)
 
     def observe_wait(self, seconds: float) -> None:
@@ -108,7 +108,7 @@ class Governor:
             self._drafters[name].release(sequence)
 
     def _is_resident(self, sequence: Sequence) -> bool:
-        """The host must know the draft of a sequence that it guides."""
+        """Whether the device may draft for it. With a grammar or a logits processor, the host must know the draft."""
         drafters = sequence.request.drafters
         wanted = drafters == ("draft",) if self._fixed_nodes else "draft" in drafters
         return self._limits.resident_drafts and wanted and not sequence.group.guided
@@ -165,9 +165,9 @@ class Governor:
     def _choose(
         self, trees: dict[Sequence, Tree], step: _Step, *, scale: float = 1, excess: int = 1
     ) -> tuple[float, float]:
-        """Takes bids in order of worth, as far as gives the best rate. Returns the tokens and seconds that they add.
+        """Takes bids, best first, up to the highest throughput. Returns the tokens and seconds that they add.
 
-        It then keeps `excess` times as many.
+        An `excess` other than 1 is a trial, which keeps about that many times as many bids.
         """
         bids = sorted(((bid, tree) for tree in trees.values() for bid in tree.bids()), key=lambda pair: -pair[0].worth)
         taken: list[tuple[Tree, set[int]]] = []
@@ -190,10 +190,10 @@ class Governor:
         return self.costs(step.num_rows + rows) - step.seconds
 
     def _speed_up(self, gain: float, seconds: float, step: _Step) -> float:
-        """Of the decoding alone: a step's prompt rows take their time in any case."""
+        """The speed-up of decoding alone: a step's prefill rows take their time in any case."""
         return (1 + gain / step.num_decoding) / (1 + seconds / step.decoding_seconds)
 
     def _pays(self, gain: float, seconds: float, step: _Step) -> bool:
-        """Beyond what the device's own drafts would give without a wait."""
+        """Whether host drafts beat both the margin and the device's own drafts, which need no wait."""
         rival = self.resident.best_speed_up(step.num_decoding) if gain > 0 and self._limits.resident_drafts else 0
         return gain > 0 and self._speed_up(gain, seconds, step) > max(rival, _MARGIN)

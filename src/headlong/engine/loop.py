@@ -1,4 +1,4 @@
-"""The engine loop: take commands, launch a step, read an earlier one, report."""
+"""The engine loop: handles commands, launches a step, reads an earlier one (asynchronous scheduling), and reports."""
 
 import functools
 import heapq
@@ -23,7 +23,7 @@ from headlong.types.steps import PendingStep, StepRunner
 
 
 class Services(Protocol):
-    """What the engine is handed, so that it needs to know nothing of text or of its callers."""
+    """Injected into the engine, so that it needs to know nothing about text or about its callers."""
 
     def stop_matcher(self, request: EngineRequest) -> StopMatcher: ...
 
@@ -31,13 +31,13 @@ class Services(Protocol):
         """May be slow, and is called from another thread."""
 
     def call_processors(self, questions: list[tuple[EngineRequest, ProcessorCall]]) -> list[Future[Edits]]:
-        """Starts each job's logits processors."""
+        """Starts each request's logits processors."""
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: StepRunner, services: Services) -> None:
         self.scheduler = scheduler
-        self.groups: dict[int, Group] = {}  # the unfinished ones, by job id
+        self.groups: dict[int, Group] = {}  # the unfinished requests, by id
         self._queues = scheduler.queues
         self._runner = runner
         self._services = services
@@ -45,18 +45,18 @@ class Engine:
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._compiler = ElasticPool("grammars", 2)
         self._compiling: dict[int, Future[Grammar]] = {}
-        self._compiled: deque[int] = deque()  # of those, the ones that are done
+        self._compiled: deque[int] = deque()  # the ids in `_compiling` whose grammars are done
         self._paused: set[int] = set()
-        self._withdrawn: set[int] = set()  # in either of those two, and so not on the roster
-        self._deadlines: list[tuple[float, int]] = []  # a heap, which may name jobs that have ended
+        self._withdrawn: set[int] = set()  # paused or compiling, and so not in the request queues
+        self._deadlines: list[tuple[float, int]] = []  # a heap, which may name requests that have ended
         self._in_flight: deque[tuple[Step, PendingStep]] = deque()
         self._updates: list[Update] = []
         self._snapshots: list[Snapshot] = []
         self._timings: list[StepTiming] = []
-        self._unlearned: list[tuple[int, float]] = []  # steps' rows and seconds
-        self._oldest_since = 0.0  # when the oldest step in flight became that
+        self._unlearned: list[tuple[int, float]] = []  # steps' (rows, seconds) that the cost model has yet to see
+        self._oldest_since = 0.0  # when the oldest step in flight became the oldest
         self._owes_report = False
-        self._is_blocked = False  # nothing could run, and nothing can until a command comes or a task of the host ends
+        self._is_blocked = False  # nothing can run until a command arrives or a mask or processor task ends
 
     @property
     def idle(self) -> bool:
@@ -108,7 +108,7 @@ class Engine:
                 self._release(id)
 
     def step(self) -> Report:
-        """Launches a step if it can, and reads the oldest once no further one may or can be launched."""
+        """Launches a step if it can. Reads the oldest one if none was launched or the most are in flight."""
         if self._deadlines:
             self._expire()
         if self._compiled:
@@ -119,7 +119,7 @@ class Engine:
         self._is_blocked = not step and not self._in_flight and any(s.is_held for s in self._queues.running)
         if step:
             self._launch(step)
-            while self._unlearned:  # only now, when the device no longer waits for the host
+            while self._unlearned:  # after the launch, so that the device does not wait for this
                 self.scheduler.governor.costs.observe(*self._unlearned.pop(0))
         if self._in_flight and (not step or len(self._in_flight) == self._runner.limits.max_steps_in_flight):
             self._read_oldest()

@@ -1,4 +1,4 @@
-"""Keeps steps short while streams wait for them. A stream's reader sees each step's length as a gap between tokens."""
+"""Bounds inter-token latency: limits the rows of a step while other tenants are streaming."""
 
 from collections import defaultdict
 
@@ -6,14 +6,14 @@ from headlong.engine.queues import RequestQueues
 from headlong.engine.sequence import Sequence
 from headlong.types.steps import Limits
 
-_ROWS_FOR_A_TENANT = 8  # its decoding row also reads its whole context and the head, and so costs several of a prompt's
+_ROWS_FOR_A_TENANT = 8  # a decode row reads its whole context and the LM head, so it costs several prefill rows
 
 
 def pace(decoding: list[Sequence], queues: RequestQueues, limits: Limits) -> tuple[list[Sequence], int]:
-    """Returns those that decode in this step, and the most rows that prompts may take.
+    """Returns the sequences that decode in this step, and the most rows that prefill may take.
 
-    The allowance grows with the tenants that decode, as their usual step does. One tenant's samples or beams take turns
-    if they exceed it.
+    The allowance grows with the number of decoding tenants, as the step's time does anyway. A tenant's samples or beams
+    take turns if they exceed it.
     """
     held, first = queues.waiting.num_held, queues.waiting.first()
     is_shared = len(held) > 1 or (first is not None and first.tenant not in held)
@@ -27,7 +27,7 @@ def pace(decoding: list[Sequence], queues: RequestQueues, limits: Limits) -> tup
 
 
 def _take_turns(decoding: list[Sequence], most: int) -> list[Sequence]:
-    """At most so many of each tenant's, those with the fewest tokens first."""
+    """Keeps at most `most` sequences of each tenant, those with the fewest output tokens first."""
     by_tenant: defaultdict[int | str, list[Sequence]] = defaultdict(list)
     for sequence in sorted(decoding, key=lambda sequence: len(sequence.output) + sequence.unconfirmed):
         by_tenant[sequence.tenant].append(sequence)

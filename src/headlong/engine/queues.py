@@ -1,4 +1,4 @@
-"""Who runs and who waits: admitting, pausing, forking and retiring sequences."""
+"""The running and waiting queues: admission, preemption, forking and retiring of sequences."""
 
 import bisect
 import itertools
@@ -20,9 +20,9 @@ from headlong.types.steps import Limits
 class RequestQueues:
     """A sequence keeps its slot, pages and adapter until every step that names it is done.
 
-    `max_model_len` fits the pool, so the first sequence in rank can always run, and every sequence ends.
+    `max_model_len` fits the pool, so the top-ranked sequence can always run, and every sequence ends.
 
-    Within a priority, slots are shared equally among tenants. A tenant is a request, or those that one call made.
+    Within a priority, slots are shared equally among tenants: a request, or those with one `fairness_key` or API call.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class RequestQueues:
     # Branching
 
     def fork(self, child: Sequence, parent: Sequence, num_computed: int) -> None:
-        """Without room, or if the parent is paused, the child waits and later finds the shared pages by their keys."""
+        """If there is no room or the parent has no slot, the child waits and later finds the shared pages by key."""
         if parent.slot is None:
             self._unlist(child)
             self.vacate(child)
@@ -91,7 +91,7 @@ class RequestQueues:
             self._enqueue(sequence)
 
     def lengthen(self, sequence: Sequence) -> None:
-        """Has a sequence that has outgrown the short context prefilled again. No step in flight may name it."""
+        """Requeues a sequence that has outgrown short-context RoPE, to prefill again. No step in flight may name it."""
         self._unlist(sequence)
         self.vacate(sequence)
         sequence.is_short, sequence.page_keys = False, []
@@ -115,17 +115,17 @@ class RequestQueues:
             self._free_slots.append(sequence.slot)
             sequence.slot = None
 
-    # Making room
+    # Preemption and admission
 
     def preempt(self, sequence: Sequence) -> None:
-        """Sends a running sequence back to wait, with its tokens. No step may be in flight."""
+        """Frees a running sequence's slot and pages, and requeues it to be recomputed. No step may be in flight."""
         self._unlist(sequence)
         self.vacate(sequence)
         self._enqueue(sequence)
         self.counters["preemptions"] += 1
 
     def find_obstacle(self) -> Sequence | None:
-        """Under `max_utilization`, a running sequence that must be preempted for one with a better claim."""
+        """Under `max_utilization`, a running sequence to preempt for a waiting one, by priority or by fair share."""
         if self._policy != "max_utilization" or not self.running or not (first := self.waiting.first()):
             return None
         last = self.running[-1]
@@ -138,7 +138,7 @@ class RequestQueues:
         return None if hit.grows or self._room().holds(self._to_start(first, hit)) else last
 
     def find_idle_beams(self) -> list[Sequence]:
-        """Those that only wait for siblings without a slot. Beams that do not all fit take turns."""
+        """The beams to preempt because they only wait for siblings that lack a slot. Beams take turns in this way."""
         if not self.waiting or self._policy == "static_batch":
             return []
         idle = []
@@ -149,7 +149,7 @@ class RequestQueues:
         return idle
 
     def _find_beyond_share(self, priority: float) -> Sequence | None:
-        """The last sequence of the tenant that holds the most slots, if the first in line would still hold no more."""
+        """The last sequence of the tenant with the most slots, if the next waiting tenant would still hold no more."""
         held, first = self.waiting.num_held, self.waiting.first()
         if first and not self.adapters.has_room(first.request.adapter):
             first = self.waiting.first(with_adapters=False)
@@ -175,12 +175,12 @@ class RequestQueues:
         admitted: list[Sequence] = []
         deferred: list[Sequence] = []
         reserved, adapters_open = self._capacity.reserved(self.running), True
-        # Each that is deferred keeps a slot free, which bounds how many a step looks past.
+        # Each deferred sequence keeps a slot free, which bounds how far a step looks down the queue.
         while len(deferred) < len(self._free_slots) and (sequence := self.waiting.first(with_adapters=adapters_open)):
             # A static batch is admitted whole, as it has no later chance.
             if not static and budget <= sum(_claim(p, chunking) for p in prompts if p.rank[0] <= sequence.rank[0]):
                 break
-            # Requests without adapters may pass one that waits for a place. Others would keep the places taken.
+            # Only requests without adapters may pass one that waits for an adapter slot; others could starve it.
             if not self.adapters.has_room(sequence.request.adapter):
                 adapters_open = False
                 continue
@@ -209,7 +209,7 @@ class RequestQueues:
         return self._capacity.to_start(sequence, hit, alone=not self.running, is_first=is_first)
 
     def _has_room_to_fork(self, child: Sequence) -> bool:
-        # The other beams would idle until this one has run, so a beam takes no thought for its later pages.
+        # The other beams would idle until this one has run, so a beam forks without reserving its later pages.
         return bool(self._free_slots) and (
             child.group.lockstep or self._room().pages >= self._capacity.to_fork(child).pages
         )

@@ -1,4 +1,4 @@
-"""What the engine tells the interface about a request."""
+"""Builds the updates and snapshots that the engine sends to its client."""
 
 from headlong.engine.sequence import Group
 from headlong.types.messages import OutputPart, Snapshot, Update
@@ -6,7 +6,7 @@ from headlong.types.outputs import Phase, RequestMetrics
 
 
 def make_update(group: Group, now: float) -> Update | None:
-    """Hands over the request's news, if it has any."""
+    """Takes the request's unreported output, if it has any."""
     request, parts, scores = group.request, group.news(), None
     if len(group.prompt_scores) == len(request.prompt):
         scores, group.prompt_scores = group.prompt_scores, []

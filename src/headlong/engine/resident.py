@@ -1,25 +1,25 @@
-"""Sizes the drafts that a device grows for itself, which let a step be launched before the last has been read.
+"""Sizes the drafts that the device expands for itself, which let a step be launched before the last has been read.
 
-The host never sees their tokens, so it knows only how many were accepted, and picks among a few sizes by that.
+The host never sees these draft tokens. It picks among a few sizes by how many tokens each has had accepted.
 """
 
 from headlong.engine.costs import StepCosts
 from headlong.types.steps import DraftExpansion, Limits
 
 _SIZES = (0, 1, 2, 4, 8, 16, 32)
-_LEVEL_SHARE = 0.04  # of a step's time, for growing one level; the steps' own timings make up for any error
-_TRIAL_PERIOD = 32  # choices, of which one takes the next larger size and one the next smaller
+_LEVEL_SHARE = 0.04  # of a step's time, to expand one level; the measured step times make up for any error
+_TRIAL_PERIOD = 32  # one choice in this many tries the next larger size, and one the next smaller
 _MARGIN = 1.03
 
 
 class ResidentSizes:
     def __init__(self, costs: StepCosts, limits: Limits) -> None:
         self._costs, self._limits = costs, limits
-        self._gains = {size: 0.3 * size.bit_length() for size in _SIZES}  # tokens accepted of one draft
+        self._gains = {size: 0.3 * size.bit_length() for size in _SIZES}  # mean accepted tokens per draft, by size
         self._num_choices = 0
 
     def choose(self, count: int, num_rows: int, budget: int) -> int:
-        """The nodes for each of `count` sequences, in a step that has `num_rows` besides."""
+        """The draft size for each of `count` sequences, in a step that has `num_rows` other rows."""
         if not self._costs.known:
             return 0
         sizes = [size for size in _SIZES if size * count <= budget]
@@ -50,7 +50,7 @@ class ResidentSizes:
         )
 
     def observe(self, size: int, accepted: int) -> None:
-        """A larger draft holds a smaller one, so no size is believed to gain less than those below it."""
+        """A larger draft contains a smaller one, so no size's estimated gain may be below a smaller size's."""
         if size in self._gains:
             gain = self._gains[size] = self._gains[size] + 0.05 * (accepted - self._gains[size])
             for other, own in self._gains.items():

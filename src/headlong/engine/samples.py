@@ -1,4 +1,4 @@
-"""A request for one or more independent samples of a prompt."""
+"""Parallel sampling (`n`, `best_of`): a request for one or more independent samples of a prompt."""
 
 import math
 
@@ -47,7 +47,7 @@ class SampleGroup(Group):
             if index not in self._endings:
                 self._endings[index] = ending._replace(cut=True)
                 self._changed.add(index)
-            elif self.request.num_outputs < self.request.width:  # it may be returned as the best, of too few
+            elif self.request.num_outputs < self.request.width:  # it may be returned as the best of an unfinished set
                 self._endings[index] = self._endings[index]._replace(reason=ending.reason)
 
     def news(self) -> list[OutputPart]:
@@ -65,7 +65,7 @@ class SampleGroup(Group):
         return [list(output) for output in self._outputs]
 
     def _judge_dead_end(self, stop_checker: StopChecker) -> Ending | None:
-        """A value that breaks its schema costs only its own sample, while there are enough others to return."""
+        """A schema violation ends only its own sample, as long as enough others are left to return."""
         num_lost = sum(ending.reason == "error" for ending in self._endings.values())
         if stop_checker.rejection and num_lost < self.request.width - self.request.num_outputs:
             return Ending("error", cut=True)

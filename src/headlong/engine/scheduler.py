@@ -1,4 +1,4 @@
-"""Decides what each step runs, and books its result."""
+"""The continuous batching scheduler: plans each step's decodes, prefill chunks and drafts, and applies its result."""
 
 import math
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ _LOCKSTEP_SHARE = 1 / 8
 
 
 class Failure(NamedTuple):
-    num_tokens: int  # of the step's, that came before it
+    num_tokens: int  # how many of the step's tokens came before the failure
     error: RequestFailure
 
 
@@ -31,17 +31,17 @@ class Failure(NamedTuple):
 class Step:
     plan: StepPlan = field(default_factory=StepPlan)
     sequences: list[Sequence] = field(default_factory=list)  # one for each of the plan's entries
-    guided: dict[int, Sequence] = field(default_factory=dict)  # by entry, those that need the host to sample
+    guided: dict[int, Sequence] = field(default_factory=dict)  # by entry, those with a grammar or logits processor
     num_in_lockstep: int = 0
     failures: dict[int, Failure] = field(default_factory=dict)  # by entry
-    late: set[int] = field(default_factory=set)  # entries for which the host was not ready, and whose tokens are void
+    late: set[int] = field(default_factory=set)  # entries whose mask or processor was late; their tokens are discarded
     num_rows: int = 0
     has_prompts: bool = False
 
 
 @dataclass
 class _Shares:
-    """A step's known rows and logit rows by sequence, and those that are left."""
+    """A step's token budget: each sequence's rows and logit rows, without drafts, and how many are left."""
 
     rows: dict[Sequence, int]
     logit_rows: dict[Sequence, int]
@@ -50,7 +50,7 @@ class _Shares:
 
     @property
     def room(self) -> int:
-        """For draft nodes, which each take one of both."""
+        """How many draft nodes fit. Each takes one row and one logit row."""
         return min(self.spare_rows, self.spare_logits)
 
     def room_without(self, sequences: list[Sequence]) -> int:
@@ -65,7 +65,7 @@ class _Shares:
 
 
 class Scheduler:
-    """Several steps may be in flight. Nothing is paused while one is."""
+    """Several steps may be in flight. No sequence is preempted while one is."""
 
     def __init__(self, limits: Limits, queues: RequestQueues, chunking: Chunking, governor: Governor) -> None:
         self.limits = limits
@@ -75,7 +75,7 @@ class Scheduler:
         self._chunking = chunking
         self._steps_in_flight = 0
         self._lockstep_in_flight = 0
-        self._encoded_alone = False  # in the last step
+        self._encoded_alone = False  # the last step was given to one source's encoder
 
     def schedule(self) -> Step | None:
         """Plans a step. None means that nothing can run, at least until a step in flight has been read."""
@@ -93,13 +93,13 @@ class Scheduler:
                 return step
             if any(sequence.awaited for sequence in queues.running):
                 break
-            # With nothing in flight, all that run are beams, waiting for siblings whose room they hold.
+            # With nothing in flight, all running sequences are beams that hold the room their queued siblings need.
             if not (queues.waiting and queues.running and self._preempt(queues.running[-1])):
                 break
         return None
 
     def complete(self, step: Step, result: StepResult) -> list[Group]:
-        """Books the oldest step in flight. Returns the requests that gained tokens or ended."""
+        """Applies the result of the oldest step in flight. Returns the requests that gained tokens or ended."""
         queues = self.queues
         self._steps_in_flight -= 1
         self._lockstep_in_flight -= step.num_in_lockstep
@@ -149,9 +149,9 @@ class Scheduler:
         return self._steps_in_flight > 0 and self.limits.num_stages == 1
 
     def _make_room(self) -> bool:
-        """Gives each running sequence pages for its next token, and lets in better claims, by preempting others."""
+        """Preempts to give running sequences pages for their next token, and to honour priorities and fair shares."""
         queues = self.queues
-        for sequence in queues.running:  # pausing shortens the list ahead of this loop
+        for sequence in queues.running:  # preemption shortens the list ahead of this loop
             length = len(sequence.tokens) + sequence.unconfirmed
             if sequence.given and len(queues.running) > 1:
                 length += sequence.num_given
@@ -175,9 +175,9 @@ class Scheduler:
     def _plan(self) -> Step:
         running, budget = self.queues.running, self.limits.max_num_batched_tokens
         decoding = [s for s in running if s.backlog == 1 and s.room > 0 and not s.num_to_encode]
-        if any(s.awaited for s in decoding):  # on a GPU, one that was late may be in the step in flight
+        if any(s.awaited for s in decoding):  # on a GPU, a sequence that was late may be in the step in flight
             decoding = [s for s in decoding if not (s.awaited and (s.is_held or s.steps_in_flight))]
-        if (stages := self.limits.num_stages) > 1:  # a micro-batch for each
+        if (stages := self.limits.num_stages) > 1:  # one micro-batch for each pipeline stage
             decoding = [s for s in decoding if not s.unconfirmed][: -(-len(running) // stages)]
         decoding, most = pace(decoding, self.queues, self.limits)
         del decoding[budget:]
@@ -199,14 +199,14 @@ class Scheduler:
             if sequence.draft and (draft := self._take_draft(sequence, budget - sum(expanded.values()))):
                 drafts[sequence] = draft
                 budget -= len(draft.tokens)
-        # Those that decode go longest first, so that attention does not end on a long one.
+        # Decoding sequences go longest first, so that attention does not end on a long one.
         for sequence in sorted(shares.rows, key=lambda s: -len(s.tokens) if s.backlog == 1 else 0):
             if count := shares.rows[sequence]:
                 self._enter(step, sequence, count, drafts.get(sequence), expanded.get(sequence, 0))
         return step
 
     def _place_expansion(self, step: Step, decoding: list[Sequence], num_rows: int, budget: int) -> dict[Sequence, int]:
-        """Has the device draft for itself. Returns how many nodes of each tree are run."""
+        """Plans draft expansion on the device. Returns how many nodes of each sequence's tree are run."""
         if not self.limits.resident_drafts:
             return {}
         unoffered = [s for s in decoding if not s.draft and (self._runs_ahead or self.governor.leaves_to_device(s))]
@@ -224,10 +224,10 @@ class Scheduler:
     def _place_sources(
         self, decoding: list[Sequence], prompts: list[Sequence], budget: int
     ) -> tuple[list[Sequence], list[Sequence], int]:
-        """Returns those that run, and the rows left for the prompts.
+        """Schedules the encoder. Returns the decoding and prefilling sequences that run, and the rows left for prefill.
 
         A source is encoded whole, in its prompt's first step. If the first in line does not fit, it gets a step to
-        itself, but never two such in a row while others have work.
+        itself, but such steps never run back to back while other sequences have work.
         """
         placed, unclaimed = [], budget - sum(s.num_given for s in decoding)
         for sequence in prompts:
@@ -240,7 +240,7 @@ class Scheduler:
         return ([], blocked, self.limits.max_num_batched_tokens) if self._encoded_alone else (decoding, placed, budget)
 
     def _share_rows(self, decoding: list[Sequence], prompts: list[Sequence], budget: int, most: int) -> _Shares:
-        """Decoding goes first, and prompts share the rest, up to `most` rows."""
+        """Decoding goes first, and prefill shares the rest of the budget, up to `most` rows."""
         spare_logits = max(0, self.limits.max_logit_rows - len(decoding) - len(prompts))
         wanted = []
         for sequence in prompts:
@@ -257,7 +257,7 @@ class Scheduler:
         for sequence in sorted((s for s in rows if s.given), key=lambda s: s.rank):
             if rows[sequence] != sequence.backlog:
                 continue
-            # Those that rank lower sit this step out, or it might wait for ever; but only if it can then run.
+            # Lower-ranked sequences skip this step, or the draft might wait for ever; but only if it then fits.
             size, lower = sequence.num_given, [s for s in rows if s.rank > sequence.rank]
             if size <= shares.room_without(lower) and self.cache.grow(sequence, len(sequence.tokens) + size):
                 while size > shares.room:
@@ -272,7 +272,7 @@ class Scheduler:
         return drafts
 
     def _take_given(self, sequence: Sequence, budget: int) -> Draft | None:
-        """A caller's draft is checked whole, as far as the output may go, or it waits. Alone, it is cut to the pool."""
+        """A caller's draft is verified whole, up to `max_tokens`, or it waits. Running alone, it is cut to the pool."""
         assert sequence.given is not None
         draft, size = sequence.given, sequence.num_given
         while len(self.queues.running) == 1 and size > 0 and not self.cache.grow(sequence, len(sequence.tokens) + size):
@@ -317,7 +317,7 @@ class Scheduler:
             sequence.unconfirmed += 1 + entry.num_drafts
 
     def _void(self, sequence: Sequence, entry: Entry) -> None:
-        """Undoes an entry's sampling. Only a draft that can change the answer must be checked again."""
+        """Undoes a late entry's sampling. Its draft is verified again only if that can change the answer."""
         sequence.draft, sequence.unconfirmed = None, 0
         if entry.draft and entry.draft.rejection:
             sequence.given = entry.draft
@@ -326,7 +326,7 @@ class Scheduler:
 
     def _book(self, sequence: Sequence, entry: Entry, tokens: list[Token], failure: Failure | None) -> bool:
         group, counters = sequence.group, self.queues.counters
-        sequence.draft = None  # any draft hung from an earlier token
+        sequence.draft = None  # its root is no longer the last token
         if not group.lockstep:
             sequence.unconfirmed -= 1 + entry.num_drafts
         if tokens and math.isnan(tokens[0].logprob):

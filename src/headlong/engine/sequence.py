@@ -1,4 +1,4 @@
-"""A request's sequences, as the host knows them."""
+"""The scheduler's state for each sequence, and for the group of sequences that make up a request."""
 
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
@@ -21,14 +21,14 @@ class Masking(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """A row of logits as a request's processors left it."""
+    """Where to find a row of logits after the request's processors have run."""
 
     task: Future[Edits]
     row: int
 
 
 class Sequence:
-    """Computed tokens catching up with known tokens.
+    """One sample or beam. Prefill and decoding are alike: its computed tokens catch up with its known tokens.
 
     `tokens` and `num_computed` reflect the steps that have been read. `backlog` and `unconfirmed` reflect all that
     have been launched. With no step in flight, a running sequence has `unconfirmed == 0` and
@@ -48,37 +48,37 @@ class Sequence:
         self.max_length = len(request.prompt) + max(request.max_tokens, 1)
         self.is_short = (
             len(request.prompt) <= request.short_length
-        )  # its cache is for the frequencies of short contexts
+        )  # its KV cache uses the short-context RoPE frequencies
         self.finished = False
 
         self.num_computed = 0
         self.backlog = len(request.prompt)
         self.unconfirmed = 0  # the most tokens that the steps in flight can append
         self.steps_in_flight = 0
-        self.draft: Draft | None = None  # hangs from tokens[-1]
-        self.given = group.given  # the caller's, which does too; no token is sampled without it
-        self.samples: list[int] | None = None  # of its last probed draft
+        self.draft: Draft | None = None  # its root is tokens[-1]
+        self.given = group.given  # the caller's draft, with the same root; no token is sampled without it
+        self.samples: list[int] | None = None  # what each node of its last probed draft sampled
         self.scoring = False  # its prompt rows all need logits
-        self.spares = 0  # how many more sequences it may fork, for which room is kept
+        self.spares = 0  # how many more sequences it may fork, for which room is reserved
 
-        # The host's part in sampling, which is kept if it comes too late for its step.
+        # Grammar masks and processed logits, which are kept if they come too late for their step.
         self.masking: Masking | None = None
         self.edits: dict[tuple[int, ...], Edit] = {}  # by the tokens that the processors saw
-        self.awaited: Future[Any] | None = None  # what was late, until the sequence has sampled with it
+        self.awaited: Future[Any] | None = None  # the late task, until the sequence has sampled with its result
 
         self.queued = False
         self.slot: int | None = None
-        self.turn = 0  # when it got its slot, which is the order in which prompts of one priority are prefilled
+        self.turn = 0  # when it got its slot; prompts of one priority are prefilled in this order
         self.tables: list[PageTable] = []
         self.source_table: PageTable | None = None
         self.num_to_encode = 0  # its source's length, until a step that fills that table has been launched
-        self.capacity = 0  # the tokens that all of them reach
+        self.capacity = 0  # how many tokens every one of `tables` has pages for
         self.page_keys: list[bytes] = []
         self.num_published = 0
 
         # What the runner will be told with the sequence's next entry.
         self.admitted = False
-        self.has_sampled = False  # since it was admitted, so a learned drafter knows where it stands
+        self.has_sampled = False  # since it was admitted, so a learned drafter has state for it
         self.rewrite_from: int | None = None  # the index from which the slot's tokens are wrong
         self.repaged = False
 
@@ -88,7 +88,7 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        """Tokens left to generate with the cache that it has, if the steps in flight accept all they can."""
+        """Tokens left to generate without a new prefill, if the steps in flight accept all they can."""
         most = min(self.max_length, self.request.short_length + 1) if self.is_short else self.max_length
         return most - len(self.tokens) - self.unconfirmed
 
@@ -99,22 +99,22 @@ class Sequence:
 
     @property
     def is_held(self) -> bool:
-        """It cannot sample until the host has done its part."""
+        """It cannot sample until its late mask or logits processor is done."""
         return self.awaited is not None and not self.awaited.done()
 
     def rewind(self) -> None:
-        """Has its last token run again, and its slot forget what was sampled after that."""
+        """Schedules its last token to run again, and makes its slot forget what was sampled after it."""
         self.num_computed, self.backlog = len(self.tokens) - 1, 1
         self.admitted, self.repaged = False, True  # admitted anew, since that token may be a soft prompt's
         for table in self.all_tables:
             table.resend()
 
     def may_wait_for(self, other: "Sequence | None") -> bool:
-        """Not for one that is held, nor for one of lower priority, which requests between the two could starve."""
+        """Whether to wait for pages that `other` computes: not if it is held, or might starve at a lower priority."""
         return other is not None and not other.is_held and other.group.priority >= self.group.priority
 
     def update_slot(self, plan: StepPlan, page_size: int, adapter: int = -1) -> int:
-        """Adds its changes to a plan, only now, so that none were undone in the meantime. Returns its slot."""
+        """Adds its pending changes to a plan, and returns its slot. Deferred until now, as some may be undone first."""
         request, slot = self.request, self.slot
         assert slot is not None
         if not self.admitted:
@@ -147,7 +147,7 @@ class Branching(Protocol):
     """What a group may ask of the scheduler."""
 
     def fork(self, child: Sequence, parent: Sequence, num_computed: int) -> None:
-        """Lets `child`, whose tokens start as `parent`'s do, go on from this many of its computed tokens."""
+        """Continues `child` from the first `num_computed` tokens of `parent`'s KV cache, which it has in common."""
 
     def extend(self, sequence: Sequence) -> None:
         """Lets a sequence in lockstep go on with the token that the host has appended."""
@@ -191,7 +191,7 @@ class Group(ABC):
 
     @abstractmethod
     def take(self, sequence: Sequence, tokens: list[Token], scheduler: Branching) -> int:
-        """Takes what a step gave one of its sequences. Returns how many tokens the request has gained."""
+        """Takes the tokens that a step gave one of its sequences. Returns how many the request has gained."""
 
     @abstractmethod
     def close(self, ending: Ending, scheduler: Branching) -> None:
@@ -199,7 +199,7 @@ class Group(ABC):
 
     @abstractmethod
     def news(self) -> list[OutputPart]:
-        """What is certain of the outputs and has not been returned before."""
+        """The output that is final and has not been returned before."""
 
     @abstractmethod
     def outputs(self) -> list[list[Token]]:

@@ -1,4 +1,4 @@
-"""Decides, token by token, when an output ends."""
+"""Decides, token by token, when an output ends: EOS, stop tokens, stop strings, a finished grammar or `max_tokens`."""
 
 import copy
 from collections import defaultdict
@@ -29,7 +29,7 @@ class Grammar(Protocol):
 
     @property
     def exhausted(self) -> bool:
-        """It must."""
+        """The output must end here."""
 
     @property
     def problem(self) -> str | None:
@@ -38,7 +38,7 @@ class Grammar(Protocol):
     def push(self, token_id: int, /) -> None: ...
 
     def survives(self, stop: str | None, /) -> bool:
-        """It is satisfied, and no JSON value loses text to this stop string, or to the last token as a stop token."""
+        """Whether it is satisfied, and this stop string (None: the last token, as a stop) cuts no JSON value short."""
 
     def masks(self, draft: Draft | None, /) -> dict[int, bytes]:
         """A bit for each token that may come next: at the root (-1), and after each node that the grammar can reach.
@@ -73,14 +73,14 @@ class StopChecker:
         return twin
 
     def judge(self, history: list[int], token: int) -> Ending | None:
-        """Takes the token that follows `history`, which is the prompt and the output so far."""
+        """Checks the token that follows `history` (the prompt and the output so far). Returns None to go on."""
         request, stops, grammar = self._request, self._request.stops, self.grammar
         count, rules = len(history) + 1 - len(request.prompt), request.sampling.rules
         if token in stops.token_ids or token in stops.eos_ids:
             if rules and count == request.max_tokens and count - 1 in rules.forced:
                 return Ending("length")
             whole = not grammar or grammar.satisfied
-            if grammar and not whole:  # then it is ordinary text, which the grammar wanted
+            if grammar and not whole:  # then it is ordinary text that the grammar allowed
                 grammar.push(token)
                 whole = grammar.survives(None)
             return _stopped(token if token in stops.token_ids else None, whole=whole)
@@ -96,13 +96,13 @@ class StopChecker:
             for word in self._words_by_last[token]:
                 if len(word) <= longest and history[len(history) + 1 - len(word) :] == word[:-1]:
                     return _stopped(word, whole=not grammar or grammar.satisfied)
-        # A grammar that is done leaves only EOS, unless that is out of reach.
+        # A finished grammar allows only EOS. Stop here if EOS cannot be sampled next.
         if grammar and grammar.exhausted and not (stops.eos_ids and stops.min_tokens <= count < request.max_tokens):
             return Ending("stop")
         return Ending("length", cut=grammar is not None) if count == request.max_tokens else None
 
     def judge_dead_end(self) -> Ending | None:
-        """No token is left to choose. That is no error where a grammar is content, and has no EOS to say so."""
+        """Called when no token is allowed. That is a normal stop if the grammar is satisfied but has no EOS to use."""
         return Ending("stop") if self.grammar is not None and self.grammar.satisfied else None
 
     @property

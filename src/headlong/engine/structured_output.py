@@ -1,7 +1,7 @@
-"""The host's part in sampling: grammars' masks and the callers' logits processors.
+"""Structured output (guided decoding) and logits processors: the parts of sampling that run on the host.
 
-A step waits for them only about as long as its forward pass took. A sequence whose part is late loses that step's
-tokens and sits out until the part is there. Its last token then runs again, and samples what it would have.
+A step waits for them only about as long as its forward pass took. A sequence whose mask or logits are late loses that
+step's tokens, and is not scheduled until they arrive. Its last token then runs again, and samples what it would have.
 """
 
 import functools
@@ -23,7 +23,7 @@ CallProcessors: TypeAlias = Callable[[list[tuple[EngineRequest, ProcessorCall]]]
 
 _THREADS = 8
 _LEAST_PATIENCE = 0.002  # seconds
-_LONGEST_WAIT = 1.0  # even if it delays no other request, since the engine must be seen to live
+_LONGEST_WAIT = 1.0  # even if no other request is delayed, so that the engine does not look hung
 
 
 @dataclass
@@ -74,7 +74,7 @@ class StructuredOutputManager:
                 sequence.masking = Masking(task, draft)
 
     def finish(self, step: Step, launched: float) -> Guidance:
-        """Notes in the step which sequences are late, and why some cannot go on. `launched` is when the step was."""
+        """Collects masks and processed logits, and marks late and failed entries. `launched` is the step's start."""
         live = {entry: sequence for entry, sequence in step.guided.items() if not sequence.finished}
         guidance, patience = Guidance(), functools.cache(lambda: self._time_forward(live, launched))
         self._mask(step, live, guidance, patience)
@@ -85,7 +85,7 @@ class StructuredOutputManager:
         return guidance
 
     def _time_forward(self, live: Mapping[int, Sequence], launched: float) -> float:
-        """Waits for a device that runs on its own."""
+        """Returns how long the forward pass took, after waiting for an asynchronous device to finish it."""
         self._runner.read_logits([(next(iter(live)), -1)])
         return time.monotonic() - launched
 
@@ -127,7 +127,7 @@ class StructuredOutputManager:
             if unasked := [walk for walk in walks if walk.tokens not in walk.sequence.edits]:
                 self._ask(unasked)
             since = since or time.monotonic()
-            patience()  # which must be measured before any waiting
+            patience()  # time the forward pass before any waiting
             self._wait({w.sequence.edits[w.tokens].task: w.sequence.group for w in walks}, patience, since)
             walks = [walk for walk in walks if _take_edit(step, walk, guidance)]
             walks = [walk for walk in walks if walk.draft and walk.node[1] in walk.draft.parents]

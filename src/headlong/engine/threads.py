@@ -1,4 +1,4 @@
-"""Threads for the host's short tasks, any of which may turn out to be slow."""
+"""An elastic thread pool for the host's short tasks, any of which may turn out to be slow."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ from headlong.runner.threads import start_thread
 
 _T = TypeVar("_T")
 _STALL_SECONDS = 0.002
-_IDLE_SECONDS = 5.0  # after which a thread ends, so a pool needs no closing
+_IDLE_SECONDS = 5.0  # an idle thread ends after this long, so a pool needs no closing
 
 
 class ElasticPool:
@@ -47,7 +47,7 @@ class ElasticPool:
         self._num_threads += self._try_thread(self._work)
 
     def _try_thread(self, target: Callable[[], None]) -> bool:
-        """At the process's limit on threads, tasks wait for those that the pool has."""
+        """Returns False at the process's thread limit. Tasks then wait for the threads that the pool already has."""
         try:
             start_thread(self._name, target)
         except RuntimeError:

@@ -8,10 +8,10 @@ from headlong.types.steps import Draft
 
 
 class Bid(NamedTuple):
-    """Nodes that go together. In order of worth, a node comes after its parent."""
+    """Draft nodes that are chosen together. Sorted by `worth`, a node comes after its parent."""
 
-    worth: float  # for each node
-    gain: float  # tokens
+    worth: float  # expected tokens per node
+    gain: float  # expected tokens in all
     nodes: Iterable[int]
 
 
@@ -20,7 +20,7 @@ class Tree:
         self.max_nodes = max_nodes
         self.chosen: set[int] = set()
         self._nodes: dict[tuple[int, int], int] = {}  # by (parent, token), in order
-        self._odds: list[float] = []  # that the node is accepted
+        self._odds: list[float] = []  # each node's probability of being accepted
         self._bundles: list[Bid] = []
 
     @property
@@ -28,7 +28,7 @@ class Tree:
         return max(self._odds, default=0.0)
 
     def graft(self, proposal: Proposal, acceptance: Callable[[float], float]) -> list[int]:
-        """Returns the nodes that the proposal's probes have become."""
+        """Merges a proposal into the tree. Returns the tree's nodes for the proposal's probes."""
         nodes, own = {-1: -1}, {-1: 1.0}
         for index, (token, parent) in enumerate(zip(proposal.tokens, proposal.parents, strict=True)):
             node = nodes[index] = self._nodes.setdefault((nodes[parent], token), len(self._nodes))
@@ -46,7 +46,7 @@ class Tree:
         yield from self._bundles
 
     def draft(self, probes: list[int]) -> tuple[Draft, list[int] | None]:
-        """The chosen nodes, and where the probes are among them if all are."""
+        """Returns the chosen nodes as a draft, and the probes' indices in it if all of them were chosen."""
         place = {-1: -1} | {node: index for index, node in enumerate(sorted(self.chosen))}
         kept = [(token, place[parent]) for (parent, token), node in self._nodes.items() if node in self.chosen]
         found = [place[node] for node in probes] if probes and self.chosen.issuperset(probes) else None

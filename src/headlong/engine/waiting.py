@@ -1,4 +1,4 @@
-"""The sequences that wait for a slot, in the order in which they are to get one."""
+"""The waiting queue, ordered by priority and by fair share among tenants."""
 
 import bisect
 from collections import Counter
@@ -13,9 +13,9 @@ _Standing: TypeAlias = tuple[float, int, int, int]  # highest goes first
 class Waiting:
     """Higher priority goes first, then the tenant that holds the fewest slots, and then the earlier arrival.
 
-    Each tenant has lines of its own, and only their heads are ranked against each other. Sequences with adapters stand
-    in separate lines, so that passing them costs nothing. Every list here has its first entry last, where it is cheap
-    to remove.
+    Each tenant has its own queues ("lines"), and only their heads are ranked against each other. Sequences with
+    adapters have separate lines, so that skipping them costs nothing. Every list here is stored in reverse, so that its
+    first entry is cheap to remove.
     """
 
     def __init__(self) -> None:

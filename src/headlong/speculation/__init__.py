@@ -1,1 +1,1 @@
-"""Sources of draft tokens, one to a file."""
+"""Speculative decoding: the drafters, one to a file. `engine/governor.py` decides which of their tokens run."""

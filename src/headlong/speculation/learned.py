@@ -1,4 +1,4 @@
-"""Drafts from a learned drafter, which lives in the runner. This side decides how far it is worth growing them."""
+"""Drafts from a learned drafter (EAGLE, Medusa, MTP...), which runs in the runner. This side picks the tree's depth."""
 
 import math
 import time
@@ -9,14 +9,14 @@ from headlong.engine.drafter import DraftBudget, Drafter, DraftQuery, Proposal
 from headlong.engine.sequence import Sequence
 from headlong.types.steps import DraftExpansion, DraftTree, Limits
 
-_TRIAL_PERIOD = 32  # calls, of which one grows a level more than seems to pay, to keep its beliefs true
+_TRIAL_PERIOD = 32  # one call in this many expands one level more than seems to pay, to keep the estimates current
 
 
 class LearnedDrafter(Drafter):
     def __init__(self, expand_drafts: Callable[[DraftExpansion], list[DraftTree]], limits: Limits) -> None:
         self._expand, self._limits = expand_drafts, limits
         self._costs = StepCosts(limits.balance_rows)  # of one level
-        self._typical = 0.5  # the odds that a level of a tree holds the right token, if the one above does
+        self._typical = 0.5  # the chance that a level of a tree holds the right token, if the one above does
         self._num_calls = 0
 
     def propose(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
@@ -43,7 +43,7 @@ class LearnedDrafter(Drafter):
         return [proposals.get(query.sequence) for query in queries]
 
     def forecast(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> list[Proposal | None]:
-        """Where the device drafts for itself, this drafter is no reason to wait."""
+        """If the device drafts for itself, this drafter is no reason to wait for the step in flight."""
         gain = 0.0 if self._limits.resident_drafts else self._typical
         return [Proposal(bonus=gain) if gain else None for _ in queries]
 

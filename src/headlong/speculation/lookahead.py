@@ -12,13 +12,13 @@ from headlong.engine.sequence import Sequence
 from headlong.types.lookahead import LookaheadConfig
 
 _FIRST_CHANCE, _NEXT_CHANCE = 0.22, 0.52
-# Until it has been measured, a step of the window is believed to gain this many tokens, as firmly as so many steps say.
+# The prior: a step of the window gains this many tokens, with the weight of this many measured steps.
 _PRIOR_BONUS, _PRIOR_STEPS = 0.2, 20
 _EPOCH = 4000  # calls after which most evidence is forgotten, so that a window that did not pay is tried again
 
 
 def parents_from_positions(positions: Iterable[int], root_position: int) -> list[int]:
-    """Positions that are listed depth first say all about a tree."""
+    """Recovers each node's parent from the positions of a tree's nodes, listed depth first."""
     parents, path = [], [-1]
     for node, position in enumerate(positions):
         depth = position - root_position
@@ -30,7 +30,7 @@ def parents_from_positions(positions: Iterable[int], root_position: int) -> list
 
 
 class Pool:
-    """For each token, its latest continuations, oldest first. Each says whether only the window has made it."""
+    """The n-gram pool: each token's latest continuations, oldest first, each True if only the window produced it."""
 
     def __init__(self, size: int) -> None:
         self.continuations: dict[int, dict[tuple[int, ...], bool]] = {}
@@ -112,7 +112,7 @@ class LookaheadDrafter(Drafter):
         sequence, request = query.sequence, query.sequence.request
         size = request.lookahead.window * (request.lookahead.ngram - 1) - 1
         runs_window = size <= query.max_nodes and bonus >= size * draft_budget.min_acceptance
-        if not runs_window and "suffix" in request.drafters:  # which finds all that the text alone puts in the pool
+        if not runs_window and "suffix" in request.drafters:  # the suffix drafter finds the text's own n-grams
             return None
         if sequence not in self._states:
             self._states[sequence] = Lookahead(request.lookahead, request.prompt, request.sampling.seed)

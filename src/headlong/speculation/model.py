@@ -1,4 +1,4 @@
-"""Drafts from a smaller model, which has a runner and pages of its own.
+"""Speculative decoding with a smaller draft model, which has its own runner and KV cache.
 
 It samples with the target's settings and noise, so the two agree about as often when sampling as when greedy. It
 catches up with a sequence only when it is about to draft for it, and so costs nothing while it does not pay.
@@ -20,7 +20,7 @@ from headlong.types.steps import Entry, PlainRunner, StepPlan, Token
 
 _ALTERNATIVES = 3
 _HORIZON = 48  # steps over which catching up must pay for itself
-_TRIAL_CALLS = 8  # for which it drafts whatever it believes, to learn
+_TRIAL_CALLS = 8  # calls in which it drafts regardless of its estimates, to measure them
 _TRIAL_SHARE = 0.005  # of the time that may go to further trials
 
 
@@ -29,7 +29,7 @@ class _Shadow:
     """The draft model's copy of a sequence, in the slot of the same number."""
 
     sequence: Sequence
-    num_true: int = 0  # of its tokens; the rest are its own drafts
+    num_true: int = 0  # how many of its tokens are the target's; the rest are its own drafts
 
 
 @dataclass
@@ -44,14 +44,14 @@ class _Chain:
 class ModelDrafter(Drafter):
     def __init__(self, runner: PlainRunner, vocab_size: int, *, reuse_prefixes: bool) -> None:
         limits = runner.limits
-        # It catches up in one go, so a window takes all its pages beforehand.
+        # It catches up in one go, so a sliding-window table allocates all its pages beforehand.
         self.cache = KVCacheManager(limits, reuse_prefixes=reuse_prefixes, reach=limits.max_model_len)
         self._runner = runner
         self._vocab_size = vocab_size
         self._costs = StepCosts(limits.balance_rows)
         self._shadows: dict[Sequence, _Shadow] = {}
-        self._typical = 0.65  # the odds of its next token, before that is known
-        self._needed = 0.5  # the recent share of wishes for which no cheaper drafter had as good a guess
+        self._typical = 0.65  # the running mean of its tokens' acceptance rate
+        self._needed = 0.5  # the recent share of queries for which no cheaper drafter had as good a guess
         self._trials = _TRIAL_CALLS
         self._credit = 0.0
 
@@ -80,12 +80,12 @@ class ModelDrafter(Drafter):
             self.cache.detach(shadow.sequence)
 
     def _select(self, queries: list[DraftQuery], draft_budget: DraftBudget) -> tuple[list[DraftQuery], float]:
-        """Those that are worth drafting for, and the tokens that a step should gain net of its cost."""
+        """Returns the queries that are worth drafting for, and the tokens that a step should gain net of its cost."""
         chosen = [query for query in queries if query.rival < self._typical or draft_budget.token_seconds == math.inf]
         self._needed += 0.1 * (len(chosen) / len(queries) - self._needed)
         if not chosen or draft_budget.token_seconds == math.inf:
             return chosen, 0.0
-        if self._trials and self._needed > 0.8:  # where cheaper drafters mostly do well, it is not worth finding out
+        if self._trials and self._needed > 0.8:  # a trial is not worth it where cheaper drafters mostly do well
             return chosen, len(chosen) * self._typical
         if not self._costs.known:
             return [], 0.0
@@ -100,7 +100,7 @@ class ModelDrafter(Drafter):
         return [], 0.0
 
     def _profit(self, acceptance: list[float], draft_budget: DraftBudget) -> float:
-        """In tokens, of one more step for chains whose tips have these odds."""
+        """The net gain, in tokens, of one more draft step for chains whose tips have these acceptance rates."""
         gain = sum(max(own * self._typical - draft_budget.min_acceptance, 0) for own in acceptance)
         return gain - self._costs(len(acceptance)) / draft_budget.token_seconds
 
@@ -131,7 +131,7 @@ class ModelDrafter(Drafter):
         return own if self.cache.grow(own, len(own.tokens)) else None
 
     def _start(self, target: Sequence) -> Sequence:
-        """The target's adapter, soft prompt and host-side guidance are beyond the draft model."""
+        """The draft model runs without the target's adapter, soft prompt, grammar and logits processors."""
         wanted = target.request.sampling
         sampling = Sampling(
             rules=wanted.rules and self._own_rules(wanted.rules),
@@ -183,7 +183,7 @@ class ModelDrafter(Drafter):
         return [sampled[own] for own in sequences]
 
     def _plan(self, sequences: list[Sequence]) -> tuple[StepPlan, list[Sequence]]:
-        """A step for as many as fit. A source that fits no step runs alone."""
+        """Plans a step for as many sequences as fit. A source that is too long for any step runs alone."""
         plan, budget = StepPlan(), self._runner.limits.max_num_batched_tokens
         entered: list[Sequence] = []
         for own in sequences:
@@ -204,7 +204,7 @@ class ModelDrafter(Drafter):
         chain.tip = proposal.add(token.id, parent, chance)
         for id, logprob in token.top:
             if id != token.id:
-                proposal.add(id, parent, 0.29 * math.exp(logprob) ** 0.5)  # below any chain token's, so apart from them
+                proposal.add(id, parent, 0.29 * math.exp(logprob) ** 0.5)  # below any chain token's: calibrated apart
         self._typical += 0.05 * (query.acceptance(chance) - self._typical)
         chain.acceptance *= query.acceptance(chance)
         own = chain.sequence

@@ -1,4 +1,4 @@
-"""Drafts from repetition: where the text's end has occurred before, what followed then may follow now."""
+"""Suffix (n-gram, prompt lookup) drafting: finds earlier occurrences of the text's end, and proposes what followed."""
 
 import heapq
 from array import array
@@ -11,7 +11,7 @@ from headlong.engine.sequence import Sequence
 from headlong.types.messages import EngineRequest
 
 # These bound the work for a token, however long and repetitive the text.
-_PLACES = 6  # the latest that are looked at for each key
+_PLACES = 6  # how many of a key's latest occurrences are checked
 _LONGEST_MATCH = 24
 _OWN_TOKENS = 2**15  # in one generation of an index
 _SHARED_TOKENS = 2**17
@@ -21,7 +21,7 @@ _BREAK = -1  # between the texts of the shared index
 
 
 class _Generation:
-    """A text, with chains of the places where each token, and each run of three, was followed by another.
+    """A text, with linked lists of the positions that follow each token and each run of three tokens.
 
     It holds only integers, so the garbage collector has nothing to scan.
     """
@@ -57,7 +57,7 @@ class _Generation:
 
 
 class Index:
-    """Finds where a text's end has occurred. It forgets the older of two generations at a time."""
+    """Finds earlier occurrences of a text's end. It keeps two generations of text, and drops the older when full."""
 
     def __init__(self, generation_size: int) -> None:
         self._size = generation_size
@@ -94,7 +94,7 @@ class Match(NamedTuple):
 
 
 class _SharedIndexes:
-    """Finished outputs, in an index for each scope of cache salts. The one that was added to longest ago is evicted."""
+    """Finished outputs, in one index for each scope of cache salts. The least recently extended index is evicted."""
 
     def __init__(self) -> None:
         self._by_scope: OrderedDict[tuple[bytes, ...], Index] = OrderedDict()
@@ -148,9 +148,9 @@ def _start_index(request: EngineRequest) -> Index:
 
 
 def grow_tree(matches: list[Match], query: DraftQuery, draft_budget: DraftBudget) -> Proposal:
-    """Best first. Each node stands for the matches that agree on it, and a longer match has a louder voice."""
+    """Expands a draft tree best first. Each node stands for the matches that agree on it; longer ones weigh more."""
     proposal = Proposal()
-    frontier: list[tuple[float, int, int, float, list[Match]]] = []  # (-odds, parent, token, chance, matches)
+    frontier: list[tuple[float, int, int, float, list[Match]]] = []  # (-rate, parent, token, chance, matches)
 
     def branch(parent: int, acceptance: float, matches: list[Match]) -> None:
         by_token = defaultdict(list)
@@ -170,7 +170,7 @@ def grow_tree(matches: list[Match], query: DraftQuery, draft_budget: DraftBudget
         node = proposal.add(token, parent, chance)
         if -standing < (
             draft_budget.min_acceptance and max(draft_budget.min_acceptance, _MIN_ACCEPTANCE)
-        ):  # it will not be run, but it will be judged, so that hope can return
+        ):  # this node will not run, but it is scored, so that a low acceptance rate can recover
             break
         branch(node, -standing, group)
     return proposal

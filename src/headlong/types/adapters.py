@@ -6,11 +6,11 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 Role: TypeAlias = Literal["embedding", "source_embedding", "head"]
-"""Of a token table, [vocab, hidden]. The second is an encoder's."""
+"""The role of a token table [vocab, hidden]. "source_embedding" is an encoder's."""
 
 
 class Slice(Struct, frozen=True):
-    """Some rows of a weight, which a layer multiplies by on their own."""
+    """A range of a weight's rows that a layer uses as a separate matrix."""
 
     start: int
     stop: int
@@ -41,11 +41,11 @@ class NormTarget(Struct, frozen=True):
 
 
 class TableTargets(Struct, frozen=True, kw_only=True):
-    """A model's token tables."""
+    """A model's token tables: its embeddings and LM head."""
 
     modules: dict[Role, str]  # as transformers names them
     stored: dict[Role, str]  # in the checkpoint, where tables that are tied have one name
-    input_module: str  # the embedding's, or the one with which both sides of an encoder-decoder share their weight
+    input_module: str  # the embedding's module, or the shared one of an encoder-decoder
     tied: bool  # by the config, whatever the checkpoint holds
 
 
@@ -98,4 +98,4 @@ class Adapter(Struct, frozen=True, kw_only=True):
     magnitudes: dict[int, bytes] = {}  # DoRA's, float32, by target
     norms: dict[str, bytes] = {}  # float32, by name: the weight as stored, and then any bias
     tables: Tables | None = None
-    tokenizer: bytes | None = None  # for stop strings and grammars, if it spells some token unlike the model's
+    tokenizer: bytes | None = None  # for stop strings and grammars, if its tokens differ from the model's

@@ -1,4 +1,4 @@
-"""The size of lookahead decoding."""
+"""The (W, N, G) configuration of lookahead decoding."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""What crosses between the interface and the engine loop, whether that runs in a thread or a process."""
+"""The commands and events between the client and the engine loop, whether that runs in a thread or a process."""
 
 from typing import Literal, TypeAlias
 
@@ -22,7 +22,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
     num_positions: int
-    short_context: int = 0  # the positions within which a sequence has rotary frequencies of its own
+    short_context: int = 0  # a sequence within this many positions uses the short-context RoPE frequencies
     targets: list[Target] = []
     norms: list[NormTarget] = []
     tables: TableTargets | None = None
@@ -38,7 +38,7 @@ class Matrices(Struct, frozen=True):
     format: str  # in which they are multiplied: a dtype, "fp8" or one of GGUF's forms
     values: int
     bytes: int  # as held, with their scales
-    share: float = 1.0  # that one token uses; less for routed experts
+    share: float = 1.0  # the fraction that one token uses; below 1 for MoE's routed experts
 
 
 class Sizes(Struct, frozen=True, kw_only=True):
@@ -47,8 +47,8 @@ class Sizes(Struct, frozen=True, kw_only=True):
     layers: list[Matrices]
     head: list[Matrices]
     windows: list[int]  # how many tokens each layer sees, or 0 for all
-    cell_bytes: int  # that a layer caches of a token
-    cell_multiplications: int  # for one row to attend to them
+    cell_bytes: int  # of one token's KV cache entry in one layer
+    cell_multiplications: int  # for one row to attend to that entry
     dtype: str  # of activations
 
 
@@ -79,7 +79,7 @@ class Stops(Struct, frozen=True, kw_only=True):
     strings: tuple[str, ...] = ()
     min_tokens: int = 0
     skip_special_tokens: bool = True  # in the text where the strings are sought
-    markup: tuple[Markup, ...] = ()  # in which neither strings nor words count
+    markup: tuple[Markup, ...] = ()  # spans in which neither stop strings nor stop words count
 
 
 class BeamOptions(Struct, frozen=True, kw_only=True):
@@ -105,31 +105,31 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     watermark: tuple[float, float] | None = None  # gamma and delta
     adapter: bytes | None = None  # its key
     inputs: PromptInputs | None = None
-    short_length: int = 0  # a sequence of at most so many tokens has the rotary frequencies of short contexts
-    short_offset: int = 0  # which are found this much further on in the table
+    short_length: int = 0  # a sequence of at most this many tokens uses the short-context RoPE frequencies
+    short_offset: int = 0  # where those frequencies start in the RoPE table
     source: Source | None = None
     returns_encoder_output: bool = False
-    marks: dict[int, bytes] = {}  # by prompt index, a digest of all but the id that shapes the token's cached values
-    salts: dict[int, bytes] = {}  # by the prompt index from which each keeps its pages apart from others'
+    marks: dict[int, bytes] = {}  # by prompt index, what besides the token's id goes into its prefix cache key
+    salts: dict[int, bytes] = {}  # cache salts, by the prompt index from which each applies
     drafters: tuple[str, ...] = ()
     prediction: list[int] = []  # text that the output is likely to repeat
     lookahead: LookaheadConfig = DEFAULT_LOOKAHEAD
     draft: Draft | None = None  # the caller's, for the start of the output
     acceptance_threshold: float | None = None  # also for its later drafts
     priority: float = 0.5
-    fairness_key: int | str | None = None  # jobs with the same share one job's part of the slots
+    fairness_key: int | str | None = None  # requests with the same key are one tenant
     streaming: bool = False
     arrival_time: float = 0.0
     deadline: float | None = None
 
     @property
     def tenant(self) -> int | str:
-        """Among which the slots are shared equally."""
+        """The unit of fair scheduling: slots are shared equally among tenants."""
         return self.id if self.fairness_key is None else self.fairness_key
 
     @property
     def scope(self) -> tuple[bytes, ...]:
-        """Only jobs with the same may learn anything of each other's outputs."""
+        """The cache salts. Only requests with the same scope may share sources or draft from each other's outputs."""
         return tuple(self.salts[index] for index in sorted(self.salts))
 
 
@@ -170,7 +170,7 @@ class AddAdapter(Struct, frozen=True, tag=True):
 
 
 class DropAdapter(Struct, frozen=True, tag=True):
-    """No open job names it."""
+    """Sent only when no open request uses the adapter."""
 
     key: bytes
 
@@ -189,7 +189,7 @@ Command: TypeAlias = (
 
 
 class OutputPart(Struct, frozen=True, array_like=True):
-    """News of one of a job's outputs. Exactly one part of each output, its last, has a finish reason."""
+    """New tokens of one of a request's outputs. Exactly one part of each output, its last, has a finish reason."""
 
     index: int
     tokens: list[Token]
@@ -198,14 +198,14 @@ class OutputPart(Struct, frozen=True, array_like=True):
 
 
 class RequestFailure(Struct, frozen=True, array_like=True):
-    """Why a job failed."""
+    """Why a request failed."""
 
     fault: Fault
     message: str
 
 
 class Update(Struct, frozen=True, kw_only=True):
-    """A job's news. Exactly one update of each job, its last, is `finished`."""
+    """A request's new output. Exactly one update of each request, its last, is `finished`."""
 
     id: int
     parts: list[OutputPart]
@@ -226,7 +226,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
 
 
 class StepTiming(Struct, frozen=True, array_like=True):
-    seconds: float  # for which it was the oldest step in flight
+    seconds: float  # how long it was the oldest step in flight
     num_sequences: int
     num_started: int  # sequences that joined the batch
     has_prompts: bool
@@ -241,7 +241,7 @@ class Report(Struct, frozen=True, tag=True):
 
 
 class ProcessorCall(Struct, frozen=True):
-    """Rows of logits on their way to a job's processors, each with the tokens that it follows."""
+    """Rows of logits on their way to a request's processors, each with the tokens that precede it."""
 
     id: int
     tokens: list[list[int]]
@@ -249,11 +249,11 @@ class ProcessorCall(Struct, frozen=True):
 
 
 Edits: TypeAlias = list[bytes | RequestFailure]
-"""What the processors made of each row."""
+"""Each row's processed logits, or why its processors failed."""
 
 
 class ProcessorCalls(Struct, frozen=True, tag=True):
-    """Each consultation is answered by an `ProcessorReply` as soon as it is done."""
+    """Each call is answered by its own `ProcessorReply` as soon as it is done."""
 
     calls: dict[int, ProcessorCall]  # by ticket
 
@@ -268,7 +268,7 @@ class Started(Struct, frozen=True, tag=True):
 
 
 class Stopped(Struct, frozen=True, tag=True):
-    """The engine's last word, also when it never started."""
+    """The engine's last event, even if it never started."""
 
     reason: str
     error_type: str = "EngineError"  # a class in types/errors.py

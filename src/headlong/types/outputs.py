@@ -15,7 +15,7 @@ Tensor: TypeAlias = Any
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's standing in the model's raw distribution, unless `logprobs_mode` says otherwise."""
+    """A token's log-prob and rank in the model's raw distribution, unless `logprobs_mode` says otherwise."""
 
     logprob: float
     rank: int
@@ -72,7 +72,7 @@ class RequestOutput:
     encoder_output: Tensor | None = None
     """float32 [length, hidden]. A stream has it in its first update."""
     decoder_prompt_token_ids: list[int] | None = None
-    """Of an encoder-decoder. `prompt_logprobs` and `context_logits` are then for these."""
+    """An encoder-decoder's decoder prompt, to which `prompt_logprobs` and `context_logits` then refer."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -86,7 +86,7 @@ class RequestState:
     token_ids: list[list[int]]
     """The output so far, for each sample or live beam."""
     logprobs: list[list[float]]
-    """Of those tokens."""
+    """The log-prob of each token in `token_ids`."""
 
 
 def _counter(help: str) -> int:

@@ -1,6 +1,6 @@
 """The `quantization_config` of config.json, for each `quant_method` that loads.
 
-The tensors show which layers are quantized, so the lists of their names go unread. So does all about activations.
+The tensors show which layers are quantized, so lists of layer names are ignored. So are the settings for activations.
 """
 
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from headlong.types.options import Count
 
-ALL = 0  # as a side of a block
+ALL = 0  # as a block dimension: the whole axis
 
 _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense")
 
@@ -32,7 +32,7 @@ class Fp8(_Method, frozen=True, tag="fp8", forbid_unknown_fields=True):
     fmt: Literal["e4m3"] = "e4m3"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     kv_cache_scheme: Literal["static"] | None = None
-    scale_fmt: Literal["float", "ue8m0"] | None = None  # the latter's are powers of two
+    scale_fmt: Literal["float", "ue8m0"] | None = None  # ue8m0 scales are powers of two
     modules_to_not_convert: list[str] | None = None
     modules_to_convert: list[str] | None = None
     ignored_layers: list[str] | None = None
@@ -54,7 +54,7 @@ class Awq(_Method, frozen=True, tag="awq"):
     bits: Literal[4]
     group_size: int = 128
     version: str | None = None
-    format: str = "gemm"  # its later name
+    format: str = "gemm"  # the newer name of `version`
     backend: str | None = None
 
     def __post_init__(self) -> None:
@@ -78,7 +78,7 @@ class Gptq(_Method, frozen=True, tag="gptq"):
     group_size: int = 128
     desc_act: bool = False
     checkpoint_format: str | None = None
-    format: str = "gptq"  # its later name
+    format: str = "gptq"  # the newer name of `checkpoint_format`
     is_marlin_format: Literal[False] | None = None
     pack_dtype: Literal["int32"] = "int32"
     rotation: str | None = None
@@ -122,7 +122,7 @@ class _WeightSettings(Struct, frozen=True):
                 block = 1, ALL
             case "group" if self.group_size:
                 block = _row_groups(self.group_size)
-            case "block" if isinstance(self.block_structure, str):  # its earlier spelling
+            case "block" if isinstance(self.block_structure, str):  # the older form, such as "128x128"
                 outputs, inputs = map(int, self.block_structure.split("x"))
                 block = outputs, inputs
             case "block" if isinstance(self.block_structure, tuple):

@@ -1,10 +1,10 @@
-"""A rank's place among the others, and what it tells them of itself."""
+"""A rank's position in the tensor- and pipeline-parallel layout, and what it tells the other ranks at start-up."""
 
 from msgspec import Struct
 
 
 class RankInfo(Struct, frozen=True, kw_only=True):
-    """A rank's place. Ranks are numbered stage by stage."""
+    """Ranks are numbered by pipeline stage, and then within the stage's tensor-parallel group."""
 
     rank: int = 0
     tensor_size: int = 1
@@ -29,5 +29,5 @@ class RankInfo(Struct, frozen=True, kw_only=True):
 class Profile(Struct, frozen=True):
     """What a rank tells the others before it loads."""
 
-    processors: str  # names its host, and those that it may use there
-    settings: dict[str, str]  # which all must share
+    processors: str  # identifies its host, and the processors that it may use there
+    settings: dict[str, str]  # must be the same on every rank

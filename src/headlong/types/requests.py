@@ -99,7 +99,7 @@ class SamplingParams:
     early_stopping: bool | Literal["never"] = False
     """Once `beam_width` beams have finished: stop, stop if no better one is likely, or stop if none is possible."""
     beam_search_diversity_rate: float = 0.0
-    """Added to a candidate's standing for each beam that ranks above its own."""
+    """Added to a candidate's score, for ranking only, for each beam that ranks above its own."""
 
     # Speed. These never change the answer, and a beam search takes no drafts.
     speculate: Literal["auto", "off", "suffix", "lookahead", "draft"] | bool | None = None
@@ -125,7 +125,7 @@ class SamplingParams:
 
 
 class UnsetParams(SamplingParams):
-    """Those of a request that was given none. They stand for the model's own, but for any field that is changed."""
+    """Marks a request that was given no parameters. The model's defaults apply, except to fields that are changed."""
 
     __slots__ = ()
 
@@ -204,7 +204,7 @@ class Request:
     encoder_features: Tensor | None = None
     """[frames, bins], for a speech model. `prompt` is then the decoder's, and may be empty."""
     encoder_output_length: int | None = None
-    """The model knows it, so this is only checked."""
+    """The model determines this length, so the value is only checked."""
     position_ids: Sequence[int] | None = None
     """One for each prompt token. The output goes on from the last."""
     prediction: str | Sequence[int] | None = None

@@ -9,21 +9,21 @@ from msgspec import Struct
 MAX_LOGPROBS = 20
 MAX_BEAM_WIDTH = 128
 MAX_CANDIDATES = 2 * MAX_BEAM_WIDTH
-MAX_WORD_TOKENS = 16384  # in a request's openers, enders and bad words together
+MAX_WORD_TOKENS = 16384  # in a request's `openers`, `stop_tokens` and `bad_words` together
 MAX_FORCED = 16
 
 
 def sample_seed(seed: int, choice: int) -> int:
-    """The seed with which a request for one sample draws this one of several."""
+    """The seed of sample number `choice`. A request for one sample with that seed gives the same output."""
     if not choice:
         return seed
     return int.from_bytes(hashlib.blake2b(struct.pack("<QQ", seed, choice), digest_size=8).digest())
 
 
 class Timestamps(NamedTuple):
-    """Whisper's rules: text lies between two timestamps, which win where together they are likelier than any word."""
+    """Whisper's rules: text lies between two timestamps, and one is forced if together they outweigh any text token."""
 
-    zero: int  # the first timestamp's id; the one before it, which stands for none, is banned
+    zero: int  # the first timestamp's id; the id before it, the no-timestamps token, is banned
     end_id: int  # the first id that is not text
     most_initial: int  # how far from zero the output may start
 
@@ -51,7 +51,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     top_p_decay: float = 1.0
     top_p_min: float = 0.0
     top_p_reset_id: int = -1
-    exposed: bool = False  # log-probs are of the result, filters and temperature included, and not of the logits
+    exposed: bool = False  # log-probs are those after the rules, temperature and filters, not the raw ones
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""What crosses between the scheduler and a runner. These carry changes, not histories. Arrays are float32 bytes."""
+"""What the scheduler and a runner exchange for each step: changes, not whole histories. Arrays are float32 bytes."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
@@ -21,23 +21,23 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_logit_rows: int  # of a step's rows, how many may need logits; enough for every sequence to sample
     num_pages: int
     page_size: int
-    num_host_pages: int = 0  # to which evicted ones spill
+    num_host_pages: int = 0  # pages in host memory, to which evicted pages spill
     vocab_size: int = 2**31 - 1
     max_draft_nodes: int = 0
     max_steps_in_flight: int = 1
-    num_stages: int = 1  # with several, a token reaches the first only once its step has been read
+    num_stages: int = 1  # pipeline stages; with several, the first gets a sampled token only once its step is read
     max_loras: int = 1
     max_lora_rank: int = 16
     extra_vocab_size: int = 0  # that an adapter may add
     max_table_values: int = 2**62  # in the embeddings and heads of all adapters on the device
-    max_rows_beside_streams: int = 2**31 - 1  # that others may add to a step for which a few streams wait
+    max_rows_beside_streams: int = 2**31 - 1  # rows that other tenants may add to a step while a few requests stream
     balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
-    # A sequence has a page table for each: how many tokens its layers see, their own included, or 0 for all.
+    # One per page table of a sequence: the sliding window of its layers, counting the token itself, or 0 for none.
     windows: tuple[int, ...] = (0,)
     max_source_len: int = 0  # of an encoder's output, which takes one more table
-    expansion_depth: int = 0  # the most levels that a learned drafter grows; 0 if there is none
-    keys_cover_next: bool = False  # it has a cache, whose cells also depend on the token that follows
-    resident_drafts: bool = False  # its drafts can be verified without the host's seeing them
+    expansion_depth: int = 0  # the most levels that a learned drafter expands; 0 if there is none
+    keys_cover_next: bool = False  # that drafter has a KV cache, whose entries also depend on the next token
+    resident_drafts: bool = False  # its drafts can be verified on the device, without the host seeing them
 
     @property
     def max_expansion_rows(self) -> int:
@@ -45,7 +45,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     @property
     def cache_tokens(self) -> int:
-        """What the pool holds if no window has begun to slide."""
+        """How many tokens the KV cache holds if no window has begun to slide."""
         return self.num_pages // len(self.windows) * self.page_size
 
     @property
@@ -53,7 +53,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         return self.max_num_batched_tokens * self.max_steps_in_flight
 
     def pages_in_window(self, window: int) -> int:
-        """The most that a table holds. It may start inside a page, and keep another to copy."""
+        """The most pages that a sliding-window table holds. It may start inside a page, and keep another to copy."""
         return -(-(window + self.max_rows_in_flight) // self.page_size) + 2
 
     def pages_for_sequence(self, length: int) -> int:
@@ -63,13 +63,13 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 def least_of(wishes: list[Limits]) -> Limits:
-    """What all shards can hold. They differ only by their memory."""
+    """The limits that every shard can meet. Shards differ only in how much memory they have."""
     names = "max_model_len", "max_source_len", "num_pages", "max_lora_rank", "max_table_values", "growth_depth"
     return replace(wishes[0], **{name: min(getattr(limits, name) for limits in wishes) for name in names})
 
 
 class Rejection(Struct, frozen=True):
-    """Has a chain judged by rejection sampling, and not by whether it is what would have been sampled anyway."""
+    """Verifies a draft chain by rejection sampling, instead of by comparing it with what is sampled anyway."""
 
     logits: bytes | None  # [tokens, vocab], from which the chain was drawn; None if it was certain
     threshold: float | None  # for the ratio of the probabilities, instead of a random number
@@ -77,16 +77,16 @@ class Rejection(Struct, frozen=True):
 
 
 class Draft(Struct, frozen=True):
-    """A tree of guesses that hangs from a sequence's last known token."""
+    """A tree of draft tokens whose root is a sequence's last known token."""
 
     tokens: list[int]
     parents: list[int]  # the index of an earlier node, or -1 for the root; so any prefix is a tree too
-    probed: bool = False  # the result is to say what every node sampled
+    probed: bool = False  # the result must report what every node sampled
     rejection: Rejection | None = None
 
 
 class DraftExpansion(Struct, frozen=True):
-    """Asks a learned drafter for a tree for each slot, of so many levels, with so many nodes going on from each."""
+    """Asks a learned drafter for a tree for each slot: `depth` levels, with `width` nodes expanded at each."""
 
     slots: list[int]
     depth: int
@@ -94,7 +94,7 @@ class DraftExpansion(Struct, frozen=True):
 
     @classmethod
     def of(cls, slots: list[int], nodes: int, limits: Limits) -> "DraftExpansion":
-        """A shape from which to choose about so many nodes."""
+        """Picks a depth and width from which about `nodes` nodes can be selected."""
         width = min(
             1 << max(0, (nodes - 1).bit_length() - 2), MAX_EXPANSION_WIDTH, limits.max_expansion_rows // len(slots)
         )
@@ -102,7 +102,7 @@ class DraftExpansion(Struct, frozen=True):
 
     @property
     def num_nodes(self) -> int:
-        """Every row offers as many children as a level can be wide, which costs nothing."""
+        """Every row yields MAX_EXPANSION_WIDTH candidate children, which costs nothing extra."""
         return MAX_EXPANSION_WIDTH * (1 + (self.depth - 1) * self.width)
 
 
@@ -136,7 +136,7 @@ class Source(Struct, frozen=True, kw_only=True):
 
 
 class Encoding(Struct, frozen=True):
-    """Fills a slot's pages for its source, before the entries run."""
+    """Runs the encoder on a slot's source and fills its cross-attention pages, before the entries run."""
 
     slot: int
     source: Source
@@ -151,7 +151,7 @@ class Admission(Struct, frozen=True, kw_only=True):
     prompt_length: int
     sampling: Sampling
     choice: int = 0  # which of its request's samples this is
-    adapter: int = -1  # a place in the device's cache of adapters
+    adapter: int = -1  # an adapter slot, or -1 for none
     inputs: PromptInputs | None = None
     position_offset: int = 0  # added to every position
     source_length: int = 0
@@ -186,7 +186,7 @@ class Entry(Struct, frozen=True, gc=False):
     count: int
     draft: Draft | None = None
     scored: bool = False  # every known token gets logits, not only the sequence's last
-    num_expanded: int = 0  # instead of a draft, the first nodes of what the plan's growth gives
+    num_expanded: int = 0  # instead of a draft, this many nodes of the tree from the plan's `expansion`
 
     @property
     def samples(self) -> bool:
@@ -202,7 +202,7 @@ class Entry(Struct, frozen=True, gc=False):
 
 
 class Transfer(Struct, frozen=True, array_like=True):
-    """Between a page and a place in host memory."""
+    """Copies a KV cache page to or from page number `place` in host memory."""
 
     page: int
     place: int
@@ -212,7 +212,7 @@ class Transfer(Struct, frozen=True, array_like=True):
 class StepPlan(Struct, frozen=True, kw_only=True):
     """A runner applies these fields in order."""
 
-    adapter_loads: list[tuple[int, Adapter | None]] = []  # (place, adapter); None only frees what was there
+    adapter_loads: list[tuple[int, Adapter | None]] = []  # (adapter slot, adapter); None only frees the slot
     admissions: list[Admission] = []
     token_writes: list[TokenWrite] = []
     page_writes: list[PageWrite] = []
@@ -247,7 +247,7 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
 
 
 class StepResult(Struct, frozen=True):
-    # What each entry appended, which is nothing for a chunk that does not end its prompt; or a beam's candidates.
+    # The tokens that each entry appended (none for a prefill chunk before the last), or a beam's candidates.
     tokens: list[list[Token]]
     # By scored entry: for each known token, the one that follows it.
     scores: dict[int, list[Token]] = {}
@@ -268,23 +268,23 @@ class PlainRunner(Protocol):
     limits: Limits
 
     def forward(self, plan: StepPlan) -> None:
-        """Starts the model."""
+        """Launches the forward pass."""
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
-        """Starts choosing the tokens."""
+        """Launches sampling."""
 
 
 class StepRunner(PlainRunner, Protocol):
-    """Between the two calls, the host may look."""
+    """A runner whose logits the host may read between `forward` and `sample`."""
 
     def read_logits(self, nodes: list[Node]) -> list[bytes]:
-        """Waits for the logits from which these are about to sample."""
+        """Waits for the logits from which these nodes are about to sample."""
 
     def expand_drafts(self, expansion: DraftExpansion) -> list[DraftTree]:
         """Waits for a learned drafter's trees. No step in flight may sample for these slots."""
 
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
-        """Waits for what these would sample, or None if they cannot, and commits nothing."""
+        """Waits for what these nodes would sample, or None where they cannot, and commits nothing."""
 
 
 class RankRunner(StepRunner, Protocol):

@@ -1,1 +1,1 @@
-"""Launching ranks, and one generic call to them."""
+"""Launches the ranks for tensor and pipeline parallelism, and calls them through one generic RPC."""

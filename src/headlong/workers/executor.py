@@ -1,4 +1,4 @@
-"""Several ranks, as the engine sees them: one runner."""
+"""The distributed executor, which presents several ranks to the engine as one runner."""
 
 import contextlib
 import subprocess
@@ -32,7 +32,7 @@ _EXIT_SECONDS = 0.2  # from a hangup to the exit status; less than other ranks w
 
 
 class DistributedExecutor:
-    """A `StepRunner`. Every rank gets every plan, and the first of the last stage samples and answers all other calls.
+    """A `StepRunner`. Every rank gets every plan; the last stage's first rank samples and answers all other calls.
 
     Once any rank fails, every call raises.
     """
@@ -48,7 +48,7 @@ class DistributedExecutor:
         tensor_size: int,
         on_failure: Callable[[], None],
     ) -> None:
-        """`processes` are the ranks', or none if a launcher has started them."""
+        """`processes` are the ranks' processes, or empty if a launcher started them."""
         self._channels, self._processes = channels, processes
         self._ranks, self._sampler = range(len(channels)), len(channels) - tensor_size
         self._on_failure = on_failure
@@ -75,7 +75,7 @@ class DistributedExecutor:
         on_draft_model: bool = False,
         wants_result: bool = False,
     ) -> Callable[[], Any]:
-        """Starts a runner's method on these ranks. If one's result is wanted, calling what is returned waits for it."""
+        """Starts a runner method on these ranks. With `wants_result`, the returned function waits for the result."""
         self.check()
         call = MethodCall(method, msgspec.Raw(encode(arguments)), on_draft_model, wants_result)
         tell((self._channels[rank] for rank in ranks), call)
@@ -113,7 +113,7 @@ class DistributedExecutor:
                 try:
                     still_wanted()
                 finally:
-                    self.check()  # a failure also closes the engine, and is the better thing to say
+                    self.check()  # a rank's failure also closes the engine, and is the more useful error
         return replies
 
     def _read_step(self, pending: PendingStep) -> StepResult:

@@ -42,7 +42,7 @@ _followers_taken = False
 def launch(
     folder: Path, options: EngineOptions, on_failure: Callable[[], None], still_wanted: Callable[[], None]
 ) -> Iterator[DistributedExecutor]:
-    """No rank outlives the block. `on_failure` is called from another thread. `still_wanted` raises to end a start."""
+    """No rank outlives the block. `on_failure` is called from another thread. `still_wanted` raises to abort."""
     with contextlib.ExitStack() as stack:
         processes: list[Process]
         if launcher := find_launcher(options):
@@ -61,7 +61,7 @@ def launch(
 
 
 def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) -> None:
-    """In a launcher's other processes: serves the leader, and ends the process when that is done."""
+    """In a launcher's non-leader processes: runs a worker for the leader, and exits when it is dismissed."""
     if (launcher := find_launcher(options)) is None or launcher.rank == 0:
         return
 
@@ -79,7 +79,7 @@ def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) ->
         folder = locate_model(model, options.revision, weights=has_weights)
         return folder, dataclasses.replace(options, draft_model=draft), store
 
-    # A launcher signals every rank at once. Once there is a leader, that decides when this one ends.
+    # A launcher signals every rank at once. Once connected, the leader decides when this rank ends.
     with _signals(signal.SIG_DFL):
         socket_fd, rank_info, store = reach_leader(launcher, options)
     with _signals(signal.SIG_IGN):
@@ -88,7 +88,7 @@ def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) ->
 
 
 def take_followers(options: EngineOptions) -> None:
-    """For an engine that is about to start, be it in a child process. They end with it."""
+    """Claims the followers for an engine that is about to start, here or in a child process. They end with it."""
     global _followers_taken
     if find_launcher(options):
         if _followers_taken:
@@ -97,7 +97,7 @@ def take_followers(options: EngineOptions) -> None:
 
 
 def dismiss_followers(options: EngineOptions) -> None:
-    """For a leader that may have found no need of an engine. Its followers would go on waiting for one."""
+    """Dismisses the followers if the leader never started an engine. Otherwise they would go on waiting for one."""
     if (launcher := find_launcher(options)) and not _followers_taken:
         with contextlib.ExitStack() as stack:
             followers, _, _ = gather_followers(launcher, options, lambda: None)
@@ -152,7 +152,7 @@ def _lead(
 
 
 def _open(end: socket.socket, stack: contextlib.ExitStack) -> WorkerChannel:
-    """Closing would neither wake the thread that reads it, nor tell the far end while that thread waits."""
+    """Opens a channel that `stack` shuts down. A mere close would wake neither its reader nor the far end."""
 
     def hang_up() -> None:
         with end, contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Blocking, whatever the default timeout."""
+    """Both ends are blocking, whatever the default timeout."""
     first, second = socket.socketpair()
     with first, second:
         ends = socket.socket(fileno=duplicate(first)), socket.socket(fileno=duplicate(second))
@@ -21,7 +21,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def duplicate(end: socket.socket) -> int:
-    """Never in the place of a standard stream that has been closed, where stray output would reach it."""
+    """Duplicates the socket to a descriptor above 2, so that output to a closed standard stream cannot reach it."""
     return fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3)
 
 
@@ -50,7 +50,7 @@ def start_child(
 
 
 def set_child_signals() -> None:
-    """For the child, which has inherited the signals that its parent blocks or ignores."""
+    """Resets signals in the child, which has inherited those that its parent blocks or ignores."""
     # A service manager signals every process at once; the parent decides when this one ends.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the status of its own children would be lost
@@ -58,7 +58,7 @@ def set_child_signals() -> None:
 
 
 def has_working_directory() -> bool:
-    """If it has been deleted, MKL ends the process as PyTorch is imported."""
+    """If the working directory has been deleted, MKL ends the process when PyTorch is imported."""
     try:
         return bool(os.getcwd())
     except FileNotFoundError:

@@ -1,7 +1,7 @@
 """How the processes that torchrun or mpirun has started find each other.
 
-torchrun keeps its store when it restarts a job, and its hosts need not agree on how often it has. So each follower asks
-for the leader under a fresh name, and all later keys lie under the leader's token.
+torchrun keeps its store when it restarts the ranks, and hosts may disagree on the restart count. So each follower asks
+for the leader under a fresh name, and all later keys are prefixed with the leader's token.
 """
 
 import contextlib
@@ -60,7 +60,7 @@ def find_launcher(options: EngineOptions) -> Launcher | None:
 def gather_followers(
     launcher: Launcher, options: EngineOptions, still_wanted: Callable[[], None]
 ) -> tuple[list[socket.socket], RankInfo, Any]:
-    """Returns their sockets in order of rank, the leader's seat, and the store. `still_wanted` raises to give up."""
+    """Returns the followers' sockets by rank, the leader's `RankInfo` and the store. `still_wanted` raises to abort."""
     rank_info, store = _check_in(launcher, options)
     followers: dict[int, socket.socket] = {}
     token, deadline = secrets.token_bytes(_TOKEN_BYTES), time.monotonic() + _PATIENCE.total_seconds()
@@ -103,7 +103,7 @@ def reach_leader(launcher: Launcher, options: EngineOptions) -> tuple[int, RankI
 
 
 def _check_in(launcher: Launcher, options: EngineOptions) -> tuple[RankInfo, Any]:
-    """torchrun has a store of its own. Otherwise the leader opens one."""
+    """Connects to the store: torchrun's own, or else one that the leader opens."""
     import torch.distributed as dist
 
     one_host = launcher.num_local == launcher.num_ranks
@@ -148,7 +148,7 @@ def _family(address: str) -> socket.AddressFamily:
 
 
 def _watch(end: socket.socket) -> socket.socket:
-    """A host that loses its power or its network closes nothing, so the system is to probe it."""
+    """Turns on TCP keepalive, since a host that loses its power or its network never closes the connection."""
     end.settimeout(None)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     settings = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": 1000 * _SILENT_SECONDS}

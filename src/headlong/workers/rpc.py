@@ -15,7 +15,7 @@ from headlong.workers.channel import Channel
 
 
 class Begin(Struct, frozen=True, tag=True):
-    """Answers `Loaded` with what every rank can hold."""
+    """The reply to `Loaded`: the limits that every rank can meet."""
 
     limits: Limits
 
@@ -43,7 +43,7 @@ class Ready(Struct, frozen=True, tag=True):
 
 
 class MethodResult(Struct, frozen=True, tag=True):
-    """Those of one method of one model come in the order of the calls."""
+    """The results of one method on one model arrive in the order of the calls."""
 
     method: str
     on_draft_model: bool

@@ -1,6 +1,6 @@
 """One rank, which runs the calls of a `DistributedExecutor`.
 
-Usage: python -m headlong.workers.worker SOCKET_FD STORE_FILE FOLDER OPTIONS_JSON SEAT_JSON
+Usage: python -m headlong.workers.worker SOCKET_FD STORE_FILE FOLDER OPTIONS_JSON RANK_INFO_JSON
 """
 
 import contextlib
@@ -101,7 +101,7 @@ class Worker:
         except HeadlongError as error:
             self._send(Failed(str(error), type(error).__name__))
         except Exception as error:
-            if not self._dismissed.wait(_GRACE_SECONDS):  # or it only lost a peer, as the engine knows
+            if not self._dismissed.wait(_GRACE_SECONDS):  # if dismissed, it only lost a peer, as the engine knows
                 logger.exception("Rank %d failed", rank)
                 self._send(Failed(f"rank {rank} failed: {type(error).__name__}: {error}"))
 
@@ -140,7 +140,7 @@ def main(socket_fd: str, store_file: str, folder: str, options_json: str, seat_j
         os._exit(0)
 
     Worker(int(socket_fd), leave).serve(rank_info, prepare)
-    threading.Event().wait()  # for the hangup, so that the engine reads why this rank failed before it sees it die
+    threading.Event().wait()  # stay alive until the hangup, so that the engine reads the failure before the exit
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The engine's NUMA-sharded latent attention, for use on its own."""
+"""The engine's NUMA-sharded multi-head latent attention (MLA), as a standalone layer."""

@@ -29,7 +29,7 @@ class SequenceSpan(NamedTuple):
 
     cached: int
     new: int
-    pages: Integers  # as many as they fill
+    pages: Integers  # exactly the pages that its cached and new tokens occupy
 
 
 def check_tokens(x: object, hidden_size: int) -> Tensor:
@@ -103,7 +103,7 @@ def _join_ancestors(sights: list[Sight]) -> Tensor:
 
 
 def _check_writes(spans: list[SequenceSpan]) -> None:
-    """Sequences may share what is cached, but a new token's cell is its alone."""
+    """Sequences may share cached entries, but no other sequence may use the entry that a new token is written to."""
     written = np.concatenate([span.pages[span.cached // PANEL :] for span in spans])
     pages = np.concatenate([span.pages for span in spans])
     shared = np.flatnonzero(np.isin(pages, written))

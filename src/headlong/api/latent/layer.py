@@ -1,4 +1,4 @@
-"""The public layer: the engine's `LatentAttention` on each of a crew's shards."""
+"""The public MLA layer: the engine's `LatentAttention`, run by one shard worker for each NUMA shard."""
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 
 class ShardedLatentAttention:
-    """One layer of DeepSeek's multi-head latent attention on the CPU, cut by head between NUMA shards.
+    """One layer of DeepSeek's multi-head latent attention (MLA) on the CPU, split by head across NUMA shards.
 
     `config` is a dict of config.json's fields, or a folder that has the file. The options are the engine's.
     """
@@ -75,7 +75,7 @@ class ShardedLatentAttention:
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._layers: list[LatentAttention] = []
         self._pages: list[Pages] = []
-        # Even one shard has a thread, which is free of the caller's PyTorch settings.
+        # Even a single shard gets a worker thread, so that the caller's PyTorch settings do not affect it.
         self._workers: ShardWorkers | None = ShardWorkers([cpus_of(own) for own in split_cores(cores, count)])
         total = options.threads or usable_cores()
         self._kernels: list[WindowingKernels] = self._each(lambda i: WindowingKernels(max(1, (total + i) // count)))
@@ -89,7 +89,7 @@ class ShardedLatentAttention:
             workers.first(lambda: self._build(dataclasses.replace(whole, held=False), 1))
 
             def load(shard: int) -> LatentAttention:
-                # Kernels never free their matrices, so new weights get new ones.
+                # A kernels object never frees its matrices, so new weights get a new one.
                 kernels = self._kernels[shard] = WindowingKernels(self._kernels[shard].threads)
                 tp_group = (
                     Shards(workers.barrier, shard, self.numa_shards, kernels)
@@ -102,11 +102,11 @@ class ShardedLatentAttention:
             trim_heap()
 
     def allocate_pages(self, count: int) -> None:
-        """Replaces the cache with `count` empty pages, which each shard holds on its own node."""
+        """Replaces the KV cache with `count` empty pages, which each shard holds on its own node."""
         self.set_pages(self.make_pages(count))
 
     def make_pages(self, count: int) -> list[Pages]:
-        """A zeroed (latent, rotary) pair for each shard, on its node, for `set_pages`. The cache stays as it is."""
+        """A zeroed (latent, rotary) pair for each shard, on its node, for `set_pages`. The KV cache is unchanged."""
         shape, dtype = self._config.cache_shape, self._cache_dtype
         if type(count) is not int or count < 1:
             raise RequestError("count", f"must be a positive integer, not {count!r}")
@@ -115,13 +115,13 @@ class ShardedLatentAttention:
 
         def make(shard: int) -> Pages:
             keys, values = self._kernels[shard].allocate_cache(1, count, shape, dtype)
-            return values[0, :, 0].zero_(), keys[0, :, 0].zero_()  # the first write chooses the node
+            return values[0, :, 0].zero_(), keys[0, :, 0].zero_()  # first touch places them on this node
 
         with self._opened():
             return self._each(make)
 
     def set_pages(self, pages: Sequence[Pages]) -> None:
-        """Uses the caller's tensors as the cache, in place: a (latent, rotary) pair for each shard."""
+        """Uses the caller's tensors as the KV cache, in place: a (latent, rotary) pair for each shard."""
         with self._opened():
             self._pages = check_pages(pages, self.numa_shards, self._config.cache_shape, self._cache_dtype)
 
@@ -150,7 +150,7 @@ class ShardedLatentAttention:
             x = check_tokens(hidden_states, config.hidden_size)
             spans = read_spans(query_lens, page_tables, cache_lens, len(x), len(self._pages[0][0]))
             call = make_call(spans, masks, positions, self._context)
-            entries = Entries(*[call.rows.slot[:0]] * len(Entries._fields))  # attention on a CPU goes by rows alone
+            entries = Entries(*[call.rows.slot[:0]] * len(Entries._fields))  # CPU attention reads only the rows
 
             def run(shard: int) -> Tensor:
                 latent, rotary = self._pages[shard]
@@ -164,7 +164,7 @@ class ShardedLatentAttention:
             return out
 
     def close(self) -> None:
-        """Lets go of the threads, the weights and the pages."""
+        """Frees the threads, the weights and the pages."""
         if os.getpid() != self._pid:
             return
         with self._lock:
@@ -192,7 +192,7 @@ class ShardedLatentAttention:
         try:
             return self._workers.each(work)
         except BaseException:
-            self.close()  # shards that have fallen out of step cannot meet again
+            self.close()  # after a failure the shards are out of step, and cannot pass the barrier again
             raise
 
     def _build(self, weights: Weights, num_positions: int) -> LatentAttention:

@@ -19,7 +19,7 @@ from headlong.types.errors import ModelError
 
 Folder: TypeAlias = str | os.PathLike[str]
 
-# What a model's config must have and attention does not read. These override the caller's.
+# Fields that a model's config requires but attention does not read. These override the caller's.
 _REST = {
     "vocab_size": 1,
     "num_hidden_layers": 1,
@@ -58,7 +58,7 @@ class StateDict:
         return name in self._tensors
 
     def differs(self, name: str, other: str) -> bool:
-        raise NotImplementedError  # only a model's head asks
+        raise NotImplementedError  # only the LM head calls this
 
 
 def parse_config(config: Mapping[str, Any] | Folder) -> DeepseekConfig:
@@ -77,7 +77,7 @@ def parse_config(config: Mapping[str, Any] | Folder) -> DeepseekConfig:
 def open_weights(
     weights: Mapping[str, Tensor] | Folder, layer: int | None, config: DeepseekConfig
 ) -> tuple[TensorSource, str]:
-    """A source, and the prefix of the layer's names there."""
+    """Returns the tensor source, and the prefix of the layer's tensor names in it."""
     if layer is not None and (type(layer) is not int or layer < 0):
         raise ModelError(f"layer must be a number from 0 up, not {layer!r}")
     source: TensorSource

@@ -1,4 +1,4 @@
-"""From a caller's mask to what the kernels take: a window, a run of visible indices, and a bit for each later one."""
+"""Converts an attention mask to the kernels' form: a window, a run of visible indices, and a bit for each later one."""
 
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
@@ -16,18 +16,18 @@ Integers: TypeAlias = NDArray[np.int64]
 
 
 class Sight(NamedTuple):
-    """What one sequence's new tokens see."""
+    """Which tokens one sequence's new tokens attend to."""
 
     visible: Integers
     ancestors: dict[int, NDArray[np.uint8]]  # of the rows that have any
     windows: Integers  # 0 for a row that sees index 0
-    positions: Integers  # by default
-    num_pairs: int  # of a query and a key
-    num_seen: int  # cells, by any row
+    positions: Integers  # used if the caller gives none
+    num_pairs: int  # (query, key) pairs
+    num_seen: int  # KV cache entries that any row attends to
 
 
 class WindowingKernels(CpuKernels):
-    """A row's `visible` cannot be 0, so only a window hides its first indices; and one op has one window."""
+    """Splits attention by window: only a window hides a row's first indices (`visible` > 0), and an op takes one."""
 
     windows: list[int]  # of this call's rows
 

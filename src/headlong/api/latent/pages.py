@@ -1,4 +1,4 @@
-"""Checks that a caller's pages lie in memory as the CPU kernels read them."""
+"""Checks that a caller's KV cache pages have the memory layout that the CPU kernels expect."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -50,7 +50,7 @@ def _check_layout(name: str, x: object, dtype: torch.dtype, width: int, strides:
 
 
 def _has_zero_padding(latent: Tensor, padded: int) -> bool:
-    """The kernels read whole vectors, also after the last token."""
+    """The kernels read whole vectors, so the padding must exist and be zero, even after the last token."""
     end = int(latent.storage_offset()) + len(latent) * latent.stride(0)
     if end * latent.dtype.itemsize > latent.untyped_storage().nbytes():
         return False

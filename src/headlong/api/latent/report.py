@@ -1,4 +1,4 @@
-"""What a call cost."""
+"""The time, memory traffic and FLOPs of one call of the MLA layer."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class CallReport:
 def count_bytes(
     call: LayerCall, config: DeepseekConfig, layers: list[LatentAttention], cache_dtype: torch.dtype
 ) -> int:
-    """Each shard reads its matrices, the input and the cells that are seen, and writes new cells and its output."""
+    """Each shard reads its matrices, the input and the visible KV cache, and writes new entries and its output."""
     tokens, parts = len(call.windows), [part for layer in layers for part in vars(layer).values()]
     matrices = sum(part.weight.data.nbytes for part in parts if isinstance(part, Linear | HeadLinear))
     cells = (call.num_seen + tokens) * config.cache_shape.size * cache_dtype.itemsize
@@ -36,7 +36,7 @@ def count_bytes(
 
 
 def count_flops(call: LayerCall, config: DeepseekConfig) -> int:
-    """Of the absorbed form's products. What every shard repeats counts once."""
+    """Counts the matrix products of MLA's absorbed form. Work that every shard repeats counts once."""
     hidden, (heads, rank, latent, plain, rotary, value) = config.hidden_size, config.latent_heads
     queries = hidden * (rank or 0) + (rank or hidden) * heads * (plain + rotary)
     per_token = queries + hidden * (latent + rotary) + heads * (latent * (plain + value) + value * hidden)

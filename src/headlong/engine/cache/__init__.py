@@ -1,1 +1,1 @@
-"""Which pages of the KV cache each sequence holds, and prefix caching."""
+"""The paged KV cache (as in PagedAttention): which pages each sequence holds, and prefix caching."""

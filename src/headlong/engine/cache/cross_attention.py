@@ -1,4 +1,4 @@
-"""The pages that hold what a decoder needs of its encoder's output. They are found, shared and reused only whole."""
+"""The cross-attention KV cache: the pages of a source (an encoder's input), which are shared and reused only whole."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ class SourceHit(NamedTuple):
     pages: list[int]  # all of them, or none
     cost: int  # how far attaching lowers the pool's `num_available`
     pending: bool = False  # a running sequence is about to publish them
-    spilled: tuple[Key, ...] = ()  # of the pages that are SPILLED
+    spilled: tuple[Key, ...] = ()  # the keys of the pages that are SPILLED
 
 
 class Sources:
@@ -20,13 +20,13 @@ class Sources:
         self._pool = pool
         self._page_size = limits.page_size
         self._table = len(limits.windows)
-        self._encoders: dict[bytes, Sequence] = {}  # who is to compute each source
+        self._encoders: dict[bytes, Sequence] = {}  # for each source, the sequence that will encode it
         self._unpublished: dict[Sequence, bytes] = {}
 
     def look_up(self, sequence: Sequence, root: bytes) -> SourceHit:
-        """`root` names the source, and all else that shapes its values."""
+        """`root` is a digest of the source and of everything else that affects its keys and values."""
         keys = self._keys(sequence, root)
-        if sequence.group.owes_encoder_output:  # which pages do not bring with them
+        if sequence.group.owes_encoder_output:  # the pages do not hold that output, so the encoder must run
             return SourceHit([], len(keys))
         if not all(map(self._pool.can_serve, keys)):
             return SourceHit([], len(keys), sequence.may_wait_for(self._encoders.get(root)))
@@ -49,7 +49,7 @@ class Sources:
         self._encoders.setdefault(root, sequence)
 
     def publish(self, sequence: Sequence) -> None:
-        """Call it once the sequence has sampled, which shows that the values are sound."""
+        """Offers the pages for reuse. Call it once the sequence has sampled, which shows that they hold no NaN."""
         if sequence in self._unpublished and sequence.source_table:
             for page, key in zip(
                 sequence.source_table.pages, self._keys(sequence, self._settle(sequence)), strict=True

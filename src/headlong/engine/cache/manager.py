@@ -1,4 +1,4 @@
-"""Which pages each sequence holds: growth, prefix reuse, copy on write, and windows that slide."""
+"""The KV cache manager: page allocation, prefix caching, copy on write, and sliding windows."""
 
 import hashlib
 from array import array
@@ -17,19 +17,19 @@ _NO_SOURCE = SourceHit([], 0)
 
 
 class Hit(NamedTuple):
-    """The cached start of a waiting sequence."""
+    """A prefix cache hit for a waiting sequence."""
 
-    pages: list[list[int]]  # by table, from the first that its window needs
+    pages: list[list[int]]  # for each page table, starting at the first page that its window needs
     num_tokens: int  # may end inside the last page, which must then be copied before it is written
     grows: bool  # a running sequence is about to publish the next page
     source: SourceHit
-    spilled: list[Key]  # of the pages that are SPILLED
+    spilled: list[Key]  # the keys of the pages that are SPILLED
 
 
 class KVCacheManager:
-    """A sequence has a table for each of `limits.windows`, and all take their pages from one pool.
+    """A sequence has a page table for each of `limits.windows`, and all tables take their pages from one pool.
 
-    A table with a window lets go of the pages behind it, and takes new ones only `reach` tokens beyond those computed.
+    A sliding-window table frees the pages behind its window, and allocates only `reach` tokens past those computed.
     """
 
     def __init__(self, limits: Limits, *, reuse_prefixes: bool, reach: int | None = None) -> None:
@@ -46,16 +46,16 @@ class KVCacheManager:
         return -(-num_tokens // self.page_size)
 
     def first_page(self, window: int, index: int) -> int:
-        """The first that the token at `index` sees."""
+        """The first page that the token at `index` attends to."""
         return max(0, index - window + 1) // self.page_size if window else 0
 
     def end_page(self, window: int, num_computed: int, num_tokens: int) -> int:
-        """How long a table must be for now, on its way to `num_tokens`."""
+        """How many pages a table needs now, for a sequence that is being computed up to `num_tokens`."""
         return self.pages_for(min(num_tokens, num_computed + self._reach) if window else num_tokens)
 
     def look_up(self, sequence: Sequence) -> Hit:
-        """The longest start that every table can serve."""
-        # A page brings no logits with it, so a prompt that is being scored runs all that has not been yet.
+        """Finds the longest cached prefix that every page table can serve."""
+        # Cached pages hold no logits, so a prompt that needs log-probs must run every token that is not yet scored.
         usable = len(sequence.group.prompt_scores) // self.page_size if sequence.scoring else None
         keys, windows = self._extend_keys(sequence)[:usable], self.limits.windows
         last = len(sequence.tokens) - 1  # which always runs, for its logits
@@ -65,7 +65,7 @@ class KVCacheManager:
                 count = next((index for index in range(count) if not self.pool.can_serve((number, keys[index]))), count)
         sliding = [(number, window) for number, window in enumerate(windows) if window]
         while (gap := self._find_gap(sliding, keys, count, last)) is not None:
-            count = gap  # any start that ends later would need that page too
+            count = gap  # any longer prefix would need that page too
         num_tokens = min(count * self.page_size, last)
         found = [
             [(number, key) for key in keys[self.first_page(window, num_tokens) : count]]
@@ -92,7 +92,7 @@ class KVCacheManager:
             hit = self.look_up(sequence)
         for table, pages in zip(self._tables(sequence), hit.pages, strict=True):
             self._lend(table, self.first_page(table.window, hit.num_tokens), pages, hit.num_tokens)
-        if hit.source.pages:  # all that was found is held before any allocation could evict it
+        if hit.source.pages:  # retain every hit before an allocation could evict it
             self.sources.retain(sequence, hit.source.pages)
         elif sequence.request.source:
             self.sources.allocate(sequence, self._root_key(sequence))
@@ -105,7 +105,7 @@ class KVCacheManager:
             self._promised.setdefault(key, sequence)
 
     def share(self, child: Sequence, parent: Sequence, num_tokens: int) -> int:
-        """Gives `child` the first computed tokens of `parent`. Returns how many it had in common already."""
+        """Shares the first `num_tokens` of `parent`'s KV cache with `child`. Returns how many were shared already."""
         num_full, most_common = num_tokens // self.page_size, 0
         for ours, theirs in zip(self._tables(child), parent.tables, strict=True):
             common = min(num_full, len(ours.pages)) if ours.first == theirs.first else 0
@@ -141,7 +141,7 @@ class KVCacheManager:
         return True
 
     def publish(self, sequence: Sequence) -> None:
-        """Offers for reuse the pages that finished steps have filled, and lets go of those behind a window."""
+        """Adds the pages that finished steps have filled to the prefix cache, and frees those behind a window."""
         num_full = sequence.num_computed // self.page_size
         if num_full > sequence.num_published and self._is_keyed(sequence):
             keys = self._extend_keys(sequence)
@@ -167,14 +167,14 @@ class KVCacheManager:
         self.sources.detach(sequence)
 
     def num_held_without(self, sequences: Collection[Sequence]) -> int:
-        """How many pages would still be held if these sequences let go."""
+        """How many pages would still be held if these sequences released theirs."""
         if not sequences:
             return self.pool.num_held
         holds = Counter(page for sequence in sequences for table in sequence.all_tables for page in table.held)
         return self.pool.num_held - sum(self.pool.counts[page] == count for page, count in holds.items())
 
     def _find_gap(self, tables: list[tuple[int, int]], keys: list[bytes], count: int, last: int) -> int | None:
-        """A page that one of these numbered windows lacks, to go on from a hit of `count` pages."""
+        """The index of a page that a hit of `count` pages needs and one of these (number, window) tables lacks."""
         for number, window in tables:
             for index in reversed(range(self.first_page(window, min(count * self.page_size, last)), count)):
                 if not self.pool.can_serve((number, keys[index])):
@@ -202,11 +202,11 @@ class KVCacheManager:
         sequence.repaged = True
 
     def _is_keyed(self, sequence: Sequence) -> bool:
-        """Even without prefix reuse, one request's sequences find each other's pages."""
+        """Even with prefix caching off, the sequences of one request share pages through their keys."""
         return self._reuse_prefixes or sequence.request.width > 1
 
     def _extend_keys(self, sequence: Sequence) -> list[bytes]:
-        """A key for each full page of known tokens. Each digests the one before, so it names the whole prefix."""
+        """A key for each full page of known tokens. Each hashes the previous key, so it identifies the whole prefix."""
         request, keys, size = sequence.request, sequence.page_keys, self.page_size
         if self._is_keyed(sequence):
             span = size + self._covers_next(request)
@@ -225,7 +225,7 @@ class KVCacheManager:
         return keys
 
     def _covers_next(self, request: EngineRequest) -> bool:
-        """A learned drafter's cell depends on the next token, which for a beam the device does not know."""
+        """A learned drafter's KV cache entry depends on the next token, which for a beam the device does not know."""
         return self.limits.keys_cover_next and not request.beams
 
     def _root_key(self, sequence: Sequence) -> bytes:

@@ -1,11 +1,11 @@
-"""One sequence's pages for one group of layers."""
+"""A page table (vLLM's block table): one sequence's KV cache pages for one group of layers."""
 
 from headlong.engine.cache.pool import PagePool
 from headlong.types.steps import PageWrite, StepPlan
 
 
 class PageTable:
-    """Holds `pages[first:]`. Those before have left the window, and their numbers mean nothing."""
+    """Holds `pages[first:]`. Earlier pages have left the sliding window, and their numbers are stale."""
 
     def __init__(self, number: int, window: int) -> None:
         self.number = number
@@ -13,7 +13,7 @@ class PageTable:
         self.pages: list[int] = []
         self.first = 0
         self.num_borrowed = 0  # at most this many of its pages were first held by another sequence
-        self.to_copy: int | None = None  # holds the computed start of its last page; retained until copied
+        self.to_copy: int | None = None  # copy on write: the source of its last page, retained until it is copied
         self._num_sent = 0
 
     @property
@@ -21,7 +21,7 @@ class PageTable:
         return self.pages[self.first :]
 
     def start_at(self, first: int, pages: list[int]) -> None:
-        """Takes over the caller's holds. It must have none of its own."""
+        """Takes over the caller's references to `pages`. The table must hold no pages yet."""
         self.pages, self.first, self._num_sent = [-1] * first + pages, first, first
 
     def slide(self, first: int, pool: PagePool) -> None:
@@ -40,7 +40,7 @@ class PageTable:
         self._num_sent = self.first
 
     def send(self, plan: StepPlan, slot: int, next_page: int) -> None:
-        """Adds its changes to a plan. The step writes from its `next_page`-th page on."""
+        """Adds the table's changes to a plan. `next_page` is the index of the first page that the step writes."""
         if self._num_sent < len(self.pages):
             plan.page_writes.append(PageWrite(slot, self._num_sent, self.pages[self._num_sent :], self.number))
             self._num_sent = len(self.pages)

@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 from headlong.types.steps import Transfer
 
-Key: TypeAlias = tuple[int, bytes]  # a table, and a digest of the prefix that the page ends
-SPILLED = -1  # in place of a page that only the host has
+Key: TypeAlias = tuple[int, bytes]  # a page table's number, and a digest of the prefix that ends with the page
+SPILLED = -1  # the page number of a page that is only in host memory
 
 
 class PagePool:
-    """Hands out page numbers. A page is held (its count is above 0), idle (published, but unheld) or free."""
+    """Allocates page numbers. A page is held (referenced), idle (in the prefix cache, but unreferenced) or free."""
 
     def __init__(self, num_pages: int, num_host_pages: int = 0) -> None:
         self.spill = Spill(num_host_pages)
@@ -42,7 +42,7 @@ class PagePool:
         return page
 
     def restore(self, keys: list[Key], kept: list[int]) -> None:
-        """Brings spilled pages back as idle ones, without evicting each other or the `kept`."""
+        """Reloads spilled pages as idle ones, without evicting each other or the pages in `kept`."""
         held, needed = list(kept), set(keys)
         for page in kept:
             self.retain(page)
@@ -70,7 +70,7 @@ class PagePool:
                 self._free.append(page)
 
     def publish(self, page: int, key: Key) -> None:
-        """Offers a full page for reuse; it is never written again. The first page to claim a key keeps it."""
+        """Adds a full page to the prefix cache; it is never written again. The first page to claim a key keeps it."""
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
@@ -86,7 +86,7 @@ class PagePool:
 
 
 class Spill:
-    """Transfers go with the next plan, and run in order before all else in it. An evicted page is intact until then."""
+    """Offloads evicted pages to host memory. The next plan runs the transfers in order, before it writes any page."""
 
     def __init__(self, num_places: int) -> None:
         self._free = list(reversed(range(num_places)))
@@ -97,8 +97,8 @@ class Spill:
         return key in self._place_of
 
     def save(self, page: int, key: Hashable, needed: Container[Hashable]) -> None:
-        """Takes the oldest place that holds no `needed` key, if there is one."""
-        if key in self._place_of:  # it came from here, and a published page never changes
+        """Queues a copy to the host. If that is full, replaces its oldest page that is not `needed`, if any."""
+        if key in self._place_of:  # the host still has it, and a published page never changes
             self._place_of.move_to_end(key)
             return
         if not self._free and (oldest := next((own for own in self._place_of if own not in needed), None)):
