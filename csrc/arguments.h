@@ -69,7 +69,7 @@ class Argument {
             array.stride(0)};
   }
 
-  // A table counts as one head, which any index finds.
+  // A 2-D tensor counts as one head, with a head stride of 0 so that any head index finds it.
   operator Heads() const {
     if (nb::cast<Array>(value_, false).ndim() == 2) {
       const Table<float> table = *this;
@@ -128,7 +128,7 @@ class Argument {
     return layer;
   }
 
-  // One layer, or all layers as one.
+  // One layer's KV cache or, if `layered`, all layers' pages as those of one layer.
   Cache cache(bool layered) const {
     const Array keys = array_of(value_[0], 4 + layered), values = array_of(value_[1], 4 + layered);
     const int64_t *shape = keys.shape_ptr() + layered, pages = shape[0], heads = shape[1];

@@ -1,4 +1,4 @@
-// Where the NUMA shards of one process exchange their parts of a result. Each has a thread and a pool of its own.
+// All-reduce, broadcast and gather between the NUMA shards of one process. Each has its own thread and thread pool.
 #pragma once
 
 #include <atomic>
@@ -14,11 +14,11 @@ class ShardBarrier {
 
   int members() const { return static_cast<int>(parts_.size()); }
 
-  // Shows a member's part to the others, and waits for theirs. They stay as they are until all have called `leave`.
+  // Publishes a shard's part, and waits for the others'. All parts must stay unchanged until all have called `leave`.
   const std::vector<Table<float>>& enter(int member, const Table<float>& part);
   void leave() { wait_for_all(); }
 
-  // Makes every wait throw, now and later, as a member will not come.
+  // Makes every wait throw, now and later. It is called when a shard has failed and will never arrive.
   void abandon() { abandoned_ = true; }
 
  private:
@@ -31,9 +31,9 @@ class ShardBarrier {
 };
 
 enum class Merge {
-  kSum,    // in the members' order
-  kFirst,  // the first member's part
-  kJoin,   // side by side, as far as `out` reaches, and for the first member alone
+  kSum,    // all-reduce, summed in the shards' order
+  kFirst,  // broadcast of the first shard's part
+  kJoin,   // gather to the first shard: side by side, as far as `out` reaches
 };
 
 struct Collective {

@@ -75,7 +75,7 @@ class Machine {
   std::mutex mutex_;
 };
 
-// A run that a thread without Python can start, such as the GPU driver's.
+// A program run, packaged as a C callback that a thread without Python, such as the GPU driver's, can call.
 struct Errand {
   Machine* machine;
   Program program;

@@ -1,5 +1,5 @@
-// The ops with which a learned drafter follows a step and grows its trees. kernels/reference/draft_expansion.py defines
-// them.
+// A learned drafter's ops: following a step, expanding draft trees and selecting their nodes.
+// kernels/reference/draft_expansion.py defines them.
 #include <algorithm>
 
 #include "ops.h"
@@ -13,7 +13,7 @@ struct Child {
   float logprob;
 };
 
-// Of these levels' rows, likeliest first.
+// The children of a member's rows in these levels, likeliest first.
 std::vector<Child> children_of(const ExpansionState& tree_state, int member, int first_level, int end, int width) {
   std::vector<Child> children;
   for (int level = first_level; level < end; ++level) {

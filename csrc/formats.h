@@ -1,4 +1,4 @@
-// How weights and cached values are stored.
+// How weights and KV cache entries are stored.
 #pragma once
 
 #include <cstdint>

@@ -58,7 +58,7 @@ struct Matrix {
   void* data;
   Format format;
   int out, in;
-  int skip;  // inputs of its first group that come before its own
+  int skip;  // leading inputs of its first group that belong to another shard
 
   int groups(int inputs) const { return ceil_div(skip + in, inputs); }
 };
@@ -77,8 +77,8 @@ struct Norm {
   const float* bias;  // may be null
   float eps;
   bool centered;
-  Table<float> adapted;  // by place: an adapter's weight, and then its bias if there is one
-  List<int32_t> places;  // by row; empty if no row has an adapter
+  Table<float> adapted;  // by adapter slot: an adapter's weight, and then its bias if there is one
+  List<int32_t> places;  // each row's adapter slot; empty if no row has an adapter
 
   Norm of_row(int row) const {
     if (row >= places.size || !within(places[row], adapted.rows)) return *this;
@@ -100,7 +100,7 @@ struct Routes {
   Table<float> weight;
 };
 
-// One layer. A head's keys in a page are [key_dim][kPanel], and its values [kPanel][value_stride()].
+// One layer's KV cache. A head's keys in a page are [key_dim][kPanel], and its values [kPanel][value_stride()].
 struct Cache {
   void* keys;
   void* values;
@@ -423,7 +423,7 @@ Op<MoveRows> scatter_rows;
 Op<Commit> commit;
 Op<MoveCells> move_cells;
 Op<CopyPages> copy_pages;
-// growth.cpp
+// A learned drafter's ops: draft_expansion.cpp.
 Op<Follow> follow;
 Op<Branch> branch;
 Op<SelectNodes> select_nodes;

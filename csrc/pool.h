@@ -1,4 +1,4 @@
-// The worker threads that kernels share their work between.
+// The thread pool that runs the CPU kernels, with work stealing.
 #pragma once
 
 #include <atomic>
@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 // Long enough to bridge the Python between two steps, as waking a thread costs more than most ops.
 constexpr auto kStayAwake = std::chrono::milliseconds(1);
 
-// Spins for some microseconds, and from then on offers the core to others between looks. False if it gave up.
+// Spins for some microseconds, and then yields between polls. Returns false if it gave up.
 template <class Ready>
 bool await(const Ready& ready, bool may_give_up) {
   for (int spin = 0; spin < 1000; ++spin) {
@@ -50,9 +50,9 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
-// Each thread gets a run of neighbouring tasks, so that it reads memory in one sweep, and then takes from the others'.
-// A loop ends when its tasks do, not when every thread has turned up. So a thread that the system has set aside delays
-// at most the task that it holds. Idle workers sleep.
+// Each thread gets a run of neighbouring tasks, so that it reads memory in one sweep, and then steals from the others.
+// A loop ends when its tasks do, not when every thread has joined in. So a thread that the system has descheduled
+// delays at most the task that it holds. Idle workers sleep.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -77,13 +77,13 @@ class Pool {
   void stop();
 
   struct alignas(64) Member {
-    std::atomic<int> unclaimed = 0;  // the last so many tasks before `end`
+    std::atomic<int> unclaimed = 0;  // how many of the tasks just before `end` no thread has taken
     int end = 0;
     alignas(64) Scratch scratch;
   };
 
-  // The current loop, as is each member's `end`. A thread reads these only while it holds a task, and the loop cannot
-  // end before that does.
+  // These and each member's `end` describe the current loop. A thread reads them only while it holds a task, and the
+  // loop cannot end before that task does.
   alignas(64) const void* closure_ = nullptr;
   Call call_ = nullptr;
   alignas(64) std::atomic<int> unfinished_ = 0;

@@ -1,4 +1,4 @@
-// Reading ahead.
+// Software prefetching.
 //
 // With a few rows the arithmetic slows the loads enough that the processor stops reading ahead by itself, and the time
 // for memory then adds to the time for arithmetic instead of hiding behind it.

@@ -1,8 +1,8 @@
-// Paged attention with tree masks and windows, over keys and values or over latents.
+// PagedAttention with tree masks and sliding windows, over keys and values or over MLA's latents.
 //
 // A row's softmax is taken over fixed spans of sequence index, and the spans are merged in order. A draft node first
 // gathers its ancestors at the indices that they would have if accepted. So a row's result does not depend on its
-// neighbours, on whether it is prompt, decoding or draft, or on which threads take its spans.
+// neighbours, on whether it is prefill, decode or a draft node, or on which threads take its spans.
 #include <vector>
 
 #include "simd/isa.h"
@@ -14,23 +14,23 @@ namespace {
 
 constexpr int kSpanPages = 16;
 constexpr int kSpan = kSpanPages * kPanel;
-constexpr int kTileQueries = 48;  // query vectors that share one read of the cache
+constexpr int kTileQueries = 48;  // query vectors that share one read of the KV cache
 
 // Rows of one sequence that attend together: a run of known tokens, or one draft node.
 struct Tile {
   int first_row, rows;
   const int32_t* pages;
   int depth;         // of the draft node; otherwise 0
-  int start, end;    // the places that any of the rows sees
+  int start, end;    // the range of indices that any of the rows sees
   int spans_before;  // in all earlier tiles
   int first_span() const { return start / kSpan; }
   int spans() const { return ceil_div(end, kSpan) - first_span(); }
 };
 
-// The first place that a row sees, if it sees those below `end`.
+// The first index that a row sees, if it sees those below `end`.
 int window_start(const LayerCache& cache, int end) { return cache.window ? std::max(0, end - cache.window) : 0; }
 
-// The places below which a row sees, besides its ancestors.
+// A row sees the indices below this, and its ancestors.
 int visible_to(const Attention& op, int row) {
   return op.cache.lengths.data ? op.cache.lengths[op.rows.slot[row]] : op.rows.visible[row];
 }
@@ -81,7 +81,7 @@ void add_bias(float* scores, int count, int distance, List<float> bias) {
   for (int i = far; i < count; ++i) scores[i] += bias[bias.size - 1];
 }
 
-// A softmax in progress. For each query: its weighted sum of values, then its largest score and its sum of weights.
+// An online softmax. For each query: its weighted sum of values, then its largest score and its sum of weights.
 struct Partial {
   float* data;
   int queries, width;
@@ -204,7 +204,7 @@ class HeadAttention {
     }
   }
 
-  // A latent is stored once, as a value. It is turned into a key here, which costs little beside all the heads' work.
+  // An MLA latent is stored once, as a value. Transposing it into a key here costs little beside all the heads' work.
   void add_latent_scores(const T* const* values, int pages) const {
     const int depth = op_.cache.value_dim;
     for (int page = 0; page < pages; page += kTilePanels) {

@@ -1,4 +1,4 @@
-// Rotating queries and keys, and writing a step's rows to the cache.
+// Applying RoPE to queries and keys, and writing a step's rows to the KV cache.
 #include "simd/isa.h"
 #include "simd/rowwise.h"
 

@@ -1,4 +1,4 @@
-// Mixtures of experts. Rows are grouped by expert, so a step reads each chosen expert once and no other.
+// Mixture of experts (MoE). Rows are grouped by expert, so a step reads each chosen expert once and no other.
 #include <numeric>
 #include <vector>
 
@@ -18,14 +18,14 @@ void score_experts(const float* logits, int count, bool independent, float* scor
   for (int i = 0; i < count; ++i) scores[i] /= total;
 }
 
-// Returns the first of the largest, and takes it out of the running. With NaN about, it returns some index.
+// Returns the index of the first maximum, and sets it to -inf. If there is a NaN, it returns some valid index.
 int take_best(float* merits, int count) {
   const int best = std::max_element(merits, merits + count) - merits;
   merits[best] = -INFINITY;
   return best;
 }
 
-// Leaves only the experts of the best groups in the running. `ranks` has room for a value for each group.
+// Sets the experts outside the best groups to -inf. `ranks` has room for a value for each group.
 void limit_groups(const Router& router, float* merits, int size, float* ranks) {
   for (int group = 0; group < router.num_groups; ++group) {
     float best = -INFINITY, second = -INFINITY;

@@ -1,4 +1,4 @@
-// Products with panels, the inner loop of both linear layers and attention.
+// Matrix multiplication (GEMM) with packed panels, the inner loop of both linear layers and attention.
 //
 // Lanes run across a panel's outputs, and each output sums its inputs in order. How rows and panels are cut into
 // register tiles therefore never changes a bit of the result.
@@ -63,7 +63,7 @@ inline void for_each_tile(int rows, int panels, const Tile& tile) {
     for (; panel + kWidth <= end; panel += kWidth) tile(height, Constant<kWidth>{}, row, panel);
     for (; panel < end; ++panel) tile(height, Constant<1>{}, row, panel);
   };
-  // With several strips, finish a tile's panels while they are in the cache.
+  // With several strips, finish a tile's panels while they are in the processor's cache.
   const int group = rows <= kTileRows ? panels : tile_width(kTileRows);
   for (int panel = 0; panel < panels; panel += group) {
     const int end = std::min(panels, panel + group);
@@ -102,7 +102,7 @@ struct Panels {
 
 enum class Sum { kFromZero, kOntoOutput };
 
-// A matrix of weights is one long sweep through memory. A cache's pages are short, and lie anywhere.
+// A matrix of weights is one long sweep through memory. KV cache pages are short, and lie anywhere.
 enum class Lying { kAnywhere, kEndToEnd };
 
 template <int Rows, int Width, Lying Where, class T>

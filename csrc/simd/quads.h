@@ -18,7 +18,7 @@ inline Word read_quad(const typename G::Block& block, int quad, int channel) {
   return bits;
 }
 
-// Into a block that starts as zeros.
+// ORs the bits into a block that starts as zeros.
 template <class G, class Word>
 inline void write_quad(typename G::Block& block, int quad, int channel, Word bits) {
   const auto add = [](uint32_t& to, Word more) { store(&to, read<Word>(&to) | more); };
@@ -31,7 +31,7 @@ struct Scaling {
   Floats scale, floor;
 };
 
-// Of a vector of channels. Each product is exact.
+// The scale and floor of a vector of channels. Each product is exact.
 template <class G>
 inline Scaling scaling_of(const G& group, const typename G::Block& block, int channel) {
   Scaling own = {load(group.scales + channel), {}};

@@ -16,7 +16,7 @@ inline Floats capped(Floats x, float cap) {
   return x < 0 ? -size : size;
 }
 
-// The normal distribution's, within 1e-7 (Abramowitz and Stegun, 7.1.26).
+// The normal distribution's CDF, within 1e-7 (Abramowitz and Stegun, 7.1.26).
 inline Floats cumulative_normal(Floats x) {
   const Floats z = (x < 0 ? -x : x) * 0.70710678f, t = 1 / fma(z, splat(0.3275911f), splat(1));
   Floats series = splat(1.061405429f);

@@ -89,13 +89,13 @@ void ban(const SlotRules& rules, int slot, const History& history, List<float> x
 void finish_scores(const int32_t* mask, List<float> x) {
   for (int i = 0; i < x.size; i += kLanes) {
     const Floats scores = load(x.data + i, x.size - i, 0);
-    Ints allowed = scores > -INFINITY;  // NaN is not
+    Ints allowed = scores > -INFINITY;  // false for NaN too
     if (mask) allowed &= ((mask[i / 32] >> i % 32) + Ints{}) >> lane_numbers() & 1;
     store(x.data + i, x.size - i, allowed ? (scores < kMaxScore ? scores : splat(kMaxScore)) : splat(-INFINITY));
   }
 }
 
-// Text lies between two timestamps, which never run backwards.
+// Whisper's timestamp rules: text lies between two timestamps, which never decrease.
 void keep_time(const int32_t* ids, const History& history, List<float> x) {
   const int zero = ids[0], generated = history.size - history.output_start;
   const auto ban = [&](int first, int end) {

@@ -1,4 +1,4 @@
-// Drawing a token. headlong/kernels/reference/sampling.py defines the noise.
+// Gumbel-max sampling. headlong/kernels/reference/sampling.py defines the noise.
 #include "simd/isa.h"
 #include "simd/logits.h"
 
@@ -28,7 +28,7 @@ class Noise {
 
 Floats uniform(Ints bits) { return (to_floats(bits) + 0.5f) * 0x1p-31f; }
 
-// -log(-log(1 - u)). Where u is small, 1 - u would lose the digits that decide a race.
+// -log(-log(1 - u)). Where u is small, 1 - u would lose the digits that decide which token wins.
 Floats gumbel(Ints bits) {
   const Floats u = uniform(bits), series = u * (1 + u * (0.5f + u * (1.0f / 3 + u * 0.25f)));
   return -log(u < 0x1p-6f ? series : -log(uniform(INT32_MAX - bits)));

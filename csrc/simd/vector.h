@@ -40,7 +40,7 @@ inline void narrow(float value, BFloat16& to) {
   to.bits = value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-// What is finite stops at the largest value, 448.
+// Finite values saturate at the largest, 448.
 inline void narrow(float value, Float8& to) {
   const float size = std::min(std::fabs(value), 448.0f);
   const uint32_t bits = std::bit_cast<uint32_t>(size);

@@ -28,7 +28,7 @@ Floats level(Floats x, Floats inverse) {
 
 Floats inverse_of(Floats scale) { return scale * scale > 0 ? 1 / scale : Floats{}; }
 
-// With 16 levels, it pays to try several places for the weight of largest size, on the side that has one level more.
+// With 16 levels, it pays to try several levels for the largest-magnitude weight, on the side that has one level more.
 // Each rounding gets its least-squares scale. An error counts for more in a large weight, which lowers perplexity.
 Floats fit_four_bits(const Column& weights, Floats extreme) {
   const Floats least = 0.15f * extreme * extreme;

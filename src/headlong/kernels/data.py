@@ -1,7 +1,7 @@
 """The tensors that ops share. All hold int32 unless marked.
 
 S slots, L tokens of context, D draft nodes, T token rows, R logit rows, V tokens in the vocabulary.
-An *index* counts a sequence's tokens from 0. Its *cell* in the cache lies in the page that the slot's page table gives.
+An *index* counts a sequence's tokens from 0. Its *cell* is its KV cache entry, found through the slot's page table.
 """
 
 from collections.abc import Mapping
@@ -12,29 +12,29 @@ from torch import Tensor
 
 from headlong.types.steps import MAX_EXPANSION_WIDTH
 
-PANEL = 16  # side by side in an adapter: ranks, outputs and the rows of a tile
+PANEL = 16  # the packing width: an adapter's ranks and outputs, and a tile's rows, come in groups of this many
 GPU_PAGE = 64  # tokens; on a CPU a page is a PANEL
 MAX_SCORE = 1e30
 BRANCHES = MAX_EXPANSION_WIDTH
-# A grown node's log-prob is held within these. It then scores below its parent, even in a row of NaN.
+# A draft node's log-prob is clamped to this range, so that it scores below its parent, even in a row of NaN.
 LEAST_LOGPROB, MOST_LOGPROB = -30.0, -1e-4
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 Form: TypeAlias = Literal["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
-"""Of a quantized weight, by GGUF's names: a row is cut into groups of small integers, each with its own scales."""
+"""A quantized weight's format, by its GGUF name: each row is groups of small integers with their own scales."""
 
 
 class Scheme(NamedTuple):
-    """Of a weight that is (value - zero) * scale, with a scale and a zero for each output and group of inputs."""
+    """A quantized format: (value - zero) * scale, with a scale and a zero for each output and group of inputs."""
 
     kind: Literal["fp8", "int8", "int4"]  # FP8 is E4M3, and has no zeros
     group: int  # a power of two; or for FP8 alone, 0 for all inputs
-    order: tuple[int, ...] = ()  # the inputs as they are stored, if that is not in order
+    order: tuple[int, ...] = ()  # the order in which the inputs are stored, if they are permuted
 
 
 class Rounded(NamedTuple):
-    """Whole rows of such a weight."""
+    """Whole rows of a weight that is quantized by a `Scheme`."""
 
     values: Tensor  # [outputs, inputs] FP8 or uint8
     scales: Tensor  # [outputs, groups] float32
@@ -42,7 +42,7 @@ class Rounded(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """What a GPU holds of such a weight besides its values."""
+    """What a GPU holds of a weight in a `Scheme`, besides its values."""
 
     scheme: Scheme
     scales: Tensor  # [out, groups] float32; for integers, its lowest byte is the zero instead
@@ -56,8 +56,8 @@ class Matrix(NamedTuple):
     out_features: int
     in_features: int
     form: Form | None = None
-    skip: int = 0  # inputs of its first group that come before its own, where a cut between shards goes through a group
-    runs: tuple["Matrix", ...] = ()  # if its outputs differ in form, it is these end to end, and has no data itself
+    skip: int = 0  # leading inputs of its first group that belong to another shard, where a cut splits a group
+    runs: tuple["Matrix", ...] = ()  # if its outputs differ in form: the matrices that it concatenates; it has no data
     scaling: Scaling | None = None
 
     @property
@@ -80,11 +80,11 @@ class Norm(NamedTuple):
     eps: float
     centered: bool = False
     adapted: Tensor | None = None  # [A, width] float32: an adapter's own weight, and then its bias if there is one
-    places: Tensor | None = None  # [T] a row uses this one of `adapted` instead, unless it is -1
+    places: Tensor | None = None  # [T] each row's adapter slot in `adapted`, or -1 for the model's own norm
 
 
 class Router(NamedTuple):
-    """Scores experts by a softmax or a sigmoid, and chooses the best within the best groups. Ties go to lower ids."""
+    """MoE routing: scores by softmax or sigmoid, then the top k within the best groups. Ties go to lower ids."""
 
     weight: Matrix  # [experts, hidden]
     bias: Tensor | None  # [experts] float32, added to the scores only for choosing
@@ -105,7 +105,7 @@ class Routes(NamedTuple):
 
 
 class CacheShape(NamedTuple):
-    """What a layer keeps of a token. Latent attention has one head, whose key is its rotary part."""
+    """The shape of a layer's KV cache entry. MLA has one head, whose key is the rotary part and value the latent."""
 
     heads: int
     key_dim: int
@@ -117,14 +117,14 @@ class CacheShape(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One layer's part of the cache, and how it finds a sequence there."""
+    """One layer's view of the KV cache, and the page table that locates each sequence in it."""
 
     keys: Tensor
     values: Tensor
     page_table: Tensor  # [S, L / page_size]; stale behind the window
-    window: int = 0  # if set, a row sees only this many places, its own the last
-    lengths: Tensor | None = None  # [S] if set, a row sees this many of its slot's cells, wherever it stands itself
-    # An FP8 cache holds keys and values divided by these, which are equal where values are latents. Others hold 1.
+    window: int = 0  # if set, a sliding window: a row sees only this many tokens, ending with its own
+    lengths: Tensor | None = None  # [S] for cross-attention: a row sees this many cells, whatever its position
+    # An FP8 cache stores keys and values divided by these, which are equal for MLA. Other caches have 1.
     scales: tuple[float, float] = (1.0, 1.0)
 
 
@@ -166,7 +166,7 @@ class SlotSettings(NamedTuple):
 
 
 class SlotRules(NamedTuple):
-    """Each slot's `types.sampling.SlotRules`. They hold no state: a row's history says all that they need."""
+    """Each slot's `types.sampling.Rules`. They hold no state: a row's history says all that they need."""
 
     edited: Tensor  # [S] 1 if the host has put the row's logits in `Scores.values`
     masked: Tensor  # [S] 1 if the host has filled the row's `Scores.mask`
@@ -242,7 +242,7 @@ class Adapters(NamedTuple):
     tile_rows: Tensor  # [U, PANEL] ending at the first -1
     max_rank: int
     norms: Tensor | None = None  # [A, any] float32: the `Norm.adapted` of all norms, side by side
-    norm_places: Tensor | None = None  # [T] as `Norm.places`
+    norm_places: Tensor | None = None  # [T] each row's adapter slot, as `Norm.places`
     embedded: Tensor | None = None  # [T] a row's own number if `Batch.embeddings` has its embedding; otherwise -1
 
 
@@ -252,11 +252,11 @@ class Batch(NamedTuple):
     rows: Rows
     entries: Entries
     caches: Mapping[int, LayerCache]  # by layer
-    has_chunks: bool  # False promises that each entry has one row
-    has_drafts: bool  # False promises that no bit of `ancestors` is set
+    has_chunks: bool  # a hint: False means that each entry has one row
+    has_drafts: bool  # a hint: False means that no bit of `ancestors` is set
     embeddings: Tensor | None = None  # [T, hidden], for the rows whose tokens lie beyond the vocabulary
     adapters: Adapters | None = None
-    has_singles: bool = True  # False promises that each entry has several rows
+    has_singles: bool = True  # a hint: False means that each entry has several rows
 
 
 class Draws(NamedTuple):
@@ -273,7 +273,7 @@ class Draws(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """What lies between a row's logits and its sample."""
+    """The intermediate results between a row's logits and its sampled token."""
 
     values: Tensor  # [R, V] float32; -inf or at most MAX_SCORE
     mask: Tensor  # [R, V / 32] bit t % 32 of word t // 32 allows token t
@@ -308,10 +308,10 @@ class Candidates(NamedTuple):
 
 
 class ExpansionState(NamedTuple):
-    """Learned drafts as they grow. Level 0 has a row for each member's last token, and each later one `width` for each.
+    """Draft trees in expansion. Each *member* (sequence) has its last token at level 0, and `width` rows at the rest.
 
     A row's *children* are its BRANCHES likeliest tokens. A child's *origin* is its rank, plus BRANCHES times its row's
-    place among the member's, and its *score* is its path's log-prob. Ties go to the lower level, then the lower origin.
+    index among the member's, and its *score* is its path's log-prob. Ties go to the lower level, then the lower origin.
     """
 
     size: Tensor  # [1]
@@ -320,8 +320,8 @@ class ExpansionState(NamedTuple):
     logprob: Tensor
     score: Tensor  # [levels, N] float32, of the child that each row runs
     origin: Tensor  # [levels, N] likewise
-    source: Tensor  # [N] for each row of the last level, its parent's in the one before
-    owner: Tensor  # [N] and its member's slot
+    source: Tensor  # [N] for each row of the latest level, its parent's row in the level before
+    owner: Tensor  # [N] the slot of each row's member
     vocabulary: Tensor  # the token that each of the drafter's logits stands for
     page_table: Tensor  # by member: its slot's pages, and then its spare ones, which cache its nodes
     spare_pages: Tensor  # [S, any]
@@ -329,14 +329,14 @@ class ExpansionState(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """Cells to copy within each entry's sequence, by index: [S, D]. They run in order, up to the first source of -1."""
+    """KV cache entries to copy within each sequence, by index: [S, D]. They run in order, up to a source of -1."""
 
     source: Tensor
     target: Tensor
 
 
 class PageCopies(NamedTuple):
-    """No page is both a source and a target."""
+    """KV cache pages to copy. No page is both a source and a target."""
 
     size: Tensor  # [1]
     source: Tensor

@@ -47,8 +47,8 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations and biases
     page_size: int
-    uses_hints = False  # whether it gains by those of a `Batch`; if not, one recording serves all steps
-    finest: str | None = None  # the quantization, if any is asked for, of the weights whose errors matter most
+    uses_hints = False  # whether the hints of a `Batch` speed it up; if not, one recording serves all steps
+    finest: str | None = None  # under quantization, the format for the weights whose errors matter most
 
     # Storage
 
@@ -60,7 +60,7 @@ class Kernels(ABC):
         quantization: str | None,
         stack: tuple[int, ...] = (),
     ) -> Matrix:
-        """Room for weights that will come in this type."""
+        """Allocates a matrix for weights that will arrive in `dtype`."""
         if quantization:
             raise NotImplementedError(f"{type(self).__name__} has no {quantization} weights")
         data = torch.empty(*stack, out_features, in_features, dtype=self.dtype, device=self.device)
@@ -71,11 +71,11 @@ class Kernels(ABC):
         matrix.data[first_output : first_output + len(weight)] = weight
 
     def keeps(self, form: Form | Scheme) -> bool:
-        """Whether it can run weights that are quantized already, as they are."""
+        """Whether this back end can run weights in this quantized form without dequantizing them."""
         return False
 
     def allocate_groups(self, out_features: int, inputs: range, form: Any, stack: tuple[int, ...] = ()) -> Matrix:
-        """Room for these inputs of weights in a form that it keeps."""
+        """Allocates a matrix for these inputs of a weight, in a quantized form that `keeps` accepts."""
         raise NotImplementedError
 
     def fill_groups(self, matrix: Matrix, first_output: int, pieces: Sequence[Any], inputs: range, form: Any) -> None:
@@ -91,11 +91,11 @@ class Kernels(ABC):
         return matrix
 
     def pack_apart(self, weight: Tensor) -> Matrix:
-        """As `pack`, for one weight that comes and goes. Its memory is freed with it."""
+        """As `pack`, for a weight that may be unloaded, such as an adapter's. Its memory is freed with it."""
         return self.pack(weight)
 
     def allocate_cache(self, layers: int, pages: int, shape: CacheShape, dtype: torch.dtype) -> KVCache:
-        """Cells start with any bits at all, so no op may let an unwritten one reach a result."""
+        """The KV cache starts uninitialized, so no op may let an unwritten entry reach a result."""
         start = layers, pages, shape.heads, self.page_size
         return KVCache(*(torch.empty(*start, dim, dtype=dtype, device=self.device) for dim in shape[1:]))
 
@@ -104,16 +104,16 @@ class Kernels(ABC):
         return torch.zeros(rows, width, dtype=dtype or self.dtype, device=self.device)
 
     def scratch(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Lasts while it is referred to, within a step. It is float32, or of the activations' type."""
+        """A temporary within one step, valid while it is referenced. It is float32, or of the activations' type."""
         return torch.empty(rows, width, dtype=dtype, device=self.device)
 
     def call(self, work: Callable[..., object], *tensors: Tensor) -> None:
-        """Runs PyTorch code in its turn among the ops, on the live rows of these tensors."""
+        """Runs PyTorch code in order with the ops, also on replay, on the live rows of these tensors."""
         work(*tensors)
 
     @property
     def expert_home(self) -> "Kernels":
-        """The back end that holds routed experts."""
+        """The back end that holds the routed MoE experts: this one, or the CPU's if they are offloaded."""
         return self
 
     # Models
@@ -165,7 +165,7 @@ class Kernels(ABC):
         return out.copy_(x) if y is None else torch.add(x, y, out=out)
 
     def widen(self, x: Tensor) -> Tensor:
-        """To float32, for a residual stream that would overflow. `normalize` takes it back."""
+        """Converts to float32, for a residual stream that would overflow. `normalize` converts back."""
         return x if x.dtype is torch.float32 else x.float()
 
     def linear_wide(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
@@ -175,7 +175,7 @@ class Kernels(ABC):
         return self.linear(x, weight, bias, out=self.scratch(len(x), weight.out_features))
 
     def start(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Lets `work` run beside the ops that follow, until its result is asked for."""
+        """Starts `work`, which may overlap with the ops that follow. Calling the result joins it."""
         result = work()
         return lambda: result
 
@@ -190,7 +190,7 @@ class Kernels(ABC):
         cache: LayerCache,
         norms: tuple[Norm, Norm] | None = None,
     ) -> None:
-        """Rotates each row's queries in place, and writes its rotated keys and its values to its cell.
+        """Applies RoPE to each row's queries in place, and writes its rotated keys and its values to the KV cache.
 
         `rotations` is float32 [positions, n]: cosines, then sines. They turn a head's first n dimensions, of which i
         pairs with i + n / 2. `norms`, with no bias and not centered, first apply to each query and each key.
@@ -211,7 +211,7 @@ class Kernels(ABC):
         *,
         interleaved: bool,
     ) -> None:
-        """The same for the rotary parts of queries, by head, and for a latent followed by its rotary key.
+        """The same for MLA: takes the rotary parts of queries, by head, and a latent followed by its rotary key.
 
         The latent is normalized and cached as the value. If `interleaved`, dimension 2i pairs with 2i + 1.
         `compressed` may be overwritten.
@@ -229,30 +229,30 @@ class Kernels(ABC):
         latent_queries: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """Each row's queries, by head, attend to what the row may see, all of it read from the cache.
+        """PagedAttention: each row's queries, by head, attend to what the row may see, all read from the KV cache.
 
         `latent_queries`, by head, add their product with the values to the scores, which are then scaled and capped.
         `bias` [heads, 2 * n + 1] is float32, and is added last: at n + a key's place - the row's, or at the nearer end.
         """
 
-    # Experts
+    # Mixture of experts (MoE)
 
     @abstractmethod
     def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
-        """A row of NaN gets experts that exist, and weights of NaN."""
+        """Chooses each row's experts. A row of NaN gets valid expert ids, and weights of NaN."""
 
     @abstractmethod
     def run_experts(self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
-        """Each row through each of its experts, SiLU-gated MLPs in two stacks: [rows, top_k * hidden]."""
+        """Runs each row through each of its experts, SiLU-gated MLPs in two stacks: [rows, top_k * hidden]."""
 
     @abstractmethod
     def mix_experts(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
-        """Adds the weighted outputs up in routing order, and then `shared`."""
+        """Sums the weighted outputs in routing order, and then adds `shared`."""
 
     def apply_experts(
         self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, shared: Callable[[], Tensor | None]
     ) -> Tensor:
-        """Both of the above. `shared` runs any shared experts, which a back end may overlap with the others."""
+        """`run_experts`, then `mix_experts`. `shared` runs any shared experts, and may overlap with the routed ones."""
         return self.mix_experts(self.run_experts(x, routes, gate_up, down), routes, shared())
 
     # Decoding
@@ -279,7 +279,7 @@ class Kernels(ABC):
     def expose_scores(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores) -> None:
         """Overwrites the logits of exposed slots with their scores, filtered and divided by any temperature.
 
-        It leaves a row whose logits are broken or that has no token left, so that `sample` can tell which.
+        It skips a row whose logits are broken or whose tokens are all banned, so that `sample` can tell which.
         """
 
     @abstractmethod
@@ -300,32 +300,32 @@ class Kernels(ABC):
 
     @abstractmethod
     def commit(self, slots: Slots, entries: Entries, samples: Samples, moves: Moves) -> None:
-        """Appends each entry's sampled token to its slot, and goes on down its draft while a child holds that token.
+        """Appends each entry's sampled token to its slot, and accepts draft nodes while they match what was sampled.
 
-        Sets `samples.accepted`, and fills `moves` [S, D] with what brings the accepted nodes' cells into line.
+        Sets `samples.accepted`, and fills `moves` [S, D] with the copies that make the accepted cells contiguous.
         """
 
     @abstractmethod
     def move_cells(self, cache: KVCache, page_table: Tensor, entries: Entries, moves: Moves) -> None:
-        """Runs each entry's moves on every layer."""
+        """Compacts the KV cache after a commit, by running each entry's moves on every layer."""
 
     @abstractmethod
     def copy_pages(self, cache: KVCache, copies: PageCopies) -> None: ...
 
-    # Learned drafts
+    # Learned drafters
 
     @abstractmethod
     def follow(self, slots: Slots, rows: Rows, accepted: Tensor, vocab_size: int, tokens: Tensor, ends: Tensor) -> None:
         """After a commit, fills `tokens` with the one that follows each row; it is stale after a rejected node.
 
-        `ends` gets a row's slot if its token is now the last but one there, and otherwise -1.
+        `ends` gets a row's slot if the row's token is now that slot's second to last, and otherwise -1.
         """
 
     @abstractmethod
     def add_noise(
         self, logits: Tensor, tokens: Tensor, owners: Tensor, ahead: int, slots: Slots, settings: SlotSettings
     ) -> None:
-        """Adds the noise that `sample` will, times the temperature, so many tokens after each row's slot's next one.
+        """Adds temperature times the Gumbel noise that `sample` will use, `ahead` tokens after each slot's next one.
 
         Column i stands for `tokens[i]`.
         """
@@ -334,13 +334,13 @@ class Kernels(ABC):
     def branch(
         self, tree_state: ExpansionState, slots: Slots, page_table: Tensor, rows: Rows, level: int, width: int
     ) -> None:
-        """Makes `rows` a level: each member's `width` best children of the level before. Their slots number members."""
+        """Fills `rows` with each member's `width` best children of the level before. `rows.slot` numbers members."""
 
     @abstractmethod
     def select_nodes(self, tree_state: ExpansionState, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
-        """Makes each member's best children of all levels its slot's draft, in order, so that any start is a tree too.
+        """Writes each member's best nodes of all levels as its slot's draft, best first, so any prefix is a tree.
 
-        `logprobs` [S, D] gets theirs, by member.
+        `logprobs` [S, D] gets the nodes' log-probs, by member.
         """
 
     @abstractmethod

@@ -31,18 +31,18 @@ def whole_panels(size: int) -> int:
 
 
 def packed_size(projections: Sequence[Projection], rank: int) -> int:
-    """The values in this shard's part of an adapter that changes and scales every target."""
+    """How many values this shard holds of an adapter with this rank and with DoRA on every target."""
     return sum(sum(_sizes(projection.features, whole_panels(rank))) for projection in projections)
 
 
 def pack_adapter(changes: Mapping[str, LowRank], targets: Sequence[Target], dtype: torch.dtype) -> Adapter:
-    """It has no key yet."""
+    """Packs the changes in the order of `targets`. The result's key is left empty."""
     found = ((changes.get(target.name), target.slice) for target in targets)
     return _pack([change.sliced(rows) if change and rows else change for change, rows in found], dtype)
 
 
 def cut_adapter(adapter: Adapter, projections: Sequence[Projection], dtype: torch.dtype) -> Adapter:
-    """This shard's part. Where a projection's inputs are cut, so are A's, and the team's sum completes B @ A too."""
+    """This shard's part of an adapter. In a row-parallel layer A is split by input, and the all-reduce sums B @ A."""
     if not adapter.weights or all(projection.features == projection.target.features for projection in projections):
         return adapter
     packed, changes = torch.frombuffer(bytearray(adapter.weights), dtype=dtype), list[LowRank | None]()
@@ -74,12 +74,12 @@ class Rescaler:
         (a, b), (_, _, gain, shift) = _unpack(packed, projection.features, rank), packed[: sum(sizes)].split(sizes)
         overlap, b = self._kernels.linear(a, projection.matrix)[:, own].T, b.float()  # W @ A.T
         squares = self._own_squares(projection.target.name, projection.matrix, own)
-        change = b.double() @ (a.double() @ a.double().T)  # the process may have lowered the precision of float32's
+        change = b.double() @ (a.double() @ a.double().T)  # float64, as float32's precision may have been lowered
         squares = squares + ((2 * overlap + change.float()) * b).sum(1)
         if depth < projection.target.in_features:
             squares = self._tp_group.all_reduce(squares[None])[0]
-        gain[:width] = excess = magnitude * squares.rsqrt() - 1  # kept apart from the 1, for 16-bit types
-        if projection.bias is not None:  # which is not rescaled
+        gain[:width] = excess = magnitude * squares.rsqrt() - 1  # stored minus 1, for precision in 16-bit types
+        if projection.bias is not None:  # the shift undoes the gain on the bias, which DoRA does not rescale
             shift[:width] = -excess * projection.bias[own]
 
     def _own_squares(self, name: str, matrix: Matrix, outputs: slice) -> Tensor:
@@ -117,7 +117,7 @@ def _unpack(packed: Tensor, features: tuple[int, int], rank: int) -> tuple[Tenso
 
 
 def _sizes(features: tuple[int, int], rank: int) -> list[int]:
-    """Of A, B, the gain and the shift."""
+    """The number of values in A, B, the gain and the shift."""
     out = whole_panels(features[0])
     return [rank * features[1], out * rank, out, out]
 

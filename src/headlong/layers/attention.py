@@ -1,4 +1,4 @@
-"""Grouped-query attention over the paged cache."""
+"""Grouped-query attention and cross-attention over the paged KV cache (PagedAttention)."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Heads(NamedTuple):
     dim: int
 
     def cut(self, tp_group: TensorParallelGroup) -> list[Cut]:
-        """The widths of queries, keys and values."""
+        """This shard's parts of the widths of queries, keys and values."""
         return [tp_group.cut_heads(count, self.dim) for count in (self.queries, self.key_values, self.key_values)]
 
     @property
@@ -58,7 +58,7 @@ class Attention:
 class CrossAttention:
     """Attends to an encoder's output, whose keys and values were cached once."""
 
-    layer: int  # among the batch's caches
+    layer: int  # its key in `Batch.caches`
     q_proj: Linear
     kv_proj: Linear
     o_proj: Linear
@@ -66,7 +66,7 @@ class CrossAttention:
     cache_scales: tuple[float, float] = (1.0, 1.0)
 
     def cache(self, states: Tensor, batch: Batch) -> None:
-        """`batch` is the encoder's."""
+        """Writes the keys and values of the encoder's output to the KV cache. `batch` is the encoder's."""
         cache = batch.caches[self.layer]._replace(scales=self.cache_scales)
         self.kv_proj.kernels.rotate_and_cache(self.kv_proj(states, batch), None, batch.rows, cache)
 

@@ -16,7 +16,7 @@ class Block:
     """Layers that each add to the residual stream, with the norms that come before them."""
 
     def __init__(self, *steps: tuple[RMSNorm, Layer], norms_replace: bool = False) -> None:
-        """If `norms_replace`, the stream itself goes on from each norm's result."""
+        """If `norms_replace`, each norm's output replaces the residual stream, as in post-norm models."""
         self.steps, self.norms_replace = steps, norms_replace
 
     def __call__(self, stream: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:

@@ -52,5 +52,5 @@ def norm_bound(norm: RMSNorm) -> float:
 
 
 def rotation_gain(rotations: Tensor | None) -> float:
-    """The most by which turning a pair can enlarge one of them. Position 0's cosines hold the table's own gain."""
+    """The most by which RoPE can enlarge one element of a pair. Position 0's cosine is the table's own gain."""
     return 1.0 if rotations is None else math.sqrt(2) * max(1.0, float(rotations[0, 0]))

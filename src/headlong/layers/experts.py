@@ -1,4 +1,4 @@
-"""Mixtures of experts."""
+"""The mixture-of-experts (MoE) layer."""
 
 from torch import Tensor
 
@@ -8,12 +8,12 @@ from headlong.layers.weights import WeightPart, Weights
 
 
 def read_gate(weights: Weights, num_experts: int, hidden_size: int) -> Matrix:
-    """A router's weight. It is small, and rounding it would change the choices."""
+    """Reads a router's weight, unquantized: it is small, and rounding it would change which experts are chosen."""
     return weights.exact.matrix(WeightPart("gate.weight", (num_experts, hidden_size)))
 
 
 class Experts:
-    """SiLU-gated MLPs, cut by width between shards. A row runs those that the router chooses, and any shared one."""
+    """SiLU-gated MLPs, each sharded by width. A row runs those that the router chooses, and any shared expert."""
 
     def __init__(
         self,

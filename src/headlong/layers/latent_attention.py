@@ -1,8 +1,8 @@
-"""Multi-head latent attention, in its absorbed form.
+"""Multi-head latent attention (MLA), in its absorbed form.
 
-A token's keys and values are projections of one short latent. The cache keeps only that and a rotary key, for all
-heads. Each query is taken back through its head's key projection, so that it can meet the latents directly, and the
-value projection is applied to their weighted mean. Shards cut it by head, and each keeps all the latents.
+A token's keys and values are projections of one short latent. The KV cache keeps only that and a rotary key, for all
+heads. Each query is multiplied by its head's key projection, so that it attends to the latents directly, and the value
+projection is applied to their weighted mean. Tensor parallelism splits the heads, and each shard keeps all latents.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class LatentHeads(NamedTuple):
     queries: int
     query_rank: int | None  # None if queries are not compressed
     latent_dim: int
-    plain_dim: int  # of a query and a key, which go on with their rotary parts
+    plain_dim: int  # the non-rotary dimensions of a query or key, which come before its rotary ones
     rotary_dim: int
     value_dim: int
 

@@ -1,4 +1,4 @@
-"""Layers that are one matrix, or one for each head."""
+"""Linear and embedding layers, column-parallel or row-parallel under tensor parallelism."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -15,13 +15,13 @@ from headlong.types.adapters import Slice, Target
 from headlong.types.errors import OptionError
 
 Width: TypeAlias = int | Cut | list[Cut]
-"""All of it; this shard's part; or its parts of several that are stored as one."""
+"""A whole width; this shard's part of one; or its parts of several that are stored as one."""
 
 
 class Linear:
-    """One or more projections of the same input, named with their widths, run as one product.
+    """One or more projections of the same input, given by name and width, fused into one matrix multiplication.
 
-    If its inputs are cut, each shard's product is a part of the result, and the team adds them up.
+    If `in_features` is a `Cut`, the layer is row-parallel: each shard computes a partial result, and they all-reduce.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Linear:
                 else self.kernels.allocate(1, size)[0]
             )
             biases += [whole[own.start : own.stop] for own in runs]
-        self.bias = torch.cat(biases) if biases and inputs.start == 0 else None  # a sum must hold it once
+        self.bias = torch.cat(biases) if biases and inputs.start == 0 else None  # the all-reduce must add it only once
         self.first_target = len(weights.projections)
         self.widths = tuple(sum(map(len, runs)) for _, runs in spans.values())
         for (name, (size, runs)), start in zip(spans.items(), accumulate(self.widths, initial=0), strict=False):
@@ -113,7 +113,7 @@ class HeadLinear:
 
 
 class Embedding:
-    """A table [vocab, hidden], cut by token between shards. It is read either way, so a tied one is stored once."""
+    """A vocabulary-parallel table [vocab, hidden]. It also serves as an LM head, so tied weights are stored once."""
 
     def __init__(self, weights: Weights, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         """`scale` applies to the rows that are looked up, and not to a soft prompt's."""
@@ -128,7 +128,7 @@ class Embedding:
         self._weights = weights
 
     def whole(self) -> "Embedding":
-        """Itself, or for a shard that has less than all of it, a copy."""
+        """The whole table: this one, or an unsharded copy if this shard does not hold it all."""
         if self.held and self.tp_group.alone:
             return self
         weights = dataclasses.replace(self._weights, tp_group=TensorParallelGroup(), held=True)
@@ -146,7 +146,7 @@ class Embedding:
         return x
 
     def logits(self, states: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
-        """Only the team's first member gets them."""
+        """Computes logits into `out`. Only the first shard of the tensor-parallel group receives them."""
         if self.tp_group.alone:
             self.kernels.linear(states, self.weight, bias, out=out)
             return

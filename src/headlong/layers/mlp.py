@@ -34,7 +34,7 @@ class MLP:
     def load(
         cls, weights: Weights, hidden_size: int, width: int, activation: ActivationName, *, bias: bool = False
     ) -> Self:
-        """A gated one, under the usual names."""
+        """Loads a gated MLP from gate_proj, up_proj and down_proj."""
         inner = weights.tp_group.cut_width(width)
         up = Linear(weights, hidden_size, {"gate_proj": inner, "up_proj": inner}, bias=bias)
         return cls(up, Linear(weights, inner, {"down_proj": hidden_size}, bias=bias), activation)

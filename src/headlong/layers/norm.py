@@ -1,4 +1,4 @@
-"""Normalization, fused with the residual addition that comes before it."""
+"""RMSNorm and LayerNorm, fused with the residual addition that comes before them."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from headlong.layers.weights import NamedNorm, Weights
 
 
 class RMSNorm:
-    centered = False  # and with a bias
+    centered = False  # a centered norm also has a bias
 
     def __init__(self, weights: Weights, size: int, eps: float, *, offset: float = 0.0, scale: float = 1.0) -> None:
         """`offset` is added to the stored weight, and `scale` multiplies their sum."""

@@ -1,7 +1,7 @@
-"""Rotary position embeddings. Each kind of scaling is a class, tagged with its `rope_type`.
+"""Rotary position embeddings (RoPE). Each kind of scaling is a class, tagged with its `rope_type`.
 
-Some kinds have one set of frequencies for sequences within the original context, and another throughout longer ones.
-A table then holds both, and a short sequence's positions are shifted into the second part. Cached keys cannot be turned
+Some kinds have one set of frequencies for sequences within the original context, and another throughout longer ones. A
+table then holds both, and a short sequence's positions are shifted into the second part. Cached keys cannot be rotated
 again, so a sequence that outgrows the original context is prefilled anew.
 """
 
@@ -16,8 +16,8 @@ Positive: TypeAlias = Annotated[float, Meta(gt=0)]
 
 
 class Lengths(NamedTuple):
-    context: int  # for which the rotary frequencies are fixed; no size of cache changes it
-    positions: int  # that a token may have
+    context: int  # the length for which the rotary frequencies are computed, whatever the KV cache's size
+    positions: int  # how many positions a token may have
     short_context: int = 0  # a sequence within it has other frequencies, and its positions are shifted by `positions`
 
     @property
@@ -42,7 +42,7 @@ class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", forbid_unk
 
     @property
     def short_context(self) -> int:
-        """Up to which a sequence has frequencies of its own; 0 if all lengths have the same."""
+        """The length up to which a sequence uses other frequencies; 0 if all lengths use the same."""
         return 0
 
     def check(self, head_dim: int) -> None:
@@ -57,7 +57,7 @@ class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", forbid_unk
         return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(self._gain())
 
     def _angles(self, dim: int, length: int, num_positions: int, device: torch.device) -> Tensor:
-        """For a sequence of this length. They are rounded to float32, as in training."""
+        """The angles for a sequence of this length. They are rounded to float32, as in training."""
         frequencies = self._scale(1.0 / self._base(dim, length) ** (torch.arange(0, dim, 2).float() / dim), length)
         return torch.outer(torch.arange(num_positions, device=device).float(), frequencies.to(device))
 

@@ -29,7 +29,7 @@ def from_array(array: PackedArray) -> Tensor:
 
 
 def indexable(x: Tensor) -> Any:
-    """On a CPU a NumPy view: PyTorch would wake its own threads, which then spin beside the kernels'."""
+    """`x` for indexing: on a CPU a NumPy view, as PyTorch would wake its own threads to spin beside the kernels'."""
     return x.numpy() if x.is_cpu else x
 
 
@@ -63,7 +63,7 @@ class EmbeddingChange(_Change):
             self._row_of[saved.ids] = torch.arange(len(saved.ids), dtype=torch.int32, device=saved.ids.device)
 
     def __call__(self, tokens: Tensor, embeddings: Tensor, rows: Any) -> None:
-        """Fills these `rows` of `embeddings` for their tokens, except where a soft prompt has."""
+        """Fills these `rows` of `embeddings` for their tokens, except those that a soft prompt has filled."""
         kernels, scale, as_tensor = self._kernels, self._base.scale, torch.as_tensor
         own, soft = indexable(tokens)[rows], indexable(embeddings)[rows]
         x = self._base(as_tensor(own), as_tensor(soft))
@@ -90,7 +90,7 @@ class HeadChange(_Change):
         self._bias = None if bias is None else indexable(F.pad(bias.float(), (0, vocab_size - len(bias))))
 
     def __call__(self, states: Tensor, logits: Tensor, rows: Any) -> None:
-        """Rewrites these `rows` of `logits`. Unless the whole head was saved, they must hold the model's, uncapped."""
+        """Rewrites these `rows` of `logits`. Unless the whole head was saved, they must hold uncapped base logits."""
         kernels, x = self._kernels, torch.as_tensor(indexable(states)[rows])
         if self._saved and len(self._saved.ids) == self._size:
             y = indexable(kernels.linear_wide(x, self._saved.rows, None))

@@ -25,7 +25,7 @@ Index = tuple[slice, ...]
 
 class TensorSource(Protocol):
     def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
-        """In which `read` returns it. Raises ModelError if the tensor is missing or has another shape."""
+        """The dtype in which `read` returns the tensor. Raises ModelError if it is missing or has another shape."""
 
     def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
         """The tensor, or a part of it. Raises the same."""
@@ -38,7 +38,7 @@ class TensorSource(Protocol):
 
 @runtime_checkable
 class QuantizedSource(TensorSource, Protocol):
-    """Its `read` widens a quantized tensor. A back end that can keep one as it is asks here."""
+    """A source whose `read` dequantizes. A back end that can run the quantized form uses these methods instead."""
 
     def form_of(self, name: str, *, transposed: bool) -> Form | Scheme | None:
         """None unless it is quantized in groups that run along its inputs. If `transposed`, `read` gives [in, out]."""
@@ -66,10 +66,10 @@ class WeightPart(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """A target of adapters, the part of it that this shard holds, and where that lies in a layer's stacked weights."""
+    """A LoRA target, the part of it that this shard holds, and where that part lies in a layer's fused weights."""
 
     target: Target
-    outputs: Sequence[range] = ()  # none if it is held elsewhere
+    outputs: Sequence[range] = ()  # empty if another shard or stage holds it
     inputs: range = range(0)
     matrix: Matrix | None = None
     bias: Tensor | None = None
@@ -92,7 +92,7 @@ class NamedNorm(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """A place in a checkpoint's tree of names. `weights / "mlp"` goes one level down.
+    """A prefix in a checkpoint's tree of names. `weights / "mlp"` goes one level down.
 
     Every shard builds the whole model, and so checks the whole checkpoint, but reads only its own parts of matrices.
     """
@@ -102,12 +102,12 @@ class Weights:
     dtype: torch.dtype | None = None  # of matrices; None keeps them as stored
     quantization: str | None = None
     tp_group: TensorParallelGroup = dataclasses.field(default_factory=TensorParallelGroup)
-    stage: tuple[int, int] = 0, 1  # this one's number in the pipeline, and how many there are
-    held: bool = True  # by this stage
-    expert_quantization: str | None = None  # if it differs
-    widens: bool = False  # even what the back end could keep as it is stored
+    stage: tuple[int, int] = 0, 1  # the pipeline stage's index, and the number of stages
+    held: bool = True  # whether this stage holds these weights
+    expert_quantization: str | None = None  # for MoE experts, if it differs from `quantization`
+    widens: bool = False  # dequantize even what the back end could run as it is stored
     prefix: str = ""
-    # Shared by the whole tree; layers add theirs.
+    # Shared by all `Weights` of one model; each layer appends its own.
     projections: list[Projection] = dataclasses.field(default_factory=list)
     norms: list[NamedNorm] = dataclasses.field(default_factory=list)
 
@@ -116,12 +116,12 @@ class Weights:
 
     @property
     def exact(self) -> "Weights":
-        """For a small matrix: neither quantized nor cut."""
+        """These weights, neither quantized nor sharded: for a small matrix."""
         return dataclasses.replace(self, quantization=None, widens=True, tp_group=TensorParallelGroup())
 
     @property
     def fine(self) -> "Weights":
-        """For the embedding and the head, whose errors go straight into the logits, and for latents' projections."""
+        """At the finest precision: for the embedding and head, whose errors reach the logits, and MLA's projections."""
         finest = self.kernels.finest
         return dataclasses.replace(self, quantization=self.quantization and finest, widens=not finest)
 
@@ -137,7 +137,7 @@ class Weights:
         return joined.to(self.kernels.device, dtype or self.kernels.dtype)
 
     def matrix(self, *parts: WeightPart) -> Matrix:
-        """The parts, joined by output so that one product serves them all."""
+        """The parts, concatenated by output so that one matrix multiplication serves them all."""
         runs = [list(run) for _, run in groupby(parts, self._form_of)]
         if len(runs) == 1 or any(_width(run) % PANEL for run in runs[:-1]):
             return self.stack([parts]).member(0)
@@ -172,7 +172,7 @@ class Weights:
         return stack
 
     def _form_of(self, part: WeightPart) -> Form | Scheme | None:
-        """In which the part can stay."""
+        """The quantized form in which the part can stay, or None if it must be read as floats."""
         if self.quantization or self.widens or not isinstance(self.source, QuantizedSource):
             return None
         self.source.dtype_of(self.prefix + part.name, part.shape)
@@ -193,9 +193,9 @@ def _width(parts: Iterable[WeightPart]) -> int:
 
 
 def _slabs(parts: Sequence[WeightPart], step: int) -> Iterator[tuple[int, list[WeightPart]]]:
-    """Runs of the joined outputs, by their first, with what the parts hold of them.
+    """Splits the fused outputs into slabs, and yields each one's first output with the parts' pieces of it.
 
-    Each starts with a panel. One ends with a part where it can, as joining parts would copy them.
+    A slab starts at a multiple of PANEL. It ends with a part where it can, as joining parts would copy them.
     """
     offsets = list(accumulate((len(part.spans[0]) for part in parts), initial=0))
     cuts = {*range(0, offsets[-1], step), *(offset for offset in offsets if offset % PANEL == 0), offsets[-1]}

@@ -1,4 +1,4 @@
-"""Teams of processes, and the link between pipeline stages, on torch.distributed."""
+"""All-reduce, gather and broadcast between processes (NCCL or gloo), and send and receive between pipeline stages."""
 
 from collections import deque
 from typing import Any
@@ -12,7 +12,7 @@ from headlong.parallel.tensor_parallel import TensorParallelGroup
 
 
 class NcclRanks(TensorParallelGroup):
-    """Its collectives are queued on the GPU like any kernel, so graphs hold them."""
+    """NCCL's collectives are queued on the GPU like any kernel, so CUDA graphs capture them."""
 
     alone = False
 
@@ -34,7 +34,7 @@ class NcclRanks(TensorParallelGroup):
 
 
 class GlooRanks(TensorParallelGroup):
-    """Every member adds up all the parts itself. Gloo's own sum has an order that depends on the size of the batch."""
+    """All-reduce is an all-gather and a local sum, since gloo's own sums in an order that depends on the batch size."""
 
     alone = False
 
@@ -71,7 +71,7 @@ class GlooRanks(TensorParallelGroup):
 
 
 class Link:
-    """Carries the residual stream to the next stage. Sending does not wait for it to arrive."""
+    """Carries the residual stream to the next pipeline stage. Sending does not wait for it to arrive."""
 
     def __init__(self, backend: Any, *, on_device: bool) -> None:
         self._backend, self._on_device = backend, on_device

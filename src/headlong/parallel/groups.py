@@ -1,4 +1,4 @@
-"""Connects one rank to the others. The groups are its own, so a caller's default process group is left alone."""
+"""Creates a rank's torch.distributed process groups. They are private, so a caller's default group is left alone."""
 
 import logging
 import os
@@ -22,11 +22,11 @@ _PATIENCE = timedelta(hours=1)  # a rank may wait for another to load its weight
 
 
 class Peers(NamedTuple):
-    """Of one rank."""
+    """One rank's process groups."""
 
     tensor: Any  # a backend of torch.distributed, or None
     pipelines: list[Any]  # one for each NUMA shard
-    on_device: bool  # they are NCCL's, and not gloo's
+    on_device: bool  # True for NCCL, False for gloo
     num_sharing: int  # ranks that use this one's memory
 
     def tp_group(self, kernels: Kernels) -> TensorParallelGroup:
@@ -42,14 +42,14 @@ NO_PEERS = Peers(None, [], False, 1)
 
 
 def exchange_profiles(rank_info: RankInfo, store: Any, own: Profile) -> list[Profile]:
-    """Every rank calls it first, and gets them all."""
+    """All-gathers the ranks' profiles through the store. Every rank must call it first."""
     store.set_timeout(_PATIENCE)  # a FileStore starts with five minutes
     store.set(f"profile/{rank_info.rank}", msgspec.json.encode(own).decode())
     return [msgspec.json.decode(store.get(f"profile/{rank}"), type=Profile) for rank in range(rank_info.num_ranks)]
 
 
 def connect(rank_info: RankInfo, store: Any, device: torch.device, num_shards: int) -> Peers:
-    """Every rank calls it. Ranks that share a card use gloo, since NCCL refuses them."""
+    """Creates the process groups. Every rank must call it. Ranks that share a GPU use gloo, as NCCL refuses them."""
     on_device, num_sharing = False, rank_info.num_local
     if device.type == "cuda":
         store.set(f"card/{rank_info.rank}", str(torch.cuda.get_device_properties(device).uuid))
@@ -61,7 +61,7 @@ def connect(rank_info: RankInfo, store: Any, device: torch.device, num_shards: i
             )
     if interface := _interface_of(rank_info.address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # a bare eth1 would also take in eth10
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without "=", eth1 would also match eth10
 
     def group(name: str, rank: int, size: int) -> Any:
         own = dist.PrefixStore(name, store)

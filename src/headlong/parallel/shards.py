@@ -1,4 +1,4 @@
-"""NUMA shards: teams of threads within one process, which read each other's parts where they lie."""
+"""All-reduce between NUMA shards: threads of one process, which read each other's partial results in place."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class Shards(TensorParallelGroup):
         return self.kernels.collective(self._barrier, self.index, "sum", x, self.kernels.scratch(*x.shape))
 
     def spread(self, x: Tensor) -> Tensor:
-        """Overwrites `x` with the first member's."""
+        """Overwrites `x` with the first shard's."""
         return self.kernels.collective(self._barrier, self.index, "first", x, x)
 
     def gather(self, x: Tensor, out: Tensor) -> None:
@@ -29,7 +29,7 @@ class Shards(TensorParallelGroup):
 
 
 class Nested(TensorParallelGroup):
-    """Shards within each of several ranks. Only the first in each rank speaks to the other ranks."""
+    """NUMA shards within each of several ranks. Only the first shard of each rank communicates with other ranks."""
 
     alone = False
 

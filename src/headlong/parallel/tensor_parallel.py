@@ -1,10 +1,10 @@
-"""The shards that run each layer together. Each holds a part of every large weight, and all hold the activations."""
+"""Tensor parallelism: each shard holds a part of every large weight and all the activations, joined by all-reduce."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-_GRAIN = 32  # widths are cut between the blocks that share a quantization scale, where they can be
+_GRAIN = 32  # where possible, widths are split between the blocks that share a quantization scale
 
 
 class Cut(NamedTuple):
@@ -15,7 +15,7 @@ class Cut(NamedTuple):
 
 
 class TensorParallelGroup:
-    """A team of one. All members make the same calls in the same order, and only `broadcast` runs outside a replay."""
+    """The base is a group of one. All shards make the same calls in order; only `broadcast` runs outside a replay."""
 
     index = 0
     count = 1
@@ -23,18 +23,18 @@ class TensorParallelGroup:
     replayable = True
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of the members' parts, for each of them. It may overwrite `x`."""
+        """Returns the sum of every shard's `x`, on each of them. It may overwrite `x`."""
         return x
 
     def gather(self, x: Tensor, out: Tensor) -> None:
-        """Fills the first member's `out` with the members' parts, side by side as far as it reaches."""
+        """Fills the first shard's `out` with every shard's `x`, side by side, cut off at the width of `out`."""
         raise NotImplementedError
 
     def broadcast(self, x: Tensor) -> None:
-        """Overwrites a list of int32 with the first member's."""
+        """Overwrites an int32 vector with the first shard's."""
 
     def cut_heads(self, heads: int, dim: int = 1) -> Cut:
-        """Where heads are fewer than members, several members hold the same one."""
+        """This shard's heads. If there are fewer heads than shards, each is replicated on several."""
         first = self.index * heads // self.count
         return Cut(heads * dim, range(first * dim, (first + self.own_heads(heads)) * dim))
 

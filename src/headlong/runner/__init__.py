@@ -1,1 +1,1 @@
-"""One step on one rank: slots, CUDA graphs and replay, sampling and verifying."""
+"""The model runner: executes one step on one rank, with CUDA graphs or CPU recordings, sampling and verification."""

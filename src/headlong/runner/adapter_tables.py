@@ -1,4 +1,4 @@
-"""The embeddings and heads of the adapters on the device, as far as this shard runs them."""
+"""The embedding tables and LM heads of the loaded LoRA adapters, for the parts that this shard runs."""
 
 import functools
 from collections.abc import Mapping
@@ -13,8 +13,8 @@ from headlong.models.base import Model
 from headlong.runner.transfers import to_device
 from headlong.types.adapters import Role, Tables
 
-_HEAD_ROWS = 64  # at a time, which bounds the copies of their logits
-_LEAST_ADDED = 256  # columns; each width of the logits has its own graphs or recordings for sampling
+_HEAD_ROWS = 64  # rows processed at a time, which bounds the temporary copies of their logits
+_LEAST_ADDED = 256  # columns; rounding up keeps widths few, as each needs its own sampling graph or recording
 
 RowsByPlace = Mapping[int, list[int]]
 
@@ -28,8 +28,8 @@ class _AdapterSlot(NamedTuple):
 
 
 class TablePool:
-    """Logits have columns to spare. A step uses some only if a row's adapter has added tokens, and gives all other
-    rows -inf there, which changes no bit of their sums and draws."""
+    """The logits buffer has spare columns for adapters' added tokens. A step uses them only if a row's adapter has
+    such tokens. The other rows get -inf there, which changes no bit of their sums and draws."""
 
     def __init__(self, model: Model, extra_vocab_size: int) -> None:
         self._model, self._vocab_size, self._extra_vocab_size = model, model.config.vocab_size, extra_vocab_size
@@ -59,7 +59,7 @@ class TablePool:
         return max(self._vocab_size, self._places[place].vocab_size if place in self._places else 0)
 
     def changing(self, role: Role, rows: RowsByPlace) -> RowsByPlace:
-        """Those of the rows whose adapters change this table."""
+        """The rows, by adapter slot, whose adapters change this table."""
         owners = ((place, self._places[place]) for place in rows if place in self._places)
         return {
             place: rows[place]
@@ -79,7 +79,7 @@ class TablePool:
         return min(max(1 << (added - 1).bit_length(), _LEAST_ADDED), self._extra_vocab_size) if added > 0 else 0
 
     def finish_logits(self, rows: RowsByPlace, states: Tensor, logits: Tensor) -> None:
-        """`logits` are the step's, with its added columns. They hold the model's own, without the soft cap."""
+        """Applies the adapters' heads and the soft cap to `logits`: the base model's, with the step's added columns."""
         sizes = np.full((len(logits), 1), self._vocab_size)
         for place, own in rows.items():
             sizes[own] = self._places[place].vocab_size

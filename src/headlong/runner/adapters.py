@@ -1,4 +1,4 @@
-"""The adapters on the device, and the grouping of each step's rows by adapter."""
+"""Multi-LoRA: the adapter slots on the device (`place` in the code), and the grouping of a step's rows by adapter."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -29,7 +29,7 @@ class _Tables(NamedTuple):
 
 
 class _Marks:
-    """A number for each row on the device, or -1. Most adapters need none, and then nothing is sent."""
+    """An int32 for each row on the device, or -1. It is uploaded only on a change, and most adapters cause none."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor.fill_(-1)
@@ -63,8 +63,8 @@ class AdapterPool:
         self._norms, self._norm_places, self._embedded = norms, _Marks(own.norm_places), _Marks(own.embedded)
         self._model = model
         self._rescaler = Rescaler(kernels, model.tp_group)
-        self._place_of: dict[int, int] = {}  # by slot, for those that were last given an adapter
-        self._with_norms: set[int] = set()  # places
+        self._place_of: dict[int, int] = {}  # sequence slot -> adapter slot, if its last admission had an adapter
+        self._with_norms: set[int] = set()  # the adapter slots whose adapters replace norms
 
     def admit(self, plan: StepPlan) -> None:
         for place, adapter in plan.adapter_loads:
@@ -82,7 +82,7 @@ class AdapterPool:
         return self.tables.first_soft_id(self._place_of.get(slot))
 
     def group(self, runs: Iterable[tuple[int, int]]) -> RowsByPlace:
-        """Takes the slot and the length of each run of rows. Those without an adapter are left out."""
+        """Groups rows by adapter slot, given (sequence slot, row count) runs. Rows without an adapter are left out."""
         rows_of: defaultdict[int, list[int]] = defaultdict(list)
         row = 0
         for slot, count in runs if self._place_of else ():
@@ -92,7 +92,7 @@ class AdapterPool:
         return rows_of
 
     def arrange(self, rows_of: RowsByPlace, embedded: RowsByPlace) -> None:
-        """For a pass that has adapters. The rows that are `embedded` get their embeddings from `tables`."""
+        """Uploads the row tables for a pass with adapters. `embedded` rows get their embeddings from `tables`."""
         self._stage_tiles(rows_of)
         self._arena.flush()
         self._norm_places.set({row: place for place in self._with_norms & rows_of.keys() for row in rows_of[place]})
@@ -109,7 +109,7 @@ class AdapterPool:
             self._rescaler.fill(projections[target], weights[offset:], rank, magnitude)
 
     def _load_norms(self, place: int, saved: Mapping[str, bytes]) -> None:
-        """An adapter that has any gets the model's for the rest, so that a row's place serves for all norms."""
+        """If an adapter replaces any norm, the model's are copied for the rest, so one index per row serves all."""
         self._with_norms.discard(place)
         if not saved:
             return

@@ -26,16 +26,16 @@ def floats(*shape: int) -> Tensor:
 
 
 class _Place(NamedTuple):
-    """Where a tensor lies. Asking PyTorch each time would be a good part of the host's work in a step."""
+    """A tensor's location in the arena, cached as asking PyTorch would be much of the host's work in a step."""
 
-    tensor: Tensor  # kept, so that its id stays its own
+    tensor: Tensor  # held so that its id() is not reused
     start: int
     stride: int
-    code: str  # of its type, for `array`
+    code: str  # the `array` module's type code
 
 
 class Arena:
-    """Zeroed 32-bit words. The tensors' addresses never change, so graphs and recordings may hold them."""
+    """Zeroed 32-bit words. The tensors' addresses never change, so CUDA graphs and CPU recordings may hold them."""
 
     def __init__(self, device: torch.device, *groups: tuple[Any, ...]) -> None:
         """`groups` are named tuples of placeholders, and of numbers; `self.groups` are the same with real tensors."""
@@ -63,7 +63,7 @@ class Arena:
         self._values.frombytes(array(place.code, values).tobytes())
 
     def flush(self) -> None:
-        """Applies the queued writes behind all that the device was given before, without waiting for it."""
+        """Applies the queued writes in stream order, without waiting for the device."""
         if not self._values:
             return
         changes = np.frombuffer(self._addresses + self._values, np.int32).reshape(2, -1)
@@ -75,9 +75,9 @@ class Arena:
             self._words.index_put_((addresses,), values)
 
     def fetch(self, rows: int) -> Callable[[], list[Values]]:
-        """Starts a copy of its first group, behind all that the device was given before.
+        """Starts copying the first group to the host, in stream order.
 
-        The result waits for it, and gives so many rows of each tensor.
+        Calling the result waits for the copy, and returns the first `rows` rows of each tensor.
         """
         if self._host is None:
             wait = download(self._words)

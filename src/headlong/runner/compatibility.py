@@ -41,7 +41,7 @@ def choose_device(options: EngineOptions) -> torch.device:
 
 
 def divides(config: Config, count: int) -> bool:
-    """Key and value heads may also be shared, each by as many shards."""
+    """Whether the heads divide among `count` shards. KV heads may instead be replicated, each equally often."""
     queries, key_values, _ = config.heads
     return queries % count == 0 and (key_values % count == 0 or count % key_values == 0)
 
@@ -65,7 +65,7 @@ def check_shards(options: EngineOptions, config: Config, numa_shards: int) -> No
 def shared_settings(
     options: EngineOptions, config: Config, device: torch.device, head: HeadRecipe | None
 ) -> dict[str, str]:
-    """What all ranks must agree on. Their paths and their shares of a machine may differ."""
+    """The settings that all ranks must agree on. Their paths and their shares of a machine may differ."""
     settings = {name: value for name, value in dataclasses.asdict(options).items() if name not in _OF_ONE_HOST}
     settings |= {"device": device.type, "lora_modules": sorted(options.lora_modules or ())}
     settings["a learned drafter"] = head and (head.kind.__name__, head.config)
@@ -81,7 +81,7 @@ def check_agreement(profiles: list[Profile]) -> None:
 
 
 def check_draft(draft: Config, config: Config, limits: Limits) -> None:
-    # The sizes of one family differ in how their vocabulary is padded.
+    # Models of one family pad the same vocabulary to slightly different sizes.
     if abs(draft.vocab_size - config.vocab_size) > config.vocab_size // 500:
         raise OptionError(
             f"draft_model has a vocabulary of {draft.vocab_size} tokens, and the model of {config.vocab_size}"

@@ -1,4 +1,4 @@
-"""Replay on CUDA: a captured graph for each routine, set of features and size bucket."""
+"""CUDA graph capture and replay: one graph for each routine, set of features and padded batch size."""
 
 import gc
 from collections.abc import Callable, Hashable
@@ -7,7 +7,7 @@ import torch
 
 from headlong.runner.replay import Eager, Replayer, Routine
 
-_LONG_STEP = 1536  # rows, from which a step lasts long enough to hide the capture of its graph
+_LONG_STEP = 1536  # rows; a larger step lasts long enough to hide its own capture, so warm-up skips those sizes
 
 
 def bucket(rows: int, capacity: int) -> int:
@@ -18,7 +18,7 @@ def bucket(rows: int, capacity: int) -> int:
 
 
 class CompileOnly(Eager):
-    """Prepares one size in each doubling, which between them call for the common kernels."""
+    """For the compile-only pass: one size in each doubling, which together reach all the common kernels."""
 
     def sizes(self, most: int, capacity: int) -> list[int]:
         return [rows for rows in (1, 2, 16, 32, 64, 128, 256) if rows <= min(most, capacity)]
@@ -28,7 +28,7 @@ class Graphs(Replayer):
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._begun: set[Hashable] = set()  # the routines and features that have run at some size
-        self._memory = torch.cuda.graph_pool_handle()  # shared, as no routine leaves anything in it for another
+        self._memory = torch.cuda.graph_pool_handle()  # shared, as no routine leaves results in it for another
         self._stream = torch.cuda.Stream()
 
     def run(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
@@ -41,7 +41,7 @@ class Graphs(Replayer):
             self._begun.add((routine.__name__, features))
 
     def prepare(self, routine: Routine, rows: int, capacity: int, *features: Hashable) -> None:
-        """Only its first size runs, which lets libraries set themselves up outside a capture."""
+        """Captures ahead of time. Only a routine's first size also runs, so libraries initialize outside a capture."""
         size = bucket(rows, capacity)
         if (routine.__name__, features) not in self._begun:
             self.run(routine, rows, capacity, *features)
@@ -49,15 +49,15 @@ class Graphs(Replayer):
             self._graphs[key] = self._capture(lambda: routine(size, *features), runs=False)
 
     def sizes(self, most: int, capacity: int) -> list[int]:
-        """Largest first, so that the smaller graphs fit in its memory."""
+        """Largest first, so that the smaller graphs reuse the largest one's memory."""
         most = min(most, capacity)
         return sorted(
             {bucket(rows, capacity) for rows in (*range(1, min(most, _LONG_STEP)), most) if rows}, reverse=True
         )
 
     def _capture(self, work: Callable[[], None], *, runs: bool) -> torch.cuda.CUDAGraph:
-        """Capturing executes nothing, so the work is done first if it `runs`."""
-        if runs:  # There is room for one eager run, and the last one's blocks may be too small for this.
+        """Capturing executes nothing, so if `runs`, the work is first run eagerly."""
+        if runs:  # Memory is set aside for one eager run, and the last run's cached blocks may be too small to reuse.
             torch.cuda.empty_cache()  # waits for the device
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -65,7 +65,7 @@ class Graphs(Replayer):
         with torch.cuda.stream(self._stream):
             if runs:
                 work()
-            gc.disable()  # collecting some other graph now would break the capture
+            gc.disable()  # garbage-collecting another graph now would break the capture
             graph.capture_begin(self._memory, capture_error_mode="thread_local")
             try:
                 work()

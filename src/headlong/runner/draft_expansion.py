@@ -1,4 +1,4 @@
-"""Grows learned drafts for a batch of sequences, level by level, without the host's seeing any node.
+"""Draft tree expansion for speculative decoding: level by level, for a batch of sequences, entirely on the device.
 
 A row's children are ranked with the sampler's own ops and the sampler's own noise, which is known before the model has
 run. So a drafter guesses the token that will be drawn, and a perfect one would be right at any temperature.
@@ -19,7 +19,7 @@ from headlong.runner.transfers import download
 from headlong.types.sampling import MAX_LOGPROBS, Sampling
 from headlong.types.steps import MAX_EXPANSION_DEPTH, Admission, DraftExpansion, DraftTree, Limits
 
-_MOST_CELLS = (MAX_EXPANSION_DEPTH - 1) * BRANCHES  # the last level's nodes are never run
+_MOST_CELLS = (MAX_EXPANSION_DEPTH - 1) * BRANCHES  # KV cache entries per draft; the last level's nodes never run
 
 
 class DraftExpander:
@@ -38,7 +38,7 @@ class DraftExpander:
     ) -> None:
         """`settings` are the sampler's, and `vocabulary` has the token for each of the drafter's logits."""
         seqs, size, vocab, device = limits.max_num_seqs, limits.page_size, len(vocabulary), kernels.device
-        self.capacity = rows = 2 * limits.max_expansion_rows  # a graph's bucket at most doubles them
+        self.capacity = rows = 2 * limits.max_expansion_rows  # padding to a CUDA graph's size at most doubles the rows
         spare, levels = -(-_MOST_CELLS // size), MAX_EXPANSION_DEPTH
         self.num_pages = limits.num_pages + seqs * spare
         self._kernels, self._state, self._settings = kernels, state, settings
@@ -68,7 +68,7 @@ class DraftExpander:
         self.tree_state.spare_pages.copy_(torch.arange(limits.num_pages, self.num_pages).view(seqs, spare))
         self.entries.slot.copy_(torch.arange(seqs))
         self._logprobs = torch.zeros_like(state.slots.draft_tokens, dtype=torch.float32)
-        # Once the noise is in the logits, they are ranked as a greedy request's would be, in a slot of its own.
+        # With the noise added, the logits are ranked like a greedy request's, using a private one-slot table.
         self.logits = kernels.allocate(rows, vocab, torch.float32)
         self._draws.size.fill_(rows)
         self._draws.given.fill_(-1)
@@ -92,7 +92,7 @@ class DraftExpander:
         return nodes
 
     def rank(self, rows: int, level: int) -> None:
-        """The children of a level's rows, from `logits`."""
+        """Ranks `logits` to find the children of each of a level's rows."""
         kernels, tree_state, logits, samples = self._kernels, self.tree_state, self.logits[:rows], self._results.samples
         own = slice(level * self.capacity, (level + 1) * self.capacity)
         kernels.add_noise(logits, tree_state.vocabulary, tree_state.owner, level, self._state.slots, self._settings)

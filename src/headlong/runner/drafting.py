@@ -1,7 +1,7 @@
-"""A learned drafter on the device. It observes every step, and grows drafts into the slots when it is asked to.
+"""Speculative decoding with a learned drafter (EAGLE, Medusa, MTP), which writes its draft trees into the slots.
 
-It observes a step's own rows, each paired with the token that follows it. So its cache has the model's page numbers,
-and is copied, shared and compacted as the model's is. Only a growing draft needs more: a few pages for each sequence.
+The drafter runs after every step on that step's rows, each paired with the token that follows it. So its KV cache has
+the model's page numbers and is copied, shared and compacted alike. Expansion adds a few pages for each sequence.
 """
 
 from collections.abc import Callable, Iterable
@@ -38,18 +38,18 @@ class Drafting:
         self._aux_states, self._accepted = aux_states, sampler.accepted
         self._expander = DraftExpander(kernels, state, sampler.settings, limits, vocabulary, head.num_positions)
         self._following, self._ends = kernels.allocate(2, limits.max_num_batched_tokens, torch.int32)
-        self._roots = kernels.allocate(limits.max_num_seqs, head.carry_width)  # by slot, the carry after its last token
+        self._roots = kernels.allocate(limits.max_num_seqs, head.carry_width)  # by slot, the state after its last token
         self._parents, self._carries = (kernels.allocate(self._expander.capacity, head.carry_width) for _ in range(2))
         self.cache: KVCache | None = None
         if head.has_cache:
             self.cache = kernels.allocate_cache(1, self._expander.num_pages, head.cache_shape, cache_dtype)
             self._host_pages = HostPages(self.cache, limits.num_host_pages)
-            # A draft skips the rest of its sequence's last page, which a GPU reads all the same.
+            # A draft skips the rest of its sequence's last page, but a GPU still reads it, so it must not hold NaN.
             if kernels.device.type == "cuda":
                 self.cache.values.zero_()
 
     def prepare(self, plan: StepPlan) -> None:
-        """Before the step's forward pass."""
+        """Applies the plan's page transfers, page copies and draft expansion, before the step's forward pass."""
         if self.cache:
             self._host_pages.transfer(plan.transfers)
         if self.cache and plan.page_copies:
@@ -58,13 +58,13 @@ class Drafting:
             self.expand_drafts(plan.expansion)
 
     def observe(self, num_rows: int, hints: BatchHints, *, has_drafts: bool) -> None:
-        """After the step's commit."""
+        """Runs the drafter on the step's rows, after the step's commit."""
         self._replayer.run(self._observe, num_rows, self._limits.max_num_batched_tokens, hints)
         if self.cache and has_drafts:
             self._replayer.run(self._move_cells, 1, 1)
 
     def expand_drafts(self, expansion: DraftExpansion) -> None:
-        """Writes each slot's draft."""
+        """Expands a draft tree for each slot, and writes it into the slot."""
         self._expander.start(expansion)
         for level in range(expansion.depth):
             rows, is_last = len(expansion.slots) * (expansion.width if level else 1), level == expansion.depth - 1
@@ -74,7 +74,7 @@ class Drafting:
         return self._expander.fetch(expansion)
 
     def warm_up(self, steps: Iterable[tuple[int, BatchHints]]) -> None:
-        """For steps of these rows and promises, and for the drafts of a few sequences, where drafting pays most."""
+        """Warms up for steps with these rows and hints, and for drafting at small batch sizes, where it pays most."""
         for num_rows, hints in steps:
             self._replayer.prepare(self._observe, num_rows, self._limits.max_num_batched_tokens, hints)
         for count in self._replayer.sizes(_FEW_SEQUENCES, self._limits.max_num_seqs):

@@ -1,4 +1,4 @@
-"""The part of a step that runs an encoder: whole sources, end to end in one flat batch."""
+"""The encoder pass of an encoder-decoder model: whole sources, concatenated in one flat batch."""
 
 from collections.abc import Callable, Mapping
 from itertools import accumulate
@@ -17,7 +17,7 @@ from headlong.types.steps import Encoding, Limits
 
 
 class EncoderPass:
-    """The host knows all of a source, so it sends the rows as they are, and no slot holds them."""
+    """The host knows every source in full, so it uploads the rows directly, and no slot stores them."""
 
     def __init__(
         self,
@@ -29,13 +29,13 @@ class EncoderPass:
     ) -> None:
         kernels, self._capacity = model.kernels, max(limits.max_num_batched_tokens, limits.max_source_len)
         self._model, self._replayer, self._adapters, self._caches = model, replayer, adapters, caches
-        # An aligned row of this for each field of `Rows`, and then of `Entries`.
+        # The staging buffer has an aligned row for each field of `Rows`, and then of `Entries`.
         self._staged = np.zeros((len(Rows._fields) + len(Entries._fields), -(-self._capacity // 16) * 16), np.int32)
         self._fields = torch.zeros(self._staged.shape, dtype=torch.int32, device=kernels.device)
         rows, entries = self._fields.split([len(Rows._fields), len(Entries._fields)])
         self._rows = Rows(*rows)._replace(ancestors=Rows(*rows).ancestors[:, None])
         self._entries = Entries(*entries[:, : limits.max_num_seqs])
-        self._inputs = kernels.allocate(self._capacity, model.input_width)  # soft rows, or patches of features
+        self._inputs = kernels.allocate(self._capacity, model.input_width)  # soft prompts, or patches of features
         self._outputs = kernels.allocate(self._capacity, model.config.hidden_size)
         self._stage([], [0])
 

@@ -16,12 +16,12 @@ T = TypeVar("T")
 
 
 def keep_denormals() -> None:
-    """In this thread, and in those that it starts from now on."""
+    """Turns off flush-to-zero in this thread, and in those that it starts from now on."""
     torch.set_flush_denormal(False)
 
 
 def run_isolated(work: Callable[[], T]) -> T:
-    """For work with tensors that a caller waits for."""
+    """Runs `work` in a new thread, free of the caller's PyTorch settings, and waits for it."""
 
     def run() -> T:
         keep_denormals()

@@ -1,7 +1,7 @@
-"""The KV cache on a rank: how layers share its pool of pages, and the copies of pages in host memory.
+"""The paged KV cache (PagedAttention) on a rank: how layers share its pages, and offloading pages to host memory.
 
-Layers with the same window are dealt into groups of one size. A page holds its tokens for as many layers as a group
-has, and each group has a page table of its own. So a page that a window has left behind can serve any group.
+Layers with the same sliding window are split into groups of equal size. A page holds its tokens for all the layers of
+one group, and each group has its own page table. So a page that slides out of a window can be reused by any group.
 """
 
 import itertools
@@ -14,19 +14,19 @@ from torch import Tensor
 from headlong.kernels.data import KVCache, LayerCache
 from headlong.types.steps import Transfer
 
-_MOST_TABLES = 8  # the host's work for each page grows with them
+_MOST_TABLES = 8  # the host's work for each page grows with the number of page tables
 
 
 class CacheLayout(NamedTuple):
     depth: int  # layers in a page
-    places: list[tuple[int, int, int]]  # for each layer: its table, its place in a page, and its window
+    places: list[tuple[int, int, int]]  # for each layer: its page table, its index within a page, and its window
 
     def views(self, cache: KVCache, page_tables: list[Tensor]) -> list[LayerCache]:
         return [cache.layer(place, page_tables[table], window) for table, place, window in self.places]
 
 
 def choose_tables(layer_windows: list[int], max_model_len: int) -> tuple[int, ...]:
-    """The tables' windows, for the size of group that leaves the fewest places empty."""
+    """The window of each page table, for the group size that wastes the least space on padding layers."""
     counts = Counter(window if window < max_model_len else 0 for window in layer_windows)
     choices = {
         depth: tuple(window for window, count in sorted(counts.items()) for _ in range(-(-count // depth)))
@@ -37,7 +37,7 @@ def choose_tables(layer_windows: list[int], max_model_len: int) -> tuple[int, ..
 
 
 def lay_out(layer_windows: list[int], windows: tuple[int, ...]) -> CacheLayout:
-    """A layer whose window has no table goes in one that keeps all its pages."""
+    """Assigns layers to page tables. One whose window has no table goes in a table that keeps all its pages."""
     places, seen = [], Counter[int]()
     for own in layer_windows:
         window = own if own in windows else 0
@@ -47,8 +47,8 @@ def lay_out(layer_windows: list[int], windows: tuple[int, ...]) -> CacheLayout:
     return CacheLayout(1 + max(place for _, place, _ in places), places)
 
 
-_CHUNK_BYTES = 1 << 28  # PyTorch rounds pinned memory up to a power of two, so it is taken in such pieces
-_STAGING_BYTES = 1 << 26  # for keys, and for values; they come out of the slack that the cache leaves
+_CHUNK_BYTES = 1 << 28  # PyTorch rounds pinned memory up to a power of two, so it is allocated in such chunks
+_STAGING_BYTES = 1 << 26  # each for keys and for values; taken from the slack that sizing leaves beside the KV cache
 
 
 class HostPages:
@@ -68,7 +68,7 @@ class HostPages:
 
 
 class _Door:
-    """A page leaves a GPU on a stream of its own, from a ring of copies, so the step that reuses it need not wait."""
+    """Offloads GPU pages on a side stream through a ring of staging buffers, so a step can reuse a page at once."""
 
     def __init__(self, like: Tensor) -> None:
         copies = like.new_empty(max(1, min(_STAGING_BYTES // like.nbytes, 64)), *like.shape)

@@ -1,4 +1,4 @@
-"""What this process may use of its machine, within any limits and quotas, and which cores each rank and shard gets."""
+"""The cores and memory that this process may use under cgroups and rlimits, and their split among ranks and shards."""
 
 import contextlib
 import ctypes
@@ -39,7 +39,7 @@ def available_memory() -> int:
                 stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
                 droppable = sum(int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
                 available = min(available, int(most) - int(_read(group / f"memory.{usage}") or 0) + droppable)
-    for kind, used in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):  # which count untouched pages too
+    for kind, used in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):  # these count untouched pages too
         if (allowed := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             available = min(available, allowed - getattr(psutil.Process().memory_info(), used, 0))
     return max(0, available)
@@ -59,7 +59,7 @@ def processor_name() -> str:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The process's own and all above it, of version 1 or 2. A container may see its own as the root."""
+    """The process's cgroup (v1 or v2) and all its ancestors. A container may see its own as the root."""
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -97,7 +97,7 @@ def count_nodes(cores: list[Core]) -> int:
 
 
 def split_cores(cores: list[Core], count: int) -> list[list[Core]]:
-    """No part spans two nodes if each node can have the same number of parts. Too few cores are shared."""
+    """Splits the cores. No part spans two NUMA nodes if `count` divides evenly among them. Too few are shared."""
     nodes = [list(own) for _, own in groupby(cores, key=lambda core: core.node)]
     if len(nodes) > 1 and count % len(nodes) == 0:
         return [part for node in nodes for part in split_cores(node, count // len(nodes))]
@@ -112,7 +112,7 @@ def cpus_of(cores: list[Core]) -> list[int]:
 
 
 def _read_list(path: Path) -> set[int]:
-    """In the kernel's form, such as 0-3,8."""
+    """Reads a CPU list in Linux's format, such as 0-3,8."""
     try:
         runs = [run.split("-") for run in path.read_text().strip().split(",") if run]
     except OSError:

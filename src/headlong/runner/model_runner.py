@@ -1,4 +1,4 @@
-"""The shard that samples. With one rank and no shards, it runs the whole step."""
+"""The model runner of the shard that samples. With one rank and no NUMA shards, it runs the whole step."""
 
 import torch
 from msgspec.structs import replace
@@ -28,9 +28,9 @@ _ALL_NEEDS = Needs(rules=True, filters=True, logprobs=True, candidates=True, exp
 
 
 class ModelRunner(Stage):
-    """Only `read_logits`, `peek` and a new graph wait for a GPU, so a step can be launched before the last is read."""
+    """Only reading results and capturing a CUDA graph wait for a GPU, so a step can start before the last is read."""
 
-    _step: tuple[list[Entry], Needs]  # the one between its `forward` and its `sample`
+    _step: tuple[list[Entry], Needs]  # of the step between its `forward` and its `sample`
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class ModelRunner(Stage):
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
         (entries, needs), shape = self._step, self._shape
         self._sampler.guide(guidance, shape)
-        self._sampler.draw(shape.num_logits, needs._replace(exposure=False))  # which would spoil the logits
+        self._sampler.draw(shape.num_logits, needs._replace(exposure=False))  # exposure would overwrite the logits
         self._sampler.resample(entries, shape)
         return self._sampler.read_draws(nodes, shape)
 

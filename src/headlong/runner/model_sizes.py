@@ -1,4 +1,4 @@
-"""Counts a loaded model's weights and cache, as they are held."""
+"""Counts the sizes of a loaded model's weights and KV cache entries, in the formats in which they are held."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,8 +16,8 @@ from headlong.types.messages import Matrices, Sizes
 
 class _Use(NamedTuple):
     matrix: Matrix
-    members: int = 1  # of a stack
-    share: float = 1.0  # of them, for one token
+    members: int = 1  # matrices in the stack
+    share: float = 1.0  # the fraction of them that one token uses
 
 
 def count_sizes(model: Model, cache_dtype: torch.dtype) -> Sizes | None:
@@ -26,7 +26,7 @@ def count_sizes(model: Model, cache_dtype: torch.dtype) -> Sizes | None:
     if not is_whole or config.encoder is not None:
         return None
     is_latent = any(isinstance(layer, LatentAttention) for _, layer in model.layers[0].steps)
-    key_dim = cell.key_dim + is_latent * cell.value_dim  # a latent is both key and value
+    key_dim = cell.key_dim + is_latent * cell.value_dim  # in MLA, a latent is both key and value
     return Sizes(
         layers=_sum_up(_layer_matrices(model), kernels.dtype),
         head=_sum_up([_Use(model.lm_head.weight)], kernels.dtype),
@@ -60,6 +60,6 @@ def _sum_up(uses: Iterable[_Use], dtype: torch.dtype) -> list[Matrices]:
 
 
 def _format(matrix: Matrix, dtype: torch.dtype) -> str:
-    if matrix.scaling:  # a GPU widens weights that have groups before it multiplies
+    if matrix.scaling:  # a GPU dequantizes group-quantized weights before it multiplies
         return dtype_name(dtype) if matrix.scaling.scheme.group else matrix.scaling.scheme.kind
     return matrix.form or dtype_name(matrix.data.dtype)

@@ -1,4 +1,4 @@
-"""A rank's NUMA shards: a pinned thread for each, and one runner made of theirs."""
+"""Tensor parallelism across a rank's NUMA nodes: a pinned thread for each shard, behind one runner."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class ShardWorkers:
-    """Threads start on their node, so the pools that they make stay there, and so does the memory that those touch."""
+    """Each thread is pinned first, so its kernel thread pool and the memory that the pool touches stay on its node."""
 
     def __init__(self, cpu_sets: Sequence[Sequence[int]]) -> None:
         self.barrier = ShardBarrier(len(cpu_sets))
@@ -32,7 +32,7 @@ class ShardWorkers:
                 return work(shard)
             except BaseException as error:
                 causes.append(error)
-                self.barrier.abandon()  # or the others would wait for this one for ever
+                self.barrier.abandon()  # or the other shards would wait for this one forever
                 raise
 
         try:

@@ -1,4 +1,4 @@
-"""Soft prompts and custom positions. The host knows a prompt's rows, so it sends just those of each step.
+"""Soft prompts (prompt embeddings) and custom positions. The host uploads only the rows of each prefill chunk.
 
 Nothing of them stays on the device, and so nothing limits their size.
 """
@@ -16,10 +16,10 @@ from headlong.types.steps import Admission, StepPlan
 
 
 def send_soft_rows(embeddings: Tensor, table: bytes, tokens: list[int], first_soft_id: int) -> None:
-    """Fills the first rows of `embeddings`, as far as their tokens lie beyond the vocabulary."""
+    """Fills the rows of `embeddings` whose tokens are soft ids, which lie beyond the vocabulary and index `table`."""
     selected = np.array(tokens) - first_soft_id
     [soft] = np.nonzero(selected >= 0)
-    if len(soft):  # one copy, from the first to the last; the model ignores the rows of ordinary tokens
+    if len(soft):  # one copy spans the first soft row to the last; the model ignores the rows of ordinary tokens
         first, end = soft[0], soft[-1] + 1
         rows = np.frombuffer(table, np.float32).reshape(-1, embeddings.shape[1])
         upload(embeddings[first:end], rows[selected[first:end].clip(min=0)])
@@ -29,11 +29,11 @@ class PromptFeed:
     def __init__(self, kernels: Kernels, config: Config, max_rows: int) -> None:
         self.embeddings = kernels.allocate(max_rows, config.hidden_size)
         self.positions = torch.full((max_rows,), -1, dtype=torch.int32, device=kernels.device)
-        self._unfinished: dict[int, Admission] = {}  # by slot, until the tokens that it was admitted with have run
+        self._unfinished: dict[int, Admission] = {}  # by slot, until its prefill is complete
         self._has_positions = False
 
     def apply(self, plan: StepPlan, first_rows: Sequence[int], first_soft_id: Callable[[int], int]) -> None:
-        """`first_soft_id` takes a slot, as an adapter's added tokens come before its soft ids."""
+        """`first_soft_id` depends on the slot, since soft ids start after any tokens that its adapter adds."""
         for admission in plan.admissions:
             self._unfinished.pop(admission.slot, None)
             if admission.inputs:
@@ -48,7 +48,7 @@ class PromptFeed:
             start = len(source.tokens) - entry.backlog
             chunk = slice(start, start + entry.count)
             if source.inputs.positions:
-                given = source.inputs.positions[chunk]  # fewer than the rows, if a resumed output is among them
+                given = source.inputs.positions[chunk]  # fewer than the rows if these include recomputed output tokens
                 positions[row : row + len(given)] = np.array(given) + source.position_offset
             if source.inputs.embeddings:
                 send_soft_rows(

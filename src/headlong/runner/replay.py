@@ -1,4 +1,4 @@
-"""Runs a part of a step without running its Python again.
+"""Replays a part of a step without running its Python again: by CUDA graphs on a GPU, and by recordings on a CPU.
 
 A routine is a function of (rows, *features) that reads and writes only tensors at fixed addresses. It must accept more
 rows than are live, and treat the rest as padding.

@@ -1,4 +1,4 @@
-"""One shard on its way from a checkpoint to a stage that is ready for its first step."""
+"""Loads one shard of a model from its checkpoint, and warms up the stage that runs it."""
 
 import dataclasses
 import functools
@@ -57,7 +57,7 @@ class Shard:
     def __init__(
         self, options: EngineOptions, recipes: list[Recipe], device: torch.device, threads: int, max_rows: int
     ) -> None:
-        """`recipes` are the target's, and the draft model's if this shard holds that."""
+        """`recipes` has the target model, and then the draft model if this shard holds one."""
         self._options, self._recipes = options, recipes
         self._sources = [recipe.open(options, device) for recipe in recipes]
         self.kernels: Kernels
@@ -91,7 +91,7 @@ class Shard:
                 scale_caches(self.models[-1], source.cache_scales if isinstance(source, Checkpoint) else {})
 
     def attach(self, head: HeadRecipe) -> None:
-        """Every shard taps its layers for a learned drafter, and the one that samples holds it."""
+        """Adds a learned drafter. Every shard captures auxiliary hidden states, and the one that samples loads it."""
         model, source = self.models[0], self._sources[0]
         model.aux_layers = head.aux_layers
         if not model.is_last or model.tp_group.index:
@@ -100,7 +100,7 @@ class Shard:
             own = HeadTensors(head.folder, head.kind) if head.folder and isinstance(source, Checkpoint) else None
             weights = self._weights(own or source)
             if own and self.kernels.device.type == "cpu" and self._options.dtype == "auto":
-                # Reading them is most of its cost, and rounding them can change no answer.
+                # Reading its weights is most of a drafter's cost, and quantizing them cannot change the output.
                 weights = dataclasses.replace(weights, quantization=weights.quantization or "int8")
             self.head = head.kind(head.config, weights, model, own.indices if own else {})
             if own:
@@ -108,7 +108,7 @@ class Shard:
 
     def start(self, limits: Limits, link: Link | None) -> Stage:
         model, options = self.models[0], self._options
-        self._release_blocks()  # or a small cache would be cut out of a block that sizing left, wasting the rest
+        self._release_blocks()  # or a small KV cache would be carved from a block left by sizing, wasting the rest
         stage = make_stage(
             model,
             self._make_replayer() if model.tp_group.replayable else Eager(),
@@ -120,7 +120,7 @@ class Shard:
         stage.warm_up(
             adapters=bool(options.lora_modules), drafts=options.speculate != "off" and limits.max_draft_nodes > 0
         )
-        self._release_blocks()  # of the last eager run
+        self._release_blocks()  # those left by the last eager run
         return stage
 
     def start_draft(self, limits: Limits) -> ModelRunner | None:

@@ -1,4 +1,4 @@
-"""Settles an engine's limits. Those left unset shrink to fit those given, and to fit the memory."""
+"""Chooses an engine's limits and KV cache size, by memory profiling on a GPU. Unset limits shrink to fit the rest."""
 
 import bisect
 
@@ -25,13 +25,13 @@ _CPU_CACHE_SHARE = 0.5  # of the memory that is available once the weights are l
 _SPARE_LOGIT_ROWS = 256  # beyond one for each sequence: for scoring prompts, and for drafts
 _DRAFT_NODES = 128  # for one sequence, unless an option asks for more
 _CUDA_ADAPTER_SHARE = 0.01
-_CUDA_SLACK = 1 << 30  # bytes, for the graphs themselves and for libraries' workspaces
+_CUDA_SLACK = 1 << 30  # bytes, for the CUDA graphs themselves and for libraries' workspaces
 
 
 def wanted_limits(
     options: EngineOptions, config: Config, device: torch.device, head: HeadRecipe | None = None
 ) -> Limits:
-    """The limits if memory were no object."""
+    """The limits that the options ask for, before they are fitted to the memory."""
     context, on_gpu, stages = config.context, device.type == "cuda", options.pipeline_parallel_size
     page_size = GPU_PAGE if on_gpu else PANEL
     length = options.max_model_len or min(context, options.kv_cache_tokens or context)
@@ -54,10 +54,10 @@ def wanted_limits(
     lookahead = LookaheadConfig(*options.lookahead_config or LARGEST_LOOKAHEAD)
     nodes = max(_DRAFT_NODES, options.num_speculative_tokens or 0, lookahead.num_drafts)
     windows, has_cache = choose_tables(config.windows, length), head is not None and head.kind.has_cache
-    if has_cache and windows[0]:  # the drafter sees all that has been, through the first table
+    if has_cache and windows[0]:  # the drafter attends to the whole context, through the first page table
         windows = (0,)
     extra_vocab_size = options.lora_extra_vocab_size
-    if extra_vocab_size is None:  # on a CPU, room for them costs nothing until it is used
+    if extra_vocab_size is None:  # on a CPU, the extra columns cost no memory until they are used
         extra_vocab_size = 4096 if on_gpu else 32768
     limits = Limits(
         max_model_len=length,
@@ -99,7 +99,7 @@ def position_lengths(options: EngineOptions, config: Config, limits: Limits) -> 
 
 
 def limits_for_drafting(limits: Limits, config: Config) -> Limits:
-    """A draft model mirrors the target's slots, holds as many tokens, and only ever extends chains."""
+    """A draft model's limits: the target's slots and KV cache capacity, and no draft nodes, as it decodes chains."""
     windows = choose_tables(config.windows, limits.max_model_len)
     pages = -(-limits.num_pages // len(limits.windows)) * len(windows)
     rows = limits.max_num_seqs
@@ -126,7 +126,7 @@ def fit_to_memory(
     cache_dtype: torch.dtype,
     num_sharing: int,
 ) -> Limits:
-    """`models` are this shard of the target, and any draft model. So many shards use the same memory."""
+    """Shrinks the limits to fit. `models` is this shard and any draft model; `num_sharing` shards share the memory."""
     kernels = models[0].kernels
     limits = replace(limits, max_lora_rank=_largest_rank(options, models[0], kernels))
     limits = replace(limits, expansion_depth=head.max_depth) if head else limits
@@ -152,7 +152,7 @@ def fit_to_memory(
             )
             for m, own in each
         ]
-        if not options.cpu_experts:  # whose kernels would run, on routes that were never written
+        if not options.cpu_experts:  # the CPU kernels would really run, on routes that were never written
             _compile(probes, options)
         spare, unclaimed = _spare_gpu_memory(probes, options.gpu_memory_utilization, num_sharing)
         unclaimed += max(0, spare - limits.cache_tokens * token_bytes)
@@ -177,7 +177,7 @@ def fit_to_memory(
 
 
 def _shorten(limits: Limits, config: Config) -> Limits | None:
-    """To the longest request that the pool holds, if it holds any."""
+    """Cuts `max_model_len` to the longest request that the KV cache holds. None if it holds no request."""
 
     def cut(length: int) -> Limits:
         return replace(limits, max_model_len=length, max_source_len=config.source_length(length))
@@ -221,5 +221,5 @@ def _spare_gpu_memory(probes: list[Stage], utilization: float, num_sharing: int)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     allowed = min(free // num_sharing, int(total * utilization / num_sharing) - torch.cuda.memory_reserved())
-    set_aside = (1 + len(probes)) * step_bytes + _CUDA_SLACK  # for each model's graphs, and an eager run
+    set_aside = (1 + len(probes)) * step_bytes + _CUDA_SLACK  # for each model's CUDA graphs, and one eager run
     return allowed - set_aside, free // num_sharing - allowed

@@ -1,4 +1,4 @@
-"""One shard's share of a step: gather from the slots, run its layers, and commit what the sampler drew."""
+"""One shard's part of a step: gather the batch from the slots, run its layers, and commit the sampled tokens."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ COMMON_DRAFT_ROWS = 128
 
 
 class BatchHints(NamedTuple):
-    """What a `Batch` may have."""
+    """The kinds of entry that a `Batch` may have: prefill chunks, drafts and single rows."""
 
     chunks: bool
     drafts: bool
@@ -34,7 +34,7 @@ class BatchHints(NamedTuple):
 
 
 class _Features(NamedTuple):
-    """Of a forward pass. Each set has graphs of its own, which leave out the kernels that it cannot need."""
+    """What a forward pass needs. Each combination has its own CUDA graphs, which leave out the unneeded kernels."""
 
     chunks: bool = False
     drafts: bool = False
@@ -47,7 +47,7 @@ class _Features(NamedTuple):
 
 
 class Stage:
-    """A shard that does not sample. In the last stage its team tells it the tokens, and in the others the engine."""
+    """A shard that does not sample. It gets tokens by broadcast in the last pipeline stage, else from the engine."""
 
     _shape: StepShape  # of the last step to be launched
     _hints: BatchHints  # of that step's batch
@@ -73,7 +73,7 @@ class Stage:
         if model.is_last:
             self._states = kernels.allocate(logit_rows, config.hidden_size)  # of the rows that need logits
             self._logits = kernels.allocate(logit_rows, config.vocab_size + limits.extra_vocab_size, torch.float32)
-        if limits.num_stages > 1:  # the stream that comes in, and then the one that goes out
+        if limits.num_stages > 1:  # the residual stream, as received from the previous stage and then as sent on
             dtype = torch.float32 if model.wide_stream else None
             self._stream = kernels.allocate(limits.max_num_batched_tokens, config.hidden_size, dtype)
         self.aux_states = (
@@ -116,7 +116,7 @@ class Stage:
             self._make_logits(plan.entries)
 
     def read_aux_states(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The slot, the place and the tapped states of each of the step's rows."""
+        """The slot, the index in its sequence and the auxiliary hidden states of each of the step's rows."""
         assert self.aux_states is not None
         rows = self._state.rows.first(self._shape.num_rows)
         return rows.slot, rows.place, self.aux_states[: self._shape.num_rows]
@@ -128,14 +128,14 @@ class Stage:
         return lambda: StepResult([])
 
     def commit(self, draws: list[int]) -> None:
-        """For the oldest step that this stage has sent on. No later step has gone on from its tokens."""
+        """Commits the oldest step that this stage has sent on. No later step has yet used its sampled tokens."""
         entries = self._uncommitted.popleft()
         if draws:
             upload(self._told.token[: len(draws)], np.array(draws, np.int32))
             commit(self._kernels, self._state, self.cache, self._told, self._state.recall(entries).has_drafts)
 
     def warm_up(self, *, adapters: bool = False, drafts: bool = False) -> None:
-        """Prepares the common routines, on nothing but padding, so that no request waits for a compiler or capture."""
+        """Compiles and captures the common routines on padding rows, so that no request waits for either."""
         limits, replayer = self.limits, self._replayer
         max_rows, max_logits = limits.max_num_batched_tokens, limits.max_logit_rows
         if self._encoder:
@@ -147,7 +147,7 @@ class Stage:
                 replayer.prepare(self._project, rows, max_logits, self.model.logit_cap)
 
     def run_largest_step(self) -> None:
-        """Eagerly and on padding. This finds how much memory a step needs, and compiles every kernel."""
+        """Runs the largest step eagerly on padding, to measure its peak memory and compile every kernel."""
         if self._encoder:
             self._encoder.run_largest()
         # The fewest features as well as the most: with fewer temporaries, the allocator may split its blocks worse.
@@ -173,13 +173,13 @@ class Stage:
             yield from ((rows, _Features(True, True, only_trees)) for only_trees in (False, True))
 
     def _prepare(self, plan: StepPlan) -> None:
-        """What must come between a plan's writes and its forward pass."""
+        """Moves and copies KV cache pages, after a plan's writes and before its forward pass."""
         self._host_pages.transfer(plan.transfers)
         if plan.page_copies:
             self._kernels.copy_pages(self.cache, self._state.copies)
 
     def _arrange_adapters(self, entries: list[Entry]) -> bool:
-        """Returns whether any row has one."""
+        """Groups the step's rows by adapter. Returns whether any row has one."""
         pool, state, prompts = self._adapters, self._state, self._prompts
         if not (rows := pool.group((entry.slot, entry.count + entry.num_drafts) for entry in entries)):
             return False

@@ -1,4 +1,4 @@
-"""From a model folder and options to one rank that is ready for its first step."""
+"""Starts one rank from a model folder and options: connects, loads the weights, sizes the KV cache and warms up."""
 
 import contextlib
 import gc
@@ -122,7 +122,7 @@ def release_memory() -> None:
 
 
 def _find_rivals(rank_info: RankInfo, store: Any, settings: dict[str, str]) -> list[int]:
-    """The ranks that have the same processors as this one, and so must divide them. A launcher may have done that."""
+    """The ranks that share this one's CPUs and so must divide them, unless a launcher has bound each to its own."""
     own = Profile(f"{socket.gethostname()} {cpus_of(read_cores())}", settings)
     profiles = exchange_profiles(rank_info, store, own)
     compatibility.check_agreement(profiles)
@@ -133,7 +133,7 @@ def _share_cores(options: EngineOptions, config: Config, device: torch.device, c
     """The cores of each of this rank's shards."""
     if isinstance(options.numa_shards, int):
         return split_cores(cores, options.numa_shards)
-    nodes = count_nodes(cores)  # ranks on unlike hosts would not agree on it
+    nodes = count_nodes(cores)  # used only for a single rank, as ranks on different hosts could disagree on it
     return split_cores(
         cores, nodes if device.type == "cpu" and options.num_ranks == 1 and compatibility.divides(config, nodes) else 1
     )

@@ -1,4 +1,4 @@
-"""Decoder state in fixed slots on the device, kept up to date from step plans."""
+"""The persistent batch: each running sequence's state in a fixed slot on the device, updated from step plans."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from headlong.types.steps import Admission, Entry, Limits, StepPlan
 
 
 class StepShape(NamedTuple):
-    """What the host knows of a step before it runs: enough to choose its graphs, and to find each entry's rows."""
+    """What the host knows of a step before it runs: enough to choose its CUDA graphs and find each entry's rows."""
 
     num_rows: int
     num_logits: int
@@ -65,7 +65,7 @@ class DeviceState:
         self.page_tables: list[Tensor] = list(paging.tables)
         self.source_table, self.source_lengths = paging.source_table, paging.source_lengths
         self._all_tables = [*self.page_tables, self.source_table]
-        self._staged: tuple[list[Entry], StepShape] | None = None  # as the device has them
+        self._staged: tuple[list[Entry], StepShape] | None = None  # the entries now on the device
 
     def apply(self, plan: StepPlan) -> StepShape:
         """Sends a plan to the device in one transfer."""
@@ -82,7 +82,7 @@ class DeviceState:
         return shape
 
     def recall(self, entries: list[Entry]) -> StepShape:
-        """Brings an earlier step's entries back, to commit it."""
+        """Uploads an earlier step's entries again, so that it can be committed."""
         shape = self._stage_entries(entries)
         self._arena.flush()
         return shape
@@ -127,7 +127,7 @@ class DeviceState:
             self._arena.write(tensor, column)
         self._arena.write(self.draws.size, [num_logits])
         shape = StepShape(num_rows, num_logits, num_rows > len(entries), has_drafts, *columns[-3:])
-        self._staged = None if has_drafts else (entries, shape)  # drafters on the device write over drafts
+        self._staged = None if has_drafts else (entries, shape)  # a drafter on the device may overwrite drafts
         return shape
 
 

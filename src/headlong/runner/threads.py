@@ -19,7 +19,7 @@ os.register_at_fork(
 
 @contextlib.contextmanager
 def stack_size(size: int = _USUAL_STACK) -> Iterator[None]:
-    """For the threads that are started within the block."""
+    """Sets the stack size of the threads that are started within the block."""
     with _stack_size_lock:
         previous = threading.stack_size(size)
         try:
@@ -36,7 +36,7 @@ def start_thread(name: str, target: Callable[[], object], stack: int = _USUAL_ST
 
 
 def run_in_thread(name: str, work: Callable[[], T], stack: int = _USUAL_STACK) -> T:
-    """Waits for it. Unlike a `ThreadPoolExecutor`, this still works once the main thread has returned."""
+    """Runs `work` and waits for it. Unlike a `ThreadPoolExecutor`, this works after the main thread has returned."""
     outcome: Future[T] = Future()
 
     def run() -> None:

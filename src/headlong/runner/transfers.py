@@ -1,4 +1,4 @@
-"""Copies between the host and the device. Each runs behind all that the device was given before, and none waits for it.
+"""Asynchronous copies between the host and the device. Each runs in stream order, and none blocks the host.
 
 On a CPU they go through NumPy: PyTorch would wake its own threads, which then spin beside the kernels'.
 """

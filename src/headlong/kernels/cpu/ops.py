@@ -51,7 +51,7 @@ _living: "weakref.WeakSet[CpuKernels]" = weakref.WeakSet()
 
 
 def _keep_inherited_pools() -> None:
-    """A forked child has none of a pool's threads, so freeing one, even at its exit, would wait for them for ever."""
+    """Leaks the thread pools in a forked child, where freeing one, even at exit, would join threads that it lacks."""
     for kernels in _living:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kernels._machine))
 
@@ -80,7 +80,7 @@ class CpuKernels(Kernels):
         self._recorded: list[Any] | None = None
 
     def record(self, work: Callable[[], object]) -> Recording:
-        """Notes the ops that `work` calls, without running them. They must all have the same rows."""
+        """Records the ops that `work` calls, without running them. They must all have the same rows."""
         calls = self._recorded = []
         try:
             with OnlyViews():
@@ -144,7 +144,7 @@ class CpuKernels(Kernels):
         self._issue(Interlude(work, tensors), len(tensors[0]))
 
     def collective(self, barrier: ShardBarrier, member: int, merge: Merge, part: Tensor, out: Tensor) -> Tensor:
-        """Merges this shard's part with the others'; see csrc/barrier.h."""
+        """All-reduces, broadcasts or gathers this shard's part with the other NUMA shards'; see csrc/barrier.h."""
         self._issue(self._machine.collective(barrier, member, get_args(Merge).index(merge), part, out), len(part))
         return out
 

@@ -1,4 +1,4 @@
-"""A list of native calls, and the guard that keeps PyTorch's own work out of one."""
+"""The CPU's counterpart of a CUDA graph: a recorded list of native calls, and a guard against PyTorch ops in it."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ _LOOKS = frozenset(
 
 
 class Interlude:
-    """Python between two native calls. Like them it holds addresses, so that buffers can be handed out again."""
+    """A Python call between two native ones. Like them it holds addresses, not tensors, so buffers can be reused."""
 
     def __init__(self, work: Callable[..., object], tensors: Sequence[Tensor]) -> None:
         self._work = work
@@ -58,7 +58,7 @@ class Recording:
                 self._machine.run(piece, rows)
 
     def errand(self, rows: int) -> tuple[int, int]:
-        """The addresses of a C function and of its argument, which do `run` for as long as this lives."""
+        """The addresses of a C function and its argument that do `run(rows)`. They are valid while `self` lives."""
         if rows not in self._errands:
             [program] = self._pieces
             self._errands[rows] = _native.Errand(self._machine, program, rows)

@@ -1,7 +1,7 @@
 """LoRA, for many adapters at once. The rows of a tile share one read of their adapter's weights.
 
-A product with A is too narrow to occupy the device, so its inputs are split between programs. The product with B then
-adds up their parts, always in the same order.
+The product with A (shrink) is too narrow to fill the GPU, so its inputs are split between programs. The product with B
+(expand) then sums their partial results, always in the same order.
 """
 
 from itertools import accumulate
@@ -106,7 +106,7 @@ def _open(pool: Value, tile: Value, target: Value, shape: Value) -> Value:
     adapter = tl.load(tile_adapter + tile).to(tl.int64)
     entry = table + adapter * shape.table_stride + 3 * target
     rows = tl.load(tile_rows + tile * _PANEL + tl.arange(0, _PANEL)).to(tl.int64)[:, None]
-    # Saying that these are whole panels lets the loads be wide.
+    # Telling Triton that these are multiples of a panel lets it vectorize the loads.
     offset, rank = tl.load(entry) // _PANEL * _PANEL, tl.load(entry + 1) // _PANEL * _PANEL
     return rows, weights + adapter * shape.weights_stride + offset, rank, tl.load(entry + 2)
 

@@ -1,4 +1,4 @@
-"""Rotating queries and keys, and writing a step's rows to the cache."""
+"""Applying RoPE to queries and keys, and writing a step's rows to the KV cache."""
 
 from typing import NamedTuple
 
@@ -142,7 +142,7 @@ def _rotate_and_cache_latent(
 
 @triton.jit
 def _partner(column: Value, shape: Value) -> Value:
-    """The dimension with which each turns."""
+    """The dimension that each column is paired with in the rotation."""
     half: tl.constexpr = shape.rotary_dim // 2
     if shape.interleaved:
         partner = column ^ 1
@@ -179,9 +179,9 @@ def _locate(cache: Value, rows: Value, row: Value, shape: Value) -> Value:
 
 @triton.jit
 def _write(cache: Value, first: Value, head: Value, keys: Value, values: Value, shape: Value) -> None:
-    """Of a column of heads, those that the cache has."""
+    """Writes a column of heads to the KV cache, skipping padding rows and heads that are out of range."""
     cell, live = first + head * PAGE, (first >= 0) & (head >= 0) & (head < shape.kv_heads)
-    if cache[1].dtype.element_ty.is_fp8():  # which stops at its largest value
+    if cache[1].dtype.element_ty.is_fp8():  # the conversion saturates at FP8's largest value
         keys, values = keys * cache[3], values.to(tl.float32) * cache[4]
     else:
         values = values.to(cache[1].dtype.element_ty)

@@ -14,7 +14,7 @@ class Card(NamedTuple):
 
 
 H100 = Card(9, True, 132, 227 << 10)
-STAND_IN = H100  # for which kernels are interpreted or compiled without a GPU
+STAND_IN = H100  # assumed when kernels are interpreted or compiled without a GPU
 
 
 @functools.cache

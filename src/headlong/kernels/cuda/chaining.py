@@ -1,7 +1,7 @@
 """Programmatic dependent launch: from Hopper on, a *chained* kernel may start while those before it still run.
 
-Until it has called `wait` it must write nothing, and read only weights and what describes the step. That description
-is complete because a step's first chained kernel lets the next one start only once it has waited itself.
+Until it has called `wait` it must write nothing, and read only weights and the step's metadata. That metadata is
+complete by then, because a step's first chained kernel calls `wait` before it lets the next one start.
 """
 
 import triton
@@ -19,7 +19,7 @@ def chained(x: Tensor) -> dict[str, bool]:
 
 @triton.jit
 def wait() -> None:
-    """For all earlier kernels."""
+    """Waits for all earlier kernels."""
     if tl.target_info.cuda_capability_geq(9):
         gdc_wait()
 

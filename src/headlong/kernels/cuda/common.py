@@ -19,22 +19,22 @@ Value: TypeAlias = tl.tensor
 
 
 def ceil_div(size: int, step: int) -> int:
-    """Triton's own takes microseconds, which add up over a start's captures."""
+    """`triton.cdiv` takes microseconds a call, which adds up over the CUDA graph captures at start-up."""
     return -(-size // step)
 
 
 def padded(size: int, least: int = 1) -> int:
-    """The block that holds `size` values."""
+    """The smallest power-of-two block that holds `size` values."""
     return max(least, 1 << (size - 1).bit_length())
 
 
 def new_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-    """For a product's input. Memory goes on to the end of its last tile, which TMA would be slow to fill with zeros."""
+    """Allocates a GEMM's input, with memory to the end of its last tile, which TMA would be slow to zero-fill."""
     return like.new_empty(ceil_div(rows, 128) * 128, width, dtype=dtype)[:rows]
 
 
 def adapted_norms(norm: Norm) -> tuple[Tensor, Tensor | None, tl.constexpr] | None:
-    """For `norm_of_row`."""
+    """The `adapted` argument of `norm_of_row`."""
     return None if norm.adapted is None else (norm.adapted, norm.places, tl.constexpr(norm.adapted.stride(0)))
 
 

@@ -1,4 +1,4 @@
-"""The ops with which a learned drafter follows a step and grows its trees. A program takes one sequence."""
+"""A learned drafter's ops: following a step, expanding draft trees and selecting their nodes."""
 
 from typing import NamedTuple
 
@@ -137,7 +137,7 @@ def _select_nodes(
     NODES: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:
-    """Here a program takes one level of a sequence, and finds where its nodes and their parents come among all."""
+    """A program takes one level of one sequence, and ranks its nodes and their parents among those of all levels."""
     member, level, origin = tl.program_id(0), tl.program_id(1), tl.arange(0, _LEVEL)
     if member < tl.load(tree_state.size):
         score, token, logprob = _children(tree_state, member, level, origin, width, shape)
@@ -157,7 +157,7 @@ def _select_nodes(
 
 @triton.jit
 def _children(tree_state: Value, member: Value, level: Value, origin: Value, width: Value, shape: Value) -> Value:
-    """The score, token and log-prob of each. One that does not exist scores -inf."""
+    """The score, token and log-prob of each child. One that does not exist scores -inf."""
     parents, rank = tl.where(level > 0, width, 1), origin % _BRANCHES
     row = level * shape.rows + member * parents + origin // _BRANCHES
     exists = origin // _BRANCHES < parents

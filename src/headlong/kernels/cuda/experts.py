@@ -1,4 +1,4 @@
-"""Mixtures of experts.
+"""Fused mixture-of-experts (MoE) kernels.
 
 A *pair* is a row and one of its choices, numbered row * top_k + choice. Each expert's pairs are listed on the device
 and cut into tiles, and a program finds its tile's expert from their counts. So the grids depend on shapes alone, and
@@ -17,7 +17,7 @@ from headlong.kernels.cuda.weights import load_tile, operands
 from headlong.kernels.data import Matrix, Router, Routes, Rows
 
 _BLOCK = tl.constexpr(512)
-_FEW_PAIRS = 8  # for an expert, up to which reading its weights takes all the time
+_FEW_PAIRS = 8  # up to this many pairs for each expert, reading its weights takes all the time
 
 
 class Listing(NamedTuple):
@@ -35,7 +35,7 @@ class ExpertTiling(NamedTuple):
 
 
 def tilings(num_pairs: int, num_experts: int, element_size: int) -> tuple[ExpertTiling, ExpertTiling]:
-    """For the gated product and the one that follows it."""
+    """The tilings of the gate and up projection, and of the down projection."""
     if element_size > 2:
         return ExpertTiling(16, 32, 64, 4, 2), ExpertTiling(16, 32, 64, 4, 2)
     if num_pairs <= _FEW_PAIRS * num_experts:
@@ -125,7 +125,7 @@ def run_listed(x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix, *, sa
 
     def multiply(inputs: Tensor, stack: Matrix, tiling: ExpertTiling, gated: bool) -> Tensor:
         width = stack.out_features // (1 + gated)
-        if stack.scaling:  # its tiles pass through registers, in float32
+        if stack.scaling:  # quantized tiles are decoded in registers, in float32
             tiling = tiling._replace(outputs=min(tiling.outputs, 64), stages=3)
         if stack.scaling and stack.scaling.order is not None:
             inputs = inputs[:, stack.scaling.order]

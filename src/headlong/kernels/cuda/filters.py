@@ -76,7 +76,7 @@ def _find_threshold(
     found = tl.full([], -(2**31), tl.int32)
     for turn in range(16):
         step = (tl.full([], 1, tl.int32) << 30) >> 2 * turn
-        # The loop is bound by its arithmetic, so it compares floats, and the floor moves into the bars.
+        # The loop is compute-bound, so it compares floats, and `floor` is folded into the candidate thresholds.
         low, middle = _bar(found + step, floor, centre), _bar(found + step + step, floor, centre)
         high = _bar(found + step + step + step, floor, centre)
         first, second = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
@@ -96,7 +96,7 @@ def _find_threshold(
 
 @triton.jit
 def _bar(key: Value, floor: Value, centre: Value) -> Value:
-    """Beyond the infinities this is NaN, which nothing reaches."""
+    """The threshold for a sort key. Beyond the infinities it is NaN, which no score reaches."""
     bar = from_sort_key(key)
     return tl.where(bar < floor, floor, bar) if centre is None else bar
 

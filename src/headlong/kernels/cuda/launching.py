@@ -35,7 +35,7 @@ def varying(*names: str) -> Callable[[Callable[..., None]], Kernel]:
 
 @contextlib.contextmanager
 def compile_only() -> Iterator[None]:
-    """Within this no kernel runs. Those that would are compiled side by side."""
+    """A compile-only pass: no kernel runs within it, and those that would are compiled in parallel."""
     collected: set[Any] = set()
     workers = min(16, len(os.sched_getaffinity(0)))
     with ThreadPoolExecutor(
@@ -51,6 +51,6 @@ def compile_only() -> Iterator[None]:
 
 
 def _build_launcher(kernel: Any) -> None:
-    """Only into Triton's cache. All launchers' modules have one name, so threads that load them get each other's."""
+    """Only fills Triton's cache: all launcher modules share a name, so threads that load them could mix them up."""
     compiled = kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
     triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)

@@ -21,7 +21,7 @@ def layout_of(logits: Tensor, scores: Scores) -> Layout:
 
 
 def widest(logits: Tensor) -> int:
-    """Blocks are sized by this, so that a row's sums keep their order when a step uses more of the spare columns."""
+    """The logits' full width. Blocks are sized by it, so sums keep their order when a step uses more spare columns."""
     return logits.stride(0)
 
 

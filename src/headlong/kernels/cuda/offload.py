@@ -1,7 +1,7 @@
-"""A GPU whose routed experts stay in host memory, and run on the CPU kernels.
+"""MoE offloading: the routed experts stay in host memory and run on the CPU kernels, and the rest runs on the GPU.
 
-The GPU's own stream copies the rows out, has the driver's thread run the experts, and copies the result back. Graphs
-hold all three, so Python takes no part, and the shared experts run meanwhile on the side stream.
+The main stream copies the rows out, runs the experts in a host callback, and copies the result back. CUDA graphs
+capture all three, so Python takes no part. The shared experts run meanwhile on the side stream.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from headlong.kernels.data import Matrix, Routes
 
 
 class _Mailbox:
-    """Pinned rows for the largest step. All layers use them, one after another."""
+    """Pinned staging buffers for the largest step. All layers use them, one after another."""
 
     def __init__(self, rows: int, hidden: int, top_k: int) -> None:
         self.x, self.out, weights = (

@@ -1,4 +1,4 @@
-"""One row's product with a weight. Only reading the weight takes time, and that starts before the row is ready."""
+"""GEMV: one row's product with a weight. It is memory-bound, so loading the weight starts before the row is ready."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ _INTEGER_OUTPUTS = 4  # for one program
 
 
 def takes(x: Tensor, weight: Matrix) -> bool:
-    """Integers are read in words, each within one group."""
+    """Whether these kernels can run it. Integer weights are read in 64-bit words, each within one group."""
     if not weight.scaling or weight.scaling.scheme.kind == "fp8":
         return True
     return x.itemsize == 2 and not any(
@@ -61,9 +61,9 @@ def _integer_row(
     x: Value, weight: Value, storage: Value, bias: Value, out: Value, outputs: Value,
     DEPTH: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Every tensor has one element for each thread, as Triton would pass any others between threads to unpack them.
+    """Every tensor has one element for each thread, or Triton would move data between threads to unpack it.
 
-    A value q becomes the float 2^BITS + q by having an exponent put above it. The zero then comes off a word's sum.
+    OR-ing in an exponent turns a value q into the float 2^BITS + q. That offset and the zero come off a word's sum.
     """
     BITS: tl.constexpr = 4 if storage.kind == "int4" else 8
     COUNT: tl.constexpr = 64 // BITS  # inputs in a word

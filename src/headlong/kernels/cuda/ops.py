@@ -1,4 +1,4 @@
-"""The ops on a GPU. Grids depend only on shapes, and kernels read live counts from memory, so graphs can hold them."""
+"""The GPU's ops. Grids depend only on shapes and live counts are read from memory, so they suit CUDA graphs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,7 +33,7 @@ class CudaKernels(Kernels):
     uses_hints = True
 
     def __init__(self, dtype: torch.dtype, device: str = "cuda", *, same_bits: bool = False) -> None:
-        """With `same_bits`, no row's result depends on the step's other rows, or on whether it is a draft's."""
+        """`same_bits` is batch invariance: no row's result depends on the other rows, or on being a draft node."""
         self.dtype, self.device, self._same_bits = dtype, torch.device(device), same_bits
         self._side = torch.cuda.Stream() if self.device.type == "cuda" else None
 
@@ -102,7 +102,7 @@ class CudaKernels(Kernels):
     def apply_experts(
         self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, shared: Callable[[], Tensor | None]
     ) -> Tensor:
-        # The shared experts start only now: a small kernel takes several times as long beside one that reads flat out.
+        # The shared experts start only now: a small kernel is several times slower beside one that saturates memory.
         listing, join = experts.list_pairs(routes, len(down.data)), self.start(shared)
         outputs = experts.run_listed(x, listing, gate_up, down, same_bits=self._same_bits)
         return experts.mix_experts(outputs, routes, join())
@@ -112,7 +112,7 @@ class CudaKernels(Kernels):
         return experts.run_listed(x, listing, gate_up, down, same_bits=self._same_bits)
 
     def start(self, work: Callable[[], T]) -> Callable[[], T]:
-        """The side stream starts behind the main one each time, so memory that either has freed is safe to reuse."""
+        """The side stream first waits for the main one each time, so memory that either has freed is safe to reuse."""
         if (side := self._side) is None:
             return super().start(work)
         side.wait_stream(torch.cuda.current_stream())

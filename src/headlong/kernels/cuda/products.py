@@ -1,8 +1,8 @@
-"""Products with weights.
+"""Matrix multiplication (GEMM) with weights.
 
-One row is bound by reading the weights, which plain loads do fastest. Up to a few hundred rows go through tiles, which
-chain with their neighbours as the library's kernels do not. Beyond that the library wins. In a tile each output sums
-its inputs in one order, so all tilings give the same bits, unless the inputs are split between programs.
+One row is bound by reading the weights, which plain loads do fastest. Up to a few hundred rows use a tiled Triton
+kernel, which unlike cuBLAS overlaps its neighbours (see chaining.py). Beyond that cuBLAS wins. In a tile each output
+sums its inputs in one order, so all tilings give the same bits, unless the inputs are split between programs.
 """
 
 import functools
@@ -22,10 +22,10 @@ from headlong.kernels.cuda.weights import fetch, load_tile, operands, widen
 from headlong.kernels.data import Matrix
 
 _MOST_ROWS = 256  # for tiles, unless the bits must not depend on the rows
-_MOST_DECODING_ROWS = 64  # beyond which it is cheaper to widen integer weights once than in every tile
+_MOST_DECODING_ROWS = 64  # beyond this many rows, dequantizing integer weights once is cheaper than in every tile
 _DECODING_PROGRAMS = 4  # for a multiprocessor, to hide the latency of decoding a tile
-_LEAST_SHARE = 512  # inputs, that are worth a split
-_CACHED_ROWS = tl.constexpr(2048)  # whose tiles run together, so that their inputs stay in the second-level cache
+_LEAST_SHARE = 512  # the fewest inputs that are worth a split of their own
+_CACHED_ROWS = tl.constexpr(2048)  # the tiles of this many rows run together, so their inputs stay in L2
 
 
 class Tiling(NamedTuple):
@@ -80,7 +80,7 @@ def multiply(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, *, sam
     if scheme and scheme.kind == "fp8" and not scheme.group:
         x, x_scales = _to_fp8(x)
     elif scheme and rows > _MOST_DECODING_ROWS and (not same_bits or card_of(x.device).generation == 9):
-        weight = widen(weight, x.dtype)  # only Hopper sums these in the order of a tile that it decodes
+        weight = widen(weight, x.dtype)  # only on Hopper does this sum in the same order as decoding in the tile
     tiling = choose_tiling(rows, weight.out_features, card_of(x.device))
     is_large = rows > _MOST_ROWS or (rows > 128 and tiling.outputs > 64)
     if same_bits or not is_large or _library_rounds(x) or not _run_library(x, x_scales, weight, bias, out):
@@ -103,7 +103,7 @@ def _library_rounds(x: Tensor) -> bool:
 
 
 def _run_library(x: Tensor, x_scales: Tensor | None, weight: Matrix, bias: Tensor | None, out: Tensor) -> bool:
-    """False if it has no such product."""
+    """Runs the product in cuBLAS. Returns False if it has no kernel for it."""
     columns = weight.data.T
     if x_scales is not None and weight.scaling:
         takes = out.dtype is torch.bfloat16 and out.is_contiguous() and not any(size % 16 for size in columns.shape)
@@ -130,7 +130,7 @@ def _run_tiles(
     *,
     may_split: bool,
 ) -> None:
-    """`x` is by head, and the weight has a member for each."""
+    """`x` is [rows, heads, inputs], and the weight has a matrix for each head."""
     (rows, heads, depth), outputs, decodes = x.shape, weight.out_features, weight.scaling and x_scales is None
     if x.itemsize == 4:
         tiling = _FLOAT32._replace(rows=min(tiling.rows, 64))
@@ -158,7 +158,7 @@ def _run_tiles(
 
 
 def _with_rows_beyond(x: Tensor, multiple: int) -> Tensor:
-    """As far as its memory goes. Whatever they hold reaches only results that are not stored."""
+    """Extends `x` to a multiple of rows, as far as its storage goes. The extra rows' results are never stored."""
     room = (x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset()) - x.shape[1]) // x.stride(0) + 1
     return x.as_strided((min(ceil_div(len(x), multiple) * multiple, room), x.shape[1]), x.stride())
 
@@ -223,7 +223,7 @@ def _add_splits(
 
 
 def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row with a scale of its own."""
+    """Quantizes to FP8, with a scale for each row."""
     (rows, width), block = x.shape, padded(x.shape[1])
     out, scales = new_rows(x, rows, width, FP8), x.new_empty(rows, dtype=torch.float32)
     _round_rows[(rows,)](

@@ -1,6 +1,6 @@
 """The best tokens of each row: by logit for log-probs, and by score for beams.
 
-One pass lays the vocabulary out in columns and keeps the leader of each. Taking a token reopens only its own column.
+One pass lays the vocabulary out in columns and keeps the best of each. Taking a token rescans only its own column.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """Biases, penalties and bans.
 
-One kernel tallies each row's history by token, and another turns that into scores. A third has the last word, for
-timestamps and forced tokens.
+One kernel counts the tokens in each row's history, and another turns the counts into scores. A third overrides those
+for timestamps and forced tokens.
 """
 
 from typing import NamedTuple
@@ -71,7 +71,7 @@ def _tally(
         for start in range(0, size, _WALK):
             index = start + tl.arange(0, _WALK)
             token = _read(history, index, index < size)
-            counted = (token >= 0) & (token < layout.vocab)  # a soft prompt's ids are not
+            counted = (token >= 0) & (token < layout.vocab)  # a soft prompt's ids are not counted
             tl.atomic_or(tally + token, tl.where(index < output_start, _IN_PROMPT, _IN_OUTPUT), counted, sem="relaxed")
             tl.atomic_add(tally + token, 1, counted & (relative | (index >= output_start)), sem="relaxed")
             resets = tl.maximum(resets, tl.where(counted & (token == reset_id), index, -1))
@@ -153,7 +153,7 @@ def _score(
         )
 
         mask = tl.load(scores.mask + row * widths.mask + token // 32, inside & (tl.load(rules.masked + slot) != 0), -1)
-        allowed = (tally < _BANNED) & (mask >> token % 32 & 1 != 0) & (x > -INF)  # NaN is not
+        allowed = (tally < _BANNED) & (mask >> token % 32 & 1 != 0) & (x > -INF)  # a NaN fails this too
         tl.store(target, tl.where(allowed, tl.minimum(x, _MAX_SCORE), -INF), inside)
 
 

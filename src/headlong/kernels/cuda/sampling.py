@@ -1,4 +1,4 @@
-"""Drawing a token. `reference/sampling.py` defines the noise."""
+"""Gumbel-max sampling. `reference/sampling.py` defines the noise."""
 
 import torch
 import triton
@@ -10,7 +10,7 @@ from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.cuda.logits import layout_of, load_block, passing, source_of, widest
 from headlong.kernels.data import Draws, Samples, Scores, Slots, SlotSettings
 
-_PART = tl.constexpr(2048)  # tokens that one program races
+_PART = tl.constexpr(2048)  # tokens for one program
 
 
 def sample(logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores, out: Samples) -> None:
@@ -91,7 +91,7 @@ def _gumbel(key: Value, output_index: Value, token: Value) -> Value:
     turn = _scramble(output_index.to(tl.uint32))
     inner, outer = _scramble(turn ^ tl.load(key).to(tl.uint32)), _scramble(turn ^ tl.load(key + 1).to(tl.uint32))
     u = ((_scramble(_scramble(token.to(tl.uint32) ^ inner) ^ outer) >> 1).to(tl.float32) + 0.5) * 2.0**-31
-    # -log(1 - u), by its series where 1 - u would lose the digits that decide the race.
+    # -log(1 - u), by its series where 1 - u would lose the digits that decide which token wins.
     wait = tl.where(u < 2.0**-6, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(tl.maximum(1 - u, 2.0**-32)))
     return -tl.log(wait)
 

@@ -15,7 +15,7 @@ _COPIED = tl.constexpr(4096)  # values at a time
 
 
 class _Widths(NamedTuple):
-    """Of the slots' tables."""
+    """The row strides of the slots' tables."""
 
     tokens: tl.constexpr
     nodes: tl.constexpr

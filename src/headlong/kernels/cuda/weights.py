@@ -17,11 +17,11 @@ from headlong.kernels.cuda.launching import Kernel
 from headlong.kernels.data import Matrix, Rounded, Scaling, Scheme
 
 SCHEMES = {"fp8": Scheme("fp8", 0), "int8": Scheme("int8", 128), "int4": Scheme("int4", 64)}
-"""For the weights that are quantized as they load."""
+"""The schemes for weights that are quantized as they load."""
 
 
 def allocate(out_features: int, inputs: range, scheme: Scheme, stack: tuple[int, ...], device: torch.device) -> Matrix:
-    """Where a cut between shards goes through a group, the groups are made small enough to lie on either side."""
+    """Where a cut between shards would split a group, the group size shrinks until the cut is on a boundary."""
     group, depth = math.gcd(scheme.group, inputs.start) if scheme.group else 0, len(inputs)
 
     def empty(width: int, dtype: torch.dtype) -> Tensor:
@@ -35,7 +35,7 @@ def allocate(out_features: int, inputs: range, scheme: Scheme, stack: tuple[int,
 
 
 def fill(matrix: Matrix, first_output: int, rows: Rounded, inputs: range, group: int) -> None:
-    """From these inputs of rows whose groups have this size."""
+    """Copies these `inputs` of `rows`, whose groups have `group` inputs each, into the matrix."""
     assert matrix.scaling is not None
     (scheme, scales, _), device = matrix.scaling, matrix.data.device
     own = slice(first_output, first_output + len(rows.values))
@@ -51,7 +51,7 @@ def fill(matrix: Matrix, first_output: int, rows: Rounded, inputs: range, group:
 
 
 def quantize(weight: Tensor, scheme: Scheme) -> Rounded:
-    """FP8 takes a row's largest weight to its own largest value. Integers span each group's range, and zero."""
+    """FP8 scales a row's largest weight to FP8's maximum. Integers span each group's range, extended to zero."""
     if scheme.kind == "fp8":
         scales = (weight.abs().amax(1, keepdim=True).float() / FP8_MAX.value).clamp_(min=1e-30)
         return Rounded((weight / scales).to(FP8), scales, None)
@@ -80,7 +80,7 @@ def operands(matrix: Matrix) -> tuple[tuple[Tensor, Tensor, int, int], Storage]:
 
 
 def widen(matrix: Matrix, dtype: torch.dtype) -> Matrix:
-    """Its inputs stay in their stored order."""
+    """Dequantizes a matrix. Its inputs stay in their stored order."""
     outputs, depth = matrix.out_features, matrix.in_features
     out = matrix.data.new_empty(outputs, depth, dtype=dtype)
     _widen[(ceil_div(outputs, 4), ceil_div(depth, 1024))](*operands(matrix), out, outputs, depth)
@@ -145,5 +145,5 @@ def split_scale(word: Value) -> Value:
 
 @triton.jit
 def _plus_2_23(byte: Value) -> Value:
-    """As a float32. Converting an integer would be several times slower."""
+    """2^23 + byte as a float32, by bit operations. Converting an integer would be several times slower."""
     return (byte.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)

@@ -1,4 +1,4 @@
-"""Writing the cache, and attending over it."""
+"""RoPE, writing the KV cache, and paged attention over it."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The ops with which a learned drafter follows a step and grows its trees."""
+"""A learned drafter's ops: following a step, expanding draft trees and selecting their nodes."""
 
 from typing import NamedTuple
 

@@ -65,7 +65,7 @@ class ReferenceSamplingOps(Kernels):
             scores.top_p[row] = top_p
 
     def find_bands(self, logits: Tensor, draws: Draws, settings: SlotSettings, scores: Scores) -> None:
-        """Each filter is a threshold, so ties stand or fall together and no back end has to sort."""
+        """Each filter is a threshold, so tied tokens are all kept or all removed, and no back end has to sort."""
         for row, raw in enumerate(logits):
             own = SlotSettings(*(tensor[draws.slot[row]] for tensor in settings))
             if not own.filtered or draws.given[row] >= 0:
@@ -147,7 +147,7 @@ class ReferenceSamplingOps(Kernels):
 
 
 def _keep_time(x: Tensor, output: list[int], zero: int, end_id: int, most_initial: int) -> None:
-    """Text lies between two timestamps, which never run backwards."""
+    """Whisper's timestamp rules: text lies between two timestamps, which never decrease."""
     is_time = [True, False] if not output else [True, *(token >= zero for token in output)]
     closes = is_time[-1] and not is_time[-2]
     x[zero - 1] = -math.inf
@@ -196,7 +196,7 @@ def gumbel_noise(key: Tensor, output_index: int, vocab_size: int) -> Tensor:
     inner, outer = _scramble(_scramble(torch.tensor(output_index)) ^ (key.long() & _WORD))
     bits = _scramble(_scramble(torch.arange(vocab_size) ^ inner) ^ outer)
     uniform = ((bits >> 1).double() + 0.5) / 2**31
-    # Winners have a small `uniform`, which is where float32 is finest: the rarest tokens keep their true odds.
+    # The chosen token has a small `uniform`, where float32 is finest, so rare tokens keep their true probabilities.
     return -(-torch.log1p(-uniform)).log()
 
 

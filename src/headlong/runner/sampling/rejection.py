@@ -44,7 +44,7 @@ def resample(draft: Draft, root: int, sampling: Sampling, logits: Tensor, scores
     )
     token = torch.where(accepted, drafted, other.where(residual > 0, plain))
 
-    sound = samples.logprob[rows] < torch.inf  # a row that failed must still say so
+    sound = samples.logprob[rows] < torch.inf  # a row that failed must keep its NaN or +inf
     samples.token[rows] = token[:, 0].int().where(sound, samples.token[rows])
     logprob = logits[rows].gather(1, token)[:, 0] - samples.log_sum[rows]
     samples.logprob[rows] = logprob.where(sound, samples.logprob[rows])

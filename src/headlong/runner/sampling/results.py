@@ -1,4 +1,4 @@
-"""What the sampler leaves on the device, and its way back to the host as a `StepResult`."""
+"""The sampler's output buffers on the device, and copying them to the host as a `StepResult`."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class Results:
         rows, self._logits = len(logits), logits
         listed, scored = ints(rows, MAX_CANDIDATES), floats(rows, MAX_CANDIDATES)
         self._prompt_logits: _Copies = {}
-        # An arena each, so that a step fetches only what it has filled.
+        # Separate arenas, so that a step fetches only those that it has filled.
         self._arenas = [
             Arena(logits.device, Samples(ints(rows), floats(rows), floats(rows), ints(rows))),
             Arena(logits.device, TopLogprobs(ints(rows), ints(rows, MAX_LOGPROBS), floats(rows, MAX_LOGPROBS))),
@@ -35,7 +35,7 @@ class Results:
         self.candidates: Candidates = self._arenas[2].groups[0]
 
     def keep_prompt_logits(self, rows: range, vocab_size: int | None) -> None:
-        """Starts their copies before the sampling, which may overwrite the last."""
+        """Starts copying these rows to the host before sampling, which may overwrite the last of them."""
         self._prompt_logits |= {row: download(self._logits[row, :vocab_size]) for row in rows}
 
     def fetch(
@@ -55,7 +55,7 @@ class Results:
 
 
 class _Reader:
-    """One step's logit rows, on their way to the host. The copies follow `Samples`, `TopLogprobs` and `Candidates`."""
+    """Builds a step's result from the pending copies of `Samples`, `TopLogprobs` and `Candidates`."""
 
     def __init__(self, samples: _Copy, top: _Copy, candidates: _Copy) -> None:
         self._copies = samples, top, candidates

@@ -1,4 +1,4 @@
-"""Sampling, which is also verifying: every logit row draws as plain decoding would, and a commit keeps one path."""
+"""Sampling and draft verification: each logit row samples as plain decoding would, and a commit keeps one path."""
 
 from typing import NamedTuple, Self
 
@@ -19,7 +19,7 @@ from headlong.types.steps import Entry, Guidance, Limits, Node, PendingStep, Ste
 
 
 class Needs(NamedTuple):
-    """The ops that a step runs besides the draw. Each passes over the rows that do not need it."""
+    """The optional sampling ops that a step runs. Each op skips the rows that do not need it."""
 
     rules: bool = False
     filters: bool = False
@@ -36,7 +36,7 @@ class Needs(NamedTuple):
 
 
 class Sampler:
-    """A step's ops see as many columns as its rows need. Each row holds -inf beyond its own sequence's vocabulary."""
+    """The ops see only as many logit columns as the step needs. A row holds -inf beyond its sequence's vocabulary."""
 
     def __init__(
         self, kernels: Kernels, state: DeviceState, cache: KVCache, limits: Limits, logits: Tensor, vocab_size: int
@@ -62,7 +62,7 @@ class Sampler:
         self._entries: list[Entry] = []  # of the last step
 
     def apply(self, plan: StepPlan, shape: StepShape, added_columns: int) -> Needs:
-        """Call it once the step's logits are on their way."""
+        """Admits new sequences and returns the ops that the step needs. Call it after launching the forward pass."""
         self._entries, self._width = plan.entries, self._vocab_size + added_columns
         if plan.admissions:
             self._tables.admit(plan.admissions)
@@ -112,7 +112,7 @@ class Sampler:
         kernels.sample(logits, draws, settings, scores, self._results.samples)
 
     def resample(self, entries: list[Entry], shape: StepShape) -> None:
-        """Redraws the rows of callers' drafts that ask for rejection sampling."""
+        """Resamples the rows of callers' drafts that ask for rejection sampling."""
         for entry, root in zip(entries, shape.first_logits, strict=True):
             if entry.draft and entry.draft.rejection:
                 sampling = self._sampling[entry.slot]
@@ -134,7 +134,7 @@ class Sampler:
         commit(kernels, state, self._cache, results.samples, has_drafts)
 
     def fetch(self, entries: list[Entry], shape: StepShape, needs: Needs) -> PendingStep:
-        wanted = [self._sampling[entry.slot] for entry in entries]  # now: a later step may give the slots to others
+        wanted = [self._sampling[entry.slot] for entry in entries]  # read now, as a later step may reuse the slots
         return self._results.fetch(entries, wanted, shape, logprobs=needs.logprobs, candidates=needs.candidates)
 
     def _size_of(self, entry: int) -> int | None:

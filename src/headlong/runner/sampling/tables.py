@@ -111,11 +111,11 @@ class SamplingTables:
 
 
 def noise_key(seed: int, choice: int) -> tuple[int, ...]:
-    """Two words, unrelated even for neighbouring seeds and choices."""
+    """A sample's key for the Gumbel noise: two int32, uncorrelated even for neighbouring seeds and choices."""
     key = sample_seed(seed, choice).to_bytes(16, "little")
     return struct.unpack("<ii", hashlib.blake2b(key, digest_size=8).digest())
 
 
 def _held(value: float) -> float:
-    """Keeps a value from rounding to 0 or to infinity."""
+    """Clamps a nonzero value's magnitude, so that float32 rounds it neither to 0 nor to infinity."""
     return value and min(max(abs(value), _TINY), _HUGE) * (1 if value > 0 else -1)

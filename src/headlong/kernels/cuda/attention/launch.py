@@ -1,4 +1,4 @@
-"""Chooses the kernels for a step, and their settings."""
+"""Chooses and launches the attention kernels for a step, with their tuning."""
 
 import math
 from typing import NamedTuple, Self
@@ -18,14 +18,14 @@ from headlong.kernels.data import Batch, LayerCache
 
 
 class Tuning(NamedTuple):
-    size: int  # for single rows, the programs that keep every multiprocessor reading; for tiles, their queries
-    tokens: int  # in one step of the loop
+    size: int  # for single rows, how many programs keep every SM reading; for tiles, the queries in one
+    tokens: int  # keys in one iteration of the loop
     warps: int
     stages: int
 
 
 def tunings(token_bytes: int, element_size: int, device: torch.device) -> tuple[Tuning, Tuning]:
-    """For single rows and for tiles, by the size of one head's key and value."""
+    """The tunings for single rows and for tiles, by the bytes of one head's key and value."""
     roomy = card_of(device).shared_bytes >= H100.shared_bytes
     if element_size > 2 or token_bytes > 1152:
         tokens = 64 if token_bytes <= 512 else 16
@@ -41,13 +41,13 @@ class _Cache(NamedTuple):
     key_pages: Tensor
     value_pages: Tensor
     page_table: Tensor
-    lengths: Tensor  # a kernel's tuple holds no None, so the page table stands in for these two
+    lengths: Tensor  # a kernel's tuple cannot hold None, so the page table stands in if this or `bias` is absent
     bias: Tensor
     value_scale: float
 
 
 class _Parts(NamedTuple):
-    """For each split of each query."""
+    """The partial attention result of each split of each query."""
 
     means: Tensor  # of the values, weighted
     log_sums: Tensor  # of the weights
@@ -59,7 +59,7 @@ class _Parts(NamedTuple):
 
 class _Shape(NamedTuple):
     kv_heads: tl.constexpr
-    groups: tl.constexpr  # a multiple of them
+    groups: tl.constexpr  # groups of query heads: a multiple of `kv_heads`
     group: tl.constexpr  # query heads in each
     key_dim: tl.constexpr
     value_dim: tl.constexpr
@@ -98,7 +98,7 @@ def attention(
     if same_bits:
         for_singles, for_tiles = for_singles._replace(size=1), for_tiles._replace(tokens=for_singles.tokens)
     words = batch.rows.ancestors.shape[1] * (batch.has_drafts and cache.lengths is None)
-    options = chained(queries) | {"enable_fp_fusion": not same_bits}  # which would differ from loop to loop
+    options = chained(queries) | {"enable_fp_fusion": not same_bits}  # fusion would differ from loop to loop
     latent_strides = (0, 0) if latent_queries is None else latent_queries.stride()
 
     def shape_for(group: int, tuning: Tuning) -> _Shape:
@@ -150,7 +150,7 @@ def attention(
         warps = for_singles.warps * (2 if group * value_dim > 16384 else 1)
         block = padded(group, 16)
         if same_bits and cache.keys.itemsize < queries.itemsize:
-            # A small tile would sum widened cells in another order.
+            # A smaller tile would sum the upcast KV cache entries in another order.
             block, warps = max(block, for_tiles.size), for_tiles.warps
         attend_single_rows[(programs,)](
             *inputs, parts, shape, block, num_warps=warps, num_stages=for_singles.stages, **options

@@ -1,4 +1,4 @@
-"""What a program reads: its entry, its queries, and cells of the cache."""
+"""The loads of an attention program: its entry, its queries, and KV cache entries."""
 
 import math
 
@@ -32,7 +32,7 @@ def bias_at(cache: Value, head: Value, distance: Value, shape: Value) -> Value:
 
 @triton.jit
 def load_queries(queries: Value, row: Value, head: Value, live: Value, shape: Value) -> Value:
-    """Those for the keys, and those for the values if these are latents."""
+    """The queries for the keys, and for MLA also those for the latents."""
     column, offset = tl.arange(0, shape.key_block)[None, :], row * shape.query_stride + head * shape.query_head_stride
     query = tl.load(queries[0] + offset[:, None] + column, live[:, None] & (column < shape.key_dim), 0.0)
     latent = query  # unused

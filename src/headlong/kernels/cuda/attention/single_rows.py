@@ -1,4 +1,4 @@
-"""Entries of one row. A program takes a group of query heads over a share of the pages."""
+"""Decode attention, for entries of one row. A program takes a group of query heads over a share of the pages."""
 
 import triton
 import triton.language as tl
@@ -76,7 +76,7 @@ def attend_single_rows(
             store_means(state, out, row * shape.groups * shape.group + head, member < shape.group, shape)
         else:
             store_parts(state, parts, program * shape.group + member, member < shape.group, shape)
-    wait()  # or a kernel with nothing to do would end before those that it follows
+    wait()  # or a program with no work could finish before the kernels that precede it
 
 
 @Kernel
@@ -108,7 +108,7 @@ def _absorb_for_row(
 
 @triton.jit
 def _find_cells(rows: Value, row: Value, places: Value, shape: Value) -> Value:
-    """Where the tokens are cached that would have these places if the row's node were accepted."""
+    """The cells of the tokens that would have these indices if the row's draft node were accepted."""
     visible, bit = tl.load(rows.visible + row), tl.arange(0, 32)
     depths, cells, above = places - visible, tl.minimum(places, visible), 0
     for word in range(shape.words):

@@ -1,4 +1,4 @@
-"""A softmax that takes its cells a few at a time, and can be split between programs."""
+"""Online softmax, as in FlashAttention: it takes keys a block at a time, and can be split between programs."""
 
 import triton
 import triton.language as tl
@@ -22,7 +22,7 @@ def start_softmax(QUERIES: tl.constexpr, shape: Value) -> Value:
 def absorb(
     queries: Value, keys: Value, values: Value, seen: Value, scale: Value, bias: Value, state: Value, shape: Value
 ) -> Value:
-    """Adds some cells to a softmax, in base 2."""
+    """Adds a block of keys and values to an online softmax, in base 2."""
     query, latent = queries
     total, peak, weight = state
     values = values.to(query.dtype)
@@ -39,7 +39,7 @@ def absorb(
     top = tl.maximum(peak, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
     total = tl.dot(weights.to(query.dtype), values, total * decay[:, None], input_precision="ieee")
-    if shape.same_bits:  # a product sums in one order, and a reduction as the tile lies across the threads
+    if shape.same_bits:  # a dot product sums in a fixed order, but a reduction's order depends on the tile's layout
         ones = tl.full([shape.tokens, 16], 1, query.dtype)
         added = tl.max(tl.dot(weights.to(query.dtype), ones, input_precision="ieee"), 1)
     else:
@@ -49,7 +49,7 @@ def absorb(
 
 @triton.jit
 def unscale(state: Value, cache: Value) -> Value:
-    """Brings a finished softmax from the cache's units to the values' own."""
+    """Applies an FP8 KV cache's value scale to a finished softmax."""
     total, peak, weight = state
     if cache.value_pages.dtype.element_ty.is_fp8():
         total *= cache.value_scale

@@ -1,4 +1,4 @@
-"""Entries of several rows: chunks of prompts, and drafts."""
+"""Attention for entries of several rows: chunked prefill, and draft verification."""
 
 import triton
 import triton.language as tl
@@ -16,7 +16,7 @@ from headlong.kernels.cuda.chaining import release, wait
 from headlong.kernels.cuda.common import Value
 from headlong.kernels.cuda.launching import varying
 
-LEAST_SHARE = tl.constexpr(128)  # tokens, that are worth a split of a tile
+LEAST_SHARE = tl.constexpr(128)  # the fewest tokens that are worth a split of their own
 
 
 @varying("num_rows")
@@ -24,7 +24,7 @@ def attend_tiles(
     queries: Value, cache: Value, rows: Value, entries: Value, scale: Value, out: Value,
     parts: Value, num_rows: Value, shape: Value,
 ) -> None:  # fmt: skip
-    """A tile is a run of the batch's (row, member of the group) pairs. It serves each entry that reaches into it."""
+    """A tile is a run of the batch's (row, query head in the group) pairs. It serves every entry that it overlaps."""
     tile, group = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # a chunk's last rows see the most
     vector = tile * shape.size + tl.arange(0, shape.size)
     row, head = vector // shape.group, group * shape.group + vector % shape.group
