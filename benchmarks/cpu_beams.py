@@ -1,7 +1,7 @@
 """Compares beam search with transformers' on this CPU, in float32, on SmolLM2-135M-Instruct.
 
 Each round times one request of 64 tokens in and 64 out with EOS ignored, through each library's own `generate`, with
-the same threads and no prefix reuse. The two alternate, and must give the same tokens. The figure to trust is the
+the same threads and no prefix caching. The two alternate, and must give the same tokens. The figure to trust is the
 median of the rounds' ratios.
 """
 

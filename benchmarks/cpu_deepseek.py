@@ -1,4 +1,4 @@
-"""Measures latent attention and experts on a CPU, with random bfloat16 weights in the shape of DeepSeek-V2-Lite.
+"""Measures MLA and MoE on a CPU, with random bfloat16 weights in the shape of DeepSeek-V2-Lite.
 
 transformers makes the checkpoint, with fewer layers, and Headlong loads it. Each round then measures, in turn:
 
@@ -6,7 +6,7 @@ transformers makes the checkpoint, with fewer layers, and Headlong loads it. Eac
   decode              tokens/s of one request after a prompt of 16
   share_of_bandwidth  the bytes of weights that a token reads, times decode, over read_gb_s
   decode_4k           tokens/s after a prompt of 4,096
-  transformers_4k     the same in transformers, from a cache of random values
+  transformers_4k     the same in transformers, from a KV cache of random values
   ratio_4k            of the two
 
 Speculation is off. The last line holds the medians as JSON.
@@ -42,7 +42,7 @@ def make_model(folder: str, dtype: torch.dtype) -> transformers.PreTrainedModel:
 
 @torch.inference_mode()
 def transformers_speed(model: transformers.PreTrainedModel, tokens: int) -> float:
-    """Computing a prompt of this length would take it many minutes, so one token's cache is stretched to it."""
+    """Prefill of this length would take many minutes, so one token's KV cache is padded with random values."""
     token, cache = torch.tensor([[1]]), transformers.DynamicCache()
     model(token, past_key_values=cache)
     for index, layer in enumerate(cache.layers):
@@ -67,7 +67,7 @@ def main() -> None:
         deepseek.write_config(folder, args.layers)
         model, read_speed = make_model(folder, getattr(torch, args.peer_dtype)), bandwidth_meter(1)
         with LLM(folder, device="cpu", **deepseek.OPTIONS | {"enable_prefix_caching": True}) as llm:
-            decoding_speed(llm, prompt, 2)  # which leaves the prompt in the cache
+            decoding_speed(llm, prompt, 2)  # which leaves the prompt in the prefix cache
             for _ in range(args.rounds):
                 read, short = read_speed(), decoding_speed(llm, prompt[:16], TOKENS)
                 ours, theirs = decoding_speed(llm, prompt, TOKENS), transformers_speed(model, 4)

@@ -5,7 +5,7 @@
 
 Each side gets all inputs at once, as tokens or features, and runs each to its EOS. The peers sort them by length, and
 first try each batch size to keep the fastest; CTranslate2 also tries its threads within a batch and across batches.
-`headlong` has speculation off, and `headlong_default` leaves it on. Prefix reuse is off in both.
+`headlong` has speculation off, and `headlong_default` leaves it on. Prefix caching is off in both.
 
 The sides then take turns in each round. A model's last line holds, as JSON, the median seconds, and the medians of each
 peer's time over ours. It needs `pip install ctranslate2`, and espeak-ng.

@@ -1,8 +1,8 @@
-"""Holds Headlong against this CPU's limits, on SmolLM2-360M or on random weights in Llama 3.2 1B's shape.
+"""Compares Headlong with this CPU's limits, on SmolLM2-360M or on random weights in Llama 3.2 1B's shape.
 
-The workloads are those of cpu_vs_llama_cpp.py. Decoding is held against the read bandwidth, for the weights that a step
-reads. Prompts and batches are held against the rate of our own product in that format whose weights stay in the cache,
-for the model's own products; attention, norms and sampling then count as loss. Each ceiling is measured just before its
+The workloads are those of cpu_vs_llama_cpp.py. Decode is compared with the read bandwidth, for the weights that a step
+reads. Prefill and batches are compared with the rate of our matmul in that format with weights in the CPU's caches,
+for the model's own matmuls; attention, norms and sampling then count as loss. Each ceiling is measured just before its
 workload, and a share is the median of the rounds'.
 
   outside     the share of a decoding step that is not spent in the kernels

@@ -1,7 +1,7 @@
 """Shows where a CPU engine's resident memory goes.
 
-Loading should add about the size of the weights, and the peak should show that they were never held twice. The page
-pool is reserved whole at the start, but should add only the pages that have been written. The last line holds all
+Loading should add about the size of the weights, and the peak should show that they were never held twice. The KV
+cache is reserved whole at the start, but should add only the pages that have been written. The last line holds all
 figures as JSON, in MiB.
 """
 
@@ -58,7 +58,7 @@ def main() -> None:
             for start in range(0, tokens, PROMPT_TOKENS):
                 time_batch(llm, [draw.choices(range(info.vocab_size), k=min(PROMPT_TOKENS, tokens - start))], [1])
 
-        fill(PROMPT_TOKENS)  # this also touches a step's buffers, so that the next stage adds cache alone
+        fill(PROMPT_TOKENS)  # this also touches a step's buffers, so the next stage adds only KV cache
         stages[f"after {PROMPT_TOKENS} tokens"] = resident()
         fill(args.tokens)
         stages[f"after {args.tokens} more"] = resident()

@@ -5,9 +5,9 @@
   share_of_bandwidth  the bytes of routed experts that a token reads, times decode, over read_gb_s
   batch_16            output tokens/s for 16 requests of 128 tokens in and 64 out
   prefill_2048        prompt tokens/s
-  gpu_gb              all that is in use on the card afterwards, its context included, less the cache
+  gpu_gb              all that is in use on the card afterwards, its context included, less the KV cache
 
-Prefix reuse and speculation are off. The last line holds all figures as JSON.
+Prefix caching and speculation are off. The last line holds all figures as JSON.
 """
 
 import argparse

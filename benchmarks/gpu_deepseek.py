@@ -1,14 +1,14 @@
-"""Measures latent attention and experts on a GPU, with random bfloat16 weights in the shape of DeepSeek-V2-Lite.
+"""Measures MLA and MoE on a GPU, with random bfloat16 weights in the shape of DeepSeek-V2-Lite.
 
   read_gb_s        how fast the card reads 4 GB: the best of a sum and two matrix-vector products
-  latent_gb_s      cache bytes a second through decoding attention: 16 heads, 64 sequences of 4,096, shuffled pages
+  latent_gb_s      KV cache bytes a second through MLA decode: 16 heads, 64 sequences of 4,096, shuffled pages
   decode           tokens/s of one request through the whole engine, after a prompt of 128; the median of 3 runs
   share_of_floor   the time to read a token's weights at read_gb_s, over the time that a token takes
   decode_4k        as decode, after a prompt of 4,096
   batch_64         output tokens/s for 64 requests of 128 tokens in and 256 out
   prefill_4096     prompt tokens/s
 
-Prefix reuse and speculation are off. The last line holds all figures as JSON.
+Prefix caching and speculation are off. The last line holds all figures as JSON.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def gb_per_s(size: int, work: Callable[[], object]) -> float:
 
 
 def latent_attention(sequences: int, length: int, rows: int = 1) -> tuple[int, Callable[[], torch.Tensor]]:
-    """The bytes in a cache, and a call that attends over it with each sequence's last `rows`."""
+    """The size of a KV cache in bytes, and a call that attends over it with each sequence's last `rows`."""
     kernels, total = CudaKernels(torch.bfloat16), sequences * rows
     pages = torch.randperm(sequences * length // kernels.page_size).view(sequences, -1)
     sizes = {"max_num_seqs": sequences, "max_num_batched_tokens": total, "max_logit_rows": total}

@@ -6,7 +6,7 @@ the noise decides, and lookahead knows the noise. `accepted_tokens` says how nea
 
   step_ms   wall time for a step of one request, through the whole engine: plain, and with a tree of at least 16 nodes,
             also after a prompt of 8,000
-  eagle3    the same for a cycle of EAGLE-3: growing a tree 5 deep, and verifying its best 32 nodes
+  eagle3    the same for a cycle of EAGLE-3: expanding a tree 5 deep, and verifying its best 32 nodes
   kept      the share of its throughput that `auto` keeps, by batch size; the median of 3 alternating pairs of runs
 
 The last line holds all figures as JSON.
@@ -37,7 +37,7 @@ def seconds(llm: LLM, batch: int, draw: random.Random, **params: Any) -> float:
 
 
 def time_steps(llm: LLM, draw: random.Random, context: int = 128, **params: Any) -> dict[str, float]:
-    """The difference between a long run and a short one, which leaves out the prompt, and smaller trees at the ends."""
+    """The difference between a long run and a short one, which cancels the prefill and the smaller final trees."""
     prompt = draw.choices(range(10_000), k=context)
     rounds = []
     for _ in range(3):

@@ -7,7 +7,7 @@
   adapters_64    as batch_64, with the requests spread over 8 LoRA adapters of rank 16 on all seven projections
   start_s        seconds from before importing torch to the first token
 
-Prefix reuse is off, and by default so is speculation, which the repetitive output of random weights would flatter.
+Prefix caching is off, and by default so is speculation, which the repetitive output of random weights would flatter.
 The last line holds all figures as JSON.
 """
 

@@ -57,7 +57,7 @@ LIMITS = Limits(
     max_draft_nodes=63,
 )
 
-# Each gives so many units, which are about a token or more.
+# Each makes a text of `count` units, of about a token or more each.
 TEXTS: dict[str, Callable[[random.Random, int], str]] = {
     "ordinary": lambda _, count: " ".join(itertools.islice(itertools.cycle(" ".join(topics.values()).split()), count)),
     "repeated": lambda _, count: " the" * count,

@@ -7,7 +7,7 @@ take turns of 50 steps, as the machine's speed drifts.
 
   plain        distinct prompts, with deadlines
   priorities   five priorities. A request that ends is replaced by one of its own, and one changes its priority
-  adapters     all but one in 50 requests name one of 32 adapters, for which there are 8 places
+  adapters     all but one in 50 requests name one of 32 adapters, for which there are 8 adapter slots
   prefixes     runs of 500 requests share 256 tokens, and wait for the first of them to compute those
   withdrawn    as many requests again are paused by their callers, or wait for their grammars to compile
   caller       no step, but the calling thread's time for each prompt of one `LLM.generate`, on a small random model.
@@ -47,7 +47,7 @@ LENGTHS, MOST_GROWTH = (100, 1_000, 10_000), 1.5
 WORKLOADS = ("plain", "priorities", "adapters", "prefixes", "withdrawn")
 ADAPTERS = [bytes([number]) for number in range(32)]
 PRIORITIES = (0.1, 0.3, 0.5, 0.7, 0.9)
-WARM_UP_STEPS = 200  # in which those without adapters, which pass the others, leave the longest queue
+WARM_UP_STEPS = 200  # in which requests without adapters overtake the others and leave the longest queue
 TURN_STEPS = 50
 LIMITS = Limits(
     max_model_len=512,
@@ -79,7 +79,7 @@ class SlowGrammars:
 
 
 class Load:
-    """An engine, and the orders that keep its queue at one length."""
+    """An engine, and the commands that keep its queue at one length."""
 
     def __init__(self, policy: SchedulerPolicy, workload: str, length: int) -> None:
         self._engine = build_engine(IdleRunner(), EngineOptions(scheduler_policy=policy), SlowGrammars())

@@ -2,7 +2,7 @@
 
 The good requests are drawn from a pool (soak_workload.py) that mixes OpenAI's and TGI's routes, streams, seeds, n,
 beams, grammars, an adapter, stop strings, log-probs, priorities and shared prefixes. A first server, with no prefix
-cache and no drafts, answers each of the pool alone. A second, whose cache is small enough to pause requests, takes the
+cache and no drafts, answers each of the pool alone. A second, whose small KV cache forces preemption, takes the
 load. A tenth of it is bad. Another tenth is abandoned: at a random time, or after a random piece of its stream.
 Those are all new, so that a cache which is never emptied would show.
 
@@ -12,7 +12,7 @@ Those are all new, so that a cache which is never emptied would show.
   leaks      at the end nothing runs or waits, and no page is held
   memory     of the server and of its engine's process: resident and not backed by a file, read every 100 requests.
              After the first quarter of the requests it never grows by more than 5%. Short runs do not warm up.
-  coverage   the engine did pause requests, reuse prefixes and accept drafts, and a tenth of the clients did leave
+  coverage   the engine did preempt requests, reuse prefixes and accept drafts, and a tenth of the clients did leave
 
 The last line holds all figures as JSON. The exit status is 1 if a check fails. Further flags go to the second server.
 """

@@ -1,4 +1,4 @@
-"""vLLM as a peer, at the fastest of the settings that were tried: in this process, with FlashAttention 3 and graphs."""
+"""vLLM as a peer, at the fastest settings that were tried: in this process, with FlashAttention 3 and CUDA graphs."""
 
 import contextlib
 import os

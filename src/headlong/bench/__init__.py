@@ -1,1 +1,1 @@
-"""Measures the whole engine against the hardware's floors, or any server that speaks OpenAI's protocol."""
+"""Benchmarks the engine against the hardware's roofline (its *floors*), or any OpenAI-compatible server."""

@@ -1,4 +1,4 @@
-"""How fast a device reads and multiplies, measured on the spot."""
+"""Measures a device's memory bandwidth and matmul throughput: the ceilings of the roofline."""
 
 import time
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _GPU_SIDE = 8192
 
 
 def measure_ceilings(device: str, threads: int, sizes: Sizes) -> Ceilings | None:
-    """None if too little memory is free. An engine fills a GPU's, so close it first."""
+    """Returns None if too little memory is free. An engine fills the GPU's memory, so close it first."""
     kernels: Kernels
     if device == "cuda":
         from headlong.kernels.cuda import CudaKernels  # imports Triton, which a CPU build of torch lacks
@@ -44,11 +44,11 @@ def measure_ceilings(device: str, threads: int, sizes: Sizes) -> Ceilings | None
 
 
 def bandwidth_meter(gibibytes: float, kernels: Kernels | None = None) -> Callable[[], float]:
-    """Calling it gives GB/s, by default on all of the host's cores: the best of PyTorch's reading and our product's."""
+    """Returns a function that measures GB/s, by default on all host cores: the best of PyTorch and our matmul."""
     own = kernels or CpuKernels(usable_cores())
     x = torch.randn(1, _ROW_BYTES // own.dtype.itemsize, dtype=own.dtype, device=own.device)
     matrix = own.allocate_matrix(int(gibibytes * 2**30) // _ROW_BYTES, x.shape[1], own.dtype, None)
-    data = matrix.data.view(-1, x.shape[1]).copy_(x)  # pages that were never written would all be one
+    data = matrix.data.view(-1, x.shape[1]).copy_(x)  # unwritten pages would all map to one zero page
     readers: list[Callable[[], object]] = [data.sum, lambda: own.linear(x, matrix)]
     if data.is_cuda:
         readers.append(lambda: data @ x[0])
@@ -62,7 +62,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def product_meter(format: str, kernels: Kernels) -> Callable[[], float]:
-    """Calling it gives multiplications a second, with so many rows that reading the weights takes no time."""
+    """Returns a function that measures multiplications a second, with enough rows to be compute-bound."""
     if isinstance(kernels, CpuKernels):
         rows, shape = 192, (1024 * max(kernels.threads, 2), 1024)
         if format in DTYPES:
@@ -83,5 +83,5 @@ def _typical_seconds(kernels: Kernels, work: Callable[[], object], runs: int) ->
     if kernels.device.type == "cuda":
         from triton.testing import do_bench_cudagraph
 
-        return float(do_bench_cudagraph(work, rep=runs, return_mode="median")) / 1000  # graphs of `runs` ms each
+        return float(do_bench_cudagraph(work, rep=runs, return_mode="median")) / 1000  # CUDA graphs of `runs` ms
     return median(seconds(work) for _ in range(runs))

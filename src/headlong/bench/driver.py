@@ -35,7 +35,7 @@ def measure(executor: Executor, workload: Workload, on_finish: Callable[[], None
 
 
 def _check_fit(info: EngineInfo, workload: Workload) -> None:
-    """The engine would clip the output, and spoil the figures."""
+    """Refuses lengths that do not fit, since the engine would clip the output and spoil the figures."""
     require_text_input(info.model)
     context, input_len, output_len = info.limits.max_model_len, workload.input_len, workload.output_len
     if info.model.encoder is None:

@@ -40,7 +40,7 @@ class _Choice(Struct):
 
     @property
     def has_tokens(self) -> bool:
-        """A chat's role may come before its prompt has been read. In a completion, a token may have no text."""
+        """A chat's role may arrive before the prefill has run. In a completion, a token may have no text."""
         if self.delta is not None:
             return any(map(self.delta.get, _CONTENT))
         return bool(self.text) or not self.finish_reason

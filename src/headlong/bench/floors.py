@@ -1,4 +1,4 @@
-"""The best figures that the hardware allows. Work takes as long as its reading or its multiplying, whichever is longer.
+"""The roofline: the best figures that the hardware allows. Work is bound by the slower of reading and multiplying.
 
 Latencies are bounded for the arrivals and the batch size that the run had, so they hold under any load.
 """
@@ -44,7 +44,7 @@ class _Work(NamedTuple):
 def find_floors(
     sizes: Sizes, ceilings: Ceilings, workload: Workload, timings: Sequence[Timing], *, max_num_seqs: int, drafted: bool
 ) -> Floors:
-    """`drafted` means that drafts were accepted. A step then gives several tokens, and only prompts keep a floor."""
+    """`drafted` means that drafts were accepted. A step then gives several tokens, and only prefill keeps a floor."""
     costs, later = _Costs(sizes, ceilings, workload.input_len, workload.output_len), workload.output_len - 1
     first_token = _mean_first_token(costs.prompts(1), sorted(timing.arrival for timing in timings))
     per_token = max(costs.step(_mean_batch(timings))) if later and not drafted else None
@@ -72,22 +72,22 @@ class _Costs:
     output_len: int
 
     def prompts(self, count: int) -> _Work:
-        """In one pass, whose keys and values need never be read back from memory."""
+        """The prefill of `count` prompts in one pass, whose keys and values need never be read back from memory."""
         return self._pass(count * self.input_len, count, count * self._cells_seen(self.input_len), cells_read=0)
 
     def step(self, batch: float) -> _Work:
-        """The mean of the decoding steps."""
+        """The mean cost of a decode step."""
         cells = self._cells_seen(self.input_len + self.output_len - 1) - self._cells_seen(self.input_len)
         mean = batch * cells / max(self.output_len - 1, 1)
         return self._pass(batch, batch, mean, cells_read=mean)
 
     def wave(self, batch: int) -> _Work:
-        """Of requests that start and end together."""
+        """The cost of `batch` requests that start and end together."""
         both = zip(self.prompts(batch), self.step(batch), strict=True)
         return _Work(*(prompts + (self.output_len - 1) * step for prompts, step in both))
 
     def _cells_seen(self, rows: int) -> int:
-        """By a sequence's first rows, over all layers."""
+        """The KV cache entries that a sequence's first `rows` tokens attend to, over all layers."""
         spans = (min(window or rows, rows) for window in self.sizes.windows)
         return sum(span * (span + 1) // 2 + (rows - span) * span for span in spans)
 
@@ -102,7 +102,7 @@ class _Costs:
 
 
 def _mean_first_token(prompt: _Work, arrivals: Sequence[float]) -> float:
-    """Prompts that overlap can share their reading, but must take turns to multiply."""
+    """The mean time to first token. Prefills that overlap can share their reading, but not their multiplying."""
     waits, free = [], -math.inf
     for arrival in arrivals:
         free = max(free, arrival) + prompt.multiplying
@@ -121,7 +121,7 @@ def _mean_batch(timings: Sequence[Timing]) -> float:
 
 
 def _duration(costs: _Costs, count: int, batch: int) -> float:
-    """One request's prompt may share a step with another's decoding, but its own steps come one after another."""
+    """One request's prefill may share a step with another's decode, but its own steps come one after another."""
     full, rest = divmod(count, batch)
     totals = (full * whole + part for whole, part in zip(costs.wave(batch), costs.wave(rest), strict=True))
     alone = max(costs.prompts(1)) + (costs.output_len - 1) * max(costs.step(1))

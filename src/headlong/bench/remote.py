@@ -21,7 +21,7 @@ _WORDS = (  # noqa: SIM905
     "for fun get got had has her him his hot how its job key law let lot low man map may men new not now off old one "
     "our out own pay put red run saw say sea see set she six sun ten too top try two use war was way who why yes you"
 ).split()
-_OPENER = "the"  # of the untimed prompts, which so leave nothing in a prefix cache for the others
+_OPENER = "the"  # starts the untimed prompts, so that they share no cached prefix with the timed ones
 
 
 def measure_server(endpoint: Endpoint, workload: Workload, on_finish: Callable[[], None] = lambda: None) -> Measurement:
@@ -57,7 +57,7 @@ async def _drop_refused_wishes(send: _Send, endpoint: Endpoint) -> list[str]:
 
 
 async def _count_words(send: _Send, input_len: int) -> int:
-    """Two short prompts tell what a word takes, and what a chat template or a BOS does."""
+    """How many words make `input_len` tokens. Two short prompts give a word's cost, and the template's or BOS's."""
     more = max(input_len // 5, 1)  # few enough even if each byte is a token
     short, long = [(await send(_untimed_prompt(words), 1)).usage.prompt_tokens for words in (1, 1 + more)]
     if not short or not long or long <= short:

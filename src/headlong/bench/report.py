@@ -104,5 +104,5 @@ def _counters(measurement: Measurement, decoded: int) -> dict[str, Any]:
         return {"prefix_hit_tokens": sum(hits) if hits else None}
     names = "preemptions", "prefix_hit_tokens", "draft_tokens", "accepted_tokens"
     counters = {name: getattr(after, name) - getattr(before, name) for name in names}
-    steps = decoded - counters["accepted_tokens"]  # a step gives one token besides those that it accepts
+    steps = decoded - counters["accepted_tokens"]  # a step gives one token besides its accepted drafts
     return counters | {"tokens_per_step": decoded / steps if decoded else None}

@@ -27,7 +27,7 @@ class Workload(Struct, frozen=True, kw_only=True):
 
 
 def distinct_prompts(count: int, length: int, vocab_size: int, seed: int) -> list[list[int]]:
-    """Random prompts that part as early as the vocabulary allows, so that the prefix cache saves no work."""
+    """Random prompts that differ as early as the vocabulary allows, so that the prefix cache saves no work."""
     head = 1
     while head < length and vocab_size**head < count:
         head += 1

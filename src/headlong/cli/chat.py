@@ -74,7 +74,7 @@ class Session:
             return
         with _ctrl_c_cancels(self._executor, request_id):
             answer = print_answer(self._executor, request_id)
-        # As a client of the server would send it back, so that the template decides what becomes of a thought.
+        # Store it as a client of the server would send it back, so the template decides what to do with reasoning.
         said = {"role": "assistant", "content": ""}
         for kind, piece in conversation.new_parser().push(answer.text, last=True):
             said[kind] = said.get(kind, "") + piece

@@ -1,4 +1,4 @@
-"""Under torchrun or mpirun, only the leader goes on to open ports and files."""
+"""Under torchrun or mpirun, only the leader rank goes on to open ports and files."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from headlong.types.options import EngineOptions
 
 @contextlib.contextmanager
 def as_leader(model: str, keywords: Mapping[str, Any]) -> Iterator[None]:
-    """A follower never enters the block. After an error in it, the launcher ends them."""
+    """A follower rank never enters the block. If the block raises, the launcher ends the followers."""
     if (options := EngineOptions.parse(keywords)).num_ranks == 1:
         yield
         return

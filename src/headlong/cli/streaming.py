@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 class Answer(NamedTuple):
     text: str
-    total_tokens: int  # with those that it continues
+    total_tokens: int  # including the prompt that it continues
     finish_reason: FinishReason
 
 

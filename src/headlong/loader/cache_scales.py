@@ -21,7 +21,7 @@ STORED_SCALE = re.compile(
 
 
 def read_stored_scales(files: TensorFiles) -> StoredScales:
-    """Of scales by head, the largest serves all. One that is not positive stands for none."""
+    """Per-head scales are reduced to their maximum. A scale that is not positive counts as absent."""
     scales: dict[tuple[int, str], float] = {}
     for found in filter(None, map(STORED_SCALE.fullmatch, files.headers)):
         if (stored := files.view(found[0])).numel() and 0 < (scale := float(stored.float().max())) < math.inf:

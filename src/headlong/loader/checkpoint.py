@@ -33,7 +33,7 @@ class Checkpoint(ABC):
     """Every file's header is checked at once, so that damage shows before the first weight is read."""
 
     settings: ClassVar[str]  # where the shapes come from, for messages
-    dtype: torch.dtype  # that holds most of its weights, if they must be floats
+    dtype: torch.dtype  # the float dtype for most of its weights
     form: Form | Scheme | None = None  # of its `kind`, if that is quantized
     cache_scales: StoredScales = MappingProxyType({})
 
@@ -86,7 +86,7 @@ class SafetensorsCheckpoint(Checkpoint):
         scales: Quantization | None = None,
         widened: torch.dtype | None = None,
     ) -> None:
-        """Quantized weights need `scales`. They are read as `widened`, by default the other weights' 16-bit type."""
+        """Quantized weights need `scales`. They dequantize to `widened`, by default the others' 16-bit dtype."""
         self._files = files = TensorFiles(folder, lambda name: rename(name, renames))
         with files.sharing_mappings():
             self._quantized = find_weights(files, scales)
@@ -137,7 +137,7 @@ class GgufCheckpoint(Checkpoint):
             for name, view in self._views.items()
         }
         super().__init__(path, headers)
-        self.dtype = FLOAT_TYPES.get(self.kind, torch.bfloat16)  # in which, unlike float16, no model overflows
+        self.dtype = FLOAT_TYPES.get(self.kind, torch.bfloat16)  # unlike float16, it never overflows a model
         self.form = cast(Form, self.kind) if self.kind in get_args(Form) else None
 
     def dtype_of(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
@@ -156,7 +156,7 @@ class GgufCheckpoint(Checkpoint):
 
 
 class DummyWeights:
-    """Each read depends only on what it names, and on the kind of device."""
+    """Random weights. Each read depends only on the tensor's name, the index and the kind of device."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype

@@ -1,4 +1,4 @@
-"""From a folder to the kind of learned drafter that it holds, if it holds one, and to its tensors."""
+"""Detects which kind of learned drafter a folder holds, if any, and reads its tensors."""
 
 import contextlib
 import fnmatch
@@ -34,7 +34,7 @@ class HeadRecipe(NamedTuple):
 
 
 def find_head(folder: Path | None, target: Config) -> HeadRecipe | None:
-    """None for an ordinary model. With no folder, the model's own MTP layer."""
+    """Returns None for an ordinary draft model. With no folder, returns the target's own MTP layer."""
     if folder is None:
         if not isinstance(target, DeepseekV3Config) or not target.num_nextn_predict_layers:
             raise OptionError("speculate=draft needs a draft_model, or a model with an MTP layer")
@@ -68,7 +68,7 @@ def blaming_draft_model() -> Iterator[None]:
 
 
 class HeadTensors:
-    """A drafter's one file. Of a pickled one, only tensors are ever loaded."""
+    """A drafter's weights, from one file. A pickled file is loaded with `weights_only`."""
 
     def __init__(self, folder: Path, kind: type[Head]) -> None:
         self._path, self._unused = _weights_file(folder), kind.unused

@@ -93,7 +93,7 @@ def download_adapter(repo: str, revision: str | None) -> Path:
 
 
 def is_gguf(model: Path) -> bool:
-    """Of what `locate_model` returned."""
+    """`model` is a path that `locate_model` returned."""
     return os.path.isfile(model)
 
 

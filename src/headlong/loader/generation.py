@@ -1,4 +1,4 @@
-"""What a model's configs say of generating: where it ends, how to sample, and how an encoder-decoder starts."""
+"""The generation config: EOS tokens, sampling defaults, and how an encoder-decoder's output starts."""
 
 import logging
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ _RENAMED = {
     "stop_strings": "stop",
     "bad_words_ids": "bad_words",
 }
-# What transformers follows and we do not, with the value that asks for nothing.
+# Settings that transformers follows and we do not, each with its neutral value.
 _NOT_FOLLOWED = {
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty", "num_beam_groups"), 1),
@@ -131,7 +131,7 @@ def _read_setting(path: Path, name: str, value: Any) -> Any:
 def read_conventions(folder: Path, vocab_size: int, adapter: Path | None = None) -> Conventions:
     """As in transformers, config.json counts only where there is no generation_config.json.
 
-    An `adapter` is a folder whose generation_config.json outweighs the model's, setting by setting.
+    An `adapter` is a folder whose generation_config.json overrides the model's, setting by setting.
     """
     config, path = read_json(folder / _CONFIG), folder / _GENERATION_CONFIG
     raw = read_json(path) if exists(path) else config

@@ -19,8 +19,8 @@ from headlong.types.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
-# From the names of a commit's files and its folder, the files to fetch. It is asked again when those have come, as one
-# may name others. It raises ModelError if the commit will not do.
+# Given a commit's file names and its folder, returns the files to fetch. It is called again once those have arrived, as
+# an index may name more. It raises ModelError if the commit is unusable.
 Chooser: TypeAlias = Callable[[Collection[str], Path], list[str]]
 
 _TIMEOUT_SECONDS = 10
@@ -67,7 +67,7 @@ def _download(repo: str, revision: str | None, choose: Chooser, listings: dict[s
         for name in missing:
             hf.hf_hub_download(repo, name, revision=commit)
     first = choose(listing, folder)[0]
-    if _cached_listing(repo, commit) is None:  # by which the copy is later known to be whole
+    if _cached_listing(repo, commit) is None:  # the listing later shows that the copy is whole
         _try_snapshot(repo, commit, [first])
     if _cached_commit(repo, revision) != commit:
         hf.hf_hub_download(repo, first, revision=revision)  # moves the branch
@@ -75,7 +75,7 @@ def _download(repo: str, revision: str | None, choose: Chooser, listings: dict[s
 
 
 def _try_snapshot(repo: str, commit: str, names: list[str]) -> None:
-    """Fetches files side by side, and caches the commit's listing. It fetches none from a mirror without listings."""
+    """Fetches files in parallel, and caches the commit's listing. A mirror without listings gives no files."""
     try:
         hf.snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, names)))
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:

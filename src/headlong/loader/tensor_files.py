@@ -38,14 +38,14 @@ class TensorFiles:
                     self.headers[name] = TensorHeader(path, stored, tuple(header.get_shape()), header.get_dtype())
 
     def view(self, name: str) -> Tensor:
-        """In a mapping of its own: its file pages leave the process with it, so only the packed copy stays."""
+        """Each view gets its own mmap, whose pages are released with it, so only the packed copy stays resident."""
         header = self.headers[name]
         tensor: Tensor = self._open(header.path).get_tensor(header.name)
         return tensor
 
     @contextlib.contextmanager
     def sharing_mappings(self) -> Iterator[None]:
-        """For many small tensors, which take less time to read than their file's header."""
+        """Reuses open files, for reading many small tensors: opening a file costs more than reading one."""
         self._open = functools.lru_cache(maxsize=2)(_open)
         try:
             yield
@@ -55,7 +55,7 @@ class TensorFiles:
 
 @contextlib.contextmanager
 def blaming_file(path: Path) -> Iterator[None]:
-    """Around the reading of an adapter's or a drafter's weights, which may be pickled."""
+    """Turns any failure to read an adapter's or a drafter's weights, which may be pickled, into a ModelError."""
     if not path.exists():
         raise ModelError(f"{path} is missing")
     try:

@@ -61,7 +61,7 @@ class BartLayers(EncoderDecoder):
         return LayerNorm(weights, self.config.hidden_size, _EPS)
 
     def load_steps(self, side: Weights, index: int, *, decodes: bool) -> list[tuple[RMSNorm, Layer]]:
-        """A block's layers, each with the norm that is named after it."""
+        """A block's sublayers, each paired with its `*_layer_norm`."""
         config, hidden, weights = self.config, self.config.hidden_size, side / "layers" / index
         weights = self.place(weights, index) if decodes else weights
         scale, heads = config.heads.dim**-0.5, config.heads.cut(self.tp_group)[0]
@@ -115,7 +115,7 @@ class Bart(BartLayers):
         return side.exact.matrix(WeightPart("embed_positions.weight", (rows.stop, self.config.hidden_size), rows))
 
     def load_side(self, weights: Weights, count: int, *, decodes: bool) -> tuple[list[Block], RMSNorm]:
-        """The norm after one layer is the norm before the next."""
+        """The encoder's or the decoder's blocks and final norm. Each post-norm runs as the next sublayer's pre-norm."""
         norm: RMSNorm = self.load_norm(weights / "layernorm_embedding")
         blocks = []
         for index in range(count):

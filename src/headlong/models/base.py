@@ -1,4 +1,4 @@
-"""What the runner asks of a model family."""
+"""The base classes of a model family and its config: the interface that the model runner uses."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from headlong.types.messages import EncoderInfo
 from headlong.types.options import Count
 from headlong.types.quantization import Quantization
 
-FINAL = -1  # as a layer to tap: the states from which logits are made
+FINAL = -1  # in `aux_layers`: the final hidden states, from which logits are computed
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -46,7 +46,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        """Brings a file's older or peculiar spellings into those of the fields."""
+        """Rewrites a config.json's legacy or family-specific keys to the names of the fields."""
         return raw | {"dtype": raw.get("dtype") or raw.get("torch_dtype")}
 
     @classmethod
@@ -64,12 +64,12 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def short_context(self) -> int:
-        """Up to which a sequence has rotary frequencies of its own; 0 if all lengths have the same."""
+        """The length up to which a sequence uses LongRoPE's short factors; 0 if all lengths use the same ones."""
         return 0
 
     @property
     def most_positions(self) -> float:
-        """For which it has any embedding, however poorly it does beyond its context."""
+        """How many positions the model can embed at all, however poor its output is beyond its context."""
         return self.max_position_embeddings
 
     @property
@@ -82,7 +82,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def windows(self) -> list[int]:
-        """How many tokens each layer sees, or 0 for all."""
+        """Each layer's sliding window in tokens, or 0 for full attention."""
         return [0] * self.num_hidden_layers
 
     @property
@@ -90,7 +90,7 @@ class Config(Struct, frozen=True, kw_only=True):
         return None
 
     def source_length(self, max_model_len: int) -> int:
-        """The most rows that an encoder gives."""
+        """The maximum length of the encoder's output, in rows."""
         return 0
 
     @property
@@ -103,16 +103,16 @@ class Model(ABC):
     """A stack of blocks. A forward pass may use only `Kernels` ops and views, so that it can be replayed."""
 
     config_type: ClassVar[type[Config]]
-    renames: ClassVar[Mapping[str, str]] = {}  # patterns in other layouts' tensor names, and what they stand for
+    renames: ClassVar[Mapping[str, str]] = {}  # regex to replacement, for tensor names in other layouts
 
     layers: list[Block]
     norm: RMSNorm
     embed_tokens: Embedding
     lm_head: Embedding
     logits_bias: Tensor | None = None
-    logit_cap = 0.0  # if set, the soft cap that follows `logits`
+    logit_cap = 0.0  # if set, the soft cap to apply to the output of `logits`
     wide_stream = False  # its residual stream is float32
-    aux_layers: tuple[int, ...] = ()  # the layers whose input a learned drafter reads
+    aux_layers: tuple[int, ...] = ()  # the layers whose inputs are a drafter's auxiliary hidden states
 
     def __init__(self, config: Config, weights: Weights, lengths: Lengths) -> None:
         self.config, self.lengths = config, lengths
@@ -125,14 +125,14 @@ class Model(ABC):
 
     @abstractmethod
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """The residual stream, and anything to add to it."""
+        """Returns the residual stream, and an update (such as position embeddings) still to be added to it."""
 
     def __call__(
         self, batch: Batch, received: Tensor | None = None, aux_states: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Runs this stage's layers, on any stream that the one before has sent. `norm` comes after them all.
+        """Runs this pipeline stage's layers, on `received` from the previous stage if any. `norm` is not applied.
 
-        `aux_states` gets the stream as it enters each of the `aux_layers`, side by side.
+        `aux_states` is filled with the auxiliary hidden states: the input of each of `aux_layers`, side by side.
         """
         stream, update = self.embed(batch) if received is None else (received, None)
         for layer in self._running:
@@ -142,7 +142,7 @@ class Model(ABC):
 
     @contextlib.contextmanager
     def one_layer_of_each_kind(self) -> Iterator[None]:
-        """Within this a pass runs only a few layers, which as a rule call for the same kernels as all."""
+        """For warm-up: a forward pass runs one layer of each kind, which usually needs the same kernels as all."""
         by_window = {self.config.windows[layer]: layer for layer in self.own_layers}
         self._running = sorted({self.own_layers[0], *by_window.values()})
         try:
@@ -172,11 +172,11 @@ class Model(ABC):
         )
 
     def place(self, weights: Weights, layer: int) -> Weights:
-        """Gives some weights to the pipeline stage that has this layer."""
+        """Marks `weights` as held only by the pipeline stage that owns `layer`."""
         return dataclasses.replace(weights, held=layer % self.config.num_hidden_layers in self.own_layers)
 
     def load_head(self, weights: Weights, embedding: Embedding, name: str) -> Embedding:
-        """As in transformers, a head of its own outweighs a config that ties it to the embedding of this name."""
+        """The LM head. As in transformers, a distinct `lm_head.weight` overrides tying to the embedding `name`."""
         if self.config.tie_word_embeddings and not weights.source.differs("lm_head.weight", f"{name}.weight"):
             if embedding.held or not self.is_last:
                 return embedding

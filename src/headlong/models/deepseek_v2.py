@@ -1,4 +1,4 @@
-"""DeepSeek-V2: latent attention, and many small experts beside shared ones."""
+"""DeepSeek-V2: multi-head latent attention (MLA), and MoE layers with many small experts plus shared ones."""
 
 import math
 from typing import Annotated, ClassVar, Literal
@@ -51,12 +51,12 @@ class DeepseekConfig(LlamaConfig, frozen=True, kw_only=True):
 
     @property
     def groups(self) -> tuple[int, int]:
-        """Of experts: how many there are, and how many a token may use."""
+        """The number of expert groups, and how many of them a token may be routed to."""
         return self.n_group or 1, self.topk_group or self.n_group or 1
 
     @property
     def heads(self) -> Heads:
-        """Their rotary parts."""
+        """The rotary (RoPE) part of the MLA heads."""
         return Heads(self.num_attention_heads, 1, self.qk_rope_head_dim)
 
     @property

@@ -30,7 +30,7 @@ class DeepseekV3Config(DeepseekConfig, frozen=True, kw_only=True):
 
     @property
     def unused(self) -> list[str]:
-        """The layers that predict further tokens follow the model's own."""
+        """The multi-token prediction (MTP) layers are stored after the model's own."""
         later = range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
         return [*super().unused, *(f"model.layers.{layer}.*" for layer in later)]
 

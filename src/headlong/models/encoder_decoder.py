@@ -1,8 +1,8 @@
-"""What the families with an encoder share.
+"""The base of encoder-decoder families, with cross-attention.
 
-A batch's caches are the decoder layers' own, and then one more for each, for the source. The encoder's attention is the
-usual paged one: each of its layers borrows the first source cache, until its output is there to fill them all.
-Every pipeline stage runs the whole encoder, for its own decoder layers.
+A batch has a KV cache for each decoder layer, followed by a cross-attention (source) cache for each. The encoder uses
+the usual paged attention: its layers borrow the first source cache, until its output is ready to fill them all. Every
+pipeline stage runs the whole encoder, for its own decoder layers.
 """
 
 from abc import abstractmethod
@@ -26,7 +26,7 @@ from headlong.types.messages import EncoderInfo
 
 
 class EncoderDecoderConfig(Config, frozen=True, kw_only=True):
-    """The usual fields are the decoder's."""
+    """The inherited fields describe the decoder."""
 
     tie_word_embeddings: bool = True
 
@@ -42,7 +42,7 @@ class EncoderDecoder(Model):
     config: EncoderDecoderConfig
     encoder_layers: list[Block]
     encoder_norm: RMSNorm
-    _shared_names: Sequence[str] = ()  # if both sides take tokens
+    _shared_names: Sequence[str] = ()  # set if the encoder and decoder share an embedding
 
     def __init__(self, config: EncoderDecoderConfig, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
@@ -54,11 +54,11 @@ class EncoderDecoder(Model):
     def embed_source(self, batch: Batch) -> tuple[Tensor, Tensor | None]: ...
 
     def patches(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
-        """For a speech model: the `embeddings` of a source's rows."""
+        """For a speech model: turns features into the `embeddings` of the encoder's batch."""
         raise NotImplementedError
 
     def encode(self, batch: Batch) -> Tensor:
-        """Fills the source caches, and returns the encoder's output."""
+        """Runs the encoder, fills the cross-attention KV caches, and returns the encoder's output."""
         states = self.encoder_norm(*run_blocks(self.encoder_layers, *self.embed_source(batch), batch), batch)
         for attention in self.cross_attentions[self.own_layers.start : self.own_layers.stop]:
             attention.cache(states, batch)
@@ -76,13 +76,13 @@ class EncoderDecoder(Model):
         return replace(tables, modules=modules, stored=stored, input_module=shared)
 
     def add_cross_attention(self, q_proj: Linear, kv_proj: Linear, o_proj: Linear, scale: float) -> CrossAttention:
-        """For the decoder's next layer."""
+        """Creates the next decoder layer's cross-attention."""
         cache = self.config.num_hidden_layers + len(self.cross_attentions)
         self.cross_attentions.append(CrossAttention(cache, q_proj, kv_proj, o_proj, scale))
         return self.cross_attentions[-1]
 
     def load_shared(self, weights: Weights, names: list[str], scale: float = 1.0) -> tuple[Embedding, str]:
-        """The table of both sides, and the name under which the checkpoint holds it.
+        """The embedding that the encoder and decoder share, and its name in the checkpoint.
 
         `names` are those of the shared module, the encoder's and the decoder's.
         """

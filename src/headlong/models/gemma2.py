@@ -1,4 +1,4 @@
-"""Gemma 2: norms on both sides of each layer, soft caps, and a window in every other block."""
+"""Gemma 2: norms before and after each sublayer, logit soft caps, and a sliding window in every other block."""
 
 from typing import ClassVar
 

@@ -1,6 +1,6 @@
 """Gemma 3's text model, alone or within a multimodal checkpoint.
 
-It has norms on queries and keys instead of Gemma 2's soft cap, and its windowed layers have rotations of their own.
+It has norms on queries and keys instead of Gemma 2's soft cap, and its sliding-window layers have their own RoPE.
 """
 
 import functools

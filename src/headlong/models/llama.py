@@ -51,7 +51,7 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
 
     @classmethod
     def normalize_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
-        """Gathers what transformers 4 kept outside, with the precedence that 5 gives it."""
+        """Merges in the RoPE settings that transformers 4 kept at the top level, with transformers 5's precedence."""
         if not isinstance(rope, dict):
             return rope
         own = {key: value for key, value in rope.items() if value is not None and key != "finetuned"}

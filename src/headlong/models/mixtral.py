@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts."""
+"""Mixtral: Mistral with mixture-of-experts (MoE) layers."""
 
 from typing import ClassVar, Literal
 

@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Mistral with its projections stored joined, and maybe with heads that only partly rotate."""
+"""Phi-3 and Phi-4: Mistral with fused QKV and gate-up projections, and optionally partial rotary embeddings."""
 
 from typing import Any, ClassVar
 
@@ -20,7 +20,7 @@ class Phi3Config(WindowedConfig, frozen=True, kw_only=True):
 
     @classmethod
     def normalize_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
-        if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its earlier names
+        if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # longrope's old names
             rope = rope | {"rope_type": "longrope"}
         return super().normalize_rope(rope, {"original_max_position_embeddings": 4096} | raw)
 

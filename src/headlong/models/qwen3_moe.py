@@ -1,4 +1,4 @@
-"""Qwen3 with experts."""
+"""Qwen3 with mixture-of-experts (MoE) layers."""
 
 from typing import Any, ClassVar, Literal
 

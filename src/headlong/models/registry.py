@@ -1,4 +1,4 @@
-"""Every model family, by the names that config.json gives it."""
+"""The model registry: every family, by the names that config.json gives it."""
 
 from headlong.models.bart import Bart
 from headlong.models.base import Model

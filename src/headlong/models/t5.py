@@ -1,6 +1,6 @@
-"""T5, T5 1.1 and Flan-T5: no positions, but a bias on each score by the distance between the two tokens.
+"""T5, T5 1.1 and Flan-T5: no position embeddings, but a relative position bias on the attention scores.
 
-Its residual stream outgrows float16, so that and the products which add to it are float32.
+The residual stream overflows float16, so it and the projections that add to it are float32.
 """
 
 import math

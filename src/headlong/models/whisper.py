@@ -1,7 +1,7 @@
-"""Whisper: BART's layers with their norms before them, and two convolutions from a spectrogram to the encoder.
+"""Whisper: BART's layers with pre-norms, and two convolutions from the spectrogram to the encoder's input.
 
-The convolutions run as products, row by row. The second has a stride of two, and each of its rows computes
-its own three of the first.
+The convolutions run as matrix multiplications. The second has a stride of two, and each of its output rows computes the
+three rows of the first that it needs.
 """
 
 from collections.abc import Mapping
@@ -72,7 +72,7 @@ class Whisper(BartLayers):
         return self.kernels.activate(x, "gelu", gated=False), self.source_positions(batch.rows.position)
 
     def patches(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
-        """For each row and tap: the three frames that the first convolution sees there, and a 1 for its bias."""
+        """For each row and kernel tap of conv2: the three frames that conv1 reads there, and a 1 for its bias."""
         bins, rows = self.config.num_mel_bins, self.config.max_source_positions
         windows = np.lib.stride_tricks.sliding_window_view(np.pad(features, 2 * bins), _TAPS * bins)[::bins]
         patches = np.ones((rows, _TAPS, _TAPS * bins + 1), np.float32)

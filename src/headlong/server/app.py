@@ -1,4 +1,4 @@
-"""Puts the routes behind the guards."""
+"""Builds the FastAPI app: the routes, behind the middleware."""
 
 import logging
 
@@ -57,7 +57,7 @@ def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
     guards.append(Middleware(ReadBody, _uploads(service)))
     guards.append(Middleware(DropSlowReaders, options.slow_reader_seconds))
     guards.append(Middleware(CancelOnDisconnect))
-    app = FastAPI(openapi_url=None, middleware=guards)  # its own description would know of no body
+    app = FastAPI(openapi_url=None, middleware=guards)  # FastAPI's own schema would lack the bodies
     app.include_router(operations.create_router(service))
     app.include_router(openai_routes.create_router(service), dependencies=[Depends(admit_posts)])
     app.include_router(tgi_routes.create_router(service, admission))
@@ -80,7 +80,7 @@ def _uploads(service: Service) -> Uploads:
 
 
 def _explain(path: str, error: Exception) -> Response:
-    """In the words of the protocol that was spoken."""
+    """The error response, in the format of the route's protocol."""
     trace = current_trace()
     trace.error = error
     if not isinstance(error, HeadlongError | HTTPException):

@@ -20,12 +20,12 @@ _MAX_UNKNOWN = 256  # in one object: each is compared with every known name
 class Unsupported(NamedTuple):
     """A field that would change the result, and that is not honoured."""
 
-    neutral: Collection[Any] = ()  # the values that ask for nothing
+    neutral: Collection[Any] = ()  # the values that have no effect
     advice: str = ""
 
 
 class Fields:
-    """The fields of a JSON object that nobody has taken yet. A null is the same as an absent field."""
+    """The fields of a JSON object that have not been read yet. A null is the same as an absent field."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "", *, from_text: bool = False) -> None:
         """`from_text` is for a form, where numbers and flags are spelled out."""

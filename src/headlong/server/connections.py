@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 
 _OTHER_FILES = 64  # the engine's socket, imports, adapters, and connections that are about to close
 _BATCH = 16  # connections accepted in one turn of the event loop
-_GRACE_SECONDS = 0.5  # for a client to send its request, before its place may go to another
+_GRACE_SECONDS = 0.5  # for a client to send its request, before a new connection may displace it
 _RETRY_SECONDS = 0.05
 _READ_BYTES = 2**16  # at once; an upload that waits for room holds a few such reads
-_PROGRESS = 1024  # bytes at once, which a client that only holds its place does not send
+_PROGRESS = 1024  # bytes in one read that count as progress, and not as stalling
 
 
 def raise_file_limit() -> None:
@@ -52,7 +52,7 @@ class Connections:
         self.options = options
         self._limit, self._crowd = max_connections(), max_open_requests()
         self._open: set[Connection] = set()
-        # Those that have yet to send a whole request, and since when: the longest first.
+        # Connections that have yet to send a whole request, and since when, oldest first.
         self._awaited: OrderedDict[Connection, float] = OrderedDict()
         self._unsent: dict[Connection, tuple[int, float]] = {}  # bytes, and since when there have been that many
         self._listeners: list[socket.socket] = []
@@ -72,7 +72,7 @@ class Connections:
             asyncio.get_running_loop().remove_reader(listener)
 
     def closing_when_crowded(self, app: ASGIApp) -> ASGIApp:
-        """Near the limit, a reply ends its connection, so that no idle one takes a place."""
+        """Near the limit, each reply closes its connection, so that idle ones do not use up the limit."""
 
         async def crowded_app(scope: Scope, receive: Receive, send: Send) -> None:
             async def send_and_close(message: Message) -> None:
@@ -102,13 +102,13 @@ class Connections:
         connection.cut(status)
 
     def drop_awaited(self) -> None:
-        """For when no request can be served any more."""
+        """At shutdown, drops the connections that have yet to send a whole request."""
         for connection in list(self._awaited):
             if not connection.is_delivering:
                 self.drop(connection, "stopping", HTTPStatus.SERVICE_UNAVAILABLE)
 
     def drop_stuck(self) -> None:
-        """A closed connection keeps its socket and buffer until all is sent: for ever, if the client reads nothing."""
+        """Drops closed connections whose client reads nothing, which would keep their socket and buffer for ever."""
         now, earlier, self._unsent = time.monotonic(), self._unsent, {}
         for connection in list(self._open):
             if connection.transport and (size := connection.transport.get_write_buffer_size()):
@@ -201,7 +201,7 @@ class Connection(H11Protocol):
         return self.transport.get_write_buffer_size() > 0
 
     def cut(self, status: HTTPStatus) -> None:
-        """A request that has begun, and has no reply yet, gets this status."""
+        """Aborts the connection. A request that has begun, and has no reply yet, gets this status first."""
         has_begun = self.conn.our_state is h11.SEND_RESPONSE or self.conn.trailing_data[0]
         if has_begun and self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE) and not self.transport.is_closing():
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"

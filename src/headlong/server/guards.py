@@ -1,4 +1,4 @@
-"""ASGI middleware that stands before every protocol's routes."""
+"""ASGI middleware that runs before every protocol's routes."""
 
 import asyncio
 import time
@@ -105,7 +105,7 @@ class CancelOnDisconnect:
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames hold the request's body, and the error too, so only a rare full collection would free them."""
+    """Traceback frames hold the request's body in a cycle with the error, which only a rare full GC would free."""
     while error is not None:
         error.__traceback__, error = None, error.__context__
 

@@ -22,19 +22,19 @@ class _Prompt(msgspec.Struct):
 
 
 class ReadBack(NamedTuple):
-    """How much of its prompts a reply repeats, in tokens and their alternatives, and the field that asks for it."""
+    """How many prompt tokens and alternatives a reply echoes or scores, and the field that asks for them."""
 
     field: str = "prompt"
     size: int = 0
 
 
 def entries_per_token(alternatives: int | None) -> int:
-    """A count that is out of range is left for the engine to name."""
+    """The log-prob entries for one token. A count that is out of range is left for the engine to refuse."""
     return 0 if alternatives is None else 1 + min(max(alternatives, 0), MAX_LOGPROBS)
 
 
 def check_values(body: bytes) -> None:
-    """Counts them before the body is decoded, which takes up to 30 times its size and holds the GIL throughout."""
+    """Limits the number of JSON values before decoding, which takes up to 30 times the size and holds the GIL."""
     if len(body) <= _MAX_OBJECTS:
         return
     most_values = max(_MAX_VALUES, len(body) // 4)  # real ids and floats are longer, whatever `max_body_bytes` is
@@ -74,7 +74,7 @@ def check_nesting(value: Any, limit: int) -> None:
 
 
 def check_requests(requests: Sequence[Request], options: ServerOptions) -> None:
-    """The requests of one call, which differ only in their prompts."""
+    """Checks the requests of one call, which differ only in their prompts, against the server's limits."""
     params = requests[0].params
     stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
     sizes = [

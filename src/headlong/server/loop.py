@@ -16,7 +16,7 @@ def new_loop() -> asyncio.AbstractEventLoop:
 
 
 class _FewAtOnce(selectors.EpollSelector):
-    """The kernel goes round the ready sockets, so one that is always ready keeps no other waiting."""
+    """epoll returns ready sockets round-robin, so one that is always ready starves no other."""
 
     _selector: select.epoll
 

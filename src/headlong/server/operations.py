@@ -1,4 +1,4 @@
-"""The routes for those who run the server."""
+"""The routes for operators: health checks, Prometheus metrics and stats."""
 
 import dataclasses
 

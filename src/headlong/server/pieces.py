@@ -55,7 +55,7 @@ def encode(value: object, frame: bytes = b"%b") -> Iterable[bytes]:
 
 
 async def in_blocks(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
-    """Joins what takes about a millisecond to make. Most replies are one block, and only the first is made in place."""
+    """Yields blocks that each take about 1 ms to make. Only the first, usually all, is made on the event loop."""
     pieces = iter(pieces)
     block, more = _take_block(pieces)
     while more:

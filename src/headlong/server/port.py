@@ -17,7 +17,7 @@ class Port:
         self._host = f"[{host}]" if ":" in host else host
         self._number = number
         with self._explained(), contextlib.ExitStack() as on_failure:
-            # For a name with both kinds of address, such as localhost, the least family is IPv4.
+            # For a name with both kinds of address, such as localhost, `min` picks IPv4.
             family, kind, protocol, _, address = min(socket.getaddrinfo(host, number, type=socket.SOCK_STREAM))
             self._socket = on_failure.enter_context(socket.socket(family, kind, protocol))
             # A restart need not wait for the last run's connections to expire.

@@ -47,7 +47,7 @@ class EventStream(_Stream):
 
 
 async def respond_in_pieces(content: object, headers: Mapping[str, str] | None = None) -> Response:
-    """For JSON that may be large, and so holds `Array`s."""
+    """For JSON that may be large, and so holds `LazyArray`s."""
     return await respond_in_blocks(in_blocks(encode(content)), headers)
 
 

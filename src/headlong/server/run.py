@@ -1,4 +1,4 @@
-"""A server's life: take the port, load the model, answer until told or forced to stop, and leave nothing behind."""
+"""Runs the server: binds the port, loads the model, serves until stopped, then drains and cleans up."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Who sent a request, which decides whose cached pages it may use, and how urgent it is."""
+"""Who sent a request, which decides its prefix-cache salt and its priority."""
 
 import hashlib
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What every protocol's routes stand on: the engine, its names, the limits and the metrics."""
+"""What every protocol's routes share: the engine, the model names, the limits and the metrics."""
 
 import dataclasses
 import logging

@@ -22,12 +22,12 @@ _THIS_NETWORK = ("*.local", "*.internal", "*.lan", "*.home.arpa")
 
 
 def allowed_origins(options: ServerOptions) -> list[str]:
-    """As a browser spells them."""
+    """The allowed origins, spelled as a browser sends them."""
     return [origin.lower().rstrip("/") for origin in options.allowed_origins or ()]
 
 
 class RefuseForeignSites:
-    """ASGI middleware. A key does this job by itself, as a page does not have it."""
+    """ASGI middleware. An API key does this job by itself, since a foreign page does not have it."""
 
     def __init__(self, app: ASGIApp, options: ServerOptions, *, is_loopback: bool) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""What is noted of each HTTP request, for its log line and for the metrics. None of it is a user's text."""
+"""The record of each HTTP request, for its log line and for the metrics. None of it is a user's text."""
 
 import re
 import secrets

@@ -119,7 +119,7 @@ class Uploads:
         self._check_pending(upload)
 
     def _check_pending(self, upload: _Upload) -> None:
-        """One that was dropped may run again before its deadline has fired."""
+        """Raises for a dropped upload, whose task may run again before its deadline has fired."""
         if upload not in self._pending:
             raise TimeoutError
 

@@ -1,1 +1,1 @@
-"""Trains a learned drafter for a model, on text that the model writes itself."""
+"""Trains a learned drafter for speculative decoding, on text that the target model generates."""

@@ -1,4 +1,4 @@
-"""How a drafter learns from transcripts, and how well it has."""
+"""Training batches, the distillation loss, and the drafter's acceptance rate on held-out transcripts."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from headlong.training.networks import DEPTH, Basis, Network
 from headlong.training.recorder import Transcript
 
-_SAMPLE = 64  # transcripts, from which the states' sizes are taken
-_COVERAGE = 0.98  # of the answers' tokens, by those that are kept
-_SHARPNESS = 1.5  # a draft is accepted for the model's likeliest tokens, so its tail matters less
+_SAMPLE = 64  # transcripts used to estimate the scale of the hidden states
+_COVERAGE = 0.98  # share of the answers' tokens that the draft vocabulary covers
+_SHARPNESS = 1.5  # sharpens the target's distribution, whose tail matters little for acceptance
 
 
 class TrainingBatch(NamedTuple):
@@ -22,8 +22,8 @@ class TrainingBatch(NamedTuple):
 
     tokens: Tensor  # [batch, rows + DEPTH + 1]
     inputs: Tensor  # [batch, rows, width]: what the drafter reads
-    final: Tensor  # [batch, rows, hidden]: from which the model made its logits
-    answered: Tensor  # as `tokens`: whether the model chose it
+    final: Tensor  # [batch, rows, hidden]: the target's final hidden states
+    answered: Tensor  # shaped as `tokens`: whether the target generated it
 
     @classmethod
     def of(cls, transcripts: Sequence[Transcript], basis: Basis) -> "TrainingBatch":
@@ -40,8 +40,8 @@ class TrainingBatch(NamedTuple):
 
 
 class Score(NamedTuple):
-    accepted: list[float]  # the share of places at which the best guess is right to each depth
-    commonest: float  # at which the commonest token would be
+    accepted: list[float]  # by depth: the share of positions at which the greedy draft is accepted that far
+    commonest: float  # a baseline: the acceptance rate of always drafting the commonest token
     num_places: int
 
 
@@ -54,14 +54,14 @@ def make_basis(transcripts: Sequence[Transcript], embedding: Tensor, head: Tenso
     needed = int((counts.cumsum(0) < _COVERAGE * counts.sum()).sum()) + 1
     kept = order[: -(-needed // 64) * 64].sort().values
     states = torch.cat([each.states[each.prompt_length - 1 :] for each in transcripts[:_SAMPLE]]).float()
-    width = max(head.shape[1], states.shape[1] - head.shape[1])  # beside other taps, the final one only teaches
+    width = max(head.shape[1], states.shape[1] - head.shape[1])  # EAGLE-3's final states are only labels
     squares = states.square().mean(0).clamp_(min=1e-12)
     spreads = squares[:width].sqrt(), squares[-head.shape[1] :].mean().sqrt()
     return Basis(*(each.to(device) for each in (embedding, head[kept], kept, *spreads)))
 
 
 def loss_of(network: Network, lesson: TrainingBatch, num_levels: int) -> Tensor:
-    """Cross-entropy against the model's own distribution, wherever it chose a kept token."""
+    """Cross-entropy against the target's distribution, wherever its token is in the draft vocabulary."""
     basis, total = network.basis, lesson.inputs.new_zeros(())
     which, places = (lesson.answered & torch.isin(lesson.tokens, basis.kept)).nonzero(as_tuple=True)
     true = lesson.final[which, places - 1]
@@ -70,7 +70,7 @@ def loss_of(network: Network, lesson: TrainingBatch, num_levels: int) -> Tensor:
         rows = places - 2 - depth  # negative after a very short prompt, where no row is that far back
         guesses, counted = level[which, rows.clamp(min=0)], rows >= 0
         losses = -(wanted * network.logits(guesses, depth).float().log_softmax(-1)[:, : len(basis.kept)]).sum(-1)
-        if network.predicts_states:  # which alone keeps the other tokens' logits low
+        if network.predicts_states:  # only this loss keeps the other tokens' logits low
             losses += 4 * smooth_l1_loss(guesses / basis.spread, true / basis.spread, reduction="none").mean(-1)
         total = total + 0.8**depth * (losses * counted).sum() / counted.sum().clamp(min=1)
     return total
@@ -78,7 +78,7 @@ def loss_of(network: Network, lesson: TrainingBatch, num_levels: int) -> Tensor:
 
 @torch.no_grad()
 def score(network: Network, transcripts: Sequence[Transcript], head: Tensor, commonest: int) -> Score:
-    """On greedy answers, at every place where the engine would draft. `head` is the model's whole one."""
+    """Scores greedy answers at every position where the engine would draft. `head` is the target's full LM head."""
     kept, totals = network.basis.kept, torch.zeros(DEPTH + 2)
     for transcript in transcripts:
         lesson = TrainingBatch.of([transcript], network.basis)

@@ -1,8 +1,8 @@
-"""The four trainable drafters in PyTorch, with their published layouts.
+"""The four trainable drafters in PyTorch, with their published checkpoint layouts.
 
-Each yields its guesses depth by depth, as states from which it makes logits over the commonest tokens. At depth d, row
-t knows the model's states up to t and the tokens up to t + 1 + d, and guesses the next. Tokens are
-[batch, rows + DEPTH], and states [batch, rows, width].
+Each yields hidden states depth by depth, from which it computes logits over the draft vocabulary. At depth d, row t
+sees the target's hidden states up to t and the tokens up to t + 1 + d, and predicts the next token. Tokens are [batch,
+rows + DEPTH], and states [batch, rows, width].
 """
 
 from abc import ABC, abstractmethod
@@ -18,21 +18,21 @@ from headlong.models.learned.eagle3 import layers_to_tap
 
 DEPTH = 3
 _THETA, _EPSILON = 1e6, 1e-6
-_VALUE_WIDTH = 1024  # at least, if the model is as wide: in EAGLE-3 the last token gets in through the values alone
+_VALUE_WIDTH = 1024  # the minimum, if the model is that wide: EAGLE-3 sees the last token only through the values
 
 
 class Basis(NamedTuple):
-    """What a drafter starts from."""
+    """The target's tables and statistics that a drafter is initialized from."""
 
     embedding: Tensor  # the model's, [vocab, hidden]
     head: Tensor  # the model's, [kept, hidden]
-    kept: Tensor  # the commonest tokens, in order of id
+    kept: Tensor  # the draft vocabulary: the commonest tokens, sorted by id
     spread: Tensor  # the root mean square of each of the states' columns
-    final_spread: Tensor  # likewise, of all the values from which the model makes its logits
+    final_spread: Tensor  # likewise, over all of the final hidden states
 
 
 class Network(nn.Module, ABC):
-    predicts_states: ClassVar[bool] = False  # the model's own, which the engine gives to the model's whole head
+    predicts_states: ClassVar[bool] = False  # the target's next hidden state, for the target's full LM head
 
     def __init__(self, basis: Basis) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Network(nn.Module, ABC):
 
     @classmethod
     def layers(cls, target: Config) -> tuple[int, ...]:
-        """It reads the states that enter these, or with none the final ones."""
+        """The target's layers whose inputs are the auxiliary hidden states. If empty, it reads the final states."""
         return ()
 
     @abstractmethod
@@ -65,7 +65,7 @@ class Network(nn.Module, ABC):
 
 
 class _Scaled(nn.Linear):
-    """Trains as if its inputs were all of one size. A model's states are far from that."""
+    """A linear layer that trains on inputs scaled to unit size, as a model's hidden states vary widely in scale."""
 
     def __init__(self, spread: Tensor, width: int, *, bias: bool = False) -> None:
         super().__init__(len(spread), width, bias)
@@ -120,7 +120,7 @@ class TrainableMedusa(Network):
 
 
 class TrainableReDrafter(Network):
-    """Its layout has a row for every token. Those that are not kept share one, which is the last logit here."""
+    """The layout has a logit for every token. Those outside the draft vocabulary share one, the last here."""
 
     def __init__(self, basis: Basis) -> None:
         super().__init__(basis)
@@ -150,7 +150,7 @@ class TrainableReDrafter(Network):
 
 
 class _Layer(nn.Module):
-    """A Llama layer. A guess attends to the true rows up to its own, and to the guesses above it."""
+    """A Llama layer. A draft token attends to the real rows up to its own, and to its ancestors in the draft."""
 
     def __init__(self, hidden: int, in_features: int) -> None:
         super().__init__()
@@ -172,7 +172,7 @@ class _Layer(nn.Module):
         self.config = {"model_type": "llama", "intermediate_size": inner} | sizes | constants
 
     def forward(self, x: Tensor, stream: Tensor, earlier: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """`earlier` has the keys and values of each depth, and gains this one's."""
+        """`earlier` holds the keys and values of the earlier depths, and this depth's are appended to it."""
         rows = torch.arange(x.shape[1], device=x.device)
         q, k, v = (self.self_attn[f"{name}_proj"](x).unflatten(2, (-1, self.dim)).transpose(1, 2) for name in "qkv")
         q, k = (self._rotate(each, rows + len(earlier)).to(v.dtype) for each in (q, k))
@@ -214,7 +214,7 @@ class TrainableEagle(Network):
 
 
 class TrainableEagle3(Network):
-    """Its head stays the model's own. With so little text, one that is trained is slower and guesses no better."""
+    """Keeps the target's LM head. With so little text, training the head is slower and drafts no better."""
 
     def __init__(self, basis: Basis) -> None:
         super().__init__(basis)
@@ -224,7 +224,7 @@ class TrainableEagle3(Network):
 
     @classmethod
     def layers(cls, target: Config) -> tuple[int, ...]:
-        """Later ones than the published drafters', which have far more text to learn the rest from."""
+        """Later layers than published drafters use, since those have far more text to learn from."""
         count = target.num_hidden_layers
         return layers_to_tap(target, [max(count // 4, 1), 3 * count // 4, count - 1])
 

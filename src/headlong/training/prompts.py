@@ -1,4 +1,4 @@
-"""What the model is asked: the user's prompts, or questions that it writes itself."""
+"""The training prompts: the user's, or questions that the model generates itself."""
 
 import itertools
 import json
@@ -24,7 +24,7 @@ class _Row(msgspec.Struct):
 
 
 def read_prompts(path: Path, tokenizer: Tokenizer, vocab_size: int) -> list[list[int]]:
-    """Each JSON line has a `prompt` or `messages`. Repeats are dropped, or one held out might be trained on."""
+    """Each JSON line has a `prompt` or `messages`. Repeats are dropped, so no held-out prompt is trained on."""
     prompts, content = {}, path.read_bytes()
     try:
         content = content.decode(json.detect_encoding(content)).encode()
@@ -83,7 +83,7 @@ class Prompts:
             raise OptionError(f"the model cannot write its own prompts ({error}); give it some with --data") from None
 
     def recall(self, held_out: list[Transcript]) -> None:
-        """For a run that goes on."""
+        """Restores the held-out prompts when a run resumes."""
         self._seen = {tuple(each.tokens[: each.prompt_length].tolist()) for each in held_out}
         self._num_held = len(held_out)
         self._waiting[HELD_OUT] = deque(

@@ -1,4 +1,4 @@
-"""Runs the model in an engine of its own, and keeps the states that a drafter learns from."""
+"""Runs the target model in its own engine, and records the hidden states that a drafter is trained on."""
 
 import dataclasses
 import itertools
@@ -31,19 +31,19 @@ class Order(NamedTuple):
 
 class Transcript(NamedTuple):
     tokens: Tensor
-    states: Tensor  # bfloat16, a row for every token but the last; the taps lie side by side
+    states: Tensor  # bfloat16, a row for each token but the last, with the auxiliary hidden states side by side
     prompt_length: int
 
 
 class Recorder:
-    """Each open job has a *lane*, to which every step adds its rows. A job's seed tells its lane."""
+    """Each open request has a *lane*: a buffer to which each step adds its hidden states. Its seed encodes the lane."""
 
     def __init__(
         self, folder: Path, options: EngineOptions, device: torch.device, aux_layers: tuple[int, ...], length: int
     ) -> None:
         self.num_lanes = lanes = _LANES[device.type]
         self._hidden = read_config(folder)[1].hidden_size
-        # Before the engine starts, so that its cache takes only the memory that is left.
+        # Before the engine starts, so that its KV cache takes only the memory that is left.
         self._states = torch.empty(lanes, length, len(aux_layers) * self._hidden, dtype=torch.bfloat16, device=device)
         options = dataclasses.replace(
             options,
@@ -81,7 +81,7 @@ class Recorder:
         self._engine.handle(Submit([job]))
 
     def cut_short(self) -> None:
-        """The next step ends every job with what it has."""
+        """Cancels every open request. The next step returns what each has generated so far."""
         for id in self._open:
             self._engine.handle(Cancel(id))
 

@@ -1,4 +1,4 @@
-"""One run within its time: the model writes, the drafter learns, and is scored and saved."""
+"""One training run within a time budget: generate text, train the drafter, then score and save it."""
 
 import hashlib
 import logging
@@ -30,13 +30,13 @@ from headlong.types.options import EngineOptions
 logger = logging.getLogger(__name__)
 
 _LENGTH = 512  # of a transcript, at most
-_WRITING_ENDS, _LEARNING_ENDS = 0.65, 0.985  # shares of the time; a drafter runs short of text before steps
+_WRITING_ENDS, _LEARNING_ENDS = 0.65, 0.985  # shares of the time; text is scarcer than training steps
 _SAVE_SECONDS = 30
 _BATCH = {"cpu": 1, "cuda": 8}  # transcripts
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
-_RATE = 0.5  # over the hidden size
-# Levels that the steps train in turn. Each costs as much as the first, which counts most. The first step has all, so
-# that the optimizer has a state to save for every weight.
+_RATE = 0.5  # the learning rate times the hidden size
+# How many depths successive steps train. Each depth costs as much as the first, which matters most. The first step
+# trains all, so that the optimizer has a state to save for every weight.
 _LEVELS = DEPTH, 1, 2, 1
 
 
@@ -73,7 +73,7 @@ class Run:
         self._origin = time.monotonic() - self._run_folder.seconds_spent
 
     def _held_out_are_among(self, prompts: list[list[int]], tokenizer: Tokenizer) -> bool:
-        """By their letters. Release 0.1.0 recorded a digest of tokens, and gave some tokenizers extra spaces."""
+        """Compares text without white space: release 0.1.0 hashed tokens, and gave some tokenizers extra spaces."""
 
         def letters(tokens: list[int]) -> str:
             return "".join(tokenizer.decode(tokens).replace("\ufffd", "").split())
@@ -87,7 +87,7 @@ class Run:
         return time.monotonic() - self._origin
 
     def complete(self, show: Callable[[str], None]) -> Score:
-        """`show` hears often how things stand."""
+        """Runs to the end, and often calls `show` with a status line."""
         try:
             return self._complete(show)
         except torch.OutOfMemoryError:
@@ -156,7 +156,7 @@ class Run:
             show(f"Writing ({num_tokens:,} tokens), second")
 
     def _learn(self, network: Network, transcripts: list[Transcript], show: Callable[[str], None]) -> None:
-        """The rate follows the clock, so it has fallen to nothing when the time is up."""
+        """The learning rate decays with wall time, and reaches zero when the time is up."""
         device, saved = self._device.type, self._run_folder.load("learning")
         groups = [
             {"params": [weight for weight in network.parameters() if weight.dim() == dim], "weight_decay": decay}

@@ -1,4 +1,4 @@
-"""The files of a run that is under way. Each appears whole or not at all, so an interrupted run can go on."""
+"""The run folder: the files of an unfinished run. Each is written atomically, so an interrupted run can resume."""
 
 import fcntl
 import json
@@ -18,7 +18,7 @@ from headlong.types.errors import OptionError
 
 class RunFolder:
     def __init__(self, output: Path, identity: Mapping[str, str]) -> None:
-        """`identity` is recorded for a new run. The attribute of that name is the record, of this run or an earlier."""
+        """A new run records `identity`. When resuming, `self.identity` is the one that the earlier run recorded."""
         self._output, self._folder = output, output / "unfinished"
         record = self._folder / "run.json"
         self.identity = identity
@@ -32,7 +32,7 @@ class RunFolder:
             self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / "partial").write_text(json.dumps(dict(identity)))
             (self._folder / "partial").replace(record)
-        self._lock = record.open("a")  # it goes with the process, however that ends
+        self._lock = record.open("a")  # released when the process ends, however it ends
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -50,12 +50,12 @@ class RunFolder:
 
     @property
     def seconds_spent(self) -> float:
-        """When the last file was saved."""
+        """The run's elapsed time when its last file was saved."""
         return max((float(_metadata(path)["seconds"]) for path in self._folder.glob("*.safetensors")), default=0.0)
 
     @property
     def is_full(self) -> bool:
-        """Transcripts take at most half of the space that they find."""
+        """Transcripts may take at most half of the disk space that was free."""
         return sum(path.stat().st_size for path in self._folder.glob("*-*")) > shutil.disk_usage(self._folder).free
 
     def save(self, name: str, tensors: Mapping[str, Tensor], seconds: float) -> None:
@@ -87,7 +87,7 @@ class RunFolder:
         (self._output / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         # safetensors makes its files private, and a server may run as another user.
         shutil.copymode(self._output / "config.json", self._output / "model.safetensors")
-        (self._folder / "run.json").unlink()  # first, as what is then left can be no run to go on with
+        (self._folder / "run.json").unlink()  # first, so that what is left cannot be resumed
         self.close()
         shutil.rmtree(self._folder)
 

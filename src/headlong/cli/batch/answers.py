@@ -1,4 +1,4 @@
-"""From a line of input to the fields of its result, in the form that the line has."""
+"""Turns each line of input into the fields of its result, in Headlong's form or OpenAI's to match the line."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
@@ -73,7 +73,7 @@ class Answers:
             while True:
                 try:
                     return await (self._openai.answer(record) if is_openai else self._generate(record, length))
-                except QueueFullError:  # the cancelled prompts of a refused line hold their places for a step
+                except QueueFullError:  # a refused line's cancelled prompts stay queued for a step
                     await asyncio.sleep(_RETRY_SECONDS)
         except (RequestError, ModelError) as error:
             if is_openai:

@@ -12,7 +12,7 @@ SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParam
 CHAT_FIELDS = tuple(field.name for field in dataclasses.fields(ChatOptions))
 FIELDS = ("id", "model", *SOURCES, "decoder_prompt", *SAMPLING_FIELDS, *CHAT_FIELDS)
 
-_WORDS = ("speed", "mode")  # common in data, and no slip for seed or model
+_WORDS = ("speed", "mode")  # common in data, and not typos for seed or model
 # Settings that other programs honour, with the field that does their work here.
 _OTHER_NAMES = {
     "messages": ("system", "system_prompt", "system_message"),

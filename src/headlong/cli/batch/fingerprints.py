@@ -1,4 +1,4 @@
-"""What a result came from, so that a job resumes only its own. Results keep these: a change here strands them."""
+"""Fingerprints of a job's setup and input, so that it resumes only its own results. Changing them breaks resuming."""
 
 import dataclasses
 import hashlib
@@ -41,7 +41,7 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
         return {"model": digest(self.parts), "options": options, **msgspec.to_builtins(self)}
 
     def settle(self, info: EngineInfo) -> "Setup":
-        is_float = "float" in info.weights_dtype  # otherwise it tells nothing of the tensors that are not quantized
+        is_float = "float" in info.weights_dtype  # otherwise it does not give the unquantized tensors' dtype
         engine = {
             "device": info.device,
             "dtype": info.weights_dtype if is_float else self.flags.get("dtype", "auto"),
@@ -49,12 +49,12 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
             "max_model_len": info.limits.max_model_len,
             "numa_shards": info.numa_shards,
         }
-        if info.device != "cpu":  # which is deterministic in any case
+        if info.device != "cpu":  # a CPU is always deterministic
             engine["deterministic"] = self.flags.get("deterministic", False)
         return msgspec.structs.replace(self, engine=engine)
 
     def describe_differences(self, earlier: "Setup") -> list[str]:
-        """Each says how the earlier results were made."""
+        """A phrase for each difference, which says how the earlier results were made."""
         parts = [
             _describe_part(name, earlier.parts, self.parts) for name in name_differences(earlier.parts, self.parts)
         ]
@@ -85,7 +85,7 @@ def identify_setup(folder: Path, options: EngineOptions, defaults: Defaults, for
 
 
 def identify_line(line: Line) -> str:
-    """Of the decoded text, so it outlasts a change of encoding or of line endings."""
+    """A digest of the decoded text, so it survives a change of encoding or of line endings."""
     return hashlib.blake2b(line.text.encode(errors="surrogatepass"), digest_size=6).hexdigest()
 
 

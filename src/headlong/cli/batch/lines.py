@@ -121,7 +121,7 @@ def _lines(file: TextIO, limit: int = -1) -> Iterator[Line]:
 
 
 def _first_line(path: Path, file: TextIO) -> Line:
-    """Or its start."""
+    """The first line that is not blank, or the start of it if it is long."""
     if (first := next(_lines(file, _PIECE), None)) is None:
         raise OptionError(f"{path} holds no prompts")
     return first
@@ -142,7 +142,7 @@ def _detect_format(path: Path, first: Line) -> Format:
 
 @contextlib.contextmanager
 def _convert(path: Path, file: TextIO, format: Format) -> Iterator[TextIO]:
-    """Into a temporary file of JSON Lines, so a fault in the structure shows before anything runs."""
+    """Converts to a temporary file of JSON Lines, so that malformed input shows before anything runs."""
 
     def read() -> Iterator[str]:
         for line in _pieces(file, _PIECE if format == "json" else -1):

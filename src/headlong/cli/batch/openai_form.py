@@ -19,7 +19,7 @@ _URLS = ("/v1/chat/completions", "/v1/completions")
 
 
 def is_meant(record: Record) -> bool:
-    """A line with a prompt of its own may have a `url` or a `body` as the user's data."""
+    """Whether a line is in OpenAI's form. One with its own prompt may have a `url` or a `body` as the user's data."""
     present = record.keys() & FIELDS
     return len(present) == len(FIELDS) or bool(present and record.keys().isdisjoint(SOURCES))
 
@@ -49,7 +49,7 @@ class OpenAiForm:
         return openai_response_fields(record["custom_id"], request_id, status, body)
 
     def _fill_in(self, body: Record) -> Record:
-        """A flag yields to the body's own value, under any name that the server knows for it."""
+        """Adds the flags' values, except where the body sets the same field under any of its names."""
         from headlong.server.openai.dialects import ALIASES, TOKEN_LIMITS
 
         given = {"max_tokens" if name in TOKEN_LIMITS else ALIASES.get(name, name) for name in body}

@@ -93,7 +93,7 @@ class OutputFile:
             yield b"\n"
 
     def _lock(self) -> None:
-        """The lock goes with the process, however that ends."""
+        """The lock is released when the process ends, however it ends."""
         with contextlib.suppress(BlockingIOError), self._naming_errors():
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):  # or its holder has replaced it

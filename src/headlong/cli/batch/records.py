@@ -53,7 +53,7 @@ def tidy(record: Record) -> Record:
 
 
 def read_request(record: Record, defaults: Defaults, llm: ClientOwner) -> Request:
-    """A line's fields outweigh the flags, and those the generation config. A chat is tokenized here."""
+    """A line's fields override the flags, which override the generation config. A chat is tokenized here."""
     _check_names(record)
     lora = _read_lora(record, defaults, llm.list_loras())
     given = defaults.sampling | {name: record[name] for name in SAMPLING_FIELDS if name in record}

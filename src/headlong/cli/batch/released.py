@@ -1,4 +1,4 @@
-"""Results as release 0.1.0 wrote them. A job that it began goes on by its fingerprints and its defaults."""
+"""Results as release 0.1.0 wrote them. A job that it began resumes with its fingerprints and its defaults."""
 
 import functools
 import hashlib
@@ -71,7 +71,7 @@ def find_cutoff(result: Json) -> Cutoff | None:
 
 
 def infer_max_model_lens(cutoffs: Mapping[int, Cutoff], prompts: PromptFile, defaults: Defaults) -> set[int]:
-    """It was not recorded, but a decoder's output that was cut off short of its `max_tokens` had reached it."""
+    """0.1.0 did not record `max_model_len`, but an output cut off short of its `max_tokens` must have reached it."""
     lengths = set()
     for line in prompts:
         if cutoff := cutoffs.get(line.number):

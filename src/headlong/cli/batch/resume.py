@@ -28,7 +28,7 @@ class _Stamp(msgspec.Struct):
 
 @dataclass
 class Earlier:
-    """Only the results that succeeded bind a job. The lines that failed run again, and may have been corrected."""
+    """What earlier runs wrote. Only good results must match the job: failed lines run again, perhaps corrected."""
 
     path: Path
     inputs: dict[int, str] = field(default_factory=dict)  # the fingerprint of each finished line, by its number

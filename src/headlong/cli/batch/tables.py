@@ -43,7 +43,7 @@ class _Layout(NamedTuple):
     quoted: bool = True
 
     def rows(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        """Those below the header."""
+        """The rows below the header."""
         return csv.reader(
             itertools.islice(lines, self.titles + 1, None),
             delimiter=self.delimiter,
@@ -95,7 +95,7 @@ def _find_layout(lines: Iterable[str]) -> _Layout | None:
     csv.field_size_limit(sys.maxsize)  # a prompt may be a book
     titles, named = list[str](), ""
     for line in itertools.islice(lines, _MOST_TITLE_LINES + 1):
-        if hint := re.fullmatch(r'"?sep=(.)"?\n?', line):  # by which a file tells Excel
+        if hint := re.fullmatch(r'"?sep=(.)"?\n?', line):  # Excel's way to name the delimiter
             named = hint[1]
         for delimiter in named or _DELIMITERS:
             header = _split(line, delimiter)

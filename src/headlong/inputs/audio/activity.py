@@ -1,4 +1,4 @@
-"""Where in a window something happens. Speech, however quiet, rises and falls; silence, hiss and hum do not.
+"""Energy-based voice activity detection. Speech, however quiet, rises and falls; silence, hiss and hum do not.
 
 Activity need not be speech: that is for the model to say. Times are in frames of the spectrogram, 10 ms each.
 """
@@ -24,9 +24,9 @@ _MAX_TIMING_ERROR = 30  # of the timestamp that ends a segment
 
 class Activity:
     def __init__(self, power: Power) -> None:
-        """`power` is of the audio alone, without the silence that fills up a window."""
+        """`power` is of the audio alone, without the silence that pads a window."""
         inner = np.clip(np.arange(len(power)), _EDGE, len(power) - 1 - _EDGE)
-        starts = np.arange(0, max(len(power) - _STEP // 2, 1), _STEP)  # a short rest joins the last step
+        starts = np.arange(0, max(len(power) - _STEP // 2, 1), _STEP)  # a short remainder joins the last step
         steps = np.add.reduceat(power[np.maximum(inner, 0)], starts) / np.diff(starts, append=len(power))[:, None]
         bands = np.add.reduceat(steps, np.linspace(0, power.shape[1], _BANDS, endpoint=False, dtype=int), axis=1)
         bands = np.maximum(bands, _DEPTH * bands.max(axis=1, keepdims=True))

@@ -1,4 +1,4 @@
-"""Channels are kept apart until the spectrogram, because adding them up can cancel a voice."""
+"""Channels are kept apart until the spectrogram, because summing them can cancel a voice."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
@@ -14,7 +14,7 @@ NO_SAMPLES: Samples = np.empty((0, 1), np.float32)
 
 
 def equal_shares(channels: NDArray[np.float32]) -> Samples:
-    """Takes [samples, channels] as they were recorded."""
+    """Scales recorded [samples, channels] so that the channels sum to their mean."""
     return _fold(channels / np.float32(channels.shape[1]))
 
 

@@ -67,7 +67,7 @@ def _file_starts(data: bytes) -> Iterator[int]:
 
 
 def _without_tag(data: bytes) -> bytes:
-    """Behind a large picture, FFmpeg would take any audio for MP3."""
+    """Strips a leading ID3 tag. After a tag with a large picture, FFmpeg would take any audio for MP3."""
     if not (tag := _ID3.match(data)):
         return data
     size = sum(byte << 7 * place for place, byte in enumerate(reversed(tag[1])))

@@ -19,7 +19,7 @@ with audio_extra():
     import av
 
 _RATES = range(1000, 768_001)
-_VALUES_PER_SECOND = 8 * 48_000  # of the time allowed; it bounds the work on a file that is short but dense
+_VALUES_PER_SECOND = 8 * 48_000  # per second of the limit; bounds the work on a short but dense file
 _MAX_JOINED_FILES = 4096
 _MAX_TRACKS = 8  # that play together
 _FREE_INDEX_ENTRIES, _BYTES_PER_INDEX_ENTRY = 2**19, 8  # an entry takes about 40 bytes of memory
@@ -31,7 +31,7 @@ _TIMED_FORMATS = ("mov", "matroska")  # the others only count samples, or keep n
 
 
 def decode(data: bytes, rate: int, max_seconds: float, field: str) -> Iterator[Samples]:
-    """Raises a RequestError for `field` on reaching a fault or the limit. No header's word is taken for the length."""
+    """Raises a RequestError for `field` at damage or at the limit. The length in a header is never trusted."""
     if not data:
         raise RequestError(field, "is empty")
     try:
@@ -82,7 +82,7 @@ class _Decoder:
             raise RequestError(self.field, "holds no audio that can be decoded")
 
     def _find_tracks(self, part: bytes, share: float) -> list[int]:
-        """Those that a player would choose, unless they are silent and others are not."""
+        """The tracks that a player would choose, unless they are silent and others are not."""
         entries = mp4.index_size(part) if mp4.is_mp4(part) else 0
         max_entries = share * _FREE_INDEX_ENTRIES + len(part) / _BYTES_PER_INDEX_ENTRY
         if entries > max_entries:
@@ -149,7 +149,7 @@ class _Decoder:
 
 
 def _packets(stream: av.AudioStream) -> Iterator["av.Packet[Any]"]:
-    """A demuxer can go on after a read that fails."""
+    """Yields the stream's packets, and retries after a failed read, from which a demuxer can recover."""
     assert isinstance(stream.container, av.container.InputContainer)
     for failures in itertools.count(1):
         try:

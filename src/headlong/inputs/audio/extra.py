@@ -12,7 +12,7 @@ class MissingExtraError(HeadlongError, ImportError):
 
 @contextlib.contextmanager
 def audio_extra() -> Iterator[None]:
-    """Put it around the imports of those libraries."""
+    """Wraps imports of those libraries, to raise MissingExtraError."""
     try:
         yield
     except ModuleNotFoundError as error:

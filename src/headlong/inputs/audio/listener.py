@@ -1,4 +1,4 @@
-"""What the model makes of one window of audio."""
+"""Runs Whisper on one window of audio: language detection, and decoding with temperature fallback."""
 
 import math
 import zlib
@@ -44,7 +44,7 @@ class Attempt(NamedTuple):
 
     @property
     def loops(self) -> bool:
-        """People repeat themselves too, but then the model still finishes its segments."""
+        """Whether the model is in a repetition loop. If the speaker repeats, it still finishes its segments."""
         return self.repeats and not (self.ended and self.closed)
 
     @property
@@ -58,7 +58,7 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class Listener:
-    """Asks several times about the same features, which the engine encodes only once."""
+    """Sends several requests with the same features, which the engine encodes only once."""
 
     vocabulary: WhisperVocabulary
     run: Callable[[Request], Awaitable[CompletionOutput]]
@@ -77,7 +77,7 @@ class Listener:
     async def write(
         self, features: Features, prompt: list[int], temperature: float, impression: Impression
     ) -> Attempt | None:
-        """Returns None for silence. Temperature 0 rises for as long as the text is poor."""
+        """Returns None for silence. From temperature 0, it retries at higher temperatures while the text is poor."""
         attempts: list[Attempt] = []
         for each in [temperature] if temperature else _FALLBACK_TEMPERATURES:
             # With a seed, temperature 0 gives the same answer every time even if it has to rise.
@@ -90,7 +90,7 @@ class Listener:
         return max(attempts, key=lambda attempt: (not attempt.loops, attempt.avg_logprob))
 
     async def recheck(self, features: Features, prompt: list[int], impression: Impression) -> Attempt | None:
-        """For sound that the model has already passed over. Most of that is not speech, so any doubt gives None."""
+        """Retries audio that the model skipped. Most of that is not speech, so any doubt gives None."""
         if impression.doubts_speech:
             return None
         attempt = await self._attempt(features, prompt, 0, seed=0)

@@ -52,11 +52,11 @@ class LogMel:
 
     @property
     def window(self) -> int:
-        """How many samples the model hears at once."""
+        """The number of samples in one encoder window."""
         return self.chunk_length * self.sampling_rate
 
     def power(self, samples: Samples) -> Power:
-        """Takes at most a window, and fills it up with silence.
+        """Takes at most a window, and pads it with silence.
 
         This is the power of the channels' mix, except at the times and frequencies where they work against each other.
         There it is what unrelated channels would give, as a listener with a speaker for each still hears them.

@@ -1,4 +1,4 @@
-"""Audio that is decoded as it is heard, so that hours of it take no more memory than a window."""
+"""Audio that is decoded as it is transcribed, so that hours of it take no more memory than a window."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ class AudioRecording(Reader):
 
     @classmethod
     async def open(cls, decode: Callable[[], Iterator[Samples]]) -> Self:
-        """Decodes it all once and keeps nothing, so that a bad file is refused before the model hears any of it."""
+        """Decodes the whole file once and keeps nothing, so that a bad file is refused before the model runs."""
         blocks, length = decode(), 0
         while stride := await asyncio.to_thread(take, blocks, _STRIDE):
             length += sum(map(len, stride))

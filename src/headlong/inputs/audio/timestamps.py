@@ -16,7 +16,7 @@ def split(tokens: Sequence[int], first_timestamp: int, length: int, *, ended: bo
     """Returns the spans to keep of a window with `length` ticks of audio, and the tick at which the next one starts.
 
     The model writes `<start> text <end>` for each span. If it has `ended` right after one, no more is said in the
-    window. Otherwise speech runs over the edge, and is heard again from the last `<end>`.
+    window. Otherwise speech runs over the edge, and is decoded again from the last `<end>`.
     """
     spans: list[TimedSpan] = []
     start, pending, has_text = 0, [], False

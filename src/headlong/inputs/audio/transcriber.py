@@ -1,4 +1,4 @@
-"""Whisper's sequential method, with windows that start at a sound and end in a pause. Times are in frames."""
+"""Whisper's sequential long-form transcription. Windows start at a sound and end in a pause. Times are in frames."""
 
 import asyncio
 import math
@@ -47,7 +47,7 @@ class Transcriber:
     task: Task
     temperature: float
     language: str | None  # if None, it becomes that of the first window with clear speech
-    history: list[int]  # the caller's prompt, then what has been heard
+    history: list[int]  # the caller's prompt, then the transcript so far
     _language_is_guess: bool = field(default=False, init=False)
 
     async def segments(self, recording: AudioRecording) -> AsyncGenerator[Segment, None]:
@@ -130,7 +130,7 @@ class Transcriber:
 
 
 def _features(power: Power, length: int, *, is_cut: bool) -> Features:
-    """Of the first `length` frames."""
+    """The features of the first `length` frames."""
     kept = power.copy()
     if is_cut:  # go on with the background: a sudden silence makes the model take music for speech
         kept[length:] = np.percentile(power[:length][-_BACKGROUND_FRAMES:], 10, axis=0)

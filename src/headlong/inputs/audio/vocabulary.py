@@ -1,4 +1,4 @@
-"""The tokens that steer Whisper, and the prompts that are made of them."""
+"""Whisper's special tokens, and the decoder prompts that are made of them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,7 +46,7 @@ class WhisperVocabulary:
         return [*before, self.start, *after]
 
     def encode(self, text: str) -> list[int]:
-        """As if the model had just written it."""
+        """Encodes a caller's prompt as if the model had generated it."""
         tokens = self._tokenizer.encode(f" {text.strip()}", add_special_tokens=False) if text.strip() else []
         if markers := [token for token in tokens if token >= self.end]:
             marker = self._tokenizer.decode(markers[:1], skip_special_tokens=False)

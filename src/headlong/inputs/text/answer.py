@@ -1,4 +1,4 @@
-"""Sorts a chat model's output into reasoning, content and tool calls, as it arrives."""
+"""The streaming parser that splits a chat model's output into reasoning, content and tool calls."""
 
 from collections.abc import Collection
 
@@ -14,7 +14,7 @@ class AnswerParser:
     def __init__(
         self, style: ToolStyle, tool_names: Collection[str], *, thinking: bool, answering: bool = False, begun: str = ""
     ) -> None:
-        """The prompt may end inside a thought (`thinking`) or past it (`answering`), and then in a `begun` call."""
+        """The prompt may end inside reasoning (`thinking`) or past it (`answering`), and then in a `begun` call."""
         self.done = False
         """All that follows is content, and need not be pushed."""
         self._scanner = Scanner()

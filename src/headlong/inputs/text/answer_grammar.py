@@ -1,4 +1,4 @@
-"""Writes the Lark grammar of a whole answer: a thought, then tool calls or constrained text."""
+"""Builds the Lark grammar of a whole answer: reasoning, then tool calls or structured output."""
 
 import json
 import re
@@ -27,7 +27,7 @@ class AnswerGrammar:
         self._rules: list[str] = []
 
     def finish(self, answers: Sequence[str], *, thinking: bool, may_think: bool) -> str:
-        """`thinking` says that the prompt ends inside a thought."""
+        """`thinking` says that the prompt ends inside a reasoning block."""
         thought = ""
         if thinking or may_think:
             rest = rf"{self._text_through(END_THINK)} /\n{{1,2}}/?"
@@ -45,7 +45,7 @@ class AnswerGrammar:
             raise RequestError(field, f"does not compile: {str(error)[:300]}") from None
 
     def preamble(self, style: ToolStyle) -> str:
-        """What the prefix says before a call that must come."""
+        """The text of the prefix that comes before a required tool call."""
         said = self._prefix.partition(style.opener)[0] if style.opener else ""
         return "" if style.opener.startswith(said) else literal(said)
 
@@ -91,7 +91,7 @@ class AnswerGrammar:
         return self._rule("%json " + json.dumps({**schema, "x-guidance": _ONE_LINE | {"lenient": lenient}}))
 
     def _marker(self, text: str) -> str:
-        """Text does not match a special token, and a model that has a token for a marker should use it."""
+        """Matches a marker by its token if the model has one, since literal text does not match a special token."""
         token = self._tokenizer.added_ids.get(text)
         return literal(text) if token is None else f"<[{token}]>"
 

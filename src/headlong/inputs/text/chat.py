@@ -58,7 +58,7 @@ class ChatTemplate:
         return _find_variables(self.source(tools=tools))
 
     def takes_system(self, *, tools: bool) -> tuple[bool, bool]:
-        """Whether it writes a system message that opens a chat, and one that comes later."""
+        """Whether the template renders a system message at the start of a chat, and whether it renders a later one."""
         if tools not in self._takes_system:
             user, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
             variables = {"add_generation_prompt": True, "tools": [_SOME_TOOL] if tools else None}
@@ -166,7 +166,7 @@ def check_messages(messages: object) -> list[Message]:
 
 
 def _name_reasoning(message: Message) -> Message:
-    """Clients have three names for it, and templates read two."""
+    """Copies the reasoning, which clients send under three names, to the two that templates read."""
     reasoning = next((message[name] for name in _REASONING_FIELDS if name in message), None)
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 

@@ -1,4 +1,4 @@
-"""The one way from messages, tools and options to the text of a prompt."""
+"""Renders messages, tools and options into a prompt's text. Every chat goes through here."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -64,7 +64,7 @@ class ChatPrompt:
         self._messages = read_messages(messages, source, self.style)
         self._tool_prompt = options.tool_prompt if self.tools.offered else ""
 
-        # A template without a style of ours is not given the tools, and so is the default one.
+        # A template with no known tool style is not given the tools, so the default template is used.
         known = template.variables(tools=bool(self.tools.offered and self._own_style))
         self._variables = _read_variables(options, known)
         last = self._messages[-1]
@@ -80,12 +80,12 @@ class ChatPrompt:
         """The last message, if it is left open."""
         answer = self.continued if is_answer else ""
         if not self.continued and self.text.rstrip().endswith(THINK) and _forbids_thought(self._variables):
-            self.text = f"{self.text.rstrip()}\n\n{END_THINK}\n\n"  # the template has no switch, and always opens one
+            self.text = f"{self.text.rstrip()}\n\n{END_THINK}\n\n"  # the template always opens a reasoning block
         ending = self.text.rstrip()
         self.thinking = ending.endswith(THINK) or answer.rfind(THINK) > answer.rfind(END_THINK)
-        """The text ends inside a thought."""
+        """Whether the text ends inside a reasoning block."""
         self.may_think = END_THINK in source and not self.continued and not ending.endswith(END_THINK)
-        """The template knows thoughts, and leaves the model free to open one."""
+        """Whether the template supports reasoning, and leaves the model free to start it."""
         self.answer_prefix = "" if self.thinking else _after_thought(answer)
         """What the last message gave of the answer. A client joins it to the output, even if the template trims it."""
 
@@ -146,7 +146,7 @@ def _forbids_thought(variables: Mapping[str, Any]) -> bool:
 
 
 def _is_setting(name: str, value: object) -> bool:
-    """Any other variable may hold a user's text."""
+    """Whether a variable is only a switch. Any other may hold a user's text."""
     return isinstance(value, bool | None) or (name == "reasoning_effort" and value in get_args(Effort))
 
 

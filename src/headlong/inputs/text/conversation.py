@@ -49,7 +49,7 @@ class Conversation(ChatPrompt):
 
     @property
     def request_fields(self) -> dict[str, Any]:
-        """What a `Request` for this prompt must know of it."""
+        """The fields that a `Request` needs to continue this prompt: its answer prefix and markup."""
         markup = []
         if self.thinking or not self.answer_prefix:
             markup.append(Markup(THINK, END_THINK, leading=True, opened=self.thinking))
@@ -66,7 +66,7 @@ class Conversation(ChatPrompt):
         return any(self.tokenizer.added_ids.get(marker) in self.tokenizer.special_ids for marker in markers)
 
     def new_parser(self) -> AnswerParser:
-        """A call that the last message began comes out whole."""
+        """A parser for the output. A tool call that the last message began is reported whole."""
         return AnswerParser(
             self.style,
             self.tools.functions,

@@ -1,4 +1,4 @@
-"""Turns a request's `json_schema`, `regex`, `grammar` or `choices` into what the engine needs to enforce it."""
+"""Translates a request's `json_schema`, `regex`, `grammar` or `choices` into a structured-output definition."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from headlong.inputs.text.schemas.dialects import Keywords, normalize
 from headlong.inputs.text.schemas.lowering import UNFINISHED, Lowering
 from headlong.inputs.text.schemas.sets import ROOT, Items, find_sets
 
-CAPTURE = "json "  # and a schema's index, is the name under which llguidance reports a value
+CAPTURE = "json "  # followed by a schema's index: the name under which llguidance captures a value
 
 # Unbounded white space lets a model that has lost its way fill all of `max_tokens` with it.
 _MAX_SPACE = 20
@@ -33,7 +33,7 @@ class Definition(Struct, frozen=True, kw_only=True):
     prefix: str = ""  # the start of the text, which the output goes on from
     is_json: bool = False  # the whole text is one value. Otherwise values are captured
     schemas: list[Keywords | None] = []  # for each kind of JSON value, what it must fit; None if it is lenient
-    inexact: list[int] = []  # of those, the ones that the grammar does not wholly enforce
+    inexact: list[int] = []  # indices of the schemas that the grammar does not fully enforce
     sets: dict[str, Items] = {}
     keeps_stop: bool = False  # a stop string or stop token stays in the text
 
@@ -67,7 +67,7 @@ def write_rule(field: str, value: Any) -> str:
 
 
 def to_lark(grammar: Any) -> str:
-    """From Lark's syntax or GBNF."""
+    """Accepts Lark or GBNF, and returns Lark."""
     text = _string(grammar)
     try:
         return text if _LARK.search(text) else gbnf_to_lark(text)
@@ -76,7 +76,7 @@ def to_lark(grammar: Any) -> str:
 
 
 def longest_space(prefix: str) -> int:
-    """That JSON may have, if it goes on from this."""
+    """The longest run of white space to allow in JSON that continues `prefix`."""
     return _MAX_SPACE + max(map(len, re.findall(f"[{_SPACE}]+", prefix)), default=0)
 
 
@@ -85,7 +85,7 @@ def literal(text: str) -> str:
 
 
 def between(before: str, grammar: str, after: str = "") -> str:
-    """A grammar is Lark's text, or llguidance's JSON around one grammar."""
+    """Wraps a grammar in two literals. It is Lark text, or llguidance's JSON around one grammar."""
     is_list = grammar.lstrip().startswith("{")
     [inner] = json.loads(grammar)["grammars"] if is_list else [{"lark_grammar": grammar}]
     outer = f"start: {literal(before)} @text {literal(after)}"
@@ -93,7 +93,7 @@ def between(before: str, grammar: str, after: str = "") -> str:
 
 
 class _Schemas:
-    """Those of one grammar."""
+    """The JSON schemas of one grammar."""
 
     def __init__(self, prefix: str, thorough: bool) -> None:
         self.normalized: list[Keywords] = []
@@ -104,9 +104,9 @@ class _Schemas:
         self._key_orders = _find_key_orders(prefix)
 
     def add(self, schema: Any, defaults: Keywords) -> str:
-        """Returns it as llguidance is to get it. One that asks to be `lenient` is not checked."""
+        """Returns the schema lowered for llguidance. One that asks to be `lenient` is not checked."""
         options = defaults | (schema.get("x-guidance", {}) if isinstance(schema, dict) else {})
-        if self._prefix:  # which need not be written as the model would have had to
+        if self._prefix:  # its formatting may differ from what the grammar would have forced
             options |= _spaces(longest_space(self._prefix)) | {"item_separator": ",", "key_separator": ":"}
             options |= {"json_allow_general_unicode_escapes": True} if "\\u" in self._prefix else {}
         lenient = bool(options.pop("lenient", False))

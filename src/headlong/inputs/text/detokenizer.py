@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time."""
+"""Incremental detokenization: tokens to text, one at a time."""
 
 import codecs
 import copy

@@ -1,4 +1,4 @@
-"""Tokenizes a prompt at a cost that follows what the model can take, however long the text is."""
+"""Tokenizes and truncates a prompt, at a cost bounded by the context length, however long the text is."""
 
 from headlong.inputs.text.segments import SEGMENT
 from headlong.inputs.text.sources import truncate_source
@@ -7,7 +7,7 @@ from headlong.types.messages import EngineInfo
 
 
 def context_length(engine: EngineInfo) -> int:
-    """In tokens, what bounds a prompt: for an encoder-decoder, its source."""
+    """The most tokens that a prompt may have. For an encoder-decoder, that is the limit on its source."""
     return engine.limits.max_model_len if engine.model.encoder is None else engine.limits.max_source_len
 
 

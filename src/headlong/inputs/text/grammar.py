@@ -1,4 +1,4 @@
-"""Structured output, through llguidance."""
+"""Structured output (guided decoding), through llguidance."""
 
 import functools
 import json
@@ -36,7 +36,7 @@ class _MisfitError(ValueError):
 
 
 class _LeadInError(_MisfitError):
-    """Nor is its first word."""
+    """Not even the prefix's first word fits the grammar."""
 
 
 class Grammars:

@@ -1,4 +1,4 @@
-"""Follows one output through its grammar, and says which tokens may come next."""
+"""Follows one output through its grammar, and computes the bitmask of the tokens that may come next."""
 
 import copy
 import re
@@ -33,7 +33,7 @@ class _JsonProgress(NamedTuple):
 
 
 class GrammarRules:
-    """What a request's outputs share. The `stop_tokens` are also allowed wherever the grammar is satisfied."""
+    """The state that a request's outputs share. `stop_tokens` are allowed wherever the grammar is satisfied."""
 
     def __init__(
         self, definition: Definition, vocabulary: LLTokenizer, unknown: int | None, stop_tokens: Set[int]
@@ -56,7 +56,7 @@ class GrammarRules:
 
 
 class GrammarState:
-    """A value that needs a check gets it in `masks`, off the engine's loop. Until then the grammar is not satisfied."""
+    """`masks` validates finished JSON values, off the engine's loop. Until it has, the grammar is not satisfied."""
 
     def __init__(self, matcher: LLMatcher, rules: GrammarRules) -> None:
         """The matcher has consumed the definition's prefix."""

@@ -1,4 +1,4 @@
-"""Tells an answer's content from its thought and tool calls, in which stop strings do not count."""
+"""Tells an answer's content from its reasoning and tool calls, in which stop strings do not count."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,7 +25,7 @@ class MarkupTracker:
         return self._inside is not None
 
     def push(self, text: str) -> list[tuple[str, bool]]:
-        """Stretches of the text, each with whether it is content. The end is held while that is in doubt."""
+        """Splits the text into (text, is_content) runs. An end that may start a marker is held back."""
         self._pending += text
         return [stretch for stretch in self._read() if stretch[0]]
 

@@ -94,7 +94,7 @@ def fold_system_messages(messages: list[Message], template: ChatTemplate, *, too
 
 @functools.lru_cache(maxsize=64)
 def _find_words(template: str) -> frozenset[str]:
-    """Those that a template quotes, or reads as attributes."""
+    """The words that a template quotes, or reads as attributes."""
     return frozenset(re.findall(r"""(?<=['".])\w+""", template))
 
 

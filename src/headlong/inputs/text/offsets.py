@@ -17,7 +17,7 @@ class TokenSpan(Struct, frozen=True, gc=False):
 
 
 def read_spans(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> Iterator[list[TokenSpan]]:
-    """A few thousand at a time."""
+    """Yields the tokens' spans, a few thousand at a time."""
     characters = size = 0  # of the text before the last token
     for segment in tokenizer.encode_with_offsets(text, add_special_tokens=add_special_tokens):
         spans = []

@@ -1,4 +1,4 @@
-"""What transformers 5 puts in the place of tokenizer.json's own steps, for the tokenizer classes of our families.
+"""Applies transformers 5's overrides of tokenizer.json's pipeline, for the tokenizer classes of our families.
 
 Most of its classes take only the vocabulary from that file. Models are trained and evaluated with the result.
 """
@@ -68,12 +68,12 @@ class Pipeline:
         return backend
 
     def default_tokens(self, backend: tokenizers.Tokenizer) -> dict[str, str]:
-        """The `bos_token` and its like that a config need not name."""
+        """The class's defaults for `bos_token` and the like, which a config need not name."""
         defaults = _DEFAULT_TOKENS.get(self._class or "", {})
         return {name: token for name, token in defaults.items() if backend.token_to_id(token) is not None}
 
     def frame(self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
-        """Sets the tokens that go around a text, where tokenizer.json does not have the last word."""
+        """Sets the special tokens around a text, for the classes that override tokenizer.json's post-processor."""
         named = ((role, token, backend.token_to_id(token)) for role, token in named_tokens.items())
         known = {role: (token, id) for role, token, id in named if id is not None}
         if self._class == "Roberta" and {"sep_token", "cls_token"} <= known.keys():
@@ -123,7 +123,7 @@ class Pipeline:
 
 
 def _choose_class(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str | None:
-    """Without its ending, "Tokenizer". None reads tokenizer.json as it is."""
+    """The tokenizer class's name without "Tokenizer", or None to read tokenizer.json as it is."""
     model_type = str(model_config.get("model_type"))
     if model_type == "phi3" or (model_type in ("mistral", "mixtral") and "auto_map" not in config):
         return None

@@ -1,4 +1,4 @@
-"""The thought with which a reasoning model opens its answer."""
+"""Parses the `<think>` block with which a reasoning model opens its answer."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 def read_thought(scanner: Scanner, emit: Callable[[Piece], None], *, opened: bool) -> Wait[None]:
-    """`opened` says that the prompt ends inside a thought. Without a thought, what was consumed stays held."""
+    """`opened` says that the prompt ends inside the block. If there is none, what was consumed stays held."""
     if (yield from scanner.accept_after_space(THINK)):
         scanner.release()
     elif not opened:

@@ -105,7 +105,7 @@ class Segmenter:
         start = low - self._margin
         if (index := bisect.bisect_right(current.starts, start)) and start - current.starts[index - 1] < self._margin:
             start = current.starts[index - 1]
-        for lead in ("", "\n"):  # the second takes the space that some tokenizers put before a text
+        for lead in ("", "\n"):  # the newline absorbs the space that some tokenizers put before a text
             following = self._encode(text, start, start + self._size, lead)
             entry, exit = following.touching(low, high)
             if following.cut(entry, exit) == current.cut(first, last):

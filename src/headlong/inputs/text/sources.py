@@ -1,4 +1,4 @@
-"""What a text interface must know of encoder-decoders, whose prompt is a source that the output does not continue."""
+"""Helpers for encoder-decoders, whose prompt is a source that the output does not continue."""
 
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ModelError

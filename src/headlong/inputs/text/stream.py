@@ -1,4 +1,4 @@
-"""An output's text, cut at its first stop string."""
+"""Streams an output's text, and cuts it at the first stop string."""
 
 import copy
 from collections.abc import Sequence

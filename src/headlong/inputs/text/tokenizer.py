@@ -54,7 +54,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, adapter: Path | None = None) -> Self | None:
-        """Returns None if there is no tokenizer.json. What an `adapter`'s folder has outweighs the model's."""
+        """Returns None if there is no tokenizer.json. Files in an `adapter`'s folder override the model's."""
         path = (adapter if adapter and exists(adapter / "tokenizer.json") else folder) / "tokenizer.json"
         if not exists(path):
             return None
@@ -84,11 +84,11 @@ class Tokenizer:
 
     @classmethod
     def from_spelling(cls, spelling: bytes) -> Self:
-        """Enough for decoding and for grammars."""
+        """Rebuilds a tokenizer from `spelling_unlike`'s bytes. It is enough for decoding and for grammars."""
         return cls(tokenizers.Tokenizer.from_buffer(spelling), ChatTemplate(None, {}, {}), None)
 
     def spelling_unlike(self, other: "Tokenizer | None") -> bytes | None:
-        """For `from_spelling`; or None if the other has the same tokens, and so will do."""
+        """The serialized tokenizer, for `from_spelling`; or None if `other` has the same tokens and will do."""
         if other and other.special_ids == self.special_ids and other._backend.get_vocab() == self._backend.get_vocab():
             return None
         return str.encode(self._backend.to_str())
@@ -154,7 +154,7 @@ class Tokenizer:
     def describe_with(self, special_token: str) -> tuple[str, int]:
         """For llguidance: the tokenizer.json of a copy that has one more token, and that token's id."""
         copy = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        if self._speller.is_metaspace:  # llguidance knows only Llama's way to say it, and encodes text from the middle
+        if self._speller.is_metaspace:  # llguidance needs Llama's decoder, and encodes text from the middle
             copy.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
             copy.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
             copy.normalizer = None
@@ -244,7 +244,7 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _unnamed_tokens(config: Mapping[str, Any]) -> list[str]:
-    """The other special ones. transformers 5 has renamed their list."""
+    """The special tokens that have no role. transformers 5 has renamed their list."""
     listed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
     return [_content(token) for token in listed] if isinstance(listed, list) else []
 

@@ -1,4 +1,4 @@
-"""Finds the tool calls in an answer."""
+"""The streaming tool-call parser."""
 
 import json
 import re
@@ -110,7 +110,7 @@ class CallReader:
         return True
 
     def _whole_arguments(self) -> Wait[str | None]:
-        """Those that precede the name, or are null, or are wrapped in a string."""
+        """Reads arguments that cannot be streamed: they precede the name, are null, or are wrapped in a string."""
         if (yield from self._scanner.accept_after_space("null")):
             return ""
         if (yield from self._scanner.peek()) != "{":

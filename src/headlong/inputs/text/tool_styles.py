@@ -12,7 +12,7 @@ LLAMA_TAG = "<|python_tag|>"
 @dataclass(frozen=True, kw_only=True)
 class ToolStyle:
     opener: str
-    """Without one, calls can only begin the answer."""
+    """The marker that opens a call. Without one, calls can only begin the answer."""
     closer: str = ""
     arguments_key: str | None = "arguments"
     """A call is a JSON object with this key and `name`. None means the bare name, then `[ARGS]`."""

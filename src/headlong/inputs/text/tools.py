@@ -22,9 +22,9 @@ _MODES = {"auto": "auto", "none": "none", "required": "required", "any": "requir
 @dataclass(frozen=True, kw_only=True)
 class Tools:
     offered: list[Json]
-    """What the model is told of, in OpenAI's shape."""
+    """The tools that the model is told of, in OpenAI's shape."""
     functions: dict[str, Json]
-    """What it may call, by name."""
+    """The functions that it may call, by name."""
     required: bool
     several: bool
 

@@ -1,4 +1,4 @@
-"""Names in a request that nothing reads: which are misspellings, and the one log line for each of the others."""
+"""Unknown fields in a request: misspellings are refused, and each of the others is logged once."""
 
 import difflib
 import functools
@@ -19,7 +19,7 @@ _logged: set[str] = set()
 
 
 class UnknownNames:
-    """Meets those in a list of messages or tools, which may be long."""
+    """Checks the unknown fields in a list of messages or tools. It may be long, so the work is bounded."""
 
     def __init__(self) -> None:
         self._harmless: set[tuple[str, frozenset[str]]] = set()
@@ -36,7 +36,7 @@ class UnknownNames:
 
 
 def find_intended(name: str, known: Iterable[str]) -> str | None:
-    """The known name that differs from `name` only by case, separators or a slip of the fingers."""
+    """The known name that differs from `name` only by case, separators or a typo."""
     return _find_intended(name[:MAX_NAME], frozenset(known))
 
 
@@ -53,7 +53,7 @@ def log_once(path: str) -> None:
 @functools.lru_cache(maxsize=1024)
 def _find_intended(name: str, known: frozenset[str]) -> str | None:
     letters = _letters(name)
-    # Two more letters make another word, not a slip: `prompt_id`, `timeout_ms`.
+    # Two more letters make another word, not a typo: `prompt_id`, `timeout_ms`.
     candidates = {other: each for each in sorted(known) if abs(len(other := _letters(each)) - len(letters)) <= 1}
     for close in difflib.get_close_matches(letters, candidates, cutoff=0.75):
         swapped = sorted(close) == sorted(letters)

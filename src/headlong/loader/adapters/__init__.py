@@ -1,4 +1,4 @@
-"""Reading adapters, and checking them against a model. Whatever cannot be honoured raises ModelError."""
+"""Reads LoRA adapters and soft prompts, and checks them against a model. Anything unsupported raises ModelError."""
 
 import hashlib
 from collections.abc import Hashable, Mapping
@@ -37,7 +37,7 @@ def read_tensors(weights: Any, config: Any, info: EngineInfo, checkpoint: Path |
 
 
 def stamp_of(folder: Path) -> Hashable:
-    """Changes whenever the folder's adapter may have."""
+    """A value that changes whenever the adapter's files may have changed."""
     names = ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *NEW_EMBEDDINGS
     stats = [path.stat() for name in names if (path := folder / name).exists()]
     return folder, *((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats)

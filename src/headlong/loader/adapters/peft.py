@@ -64,7 +64,7 @@ class PeftSettings(msgspec.Struct, frozen=True):
 
 
 class AdapterTensors:
-    """An adapter's tensors by the model's names for them. Each must be taken, or the adapter is refused."""
+    """An adapter's tensors, under the model's names. If any is left unread, the adapter is refused."""
 
     def __init__(self, settings: PeftSettings, tensors: Mapping[str, Any], model: ModelInfo) -> None:
         stored = {str(name).removeprefix("base_model.model."): x for name, x in tensors.items()}
@@ -77,11 +77,11 @@ class AdapterTensors:
         }
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """In the type in which it is stored, if that is one for weights."""
+        """Removes and returns a tensor. A 16-bit float keeps its dtype, and anything else becomes float32."""
         return _take(self.unread, name, shape)
 
     def peft_name(self, module: str, tensor: str) -> str:
-        """The config speaks of a module as PEFT knew it. This finds that name from one of the module's tensors."""
+        """The module's name before renaming, which PEFT's config uses. It is recovered from one of its tensors."""
         return self._stored_names.get(tensor, tensor).removesuffix(tensor.removeprefix(module))
 
     def low_rank(self, module: str, tensor: str, *, checked: bool = True) -> tuple[int, float]:
@@ -168,7 +168,7 @@ def read_soft_prompt(config: Mapping[str, Any], tensors: Mapping[str, Any], hidd
 
 
 def is_among(modules: str | list[str], module: str, setting: str = "") -> bool:
-    """A string is a pattern for the whole name, and a list has ends of names."""
+    """Matches as PEFT does: a string is a regex for the whole name, and a list holds suffixes."""
     if isinstance(modules, str):
         return bool(_match(modules, module, setting))
     return any(f".{module}".endswith(f".{end}") for end in modules)
@@ -182,7 +182,7 @@ def _load_file(path: Path) -> dict[str, Any]:
 
 
 def _as_lora(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Trainable tokens as a method of their own are a LoRA that has nothing else."""
+    """Rewrites a TRAINABLE_TOKENS config as a LoRA config that has only trainable tokens."""
     own = {name: value for name, value in config.items() if name not in ("peft_type", "init_weights")}
     indices, modules = own.pop("token_indices", None), own.pop("target_modules", None)
     by_module = dict.fromkeys(map(str, modules), indices) if isinstance(modules, list) and modules else None
@@ -196,7 +196,7 @@ def _refuse_unknown(config: Mapping[str, Any], known: Container[str]) -> None:
 
 
 def _left_out_by(settings: PeftSettings, module: str) -> str | None:
-    """The setting for which PEFT would pass over a module's tensors."""
+    """The name of the setting that makes PEFT skip this module, if any."""
     targets, layers = settings.target_modules, settings.layers_to_transform
     if settings.exclude_modules and is_among(settings.exclude_modules, module, "exclude_modules"):
         return "exclude_modules"

@@ -31,9 +31,9 @@ _SLAB = 4096  # rows that are widened to float32 at a time
 class _Module:
     """What an adapter holds for one table."""
 
-    underlying: Tensor | None = None  # stands for the model's weight, so also for the tables that are tied to it
+    underlying: Tensor | None = None  # replaces the model's weight, also in tables tied to it
     own: Tensor | None = None  # from `modules_to_save`
-    new_rows: Tensor | None = None  # for the added tokens, if there is neither
+    new_rows: Tensor | None = None  # for the added tokens, if neither copy was saved
     token_ids: list[int] | None = None  # that the config gives it
     token_rows: Tensor | None = None
     factors: tuple[Tensor, Tensor] | None = None  # [vocab, rank] and [rank, hidden]
@@ -79,7 +79,7 @@ def read_tables(state: AdapterTensors, model: ModelInfo, checkpoint: Path | None
 
 
 class _BaseTables:
-    """The model's own, which are read only if they are needed."""
+    """The base model's embedding and head, read only on demand."""
 
     def __init__(self, checkpoint: Path | None, shape: tuple[int, int]) -> None:
         self._checkpoint, self.shape = checkpoint, shape
@@ -98,7 +98,7 @@ class _BaseTables:
 
 
 def _find_vocab_size(state: AdapterTensors, names: list[str], usual: int) -> int:
-    """No setting records it. A table or a factor shows it; without one, trainable tokens may extend the model's."""
+    """No setting records the size, so take it from a table or LoRA factor, or else from the trainable tokens' ids."""
     for name in names:
         tensor, axis = state.unread[name], int(name.endswith(".lora_embedding_A"))
         spans_tokens = axis or (name.endswith(".weight") and not name.endswith(".lora_A.weight"))
@@ -110,7 +110,7 @@ def _find_vocab_size(state: AdapterTensors, names: list[str], usual: int) -> int
     indices = state.settings.trainable_token_indices or []
     lists = indices.values() if isinstance(indices, dict) else [indices]
     added = {id for ids in lists for id in ids if id >= usual}
-    if added and max(added) >= usual + 2 * len(added) + _SLAB:  # so that a slip cannot ask for a vast table
+    if added and max(added) >= usual + 2 * len(added) + _SLAB:  # or a typo could allocate a vast table
         raise ModelError(f"trainable_token_indices has the id {max(added)}, far beyond the vocabulary of {usual}")
     return max(added, default=usual - 1) + 1
 
@@ -136,8 +136,8 @@ def _read_module(
             module.own = state.take(tensor, shape)
         elif bare == "weight":
             module.underlying = state.take(tensor, shape)
-        elif bare == "trainable_tokens_delta":  # which are the rows themselves
-            # A table that is tied to the input's may be saved with a copy of that one's.
+        elif bare == "trainable_tokens_delta":  # whole rows, despite the name
+            # A table tied to the input embedding may be saved with a copy of that embedding's rows.
             ids = module.token_ids or _token_ids(state, targets.input_module, is_input=True)
             if not ids or max(ids) >= size or len(set(ids)) < len(ids):
                 raise ModelError(
@@ -167,7 +167,7 @@ def _token_ids(state: AdapterTensors, module: str, *, is_input: bool) -> list[in
 
 
 def _tie(modules: dict[str, _Module], targets: TableTargets, state: AdapterTensors) -> None:
-    """Gives each table what PEFT saves only once for all that are tied."""
+    """Copies to each tied table what PEFT saves only once."""
     source, head = modules[targets.input_module], modules[targets.modules["head"]]
     # PEFT ties only an embedding of this name, and as a rule saves the head's tensors too.
     if state.settings.ensure_weight_tying and targets.tied and targets.input_module.endswith("embed_tokens"):
@@ -195,14 +195,14 @@ def _tie(modules: dict[str, _Module], targets: TableTargets, state: AdapterTenso
 
 
 def _changed_rows(module: _Module, base: _BaseTables, stored: str, size: int) -> tuple[Tensor, Tensor]:
-    """The ids of the rows that are not the model's, in order, and those rows."""
+    """The sorted ids of the rows that differ from the model's, and those rows."""
     copy, (usual, hidden) = module.underlying if module.own is None else module.own, base.shape
     ids = torch.arange(min(usual, size), size)
     if copy is not None:
         pairs = zip(copy[:usual].split(_SLAB), base.read(stored)[:size].split(_SLAB), strict=True)
         differs = torch.cat([(ours != theirs).any(1) for ours, theirs in pairs])
         ids = torch.cat([differs.nonzero()[:, 0], ids])
-        # One whole product is quicker than the model's and another of nearly its size.
+        # If most rows differ, one matmul with the whole copy is faster than the model's plus a nearly equal one.
         ids, values = (torch.arange(size), copy) if len(ids) > size // 2 else (ids, copy[ids])
     elif module.new_rows is not None:
         values = module.new_rows
@@ -229,8 +229,8 @@ def _with_rows(table: Tensor, size: int, ids: Tensor, values: Tensor) -> Tensor:
 
 
 def _norms(table: Tensor, left: Tensor, right: Tensor, *, by_token: bool) -> Tensor:
-    """Of the rows of table + left @ right, or else of its columns."""
+    """The L2 norms of table + left @ right: of its rows if `by_token`, and otherwise of its columns."""
     slabs = zip(table.split(_SLAB), left.split(_SLAB), strict=True)
-    right = right.double()  # the process may have lowered the precision of float32's products
+    right = right.double()  # the process may have lowered the precision of float32 matmuls
     squares = [(rows.float() + (own.double() @ right).float()).square().sum(int(by_token)) for rows, own in slabs]
     return (torch.cat(squares) if by_token else torch.stack(squares).sum(0)).sqrt()

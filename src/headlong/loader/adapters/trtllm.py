@@ -1,4 +1,4 @@
-"""Adapters as the two arrays that TensorRT-LLM's requests carry."""
+"""LoRA adapters as the two arrays that TensorRT-LLM's requests carry."""
 
 import re
 from collections.abc import Sequence
@@ -39,14 +39,14 @@ def read_changes(weights: Any, config: Any, targets: Sequence[Target]) -> dict[s
         a, *bs = row[: sum(sizes)].split(sizes)
         for part, b in zip(parts, bs, strict=True):
             change = LowRank(a.reshape(rank, -1), b.reshape(-1, rank))
-            if earlier := changes.get(part.name):  # such as the fused module and one of its parts, which add up
+            if earlier := changes.get(part.name):  # such as fused QKV and q_proj, whose updates are summed
                 change = LowRank(torch.cat([earlier.a, change.a]), torch.cat([earlier.b, change.b], dim=1))
             changes[part.name] = change
     return changes
 
 
 def _matrix(name: str, value: Any) -> Tensor:
-    """The files have a leading dimension of 1."""
+    """Converts to a 2-D tensor. TensorRT-LLM's files have a leading dimension of 1, which is dropped."""
     try:
         tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError, RuntimeError):

@@ -1,4 +1,4 @@
-"""From a header's keys to config.json. What the converter leaves out is taken to be as llama.cpp takes it."""
+"""Builds config.json from a GGUF header. Keys that the converter omits get llama.cpp's defaults."""
 
 import struct
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def _common(header: GgufHeader, own: str) -> Json:
 
 
 def _decoder(header: GgufHeader, own: str, head_dim: int | None = None) -> Json:
-    """Of Llama, and of all that derive from it."""
+    """The config of Llama and of the families derived from it."""
     config = _common(header, own)
     heads = config["num_attention_heads"]
     head_dim = head_dim or header.get(f"{own}.attention.key_length", 0) or config["hidden_size"] // heads
@@ -96,7 +96,7 @@ def _rope(header: GgufHeader, own: str, head_dim: int) -> Json:
         mscale = 10 * header.get(f"{scaling}.yarn_log_multiplier", 0.0)
         rope |= {name: header.find(f"{scaling}.yarn_{name}", float) for name in ("beta_fast", "beta_slow")}
         rope |= {"truncate": header.get(f"{scaling}.yarn_truncate", True), "mscale": mscale, "mscale_all_dim": mscale}
-        # The converter writes attention_factor and attn_factor under one key. The former is a whole gain, so above 1.
+        # The converter writes attention_factor and attn_factor under one key. The former is the total, so above 1.
         either = header.get(f"{scaling}.yarn_attn_factor", 1.0)
         rope |= {"attention_factor": gain * either} if either > 1 else {"attn_factor": gain * either}
     return rope
@@ -156,7 +156,7 @@ def _gemma3(header: GgufHeader, own: str) -> Json:
 
 def _deepseek(header: GgufHeader, own: str) -> Json:
     rotary = _size(header, f"{own}.rope.dimension_count")
-    # Files with attn_k_b and attn_v_b give the latent's sizes under the usual keys.
+    # Files with attn_k_b and attn_v_b use the usual keys for MLA's latent, and `_mla` keys for the head sizes.
     suffix = "_mla" if f"{own}.attention.key_length_mla" in header.values else ""
     groups = header.get(f"{own}.expert_group_count", 0) or 1
     config = _decoder(header, own, rotary) | {

@@ -1,4 +1,4 @@
-"""The small files that a GGUF file stands for. They are made from its header when asked for, and never written."""
+"""Presents a GGUF file as a folder. Its config and tokenizer files are built from the header on demand, in memory."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +14,7 @@ _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty
 
 def holds(model: Path, name: str) -> bool:
     header = read_header(model)
-    read_architecture(header)  # of all that may be wrong with a model of another kind, this says most
+    read_architecture(header)  # first, as it gives the clearest error for an unsupported model
     return name in _MAKERS and (has_vocabulary(header) or not name.startswith("tokenizer"))
 
 

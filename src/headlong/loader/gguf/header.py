@@ -27,7 +27,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Kind(NamedTuple):
-    """A type of tensor. A row is a whole number of its blocks."""
+    """A GGML tensor type. A row is a whole number of its blocks."""
 
     name: str
     block_values: int
@@ -127,7 +127,7 @@ class GgufHeader:
 
 
 def part_names(name: str) -> list[str]:
-    """Of all the files of a model, from the name of any."""
+    """The file names of all parts of a split model, given the name of any one."""
     if not (match := _PART.fullmatch(name)):
         return [name]
     stem, count, suffix = match.groups()
@@ -148,7 +148,7 @@ def read_parts(path: Path) -> list[GgufHeader]:
 
 
 def read_header(path: Path) -> GgufHeader:
-    """With the tensors of all parts."""
+    """The first part's header, with the tensors of all parts."""
     parts = read_parts(path)
     first, tensors = parts[0], {name: stored for part in parts for name, stored in part.tensors.items()}
     count = sum(len(part.tensors) for part in parts)
@@ -169,7 +169,7 @@ def _read_part(path: Path) -> GgufHeader:
 
 @functools.lru_cache(maxsize=64)
 def _parse(path: Path, size: int, stamp: object) -> GgufHeader:
-    """`stamp` tells a file from an earlier one of its name."""
+    """`stamp` is part of the cache key, so that a replaced file is parsed again."""
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise ModelError(f"{path} is not a GGUF file: it does not begin with {MAGIC.decode()}")
@@ -189,7 +189,7 @@ def _parse(path: Path, size: int, stamp: object) -> GgufHeader:
 
 
 def _place(tensors: list[Stored], header: GgufHeader, size: int) -> Iterator[Stored]:
-    """Their starts count from the end of the header, once that is aligned."""
+    """Makes the tensors' offsets absolute, and checks them. The file counts them from the header's aligned end."""
     if (alignment := header.get("general.alignment", 32)) < 1 or alignment.bit_count() != 1:
         raise _damaged(header.path, f"general.alignment is {alignment}")
     end = base = header.size + -header.size % alignment
@@ -215,7 +215,7 @@ class _Cursor:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
 
     def count(self) -> int:
-        """Of things that follow, and that take a byte at least."""
+        """Reads a count of items that follow. Each takes at least a byte, so the file's size bounds it."""
         count: int = self.number("Q")
         self._check_room(count)
         return count

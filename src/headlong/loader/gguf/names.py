@@ -1,4 +1,4 @@
-"""What the families call each of llama.cpp's tensors. `{}` is a layer's number, and a second one an expert's."""
+"""Maps llama.cpp's tensor names to the families'. `{}` is a layer's number, and a second one an expert's."""
 
 
 def _layer(own: str, usual: str, names: dict[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""How byte-level tokenizers cut text into words. A file only names its way, in tokenizer.ggml.pre."""
+"""The pre-tokenizers of byte-level BPE. A GGUF file holds only the name of one, in tokenizer.ggml.pre."""
 
 from typing import NamedTuple
 

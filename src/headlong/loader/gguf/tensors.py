@@ -1,4 +1,4 @@
-"""A file's tensors as the families know them: each view undoes one of the converter's changes."""
+"""A GGUF file's tensors in the families' layouts: each view undoes one of the converter's changes."""
 
 import math
 import re
@@ -41,13 +41,13 @@ class View:
     def _widen(self, groups: Tensor) -> Tensor:
         if (kind := self.stored.kind.name) in FLOAT_TYPES:
             return groups.view(self.dtype)
-        import gguf  # takes 0.1 s, and a back end that keeps the groups does without it
+        import gguf  # takes 0.1 s, and is not needed if the weights stay quantized
 
         return torch.from_numpy(gguf.dequantize(groups.numpy(), gguf.GGMLQuantizationType[kind]))
 
 
 class _Paired(View):
-    """Llama's queries and keys. Outputs that rotate together are stored side by side, and not half a head apart."""
+    """Llama's query and key projections. GGUF interleaves each rotary pair, which we keep half a head apart."""
 
     def __init__(self, stored: Stored, head_dim: int) -> None:
         super().__init__(stored)
@@ -67,7 +67,7 @@ class _Paired(View):
 
 
 class _Transposed(View):
-    """GPT-2's weights, which it knows as [in, out]."""
+    """GPT-2's weights, which the family expects as [in, out]."""
 
     def __init__(self, stored: Stored) -> None:
         super().__init__(stored)
@@ -104,7 +104,7 @@ class _KeysAndValues(View):
         self.dtype = torch.promote_types(self.dtype, View(values).dtype)
 
     def form(self, *, transposed: bool) -> Form | None:
-        return None  # the two halves' groups run different ways
+        return None  # the two halves are quantized along different axes
 
     def read(self, index: Index = ()) -> Tensor:
         rows = _rows(self.shape, index)
@@ -115,7 +115,7 @@ class _KeysAndValues(View):
 
 
 def view_tensors(header: GgufHeader) -> dict[str, View]:
-    """By the names that the model's family asks for."""
+    """The tensors, under the names that the model's family uses."""
     config = make_config(header)
     family = config["model_type"]
     names = t5_names(gated=config["feed_forward_proj"] != "relu") if family == "t5" else NAMES[family]
@@ -135,7 +135,7 @@ def view_tensors(header: GgufHeader) -> dict[str, View]:
 
 
 def _is_joined(name: str, header: GgufHeader) -> bool:
-    """Some of DeepSeek's files hold both layouts, and then the whole matrix is the one that is read."""
+    """Whether this half of kv_b_proj is read through another tensor: attn_kv_b if present, or else attn_k_b."""
     layer, _, part = name.removesuffix(".weight").rpartition(".")
     return part == "attn_v_b" or (part == "attn_k_b" and f"{layer}.attn_kv_b.weight" in header.tensors)
 

@@ -15,7 +15,7 @@ _DEFAULT_IDS: dict[str, dict[str, int]] = {
     "llama": {"unk": 0, "bos": 1, "eos": 2},
     "t5": {"pad": 0, "eos": 1, "unk": 2},
 }
-# A file keeps one EOS of a model's several, so the others are known by their text.
+# A file records only one of a model's EOS tokens, so the other stop tokens are recognized by their text.
 _ENDERS = frozenset(
     {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|EOT|>"}
     | {"<end_of_turn>", "<eos>", "<EOT>", "<\uff5cend▁of▁sentence\uff5c>"}
@@ -42,7 +42,7 @@ class GgufVocabulary:
             raise ModelError(f"{header.path}: tokenizer.ggml.token_type must have an entry for each token")
         while types and types[-1] == _UNUSED:  # they pad the vocabulary to the embedding's size
             del tokens[-1], types[-1]
-        # Older converters mark some enders as ordinary text, which llama.cpp too overrules.
+        # Older converters mark some stop tokens as ordinary text. llama.cpp overrides that too.
         types = [_CONTROL if token in _ENDERS else type for token, type in zip(tokens, types, strict=True)]
         self._tokens, self._types = tokens, types
         ids = {
@@ -180,12 +180,12 @@ class GgufVocabulary:
         return scores
 
     def _infer_merges(self) -> list[tuple[str, str]]:
-        """Sentencepiece joins the two neighbours that make the piece of the best score, and of equals the first."""
+        """Derives BPE merges. Sentencepiece merges the pair whose result scores best, and on a tie the leftmost."""
         rows = zip(self._tokens, self._types, self._scores(), strict=True)
         scores = {token: score for token, type, score in rows if type == _NORMAL}
         if len(set(scores.values())) == 1:  # converted from a tokenizer.json, whose pieces are in the order of merging
             scores = {token: -rank for rank, token in enumerate(scores)}
-        # Among equals, a piece that has begun to grow is the leftmost, so longer left halves go first.
+        # On a tie, a piece that is already partly merged is the leftmost, so longer left halves go first.
         merges = [
             (-score, -cut, token[:cut], token[cut:])
             for token, score in scores.items()

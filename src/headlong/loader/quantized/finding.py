@@ -15,7 +15,7 @@ _CALIBRATION = {f"{what}_{part}" for what in _CALIBRATED for part in ("scale", "
 
 
 def find_weights(files: TensorFiles, config: Quantization | None) -> dict[str, QuantizedWeight]:
-    """By the names that families ask for. All but their values is checked here."""
+    """The quantized weights, under the names that families use. Everything but their values is checked here."""
     weights: dict[str, QuantizedWeight] = {}
     for name, header in files.headers.items():
         layer, _, leaf = name.rpartition(".")
@@ -35,7 +35,7 @@ def find_weights(files: TensorFiles, config: Quantization | None) -> dict[str, Q
 
 
 def find_unused(files: TensorFiles) -> Iterator[str]:
-    """Fixed scales of activations and of the cache, and the biases of zeros that AutoGPTQ once gave every layer."""
+    """Static scales of activations and the KV cache, and the zero biases that AutoGPTQ once gave every layer."""
     for name in files.headers:
         layer, _, leaf = name.rpartition(".")
         is_filler = leaf == "bias" and f"{layer}.qweight" in files.headers and not files.view(name).any()
@@ -59,7 +59,7 @@ def _layout(config: Quantization, leaf: str, kind: str) -> type[QuantizedWeight]
 
 
 def _fit(layout: type[QuantizedWeight], files: TensorFiles, layer: str, config: Quantization) -> QuantizedWeight:
-    """Shapes choose among several rules. The patterns in a config name transformers' modules, not always the files'."""
+    """Takes the first rule that fits the shapes. The config's patterns name modules that the files may not match."""
     faults = []
     for rule in dict.fromkeys(config.rules):
         try:

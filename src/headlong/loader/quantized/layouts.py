@@ -15,7 +15,7 @@ _WORDS = ("I32",)
 
 
 class _ByOutput(QuantizedWeight):
-    """Scales and zeros are [outputs / block, groups], or lack the axes of size 1. Integers stand for signed ones."""
+    """Scales and zeros are [outputs / block, groups], perhaps without axes of size 1. The integers are signed."""
 
     _bits = 8
 
@@ -149,7 +149,7 @@ def _unpack_across(words: Tensor, bits: int) -> Tensor:
 
 
 def _unpack_down(words: Tensor, rows: range, places: Sequence[int]) -> Tensor:
-    """Each word becomes several rows, which lie at these places in it. Only the given rows are made."""
+    """Unpacks each word into several rows; `places` gives each row's field. Only `rows` are returned."""
     count, bits = len(places), 32 // len(places)
     own = words[rows.start // count : -(-rows.stop // count)].contiguous()
     fields = (own[:, None] >> bits * torch.tensor(places, dtype=torch.int32)[:, None]).to(torch.uint8)

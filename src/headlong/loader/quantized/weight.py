@@ -1,4 +1,4 @@
-"""A weight that is stored as (value - zero) * scale, whatever the layout of those in its files."""
+"""A quantized weight, equal to (value - zero) * scale, whatever its layout in the files."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from headlong.loader.tensor_files import TensorFiles, TensorHeader
 from headlong.types.errors import ModelError
 from headlong.types.quantization import ALL, Rule
 
-_LEAST_GROUP = 8  # below which the scales would take more room than widening does
+_LEAST_GROUP = 8  # with smaller groups, the scales take more memory than dequantizing does
 
 
 class QuantizedWeight(ABC):
@@ -27,8 +27,8 @@ class QuantizedWeight(ABC):
 
     def __init__(self, files: TensorFiles, layer: str, rule: Rule) -> None:
         self._files, self._layer, self._rule = files, layer, rule
-        self._order: Tensor | None = None  # the inputs by group, if groups are scattered
-        self.tensors: list[str] = []  # the names of all that it is made of, its values first
+        self._order: Tensor | None = None  # the inputs sorted by group, for act-order
+        self.tensors: list[str] = []  # the names of its tensors, the values first
 
     @abstractmethod
     def _values(self, outputs: range) -> Tensor:
@@ -50,7 +50,7 @@ class QuantizedWeight(ABC):
 
     @functools.cached_property
     def scheme(self) -> Scheme | None:
-        """A group that is no power of two is cut into some that are."""
+        """The scheme for the kernels, if any. A group whose size is not a power of two is split into ones that are."""
         if (group := self._rule.block[1]) == ALL:
             return Scheme(self.kind, 0 if self.kind == "fp8" else 1 << (self.shape[1] - 1).bit_length())
         order = () if self._order is None else tuple(self._order.tolist())
@@ -66,7 +66,7 @@ class QuantizedWeight(ABC):
         return Rounded(values, scales, None if zeros is None else _columns(zeros, groups))
 
     def widen(self, index: Index) -> Tensor:
-        """In float32."""
+        """Dequantizes to float32."""
         rows, columns = (*index, slice(None), slice(None))[:2]
         outputs, groups = range(self.shape[0])[rows], torch.arange(self.shape[1]) // self._block[1]
         if self._order is not None:
@@ -110,7 +110,7 @@ class QuantizedWeight(ABC):
             raise header.error("is damaged: not every scale is finite")
 
     def _take_order(self, leaf: str) -> None:
-        """From the tensor that gives each input's group."""
+        """Reads the inputs' order from `g_idx`, the tensor that gives each input's group."""
         if not self._kind_of(leaf) and not (self._rule.needs_order and self._grid[1] > 1):
             return
         header, groups = self._take(leaf, ("I32", "I64"), self.shape[1:]), self._view(leaf).long()

@@ -1,1 +1,1 @@
-"""Learned drafters: small networks that guess the next tokens from a model's own states. One kind to a file."""
+"""Learned drafters for speculative decoding: small networks that draft tokens from the target's hidden states."""

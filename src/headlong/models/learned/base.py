@@ -1,4 +1,4 @@
-"""What the runner asks of a learned drafter."""
+"""The interface between the model runner and a learned drafter."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -17,9 +17,9 @@ from headlong.types.steps import MAX_EXPANSION_DEPTH
 
 
 class Head(ABC):
-    """Its *carry* is what it knows at a node of a draft. Like a model, it may use only `Kernels` ops and views.
+    """A drafter's network. Its *carry* is its hidden state at one node of the draft tree.
 
-    One shard holds it whole. A batch's tokens are those that follow its rows.
+    It may use only `Kernels` ops and views, and is not sharded. Each row of a batch holds the next position's token.
     """
 
     config_type: ClassVar[type[Struct]]
@@ -30,7 +30,7 @@ class Head(ABC):
     cache_shape: CacheShape  # if it has one
     cache_layer = 0
     max_depth = MAX_EXPANSION_DEPTH
-    token_map: Tensor | None = None  # from a reduced vocabulary to the model's
+    token_map: Tensor | None = None  # from the draft vocabulary's ids to the target's
 
     def __init__(self, config: Any, weights: Weights, target: Model, indices: Mapping[str, Tensor]) -> None:
         """`indices` are the checkpoint's tensors of integers."""
@@ -40,12 +40,12 @@ class Head(ABC):
 
     @classmethod
     def aux_layers(cls, config: Any, target: Config) -> tuple[int, ...]:
-        """The layers whose input it reads."""
+        """The target's layers whose inputs are this drafter's auxiliary hidden states."""
         return (FINAL,)
 
     @abstractmethod
     def observe(self, aux_states: Tensor, batch: Batch) -> Tensor:
-        """The carry after each of a step's rows, from the model's states there, side by side."""
+        """Returns the carry after each row of a step, given the target's auxiliary hidden states for those rows."""
 
     @abstractmethod
     def advance(self, carry: Tensor, batch: Batch) -> Tensor:
@@ -53,7 +53,7 @@ class Head(ABC):
 
     @abstractmethod
     def logits(self, carry: Tensor, depth: int, out: Tensor) -> None:
-        """Of the children of nodes that have this many guesses above them, their own included."""
+        """Writes the logits for the children of nodes at `depth`, where the root is at depth 0."""
 
     def join(self, left: Tensor, right: Tensor) -> Tensor:
         both = self.kernels.scratch(len(left), left.shape[1] + right.shape[1], self.kernels.dtype)

@@ -1,4 +1,4 @@
-"""EAGLE-1 and 2: one Llama layer predicts the model's next state, which the model's own head reads."""
+"""EAGLE-1 and 2: one Llama layer predicts the target's next hidden state, which the target's LM head reads."""
 
 from collections.abc import Mapping
 from typing import ClassVar, Literal
@@ -22,7 +22,7 @@ class EagleConfig(LlamaConfig, frozen=True, kw_only=True):
 
 
 class EagleLayer(Head):
-    """What EAGLE-3 has too."""
+    """The decoder layer that EAGLE and EAGLE-3 share."""
 
     has_cache = True
     unused: ClassVar[list[str]] = ["*.rotary_emb.inv_freq"]

@@ -1,4 +1,4 @@
-"""EAGLE-3: one layer on the states of three of the model's, with a head of its own for the commonest tokens."""
+"""EAGLE-3: one layer over the hidden states of three target layers, with its own LM head for the commonest tokens."""
 
 from collections.abc import Mapping
 from typing import ClassVar, Literal
@@ -61,7 +61,7 @@ class Eagle3(EagleLayer):
                 raise ModelError(f"d2t has the shape {list(indices['d2t'].shape)}, but draft_vocab_size is {size}")
             self.reduce_vocabulary("d2t", torch.arange(size) + indices["d2t"])
         elif size != self.vocab_size:
-            if weights.source.has("lm_head.weight"):  # and so is no dummy
+            if weights.source.has("lm_head.weight"):  # so these are not dummy weights
                 raise ModelError("the tensor d2t is missing")
             self.reduce_vocabulary("draft_vocab_size", torch.arange(size))
         self.carry_width = hidden
@@ -75,7 +75,7 @@ class Eagle3(EagleLayer):
     @classmethod
     def aux_layers(cls, config: Eagle3Config, target: Config) -> tuple[int, ...]:
         nested = config.eagle_config.eagle_aux_hidden_state_layer_ids or []
-        if nested != _usual_layers(target):  # which some checkpoints list there as vLLM counts them
+        if nested != _usual_layers(target):  # some checkpoints list the default there in vLLM's numbering
             nested = [layer + 1 for layer in nested]
         return layers_to_tap(target, config.eagle_aux_hidden_state_layer_ids or nested)
 

@@ -1,4 +1,4 @@
-"""Medusa: a head for each depth, all of which read the same state. Its tree is the likeliest paths of their ranks."""
+"""Medusa: a head for each depth, all reading one hidden state. The draft tree is the likeliest paths by rank."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,7 @@ from headlong.types.steps import MAX_EXPANSION_DEPTH
 
 
 class MedusaConfig(Struct, frozen=True):
-    medusa_num_heads: Count = 5  # published configs can be wrong, so it counts only where there are no tensors
+    medusa_num_heads: Count = 5  # published configs can be wrong, so only dummy weights use it
     medusa_num_layers: Count = 1
 
 

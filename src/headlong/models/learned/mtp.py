@@ -1,4 +1,4 @@
-"""DeepSeek's multi-token prediction: one more of the model's own layers, which lies in the model's checkpoint."""
+"""DeepSeek's multi-token prediction (MTP): one extra decoder layer, stored in the target's checkpoint."""
 
 from collections.abc import Mapping
 

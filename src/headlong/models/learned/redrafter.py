@@ -1,4 +1,4 @@
-"""ReDrafter: a recurrent state follows the drafted tokens, beside the model's own last state."""
+"""ReDrafter: an RNN over the draft tokens, whose state is concatenated with the target's last hidden state."""
 
 from collections.abc import Mapping
 

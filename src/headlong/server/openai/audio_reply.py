@@ -39,7 +39,7 @@ def whole(format: Format, transcriber: Transcriber, segments: list[Segment], sec
 
 
 async def streamed(segments: AsyncGenerator[Segment, None]) -> Response:
-    """Waits for the first segment, so that the engine's refusal has a status of its own."""
+    """Waits for the first segment, so that a refusal by the engine can still set the HTTP status."""
     return EventStream(_events(await anext(segments, None), segments), release=segments.aclose)
 
 

@@ -63,7 +63,7 @@ class Call:
     def parse(
         cls, service: Service, fields: Fields, decoder_prompt: str | list[int] | None = None, **defaults: Any
     ) -> Self:
-        """Takes all that is left in `fields`, so a route takes its own first. `defaults` yield to the model's."""
+        """Consumes the rest of `fields`, so a route takes its own first. The model's defaults override `defaults`."""
         fields.lift("options")  # Ollama's
         fields.rename(ALIASES)
         name = fields.take("model", str)
@@ -160,7 +160,7 @@ def _take_params(fields: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:
         del params["seed"]
     if -(2**63) <= params.get("seed", 0) < 0:  # OpenAI's seed is signed
         params["seed"] += 2**64
-    if (stops := params.pop("stop", "")) != "":  # "" is a form's blank, while an empty list lifts the model's own
+    if (stops := params.pop("stop", "")) != "":  # "" counts as absent; [] clears the model's defaults
         params["stop"] = [stops] if isinstance(stops, str) else [stop for stop in stops if stop]
     if isinstance(pairs := params.get("logit_bias"), list):
         params["logit_bias"] = {id: -math.inf if bias is False else bias for id, bias in pairs}
@@ -180,7 +180,7 @@ def _take_max_tokens(fields: Fields) -> dict[str, int | None]:
     """The smallest limit holds. -1 is the rest of the context, whatever the default."""
     given = fields.take_each(dict.fromkeys(TOKEN_LIMITS, int))
     for name, limit in given.items():
-        if limit < -1 or (limit == 0 and name != "max_tokens"):  # that one's 0 may only score the prompt
+        if limit < -1 or (limit == 0 and name != "max_tokens"):  # max_tokens=0 only scores the prompt
             raise RequestError(name, f"must be above 0, or -1 for the rest of the context, not {limit}")
     return {"max_tokens": min((limit for limit in given.values() if limit != -1), default=None)} if given else {}
 
@@ -196,7 +196,7 @@ def _take_prediction(fields: Fields) -> str | None:
 
 
 def _check_penalty_window(fields: Fields, params: Mapping[str, Any], engine: EngineInfo) -> None:
-    """llama.cpp's clients send one even when no penalty is on."""
+    """Refuses `repeat_last_n` only if it matters: llama.cpp's clients send it even when no penalty is on."""
     window = fields.take("repeat_last_n", int, -1)
     penalizes = (
         params.get("repetition_penalty", 1) != 1 or params.get("presence_penalty") or params.get("frequency_penalty")

@@ -59,7 +59,7 @@ def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], int, Ch
 
 
 def _take_top_logprobs(fields: Fields) -> int | None:
-    """Two fields here make up the engine's `logprobs`."""
+    """Combines a chat's `logprobs` and `top_logprobs` into the engine's `logprobs`."""
     count: int = fields.take("top_logprobs", Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)], 0)
     if fields.take("logprobs", bool, False):
         return count

@@ -34,7 +34,7 @@ async def start_completion(service: Service, fields: Fields) -> Reply:
     params, decoder_prompt, shown = call.params, call.request_options["decoder_prompt"], prompts
     echoes, per_token = call.echo or call.include_input, _count_read_back(call)
     fit = functools.partial(call.fit, service=service, add_special_tokens=add_special_tokens)
-    if len(prompts) > 1 and fields.size >= LARGE_BODY:  # the likeliest to overflow, before the others cost anything
+    if len(prompts) > 1 and fields.size >= LARGE_BODY:  # refuse the longest before the others cost anything
         await run_by_size(fields.size, fit, max(prompts, key=len))
 
     # Too many prompts are refused at the start, and are not worth tokenizing.
@@ -47,7 +47,7 @@ async def start_completion(service: Service, fields: Fields) -> Reply:
         shown = [decoder_prompt] * len(prompts)
     format = _CompletionFormat(service, call, shown)
     if echoes and (params.get("logprobs") is not None or params["max_tokens"] == 0):
-        # One count serves both. If either is out of range, the engine must still get to name it.
+        # One count serves `logprobs` and `prompt_logprobs`. If either is out of range, the engine must still see it.
         wanted = min(max(params.get("logprobs") or 0, 0), MAX_LOGPROBS)
         if 0 <= params.get("prompt_logprobs", 0) <= wanted:
             params["prompt_logprobs"] = wanted
@@ -69,7 +69,7 @@ def _parse(service: Service, fields: Fields) -> tuple[Call, list[_Prompt], bool]
 
 
 def _count_read_back(call: Call) -> ReadBack:
-    """For one token of a prompt, over all of its choices."""
+    """The entries that the reply holds for one prompt token, over all of that prompt's choices."""
     echoed = max(entries_per_token(call.params.get("logprobs")), 1) if call.echo or call.include_input else 0
     scored = entries_per_token(call.params.get("prompt_logprobs"))
     return ReadBack("echo" if echoed > scored else "prompt_logprobs", (echoed + scored) * call.choices_per_prompt)

@@ -1,4 +1,4 @@
-"""Log-probs in their three shapes: chat's, completions', and vLLM's for a prompt. Each is made as it is written."""
+"""Log-probs in their three shapes: chat's, completions', and vLLM's for a prompt. Each is built lazily."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ from headlong.server.pieces import LazyArray
 from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput
 
 Entries: TypeAlias = dict[int, Logprob]
-Step: TypeAlias = tuple[int, Entries | None]  # a token, and the log-probs at its place
+Step: TypeAlias = tuple[int, Entries | None]  # a token, and the log-probs at its position
 
 _LEAST_LOGPROB = -9999.0  # what OpenAI writes for minus infinity, which JSON lacks
 
@@ -88,7 +88,7 @@ def prompt_offsets(tokenizer: Tokenizer, tokens: Sequence[int], text: str) -> It
 
 
 def _name(tokenizer: Tokenizer, token: int) -> str:
-    """Names are keys, so parts of characters cannot all be U+FFFD."""
+    """A token's text. It is used as a key, so a partial character is spelled as bytes and not as U+FFFD."""
     spelling = tokenizer.token_bytes(token)
     try:
         return spelling.decode()

@@ -114,7 +114,7 @@ class Reply:
                 self._preface = {}
 
     def _split(self, position: int, output: RequestOutput) -> list[ChoiceUpdate]:
-        """Also counts its tokens."""
+        """Splits an output into an update for each choice, and adds its tokens to the usage."""
         if (first := self._firsts.setdefault(position, output)) is output:
             self._usage.prompt += count_prompt_tokens(output)
         if output.finished:

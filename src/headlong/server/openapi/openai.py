@@ -11,7 +11,7 @@ from headlong.server.openai import audio_call, call, conversation, dialects, str
 from headlong.server.openapi.shapes import Kinds, body, either, only, shape, some
 from headlong.types.sampling import MAX_LOGPROBS
 
-# What they take
+# Request bodies
 
 _Schema: Any = structure.KINDS["json_schema"]
 _VLLM_KINDS = {name: structure.KINDS[field] for name, field in structure.VLLM_NAMES.items()}
@@ -116,7 +116,7 @@ AudioForm: Any = shape(
     },
 )
 
-# What they give
+# Replies
 
 _ErrorDetails: Any = shape("ErrorDetails", {"message": str, "type": str, "param": str | None, "code": str | None})
 OpenAiError: Any = shape("OpenAiError", {"error": _ErrorDetails})

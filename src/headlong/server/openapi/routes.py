@@ -1,4 +1,4 @@
-"""What each route takes and gives, and the page that says so."""
+"""Each route's request and reply types, and /openapi.json, which describes them."""
 
 import re
 from collections.abc import Collection

@@ -26,7 +26,7 @@ def body(name: str, required: Kinds, optional: Kinds = _NONE) -> Any:
 
 
 def schema(kind: Any) -> Json:
-    """The shapes that it names go into `COMPONENTS`."""
+    """The JSON schema of a type. The structs that it refers to are added to `COMPONENTS`."""
     [found], components = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
     COMPONENTS.update(components)
     return found

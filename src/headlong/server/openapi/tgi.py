@@ -11,7 +11,7 @@ from headlong.server.tgi.call import ALIASES, Parameters
 from headlong.server.tgi.limits import TgiLimits
 from headlong.server.tgi.transcript import FinishReason, TgiToken
 
-# What they take.
+# Request bodies
 
 _KINDS = plain_fields(Parameters) | sender.FIELDS
 _KINDS |= {alias: _KINDS[name] for alias, name in ALIASES.items()}
@@ -22,7 +22,7 @@ TokenizeBody: Any = body("TokenizeBody", {"inputs": str})
 ChatTokenizeBody: Any = body("ChatTokenizeBody", {"messages": some(openai.Message)}, openai.CONVERSATION)
 VertexBody: Any = body("VertexBody", {"instances": some(either(GenerateBody, openai.ChatBody))}, sender.FIELDS)
 
-# What they give
+# Replies
 
 TgiError: Any = shape("TgiError", {"error": str, "error_type": str}, {"reason": str})
 _SUMMARY = {"finish_reason": FinishReason, "generated_tokens": int, "seed": int | None}

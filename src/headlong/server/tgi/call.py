@@ -57,7 +57,7 @@ class Parameters:
 
 _KINDS = plain_fields(Parameters)
 ALIASES = {"max_tokens": "max_new_tokens", "stop_sequences": "stop", "repeat_penalty": "repetition_penalty"}
-_HINTS = ("stream", *dialects.HINTS)  # TGI's clients send the first to routes that have settled it
+_HINTS = ("stream", *dialects.HINTS)  # TGI's clients send `stream` even where the route decides it
 _USE_V1 = "use /v1/completions"
 _DEFAULTS = SamplingParams()
 _UNSUPPORTED = {

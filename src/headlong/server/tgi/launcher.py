@@ -1,4 +1,4 @@
-"""What each setting of text-generation-launcher becomes here."""
+"""Maps the flags and environment variables of text-generation-launcher to Headlong's options."""
 
 import ipaddress
 import os

@@ -54,7 +54,7 @@ class TgiTranscript:
             self.finish_reason = "length"
 
     def top_tokens(self, update: CompletionOutput) -> Iterator[list[TgiToken]]:
-        """For each token of the update, if they were asked for. They are too many to keep."""
+        """The likeliest alternatives for each token of the update, if asked for. They are too many to store."""
         if count := self._params.logprobs:
             yield from (self._likeliest(entries, count) for entries in update.logprobs or ())
 

@@ -25,5 +25,5 @@ class Budget:
             time.sleep(0)  # or the engine's loop and the server's would wait 5 ms each time they need the GIL
 
     def spend_on(self, value: object) -> None:
-        """For copying a part of a schema that holds no other schema."""
+        """Charges for copying a part of a schema that holds no other schema."""
         self.spend(1 + len(repr(value)) // _CHARACTERS_IN_A_STEP)

@@ -23,7 +23,7 @@ from headlong.inputs.text.schemas.dialects import DEFS, Keywords, subschemas
 
 _Rule: TypeAlias = Callable[[Any, Any, Any, Keywords], Iterable[ValidationError] | None]
 
-_SECONDS = 2.0  # of a processor's time, for one value
+_SECONDS = 2.0  # of CPU time, for one value
 _TURN_SECONDS = 0.0005
 _MAX_PATTERN_SIZE = 50_000  # of all together; the `regex` package writes repetitions out
 
@@ -135,7 +135,7 @@ def _unique_items(_: Any, unique: bool, value: Any, __: Keywords) -> Iterator[Va
 
 
 def _multiple_of(_: Any, step: float, value: Any, __: Keywords) -> Iterator[ValidationError]:
-    """In decimals, where 0.3 is a multiple of 0.1."""
+    """Compares exact decimals, so that 0.3 is a multiple of 0.1."""
     if type(value) in (int, float) and Fraction(repr(value)) % Fraction(repr(step)):
         yield ValidationError(f"{value} is not a multiple of {step}")
 

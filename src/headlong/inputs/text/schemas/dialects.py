@@ -155,7 +155,7 @@ class _DialectReader:
 
 
 def _join(base: str, reference: str) -> str:
-    return base + reference if reference.startswith("#") else urljoin(base, reference)  # which knows no urn:
+    return base + reference if reference.startswith("#") else urljoin(base, reference)  # urljoin cannot handle urn:
 
 
 def _modernize(node: Keywords) -> Keywords:

@@ -1,4 +1,4 @@
-"""What the values of `format` mean. As the standard has it, one that is not listed here is only a note."""
+"""The patterns and ranges that `format` stands for. As the standard allows, an unlisted one is only an annotation."""
 
 _HEX = "[0-9a-fA-F]"
 

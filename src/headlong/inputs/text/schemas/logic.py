@@ -1,4 +1,4 @@
-"""What can be told of a normalized schema without a value. Where unsure, each answer allows more than the schema."""
+"""Static analysis of a normalized schema. Where unsure, each answer errs towards allowing more than the schema."""
 
 import json
 import math
@@ -21,7 +21,7 @@ _COUNTED = {"Length": "string", "Items": "array", "Properties": "object"}
 
 
 def spell(value: Any) -> str:
-    """As the grammar does."""
+    """The value's JSON text, as the grammar writes it."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -47,12 +47,12 @@ class Logic:
         return list(found.values())
 
     def unions(self, schema: Schema, depth: int = 0) -> list[list[Schema]]:
-        """Of each, a branch holds."""
+        """The branches of each `anyOf` and `oneOf`. One branch of each must hold."""
         parts = self.parts(schema) if depth < _MAX_DEPTH else []
         return [part[keyword] for part in parts for keyword in ("anyOf", "oneOf") if keyword in part]
 
     def types(self, schema: Schema, depth: int = 0) -> frozenset[str]:
-        """With "number" comes "integer"."""
+        """The types that the schema allows. "number" includes "integer"."""
         found = _ALL_TYPES
         for part in self.parts(schema):
             if "type" in part:
@@ -64,7 +64,7 @@ class Logic:
         return found
 
     def values(self, schema: Schema, name: str | None = None, depth: int = 0) -> list[Any] | None:
-        """All that it, or its property of this name, can be; None if they are too many."""
+        """Every value that the schema, or its property `name`, allows; None if there are too many."""
         lists = []
         for part in self.parts(schema):
             if name is None:
@@ -79,7 +79,7 @@ class Logic:
         return shortest and list({spell(value): value for value in shortest}.values())
 
     def property_names(self, schema: Schema, depth: int = 0) -> list[str]:
-        """Those that it or any of its branches lists."""
+        """The properties that the schema or any of its branches lists."""
         parts = self.parts(schema)
         names = [name for part in parts for name in part.get("properties", ())]
         conditional = [
@@ -91,7 +91,7 @@ class Logic:
         return list(dict.fromkeys(names))
 
     def tag(self, branches: list[Schema]) -> str | None:
-        """A property whose value tells which of the branches an object is."""
+        """The discriminator: a property whose value tells which branch an object belongs to."""
         objects = [branch for branch in branches if "object" in self.types(branch)]
         for name in self.property_names(objects[0]) if len(objects) > 1 else ():
             each = [self.values(branch, name) for branch in objects]
@@ -110,7 +110,7 @@ class Logic:
         return not set(map(spell, ours)).isdisjoint(map(spell, theirs))
 
     def negate(self, schema: Schema, within: Schema, depth: int = 0) -> Schema:
-        """Holds for each value that fits `within`, and not the schema."""
+        """A schema that accepts each value that fits `within` but not `schema`."""
         if depth > _MAX_DEPTH:
             return True
         ways = [

@@ -45,7 +45,7 @@ _NOTHING = r"[^\s\S]"
 
 
 def split(tree: Node) -> list[Node]:
-    """Patterns that a text matches all of, if it matches this one."""
+    """Splits off leading look-aheads. A text matches `tree` if it matches all of the returned patterns."""
     if not isinstance(tree, Concat) or tree.parts[:1] != (START,):
         return [tree]
     looks = list(itertools.takewhile(lambda part: isinstance(part, Look), tree.parts[1:]))
@@ -98,7 +98,7 @@ def _classes(tree: Node, budget: Budget) -> dict[str, _Ranges]:
 
 
 def _needs_unicode(source: str) -> bool:
-    """Other classes have all the characters beyond ASCII, or none."""
+    """Whether a class must be searched beyond ASCII. The others match all non-ASCII characters, or none."""
     return source != ANY and len(source) > 1 and (not source.isascii() or bool(_BEYOND_ASCII.search(source)))
 
 
@@ -195,7 +195,7 @@ class _Automaton:
         return self._indices[key]
 
     def _open(self, place: int, holding: set[int], conditions: frozenset[tuple[bool, _State]] = frozenset()) -> _State:
-        """The threads that wait for a character, or are done, once all that takes no character has been passed."""
+        """The epsilon closure: the threads from `place` that wait for a character, or are done."""
         threads, seen, pending = set(), set(), [(place, conditions)]
         while pending:
             self._budget.spend()

@@ -119,7 +119,7 @@ class Lowering:
         elif abs(value) <= _LARGEST_BOUND:
             self.exact &= float(value) == value
             fits = True
-        elif keyword.endswith("aximum") == (value > 0) and abs(value) < 1e308:  # it can be drawn in
+        elif keyword.endswith("aximum") == (value > 0) and abs(value) < 1e308:  # clamp it
             return {keyword: int(math.copysign(_LARGEST_BOUND, value))}
         else:
             fits = False
@@ -172,7 +172,7 @@ class Lowering:
                 del lowered[keyword]
 
     def _add_pattern_properties(self, given: dict[str, Schema], lowered: Keywords) -> None:
-        """llguidance takes only patterns that no key matches two of."""
+        """llguidance accepts `patternProperties` only if no key can match two of the patterns."""
         plain = {self._as_one([pattern]): each for pattern, each in given.items()}
         trial = {"allOf": [{"patternProperties": dict.fromkeys(plain, True)}, {"type": "object"}]}
         if len(plain) <= _MAX_KEY_PATTERNS and _compiles(json.dumps(trial)):
@@ -291,5 +291,5 @@ def _takes(pattern: str) -> bool:
 
 @functools.lru_cache(64)
 def _compiles(schema: str) -> bool:
-    """Only for a schema that has no depth to speak of."""
+    """Whether llguidance accepts a schema. Only for shallow ones."""
     return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))

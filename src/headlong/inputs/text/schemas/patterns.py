@@ -96,7 +96,7 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def unrolled_size(node: Node) -> int:
-    """With each repetition written out as often as it must occur."""
+    """The pattern's size with each repetition unrolled as often as it must occur."""
     match node:
         case Concat(children) | Choice(children):
             return 1 + sum(map(unrolled_size, children))

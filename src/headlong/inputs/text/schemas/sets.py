@@ -1,4 +1,4 @@
-"""Keeps a model from repeating an item of a set, which no grammar of a sensible size can do.
+"""Enforces `uniqueItems` (a set) while generating, which no grammar of a sensible size can do.
 
 A set is known by the name of the property that holds it, so that it is found in any text, such as a tool call. Only its
 strings, numbers and constants are followed. Whatever slips through is caught by the check of the finished value.
@@ -25,7 +25,7 @@ class Items(NamedTuple):
 
 
 def find_sets(schemas: Iterable[Keywords]) -> dict[str, Items]:
-    """By the JSON text of a name. One that also holds another kind of array is left out."""
+    """The sets, by the JSON text of their property's name. A name that also holds another kind of array is left out."""
     schemas = list(schemas)
     if not any(node.get("uniqueItems") for root in schemas for node in subschemas(root)):
         return {}
@@ -55,7 +55,7 @@ def _items(logic: Logic, schema: Schema, depth: int = 0) -> Items | None:
 
 
 class Scan(NamedTuple):
-    """How far a text has come."""
+    """The scanner's state after some text."""
 
     word: bytes = b""  # the string, number or constant that is being written
     quoted: bool = False
