@@ -22,7 +22,7 @@ class _Slot:
     pages: dict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))  # by table and index
 
 
-def _with_grown_draft(entry, trees):
+def _with_expanded_draft(entry, trees):
     if not (size := entry.num_expanded):
         return entry
     tree = trees[entry.slot]
@@ -47,7 +47,7 @@ class FakeRunner:
     def forward(self, plan):
         if plan.expansion:
             trees = dict(zip(plan.expansion.slots, self.expand_drafts(plan.expansion), strict=True))
-            plan = replace(plan, entries=[_with_grown_draft(entry, trees) for entry in plan.entries])
+            plan = replace(plan, entries=[_with_expanded_draft(entry, trees) for entry in plan.entries])
         self.plans.append(plan)
         self.in_flight += 1
         if self.limits.num_stages > 1:  # the first stage does not have their sampled tokens yet

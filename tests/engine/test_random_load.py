@@ -54,7 +54,7 @@ def random_features(rng):
     return shape | chosen | {"num_outputs": rng.choice([1, width]) if shape else 1}
 
 
-def submit_random_job(rig, rng, features):
+def submit_random_request(rig, rng, features):
     limits = rig.runner.limits
     prompt = [rng.randrange(VOCAB) for _ in range(rng.randint(1, rng.choice([4, limits.max_model_len - 1])))]
     if rig.requests and rng.random() < 0.6:  # repeats or continues an earlier request, often to a page's very end
@@ -100,7 +100,7 @@ def run_random_load(seed, features, **settings):
     rig.threads.is_slow = lambda: rng.random() < slowness
     while len(rig.requests) < 16 or (rig.engine.groups and rng.random() < 0.98):
         while len(rig.requests) < 16 and rng.random() < 0.3:
-            submit_random_job(rig, rng, features)
+            submit_random_request(rig, rng, features)
         if rng.random() < 0.3:
             rig.threads.catch_up()
         if rig.requests and rng.random() < 0.04:
@@ -167,6 +167,6 @@ def test_every_request_ends_with_the_tokens_that_it_gets_alone(
 def test_with_a_learned_drafter(policy, max_steps_in_flight):
     resident = max_steps_in_flight > 1
     settings = {"scheduler_policy": policy, "max_steps_in_flight": max_steps_in_flight}
-    settings |= {"growth_depth": 3, "keys_cover_next": True, "resident_drafts": resident}
+    settings |= {"expansion_depth": 3, "keys_cover_next": True, "resident_drafts": resident}
     met = sum((run_random_load(f"{seed} {settings}", True, **settings) for seed in range(12)), Counter())
-    assert met["accepted"] and met["hits"] and bool(met["grown"]) == resident
+    assert met["accepted"] and met["hits"] and bool(met["expanded"]) == resident

@@ -116,7 +116,7 @@ def test_bad_shapes_types_and_indices_are_refused(cpu_kernels):
         ("slots.lengths", 4, "history lies outside"),
         ("slots.prompt_lengths", -1, "history lies outside"),
         ("rules.num_words", MAX_WORD_TOKENS + 1, "too many words"),
-        ("rules.num_enders", 2, "too many words"),
+        ("rules.num_stop_tokens", 2, "too many words"),
         ("rules.word_starts", [0, 0], "word is empty"),
         ("rules.word_starts", [-1, 1], "outside its table"),
         ("rules.word_starts", [0, MAX_WORD_TOKENS + 1], "outside its table"),

@@ -21,7 +21,10 @@ RULES = {
     "repetition": ({"repetition_penalty": 1.4}, hf.RepetitionPenaltyLogitsProcessor(1.4)),
     "ngrams": ({"ngram_size": 3}, hf.NoRepeatNGramLogitsProcessor(3)),
     "words": ({"bad_words": WORDS}, hf.NoBadWordsLogitsProcessor(WORDS)),
-    "enders": ({"enders": [20, 21], "min_tokens": 5}, hf.MinNewTokensLengthLogitsProcessor(PROMPT, 5, [20, 21])),
+    "stop_tokens": (
+        {"stop_tokens": [20, 21], "min_tokens": 5},
+        hf.MinNewTokensLengthLogitsProcessor(PROMPT, 5, [20, 21]),
+    ),
     "unigrams": ({"ngram_size": 1}, hf.NoRepeatNGramLogitsProcessor(1)),
 }
 FILTERS = {

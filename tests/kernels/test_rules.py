@@ -22,7 +22,7 @@ RULES = {
     "exposed": {"presence_penalty": 2.0, "exposed": True},
     "ngrams": {"ngram_size": 3},
     "words": {"bad_words": [[9], [1, 10], [2, 11], [0, 1, 12], [4, 0, 1, 13], [2, 0, 1, 14], [0] * 30]},
-    "enders": {"enders": [20, 21], "min_tokens": 4},
+    "stop_tokens": {"stop_tokens": [20, 21], "min_tokens": 4},
     "openers": {"openers": [22, 23], "opening": 5},
     "forced": {"forced": {0: 7, 5: 0}},
     "masked": {"masked": True},

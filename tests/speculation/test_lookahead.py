@@ -105,6 +105,6 @@ def test_a_prompt_of_one_token_keeps_within_the_resources(config):
 
 def test_only_the_guesses_are_left_where_the_window_cannot_pay_or_fit():
     sequence = sequence_of([1, 2, 3, 1])
-    for limit in ({"market": DraftBudget(min_acceptance=0.9, token_seconds=1.0)}, {"max_nodes": 2}):
+    for limit in ({"draft_budget": DraftBudget(min_acceptance=0.9, token_seconds=1.0)}, {"max_nodes": 2}):
         proposal = propose(LookaheadDrafter(), sequence, **limit)
         assert (proposal.tokens, proposal.num_probes) == ([2, 3], 0)

@@ -148,7 +148,7 @@ def run_engine(
 
     `warm` prepares grammars before the first request, while the caller's process does the same.
     """
-    last_word = Stopped("the engine was closed")
+    stopped = Stopped("the engine was closed")
     try:
         with _start(folder, options, commands) as (runner, info, draft):
             reuses = options.enable_prefix_caching
@@ -161,12 +161,12 @@ def run_engine(
             build_engine(runner, options, services, drafter, adapters).run(commands, caller.emit)
             del runner, draft, drafter
     except HeadlongError as error:
-        last_word = Stopped(str(error), type(error).__name__)
+        stopped = Stopped(str(error), type(error).__name__)
     except Exception as error:
         logger.exception("The engine failed")
-        last_word = Stopped(f"the engine failed: {type(error).__name__}: {error}")
+        stopped = Stopped(f"the engine failed: {type(error).__name__}: {error}")
     finally:
-        caller.emit(last_word)
+        caller.emit(stopped)
 
 
 @contextlib.contextmanager

@@ -11,10 +11,10 @@ class AdapterSlots:
     Adapters' embeddings and LM heads ("tables") are stored outside the slots, within a total of `max_table_values`.
     """
 
-    def __init__(self, num_places: int, max_table_values: int, in_host: dict[bytes, Adapter]) -> None:
+    def __init__(self, num_slots: int, max_table_values: int, in_host: dict[bytes, Adapter]) -> None:
         self.in_host = in_host  # the client bounds this, and keeps every open request's adapter in it
-        self._free = list(reversed(range(num_places)))
-        self._place_of: dict[bytes, int] = {}
+        self._free = list(reversed(range(num_slots)))
+        self._slot_of: dict[bytes, int] = {}
         self._holders: Counter[bytes] = Counter()
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
         self._unsent: set[bytes] = set()
@@ -23,7 +23,7 @@ class AdapterSlots:
         self._vacated: list[int] = []  # adapter slots whose tables the device has yet to free
 
     def has_room(self, key: bytes | None) -> bool:
-        if key is None or key in self._place_of:
+        if key is None or key in self._slot_of:
             return True
         held = sum(size for other, size in self._table_values.items() if other not in self._idle)
         return bool(self._free or self._idle) and held + self._size_of(key) <= self._max_table_values
@@ -31,7 +31,7 @@ class AdapterSlots:
     def hold(self, key: bytes | None) -> None:
         if key is None:
             return
-        if key not in self._place_of:
+        if key not in self._slot_of:
             size = self._size_of(key)
             if not self._free:
                 self._evict(next(iter(self._idle)))
@@ -39,7 +39,7 @@ class AdapterSlots:
                 self._evict(next(other for other in self._idle if other in self._table_values))
             if size:
                 self._table_values[key] = size
-            self._place_of[key] = self._free.pop()
+            self._slot_of[key] = self._free.pop()
             self._unsent.add(key)
         self._idle.pop(key, None)
         self._holders[key] += 1
@@ -58,9 +58,9 @@ class AdapterSlots:
             return -1
         if key in self._unsent:
             self._unsent.remove(key)
-            loads += [*((place, None) for place in self._vacated), (self._place_of[key], self.in_host[key])]
+            loads += [*((place, None) for place in self._vacated), (self._slot_of[key], self.in_host[key])]
             self._vacated.clear()
-        return self._place_of[key]
+        return self._slot_of[key]
 
     def _size_of(self, key: bytes) -> int:
         tables = self.in_host[key].tables
@@ -69,6 +69,6 @@ class AdapterSlots:
     def _evict(self, key: bytes) -> None:
         del self._idle[key]
         self._unsent.discard(key)
-        self._free.append(self._place_of.pop(key))
+        self._free.append(self._slot_of.pop(key))
         if self._table_values.pop(key, 0):
             self._vacated.append(self._free[-1])

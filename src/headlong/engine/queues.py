@@ -90,7 +90,7 @@ class RequestQueues:
         if sequence.slot is None:
             self._enqueue(sequence)
 
-    def lengthen(self, sequence: Sequence) -> None:
+    def restart_as_long(self, sequence: Sequence) -> None:
         """Requeues a sequence that has outgrown short-context RoPE, to prefill again. No step in flight may name it."""
         self._unlist(sequence)
         self.vacate(sequence)
@@ -124,7 +124,7 @@ class RequestQueues:
         self._enqueue(sequence)
         self.counters["preemptions"] += 1
 
-    def find_obstacle(self) -> Sequence | None:
+    def find_victim(self) -> Sequence | None:
         """Under `max_utilization`, a running sequence to preempt for a waiting one, by priority or by fair share."""
         if self._policy != "max_utilization" or not self.running or not (first := self.waiting.first()):
             return None

@@ -131,7 +131,7 @@ class Scheduler:
         for group in advanced:
             for sequence in group.sequences if group.request.short_length else ():
                 if sequence.is_short and len(sequence.tokens) > group.request.short_length:
-                    queues.lengthen(sequence)
+                    queues.restart_as_long(sequence)
         return list(advanced)
 
     def stats(self, *, num_withdrawn: int = 0) -> Stats:
@@ -162,8 +162,8 @@ class Scheduler:
                     return False
         if not all(map(self._preempt, queues.find_idle_beams())):
             return False
-        while obstacle := queues.find_obstacle():
-            if not self._preempt(obstacle):
+        while victim := queues.find_victim():
+            if not self._preempt(victim):
                 return False
         return True
 

@@ -20,29 +20,31 @@ class Tree:
         self.max_nodes = max_nodes
         self.chosen: set[int] = set()
         self._nodes: dict[tuple[int, int], int] = {}  # by (parent, token), in order
-        self._odds: list[float] = []  # each node's probability of being accepted
+        self._acceptance: list[float] = []  # each node's probability of being accepted
         self._bundles: list[Bid] = []
 
     @property
     def best_acceptance(self) -> float:
-        return max(self._odds, default=0.0)
+        return max(self._acceptance, default=0.0)
 
     def graft(self, proposal: Proposal, acceptance: Callable[[float], float]) -> list[int]:
         """Merges a proposal into the tree. Returns the tree's nodes for the proposal's probes."""
         nodes, own = {-1: -1}, {-1: 1.0}
         for index, (token, parent) in enumerate(zip(proposal.tokens, proposal.parents, strict=True)):
             node = nodes[index] = self._nodes.setdefault((nodes[parent], token), len(self._nodes))
-            if node == len(self._odds):
-                self._odds.append(0.0)
+            if node == len(self._acceptance):
+                self._acceptance.append(0.0)
             own[index] = own[parent] * acceptance(proposal.chances[index]) if index >= proposal.num_probes else 0.0
-            self._odds[node] = max(self._odds[node], own[index])
+            self._acceptance[node] = max(self._acceptance[node], own[index])
         probes = [nodes[index] for index in range(proposal.num_probes)]
         if proposal.bonus:
             self._bundles.append(Bid(proposal.bonus / max(len(probes), 1), proposal.bonus, probes))
         return probes
 
     def bids(self) -> Iterator[Bid]:
-        yield from (Bid(acceptance, acceptance, (node,)) for node, acceptance in enumerate(self._odds) if acceptance)
+        yield from (
+            Bid(acceptance, acceptance, (node,)) for node, acceptance in enumerate(self._acceptance) if acceptance
+        )
         yield from self._bundles
 
     def draft(self, probes: list[int]) -> tuple[Draft, list[int] | None]:

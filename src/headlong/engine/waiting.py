@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from headlong.engine.sequence import Sequence
 
-_Line: TypeAlias = tuple[int | str, bool]  # a tenant, and whether its sequences have adapters
-_Standing: TypeAlias = tuple[float, int, int, int]  # highest goes first
+_QueueKey: TypeAlias = tuple[int | str, bool]  # a tenant, and whether its sequences have adapters
+_SortKey: TypeAlias = tuple[float, int, int, int]  # highest goes first
 
 
 class Waiting:
@@ -20,7 +20,7 @@ class Waiting:
 
     def __init__(self) -> None:
         self.num_held: Counter[int | str] = Counter()  # slots, by the tenants that hold any
-        self._lines: dict[_Line, list[Sequence]] = {}
+        self._lines: dict[_QueueKey, list[Sequence]] = {}
         self._heads: tuple[list[Sequence], list[Sequence]] = [], []  # without adapters, and with
         self._size = 0
 
@@ -29,7 +29,7 @@ class Waiting:
 
     def first(self, *, with_adapters: bool = True) -> Sequence | None:
         plain, adapted = self._heads
-        return max(plain[-1:] + (adapted[-1:] if with_adapters else []), key=self._standing, default=None)
+        return max(plain[-1:] + (adapted[-1:] if with_adapters else []), key=self._sort_key, default=None)
 
     def add(self, sequence: Sequence) -> None:
         sequence.queued = True
@@ -58,22 +58,22 @@ class Waiting:
         for name in names:
             self._show(name)
 
-    def _hide(self, name: _Line) -> None:
+    def _hide(self, name: _QueueKey) -> None:
         """Takes a line's head out of the ranking, before anything that it is ranked by changes."""
         if line := self._lines.get(name):
             heads = self._heads[name[1]]
-            del heads[bisect.bisect_left(heads, self._standing(line[-1]), key=self._standing)]
+            del heads[bisect.bisect_left(heads, self._sort_key(line[-1]), key=self._sort_key)]
 
-    def _show(self, name: _Line) -> None:
+    def _show(self, name: _QueueKey) -> None:
         if line := self._lines.get(name):
-            bisect.insort(self._heads[name[1]], line[-1], key=self._standing)
+            bisect.insort(self._heads[name[1]], line[-1], key=self._sort_key)
 
-    def _standing(self, sequence: Sequence) -> _Standing:
+    def _sort_key(self, sequence: Sequence) -> _SortKey:
         priority, request, index = sequence.rank
         return -priority, -self.num_held.get(sequence.tenant, 0), -request, -index
 
 
-def _line_of(sequence: Sequence) -> _Line:
+def _line_of(sequence: Sequence) -> _QueueKey:
     return sequence.tenant, sequence.request.adapter is not None
 
 

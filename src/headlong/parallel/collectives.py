@@ -43,7 +43,7 @@ class GlooRanks(TensorParallelGroup):
         self.replayable = kernels.device.type == "cpu"  # a CUDA graph cannot wait for the host
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        self._kernels.call(self._add_up, x)
+        self._kernels.call(self._all_reduce, x)
         return x
 
     def gather(self, x: Tensor, out: Tensor) -> None:
@@ -53,7 +53,7 @@ class GlooRanks(TensorParallelGroup):
         self._backend.broadcast([on_host := x.cpu()]).wait()
         x.copy_(on_host)
 
-    def _add_up(self, x: Tensor) -> None:
+    def _all_reduce(self, x: Tensor) -> None:
         total, *others = self._gather(x).numpy()
         for part in others:
             np.add(total, part, out=total)

@@ -54,20 +54,20 @@ _STAGING_BYTES = 1 << 26  # each for keys and for values; taken from the slack t
 class HostPages:
     def __init__(self, cache: KVCache, num_places: int) -> None:
         self._pairs = [(own, _allocate_like(own[:, 0], num_places)) for own in cache]
-        self._doors = [_Door(own[:, 0]) for own in cache] if num_places and cache.keys.is_cuda else None
+        self._rings = [_StagingRing(own[:, 0]) for own in cache] if num_places and cache.keys.is_cuda else None
 
     def transfer(self, transfers: list[Transfer]) -> None:
         for transfer, (index, (own, places)) in itertools.product(transfers, enumerate(self._pairs)):
-            page, place, door = own[:, transfer.page], places[transfer.place], self._doors and self._doors[index]
-            if door:
-                (door.save if transfer.to_host else door.load)(page, place)
+            page, place, ring = own[:, transfer.page], places[transfer.place], self._rings and self._rings[index]
+            if ring:
+                (ring.save if transfer.to_host else ring.load)(page, place)
             elif transfer.to_host:
                 place.copy_(page)
             else:
                 page.copy_(place)
 
 
-class _Door:
+class _StagingRing:
     """Offloads GPU pages on a side stream through a ring of staging buffers, so a step can reuse a page at once."""
 
     def __init__(self, like: Tensor) -> None:

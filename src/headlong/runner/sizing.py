@@ -172,7 +172,7 @@ def fit_to_memory(
     if options.max_model_len and options.max_model_len > length:
         raise OptionError(f"max_model_len={options.max_model_len} does not fit in memory; {length} tokens do")
     if not shortened:
-        raise OptionError("the weights leave no memory for the cache; on a GPU, raise gpu_memory_utilization")
+        raise OptionError("the weights leave no memory for the KV cache; on a GPU, raise gpu_memory_utilization")
     return shortened
 
 

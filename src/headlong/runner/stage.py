@@ -66,7 +66,7 @@ class Stage:
         self._layer_caches = dict(zip(own, layout.views(self.cache, self._state.page_tables), strict=True))
         self._prompts = PromptFeed(kernels, config, limits.max_num_batched_tokens)
         self._adapters = AdapterPool(model, limits)
-        [self._told] = Arena(
+        [self._received_samples] = Arena(
             kernels.device, Samples(ints(logit_rows), floats(logit_rows), floats(logit_rows), ints(logit_rows))
         ).groups
         self._uncommitted: deque[list[Entry]] = deque()
@@ -123,16 +123,18 @@ class Stage:
 
     def sample(self, guidance: Guidance | None = None) -> PendingStep:
         if count := self._shape.num_logits:
-            self.model.tp_group.broadcast(self._told.token[:count])
-            commit(self._kernels, self._state, self.cache, self._told, self._shape.has_drafts)
+            self.model.tp_group.broadcast(self._received_samples.token[:count])
+            commit(self._kernels, self._state, self.cache, self._received_samples, self._shape.has_drafts)
         return lambda: StepResult([])
 
     def commit(self, draws: list[int]) -> None:
         """Commits the oldest step that this stage has sent on. No later step has yet used its sampled tokens."""
         entries = self._uncommitted.popleft()
         if draws:
-            upload(self._told.token[: len(draws)], np.array(draws, np.int32))
-            commit(self._kernels, self._state, self.cache, self._told, self._state.recall(entries).has_drafts)
+            upload(self._received_samples.token[: len(draws)], np.array(draws, np.int32))
+            commit(
+                self._kernels, self._state, self.cache, self._received_samples, self._state.recall(entries).has_drafts
+            )
 
     def warm_up(self, *, adapters: bool = False, drafts: bool = False) -> None:
         """Compiles and captures the common routines on padding rows, so that no request waits for either."""

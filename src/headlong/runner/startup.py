@@ -71,9 +71,11 @@ def start_runner(
     if draft_folder and not head and rank_info.rank == 0:
         recipes.append(Recipe(*read_config(draft_folder), draft_folder))
     settings = compatibility.shared_settings(options, config, device, head)
-    rivals = [0] if store is None else _find_rivals(rank_info, store, settings)
+    sharing_ranks = [0] if store is None else _find_ranks_sharing_cores(rank_info, store, settings)
     limits = wanted_limits(options, config, device, head)
-    shares = _share_cores(options, config, device, split_cores(read_cores(), len(rivals))[rivals.index(rank_info.rank)])
+    shares = _share_cores(
+        options, config, device, split_cores(read_cores(), len(sharing_ranks))[sharing_ranks.index(rank_info.rank)]
+    )
     compatibility.check_shards(options, config, len(shares))
     if len(recipes) > 1:
         compatibility.check_draft(recipes[1].config, config, limits)
@@ -83,7 +85,7 @@ def start_runner(
         release_memory()
     peers = NO_PEERS if store is None else connect(rank_info, store, device, len(shares))
     workers = ShardWorkers([cpus_of(cores) for cores in shares]) if len(shares) > 1 else None
-    threads = options.threads or max(1, min(sum(map(len, shares)), usable_cores() // len(rivals)))
+    threads = options.threads or max(1, min(sum(map(len, shares)), usable_cores() // len(sharing_ranks)))
     lengths, max_rows = position_lengths(options, config, limits), limits.max_num_batched_tokens
 
     def each(work: Callable[[int], T]) -> list[T]:
@@ -104,10 +106,10 @@ def start_runner(
         shards = each(load)
         trim_heap()
         sharing = peers.num_sharing * len(shares)
-        wishes = each(
+        proposals = each(
             lambda i: fit_to_memory(limits, options, shards[i].models, shards[i].head, shards[i].cache_dtype, sharing)
         )
-        agreed = agree(least_of(wishes))
+        agreed = agree(least_of(proposals))
         stages = each(lambda i: shards[i].start(agreed, peers.link(i)))
         draft = shards[0].start_draft(agreed)
     info = _describe(shards, options, agreed, _hardware(shards, rank_info))
@@ -121,7 +123,7 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _find_rivals(rank_info: RankInfo, store: Any, settings: dict[str, str]) -> list[int]:
+def _find_ranks_sharing_cores(rank_info: RankInfo, store: Any, settings: dict[str, str]) -> list[int]:
     """The ranks that share this one's CPUs and so must divide them, unless a launcher has bound each to its own."""
     own = Profile(f"{socket.gethostname()} {cpus_of(read_cores())}", settings)
     profiles = exchange_profiles(rank_info, store, own)

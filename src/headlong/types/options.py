@@ -59,7 +59,7 @@ class EngineOptions(Options):
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where the model runs; auto takes a GPU if there is one.")
     dtype: DType = option(
         "auto",
-        "Precision of weights and cache; auto follows the checkpoint. A CPU always computes in float32, "
+        "Precision of weights and KV cache; auto follows the checkpoint. A CPU always computes in float32, "
         "and with auto it caches in float16.",
     )
     quantization: Literal["int8", "int4", "fp8"] | None = option(
@@ -72,8 +72,8 @@ class EngineOptions(Options):
     threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
         None, "Threads for the CPU kernels, in each rank; by default its share of the physical cores."
     )
-    gpu_memory_utilization: Share = option(0.9, "Share of the GPU's memory that weights, steps and cache may fill.")
-    kv_cache_dtype: CacheDType = option("auto", "Precision of the cache; auto follows dtype, and fp8 is E4M3.")
+    gpu_memory_utilization: Share = option(0.9, "Share of the GPU's memory that weights, steps and KV cache may fill.")
+    kv_cache_dtype: CacheDType = option("auto", "Precision of the KV cache; auto follows dtype, and fp8 is E4M3.")
     max_model_len: Count | None = option(
         None, "Most tokens in a prompt and its output together; by default the model's context, or what fits."
     )
@@ -81,7 +81,7 @@ class EngineOptions(Options):
     max_num_batched_tokens: Count | None = option(
         None, "Most tokens in one step; by default 512 on CPU, and on CUDA 8192, or 2048 with cpu_experts."
     )
-    kv_cache_tokens: Count | None = option(None, "Size of the page pool in tokens; by default what fits.")
+    kv_cache_tokens: Count | None = option(None, "Size of the KV cache in tokens; by default what fits.")
     host_cache_tokens: Count | None = option(
         None, "Size of a pool in host memory, to which evicted prefix pages spill; by default there is none."
     )
@@ -91,7 +91,7 @@ class EngineOptions(Options):
     enable_prefix_caching: bool = option(True, "Reuse the cached pages of a prefix that was computed before.")
     scheduler_policy: SchedulerPolicy = option(
         "max_utilization",
-        "max_utilization admits what fits now and pauses requests when pages run out; guaranteed_no_evict admits "
+        "max_utilization admits what fits now and preempts requests when pages run out; guaranteed_no_evict admits "
         "what fits to its end; static_batch also waits for the whole batch to finish.",
     )
     chunking_policy: ChunkingPolicy = option(

@@ -102,7 +102,7 @@ class Stats:
     """Counters since start-up, then gauges as of the last step."""
 
     steps: int = _counter("Steps of the engine.")
-    preemptions: int = _counter("Times that a sequence was paused to make room.")
+    preemptions: int = _counter("Times that a sequence was preempted to make room.")
     prompt_tokens: int = _counter("Prompt tokens of the requests that have started.")
     prefix_hit_tokens: int = _counter("Of those, the ones that came from the prefix cache.")
     generated_tokens: int = _counter("Tokens generated. A step of a beam search counts as one.")
@@ -111,5 +111,5 @@ class Stats:
 
     running: int = _gauge("Sequences in the batch.")
     waiting: int = _gauge("Sequences outside it: queued or paused.")
-    used_pages: int = _gauge("Cache pages held by live requests. Those kept only for prefix reuse do not count.")
-    total_pages: int = _gauge("Cache pages in all.")
+    used_pages: int = _gauge("KV cache pages held by live requests. Those kept only for prefix reuse do not count.")
+    total_pages: int = _gauge("KV cache pages in all.")

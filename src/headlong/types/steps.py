@@ -62,10 +62,10 @@ class Limits(Struct, frozen=True, kw_only=True):
         return source + sum(min(whole, self.pages_in_window(window)) if window else whole for window in self.windows)
 
 
-def least_of(wishes: list[Limits]) -> Limits:
+def least_of(proposals: list[Limits]) -> Limits:
     """The limits that every shard can meet. Shards differ only in how much memory they have."""
-    names = "max_model_len", "max_source_len", "num_pages", "max_lora_rank", "max_table_values", "growth_depth"
-    return replace(wishes[0], **{name: min(getattr(limits, name) for limits in wishes) for name in names})
+    names = "max_model_len", "max_source_len", "num_pages", "max_lora_rank", "max_table_values", "expansion_depth"
+    return replace(proposals[0], **{name: min(getattr(limits, name) for limits in proposals) for name in names})
 
 
 class Rejection(Struct, frozen=True):

@@ -123,11 +123,11 @@ class Worker:
                 self._end_process(failure)
 
 
-def main(socket_fd: str, store_file: str, folder: str, options_json: str, seat_json: str) -> None:
+def main(socket_fd: str, store_file: str, folder: str, options_json: str, rank_info_json: str) -> None:
     set_child_signals()
     options, rank_info = (
         msgspec.json.decode(options_json, type=EngineOptions),
-        msgspec.json.decode(seat_json, type=RankInfo),
+        msgspec.json.decode(rank_info_json, type=RankInfo),
     )
 
     def prepare() -> tuple[Path, EngineOptions, Any]:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import triton
 
-_collected: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
+_collected: ContextVar[set[Any] | None] = ContextVar("collected", default=None)
 
 
 class Kernel:

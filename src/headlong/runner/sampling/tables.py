@@ -33,7 +33,8 @@ class SamplingTables:
             SlotRules(
                 **dict.fromkeys(("edited", "masked", "biased", "ngram_size", "top_p_reset_id"), whole),
                 **dict.fromkeys(
-                    ("num_words", "num_openers", "opening", "num_enders", "min_tokens", "relative_frequency"), whole
+                    ("num_words", "num_openers", "opening", "num_stop_tokens", "min_tokens", "relative_frequency"),
+                    whole,
                 ),
                 **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), real),
                 **dict.fromkeys(("beam_temperature", "top_p_decay", "top_p_min"), real),

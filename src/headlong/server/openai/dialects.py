@@ -108,6 +108,7 @@ UNSUPPORTED = {
     "separate_reasoning": Unsupported([True]),
     "session_params": _EMPTY,
     "stop_regex": Unsupported(["", []], "use stop"),
+    "thinking_budget": Unsupported([-1], _THINKING),
     # llama.cpp
     "adaptive_target": Unsupported([-1], _SAMPLERS),
     "dry_multiplier": Unsupported([0], "use repetition_penalty or no_repeat_ngram_size"),
@@ -118,6 +119,7 @@ UNSUPPORTED = {
     "n_indent": _ZERO,
     "n_probs": Unsupported([0], "use logprobs"),
     "post_sampling_probs": Unsupported([False], "use logprobs_mode"),
+    "reasoning_budget": Unsupported([-1], _THINKING),
     "reasoning_budget_tokens": Unsupported([-1], _THINKING),
     "reasoning_format": Unsupported(["auto", "deepseek", "parsed"]),  # the last is Groq's
     "return_tokens": _OFF,
