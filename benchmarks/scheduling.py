@@ -39,7 +39,7 @@ from soak_workload import ADAPTER, save_model
 from headlong import LLM, SamplingParams
 from headlong.api.assembly import build_engine
 from headlong.types.adapters import Adapter
-from headlong.types.messages import AddAdapter, Cancel, EngineRequest, Order, Pause, SetPriority, Submit
+from headlong.types.messages import AddAdapter, Cancel, Command, EngineRequest, Pause, SetPriority, Submit
 from headlong.types.options import EngineOptions, SchedulerPolicy
 from headlong.types.steps import Limits, PendingStep, StepPlan, StepResult, Token
 
@@ -71,10 +71,10 @@ class IdleRunner:
 
 
 class SlowGrammars:
-    def grammar(self, job: EngineRequest) -> None:
+    def grammar(self, request: EngineRequest) -> None:
         threading.Event().wait()
 
-    def call_processors(self, question: object) -> None:
+    def call_processors(self, calls: object) -> None:
         raise AssertionError("no request has a logits processor")
 
 
@@ -97,14 +97,14 @@ class Load:
 
     def step(self) -> float:
         """Returns the seconds that the engine took."""
-        orders: list[Order] = [Submit([self._job(priority)]) for priority in self._vacant]
+        commands: list[Command] = [Submit([self._request(priority)]) for priority in self._vacant]
         cancelled, changed = self._draw.sample(list(self._open), 2)
-        orders.append(Cancel(cancelled))
+        commands.append(Cancel(cancelled))
         if self._workload == "priorities":
-            orders.append(SetPriority(changed, self._draw.choice(PRIORITIES)))
+            commands.append(SetPriority(changed, self._draw.choice(PRIORITIES)))
         began = time.thread_time()
-        for order in orders:
-            self._engine.handle(order)
+        for command in commands:
+            self._engine.handle(command)
         report = self._engine.step()
         seconds = time.thread_time() - began
         if not report.updates or any(update.error for update in report.updates):
@@ -114,7 +114,7 @@ class Load:
         self._vacant = [self._open.pop(update.id) for update in report.updates if update.finished]
         return seconds
 
-    def _job(self, priority: float) -> EngineRequest:
+    def _request(self, priority: float) -> EngineRequest:
         id, workload = next(self._ids), self._workload
         self._open[id] = priority
         return EngineRequest(

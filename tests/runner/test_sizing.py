@@ -48,7 +48,7 @@ def test_limits_left_unset_shrink_to_fit(settle, options, length_seqs_tokens_pag
         ({"max_num_seqs": 2**28, "max_model_len": 512}, "max_num_seqs=.* is too large"),
         ({"memory_tokens": 256, "kv_cache_tokens": 512}, "kv_cache_tokens=512 does not fit in memory; 256 tokens do"),
         ({"memory_tokens": 256, "max_model_len": 200}, "max_model_len=200 does not fit in memory; 128 tokens do"),
-        ({"memory_tokens": 8}, "no memory for the cache"),
+        ({"memory_tokens": 8}, "no memory for the KV cache"),
     ],
 )
 def test_limits_that_cannot_be_met_are_refused(settle, options, message):

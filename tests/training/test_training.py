@@ -21,7 +21,7 @@ from headlong.training import run
 from headlong.training.batches import Score
 from headlong.training.networks import DEPTH, NETWORKS
 from headlong.training.prompts import read_prompts
-from headlong.training.recorder import Order, Recorder
+from headlong.training.recorder import PromptSpec, Recorder
 from headlong.types.options import EngineOptions
 from tests.families import save_case
 from tests.features.oracle import EXACT, greedy, load
@@ -83,10 +83,10 @@ def test_the_recorder_keeps_transformers_states_and_tables(model, oracle, cache)
     recorder = Recorder(
         model, EngineOptions(**EXACT | {"kv_cache_tokens": cache}), torch.device("cpu"), (*TAPS, FINAL), 48
     )
-    orders, transcripts = [Order(random_prompt(3 + i % 9, i), 2 + i % 20, 1.0, "") for i in range(40)], []
-    while orders or recorder.num_open:
-        while orders and recorder.num_open < recorder.num_lanes:
-            recorder.submit(orders.pop(), len(orders), frozenset())
+    specs, transcripts = [PromptSpec(random_prompt(3 + i % 9, i), 2 + i % 20, 1.0, "") for i in range(40)], []
+    while specs or recorder.num_open:
+        while specs and recorder.num_open < recorder.num_lanes:
+            recorder.submit(specs.pop(), len(specs), frozenset())
         transcripts += [transcript for _, transcript in recorder.step()]
     assert len(transcripts) == 40
     for tokens, states, _ in transcripts:
@@ -99,7 +99,7 @@ def test_the_recorder_gives_short_texts_longropes_short_factors(tmp_path):
     folder = save_case(tmp_path, "phi3", original_max_position_embeddings=40)
     recorder, done = Recorder(folder, EngineOptions(**EXACT), torch.device("cpu"), (1,), 48), []
     for seed, length in enumerate((20, 38)):  # the second outgrows them
-        recorder.submit(Order(random_prompt(length), 6, 1.0, ""), seed, frozenset())
+        recorder.submit(PromptSpec(random_prompt(length), 6, 1.0, ""), seed, frozenset())
     while recorder.num_open:
         done += [transcript for _, transcript in recorder.step()]
     for tokens, states, _ in done:

@@ -29,7 +29,7 @@ def measure_server(endpoint: Endpoint, workload: Workload, on_finish: Callable[[
         async with endpoint.connect() as client:
             send = functools.partial(endpoint.send, client)
             try:
-                refused = await _drop_refused_wishes(send, endpoint)
+                refused = await _drop_refused_fields(send, endpoint)
                 words = await _count_words(send, workload.input_len)
                 probe = await send(_untimed_prompt(words), min(workload.output_len, WARM_UP_TOKENS))
             except RequestFailedError as error:
@@ -43,7 +43,7 @@ def measure_server(endpoint: Endpoint, workload: Workload, on_finish: Callable[[
     return asyncio.run(measure())
 
 
-async def _drop_refused_wishes(send: _Send, endpoint: Endpoint) -> list[str]:
+async def _drop_refused_fields(send: _Send, endpoint: Endpoint) -> list[str]:
     refused: list[str] = []
     while True:
         try:

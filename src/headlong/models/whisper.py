@@ -76,8 +76,8 @@ class Whisper(BartLayers):
         bins, rows = self.config.num_mel_bins, self.config.max_source_positions
         windows = np.lib.stride_tricks.sliding_window_view(np.pad(features, 2 * bins), _TAPS * bins)[::bins]
         patches = np.ones((rows, _TAPS, _TAPS * bins + 1), np.float32)
-        for capture_aux in range(_TAPS):
-            patches[:, capture_aux, :-1] = windows[capture_aux::2][:rows]
+        for tap in range(_TAPS):
+            patches[:, tap, :-1] = windows[tap::2][:rows]
         patches[0, 0] = 0  # the second convolution's padding
         return patches.reshape(rows, -1)
 

@@ -60,13 +60,13 @@ def make_basis(transcripts: Sequence[Transcript], embedding: Tensor, head: Tenso
     return Basis(*(each.to(device) for each in (embedding, head[kept], kept, *spreads)))
 
 
-def loss_of(network: Network, lesson: TrainingBatch, num_levels: int) -> Tensor:
+def loss_of(network: Network, batch: TrainingBatch, num_levels: int) -> Tensor:
     """Cross-entropy against the target's distribution, wherever its token is in the draft vocabulary."""
-    basis, total = network.basis, lesson.inputs.new_zeros(())
-    which, places = (lesson.answered & torch.isin(lesson.tokens, basis.kept)).nonzero(as_tuple=True)
-    true = lesson.final[which, places - 1]
+    basis, total = network.basis, batch.inputs.new_zeros(())
+    which, places = (batch.answered & torch.isin(batch.tokens, basis.kept)).nonzero(as_tuple=True)
+    true = batch.final[which, places - 1]
     wanted = (_SHARPNESS * linear(true, basis.head)).float().softmax(-1)
-    for depth, level in enumerate(islice(network(lesson.tokens[:, :-1], lesson.inputs), num_levels)):
+    for depth, level in enumerate(islice(network(batch.tokens[:, :-1], batch.inputs), num_levels)):
         rows = places - 2 - depth  # negative after a very short prompt, where no row is that far back
         guesses, counted = level[which, rows.clamp(min=0)], rows >= 0
         losses = -(wanted * network.logits(guesses, depth).float().log_softmax(-1)[:, : len(basis.kept)]).sum(-1)
@@ -81,16 +81,16 @@ def score(network: Network, transcripts: Sequence[Transcript], head: Tensor, com
     """Scores greedy answers at every position where the engine would draft. `head` is the target's full LM head."""
     kept, totals = network.basis.kept, torch.zeros(DEPTH + 2)
     for transcript in transcripts:
-        lesson = TrainingBatch.of([transcript], network.basis)
-        right = places = lesson.ahead(lesson.answered, 1) & lesson.ahead(lesson.answered, 2)
-        rows = [places, places & (lesson.ahead(lesson.tokens, 2) == commonest)]
-        for depth, guesses in enumerate(network(lesson.tokens[:, :-1], lesson.inputs)):
-            reached = right & lesson.ahead(lesson.answered, 2 + depth)
+        batch = TrainingBatch.of([transcript], network.basis)
+        right = places = batch.ahead(batch.answered, 1) & batch.ahead(batch.answered, 2)
+        rows = [places, places & (batch.ahead(batch.tokens, 2) == commonest)]
+        for depth, guesses in enumerate(network(batch.tokens[:, :-1], batch.inputs)):
+            reached = right & batch.ahead(batch.answered, 2 + depth)
             if network.predicts_states:
                 best = linear(guesses[reached], head).argmax(-1)
             else:
                 best = kept[network.logits(guesses[reached], depth)[:, : len(kept)].argmax(-1)]
-            right = reached.masked_scatter(reached, best == lesson.ahead(lesson.tokens, 2 + depth)[reached])
+            right = reached.masked_scatter(reached, best == batch.ahead(batch.tokens, 2 + depth)[reached])
             rows.append(right)
         totals += torch.cat(rows).sum(1).cpu()
     _, baseline, *accepted = (totals / totals[0].clamp(min=1)).tolist()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, scaled_dot_product_attention, silu
 
 from headlong.models.base import Config
-from headlong.models.learned.eagle3 import layers_to_tap
+from headlong.models.learned.eagle3 import choose_aux_layers
 
 DEPTH = 3
 _THETA, _EPSILON = 1e6, 1e-6
@@ -226,7 +226,7 @@ class TrainableEagle3(Network):
     def layers(cls, target: Config) -> tuple[int, ...]:
         """Later layers than published drafters use, since those have far more text to learn from."""
         count = target.num_hidden_layers
-        return layers_to_tap(target, [max(count // 4, 1), 3 * count // 4, count - 1])
+        return choose_aux_layers(target, [max(count // 4, 1), 3 * count // 4, count - 1])
 
     def forward(self, tokens: Tensor, states: Tensor) -> Iterator[Tensor]:
         carry, earlier = self.fc(dropout(states, 0.2, self.training)).float(), list[tuple[Tensor, Tensor]]()

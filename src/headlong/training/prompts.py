@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from headlong.inputs.text.tokenizer import Tokenizer
-from headlong.training.recorder import Order, Transcript
+from headlong.training.recorder import PromptSpec, Transcript
 from headlong.types.errors import HeadlongError, OptionError
 
 QUESTION, TRAINING, HELD_OUT = "question", "training", "held_out"
@@ -65,7 +65,7 @@ class Prompts:
 
     def __init__(self, tokenizer: Tokenizer, given: list[list[int]] | None, length: int) -> None:
         self._tokenizer, self._length = tokenizer, length
-        self._waiting = {TRAINING: deque[Order](), HELD_OUT: deque[Order]()}
+        self._waiting = {TRAINING: deque[PromptSpec](), HELD_OUT: deque[PromptSpec]()}
         self._seen, self._num_held, self._turns = set[tuple[int, ...]](), 0, itertools.count()
         self._given = None
         if given:
@@ -90,27 +90,27 @@ class Prompts:
             each for each in self._waiting[HELD_OUT] if tuple(each.prompt) not in self._seen
         )
 
-    def next(self) -> Order:
+    def next(self) -> PromptSpec:
         if next(self._turns) % 4 == 0 and self._waiting[HELD_OUT]:  # spread out, so that a short run has both kinds
             return self._waiting[HELD_OUT].popleft()
         if self._waiting[TRAINING]:
             return self._waiting[TRAINING].popleft()
         if self._given:
             return self._answer(next(self._given), TRAINING)
-        return Order(self._opening, min(_QUESTION_TOKENS, self._length - len(self._opening)), 1.0, QUESTION)
+        return PromptSpec(self._opening, min(_QUESTION_TOKENS, self._length - len(self._opening)), 1.0, QUESTION)
 
     def take_question(self, transcript: Transcript) -> None:
         text = self._tokenizer.decode(transcript.tokens[transcript.prompt_length :].tolist()).strip()
         holds = len(self._seen) % 8 == 0 and self._num_held < _MOST_HELD_OUT
-        order = self._answer(self._as_chat(text), HELD_OUT if holds else TRAINING)
-        if text and tuple(order.prompt) not in self._seen:
-            self._seen.add(tuple(order.prompt))
+        spec = self._answer(self._as_chat(text), HELD_OUT if holds else TRAINING)
+        if text and tuple(spec.prompt) not in self._seen:
+            self._seen.add(tuple(spec.prompt))
             self._num_held += holds
-            self._waiting[order.purpose].append(order)
+            self._waiting[spec.purpose].append(spec)
 
     def _as_chat(self, text: str) -> list[int]:
         return self._tokenizer.encode_chat([{"role": "user", "content": text}])
 
-    def _answer(self, prompt: list[int], purpose: str) -> Order:
+    def _answer(self, prompt: list[int], purpose: str) -> PromptSpec:
         room = min(_ANSWER_TOKENS, self._length // 2)
-        return Order(prompt[room - self._length :], room, 0.0 if purpose == HELD_OUT else 0.8, purpose)
+        return PromptSpec(prompt[room - self._length :], room, 0.0 if purpose == HELD_OUT else 0.8, purpose)

@@ -22,7 +22,7 @@ from headlong.types.steps import StepPlan, StepRunner
 _LANES = {"cpu": 32, "cuda": 128}
 
 
-class Order(NamedTuple):
+class PromptSpec(NamedTuple):
     prompt: list[int]
     max_tokens: int
     temperature: float
@@ -57,7 +57,7 @@ class Recorder:
         assert isinstance(runner, ModelRunner)
         self._runner, self._model = runner, info.model
         self._lane_of_slot = torch.zeros(lanes, dtype=torch.int64, device=device)
-        self._free, self._open, self._ids = list(range(lanes)), dict[int, tuple[Order, int]](), itertools.count()
+        self._free, self._open, self._ids = list(range(lanes)), dict[int, tuple[PromptSpec, int]](), itertools.count()
         services = EngineServices(None, info.vocab_size, Caller(_never, _never))
         self._engine = build_engine(cast(StepRunner, _RecordingRunner(runner, self)), options, services)
 
@@ -65,35 +65,35 @@ class Recorder:
     def num_open(self) -> int:
         return len(self._open)
 
-    def submit(self, order: Order, seed: int, eos_ids: frozenset[int]) -> None:
+    def submit(self, spec: PromptSpec, seed: int, eos_ids: frozenset[int]) -> None:
         id, lane = next(self._ids), self._free.pop()
-        sampling = Sampling(temperature=order.temperature, min_p=0.02, seed=seed * self.num_lanes + lane)
-        self._open[id] = order, lane
-        job = EngineRequest(
+        sampling = Sampling(temperature=spec.temperature, min_p=0.02, seed=seed * self.num_lanes + lane)
+        self._open[id] = spec, lane
+        request = EngineRequest(
             id=id,
-            prompt=order.prompt,
-            max_tokens=order.max_tokens,
+            prompt=spec.prompt,
+            max_tokens=spec.max_tokens,
             sampling=sampling,
             stops=Stops(eos_ids=eos_ids),
             short_length=self._model.short_context,
             short_offset=self._model.num_positions,
         )
-        self._engine.handle(Submit([job]))
+        self._engine.handle(Submit([request]))
 
     def cut_short(self) -> None:
         """Cancels every open request. The next step returns what each has generated so far."""
         for id in self._open:
             self._engine.handle(Cancel(id))
 
-    def step(self) -> Iterator[tuple[Order, Transcript]]:
+    def step(self) -> Iterator[tuple[PromptSpec, Transcript]]:
         for update in self._engine.step().updates:
-            order, lane = self._open.pop(update.id)
+            spec, lane = self._open.pop(update.id)
             if update.error:
                 raise EngineError(update.error)
             self._free.append(lane)
-            tokens = torch.tensor(order.prompt + [token.id for token in update.parts[0].tokens])
+            tokens = torch.tensor(spec.prompt + [token.id for token in update.parts[0].tokens])
             states = self._states[lane, : len(tokens) - 1].to("cpu", copy=True)
-            yield order, Transcript(tokens, states, len(order.prompt))
+            yield spec, Transcript(tokens, states, len(spec.prompt))
 
     def record(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
@@ -129,4 +129,4 @@ class _RecordingRunner:
 
 
 def _never(message: object) -> NoReturn:
-    raise AssertionError("no job here has a logits processor")
+    raise AssertionError("no request here has a logits processor")

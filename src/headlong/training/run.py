@@ -138,11 +138,11 @@ class Run:
                 recorder.cut_short()
             while not is_over and recorder.num_open < recorder.num_lanes:
                 recorder.submit(prompts.next(), rng.getrandbits(40), self._eos_ids)
-            for order, transcript in recorder.step():
-                if order.purpose == QUESTION:
+            for spec, transcript in recorder.step():
+                if spec.purpose == QUESTION:
                     prompts.take_question(transcript)
                 elif (answered := len(transcript.tokens) - transcript.prompt_length) > 1:
-                    unsaved[order.purpose].append(transcript)
+                    unsaved[spec.purpose].append(transcript)
                     num_tokens += answered
             is_due = self.spent > saved_at + _SAVE_SECONDS or len(unsaved[TRAINING]) >= recorder.num_lanes
             if is_due or (is_over and not recorder.num_open):

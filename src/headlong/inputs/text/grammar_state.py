@@ -159,8 +159,8 @@ class GrammarState:
                 may_end = 0
         if dead_ends := self._progress.scan.dead_ends():
             mask = self._without(mask, dead_ends)
-        for ender in rules.stop_tokens:
-            mask[ender // 8] |= may_end << ender % 8
+        for stop_token in rules.stop_tokens:
+            mask[stop_token // 8] |= may_end << stop_token % 8
         return bytes(mask)
 
     def _without(self, mask: bytearray, pattern: str) -> bytearray:

@@ -16,7 +16,7 @@ _DEFAULT_IDS: dict[str, dict[str, int]] = {
     "t5": {"pad": 0, "eos": 1, "unk": 2},
 }
 # A file records only one of a model's EOS tokens, so the other stop tokens are recognized by their text.
-_ENDERS = frozenset(
+_STOP_TOKENS = frozenset(
     {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|EOT|>"}
     | {"<end_of_turn>", "<eos>", "<EOT>", "<\uff5cend▁of▁sentence\uff5c>"}
 )
@@ -43,7 +43,7 @@ class GgufVocabulary:
         while types and types[-1] == _UNUSED:  # they pad the vocabulary to the embedding's size
             del tokens[-1], types[-1]
         # Older converters mark some stop tokens as ordinary text. llama.cpp overrides that too.
-        types = [_CONTROL if token in _ENDERS else type for token, type in zip(tokens, types, strict=True)]
+        types = [_CONTROL if token in _STOP_TOKENS else type for token, type in zip(tokens, types, strict=True)]
         self._tokens, self._types = tokens, types
         ids = {
             role: header.get(f"tokenizer.ggml.{key}_token_id", _DEFAULT_IDS[self._model].get(role, -1))
@@ -54,7 +54,7 @@ class GgufVocabulary:
     @functools.cached_property
     def eos_ids(self) -> list[int]:
         named = {self._ids[role] for role in ("eos", "eot", "eom") if role in self._ids}
-        return sorted(named.union(id for id in self._added if self._tokens[id] in _ENDERS))
+        return sorted(named.union(id for id in self._added if self._tokens[id] in _STOP_TOKENS))
 
     def make_config(self) -> Json:
         # A named token becomes special, and some files name an ordinary one in a role that the model does not have.

@@ -36,7 +36,7 @@ def _usual_layers(target: Config) -> list[int]:
     return [2, target.num_hidden_layers // 2, target.num_hidden_layers - 3]
 
 
-def layers_to_tap(target: Config, chosen: list[int] | None = None) -> tuple[int, ...]:
+def choose_aux_layers(target: Config, chosen: list[int] | None = None) -> tuple[int, ...]:
     count, layers = target.num_hidden_layers, chosen or _usual_layers(target)
     if not all(0 <= layer < count for layer in layers):
         raise ModelError(f"EAGLE-3 reads the states that enter the layers {layers}, and the model has {count}")
@@ -77,7 +77,7 @@ class Eagle3(EagleLayer):
         nested = config.eagle_config.eagle_aux_hidden_state_layer_ids or []
         if nested != _usual_layers(target):  # some checkpoints list the default there in vLLM's numbering
             nested = [layer + 1 for layer in nested]
-        return layers_to_tap(target, config.eagle_aux_hidden_state_layer_ids or nested)
+        return choose_aux_layers(target, config.eagle_aux_hidden_state_layer_ids or nested)
 
     def observe(self, aux_states: Tensor, batch: Batch) -> Tensor:
         return self.advance(self.fc(aux_states, batch), batch)
