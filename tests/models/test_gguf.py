@@ -230,3 +230,5 @@ def test_sampling_defaults_come_from_the_header(tiny_model, path):
     values, tensors = convert(tiny_model)
     write(path, values | {"general.sampling.temp": 0.7, "general.sampling.top_k": 20}, tensors)
     assert read_sampling_defaults(path) == {"temperature": 0.7, "top_k": 20}
+    write(other := path.with_name("other.gguf"), values | {"tokenizer.ggml.suppress_tokens": [5, 9]}, tensors)
+    assert read_sampling_defaults(other) == {"bad_words": [[5], [9]]}

@@ -27,6 +27,7 @@ def _make_generation_config(header: GgufHeader) -> Json:
     for key, name in _SAMPLING.items():
         if (value := header.find(f"general.sampling.{key}", float)) is not None:
             config[name] = round(value, 6)  # as it was written, before float32
+    config["suppress_tokens"] = header.find("tokenizer.ggml.suppress_tokens", list[int])
     return config | {"eos_token_id": GgufVocabulary(header).eos_ids if has_vocabulary(header) else None}
 
 
