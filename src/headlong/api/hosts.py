@@ -64,6 +64,7 @@ class ProcessHost:
             ours.detach(), Event | ProcessorCalls
         )
         self._commands: SimpleQueue[Command | ProcessorReply] = SimpleQueue()
+        self._abort_reason: str | None = None
         try:
             self._writer = start_thread("commands", self._write)
             self._reader = start_thread("events", lambda: self._read(caller))
@@ -100,8 +101,13 @@ class ProcessHost:
         except OSError:
             pass  # the process is gone, and the reader reports it
         except Exception:
-            logger.exception("A command could not be sent to the engine")
-            self._process.kill()  # or its requests would wait for ever
+            self._abort("a command could not be sent to it")
+
+    def _abort(self, reason: str) -> None:
+        """Kills the engine process, or its requests would wait for ever."""
+        self._abort_reason = f"was ended, as {reason}"
+        logger.exception("The engine process %s", self._abort_reason)
+        self._process.kill()
 
     def _reply(self, ticket: int, task: Future[Edits]) -> None:
         self._commands.put(ProcessorReply(ticket, task.result()))
@@ -117,9 +123,9 @@ class ProcessHost:
                     caller.emit(event)
         except Exception as error:
             if not isinstance(error, EOFError | OSError):
-                logger.exception("An event from the engine could not be handled")
-                self._process.kill()  # or its requests would wait for ever
-            event = Stopped(f"the engine process {describe_exit(self._process.wait())}")
+                self._abort("an event from it could not be handled")
+            status = self._process.wait()
+            event = Stopped(f"the engine process {self._abort_reason or describe_exit(status)}")
         caller.emit(event)
 
 
