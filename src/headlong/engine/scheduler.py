@@ -35,6 +35,7 @@ class Step:
     num_in_lockstep: int = 0
     failures: dict[int, Failure] = field(default_factory=dict)  # by entry
     late: set[int] = field(default_factory=set)  # entries whose mask or processor was late; their tokens are discarded
+    given: dict[Sequence, Draft] = field(default_factory=dict)  # the drafts that came from callers
     num_rows: int = 0
     has_prompts: bool = False
 
@@ -123,7 +124,7 @@ class Scheduler:
                 self.cache.publish(sequence)
                 continue
             if index in step.late:
-                self._void(sequence, entry)
+                self._void(sequence, step.given.get(sequence))
                 continue
             sequence.samples = result.samples.get(index)
             if self._book(sequence, entry, result.tokens[index], step.failures.get(index)):
@@ -188,7 +189,8 @@ class Scheduler:
             decoding, prompts, budget = self._place_sources(decoding, prompts, budget)
         shares = self._share_rows(decoding, prompts, budget, most)
         step = Step(has_prompts=sum(shares.rows.values()) > len(decoding))
-        drafts = self._place_given(shares)
+        step.given = self._place_given(shares)
+        drafts = dict(step.given)
         budget = shares.room
         decoding = [sequence for sequence in decoding if shares.rows[sequence] and sequence not in drafts]
         decoding = [sequence for sequence in decoding if not sequence.awaited]  # a new draft would need new masks
@@ -316,11 +318,9 @@ class Scheduler:
             sequence.backlog = 1
             sequence.unconfirmed += 1 + entry.num_drafts
 
-    def _void(self, sequence: Sequence, entry: Entry) -> None:
-        """Undoes a late entry's sampling. Its draft is verified again only if that can change the answer."""
-        sequence.draft, sequence.unconfirmed = None, 0
-        if entry.draft and entry.draft.rejection:
-            sequence.given = entry.draft
+    def _void(self, sequence: Sequence, given: Draft | None) -> None:
+        """Undoes a late entry's sampling. A caller's draft is verified again, and any other is dropped."""
+        sequence.draft, sequence.given, sequence.unconfirmed = None, given, 0
         sequence.rewind()
         self.cache.publish(sequence)
 
