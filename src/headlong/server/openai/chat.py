@@ -24,11 +24,12 @@ def read_chat(service: Service, fields: Fields) -> Conversation:
 
 
 async def start_chat(service: Service, fields: Fields) -> Reply:
+    has_prompt = "prompt" in fields  # which is then refused under its own name
     try:
         call, prompt, shared_prefix, format = await run_by_size(fields.size, _prepare, service, fields)
         return Reply(await call.start(service, [prompt], shared_prefix=shared_prefix), format, call)
     except RequestError as error:
-        if error.field == "prompt":
+        if error.field == "prompt" and not (has_prompt and type(error) is RequestError):
             raise type(error)("messages", f"make a prompt that {error.problem}") from None
         if error.field == "answer_prefix":
             raise RequestError("messages", f"end in an answer that {error.problem}") from None
