@@ -2,7 +2,7 @@
 #
 #   make serve [MODEL=id-or-folder] [ARGS='--port 8001']
 #   make test [ARGS='-k chat']
-#   make test-ranks | test-matrix | test-docs | test-slow
+#   make test-triton | test-ranks | test-matrix | test-docs | test-slow
 #   make test-native [ARGS='-k neon']
 #   make install | lint | format
 
@@ -25,7 +25,7 @@ CHECKED := build/checked
 SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 
-.PHONY: install serve test test-ranks test-matrix test-docs test-slow test-native lint format
+.PHONY: install serve test test-triton test-ranks test-matrix test-docs test-slow test-native lint format
 
 install: $(VENV)/.headlong
 
@@ -33,7 +33,10 @@ serve: $(VENV)/.headlong
 	$(BIN)/headlong serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.headlong $(VENV)/.dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m 'not triton' $(ARGS)
+
+test-triton: $(VENV)/.headlong $(VENV)/.dev
+	$(PYTEST) -m triton tests/kernels $(ARGS)
 
 test-ranks: $(VENV)/.headlong $(VENV)/.dev
 	$(PYTEST) tests/parallel $(ARGS)

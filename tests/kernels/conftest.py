@@ -44,7 +44,10 @@ def reference(kernels):
     return ReferenceKernels(kernels.page_size, kernels.dtype)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    for item in items:  # the interpreter computes masked lanes in NumPy, which warns of their infinities
-        if "triton" in item.name:
+    for item in items:
+        if "triton" in item.name and item.path.parent.name == "kernels":
+            item.add_marker(pytest.mark.triton)
+            # The interpreter computes masked lanes in NumPy, which warns of their infinities.
             item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning"))
