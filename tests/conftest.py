@@ -32,3 +32,9 @@ def smol_model():
 def tiny_copy(tiny_model, tmp_path):
     """A copy of `tiny_model` that the test may change."""
     return shutil.copytree(tiny_model, tmp_path / "llama")
+
+
+@pytest.fixture
+def never_late(monkeypatch):
+    """Each step of an engine in this process waits for its masks and processors, so no clock decides what it holds."""
+    monkeypatch.setattr("headlong.engine.structured_output._LEAST_PATIENCE", 60)

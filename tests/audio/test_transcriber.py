@@ -217,7 +217,7 @@ def test_temperature_0_rises_while_the_text_is_poor(tokenizer):
 
 
 def test_speech_that_repeats_itself_is_not_taken_for_silence(tokenizer):
-    chant, unsure = Say(f"<|0.00|>{' go tp_group' * 20}<|9.00|>", no_speech=0.7), Say("<|0.00|> hm<|1.00|>", logprob=-2)
+    chant, unsure = Say(f"<|0.00|>{' go team' * 20}<|9.00|>", no_speech=0.7), Say("<|0.00|> hm<|1.00|>", logprob=-2)
     assert Scripted(tokenizer, 9, *[chant] * 4, unsure, unsure).heard == [(0, 9, " go team" * 20)]
 
 

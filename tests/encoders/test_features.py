@@ -13,6 +13,8 @@ from tests.every_kind import digest, every_encoder_kind, lora_targets, negate, r
 from tests.features.oracle import EXACT, greedy, pull_to_end
 from tests.tiny import random_prompt
 
+pytestmark = pytest.mark.usefixtures("never_late")
+
 OPTIONS = {"device": "cpu", "threads": 1, "speculate": "off", "batched_logits_processor": negate}
 CRAMPED = {"kv_cache_tokens": 512, "max_num_batched_tokens": 50}
 

@@ -37,6 +37,7 @@ def quick_servers(monkeypatch):
 def held(vast_model, gate):
     """A server behind a key and CORS, whose steps wait for `gate`."""
     options = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "allowed_origins": ["*"]}
+    options["scheduler_policy"] = "guaranteed_no_evict"  # so that a second request waits, and takes no slot
     with serve_in_thread(vast_model, threads=1, kv_cache_tokens=16384, **options) as api:
         yield api
         gate.release(10_000)

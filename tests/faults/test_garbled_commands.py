@@ -7,8 +7,10 @@ from headlong.types.messages import Cancel
 from tests.api.test_async_llm import collect, run, vast_model  # noqa: F401
 
 
-@pytest.mark.parametrize("id", [object(), "one"], ids=["unwritable", "unreadable"])
-def test_open_requests_end_with_an_error(vast_model, id):  # noqa: F811
+@pytest.mark.parametrize(
+    ("id", "cause"), [(object(), "could not be sent"), ("one", "ended with status 1")], ids=["unwritable", "unreadable"]
+)
+def test_open_requests_end_with_an_error(vast_model, id, cause):  # noqa: F811
     async def main():
         async with AsyncLLM(vast_model, device="cpu", threads=1) as llm:
             stream = await llm.submit(Request("a"))
@@ -16,7 +18,7 @@ def test_open_requests_end_with_an_error(vast_model, id):  # noqa: F811
             return await collect(stream)
 
     [output] = run(main())
-    assert output.fault == "engine" and "the engine process ended" in output.error
+    assert output.fault == "engine" and cause in output.error
 
 
 def test_an_event_that_cannot_be_handled_ends_them_too(vast_model):  # noqa: F811
@@ -26,4 +28,4 @@ def test_an_event_that_cannot_be_handled_ends_them_too(vast_model):  # noqa: F81
             return await collect(await llm.submit(Request("a")))
 
     [output] = run(main())
-    assert output.fault == "engine" and "the engine process ended" in output.error
+    assert output.fault == "engine" and "could not be handled" in output.error

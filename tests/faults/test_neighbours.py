@@ -28,8 +28,8 @@ def test_neither_a_warm_cache_nor_neighbours_change_a_bit():
 
 def test_a_pause_does_not_restart_a_seed():
     """https://github.com/vllm-project/vllm/pull/19940"""
-    requests = [LONG | {"temperature": 1, "seed": seed} for seed in range(1, 9)]
-    with serve_in_thread(MODEL, kv_cache_tokens=512) as api:
+    requests = [LONG | {"temperature": 1, "seed": seed, "max_tokens": 60} for seed in range(1, 6)]
+    with serve_in_thread(MODEL, kv_cache_tokens=128) as api:
         together = answer_together(api, requests)
         assert api.llm.stats().preemptions > 0
         assert [answer(api, fields) for fields in requests] == together

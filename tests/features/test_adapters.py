@@ -18,6 +18,8 @@ from tests.models.oracle import TOLERANCE
 from tests.models.oracle import load as load_family
 from tests.tiny import edit_json, random_prompt, save_llama, save_lora
 
+pytestmark = pytest.mark.usefixtures("never_late")
+
 PROMPT = random_prompt(37)
 LOGITS = greedy(5, return_generation_logits=True)
 MODULES = {"q_proj": 1, "k_proj": 2, "v_proj": 3, "o_proj": 4, "gate_proj": 5, "down_proj": 6, "up_proj": 7}

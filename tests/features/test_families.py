@@ -12,6 +12,8 @@ from tests.features.oracle import EXACT, complete, gap_to, generate, greedy
 from tests.models.oracle import TOLERANCE, assert_same_logits, load
 from tests.tiny import random_prompt, save_byte_tokenizer, save_lora, save_soft_prompt
 
+pytestmark = pytest.mark.usefixtures("never_late")
+
 OPTIONS = {"device": "cpu", "threads": 1, "speculate": "off", "batched_logits_processor": negate}
 CRAMPED = {"kv_cache_tokens": 224, "max_num_batched_tokens": 50}
 PROMPT, LOGITS = random_prompt(70), greedy(5, return_generation_logits=True)

@@ -18,6 +18,8 @@ from tests.features.oracle import EXACT, greedy
 from tests.learned import KINDS, VOCAB, save_pair, save_target
 from tests.tiny import save_lora
 
+pytestmark = pytest.mark.usefixtures("never_late")
+
 OPTIONS = EXACT | {"num_speculative_tokens": 12, "max_model_len": 128}
 CACHED = pytest.mark.parametrize("kind", ["eagle3", "mtp"])
 

@@ -49,7 +49,7 @@ def count_up(id, logits, tokens, client_id):
     logits[tokens[-1] + 1] = 1e4
 
 
-def test_one_call_for_each_token_in_order(run):
+def test_one_call_for_each_token_in_order(run, never_late):
     calls, sizes = defaultdict(list), set()
 
     def own(id, logits, tokens, client_id):
@@ -184,3 +184,11 @@ def test_a_late_one_keeps_a_soft_prompt_and_a_callers_lossy_draft(llm):
     ]
     late, plain, _ = llm.generate([*requests, Request([2], greedy(400))])
     assert late.outputs == plain.outputs and plain.outputs[0].token_ids[:3] == [5, 6, 7]
+
+
+def test_a_timeout_does_not_wait_for_one_that_is_stuck(executor):
+    released = threading.Event()
+    id = executor.submit(Request([1], greedy(logits_processor=lambda *_: released.wait(60) and None), timeout=0.05))
+    [output] = executor.pull(id, timeout=30)
+    released.set()
+    assert (output.outputs[0].finish_reason, output.outputs[0].token_ids) == ("timeout", [])

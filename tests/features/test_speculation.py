@@ -12,6 +12,8 @@ from tests.features.test_sampling import assert_drawn_from, distribution
 from tests.features.test_steering import PROMPT, submit_with
 from tests.tiny import edit_json, save_llama
 
+pytestmark = pytest.mark.usefixtures("never_late")
+
 VOCAB, END = 301, 300
 SAMPLED = SamplingParams(max_tokens=20, seed=1, logprobs=2, frequency_penalty=0.5, speculate="off")
 SOURCES = pytest.mark.parametrize("source", ["auto", "suffix", "lookahead", "draft"])

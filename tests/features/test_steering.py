@@ -10,6 +10,8 @@ from headlong import LLM, Executor, Request, RequestError, SamplingParams
 from tests.features.oracle import EXACT, complete, greedy, pull_to_end
 from tests.tiny import random_prompt
 
+pytestmark = pytest.mark.usefixtures("never_late")
+
 PROMPT = random_prompt(20)
 SEARCHES = pytest.mark.parametrize("search", [{}, {"n": 3}, {"beam_width": 3, "n": 3}], ids=str)
 

@@ -11,6 +11,8 @@ from tests.features.test_learned import checked_against, prompt
 from tests.learned import save_pair
 from tests.training.test_training import count_time, save_predictable, train
 
+pytestmark = pytest.mark.usefixtures("never_late")
+
 OPTIONS = {
     "device": "cuda",
     "dtype": "float32",

@@ -20,14 +20,14 @@ def test_follow(decoding_kernels, entries):
     assert (expected[5] >= 0).any()
 
 
-def planted(page_size, width):
+def started(page_size, width):
     """Three sequences, whose rankings at every level are random, with ties and a row of NaN."""
     state, _ = random_step(DECODING, page_size)
     limits = Limits(
         max_model_len=448, max_num_seqs=6, max_num_batched_tokens=9, max_logit_rows=9, num_pages=99, page_size=page_size
     )
     expander = DraftExpander(ReferenceKernels(page_size), state, None, limits, torch.randperm(50), 302)
-    expander.plant(DraftExpansion(state.entries.slot[1:4].tolist(), 5, width))
+    expander.start(DraftExpansion(state.entries.slot[1:4].tolist(), 5, width))
     tree_state = expander.tree_state
     tree_state.token.random_(-1, 52)
     tree_state.logprob.random_(-6, 1).div_(2)
@@ -37,7 +37,7 @@ def planted(page_size, width):
 
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (1, 8), (3, 1), (4, 3), (5, 8)])
 def test_trees_grow_as_the_references_do(decoding_kernels, depth, width):
-    expected = *planted(decoding_kernels.page_size, width), torch.zeros(6, 70)
+    expected = *started(decoding_kernels.page_size, width), torch.zeros(6, 70)
     actual, reference = copy_to(expected, decoding_kernels.device), ReferenceKernels(decoding_kernels.page_size)
     for level in range(1, depth + 1):
         for ops, (tree_state, slots, page_table, rows, logprobs) in (decoding_kernels, actual), (reference, expected):
@@ -52,7 +52,7 @@ def test_trees_grow_as_the_references_do(decoding_kernels, depth, width):
 
 @pytest.mark.parametrize(("field", "value"), [("size", 7), ("size", 6), ("members", 6), ("members", -1)])
 def test_growing_refuses_what_is_out_of_range(cpu_kernels, field, value):
-    tree_state, *rest = planted(16, 4)
+    tree_state, *rest = started(16, 4)
     for level, width in (0, 4), (5, 4), (1, 9):
         with pytest.raises(ValueError, match="shapes do not agree"):
             cpu_kernels.branch(tree_state, *rest, level, width)

@@ -24,6 +24,8 @@ from tests.matrix.features import (
 from tests.matrix.models import LATENT_WIDTH, LETTERS, Shelf
 from tests.matrix.running import NUM_GIVEN, NUM_LOGPROBS, Engines, Run, engine_arguments, make_request
 
+pytestmark = pytest.mark.usefixtures("never_late")
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RUNNABLE = [pair for pair in pairs_that_are(TOGETHER, SIDE_BY_SIDE) if DEVICE == "cpu" or pair[1] not in SHARDS]
 RUNNABLE.sort(key=lambda pair: pair[::-1])  # so that neighbours share an engine

@@ -14,6 +14,8 @@ from tests.parallel.harness import EXACT, LAYOUTS, assert_on_loopback, workers_o
 from tests.server.harness import wait_until
 from tests.tiny import random_prompt
 
+pytestmark = pytest.mark.usefixtures("never_late")
+
 REQUESTS = [
     Request(random_prompt(20 + seed, seed), SamplingParams(max_tokens=50, seed=seed), streaming=True)
     for seed in range(5)

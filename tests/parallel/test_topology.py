@@ -54,7 +54,7 @@ def test_ranks_divide_only_the_cores_that_they_have_in_common(monkeypatch):
     cores = iter([[Core(0, (0,))], [Core(0, (1,))], [Core(0, (0,))]])
     monkeypatch.setattr(startup, "read_cores", lambda: next(cores))
     with ThreadPoolExecutor(3) as threads:
-        rivals = list(threads.map(lambda rank_info: startup._find_rivals(rank_info, store, {}), seats))
+        rivals = list(threads.map(lambda rank_info: startup._find_ranks_sharing_cores(rank_info, store, {}), seats))
     assert sorted(map(len, rivals)) == [1, 2, 2] and all(rank in own for rank, own in enumerate(rivals))
 
 

@@ -156,7 +156,8 @@ def test_a_grammar_goes_on_from_a_continued_message(api, llm):
     begun = [*HELLO, {"role": "assistant", "content": "<think>Hm.</think>\n\nLis"}]
     assert messages_of(api, messages=begun, choices=["Lisbon", "Paris"]) == [["", "bon", "stop"]]
     assert llm.chat(begun, SamplingParams(choices=["Lisbon", "Paris"]))[0].outputs[0].text == "bon"
-    assert refusal(api.post(CHAT, messages=begun, choices=["Paris"]))["param"] == "messages"
+    astray = [*HELLO, {"role": "assistant", "content": "New Jer"}]
+    assert refusal(api.post(CHAT, messages=astray, choices=["New York"]))["param"] == "messages"
 
 
 def test_the_older_functions_get_the_older_reply(api):

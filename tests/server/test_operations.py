@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from headlong.server.logs import JsonFormatter
 from tests.server.harness import CHAT, COMPLETIONS, FRANCE, refusal, serve_in_thread, wait_until
 
-ENDLESS = {"max_tokens": 100_000, "ignore_eos": True, "stream": True}
+ENDLESS = {"max_tokens": 90_000, "ignore_eos": True, "stream": True}
 ORIGIN = "http://app.test"
 
 
@@ -36,12 +36,8 @@ def test_metrics_follow_the_requests_and_the_engine(strict):
     wait_until(lambda: ("headlong_http_requests_total", COMPLETIONS, "400") in scrape(strict))
     grown = {key: value - before.get(key, 0) for key, value in scrape(strict).items()}
     assert grown["headlong_http_requests_total", COMPLETIONS, "200"] == 2
-    for name, expansion in {
-        "prompt_tokens_total": 80,
-        "prefix_hit_tokens_total": 32,
-        "generated_tokens_total": 8,
-    }.items():
-        assert grown[(f"headlong_{name}",)] == expansion
+    for name, growth in {"prompt_tokens_total": 80, "prefix_hit_tokens_total": 32, "generated_tokens_total": 8}.items():
+        assert grown[(f"headlong_{name}",)] == growth
     for name in ("queue", "time_to_first_token", "time_per_output_token", "request"):
         assert grown[(f"headlong_{name}_seconds_count",)] == 2
     assert grown[("headlong_step_seconds_count",)] == grown[("headlong_steps_total",)] > 0

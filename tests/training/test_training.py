@@ -75,7 +75,7 @@ def train(model, output, *flags, kind="medusa", device="cpu"):
 
 def states_of(oracle, tokens, aux_layers):
     states = oracle(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-    return torch.cat([states[capture_aux] for capture_aux in aux_layers], -1)
+    return torch.cat([states[layer] for layer in aux_layers], -1)
 
 
 @pytest.mark.parametrize("cache", [None, 512], ids=["room for all", "with pauses"])
