@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from headlong.engine.chunking import Chunking
 from headlong.engine.governor import Governor
-from headlong.engine.pacing import pace
+from headlong.engine.pacing import pace, prefill_rows
 from headlong.engine.queues import RequestQueues
 from headlong.engine.sequence import NOT_A_NUMBER, Group, Sequence
 from headlong.engine.stop_checker import Ending
@@ -187,7 +187,7 @@ class Scheduler:
         prompts.sort(key=lambda s: (-s.group.priority, s.turn))
         if self.limits.max_source_len:
             decoding, prompts, budget = self._place_sources(decoding, prompts, budget)
-        shares = self._share_rows(decoding, prompts, budget, most)
+        shares = self._share_rows(decoding, prompts, budget, prefill_rows(most, prompts, self.limits))
         step = Step(has_prompts=sum(shares.rows.values()) > len(decoding))
         step.given = self._place_given(shares)
         drafts = dict(step.given)

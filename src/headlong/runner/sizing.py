@@ -24,6 +24,7 @@ from headlong.types.steps import MAX_EXPANSION_DEPTH, Limits
 _CPU_CACHE_SHARE = 0.5  # of the memory that is available once the weights are loaded
 _SPARE_LOGIT_ROWS = 256  # beyond one for each sequence: for scoring prompts, and for drafts
 _DRAFT_NODES = 128  # for one sequence, unless an option asks for more
+_DOUBLING_WIDTHS = 6  # at width w, a layer's weights take a row about 12w² products, and attention 2w for each key
 _CUDA_ADAPTER_SHARE = 0.01
 _CUDA_SLACK = 1 << 30  # bytes, for the CUDA graphs themselves and for libraries' workspaces
 
@@ -66,7 +67,8 @@ def wanted_limits(
         max_logit_rows=min(tokens, seqs + max(nodes, _SPARE_LOGIT_ROWS)),
         vocab_size=config.vocab_size,
         max_draft_nodes=min(nodes, tokens - 1),
-        max_rows_beside_streams=options.max_num_batched_tokens or (1024 if on_gpu else 32),
+        max_rows_beside_streams=options.max_num_batched_tokens or (1024 if on_gpu else 24),
+        doubling_context=2**62 if options.max_num_batched_tokens else _DOUBLING_WIDTHS * config.hidden_size,
         balance_rows=200 if on_gpu else 8,
         num_pages=pages * len(windows),
         page_size=page_size,

@@ -31,6 +31,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     extra_vocab_size: int = 0  # that an adapter may add
     max_table_values: int = 2**62  # in the embeddings and heads of all adapters on the device
     max_rows_beside_streams: int = 2**31 - 1  # rows that other tenants may add to a step while a few requests stream
+    doubling_context: int = 2**62  # the context length at which attention doubles a row's cost, and so halves that
     balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
     # One per page table of a sequence: the sliding window of its layers, counting the token itself, or 0 for none.
     windows: tuple[int, ...] = (0,)
