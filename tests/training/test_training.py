@@ -184,6 +184,15 @@ def test_a_run_knows_its_model_by_content(model, tmp_path, capsys, interrupt):
     assert train(moved, tmp_path / "out") == 1 and "differs in its model's weights" in capsys.readouterr().err
 
 
+def test_a_run_of_a_later_version_is_left_as_it_is(model, tmp_path, capsys, interrupt):
+    assert train(model, tmp_path) == 130
+    record = tmp_path / "unfinished" / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 3}))
+    before = {path: path.read_bytes() for path in record.parent.iterdir()}
+    assert train(model, tmp_path) == 1 and "later Headlong" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in record.parent.iterdir()} == before
+
+
 def test_a_run_of_the_release_goes_on_though_its_prompts_had_other_tokens(model, tmp_path, capsys, interrupt):
     def save(name, text):
         (tmp_path / name).write_text("\n".join(json.dumps({"prompt": text.format(n)}) for n in range(40)))

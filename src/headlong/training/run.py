@@ -64,7 +64,8 @@ class Run:
         settings |= {"dtype": options.dtype, "quantization": str(options.quantization)}
         identity = settings | {f"model's {part}": digest for part, digest in identify_model(self._folder).items()}
         self._run_folder = RunFolder(output, identity)
-        if "model" in (recorded := self._run_folder.identity):  # release 0.1.0 knew a model only by its path
+        recorded = self._run_folder.identity
+        if self._run_folder.version == 1:
             identity = settings | {"model": str(self._folder.resolve())}
             if given and recorded["data"] != _digest_prompts(None) and self._held_out_are_among(given, tokenizer):
                 identity["data"] = recorded["data"]
@@ -73,7 +74,7 @@ class Run:
         self._origin = time.monotonic() - self._run_folder.seconds_spent
 
     def _held_out_are_among(self, prompts: list[list[int]], tokenizer: Tokenizer) -> bool:
-        """Compares text without white space: release 0.1.0 hashed tokens, and gave some tokenizers extra spaces."""
+        """Compares text without white space: version 1 hashed tokens, and gave some tokenizers extra spaces."""
 
         def letters(tokens: list[int]) -> str:
             return "".join(tokenizer.decode(tokens).replace("\ufffd", "").split())

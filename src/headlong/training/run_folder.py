@@ -15,22 +15,27 @@ from torch import Tensor
 from headlong.training.recorder import Transcript
 from headlong.types.errors import OptionError
 
+_VERSION = 2  # version 1 has no such key, and identifies the model by its path
+
 
 class RunFolder:
     def __init__(self, output: Path, identity: Mapping[str, str]) -> None:
         """A new run records `identity`. When resuming, `self.identity` is the one that the earlier run recorded."""
         self._output, self._folder = output, output / "unfinished"
         record = self._folder / "run.json"
-        self.identity = identity
+        self.version, self.identity = _VERSION, identity
         if record.exists():
-            self.identity = json.loads(record.read_text())
+            recorded = json.loads(record.read_text())
+            self.version, self.identity = recorded.pop("version", 1), recorded
+            if self.version > _VERSION:
+                raise OptionError(f"{self._folder} is of a later Headlong; upgrade, or choose another --output")
         elif output.is_file():
             raise OptionError(f"--output {output} is a file, and must be a folder")
         elif output.exists() and not set(output.rglob("*")) <= {self._folder, self._folder / "partial"}:
             raise OptionError(f"--output {output} is not empty")
         else:
             self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / "partial").write_text(json.dumps(dict(identity)))
+            (self._folder / "partial").write_text(json.dumps({"version": _VERSION, **identity}))
             (self._folder / "partial").replace(record)
         self._lock = record.open("a")  # released when the process ends, however it ends
         try:
