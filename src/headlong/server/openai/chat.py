@@ -1,5 +1,7 @@
 """Starts a call of /v1/chat/completions."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Annotated
 
 from msgspec import Meta
@@ -24,12 +26,18 @@ def read_chat(service: Service, fields: Fields) -> Conversation:
 
 
 async def start_chat(service: Service, fields: Fields) -> Reply:
-    has_prompt = "prompt" in fields  # which is then refused under its own name
-    try:
-        call, prompt, shared_prefix, format = await run_by_size(fields.size, _prepare, service, fields)
+    call, prompt, shared_prefix, format = await run_by_size(fields.size, _prepare, service, fields)
+    with _errors_in_messages():
         return Reply(await call.start(service, [prompt], shared_prefix=shared_prefix), format, call)
+
+
+@contextlib.contextmanager
+def _errors_in_messages() -> Iterator[None]:
+    """Names the field that the client sent, in place of those that were made from it."""
+    try:
+        yield
     except RequestError as error:
-        if error.field == "prompt" and not (has_prompt and type(error) is RequestError):
+        if error.field == "prompt":
             raise type(error)("messages", f"make a prompt that {error.problem}") from None
         if error.field == "answer_prefix":
             raise RequestError("messages", f"end in an answer that {error.problem}") from None
@@ -44,12 +52,13 @@ def _prepare(service: Service, fields: Fields) -> tuple[Call, list[int], int, Ch
     top_logprobs = _take_top_logprobs(fields)
     call = Call.parse(service, fields)
     call.params["logprobs"] = top_logprobs
-    conversation = chat.read(service, call.model.lora)
-    call.constraint = chat.constrain(conversation, call.constraint)
-    call.request_options |= conversation.request_fields
+    with _errors_in_messages():
+        conversation = chat.read(service, call.model.lora)
+        call.constraint = chat.constrain(conversation, call.constraint)
+        call.request_options |= conversation.request_fields
+        prompt = call.fit(conversation.text, service, add_special_tokens=add_special_tokens)
 
     tokenizer = conversation.tokenizer
-    prompt = call.fit(conversation.text, service, add_special_tokens=add_special_tokens)
     echoed = conversation.continued if call.echo else ""
     if call.include_input:
         echoed = tokenizer.decode(prompt, skip_special_tokens=call.params.get("skip_special_tokens", True))
