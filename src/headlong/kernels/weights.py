@@ -7,11 +7,21 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # by four-bit code
+
 
 class QuantFormat(NamedTuple):
-    """A quantized weight is (value - zero) * scale, with a scale and a zero for each output and group of inputs."""
+    """How a weight is quantized. Each output has a scale for each group of inputs.
 
-    kind: str  # "fp8" (E4M3, with no zeros), "int8", "int4", or the name of a GGUF type such as "Q4_K"
+    kind                         a weight is
+    "int8", "int4"               (value - zero) * scale
+    "fp8"                        value * scale, where the value is E4M3
+    "mxfp4", in groups of 32     E2M1[value] * 2 ** (scale - 127), where the scale is a byte below 255
+    "nvfp4", in groups of 16     E2M1[value] * scale * factor, where the scale is E4M3 and each output has a factor
+    a GGUF type, such as "Q4_K"  as GGUF defines it. But GGUF's MXFP4 is given as "mxfp4"
+    """
+
+    kind: str
     group: int = 0  # a power of two. 0 means all inputs for FP8, and the type's own groups for GGUF
     order: tuple[int, ...] = ()  # the order in which the inputs are stored, if they are permuted
 
@@ -20,9 +30,10 @@ class QuantizedRows(NamedTuple):
     """Whole rows of a quantized weight, as any back end takes them."""
 
     format: QuantFormat
-    values: Tensor  # [outputs, inputs] FP8 or uint8; or for a GGUF type its bytes, which include the scales
-    scales: Tensor | None = None  # [outputs, groups] float32
+    values: Tensor  # [outputs, inputs] FP8, or uint8 with one value a byte; for a GGUF type its bytes, scales included
+    scales: Tensor | None = None  # [outputs, groups] float32; but uint8 for "mxfp4", and FP8 for "nvfp4"
     zeros: Tensor | None = None  # [outputs, groups] uint8
+    factors: Tensor | None = None  # [outputs] float32: the scale of the tensor from which each output comes
 
 
 class Matrix(NamedTuple):
@@ -35,6 +46,7 @@ class Matrix(NamedTuple):
     skip: int = 0  # leading inputs of its first group that belong to the previous shard
     group: int = 0
     scales: Tensor | None = None  # if the layout keeps them apart from the data
+    factors: Tensor | None = None  # likewise
     order: Tensor | None = None
     stretches: tuple[range, ...] = ()  # a CPU's `order`, as runs of consecutive inputs
     runs: tuple["Matrix", ...] = ()  # if its outputs differ in format, the matrices that it joins; it then has no data
@@ -47,7 +59,8 @@ class Matrix(NamedTuple):
         return [(slice(end - run.out_features, end), run) for end, run in zip(ends, runs, strict=True)]
 
     def member(self, index: int) -> "Matrix":
-        return self._replace(data=self.data[index], scales=None if self.scales is None else self.scales[index])
+        scales, factors = (None if stacked is None else stacked[index] for stacked in (self.scales, self.factors))
+        return self._replace(data=self.data[index], scales=scales, factors=factors)
 
 
 class WeightStorage:

@@ -89,7 +89,8 @@ def _write_rows(parameter: MatrixParameter, start: int, slab: Sequence[WeightPar
     matrix, _, kernels, dtype, format = parameter
     if format:
         fields = zip(*(source.read_quantized(part.name, part.spans[0])[1:] for part in slab), strict=True)
-        rows = QuantizedRows(format, *(_join(pieces) for pieces in fields if pieces[0] is not None))
+        values, *others = fields
+        rows = QuantizedRows(format, _join(values), *(None if each[0] is None else _join(each) for each in others))
         kernels.fill_matrix(matrix, start, rows, slab[0].spans[1].start)
     else:
         kernels.fill_matrix(matrix, start, _join([_read(source, part, kernels.device, dtype) for part in slab]))
