@@ -2,7 +2,7 @@
 #
 #   make serve [MODEL=id-or-folder] [ARGS='--port 8001']
 #   make test [ARGS='-k chat']
-#   make test-triton | test-ranks | test-matrix | test-docs | test-slow
+#   make test-models | test-triton | test-ranks | test-matrix | test-docs | test-slow
 #   make test-native [ARGS='-k neon']
 #   make install | lint | format
 
@@ -26,7 +26,7 @@ CHECKED := build/checked
 SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 
-.PHONY: install serve test test-triton test-ranks test-matrix test-docs test-slow test-native lint format
+.PHONY: install serve test test-models test-triton test-ranks test-matrix test-docs test-slow test-native lint format
 
 install: $(VENV)/.headlong
 
@@ -35,6 +35,9 @@ serve: $(VENV)/.headlong
 
 test: $(VENV)/.headlong $(VENV)/.dev
 	$(PYTEST) -m 'not triton' $(ARGS)
+
+test-models: $(VENV)/.headlong $(VENV)/.dev
+	$(PYTEST) tests/models $(ARGS)
 
 test-triton: $(VENV)/.headlong $(VENV)/.dev
 	$(PYTEST) -m triton tests/kernels $(ARGS)
