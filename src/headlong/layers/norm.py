@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from headlong.kernels.data import Batch, Norm, whole_panels
+from headlong.kernels.interface import Kernels
 from headlong.layers.weights import NamedNorm, Weights
 
 
@@ -32,3 +33,13 @@ class RMSNorm:
 
 class LayerNorm(RMSNorm):
     centered = True
+
+
+class UnitNorm(RMSNorm):
+    """An RMSNorm without a weight."""
+
+    def __init__(self, kernels: Kernels, size: int, eps: float) -> None:
+        self.kernels, self.norm = kernels, Norm(torch.ones(size, dtype=torch.float32, device=kernels.device), None, eps)
+
+    def for_batch(self, batch: Batch) -> Norm:
+        return self.norm

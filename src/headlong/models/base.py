@@ -25,6 +25,11 @@ from headlong.types.quantization import Quantization
 
 FINAL = -1  # in `aux_layers`: the final hidden states, from which logits are computed
 _OUTER = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")  # of a multimodal config
+# Renames that take the text model out of a multimodal checkpoint, in the layouts of transformers 4 and 5.
+LANGUAGE_MODEL = {
+    r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.",
+    r"^language_model\.lm_head": "lm_head",
+}
 
 
 def text_config(raw: dict[str, Any]) -> dict[str, Any]:
@@ -65,6 +70,12 @@ class Config(Struct, frozen=True, kw_only=True):
     @classmethod
     def default(cls, name: str) -> Any:
         return next(field.default for field in fields(cls) if field.name == name)
+
+    def check_by_layer(self, *names: str) -> None:
+        """For settings that are lists, if they are given."""
+        for name in names:
+            if (entries := getattr(self, name)) is not None and len(entries) != self.num_hidden_layers:
+                raise ValueError(f"{name} must have an entry for each of num_hidden_layers")
 
     @property
     def context(self) -> Context:

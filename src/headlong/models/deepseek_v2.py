@@ -100,11 +100,10 @@ class DeepseekV2Config(DeepseekConfig, frozen=True, kw_only=True):
 class DeepseekV2(Llama):
     config_type: ClassVar[type[Config]] = DeepseekV2Config
     config: DeepseekConfig
-    rotations: Tensor
     expert_names: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
 
     def load_attention(self, weights: Weights, layer: int) -> Layer:
-        return self.config.make_attention(weights, self.rotations)
+        return self.config.make_attention(weights, self.rotations_of(layer))
 
     def load_mlp(self, block: Weights, layer: int) -> Layer:
         config, weights, shared = self.config, block / "mlp", None

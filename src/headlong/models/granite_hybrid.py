@@ -48,8 +48,7 @@ class GraniteHybridConfig(LlamaConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have an entry for each of num_hidden_layers")
+        self.check_by_layer("layer_types")
         if self.has_experts and not 0 < self.num_experts_per_tok <= self.num_local_experts:
             raise ValueError("num_experts_per_tok must be between 1 and num_local_experts")
         if self.mamba_expand * self.hidden_size % self.mamba_n_heads or self.mamba_n_heads % self.mamba_n_groups:
@@ -61,6 +60,9 @@ class GraniteHybridConfig(LlamaConfig, frozen=True, kw_only=True):
             "layer_types": raw.get("layer_types") or raw.get("layers_block_type"),
             "time_step_limit": read_step_limits(raw.get("time_step_limit")),
         }
+
+    def rope_of(self, layer: int) -> Rope | None:
+        return self.rope_parameters if self.position_embedding_type == "rope" else None
 
     def attends(self, layer: int) -> bool:
         return self.layer_types is not None and self.layer_types[layer] in ("full_attention", "attention")
@@ -108,9 +110,6 @@ class GraniteHybrid(Llama):
         """Unlike an `Embedding`'s own scale, this one applies to soft prompts too."""
         x = self.kernels.widen(self.embed_tokens.look_up(batch))
         return self.kernels.gate(x, self._input_scale.expand(len(x), 1), "identity"), None
-
-    def make_rotations(self, rope: Rope) -> Tensor | None:
-        return super().make_rotations(rope) if self.config.position_embedding_type == "rope" else None
 
     def load_norm(self, weights: Weights, size: int, scale: float = 1.0) -> RMSNorm:
         return RMSNorm(weights, size, self.config.rms_norm_eps / self.config.residual_multiplier**2, scale=scale)

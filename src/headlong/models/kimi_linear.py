@@ -12,7 +12,7 @@ from headlong.layers.block import Layer
 from headlong.layers.linear import Linear, Width
 from headlong.layers.norm import RMSNorm
 from headlong.layers.recurrent import Convolution, KimiDeltaAttention, LinearHeads, own_vector
-from headlong.layers.rotary import Positive, Rope
+from headlong.layers.rotary import Positive
 from headlong.layers.weights import Weights
 from headlong.models.base import respell
 from headlong.models.deepseek_v3 import DeepseekV3, DeepseekV3Config
@@ -66,9 +66,7 @@ class KimiLinearConfig(DeepseekV3Config, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, types in (("layer_types", self.layer_types), ("mlp_layer_types", self.mlp_layer_types)):
-            if types is not None and len(types) != self.num_hidden_layers:
-                raise ValueError(f"{name} must have an entry for each of num_hidden_layers")
+        self.check_by_layer("layer_types", "mlp_layer_types")
         listed = [*(self.linear_attn_config.kda_layers or ()), *(self.linear_attn_config.full_attn_layers or ())]
         if listed and not self.layer_types and sorted(listed) != list(range(1, self.num_hidden_layers + 1)):
             raise ValueError("kda_layers and full_attn_layers must together list each layer once, counting from 1")
@@ -113,7 +111,7 @@ class KimiLinear(DeepseekV3):
         **NUMBERED_EXPERTS,
     }
 
-    def make_rotations(self, rope: Rope) -> Tensor:
+    def rotations_of(self, layer: int) -> Tensor:
         """By an angle of zero at every position: cosines of 1, and then sines of 0."""
         row = torch.tensor([1.0, 0.0], dtype=torch.float32, device=self.kernels.device)
         return row.repeat_interleave(self.config.qk_rope_head_dim // 2).repeat(self.lengths.table_rows, 1)

@@ -36,8 +36,7 @@ class LfmConfig(LlamaConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have an entry for each of num_hidden_layers")
+        self.check_by_layer("layer_types")
         self.check_attention()
 
     def check_attention(self) -> None:
@@ -120,7 +119,7 @@ class Lfm2(Llama):
             heads.cache(self.tp_group, FullCache()),
             Linear(weights, hidden, {"q_proj": queries, "k_proj": keys, "v_proj": values}),
             Linear(weights, queries, {"out_proj": hidden}),
-            self.rotations,
+            self.rotations_of(layer),
             heads.dim**-0.5,
             norms=(query_norm, key_norm),
         )

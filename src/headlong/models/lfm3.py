@@ -3,15 +3,10 @@
 Beyond LFM2, it has a norm after each layer, a gate for each attention head, and sliding windows with their own RoPE.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor
-
-from headlong.layers.attention import Attention
 from headlong.layers.block import Block, Layer, Normalized
-from headlong.layers.linear import Linear
 from headlong.layers.rotary import Rope
 from headlong.layers.weights import Weights
 from headlong.models.base import respell, text_config
@@ -44,8 +39,7 @@ class Lfm3Config(LfmConfig, frozen=True, kw_only=True):
         if not isinstance(ropes, dict) or ropes.keys() - _DEFAULT_ROPES.keys():
             raise ValueError("rope_parameters must have one entry for each kind of attention layer, and no others")
         full, sliding = (_DEFAULT_ROPES | ropes).values()
-        own = {"rope_parameters": full, "sliding_rope_parameters": cls.normalize_rope(sliding, raw)}
-        return super().normalize(raw | own | {"rope_scaling": None})
+        return super().normalize(cls.two_ropes(raw, full, sliding))
 
     @classmethod
     def normalize_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
@@ -60,6 +54,9 @@ class Lfm3Config(LfmConfig, frozen=True, kw_only=True):
     def default_layer_type(self, layer: int) -> str:
         return "conv" if layer % 2 or not layer else "full_attention" if layer % 4 else "sliding_attention"
 
+    def rope_of(self, layer: int) -> Rope | None:
+        return self.sliding_rope_parameters if self.layer_type(layer) == "sliding_attention" else self.rope_parameters
+
     def cache_kind(self, layer: int) -> CacheKind:
         slides = self.layer_type(layer) == "sliding_attention"
         return WindowCache(self.sliding_window) if slides and self.sliding_window else FullCache()
@@ -68,11 +65,8 @@ class Lfm3Config(LfmConfig, frozen=True, kw_only=True):
 class Lfm3(Lfm2):
     config_type = Lfm3Config
     config: Lfm3Config
+    qk_norm = True
     renames: ClassVar[Mapping[str, str]] = {**Lfm2.renames, r"\.self_attn\.g_proj\.": ".self_attn.gate_proj."}
-
-    @functools.cached_property
-    def sliding_rotations(self) -> Tensor | None:
-        return self.make_rotations(self.config.sliding_rope_parameters)
 
     def load_block(self, weights: Weights, layer: int) -> Block:
         block = super().load_block(weights, layer)
@@ -82,16 +76,7 @@ class Lfm3(Lfm2):
         return Block(*((before, Normalized(own, norm)) for (before, own), norm in zip(block.pairs, after, strict=True)))
 
     def load_attention(self, weights: Weights, layer: int) -> Layer:
-        config, heads, hidden = self.config, self.config.heads, self.config.hidden_size
-        (queries, keys, values), kind = heads.cut(self.tp_group), config.cache_kind(layer)
-        gates = {"gate_proj": self.tp_group.cut_heads(heads.queries)} if config.use_attention_gate else {}
-        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": values}
-        return Attention(
-            heads.cache(self.tp_group, kind),
-            Linear(weights, hidden, gates | qkv, bias=list(qkv) if config.attention_bias else False),
-            Linear(weights, queries, {"o_proj": hidden}, bias=config.attention_bias),
-            self.sliding_rotations if isinstance(kind, WindowCache) else self.rotations,
-            heads.dim**-0.5,
-            norms=(self.load_norm(weights / "q_norm", heads.dim), self.load_norm(weights / "k_norm", heads.dim)),
-            num_gates=self.tp_group.own_heads(heads.queries) if gates else 0,
+        gates = self.tp_group.cut_heads(self.config.heads.queries)
+        return self.load_grouped_attention(
+            weights, layer, **({"gate_proj": gates} if self.config.use_attention_gate else {})
         )

@@ -14,10 +14,20 @@ from headlong.layers.norm import RMSNorm
 from headlong.layers.rotary import ROPE_TYPES, Context, Rope
 from headlong.layers.weights import Weights
 from headlong.models.base import Config, Lengths, Model
+from headlong.parallel.tensor_parallel import Cut
 from headlong.types.limits import CacheKind, FullCache, WindowCache
 from headlong.types.options import Count
 
 Epsilon: TypeAlias = Annotated[float, Meta(ge=0)]
+
+
+def ropes_by_layer_type(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The RoPE settings of full layers and of sliding ones. transformers 4's rope_scaling is for the full layers."""
+    ropes = raw.get("rope_parameters") or {}
+    if not isinstance(ropes, dict) or ropes.keys() - {"full_attention", "sliding_attention"}:
+        raise ValueError("rope_parameters must have one entry for each kind of layer")
+    full = {**(ropes.get("full_attention") or {}), **(raw.get("rope_scaling") or {})}
+    return full, {**(ropes.get("sliding_attention") or {})}
 
 
 class LlamaConfig(Config, frozen=True, kw_only=True):
@@ -66,10 +76,22 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
             raise ValueError(f"rope_type {rope['rope_type']} is none of {', '.join(ROPE_TYPES)}")
         return rope
 
+    @classmethod
+    def two_ropes(cls, raw: dict[str, Any], full: Any, sliding: Any) -> dict[str, Any]:
+        """`raw` with these RoPE settings for full layers and for sliding ones, ready for `normalize`."""
+        own = {"rope_parameters": full, "sliding_rope_parameters": cls.normalize_rope(sliding, raw)}
+        return raw | own | {"rope_scaling": None}
+
     @property
     def heads(self) -> Heads:
         queries = self.num_attention_heads
         return Heads(queries, self.num_key_value_heads or queries, self.head_dim or self.hidden_size // queries)
+
+    def heads_of(self, layer: int) -> Heads:
+        return self.heads
+
+    def rope_of(self, layer: int) -> Rope | None:
+        return self.rope_parameters
 
     def cache_kind(self, layer: int) -> CacheKind:
         return FullCache()
@@ -90,15 +112,20 @@ class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
 
     sliding_window: Count | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_rope_parameters: Rope | None = None  # from `two_ropes`, if sliding layers have a RoPE of their own
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have an entry for each of num_hidden_layers")
+        self.check_by_layer("layer_types")
         if self.sliding_window and not self.mixes_layers and "full_attention" in (self.layer_types or ()):
             raise ValueError("layer_types cannot overrule sliding_window in this family")
         if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
             raise ValueError("layer_types has sliding_attention, but there is no sliding_window")
+        if self.sliding_rope_parameters:
+            self.check_rope(self.sliding_rope_parameters)
+
+    def rope_of(self, layer: int) -> Rope | None:
+        return (self.sliding_rope_parameters if self.slides(layer) else None) or self.rope_parameters
 
     def slides(self, layer: int) -> bool:
         return self.layer_types[layer] == "sliding_attention" if self.layer_types else self.slides_by_default(layer)
@@ -113,13 +140,13 @@ class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
 class Llama(Model):
     config_type: ClassVar[type[Config]] = LlamaConfig
     config: LlamaConfig
-    qkv_bias: ClassVar[bool] = False  # whatever attention_bias says
-    qk_norm: ClassVar[bool] = False  # a norm on each query and key
+    qkv_bias = False  # whatever attention_bias says
+    qk_norm = False  # a norm on each query and key
 
     def __init__(self, config: LlamaConfig, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
         body = weights / "model"
-        self.rotations = self.make_rotations(config.rope_parameters)
+        self._rotations: dict[str, Tensor] = {}  # layers with the same settings share a table
         self.embed_tokens = self.load_embedding(self.place(body / "embed_tokens", 0))
         self.layers = [self.load_block(self.place(body / "layers" / i, i), i) for i in range(config.num_hidden_layers)]
         self.norm = self.load_final_norm(body / "norm")
@@ -128,8 +155,13 @@ class Llama(Model):
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         return self.embed_tokens.look_up(batch), None
 
-    def make_rotations(self, rope: Rope) -> Tensor | None:
-        return rope.rotations(self.config.heads.dim, self.lengths, self.kernels.device)
+    def rotations_of(self, layer: int) -> Tensor | None:
+        if (rope := self.config.rope_of(layer)) is None:
+            return None
+        dim = self.config.heads_of(layer).dim
+        if (key := repr((rope, dim))) not in self._rotations:
+            self._rotations[key] = rope.rotations(dim, self.lengths, self.kernels.device)
+        return self._rotations[key]
 
     def load_embedding(self, weights: Weights) -> Embedding:
         return Embedding(weights, self.config.vocab_size, self.config.hidden_size)
@@ -150,14 +182,16 @@ class Llama(Model):
     def load_attention(self, weights: Weights, layer: int) -> Layer:
         return self.load_grouped_attention(weights, layer)
 
-    def load_grouped_attention(self, weights: Weights, layer: int) -> Attention:
-        heads, hidden, bias = self.config.heads, self.config.hidden_size, self.config.attention_bias
+    def load_grouped_attention(self, weights: Weights, layer: int, **gates: Cut) -> Attention:
+        """`gates` may name a projection, with no bias, whose outputs gate the result by head or by channel."""
+        heads, hidden, bias = self.config.heads_of(layer), self.config.hidden_size, self.config.attention_bias
         queries, keys, values = heads.cut(self.tp_group)
         widths = {"q_proj": queries, "k_proj": keys, "v_proj": values}
-        qkv_proj = Linear(weights, hidden, widths, bias=bias or self.qkv_bias)
+        qkv_proj = Linear(weights, hidden, gates | widths, bias=list(widths) if bias or self.qkv_bias else False)
         o_proj = Linear(weights, queries, {"o_proj": hidden}, bias=bias)
         cache = heads.cache(self.tp_group, self.config.cache_kind(layer))
-        attention = Attention(cache, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
+        attention = Attention(cache, qkv_proj, o_proj, self.rotations_of(layer), heads.dim**-0.5)
+        attention.num_gates = sum(len(cut.own) for cut in gates.values())
         if self.qk_norm:
             query_norm, key_norm = (self.load_norm(weights / name, heads.dim) for name in ("q_norm", "k_norm"))
             attention.norms = query_norm, key_norm

@@ -34,7 +34,7 @@ class Phi3(Llama):
         qkv_proj = Linear(weights, hidden, {"qkv_proj": widths})
         o_proj = Linear(weights, widths[0], {"o_proj": hidden})
         cache = heads.cache(self.tp_group, self.config.cache_kind(layer))
-        return Attention(cache, qkv_proj, o_proj, self.rotations, heads.dim**-0.5)
+        return Attention(cache, qkv_proj, o_proj, self.rotations_of(layer), heads.dim**-0.5)
 
     def load_mlp(self, block: Weights, layer: int) -> Layer:
         weights = block / "mlp"

@@ -37,8 +37,7 @@ class Qwen35Config(LlamaConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have an entry for each of num_hidden_layers")
+        self.check_by_layer("layer_types")
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
 
@@ -102,7 +101,7 @@ class Qwen35(Llama):
             heads.cache(weights.tp_group, FullCache()),
             Linear(weights, hidden, widths, bias=bias),
             Linear(weights, queries, {"o_proj": hidden}, bias=bias),
-            self.rotations,
+            self.rotations_of(layer),
             dim**-0.5,
             norms=(self.load_norm(weights / "q_norm", dim), self.load_norm(weights / "k_norm", dim)),
             num_gates=len(queries.own),
