@@ -21,10 +21,12 @@ from headlong.engine.loop import Engine, Services
 from headlong.engine.queues import RequestQueues
 from headlong.engine.scheduler import Scheduler
 from headlong.engine.stop_checker import Grammar, StopMatcher
+from headlong.engine.thinking import ThoughtWatcher
 from headlong.engine.token_budget import Chunking, EqualProgress
 from headlong.inputs.text.definitions import Definition
 from headlong.inputs.text.grammar import GrammarCompiler
 from headlong.inputs.text.grammar_state import GrammarState
+from headlong.inputs.text.thoughts import ThoughtTracker
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.speculation.drafter import Drafter
 from headlong.speculation.governor import Governor
@@ -67,7 +69,7 @@ class Caller:
 
 
 class EngineServices:
-    """Stop strings, grammars and logits processors. Without a tokenizer, the first two are refused at submit."""
+    """Stop strings, thoughts, grammars and logits processors. Without a tokenizer, only the last can be submitted."""
 
     def __init__(self, tokenizer: Tokenizer | None, caller: Caller) -> None:
         self.caller = caller
@@ -81,6 +83,10 @@ class EngineServices:
 
     def stop_matcher(self, request: EngineRequest) -> StopMatcher:
         return make_text_stream(self._tokenizer_for(request.adapter), request)
+
+    def thought_watcher(self, request: EngineRequest) -> ThoughtWatcher:
+        assert request.thought_limit is not None
+        return ThoughtTracker(self._tokenizer_for(request.adapter), request.thought_limit.thought)
 
     def compile_grammar(self, command: CompileGrammar) -> None:
         with self._preparing:

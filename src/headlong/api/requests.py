@@ -23,6 +23,7 @@ from headlong.api.processors import ProcessorChain
 from headlong.api.prompts import CheckedPrompt, PromptReader, SoftPrompt
 from headlong.api.sources import SourceReader, refuse_encoder_fields
 from headlong.api.text_configs import TextConfig
+from headlong.api.thinking import read_thought_limit
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader.generation import apply_defaults, read_conventions, read_sampling_defaults
 from headlong.types.adapters import Adapter
@@ -30,6 +31,7 @@ from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo, EngineRequest
 from headlong.types.options import EngineOptions
 from headlong.types.requests import AdapterSource, LoRA, Markup, Request, SamplingParams, UnsetParams
+from headlong.types.sampling import Rules
 from headlong.types.steps import Draft
 
 _CHARACTERS_IN_A_TOKEN = 6  # above the average of ordinary text
@@ -186,6 +188,9 @@ class InputProcessor:
             arrival_time=arrival_time,
             deadline=None if request.timeout is None else arrival_time + checks.positive("timeout", request.timeout),
         )
+        if limit := read_thought_limit(request, engine_request, readers.tokenizer):
+            sampling = replace(sampling, rules=replace(sampling.rules or Rules(), budgeted=True))
+            engine_request = replace(engine_request, sampling=sampling, thought_limit=limit)
         grammar = None
         if grammar_field:  # after the quick checks
             grammar = self._grammars.get(grammar_field, request, engine_request, text, readers.vocab_size)
@@ -262,7 +267,11 @@ def _read_markup(value: Any) -> tuple[Markup, ...]:
             raise RequestError("markup", f"must list Markup, not {checks.brief(each)}")
         checks.text("markup", each.opener)
         checks.text("markup", each.closer or each.opener)
-    return tuple(Markup(each.opener, each.closer or "", bool(each.leading), bool(each.opened)) for each in listed)
+        checks.text("markup", each.ending or each.opener)
+    return tuple(
+        Markup(each.opener, each.closer or "", bool(each.leading), bool(each.opened), each.ending or "")
+        for each in listed
+    )
 
 
 def _read_watermark(value: Any) -> tuple[float, float] | None:

@@ -17,6 +17,7 @@ _SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy. By default the model's setting, or 1."),
     "top_k": (int, "Sample among the N likeliest tokens."),
     "top_p": (float, "Sample among the fewest likeliest tokens whose probabilities reach this sum."),
+    "thinking_token_budget": (int, "Most tokens in a thought, which is then closed."),
     "seed": (int, "Makes sampling repeatable."),
 }
 
@@ -63,6 +64,8 @@ def given_sampling(args: argparse.Namespace) -> dict[str, Any]:
     reader.sampling(params, reader.stops(params), beam_width=1, edited=False, masked=False)
     if params.max_tokens is not None:
         checks.integer("max_tokens", params.max_tokens, 1)
+    if params.thinking_token_budget is not None:
+        checks.integer("thinking_token_budget", params.thinking_token_budget, -1)
     return given
 
 

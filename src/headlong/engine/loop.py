@@ -15,6 +15,7 @@ from headlong.engine.scheduler import Scheduler, Step
 from headlong.engine.sequence import Group
 from headlong.engine.stop_checker import Ending, Grammar, StopChecker, StopMatcher
 from headlong.engine.structured_output import StructuredOutputManager
+from headlong.engine.thinking import ThinkingBudget, ThoughtWatcher
 from headlong.types import messages
 from headlong.types.messages import Command, Edits, EngineRequest, ProcessorCall, Report, Snapshot, StepTiming, Update
 from headlong.types.steps import PendingStep, StepPlan, StepRunner
@@ -24,6 +25,8 @@ class Services(Protocol):
     """Injected into the engine, so that it needs to know nothing about text or about its callers."""
 
     def stop_matcher(self, request: EngineRequest) -> StopMatcher: ...
+
+    def thought_watcher(self, request: EngineRequest) -> ThoughtWatcher: ...
 
     def grammar(self, request: EngineRequest) -> Grammar | None:
         """A copy of the request's compiled grammar. Only a request that has timed out can lack one."""
@@ -169,6 +172,8 @@ class Engine:
     def _accept(self, request: EngineRequest) -> None:
         reads_text = request.stops.strings or (request.stops.words and request.stops.markup)
         stop_checker = StopChecker(request, self._services.stop_matcher(request) if reads_text else None)
+        if request.thought_limit:
+            stop_checker.budget = ThinkingBudget(request.thought_limit, self._services.thought_watcher(request))
         group = self.groups[request.id] = (BeamGroup if request.beams else SampleGroup)(request, stop_checker)
         if request.deadline is not None:
             if len(self._deadlines) > 2 * len(self.groups):

@@ -29,7 +29,7 @@ class Step:
     plan: StepPlan
     has_prompts: bool
     sequences: list[Sequence] = field(default_factory=list)  # one for each of the plan's entries
-    guided: dict[int, Sequence] = field(default_factory=dict)  # by entry, those with a grammar or logits processor
+    guided: dict[int, Sequence] = field(default_factory=dict)  # by entry, those that need masks or a logits processor
     num_in_lockstep: int = 0
     failures: dict[int, Failure] = field(default_factory=dict)  # by entry
     late: set[int] = field(default_factory=set)  # entries whose mask or processor was late; their tokens are discarded
@@ -203,7 +203,7 @@ class Scheduler:
         if sequence.backlog:
             return
         sequence.scoring, sequence.has_sampled = False, True
-        if sequence.group.guided:
+        if sequence.is_guided(entry.num_drafts):
             step.guided[len(step.sequences) - 1] = sequence
         if sequence.group.lockstep:
             step.num_in_lockstep += 1

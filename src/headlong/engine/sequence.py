@@ -103,6 +103,16 @@ class Sequence:
         """It cannot sample until its late mask or logits processor is done."""
         return self.late_task is not None and not self.late_task.done()
 
+    def is_guided(self, num_drafts: int) -> bool:
+        """Whether the host must see its tokens before its next step samples, if that has so many draft nodes.
+
+        A thinking budget needs that only near its end, so until then the sequence's steps overlap as any other's.
+        """
+        if self.group.guided or self.late_task:
+            return True
+        budget = self.stop_checker.budget
+        return budget is not None and budget.num_free <= self.unconfirmed + num_drafts
+
     def rewind(self) -> None:
         """Schedules its last token to run again, and makes its slot forget what was sampled after it."""
         self.num_computed, self.backlog = len(self.tokens) - 1, 1

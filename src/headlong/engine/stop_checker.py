@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from typing import NamedTuple, Protocol, Self
 
+from headlong.engine.thinking import ThinkingBudget
 from headlong.types.messages import EngineRequest, RequestFailure
 from headlong.types.outputs import FinishReason, StopReason
 from headlong.types.steps import Draft
@@ -58,6 +59,7 @@ class Ending(NamedTuple):
 class StopChecker:
     def __init__(self, request: EngineRequest, matcher: StopMatcher | None = None) -> None:
         self.grammar: Grammar | None = None  # set before the first token
+        self.budget: ThinkingBudget | None = None  # likewise
         self._matcher = matcher
         self._request = request
         self._words_by_last: defaultdict[int, list[list[int]]] = defaultdict(list)
@@ -65,11 +67,12 @@ class StopChecker:
             self._words_by_last[word[-1]].append(word)
 
     def copy(self) -> Self:
-        if self._matcher is None and self.grammar is None:
+        if self._matcher is None and self.grammar is None and self.budget is None:
             return self  # it has no state
         twin = copy.copy(self)
         twin._matcher = self._matcher and self._matcher.copy()
         twin.grammar = self.grammar and self.grammar.copy()
+        twin.budget = self.budget and self.budget.copy()
         return twin
 
     def check(self, history: list[int], token: int) -> Ending | None:
@@ -86,6 +89,8 @@ class StopChecker:
             return _stopped(token if token in stops.token_ids else None, whole=whole)
         if grammar:
             grammar.push(token)
+        if self.budget:
+            self.budget.push(token)
         if self._matcher:
             self._matcher.push(token)
             if (matched := self._matcher.matched) is not None:
@@ -100,6 +105,13 @@ class StopChecker:
         if grammar and grammar.exhausted and not (stops.eos_ids and stops.min_tokens <= count < request.max_tokens):
             return Ending("stop")
         return Ending("length", truncated=grammar is not None) if count == request.max_tokens else None
+
+    def masks(self, draft: Draft | None) -> dict[int, bytes]:
+        """As `Grammar.masks`, under the thinking budget too. Without a grammar, a node that has none is free."""
+        masks = self.grammar.masks(draft) if self.grammar else {}
+        if self.budget:
+            self.budget.restrict(masks, draft)
+        return masks
 
     def check_dead_end(self) -> Ending | None:
         """Called when no token is allowed. That is a normal stop if the grammar is satisfied but has no EOS to use."""

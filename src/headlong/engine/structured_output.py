@@ -1,4 +1,4 @@
-"""Structured output (guided decoding) and logits processors: the parts of sampling that run on the host.
+"""Structured output (guided decoding), thinking budgets and logits processors: the host's parts of sampling.
 
 A step waits for them only about as long as its forward pass took. A sequence whose mask or logits are late loses that
 step's tokens, and is not scheduled until they arrive. Its last token then runs again, and samples what it would have.
@@ -62,7 +62,8 @@ class StructuredOutputManager:
         wanted: defaultdict[Group, dict[Sequence, Draft | None]] = defaultdict(dict)
         for entry, sequence in step.guided.items():
             draft = step.plan.entries[entry].draft
-            if not sequence.stop_checker.grammar or sequence.finished or _covers(sequence.masking, draft):
+            has_masks = sequence.stop_checker.grammar or sequence.stop_checker.budget
+            if not has_masks or sequence.finished or _covers(sequence.masking, draft):
                 continue
             if sequence.masking and not sequence.masking.task.done():  # a grammar serves one thread at a time
                 _mark_late(step, entry, sequence.masking.task)
@@ -185,8 +186,7 @@ def _compute_masks(drafts: dict[Sequence, Draft | None]) -> dict[Sequence, dict[
     masks: dict[Sequence, dict[int, bytes] | RequestFailure] = {}
     for sequence, draft in drafts.items():
         try:
-            grammar = sequence.stop_checker.grammar
-            masks[sequence] = grammar.masks(draft) if grammar and not sequence.finished else {}
+            masks[sequence] = {} if sequence.finished else sequence.stop_checker.masks(draft)
         except ValueError as error:
             masks[sequence] = RequestFailure("request", str(error))
     return masks

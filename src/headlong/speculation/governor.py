@@ -120,10 +120,10 @@ class Governor:
         return bool(self._fixed_nodes) and self._device_may_draft(sequence)
 
     def _device_may_draft(self, sequence: Sequence) -> bool:
-        """Whether the device may draft for it. With a grammar or a logits processor, the host must know the draft."""
+        """Whether the device may draft for it. For masks or a logits processor, the host must know the draft."""
         drafters = sequence.request.drafters
         wanted = drafters == ("draft",) if self._fixed_nodes else "draft" in drafters
-        return self._limits.device_drafts and wanted and not sequence.group.guided
+        return self._limits.device_drafts and wanted and not sequence.is_guided(self._limits.max_draft_nodes)
 
     def _step_size(self, num_decoding: int, num_rows: int, budget: int) -> _StepSize:
         return _StepSize(num_decoding, num_rows, budget, self.costs(num_decoding), self.costs(num_rows))

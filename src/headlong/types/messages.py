@@ -88,6 +88,12 @@ class Stops(Struct, frozen=True, kw_only=True):
     markup: tuple[Markup, ...] = ()  # spans in which neither stop strings nor stop words count
 
 
+class ThoughtLimit(Struct, frozen=True):
+    thought: Markup
+    max_tokens: int  # between its markers
+    ending: list[int]  # the tokens that are then forced
+
+
 class BeamOptions(Struct, frozen=True, kw_only=True):
     length_penalty: float = 1.0
     early_stopping: Literal["at_once", "heuristic", "never"] = "heuristic"
@@ -107,6 +113,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     best_per_token: bool = False
     beams: BeamOptions | None = None
     grammar: str | None = None  # the key that it was compiled under
+    thought_limit: ThoughtLimit | None = None
     has_processors: bool = False  # in the caller's process
     watermark: tuple[float, float] | None = None  # gamma and delta
     adapter: bytes | None = None  # its key

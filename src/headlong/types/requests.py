@@ -43,6 +43,8 @@ class SamplingParams:
     pad_id: int | None = None
     """Must be a token id. No output is ever padded, so it appears in none."""
     ignore_eos: bool = False
+    thinking_token_budget: int | None = None
+    """Most tokens in a thought, which is then closed so that the answer can follow. -1 sets no limit."""
 
     # Rules, in the order in which they apply
     logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None = None
@@ -141,6 +143,8 @@ class Markup:
     """It can come only before any content."""
     opened: bool = False
     """The prompt ends inside it."""
+    ending: str = ""
+    """Only a thought has one: the text that a thinking budget forces, which ends in the closer."""
 
 
 @dataclass(frozen=True, slots=True)

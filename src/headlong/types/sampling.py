@@ -46,6 +46,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     stop_tokens: list[int] = []  # banned until there are `min_tokens`
     min_tokens: int = 0
     masked: bool = False  # by a grammar, on the host
+    budgeted: bool = False  # masked by a thinking budget, but only in the steps that may reach it
     timestamps: Timestamps | None = None
     forced: dict[int, int] = {}  # tokens by output index, whatever the rules above say
     top_p_decay: float = 1.0

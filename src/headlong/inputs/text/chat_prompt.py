@@ -16,6 +16,7 @@ Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh",
 
 _ALSO_VARIABLES = ("tools", "add_generation_prompt", "continue_final_message")  # as in transformers
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768}  # tokens
 _MARKER = "\ue000"
 
 
@@ -85,6 +86,11 @@ class ChatPrompt:
         """Whether the text ends inside a reasoning block."""
         self.may_think = END_THINK in source and not self.continued and not ending.endswith(END_THINK)
         """Whether the template supports reasoning, and leaves the model free to start it."""
+        limits_thought = (self.thinking or self.may_think) and "reasoning_effort" not in known
+        self.effort_budget = (
+            _EFFORT_BUDGETS.get(str(self._variables.get("reasoning_effort"))) if limits_thought else None
+        )
+        """The thinking budget that stands in for a `reasoning_effort` which the template does not read."""
         self.answer_prefix = "" if self.thinking else _after_thought(answer)
         """What the last message gave of the answer. A client joins it to the output, even if the template trims it."""
 

@@ -48,6 +48,8 @@ class Conversation(ChatPrompt):
         if (grammar := self.grammar(*asked)) is not None:
             fields: dict[str, Any] = dict.fromkeys(GRAMMAR_FIELDS) | {"grammar": grammar}
             params = dataclasses.replace(params, **fields)
+        if params.thinking_token_budget is None and self.effort_budget is not None:
+            params = dataclasses.replace(params, thinking_token_budget=self.effort_budget)
         markers = self.style.markers if self.tools.functions else []
         if any(self.tokenizer.added_ids.get(marker) in self.tokenizer.special_ids for marker in markers):
             params = dataclasses.replace(params, skip_special_tokens=False)  # or the parser would not see them
@@ -57,7 +59,7 @@ class Conversation(ChatPrompt):
     def markup(self) -> list[Markup]:
         markup = []
         if self.thinking or not self.answer_prefix:
-            markup.append(Markup(THINK, END_THINK, leading=True, opened=self.thinking))
+            markup.append(Markup(THINK, END_THINK, leading=True, opened=self.thinking, ending=END_THINK))
         if self.tools.functions and self.style.opener:
             markup.append(Markup(self.style.opener, self.style.closer, opened=bool(self._open_call)))
         elif self.tools.functions and (self._open_call or not self.answer_prefix):

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headlong.kernels.data import Scores
@@ -62,6 +63,7 @@ class Sampler:
         self._sampling = [Sampling()] * limits.max_num_seqs
         self._needs = [Needs()] * limits.max_num_seqs
         self._entries: list[Entry] = []  # of the last step
+        self._num_masks = rows  # every later row of the masks allows all tokens
 
     def apply(self, plan: StepPlan, shape: StepShape, added_columns: int) -> Needs:
         """Admits new sequences and returns the ops that the step needs. Call it after launching the forward pass."""
@@ -72,13 +74,18 @@ class Sampler:
             vocab_size = admission.sampling.vocab_size or self._vocab_size
             self._sampling[admission.slot] = replace(admission.sampling, vocab_size=vocab_size)
             self._needs[admission.slot] = Needs.of(admission.sampling)
-        kinds = set()
+        kinds, is_budgeted = set(), False
         for index, entry in enumerate(plan.entries):
             if entry.scored and self._sampling[entry.slot].returns_prompt_logits:
                 first = shape.first_scored[index]
                 self._results.keep_prompt_logits(range(first, first + entry.count), self._vocab_size_of(index))
             if entry.scored or entry.samples:
                 kinds.add(self._needs[entry.slot])
+            if (rules := self._sampling[entry.slot].rules) and rules.budgeted:
+                is_budgeted = True
+        if is_budgeted and self._num_masks:  # its rows get no mask in most steps, and must not find an old one
+            upload(self._scores.mask[: self._num_masks], self._open_masks(self._num_masks))
+            self._num_masks = 0
         needs = kinds.pop() if len(kinds) == 1 else Needs(*map(any, zip(*kinds, strict=True)))
         return needs._replace(added_columns=added_columns) if added_columns else needs
 
@@ -93,12 +100,13 @@ class Sampler:
             upload(self._scores.values[_row(node, shape), : self._width], values)
         if guidance.masks:  # one copy, since a whole batch may have grammars
             masks = {_row(node, shape): mask for node, mask in guidance.masks.items()}
-            first, words = min(masks), self._scores.mask.shape[1]
-            block = np.zeros((max(masks) + 1 - first, words), np.int32)
+            first, end, words = min(masks), max(masks) + 1, self._scores.mask.shape[1]
+            block = self._open_masks(end - first)
             for row, mask in masks.items():
                 own = np.frombuffer(mask, np.int32, min(words, len(mask) // block.itemsize))
-                block[row - first, : len(own)] = own
-            upload(self._scores.mask[first : first + len(block)], block)
+                block[row - first, : len(own)], block[row - first, len(own) :] = own, 0
+            upload(self._scores.mask[first:end], block)
+            self._num_masks = max(self._num_masks, end)
 
     def draw(self, num_rows: int, needs: Needs) -> None:
         kernels, state = self._kernels, self._state
@@ -140,6 +148,9 @@ class Sampler:
     def fetch(self, entries: list[Entry], shape: StepShape, needs: Needs) -> PendingStep:
         samplings = [self._sampling[entry.slot] for entry in entries]  # read now, as a later step may reuse the slots
         return self._results.fetch(entries, samplings, shape, logprobs=needs.logprobs, candidates=needs.candidates)
+
+    def _open_masks(self, num_rows: int) -> NDArray[np.int32]:
+        return np.full((num_rows, self._scores.mask.shape[1]), -1, np.int32)
 
     def _vocab_size_of(self, entry: int) -> int | None:
         return self._sampling[self._entries[entry].slot].vocab_size

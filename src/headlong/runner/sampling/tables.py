@@ -69,7 +69,8 @@ class SamplingTables:
         words = [[token] for token in wanted.openers + wanted.stop_tokens] + wanted.bad_words
         biased, forced = bool(wanted.bias or wanted.dense_bias), list(chain.from_iterable(wanted.forced.items()))
         counts = {"num_openers": len(wanted.openers), "num_stop_tokens": len(wanted.stop_tokens)}
-        self._write(self.rules, slot, wanted, biased=biased, num_words=len(words), **counts)
+        masked = wanted.masked or wanted.budgeted
+        self._write(self.rules, slot, wanted, masked=masked, biased=biased, num_words=len(words), **counts)
         self._arena.write(self.rules.word_tokens, list(chain.from_iterable(words)), slot)
         self._arena.write(self.rules.word_starts, list(accumulate(map(len, words), initial=0)), slot)
         self._arena.write(self.rules.forced, forced + [-1] * (2 * MAX_FORCED - len(forced)), slot)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, ClassVar, Literal, TypeAlias
 
 from fastapi import Response
 from msgspec import Meta
@@ -11,7 +11,7 @@ from msgspec import Meta
 from headlong.api.threads import run_by_size
 from headlong.inputs.text.chat_prompt import ChatOptions, Effort
 from headlong.inputs.text.sources import require_text_input
-from headlong.server.body import Body, Json, doc
+from headlong.server.body import Body, Json, doc, put
 from headlong.server.call import Call
 from headlong.server.events import Delta, Part
 from headlong.server.generation import Generation
@@ -37,6 +37,9 @@ class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     enabled: bool | None = None
     effort: Effort | None = None
+    budget_tokens: Annotated[int, Meta(ge=-1), doc("Sets thinking_token_budget")] | None = None
+
+    aliases: ClassVar = {"max_tokens": "budget_tokens"}  # OpenRouter's
 
     @property
     def switch(self) -> Effort | bool | None:
@@ -67,6 +70,10 @@ class ChatBody(OpenAiBody, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        budget = self.given(["thinking_token_budget"])
+        for name, value in self.given(("reasoning", "thinking")).items():
+            put(budget, "thinking_token_budget", getattr(value, "budget_tokens", None), name)
+        self.thinking_token_budget = budget.get("thinking_token_budget")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "is allowed only when logprobs is true")
         if self.functions and self.tools:

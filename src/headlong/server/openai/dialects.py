@@ -27,6 +27,9 @@ ALIASES = {
     "sampling_seed": "seed",  # SGLang
     "rep_pen": "repetition_penalty",  # KoboldCpp
     "grammar_string": "grammar",  # text-generation-webui
+    "thinking_budget": "thinking_token_budget",  # SGLang, Qwen
+    "reasoning_budget": "thinking_token_budget",  # llama.cpp
+    "reasoning_budget_tokens": "thinking_token_budget",  # llama.cpp
 }
 
 # These cannot change the result. They are common, or would be taken for misspellings.
@@ -50,7 +53,6 @@ _EMPTY = Unsupported([{}])
 _NEVER = Unsupported()
 _SAMPLERS = "use temperature, top_p, top_k, min_p or typical_p"
 _BANS = "use bad_words"
-_THINKING = "use reasoning_effort or chat_template_kwargs in a chat"
 _ADAPTERS = "name an adapter in model"
 _TEMPLATE = "the model's own chat template is used; send a finished prompt to /v1/completions"
 
@@ -97,7 +99,6 @@ UNSUPPORTED = {
     "return_token_ids": _OFF,
     "return_tokens_as_token_ids": _OFF,
     "structural_tag": _NEVER,
-    "thinking_token_budget": Unsupported([-1], _THINKING),
     "truncation_side": Unsupported(["left"]),
     "vllm_xargs": _EMPTY,
     "watermarking": _OFF,
@@ -110,7 +111,6 @@ UNSUPPORTED = {
     "separate_reasoning": Unsupported([True]),
     "session_params": _EMPTY,
     "stop_regex": Unsupported(["", []], "use stop"),
-    "thinking_budget": Unsupported([-1], _THINKING),
     # llama.cpp
     "adaptive_target": Unsupported([-1], _SAMPLERS),
     "dry_multiplier": Unsupported([0], "use repetition_penalty or no_repeat_ngram_size"),
@@ -121,8 +121,6 @@ UNSUPPORTED = {
     "n_indent": _ZERO,
     "n_probs": Unsupported([0], "use logprobs"),
     "post_sampling_probs": Unsupported([False], "use logprobs_mode"),
-    "reasoning_budget": Unsupported([-1], _THINKING),
-    "reasoning_budget_tokens": Unsupported([-1], _THINKING),
     "reasoning_format": Unsupported(["auto", "deepseek", "parsed"]),  # the last is Groq's
     "return_tokens": _OFF,
     "samplers": Unsupported([[]], "the order of the filters is fixed"),
