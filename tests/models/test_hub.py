@@ -30,7 +30,16 @@ SHARDS = {**INDEX, "1.safetensors": "one", "2.safetensors": "two"}
 MTP_APART = {"model.safetensors": "weights", "model_mtp.safetensors": "layer"}
 MTP_APART |= {"model.safetensors.index.json": json.dumps({"weight_map": dict(zip("ab", MTP_APART, strict=True))})}
 PARTS = ["Q8_0/big-00001-of-00002.gguf", "Q8_0/big-00002-of-00002.gguf"]
+TAGGED = [
+    *(f"m-{tag}.gguf" for tag in ("BF16", "Q4_K", "Q4_K_M", "Q4_K_M-old", "UD-Q4_K_M", "UD-Q4_K_XL", "mtp-Q5_0")),
+    *("m.q3_k_s.GGUF", "m_q4_1.gguf", "old/m-Q4_K.gguf"),
+    *(f"m-BF16-0000{part}-of-00002.gguf" for part in (1, 2)),
+    *("IQ4_XS/model.gguf", "3b-Q6_K.gguf", "7b-Q6_K.gguf", "torn-Q5_K_S-00002-of-00002.gguf", *PARTS),
+    *("mmproj-F16.gguf", "m-mmproj-Q8_0.gguf", "imatrix-Q8_0.gguf", "mtp-m-Q8_0.gguf", "MTP/m-Q8_0.gguf"),
+]
 REPOS = {
+    "org/tagged": dict.fromkeys(TAGGED, "weights"),
+    "org/lone": dict.fromkeys(["m-Q5_K_M.gguf", "mmproj-Q8_0.gguf"], "weights"),
     "org/single": {**SMALL, **CLUTTER, "model.safetensors": "weights"},
     "org/sharded": SMALL | CLUTTER | SHARDS,
     "org/mtp": SMALL | MTP_APART,
@@ -145,17 +154,61 @@ def test_only_needed_files_are_downloaded_and_then_found_offline(hub, capfd, rep
     assert locate_model(repo, None, weights=weights) == locate_model(repo, COMMIT, weights=weights) == folder
 
 
-@pytest.mark.parametrize(("file", "fetched"), [("model.gguf", ["model.gguf"]), (PARTS[0], PARTS), (PARTS[1], PARTS)])
-def test_a_gguf_file_is_downloaded_with_its_parts_and_then_found_offline(hub, file, fetched):
-    path = locate_model(f"org/quantized/{file}", None, weights=True)
+@pytest.mark.parametrize(
+    ("name", "fetched"),
+    [
+        ("org/quantized/model.gguf", ["model.gguf"]),
+        ("hf.co/org/quantized/model.gguf", ["model.gguf"]),
+        (f"org/quantized/{PARTS[0]}", PARTS),
+        (f"org/quantized/{PARTS[1]}", PARTS),
+        ("org/tagged:q8_0", PARTS),
+        ("org/tagged:Q4_K_M", ["m-Q4_K_M.gguf"]),
+        ("huggingface.co/org/tagged:UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
+        ("hf.co/org/tagged", ["m-Q4_K_M.gguf"]),
+        ("org/quantized:latest", PARTS),
+        ("org/lone:latest", ["m-Q5_K_M.gguf"]),
+    ],
+)
+def test_a_gguf_file_is_downloaded_with_its_parts_and_then_found_offline(hub, name, fetched):
+    path = locate_model(name, None, weights=True)
     snapshot = next(folder for folder in path.parents if folder.name == COMMIT)
     assert path == snapshot / fetched[0]
     assert set(snapshot.rglob("*.gguf")) == {snapshot / name for name in fetched}
     hub.stop()
-    assert locate_model(f"org/quantized/{file}", None, weights=True) == path
+    assert locate_model(name, None, weights=True) == path
     (snapshot / fetched[-1]).unlink()
     with pytest.raises(ModelError, match="cannot be reached"):
-        locate_model(f"org/quantized/{file}", None, weights=True)
+        locate_model(name, None, weights=True)
+
+
+def test_offline_no_other_quantization_stands_in_for_a_tag(hub):
+    locate_model("org/tagged:UD-Q4_K_M", None, weights=True)
+    hub.stop()
+    with pytest.raises(ModelError, match="no whole copy"):
+        locate_model("org/tagged:Q4_K_M", None, weights=True)
+
+
+@pytest.mark.parametrize(
+    ("tag", "file"),
+    [
+        ("q4_k", "m-Q4_K.gguf"),
+        ("Q4_K_M-old", "m-Q4_K_M-old.gguf"),
+        ("Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("ud-q4_k_xl", "m-UD-Q4_K_XL.gguf"),
+        ("BF16", "m-BF16.gguf"),
+        ("Q3_K_S", "m.q3_k_s.GGUF"),
+        ("Q4_1", "m_q4_1.gguf"),
+        ("Q5_0", "m-mtp-Q5_0.gguf"),
+        ("IQ4_XS", "IQ4_XS/model.gguf"),
+        ("7b-Q6_K", "7b-Q6_K.gguf"),
+        ("m-Q4_K_M.gguf", "m-Q4_K_M.gguf"),
+    ],
+)
+def test_a_tag_names_one_file_in_a_folder_too(tmp_path, tag, file):
+    for name in TAGGED:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert locate_model(f"{tmp_path}:{tag}", None, weights=True) == tmp_path / file
 
 
 def test_a_partial_download_is_not_used_offline(hub):
@@ -192,7 +245,15 @@ def test_offline_mode_is_quiet_with_a_copy_and_named_without(hub, monkeypatch, c
         ("org/bad--name", None, "neither a folder nor a model"),
         ("org/gated", None, "is gated"),
         ("org/single", "v9", "no revision 'v9'"),
-        ("org/quantized", None, f"as in org/quantized/{PARTS[0]}: {PARTS[0]}, model.gguf$"),
+        ("org/quantized", None, "as in org/quantized:Q8_0: Q8_0, model.gguf$"),
+        ("org/lone:Q8_0", None, "no GGUF model with the tag Q8_0.*as in org/lone:Q5_K_M: Q5_K_M$"),
+        ("org/tagged:F16", None, "tag F16.*org/tagged:Q8_0: 3b-Q6_K.gguf, 7b-Q6_K.gguf, IQ4_XS, Q8_0, .*UD-Q4_K_XL"),
+        ("org/tagged:Q6_K", None, "could be any of 3b-Q6_K.gguf, 7b-Q6_K.gguf; name one, as in org/tagged/3b"),
+        ("org/tagged:Q5_K_S", None, "has no torn-Q5_K_S-00001-of-00002.gguf"),
+        ("org/tagged:Q4_K_M", "v9", "no revision 'v9'"),
+        ("org/single:Q4_K_M", None, "has no GGUF model"),
+        ("org/unknown:Q4_K_M", None, "neither a folder nor a model"),
+        ("local:Q4_K_M", "main", "local folder"),
         ("org/described", None, "has no model.safetensors.*GGUF files.*model.gguf"),
         ("org/quantized/other.gguf", None, "has no other.gguf.*model.gguf"),
         (f"org/described/{PARTS[0]}", None, f"has no {PARTS[1]}"),
@@ -219,6 +280,7 @@ KINDS = {
     "dummy": ("org/single", {"weights": False}, "generation_config.json"),
     "drafter": ("org/pickled", {"weights": True, "drafter": True}, "pytorch_model.bin"),
     "gguf": (f"org/quantized/{PARTS[0]}", {"weights": True}, PARTS[1]),
+    "gguf by tag": ("org/tagged:Q8_0", {"weights": True}, PARTS[1]),
 }
 each_kind = pytest.mark.parametrize(("model", "keywords", "file"), KINDS.values(), ids=KINDS)
 

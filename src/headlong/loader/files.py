@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from headlong.loader.gguf import files as gguf
-from headlong.loader.gguf.header import part_names
+from headlong.loader.gguf.locate import find_file, has_magic, has_suffix, suggest_files
 from headlong.types.errors import ModelError
 
 T = TypeVar("T")
@@ -61,25 +61,17 @@ def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights
     path, others = os.path.expanduser(name), DRAFTER_WEIGHTS if drafter else ()
     if os.path.exists(path):
         return _check_local(name, path, revision, weights, others)
-    repo, file = name, None
-    if isinstance(model, str) and (match := gguf.HUB_FILE.fullmatch(name)):
-        repo, file = match.groups()
-    elif gguf.has_suffix(name):
+    if isinstance(model, str) and (file := find_file(name, revision)):
+        return file
+    if has_suffix(name):
         raise ModelError(f"the file {name} does not exist; one on the Hugging Face Hub is named owner/repo/file.gguf")
-    elif not isinstance(model, str) or not _HUB_ID.fullmatch(name):
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
         raise ModelError(f"the folder {name} does not exist")
 
     from headlong.loader import hub  # slow to import
 
-    if file is None:
-        choose = functools.partial(_choose_files, repo, weights, others)
-        return hub.fetch(repo, revision, choose, usual=() if drafter else _USUAL_FILES)
-    try:
-        return (
-            hub.fetch(repo, revision, lambda listing, _: gguf.choose_parts(repo, file, listing)) / part_names(file)[0]
-        )
-    except ModelError as error:
-        raise ModelError(f"{name} is not a local file; {error}") from error
+    choose = functools.partial(_choose_files, name, weights, others)
+    return hub.fetch(name, revision, choose, usual=() if drafter else _USUAL_FILES)
 
 
 def download_adapter(repo: str, revision: str | None) -> Path:
@@ -160,12 +152,12 @@ def _check_local(name: str, path: str, revision: str | None, weights: bool, othe
     if revision is not None:
         raise ModelError(f"revision applies only to models on the Hugging Face Hub, and {name} is a local {kind}")
     if kind == "folder":
-        advice = gguf.suggest_files(name, listing := set(glob.glob("*", root_dir=path)))
+        advice = suggest_files(name, listing := set(glob.glob("*", root_dir=path)))
         if not os.path.isfile(os.path.join(path, _CONFIG)):
             raise ModelError(f"{name} has no {_CONFIG}{advice or _explain_mistake(listing)}")
         if advice and weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX, *others)):
             raise ModelError(f"{name} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
-    elif not os.path.isfile(path) or not (gguf.has_suffix(name) or gguf.has_magic(path)):
+    elif not os.path.isfile(path) or not (has_suffix(name) or has_magic(path)):
         raise ModelError(f"{name} is a file, but not in GGUF; give the folder that holds {_CONFIG}")
     return Path(path)
 
@@ -174,7 +166,7 @@ def _choose_files(
     repo: str, weights: bool, others: tuple[str, ...], listing: Collection[str], folder: Path
 ) -> list[str]:
     if _CONFIG not in listing:
-        raise ModelError(f"{repo} has no {_CONFIG}{gguf.suggest_files(repo, listing) or _explain_mistake(listing)}")
+        raise ModelError(f"{repo} has no {_CONFIG}{suggest_files(repo, listing) or _explain_mistake(listing)}")
     names = [_CONFIG, *_optional_files(listing)]
     if not weights:
         return names
@@ -185,7 +177,7 @@ def _choose_files(
         return [*names, _WEIGHTS_INDEX, *shards]
     if found := [name for name in (_WEIGHTS, *others) if name in listing]:
         return [*names, found[0]]
-    advice = gguf.suggest_files(repo, listing) or "; other weight formats are not supported"
+    advice = suggest_files(repo, listing) or "; other weight formats are not supported"
     raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
 
 

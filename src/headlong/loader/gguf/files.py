@@ -1,53 +1,22 @@
-"""Finds a GGUF file, and presents it as a folder whose config and tokenizer files are built from its header."""
+"""Presents a GGUF file as a folder whose config and tokenizer files are built from its header."""
 
-import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from headlong.loader.gguf.config import Json, make_config, read_architecture
-from headlong.loader.gguf.header import MAGIC, GgufHeader, part_names, read_header
+from headlong.loader.gguf.config import Json, make_config
+from headlong.loader.gguf.header import GgufHeader, read_header
 from headlong.loader.gguf.vocabulary import GgufVocabulary, has_vocabulary
-from headlong.types.errors import ModelError
 
-HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[^/]*/)*[^/]+\.gguf)", re.ASCII | re.IGNORECASE)
-_LISTED = 30
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
-
-
-def has_suffix(name: str) -> bool:
-    return name.lower().endswith(".gguf")
-
-
-def has_magic(path: str) -> bool:
-    """Some programs keep their models under a digest, with no suffix."""
-    try:
-        with open(path, "rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        return False
-
-
-def suggest_files(place: str, listing: Iterable[str]) -> str:
-    """The end of an error's message: the GGUF files that a folder or a repository has, if any."""
-    if not (names := sorted({part_names(name)[0] for name in listing if has_suffix(name)})):
-        return ""
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return f"; name one of its GGUF files, as in {place.rstrip('/')}/{names[0]}: {', '.join(names[:_LISTED])}{more}"
-
-
-def choose_parts(repo: str, file: str, listing: Collection[str]) -> list[str]:
-    names = part_names(file)
-    if missing := [name for name in names if name not in listing]:
-        raise ModelError(f"{repo} has no {missing[0]}{suggest_files(repo, listing)}")
-    return names
 
 
 def holds(model: Path, name: str) -> bool:
     header = read_header(model)
-    read_architecture(header)  # first, as it gives the clearest error for an unsupported model
-    return name in _MAKERS and (has_vocabulary(header) or not name.startswith("tokenizer"))
+    if name.startswith("tokenizer"):
+        return name in _MAKERS and has_vocabulary(header)
+    return name in _MAKERS
 
 
 def make_text(model: Path, name: str) -> str:
