@@ -48,7 +48,7 @@ def save(tiny_model, tmp_path):
         ({"llama.rope.scaling.type": "spiral"}, "'spiral'"),
         ({"llama.rope.scaling.type": "longrope"}, "rope_factors_short.weight is missing"),
         ({"tokenizer.ggml.model": "rwkv"}, "tokenizer 'rwkv'"),
-        ({"tokenizer.ggml.pre": "falcon"}, "pre-tokenizer 'falcon'"),
+        ({"tokenizer.ggml.pre": "bloom"}, "pre-tokenizer 'bloom'"),
         ({"tokenizer.ggml.pre": None}, "pre-tokenizer 'default'"),
         ({"tokenizer.ggml.normalizer.lowercase": True}, "normalizer.lowercase"),
         ({"tokenizer.ggml.token_type": [1]}, "token_type"),

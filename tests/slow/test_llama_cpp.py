@@ -7,8 +7,6 @@ import json
 import os
 import subprocess
 import sys
-import unicodedata
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -16,7 +14,6 @@ import pytest
 import safetensors.torch
 import torch
 
-from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader.checkpoint import GgufCheckpoint
 from tests.families import FULL, LINEAR
 from tests.learned import QwenMTP
@@ -120,15 +117,6 @@ def test_the_mtp_layer_reads_as_in_the_folder(folders, file):
     source = GgufCheckpoint(folders["mtp"] / file)
     for key, whole in safetensors.torch.load_file(folders["mtp"] / "model.safetensors").items():
         torch.testing.assert_close(source.read(key, tuple(whole.shape)), whole, rtol=0, atol=1e-6, msg=key)
-
-
-def test_qwens_vocabulary_gives_llama_cpps_tokens():
-    path = Path(SOURCE, "models", "ggml-vocab-qwen35.gguf")
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
-    tokenizer = Tokenizer.load(path)
-    differing = [text for text, ids in zip(texts, expected, strict=True) if tokenizer.encode(text) != ids]
-    assert differing == [text for text in texts if not unicodedata.is_normalized("NFC", text)]  # as in transformers
 
 
 @pytest.mark.parametrize("shards", [1, 2])

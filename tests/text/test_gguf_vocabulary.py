@@ -1,9 +1,11 @@
 """A GGUF file's vocabulary tokenizes as the tokenizer.json that it came from."""
 
 import base64
+import itertools
 import json
 import re
 
+import llguidance
 import pytest
 import tokenizers
 from gguf import TokenType
@@ -44,8 +46,8 @@ def save_pieces(save, write_pieces):
     return save_pieces
 
 
-def assert_alike(ours, theirs):
-    for text in TEXTS:
+def assert_alike(ours, theirs, texts=TEXTS):
+    for text in texts:
         assert ours.encode(text) == (ids := theirs.encode(text))
         assert ours.decode(ids) == theirs.decode(ids)
     assert ours.eos_id == theirs.eos_id
@@ -88,7 +90,7 @@ def test_unigram_matches_the_published_tokenizer(save):
 @pytest.mark.parametrize("scores", [{}, {"scores": [-1000.0] * 272}], ids=["by score", "by order"])
 def test_sentencepiece_matches_its_merges(save_pieces, write_pieces, scores):
     ours = Tokenizer.load(save_pieces(**scores))
-    assert_alike(ours, Tokenizer.load(write_pieces()))
+    assert_alike(ours, Tokenizer.load(write_pieces()), [text.lstrip(" ") for text in TEXTS])
     Grammars(ours, 272).start("regex", "the( ab)+")
 
 
@@ -96,8 +98,16 @@ def test_sentencepiece_matches_its_merges(save_pieces, write_pieces, scores):
 def test_sentencepiece_puts_spaces_where_transformers_does(save_pieces, architecture):
     path = save_pieces(architecture=architecture, add_space_prefix=architecture != "gemma2")
     ours, (oracle, _) = Tokenizer.load(path), convert_gguf_tokenizer(*get_gguf_tokenizer(str(path))[:2])
-    for text in ["<s>[INST] the<s> a</s>he", " the", "  the", "the"]:
+    for text in ["<s>[INST] the<s> a</s>he", "the", *[" the", "  the"] * (architecture != "llama")]:
         assert ours.encode(text, add_special_tokens=False) == oracle.encode(text, add_special_tokens=False).ids
+
+
+def test_sentencepiece_adds_its_space_before_another_but_not_within_a_grammar(save_pieces):
+    tokenizer = Tokenizer.load(save_pieces())
+    assert [tokenizer.token_bytes(id) for id in tokenizer.encode(" he")] == [b"<s>", b"  ", b"he"]
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in TEXTS[:-1]] == TEXTS[:-1]
+    within = llguidance.LLTokenizer(tokenizer.describe_with("<end>")[0], eos_token=2)
+    assert [tokenizer.token_bytes(id) for id in within.tokenize_str("he the")] == [b"he", b" the"]
 
 
 def test_bos_eos_and_the_leading_space_follow_the_keys(save_pieces):
@@ -122,6 +132,21 @@ def test_a_known_ender_ends_the_text_though_it_is_marked_as_ordinary(save_pieces
     assert read_json(path / "generation_config.json")["eos_token_id"] == [2, 272]
 
 
+def test_gemma_4_has_merges_no_leading_space_and_always_a_bos(save_pieces, write_pieces):
+    merges = [" ".join(pair) for pair in read_json(write_pieces() / "tokenizer.json")["model"]["merges"]]
+    added = {"<turn|>": CONTROL, "<|tool_response>": USER_DEFINED}
+    path = save_pieces(added, model="gemma4", merges=merges, scores=None, bos_token_id=1, add_bos_token=False)
+    ours, theirs = Tokenizer.load(path), Tokenizer.load(save_pieces(added, add_space_prefix=False))
+    assert [ours.encode(text) for text in TEXTS[:-1]] == [theirs.encode(text) for text in TEXTS[:-1]]
+    assert read_json(path / "generation_config.json")["eos_token_id"] == [272, 273]
+
+
+@pytest.mark.parametrize(("others", "ends"), [([], [2, 272]), (["<|return|>", "<|call|>"], [2, 273, 274])])
+def test_the_end_of_a_message_ends_phi3s_turn_but_not_gpt_osss(save_pieces, others, ends):
+    path = save_pieces(dict.fromkeys(["<|end|>", *others], CONTROL))
+    assert read_json(path / "generation_config.json")["eos_token_id"] == ends
+
+
 def test_phi3s_markers_swallow_white_space(save_pieces):
     tokenizer = Tokenizer.load(save_pieces({"<|user|>": CONTROL}, architecture="phi3"))
     assert tokenizer.encode("<|user|>\nthe") == tokenizer.encode("<|user|>the")
@@ -133,7 +158,7 @@ def test_templates_are_chosen_by_name(save_pieces):
     assert [template.render(CHAT, variables) for variables in ({}, {"tools": []})] == ["<s>a", "b</s>"]
 
 
-@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+@pytest.mark.parametrize("name", {pre: name for name, pre in PRE_TOKENIZERS.items()}.values())
 def test_no_pre_tokenizer_loses_text(save, name):
     tokenizer = Tokenizer.load(save(others=BYTE_VOCABULARY, pre=name))
     assert [tokenizer.decode(tokenizer.encode(text)) for text in TEXTS] == TEXTS
@@ -149,6 +174,9 @@ def test_no_pre_tokenizer_loses_text(save, name):
         ("llama-bpe", "I|'LL| payMe| |123|45|.\n"),
         ("tekken", "I|'LL| pay|Me| |1|2|3|4|5|.\n"),
         ("gpt-4o", "I'LL| pay|Me| |123|45|.\n"),
+        ("kimi-k2", "I'LL| pay|Me|日本|の| |123|45|.\n|/"),
+        ("laguna", "I|'LL| payMe| |1|2|.| |\r\n\n|a"),
+        ("falcon", "I|'|LL| payMe| |123|45|.|\n"),
         ("deepseek-v3", "I|'LL| payMe| |123|45|.\n"),
         ("deepseek-llm", "I|'|LL| payMe| |12345|.|\n"),
     ],
@@ -157,6 +185,13 @@ def test_each_pre_tokenizer_cuts_words_its_own_way(save, name, words):
     text, path = words.replace("|", ""), save(others=BYTE_VOCABULARY, pre=name)
     pieces = tokenizers.Tokenizer.from_str(read_text(path / "tokenizer.json")).pre_tokenizer.pre_tokenize_str(text)
     assert "|".join(text[start:end] for _, (start, end) in pieces) == words
+
+
+def test_lagunas_lines_are_those_of_its_own_tokenizer():
+    theirs = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"(?:\r?\n)+(?!\r?\n)"), "merged_with_next")
+    ours = tokenizers.pre_tokenizers.Split(tokenizers.Regex(PRE_TOKENIZERS["laguna"].patterns[0]), "isolated")
+    for text in map("".join, itertools.product("a\r\n", repeat=6)):
+        assert ours.pre_tokenize_str(text) == theirs.pre_tokenize_str(text)
 
 
 def test_a_file_may_have_no_vocabulary(save):

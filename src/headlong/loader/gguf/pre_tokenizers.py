@@ -13,6 +13,7 @@ class PreTokenizer(NamedTuple):
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LINE = r"(?:\r?\n)+(?:[^\r\n]+|\r(?!\n))*"  # with the line breaks before it
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _CASED = (  # DeepSeek's own list, which no class of Unicode equals
     "A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376\u0377"
@@ -34,23 +35,34 @@ def _by_letters(digits: str, *, marks: bool = False) -> tuple[str]:
     return (rf"{_CONTRACTION}|{word}|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
 
 
-def _by_case(digits: str, ending: str = "") -> tuple[str]:
-    lead, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    words = f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}"
-    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+def _by_case(digits: str, ending: str = "", *, apart: str = "", tail: str = r"\r\n/") -> tuple[str]:
+    """A run of the script `apart` is a word of its own. Punctuation takes along the characters of `tail`."""
+    lead, others = r"[^\r\n\p{L}\p{N}]?", r"\p{Lm}\p{Lo}\p{M}" + (f"&&[^{apart}]" if apart else "")
+    upper, lower = rf"[\p{{Lu}}\p{{Lt}}{others}]", rf"[\p{{Ll}}{others}]"
+    words = f"{apart}+|" * bool(apart) + f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}"
+    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{tail}]*|{_SPACES}",)
 
 
+_THREES = r"\p{N}{1,3}"
+_O200K = _by_case(_THREES, f"{_CONTRACTION}?")
 _KINDS = {
-    ("gpt-2", "phi-2"): PreTokenizer((_GPT2,)),
-    ("smollm", "starcoder", "refact"): PreTokenizer((r"\p{N}", _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3", "lfm2"): PreTokenizer(
-        _by_letters(r"\p{N}{1,3}"), whole_words=True, adds_bos=True
+    ("gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling"): PreTokenizer((_GPT2,)),
+    ("mpt", "olmo"): PreTokenizer((_GPT2,), composes=True),
+    ("smollm", "starcoder", "refact", "minerva-7b"): PreTokenizer((r"\p{N}", _GPT2)),
+    ("command-r",): PreTokenizer((r"\p{N}", _GPT2), composes=True),
+    ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    ("llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3", "midm-2.0"): PreTokenizer(
+        _by_letters(_THREES), whole_words=True, adds_bos=True
     ),
-    ("dbrx", "smaug-bpe"): PreTokenizer(_by_letters(r"\p{N}{1,3}")),
+    ("smaug-bpe", "glm4"): PreTokenizer(_by_letters(_THREES), whole_words=True),  # the former is Llama 3's without BOS
+    ("dbrx",): PreTokenizer(_by_letters(_THREES)),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer(_by_letters(r"\p{N}"), composes=True),
     ("qwen35",): PreTokenizer(_by_letters(r"\p{N}", marks=True), composes=True),
+    ("laguna",): PreTokenizer((_LINE, *_by_letters(r"\p{N}"))),
     ("tekken", "pixtral"): PreTokenizer(_by_case(r"\p{N}"), whole_words=True, adds_bos=True),
-    ("gpt-4o",): PreTokenizer(_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
+    ("gpt-4o", "llama4", "kanana2"): PreTokenizer(_O200K),
+    ("minimax-m2",): PreTokenizer(_O200K, composes=True),
+    ("kimi-k2",): PreTokenizer(_by_case(_THREES, f"{_CONTRACTION}?", apart=r"\p{Han}", tail=r"\r\n"), whole_words=True),
     ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     ("deepseek-llm",): PreTokenizer(
         (
@@ -62,9 +74,9 @@ _KINDS = {
             r"\p{N}+",
         )
     ),
-    ("deepseek-v3",): PreTokenizer(
+    ("deepseek-v3", "joyai-llm"): PreTokenizer(
         (
-            r"\p{N}{1,3}",
+            _THREES,
             "[\u4e00-\u9fa5\u3040-\u30ff]+",
             r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
         )

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+from typing import NoReturn
 
 from headlong.loader.gguf.config import Json, read_architecture
 from headlong.loader.gguf.header import GgufHeader
@@ -12,13 +13,15 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # types of to
 _ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
 _DEFAULT_IDS: dict[str, dict[str, int]] = {
     "gpt2": {},
+    "gemma4": {},
     "llama": {"unk": 0, "bos": 1, "eos": 2},
     "t5": {"pad": 0, "eos": 1, "unk": 2},
 }
 # A file records only one of a model's EOS tokens, so the other stop tokens are recognized by their text.
 _STOP_TOKENS = frozenset(
     {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|EOT|>"}
-    | {"<end_of_turn>", "<eos>", "<EOT>", "<\uff5cend▁of▁sentence\uff5c>"}
+    | {"<end_of_turn>", "<eos>", "<EOT>", "<\uff5cend▁of▁sentence\uff5c>", "<turn|>", "<|tool_response>"}
+    | {"<|return|>", "<|call|>", "<|eot|>", "[EOT]", "[EOS]", "[e~["}
 )
 _NORMALIZERS = ("lowercase", "strip_accents", "nfkc")  # that are not implemented
 _OLD_PRE_TOKENIZERS = {"gpt2": "gpt-2", "qwen2": "qwen2"}  # by architecture, for files from before tokenizer.ggml.pre
@@ -33,9 +36,9 @@ def has_vocabulary(header: GgufHeader) -> bool:
 class GgufVocabulary:
     def __init__(self, header: GgufHeader) -> None:
         self._header, self._model = header, header.need("tokenizer.ggml.model", str)
+        self._architecture = header.get("general.architecture", "")
         if self._model not in _DEFAULT_IDS:
-            known = ", ".join(_DEFAULT_IDS)
-            raise ModelError(f"{header.path}: the tokenizer {self._model!r} is not supported; Headlong reads {known}")
+            self._refuse(f"the tokenizer {self._model!r} is not supported; Headlong reads {', '.join(_DEFAULT_IDS)}")
         tokens = header.need("tokenizer.ggml.tokens", list[str])
         types = header.find("tokenizer.ggml.token_type", list[int]) or [_NORMAL] * len(tokens)
         if len(types) != len(tokens):
@@ -54,7 +57,10 @@ class GgufVocabulary:
     @functools.cached_property
     def eos_ids(self) -> list[int]:
         named = {self._ids[role] for role in ("eos", "eot", "eom") if role in self._ids}
-        return sorted(named.union(id for id in self._added if self._tokens[id] in _STOP_TOKENS))
+        known = {self._tokens[id]: id for id in self._added if self._tokens[id] in _STOP_TOKENS}
+        if "<|return|>" in known:  # in gpt-oss's format, <|end|> closes a thought, and the answer follows
+            known.pop("<|end|>", None)
+        return sorted(named.union(known.values()))
 
     def make_config(self) -> Json:
         # A named token becomes special, and some files name an ordinary one in a role that the model does not have.
@@ -69,10 +75,10 @@ class GgufVocabulary:
     def make_tokenizer(self) -> Json:
         for key in (f"tokenizer.ggml.normalizer.{name}" for name in _NORMALIZERS):
             if self._header.get(key, False):
-                raise ModelError(f"{self._header.path}: {key} is not supported")
-        stages = {"gpt2": self._byte_level, "llama": self._sentencepiece, "t5": self._unigram}[self._model]()
+                self._refuse(f"{key} is not supported")
+        stages = {"gpt2": self._byte_level, "t5": self._unigram}.get(self._model, self._sentencepiece)()
         # Phi-3's markers swallow the white space that follows them, which no key records.
-        strips = self._model == "llama" and read_architecture(self._header) == "phi3"
+        strips = self._model == "llama" and self._architecture == "phi3"
         added = [
             {
                 "id": id,
@@ -110,24 +116,31 @@ class GgufVocabulary:
         }
 
     def _sentencepiece(self) -> Json:
+        """Gemma 4's differs from Llama's in that the file has the merges."""
+        is_gemma = self._model == "gemma4"
         normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         decoders: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
         splitter = None
-        if self._header.get("tokenizer.ggml.add_space_prefix", True):
+        if self._header.get("tokenizer.ggml.add_space_prefix", not is_gemma):
             # No key says whether text after a special token gets a space. As in transformers, only Phi-3's does.
-            if read_architecture(self._header) == "phi3":
+            if self._architecture == "phi3":
                 normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
             else:
-                normalizers = []
-                splitter = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
+                # Metaspace adds nothing before its own mark. So it adds a plain space, which then becomes the mark.
+                steps = [
+                    {"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme, "split": False}
+                    for mark, scheme in ((" ", "first"), (_SPACE, "never"))
+                ]
+                splitter = {"type": "Sequence", "pretokenizers": steps}
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = self._tokens[self._ids["unk"]] if "unk" in self._ids else None
         model = {"type": "BPE", "unk_token": unknown, "fuse_unk": True, "byte_fallback": True}
+        merges = self._header.need("tokenizer.ggml.merges", list[str]) if is_gemma else self._infer_merges()
         return {
-            "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "pre_tokenizer": splitter,
-            "model": model | {"vocab": self._index(), "merges": self._infer_merges()},
+            "model": model | {"vocab": self._index(), "merges": merges},
             "post_processor": self._post_processor(bos=True, eos=False),
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
@@ -158,13 +171,17 @@ class GgufVocabulary:
     def _pre_tokenizer(self) -> PreTokenizer:
         name = self._header.get("tokenizer.ggml.pre", "") or "default"
         if name == "default":
-            name = _OLD_PRE_TOKENIZERS.get(read_architecture(self._header), name)
+            name = _OLD_PRE_TOKENIZERS.get(self._architecture, name)
+        if name == "default":
+            self._refuse("the pre-tokenizer 'default' does not say how text is split; use a newer conversion")
         if name not in PRE_TOKENIZERS:
-            raise ModelError(
-                f"{self._header.path}: the pre-tokenizer {name!r} is not supported; "
-                f"Headlong reads {', '.join(sorted(PRE_TOKENIZERS))}"
-            )
+            known = ", ".join(sorted(PRE_TOKENIZERS))
+            self._refuse(f"the pre-tokenizer {name!r} is not supported; Headlong reads {known}")
         return PRE_TOKENIZERS[name]
+
+    def _refuse(self, cause: str) -> NoReturn:
+        read_architecture(self._header)  # if that is not supported either, it makes the clearer error
+        raise ModelError(f"{self._header.path}: {cause}")
 
     def _index(self) -> dict[str, int]:
         ids = {token or f"[EMPTY_{id}]": id for id, token in enumerate(self._tokens)}
@@ -196,11 +213,9 @@ class GgufVocabulary:
 
     def _post_processor(self, **defaults: bool) -> Json:
         """The post-processor, which puts BOS and EOS around a text."""
-        ids = {
-            role: self._ids[role]
-            for role, default in defaults.items()
-            if self._header.get(f"tokenizer.ggml.add_{role}_token", default) and role in self._ids
-        }
+        adds = {role: self._header.get(f"tokenizer.ggml.add_{role}_token", usual) for role, usual in defaults.items()}
+        adds["bos"] |= self._model == "gemma4"  # its first files say no, though the model needs it
+        ids = {role: self._ids[role] for role in adds if adds[role] and role in self._ids}
         before, after = ([{"SpecialToken": {"id": role, "type_id": 0}}] * (role in ids) for role in ("bos", "eos"))
         first, second = ([*before, {"Sequence": {"id": text, "type_id": 0}}, *after] for text in "AB")
         special = {role: {"id": role, "ids": [id], "tokens": [self._tokens[id]]} for role, id in ids.items()}
