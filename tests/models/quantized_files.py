@@ -75,6 +75,54 @@ def write_compressed(weight, bits, group, symmetric, scattered, packed, packed_z
     return tensors | ({"weight_g_idx": groups} if scattered else {}), product
 
 
+FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+def spread(scales, group, inputs):
+    return scales.repeat_interleave(group, 1)[:, :inputs]
+
+
+def round_to_fp4(weight, scales):
+    """The bytes, with an even input in each low half, and the values that they stand for."""
+    codes = ((weight / scales)[..., None] - FP4_VALUES).abs().argmin(-1)
+    return (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), FP4_VALUES[codes]
+
+
+def write_mxfp4(weight, name="weight"):
+    outputs, inputs = weight.shape
+    exponents = weight.std().log2().floor() - torch.randint(2, (outputs, -(-inputs // 32)))
+    packed, values = round_to_fp4(weight, scales := spread(2**exponents, 32, inputs))
+    return {name: packed, "weight_scale": (exponents + 127).byte()}, values * scales
+
+
+def write_nvfp4(weight, group=16, divides=False):
+    """As ModelOpt does, or if its scale for the tensor `divides`, as compressed-tensors does."""
+    (outputs, inputs), whole = weight.shape, weight.std() / 448 * (1 + torch.rand(()))
+    stored = (100 + 200 * torch.rand(outputs, inputs // group)).to(torch.float8_e4m3fn)
+    packed, values = round_to_fp4(weight, (scales := spread(stored.float(), group, inputs)) * whole)
+    if not divides:
+        tensors = {"weight": packed, "weight_scale_2": whole, "input_scale": torch.tensor(0.01)}
+        return tensors | {"weight_scale": stored}, values * scales * whole
+    tensors = {"weight_packed": packed, "weight_global_scale": 1 / whole[None], "input_global_scale": torch.ones(1)}
+    return tensors | {"weight_scale": stored}, values * scales * (1 / tensors["weight_global_scale"])
+
+
+def write_mxfp8(weight):
+    outputs, inputs = weight.shape
+    exponents = (weight.abs().max() / 448).log2().ceil() + torch.randint(3, (outputs, -(-inputs // 32)))
+    values = (weight / (scales := spread(2**exponents, 32, inputs))).to(torch.float8_e4m3fn)
+    return {"weight": values, "weight_scale": (exponents + 127).byte()}, values.float() * scales
+
+
+def write_modelopt_blocks(weight):
+    tensors, product = write_fp8(weight, (32, 32))
+    return tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}, product
+
+
+def modelopt(algorithm, **settings):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]} | settings
+
+
 def awq(group):
     config = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "GEMM", "zero_point": True}
     return config, partial(write_awq, group=group)
@@ -140,6 +188,19 @@ METHODS = {
     "gptq int4 by channel, v2": gptq(4, -1, v2=True),
     "gptq int8, zeros": gptq(8, 64),
     "gptq int8, act-order, v2": gptq(8, 32, scattered=True, v2=True),
+    "modelopt fp8": (modelopt("FP8"), partial(write_fp8, shape=(), extras=["input_scale"])),
+    "modelopt fp8 by block": (modelopt("FP8_PB_WO", group_size=32), write_modelopt_blocks),
+    "modelopt mxfp8": (modelopt("MXFP8"), write_mxfp8),
+    "modelopt mxfp4": (modelopt("W4A8_MXFP4_FP8", group_size=32), write_mxfp4),
+    "modelopt nvfp4": (modelopt("NVFP4"), write_nvfp4),
+    "compressed mxfp4": (
+        compressed("mxfp4-pack-quantized", num_bits=4, type="float", strategy="group", group_size=32),
+        partial(write_mxfp4, name="weight_packed"),
+    ),
+    "compressed nvfp4": (
+        compressed("nvfp4-pack-quantized", num_bits=4, type="float", strategy="tensor_group", group_size=16),
+        partial(write_nvfp4, divides=True),
+    ),
 }
 
 

@@ -1,4 +1,7 @@
-"""FP8, compressed-tensors, AWQ and GPTQ checkpoints, against the weights that they stand for."""
+"""FP8, MXFP4, NVFP4, compressed-tensors, AWQ and GPTQ checkpoints, against the weights that they stand for."""
+
+import json
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -9,14 +12,17 @@ from headlong.loader.config import read_config
 from tests.families import ODD_SIZES, save_case
 from tests.models.oracle import assert_same_logits, load
 from tests.models.quantized_files import (
+    FP4_VALUES,
     METHODS,
     SIZES,
     awq,
     compressed,
     gptq,
     is_projection,
+    modelopt,
     quantize_layers,
     save_quantized,
+    write_nvfp4,
 )
 from tests.parallel.harness import PIPELINE, TENSOR
 from tests.tiny import edit_json, edited_weights, save_llama
@@ -50,13 +56,20 @@ def test_any_rows_are_read_exactly(plain, tmp_path, method, outputs):
     expected = safetensors.torch.load_file(dequantized / "model.safetensors")[DOWN][rows]
     assert torch.equal(source.read(DOWN, (96, 176), (rows, slice(45, 150))), expected[:, 45:150])
 
-    (kind, group, order), values, scales, zeros = source.read_quantized(DOWN, outputs)
-    assert source.format_of(DOWN, transposed=False) == (kind, group, order)
+    format, values, scales, zeros, factors = source.read_quantized(DOWN, outputs)
+    kind, group, order, scale_dtype, symmetric = format
+    assert source.format_of(DOWN, transposed=False) == format
     assert group.bit_count() == 1 or (kind, group) == ("fp8", 0)
     assert bool(order) == ("act-order" in method)
     own = torch.arange(176) // (group or 176)
     assert scales.shape == (len(outputs), own[-1] + 1)
-    weight = (values.float() - (0 if kind == "fp8" else zeros[:, own])) * scales[:, own]
+    if kind.endswith("fp4"):
+        weight = FP4_VALUES[values.long()] * (2 ** (scales - 127.0) if kind == "mxfp4" else scales.float())[:, own]
+    else:
+        assert torch.equal(scales.to(scale_dtype).float(), scales)
+        assert kind == "fp8" or symmetric == bool((zeros == (8 if kind == "int4" else 128)).all())
+        weight = (values.float() - (0 if kind == "fp8" else zeros[:, own])) * scales[:, own]
+    weight = weight * factors[:, None] if kind == "nvfp4" else weight
     assert torch.equal(weight, expected[:, list(order)] if order else expected)
     assert source.format_of(DOWN, transposed=True) is None
 
@@ -106,6 +119,41 @@ def test_layers_of_several_precisions(plain, tmp_path, names):
     quantize_layers(*folders, methods[1][1], lambda layer: layer.endswith("v_proj"))
     quantize_layers(*folders, methods[2][1], lambda layer: layer.endswith("up_proj"))
     assert_matches(*folders)
+
+
+LAYERS = {"a.q_proj": {"quant_algo": "FP8"}, "a.up_proj": {"quant_algo": "W4A16_NVFP4", "group_size": 16}}
+MIXED = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8", "quantized_layers": LAYERS}
+
+
+@pytest.mark.parametrize(
+    ("config", "apart"),
+    [
+        (None, {"producer": {"name": "modelopt"}, "quantization": MIXED}),
+        ({"quant_algo": "MIXED_PRECISION", "kv_cache_scheme": "FP8"}, {"quantization": MIXED}),
+        (MIXED | {"quant_method": "modelopt_mixed"}, None),
+        (MIXED | {"quant_method": "fp8", "fmt": "e4m3"}, None),
+    ],
+    ids=["apart", "in both", "another name", "left over"],
+)
+def test_modelopts_mixed_precision_wherever_its_settings_are(plain, tmp_path, config, apart):
+    folders = save_quantized(plain, tmp_path, config, METHODS["modelopt fp8"][1], lambda name: name.endswith("q_proj"))
+    quantize_layers(*folders, write_nvfp4, lambda layer: layer.endswith(("up_proj", "lm_head")))
+    if apart:
+        (folders[0] / "hf_quant_config.json").write_text(json.dumps(apart))
+    assert_matches(*folders)
+
+
+def test_nvfp4_in_groups_of_32(tmp_path):
+    plain, write = save_llama(tmp_path / "plain", intermediate_size=96), partial(write_nvfp4, group=32)
+    assert_matches(*save_quantized(plain, tmp_path, modelopt("W4A8_NVFP4_FP8"), write))
+
+
+@pytest.mark.parametrize(("cache", "scales"), [("FP8", {(0, "k"): 0.5}), ("NVFP4_AFFINE", {})])
+def test_modelopts_scales_serve_only_the_cache_that_they_are_for(plain, tmp_path, cache, scales):
+    folder, _ = save_quantized(plain, tmp_path, modelopt("NVFP4", kv_cache_quant_algo=cache), write_nvfp4)
+    with edited_weights(folder) as tensors:
+        tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.tensor(0.5)
+    assert open_source(folder).cache_scales == scales
 
 
 def test_older_gptq_files_have_no_g_idx_and_biases_of_zeros(plain, tmp_path):

@@ -8,7 +8,7 @@ import torch
 from headlong.layers.weights import Weights
 from tests.families import save_case
 from tests.models.oracle import assert_refused
-from tests.models.quantized_files import METHODS, SIZES, compressed, save_quantized
+from tests.models.quantized_files import METHODS, SIZES, compressed, modelopt, save_quantized
 from tests.tiny import edit_json, edited_weights, save_llama
 
 LAYER = "model.layers.1.mlp.down_proj"
@@ -36,7 +36,8 @@ def with_first(tensor, value):
     ("config", "cause"),
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        (modelopt("NVFP4_AWQ"), "NVFP4_AWQ"),
+        (modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "W4A16_AWQ"}}), "W4A16_AWQ"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         (AWQ | {"version": "gemv"}, "gemv"),
         (AWQ | {"version": None, "format": "marlin"}, "marlin"),
@@ -53,9 +54,9 @@ def with_first(tensor, value):
         (PACKED | {"format": "marlin-24"}, "marlin-24"),
         (PACKED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (PACKED | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
-        (compressed("nvfp4-pack-quantized", num_bits=4, type="float", strategy="tensor_group"), "nvfp4"),
-        (compressed("mxfp4-pack-quantized", num_bits=4, type="float", group_size=32), "mxfp4"),
-        (compressed("mixed-precision", num_bits=4, type="float", group_size=16), "float4"),
+        (compressed("mxfp6-pack-quantized", num_bits=6, type="float", group_size=32), "mxfp6"),
+        (compressed("mixed-precision", num_bits=4, type="float", group_size=64), "float4"),
+        (compressed("nvfp4-pack-quantized", num_bits=4, type="float", group_size=16, symmetric=False), "symmetric"),
         (compressed("pack-quantized", num_bits=3, group_size=32), "int3"),
         (compressed("pack-quantized", num_bits=4, strategy="group"), "group_size"),
     ],
@@ -78,6 +79,11 @@ def test_an_unsupported_setting(tiny_copy, config, cause):
         ("awq", "qweight", lambda words: words.flatten(), "[2112]"),
         ("fbgemm", "weight_scale", lambda scales: with_first(scales, -math.inf), "finite"),
         ("fbgemm", "weight_scale", lambda scales: scales.byte(), "U8"),
+        ("modelopt nvfp4", "weight_scale_2", None, "missing"),
+        ("modelopt nvfp4", "weight_scale", lambda scales: scales.view(torch.uint8), "U8"),
+        ("modelopt nvfp4", "weight_scale", lambda scales: with_first(scales, math.nan), "finite"),
+        ("compressed nvfp4", "weight_global_scale", torch.zeros_like, "damaged"),
+        ("compressed mxfp4", "weight_scale", lambda scales: with_first(scales, 255), "finite"),
         ("packed int4", "weight_shape", lambda shape: shape * 2, "[192, 352]"),
         (PACKED_ACT_ORDER, "weight_zero_point", None, "missing"),
         (PACKED_ACT_ORDER, "weight_g_idx", None, "missing"),
@@ -105,6 +111,9 @@ def test_a_damaged_tensor(plain, tmp_path, method, leaf, damage, cause):
         ("awq", None, "no quantization_config"),
         ("awq", GPTQ, "implies"),
         ("awq", PACKED, "does not provide"),
+        ("modelopt nvfp4", None, "no quantization_config"),
+        ("modelopt nvfp4", modelopt("FP8"), "does not provide"),
+        ("modelopt nvfp4", modelopt("MXFP4"), "F8_E4M3"),
         ("gptq int4", AWQ, "implies"),
         ("gptq int4", GPTQ | {"bits": 8}, "implies"),
         ("gptq int4", GPTQ | {"group_size": 64}, "implies"),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # by four-bit code
+FP4_GROUPS = {"mxfp4": 32, "nvfp4": 16}
 
 
 class QuantFormat(NamedTuple):
@@ -24,6 +25,8 @@ class QuantFormat(NamedTuple):
     kind: str
     group: int = 0  # a power of two. 0 means all inputs for FP8, and the type's own groups for GGUF
     order: tuple[int, ...] = ()  # the order in which the inputs are stored, if they are permuted
+    scale_dtype: torch.dtype = torch.float32  # a type that holds float32 scales exactly
+    symmetric: bool = False  # if so, every zero is the middle of the integers' range
 
 
 class QuantizedRows(NamedTuple):

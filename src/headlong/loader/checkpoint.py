@@ -16,7 +16,7 @@ from headlong.kernels.weights import QuantFormat, QuantizedRows
 from headlong.layers.weights import Parameters
 from headlong.loader.cache_scales import STORED_SCALE, StoredScales, read_stored_scales
 from headlong.loader.files import is_gguf
-from headlong.loader.fused_experts import split_experts
+from headlong.loader.fused_experts import ExpertPart, split_experts
 from headlong.loader.gguf.header import read_header
 from headlong.loader.gguf.tensors import view_tensors
 from headlong.loader.gguf.views import FLOAT_TYPES, Joined, View
@@ -25,7 +25,7 @@ from headlong.loader.quantized.weight import QuantizedWeight
 from headlong.loader.tensor_files import Index, TensorFiles, TensorHeader
 from headlong.models.base import Config, Model
 from headlong.types.errors import ModelError
-from headlong.types.quantization import Quantization
+from headlong.types.quantization import ModelOpt, Quantization
 
 _COMPARED_ROWS = 4096
 _FLOAT_KINDS = {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
@@ -44,20 +44,22 @@ class Checkpoint:
         plain: Mapping[str, TensorHeader],
         encoded: Mapping[str, View | QuantizedWeight] = {},
         renames: Mapping[str, str] = {},
+        interleaved: bool = False,
     ) -> None:
         """`encoded` tensors have readers of their own, which can dequantize them.
 
         Fused experts appear one by one, as `experts.0.gate_proj.weight` and so on, or as `renames` has those names.
+        `interleaved` is the family's `interleaves_experts`.
         """
         self._place, self._encoded = place, encoded
         self._headers = headers = dict(plain)
-        self._fused: dict[str, tuple[str, tuple[int, slice]]] = {}  # the tensor that holds a matrix, and where
+        self._fused: dict[str, tuple[str, ExpertPart]] = {}  # the tensor that holds a matrix, and where
         for fused, whole in plain.items():
-            for usual, header, index in split_experts(fused, whole):
+            for usual, header, part in split_experts(fused, whole, interleaved):
                 if (name := rename(usual, renames)) in headers or name in encoded:
                     raise whole.error(f"repeats {name}")
                 headers.pop(fused, None)
-                headers[name], self._fused[name] = header, (fused, index)
+                headers[name], self._fused[name] = header, (fused, part)
         self._dtypes = {name: FLOAT_TYPES[own.kind] for name, own in headers.items() if own.kind in FLOAT_TYPES}
         headers |= {name: each.header for name, each in encoded.items()}
         self._optional: set[str] = set()  # tensors that no parameter need take
@@ -70,8 +72,8 @@ class Checkpoint:
         """The tensor or a part of it, as floats."""
         dtype = self.dtype_of(name, shape)
         if name in self._fused:
-            fused, own = self._fused[name]
-            return self._view(fused)[own][index]
+            fused, part = self._fused[name]
+            return part.of(self._view(fused))[index]
         return self._encoded[name].read(index).to(dtype) if name in self._encoded else self._view(name)[index]
 
     def read_quantized(self, name: str, outputs: range) -> QuantizedRows:
@@ -120,6 +122,7 @@ class SafetensorsCheckpoint(Checkpoint):
         scales: Quantization | None = None,
         widened: torch.dtype | None = None,
         spare: Sequence[str] = (),
+        interleaved: bool = False,
     ) -> None:
         """Quantized weights need `scales`. They dequantize to `widened`, by default the others' 16-bit dtype.
 
@@ -127,12 +130,15 @@ class SafetensorsCheckpoint(Checkpoint):
         """
         files = TensorFiles(folder, lambda name: rename(name, renames))
         with files.sharing_mappings():
-            quantized = find_weights(files, scales, spare)
+            quantized = find_weights(files, scales, spare, interleaved)
             unused, cache_scales = set(find_unused(files) if scales else ()), read_stored_scales(files)
         taken = {name for weight in quantized.values() for name in weight.tensors}
         plain = {name: header for name, header in files.headers.items() if name not in taken}
-        super().__init__(folder, plain, quantized, renames)
-        self._view, self.cache_scales = files.view, cache_scales
+        if repeated := plain.keys() & quantized.keys():
+            raise plain[min(repeated)].error("repeats a weight that is stored quantized too")
+        super().__init__(folder, plain, quantized, renames, interleaved)
+        self._view = files.view
+        self.cache_scales = {} if isinstance(scales, ModelOpt) and scales.has_fp4_cache else cache_scales
         self._optional = unused.union(filter(STORED_SCALE.fullmatch, files.headers))
         if quantized:
             self.kind = _commonest(each.header for each in quantized.values())  # even if a vocabulary outweighs them
@@ -157,14 +163,18 @@ class StateDict(Checkpoint):
     settings = "the config"
 
     def __init__(
-        self, tensors: Mapping[str, Any], renames: Mapping[str, str] = {}, place: Path = Path("state dict")
+        self,
+        tensors: Mapping[str, Any],
+        renames: Mapping[str, str] = {},
+        place: Path = Path("state dict"),
+        interleaved: bool = False,
     ) -> None:
         headers = {}
         for name, x in tensors.items():
             is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_meta
             kind = _FLOAT_KINDS.get(x.dtype, str(x.dtype)) if is_dense else "other than a dense tensor with values"
             headers[rename(name, renames)] = TensorHeader(place, name, tuple(getattr(x, "shape", ())), kind)
-        super().__init__(place, headers, renames=renames)
+        super().__init__(place, headers, renames=renames, interleaved=interleaved)
         self._view = lambda name: tensors[headers[name].name].detach()
 
 
@@ -190,7 +200,9 @@ class DummyWeights(Checkpoint):
 def open_checkpoint(folder: Path, family: type[Model], config: Config, widened: torch.dtype | None) -> Checkpoint:
     if is_gguf(folder):
         return GgufCheckpoint(folder)
-    return SafetensorsCheckpoint(folder, family.renames, config.quantization_config, widened, config.unused)
+    return SafetensorsCheckpoint(
+        folder, family.renames, config.quantization_config, widened, config.unused, family.interleaves_experts
+    )
 
 
 def rename(name: str, renames: Mapping[str, str]) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from headlong.loader.drafters import detect_draft_head
 from headlong.loader.files import parse_settings, read_json, source_of
+from headlong.loader.quantized.settings import with_modelopt_settings
 from headlong.models.bart import Bart
 from headlong.models.base import Config, Model
 from headlong.models.deepseek_v2 import DeepseekV2
@@ -95,4 +96,4 @@ def read_config(folder: Path) -> tuple[type[Model], Config]:
         )
     if any(raw.get("model_type") == kind and other is not family for _, kind, other in FAMILIES):
         raise ModelError(f"{path}: the architecture {name} and the model_type {raw['model_type']} are of two families")
-    return family, parse_settings(raw, family.config_type, path)
+    return family, parse_settings(with_modelopt_settings(raw, folder), family.config_type, path)

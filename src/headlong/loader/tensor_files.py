@@ -30,7 +30,7 @@ class TensorHeader(NamedTuple):
 
 class TensorFiles:
     def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
-        self.folder = folder
+        self.folder, self.rename = folder, rename
         self.headers: dict[str, TensorHeader] = {}
         self._open: Callable[[Path], Any] = _open
         for path in weight_files(folder):

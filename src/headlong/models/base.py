@@ -118,6 +118,7 @@ class Model(ABC):
 
     config_type: ClassVar[type[Config]]
     renames: ClassVar[Mapping[str, str]] = {}  # regex to replacement, for tensor names in other layouts
+    interleaves_experts: ClassVar[bool] = False  # its fused experts are [experts, in, out], gates and ups in turn
 
     layers: list[Block]
     norm: RMSNorm

@@ -95,8 +95,8 @@ class GraniteHybrid(Llama):
     config_type = GraniteHybridConfig
     config: GraniteHybridConfig
     renames: ClassVar[Mapping[str, str]] = {
-        r"(block_sparse_moe)\.input_linear\.weight$": r"\1.experts.gate_up_proj",
-        r"(block_sparse_moe)\.output_linear\.weight$": r"\1.experts.down_proj",
+        r"(block_sparse_moe)\.input_linear\.weight": r"\1.experts.gate_up_proj",
+        r"(block_sparse_moe)\.output_linear\.weight": r"\1.experts.down_proj",
         r"(block_sparse_moe)\.router(\.layer)?\.": r"\1.gate.",
     }
     wide_stream = True  # it is several times larger than in training

@@ -1,5 +1,6 @@
-"""A quantized weight, equal to (value - zero) * scale, whatever its layout in the files."""
+"""A quantized weight, as a `QuantFormat` defines it, whatever its layout in the files."""
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Container
@@ -8,26 +9,32 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from headlong.kernels.weights import QuantFormat, QuantizedRows
+from headlong.kernels.weights import E2M1, FP4_GROUPS, QuantFormat, QuantizedRows
 from headlong.loader.gguf.views import FLOAT_TYPES
-from headlong.loader.tensor_files import Index, TensorFiles, TensorHeader
-from headlong.types.errors import ModelError
+from headlong.loader.quantized.stored import StoredLayer
+from headlong.loader.tensor_files import Index, TensorHeader
 from headlong.types.quantization import ALL, Rule
 
+FP8 = "F8_E4M3"
+EXPONENTS = ("U8", "F8_E8M0")
 _LEAST_GROUP = 8  # with smaller groups, the scales take more memory than dequantizing does
 
 
 class QuantizedWeight(ABC):
     """A subclass's constructor checks the layer's tensors against a rule, and raises ModelError unless they fit."""
 
-    kind: Literal["fp8", "int8", "int4"]
-    shape: tuple[int, int]  # outputs and inputs
+    kind: Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]
+    shape: tuple[int, int]  # outputs and inputs, as stored
     transposed = False
     method = ""  # for display, if the kind does not say it all
+    _symmetric = True
+    _factor: float | None = None  # NVFP4's scale for the whole tensor
 
-    def __init__(self, files: TensorFiles, layer: str, rule: Rule) -> None:
-        self._files, self._layer, self._rule = files, layer, rule
+    def __init__(self, layer: StoredLayer, rule: Rule) -> None:
+        self._layer, self._rule = layer, rule
         self._order: Tensor | None = None  # the inputs sorted by group, for act-order
+        self._part: range | None = None  # the stored outputs for which it stands, if not all
+        self._headers: list[TensorHeader] = []
         self.tensors: list[str] = []  # the names of its tensors, the values first
 
     @abstractmethod
@@ -36,45 +43,65 @@ class QuantizedWeight(ABC):
 
     @abstractmethod
     def _scales(self, outputs: range) -> Tensor:
-        """[outputs, groups]"""
+        """[outputs, groups] floats, or uint8 exponents"""
 
     @abstractmethod
     def _zeros(self, outputs: range) -> Tensor | None:
         """[outputs, groups] uint8"""
 
+    def part(self, outputs: range) -> "QuantizedWeight":
+        """Some of its outputs, as a weight of their own."""
+        part = copy.copy(self)
+        part._part = outputs
+        return part
+
     @property
     def header(self) -> TensorHeader:
         """As if it were one tensor."""
         kind = f"{self.method}-{self.kind}" if self.method else self.kind
-        return self._files.headers[self.tensors[0]]._replace(shape=self.shape, kind=kind)
+        return self._headers[0]._replace(shape=(len(self._outputs), self.shape[1]), kind=kind)
 
     @functools.cached_property
     def format(self) -> QuantFormat | None:
         """The format for the kernels, if any. A group whose size is not a power of two is split into ones that are."""
-        if (group := self._rule.block[1]) == ALL:
-            return QuantFormat(self.kind, 0 if self.kind == "fp8" else 1 << (self.shape[1] - 1).bit_length())
-        order = () if self._order is None else tuple(self._order.tolist())
-        return QuantFormat(self.kind, group & -group, order) if group % _LEAST_GROUP == 0 else None
+        group, order = self._rule.block[1], () if self._order is None else tuple(self._order.tolist())
+        if self.kind in FP4_GROUPS:
+            return None if group % FP4_GROUPS[self.kind] else QuantFormat(self.kind, FP4_GROUPS[self.kind], order)
+        if group == ALL:
+            whole = 0 if self.kind == "fp8" else 1 << (self.shape[1] - 1).bit_length()
+            return QuantFormat(self.kind, whole, symmetric=self._symmetric)
+        format = QuantFormat(self.kind, group & -group, order, self._scale_dtype, self._symmetric)
+        return None if group % _LEAST_GROUP else format
 
     def read_quantized(self, outputs: range) -> QuantizedRows:
         assert self.format is not None
-        values, zeros, inputs = self._values(outputs), self._zeros(outputs), self.shape[1]
-        if self._order is not None:
-            values = _columns(values.view(torch.uint8), self._order).view(values.dtype)
+        outputs, inputs = self._outputs[outputs.start : outputs.stop], self.shape[1]
+        values, scales, zeros = self._values(outputs), self._scales(outputs), self._zeros(outputs)
         groups = torch.arange(0, inputs, self.format.group or inputs) // self._block[1]
-        scales = _columns(self._scales(outputs).float(), groups)
-        return QuantizedRows(self.format, values, scales, None if zeros is None else _columns(zeros, groups))
+        return QuantizedRows(
+            self.format,
+            values if self._order is None else _columns(values, self._order),
+            _columns(scales if self.kind in FP4_GROUPS else _widen_scales(scales), groups),
+            None if zeros is None else _columns(zeros, groups),
+            None if self._factor is None else torch.full((len(outputs),), self._factor, dtype=torch.float32),
+        )
 
     def read(self, index: Index) -> Tensor:
         """Dequantizes to float32."""
         rows, columns = (*index, slice(None), slice(None))[:2]
-        outputs, groups = range(self.shape[0])[rows], torch.arange(self.shape[1]) // self._block[1]
+        outputs, groups = self._outputs[rows], torch.arange(self.shape[1]) // self._block[1]
         if self._order is not None:
             groups = torch.empty_like(groups).scatter_(0, self._order, groups)
-        weight = self._values(outputs)[:, columns].float()
+        values = self._values(outputs)[:, columns]
+        weight = torch.tensor(E2M1, dtype=torch.float32)[values.int()] if self.kind in FP4_GROUPS else values.float()
         if (zeros := self._zeros(outputs)) is not None:
             weight -= _columns(zeros, groups[columns])
-        return weight.mul_(_columns(self._scales(outputs).float(), groups[columns]))
+        weight *= _columns(_widen_scales(self._scales(outputs)), groups[columns])
+        return weight if self._factor is None else weight.mul_(self._factor)
+
+    @property
+    def _outputs(self) -> range:
+        return self._part or range(self.shape[0])
 
     @property
     def _block(self) -> tuple[int, int]:
@@ -86,28 +113,34 @@ class QuantizedWeight(ABC):
         return -(-self.shape[0] // self._block[0]), -(-self.shape[1] // self._block[1])
 
     def _kind_of(self, leaf: str) -> str | None:
-        header = self._files.headers.get(f"{self._layer}.{leaf}")
+        header = self._layer.header(leaf)
         return header.kind if header else None
 
     def _view(self, leaf: str) -> Tensor:
-        return self._files.view(f"{self._layer}.{leaf}")
+        tensor = self._layer.view(leaf)
+        return tensor.view(torch.uint8) if tensor.dtype is torch.float8_e8m0fnu else tensor
 
     def _take(self, leaf: str, kinds: Container[str], *shapes: tuple[int, ...]) -> TensorHeader:
         """Checks that a tensor has one of the shapes, or else that it is a matrix."""
-        name = f"{self._layer}.{leaf}"
-        if (header := self._files.headers.get(name)) is None:
-            raise ModelError(f"{self._files.folder}: the tensor {name} is missing")
+        if (header := self._layer.header(leaf)) is None:
+            raise self._layer.missing(leaf)
         if header.kind not in kinds or not (shapes or (len(header.shape) == 2 and all(header.shape))):
             raise header.error(f"is stored as {header.kind} {list(header.shape)}, which is not supported")
         if shapes and header.shape not in shapes:
             raise header.error(f"has the shape {list(header.shape)}, but quantization_config implies {list(shapes[0])}")
-        self.tensors.append(name)
+        self._headers.append(header)
+        self.tensors.append(self._layer.name(leaf))
         return header
 
-    def _take_scales(self, leaf: str, *shapes: tuple[int, ...]) -> None:
-        header = self._take(leaf, FLOAT_TYPES, *shapes)
-        if not torch.stack(self._view(leaf).aminmax()).isfinite().all():
+    def _take_scales(self, leaf: str, kinds: Container[str], *shapes: tuple[int, ...]) -> None:
+        header, scales = self._take(leaf, kinds, *shapes), self._view(leaf)
+        if header.kind in FLOAT_TYPES:
+            is_finite = torch.stack(scales.aminmax()).isfinite().all()
+        else:  # such a byte is NaN if all its bits are set, but for E4M3's sign
+            is_finite = (scales.view(torch.uint8) | 0x80 if header.kind == FP8 else scales).max() < 0xFF
+        if not is_finite:
             raise header.error("is damaged: not every scale is finite")
+        self._scale_dtype = FLOAT_TYPES.get(header.kind, torch.bfloat16)
 
     def _take_order(self, leaf: str) -> None:
         """Reads the inputs' order from `g_idx`, the tensor that gives each input's group."""
@@ -121,5 +154,10 @@ class QuantizedWeight(ABC):
                 raise header.error(f"is damaged: it does not put the inputs in groups of {self._block[1]}")
 
 
+def _widen_scales(scales: Tensor) -> Tensor:
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype is torch.uint8 else scales).float()
+
+
 def _columns(rows: Tensor, index: Tensor) -> Tensor:
-    return rows.gather(1, index.expand(len(rows), -1))
+    stored = rows.view(torch.uint8) if rows.itemsize == 1 else rows  # FP8 cannot be gathered
+    return stored.gather(1, index.expand(len(rows), -1)).view(rows.dtype)
