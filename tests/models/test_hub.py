@@ -25,6 +25,7 @@ SMALL = {
     "additional_chat_templates/tool_use.jinja": "tools",
 }
 CLUTTER = dict.fromkeys(["onnx/model.safetensors", "consolidated.safetensors", "pytorch_model.bin"], "clutter")
+CLUTTER |= {"tiktoken.model": "clutter beside a tokenizer.json"}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})}
 SHARDS = {**INDEX, "1.safetensors": "one", "2.safetensors": "two"}
 MTP_APART = {"model.safetensors": "weights", "model_mtp.safetensors": "layer"}
@@ -43,6 +44,7 @@ REPOS = {
     "org/single": {**SMALL, **CLUTTER, "model.safetensors": "weights"},
     "org/sharded": SMALL | CLUTTER | SHARDS,
     "org/mtp": SMALL | MTP_APART,
+    "org/kimi": dict.fromkeys(["config.json", "tiktoken.model"], "{}"),
     "org/bart": dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors"], "{}"),
     "org/torn": SMALL | INDEX,
     "org/pickled": SMALL | CLUTTER,
@@ -133,6 +135,10 @@ def hub(monkeypatch, tmp_path):
 
 def said(caplog):
     return [record.getMessage() for record in caplog.records if record.name.startswith("headlong")]
+
+
+def test_a_tiktoken_model_is_downloaded_if_there_is_no_tokenizer_json(hub):
+    assert (locate_model("org/kimi", None, weights=False) / "tiktoken.model").exists()
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,11 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 NEW_EMBEDDINGS = ("new_embeddings.safetensors", "new_embeddings.bin")  # the rows of added tokens, as vLLM had them
 NAMED_TEMPLATES = "additional_chat_templates"
+TIKTOKEN = "tiktoken.model"
 _OPTIONAL_FILES = (
     "generation_config.json",
     "tokenizer.json",
+    TIKTOKEN,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -182,7 +184,8 @@ def _choose_files(
 
 
 def _optional_files(listing: Collection[str]) -> list[str]:
-    return [name for pattern in _OPTIONAL_FILES for name in fnmatch.filter(listing, pattern)]
+    names = [name for pattern in _OPTIONAL_FILES for name in fnmatch.filter(listing, pattern)]
+    return [name for name in names if name != TIKTOKEN or "tokenizer.json" not in names]
 
 
 def _read_shards(index: Path, suffix: str = ".safetensors") -> list[str]:

@@ -12,7 +12,7 @@ import tokenizers
 
 # Byte-level BPE writes a printable byte as itself, and the others, in order, as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)).difference(_PRINTABLE)))
 }
 _NON_ASCII_BYTE_TOKEN = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")
@@ -31,9 +31,9 @@ class Speller:
     def spell(self, token: str, *, first: bool) -> bytes:
         """`first` says that the token opens the text, where sentencepiece drops a leading space."""
         if self._byte_level:
-            if token in self._added or not _BYTE_OF_CHAR.keys() >= set(token):
+            if token in self._added or not BYTE_OF_CHAR.keys() >= set(token):
                 return token.encode()
-            return bytes(_BYTE_OF_CHAR[char] for char in token)
+            return bytes(BYTE_OF_CHAR[char] for char in token)
         if self._byte_fallback and (match := _NON_ASCII_BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
 

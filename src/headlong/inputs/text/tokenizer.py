@@ -1,4 +1,4 @@
-"""A model's tokenizer, from its tokenizer.json and its config."""
+"""A model's tokenizer, from its tokenizer.json or tiktoken.model, and its config."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,13 +12,24 @@ from headlong.inputs.text.chat_prompt import ChatOptions, ChatPrompt
 from headlong.inputs.text.pipelines import Pipeline
 from headlong.inputs.text.segments import SEGMENT, Segmenter, TokenSegment, TooManyTokensError
 from headlong.inputs.text.spelling import Speller
-from headlong.loader.files import NAMED_TEMPLATES, exists, is_gguf, read_json, read_optional_json, read_text, source_of
+from headlong.inputs.text.tiktoken import KIMI_CLASS, convert_tiktoken
+from headlong.loader.files import (
+    NAMED_TEMPLATES,
+    TIKTOKEN,
+    exists,
+    is_gguf,
+    read_json,
+    read_optional_json,
+    read_text,
+    source_of,
+)
 from headlong.types.errors import ContextLengthError, ModelError, RequestError
 
 _ADDED_TOKENS = "added_tokens.json"
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{NAMED_TEMPLATES}/*.jinja")
 TOKENIZER_FILES = (
     "tokenizer.json",
+    TIKTOKEN,
     "tokenizer_config.json",
     "special_tokens_map.json",
     _ADDED_TOKENS,
@@ -54,11 +65,14 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, adapter: Path | None = None) -> Self | None:
-        """Returns None if there is no tokenizer.json. Files in an `adapter`'s folder override the model's."""
+        """Returns None if there is no vocabulary to read. Files in an `adapter`'s folder override the model's."""
         path = (adapter if adapter and exists(adapter / "tokenizer.json") else folder) / "tokenizer.json"
-        if not exists(path):
+        if exists(path):
+            text, config = read_text(path), _read_config(folder)
+        elif exists(path := folder / TIKTOKEN) and _read_config(folder).get("tokenizer_class") == KIMI_CLASS:
+            text = convert_tiktoken(path, config := _read_config(folder))
+        else:
             return None
-        text, config = read_text(path), _read_config(folder)
         # A GGUF file's tokenizer.json is made as it should be read.
         model_config = {} if is_gguf(folder) else read_optional_json(folder / "config.json")
         if adapter:
