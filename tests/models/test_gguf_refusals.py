@@ -37,7 +37,7 @@ def save(tiny_model, tmp_path):
         ({"general.type": "adapter"}, "general.type 'adapter'"),
         ({"general.alignment": 24}, "general.alignment"),
         ({"llama.embedding_length": None}, "llama.embedding_length is missing"),
-        ({"llama.attention.head_count": [4, 2]}, "llama.attention.head_count has a value"),
+        ({"llama.attention.head_count": [4, 2]}, "llama.attention.head_count differs between layers"),
         ({"llama.attention.head_count": 0}, "must be positive"),
         ({"llama.block_count": 2**30}, "llama.block_count"),
         ({"llama.block_count": 1}, "no place for 9 tensors, such as blk.1."),

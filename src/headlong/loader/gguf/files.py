@@ -5,8 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from headlong.loader.gguf.config import Json, make_config
+from headlong.loader.gguf.config import make_config
 from headlong.loader.gguf.header import GgufHeader, read_header
+from headlong.loader.gguf.settings import Json
 from headlong.loader.gguf.vocabulary import GgufVocabulary, has_vocabulary
 
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}

@@ -4,9 +4,10 @@ import base64
 import functools
 from typing import NoReturn
 
-from headlong.loader.gguf.config import Json, read_architecture
+from headlong.loader.gguf.config import read_architecture
 from headlong.loader.gguf.header import GgufHeader
 from headlong.loader.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from headlong.loader.gguf.settings import Json
 from headlong.types.errors import ModelError
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # types of token

@@ -1,8 +1,7 @@
-"""Undoes what the converter does to hybrid models. Tensors go by llama.cpp's names here."""
+"""Undoes what the converter does to a layer's tensors. They go by llama.cpp's names here."""
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import TypeAlias
@@ -10,26 +9,58 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from headlong.loader.gguf.config import Json
-from headlong.loader.gguf.views import Computed, HalfStack, Interleaved, Joined, Permuted, View
+from headlong.loader.gguf.architectures import Recipe
+from headlong.loader.gguf.settings import Json, Settings
+from headlong.loader.gguf.views import (
+    Computed,
+    HalfStack,
+    Interleaved,
+    Joined,
+    KeysAndValues,
+    Permuted,
+    Transposed,
+    View,
+)
 
 Views: TypeAlias = dict[str, View]
 
-_LAYER = re.compile(r"(blk\.\d+\.)?(.*)", re.DOTALL)
+
+def restore_layer(layer: Views, number: int, file: Settings, recipe: Recipe) -> None:
+    """Changes `layer` in place."""
+    if stack := layer.pop("ffn_gate_up_exps.weight", None):
+        layer["ffn_gate_exps.weight"], layer["ffn_up_exps.weight"] = (HalfStack(stack.stored, i) for i in (0, 1))
+    if {"attn_qkv.weight", "attn_output.weight"} <= layer.keys() and not recipe.fused_qkv:
+        _split_attention(layer, number, file, gated="linear_num_key_heads" in recipe.config)
+    if "attn_k_b.weight" in layer:
+        _join_latent_halves(layer)
+    for part, view in layer.items():
+        if recipe.interleaved and part.startswith(("attn_q.", "attn_k.")):
+            layer[part] = Interleaved(view, recipe.config["head_dim"])
+        elif recipe.plus_one and re.fullmatch(rf"(?:{recipe.plus_one})\.weight", part):
+            layer[part] = Computed(view, lambda gain: gain - 1)
+    if restore := _BY_FAMILY.get(recipe.config["model_type"]):
+        restore(layer, recipe.config)
+    _restore_small_tensors(layer)
 
 
-def restore_hybrid(views: Views, config: Json) -> Views:
-    """Tensors that are missing, or have no place in the model, are left for the checkpoint to report."""
-    layers: defaultdict[str, Views] = defaultdict(dict)  # by prefix; the embedding, last norm and head have none
-    for name, view in views.items():
-        [(prefix, part), *_] = _LAYER.findall(name)
-        layers[prefix][part] = view
-    for layer in layers.values():
-        if stack := layer.pop("ffn_gate_up_exps.weight", None):
-            layer["ffn_gate_exps.weight"], layer["ffn_up_exps.weight"] = (HalfStack(stack.stored, i) for i in (0, 1))
-        HYBRIDS[config["model_type"]](layer, config)
-        _restore_small_tensors(layer)
-    return {prefix + part: view for prefix, layer in layers.items() for part, view in layer.items()}
+def _split_attention(layer: Views, number: int, file: Settings, *, gated: bool) -> None:
+    """Undoes the converter's --fuse-qkv. Heads may differ by layer, and `gated` queries are twice as wide."""
+    fused, counts = layer["attn_qkv.weight"], file.by_layer("attention.head_count")
+    shared = file.by_layer("attention.head_count_kv") if file.find("attention.head_count_kv", object) else counts
+    if number >= len(counts) or min(heads := counts[number], kv_heads := shared[number]) < 1:
+        raise fused.misfit()
+    values = kv_heads * (layer["attn_output.weight"].shape[-1] // heads)
+    dim = max((fused.shape[0] - values) // (heads * (1 + gated) + kv_heads), 1)
+    _split(layer, "attn_qkv", attn_q=heads * (1 + gated) * dim, attn_k=kv_heads * dim, attn_v=values)
+
+
+def _join_latent_halves(layer: Views) -> None:
+    """MLA's kv_b_proj is stored as two tensors. Some files also have it whole."""
+    keys, values = layer.pop("attn_k_b.weight"), layer.pop("attn_v_b.weight", None)
+    if "attn_kv_b.weight" not in layer:
+        if values is None:
+            raise keys.header.error("has no attn_v_b beside it")
+        layer["attn_kv_b.weight"] = KeysAndValues(keys.stored, values.stored)
 
 
 def _restore_small_tensors(layer: Views) -> None:
@@ -47,18 +78,14 @@ def _restore_small_tensors(layer: Views) -> None:
                 layer[part] = Computed(view, Tensor.float, 1, size)
 
 
-def _qwen(layer: Views, config: Json) -> None:
-    """What Qwen3.5 and Qwen3-Next share. All norms but the delta layers' are stored with their 1 added."""
+def _gpt2(layer: Views, config: Json) -> None:
     for part, view in layer.items():
-        if part.endswith("norm.weight") and part != "ssm_norm.weight":
-            layer[part] = Computed(view, lambda gain: gain - 1)
-    if "attn_output.weight" in layer:
-        _split_attention(layer, config, gated=True)
+        if view.stored.name.startswith("blk.") and len(view.shape) == 2:
+            layer[part] = Transposed(view.stored)
 
 
 def _qwen3_5(layer: Views, config: Json) -> None:
     """Value heads are stored tiled: the first of every key head, then the second of every one, and so on."""
-    _qwen(layer, config)
     key_heads, heads, key_dim, dim = _linear_heads(config)
     keys, values = 2 * key_heads * key_dim, heads * dim  # `keys` counts the queries too
     _split(layer, "attn_qkv_gate", attn_qkv=keys + values, attn_gate=values)
@@ -82,7 +109,6 @@ def _qwen3_5(layer: Views, config: Json) -> None:
 
 def _qwen3_next(layer: Views, config: Json) -> None:
     """The converter sorts in_proj_qkvz, which is interleaved by key head, into two tensors. Its first files did not."""
-    _qwen(layer, config)
     if "attn_qkv.weight" in layer and "attn_gate.weight" in layer:
         key_heads, heads, key_dim, dim = _linear_heads(config)
         qkv, gates = layer.pop("attn_qkv.weight"), layer.pop("attn_gate.weight")
@@ -95,28 +121,13 @@ def _qwen3_next(layer: Views, config: Json) -> None:
         )
 
 
-def _nemotron_h(layer: Views, config: Json) -> None:
-    """Queries and keys are interleaved like Llama's, even without RoPE."""
-    _split_attention(layer, config)
-    for part, view in layer.items():
-        if part.startswith(("attn_q.", "attn_k.")):
-            layer[part] = Interleaved(view, config["head_dim"])
-
-
 def _granite(layer: Views, config: Json) -> None:
     """The shared MLP's two projections become one, under the name of the second."""
-    _nemotron_h(layer, config)
     for suffix in (".weight", "_shexp.weight"):
         if f"ffn_up{suffix}" in layer and (gate := layer.pop(f"ffn_gate{suffix}", None)):
             layer[f"ffn_up{suffix}"] = Joined(
                 [(each, range(each.shape[0])) for each in (gate, layer[f"ffn_up{suffix}"])]
             )
-
-
-def _split_attention(layer: Views, config: Json, *, gated: bool = False) -> None:
-    """Undoes the converter's --fuse-qkv."""
-    queries, keys = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
-    _split(layer, "attn_qkv", attn_q=queries * (1 + gated), attn_k=keys, attn_v=keys)
 
 
 def _split(layer: Views, fused: str, **widths: int) -> None:
@@ -136,12 +147,9 @@ def _linear_heads(config: Json) -> list[int]:
     return [config[f"linear_{name}"] for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")]
 
 
-# By model_type. Each changes one layer's tensors in place.
-HYBRIDS: dict[str, Callable[[Views, Json], None]] = {
+_BY_FAMILY: dict[str, Callable[[Views, Json], None]] = {
+    "gpt2": _gpt2,
     "granitemoehybrid": _granite,
-    "lfm2": _split_attention,
-    "lfm2_moe": _split_attention,
-    "nemotron_h": _nemotron_h,
     "qwen3_5_moe_text": _qwen3_5,
     "qwen3_5_text": _qwen3_5,
     "qwen3_next": _qwen3_next,
