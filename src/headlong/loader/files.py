@@ -33,6 +33,7 @@ NAMED_TEMPLATES = "additional_chat_templates"
 TIKTOKEN = "tiktoken.model"
 _OPTIONAL_FILES = (
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     TIKTOKEN,
     "tokenizer_config.json",
