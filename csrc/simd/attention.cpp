@@ -21,7 +21,9 @@ struct Attention {
   LayerCache cache;
   Rows rows;
   float scale, soft_cap;
-  Table<float> bias, out;  // bias.data may be null
+  Table<float> bias;               // its data may be null
+  List<float> sinks, query_gains;  // and so may theirs
+  Table<float> out;
 };
 
 // Rows of one sequence that attend together: a run of known tokens, or one draft node.
@@ -58,6 +60,7 @@ std::vector<Tile> make_tiles(const Attention& op, int rows, int tile_rows) {
     const int slot = op.rows.slot[row];
     if (slot < 0) continue;
     require(slot < cache.page_table.rows, "no such slot");
+    require(!op.query_gains.data || within(op.rows.position[row], op.query_gains.size), "a position has no gain");
     const int visible = visible_to(op, row);
     int depth = 0, reach = visible;
     for (int word = 0; !cache.lengths.data && word < op.rows.ancestors.width; ++word) {
@@ -156,6 +159,10 @@ class HeadAttention {
     scale_queries(op.queries, queries_);
     if (latent) scale_queries(op.latent_queries, queries_ + dim_);
     total.clear();
+    for (int query = 0; op.sinks.data && query < count_; ++query) {  // the spans are then merged into the sink
+      total.peak(query) = op.sinks[head * group_ + query % group_];
+      total.weight(query) = 1;
+    }
   }
 
   Partial partial_at(float* data) const { return {data, count_, width_}; }
@@ -207,8 +214,11 @@ class HeadAttention {
  private:
   void scale_queries(const Heads& heads, float* to) const {
     for (int query = 0; query < count_; ++query, to += query_stride_) {
-      const float* from = heads.head(head_ * group_ + query % group_)[tile_.first_row + query / group_];
-      for (int i = 0; i < heads.width; ++i) to[i] = from[i] * (op_.scale * op_.cache.key_scale);
+      const int row = tile_.first_row + query / group_;
+      const float* from = heads.head(head_ * group_ + query % group_)[row];
+      const float gain = op_.query_gains.data ? op_.query_gains[op_.rows.position[row]] : 1;
+      const float scale = op_.scale * op_.cache.key_scale * gain;
+      for (int i = 0; i < heads.width; ++i) to[i] = from[i] * scale;
     }
   }
 
@@ -284,13 +294,20 @@ void attend_tiles(const Attention& op, Pool& pool, const std::vector<Tile>& tile
 }  // namespace
 
 HEADLONG_OP(attention) {
-  Attention op = {args["queries"],        args["latent_queries"].or_null(),
-                  args["cache"],          args["batch"]["rows"],
-                  args["scale"],          args["soft_cap"],
-                  args["bias"].or_null(), {}};
+  Attention op = {args["queries"],
+                  args["latent_queries"].or_null(),
+                  args["cache"],
+                  args["batch"]["rows"],
+                  args["scale"],
+                  args["soft_cap"],
+                  args["bias"].or_null(),
+                  args["sinks"].or_null(),
+                  args["query_gains"].or_null(),
+                  {}};
   const int heads = op.queries.count;
   require_shapes(heads % op.cache.heads == 0 && op.queries.width == op.cache.key_dim &&
-                 (!op.bias.data || op.bias.rows == heads) && fits(op.latent_queries, op.cache.value_dim) &&
+                 (!op.bias.data || op.bias.rows == heads) && (!op.sinks.data || op.sinks.size == heads) &&
+                 fits(op.latent_queries, op.cache.value_dim) &&
                  (!op.latent_queries.data || op.latent_queries.count == heads));
   args.by_row(op.queries, op.latent_queries, op.rows.slot);
   op.out = args.output(int64_t{heads} * op.cache.value_dim);

@@ -18,9 +18,37 @@ void rotate(float* head, const float* cos, int half) {
   }
 }
 
+struct ValueRule {
+  bool from_key = false, normalized = false;
+  float eps = 0, scale = 1;
+
+  explicit ValueRule(const Argument& given) {
+    if (given.is_none()) return;
+    from_key = given["from_key"], normalized = !given["eps"].is_none();
+    eps = given["eps"].or_null(), scale = given["scale"];
+  }
+
+  // `out` may be `x`.
+  void apply(const float* x, int width, float* out) const {
+    Floats squares{};
+    for (int i = 0; normalized && i < width; i += kLanes) {
+      const Floats some = load(x + i, width - i, 0);
+      squares = fma(some, some, squares);
+    }
+    const float factor = normalized ? scale / std::sqrt(sum_of(squares) / width + eps) : scale;
+    for (int i = 0; i < width; ++i) out[i] = x[i] * factor;
+  }
+};
+
+void check_positions(const Rows& rows, int count, const Table<float>& rotations) {
+  for (int row = 0; rotations.data && row < count; ++row) {
+    require(within(rows.position[row], rotations.rows), "a position is beyond the rotary table");
+  }
+}
+
 void check_rows(const Rows& rows, int count, const Table<float>& rotations, const LayerCache& cache) {
+  check_positions(rows, count, rotations);
   for (int row = 0; row < count; ++row) {
-    require(!rotations.data || within(rows.position[row], rotations.rows), "a position is beyond the rotary table");
     const int slot = rows.slot[row], index = rows.cell[row];
     if (slot < 0) continue;
     require(slot < cache.page_table.rows && within(index, int64_t{cache.page_table.width} * kPanel), "no such cell");
@@ -56,42 +84,70 @@ HEADLONG_OP(rotate_and_cache) {
   const LayerCache cache = args["cache"];
   const bool normed = !args["norms"].is_none();
   const auto norms = normed ? std::array<Norm, 2>{{args["norms"][0], args["norms"][1]}} : std::array<Norm, 2>{};
-  const int dim = cache.key_dim, key_width = cache.heads * dim;
-  const int query_width = qkv.width - key_width - cache.heads * cache.value_dim;
-  require_shapes(cache.value_dim <= dim && query_width % dim == 0 && query_width >= 0 && rotations.width <= dim &&
+  const bool ruled = !args["value_rule"].is_none();
+  const ValueRule rule(args["value_rule"]);
+  const int dim = cache.key_dim, key_width = cache.heads * dim, value_width = cache.heads * cache.value_dim;
+  const int query_width = qkv.width - key_width - (rule.from_key ? 0 : value_width);
+  require_shapes((rule.from_key ? cache.value_dim == dim : cache.value_dim <= dim) && query_width % dim == 0 &&
+                 query_width >= 0 && rotations.width <= dim &&
                  (!normed || (norms[0].weight.size == dim && norms[1].weight.size == dim)));
   args.by_row(qkv, rows.cell);
+  const Table<float> copies = rule.from_key ? args.workspace(1, value_width) : Table<float>{};
   return [=](Pool& pool, int num_rows) {
     check_rows(rows, num_rows, rotations, cache);
     for_each_row(pool, num_rows, qkv.width, [&](int row) {
-      float* x = qkv[row];
+      float *x = qkv[row], *keys = x + query_width, *values = rule.from_key ? copies[row] : keys + key_width;
+      for (int i = 0; ruled && i < value_width; i += cache.value_dim) {
+        rule.apply((rule.from_key ? keys : values) + i, cache.value_dim, values + i);
+      }
       for (int i = 0; i < query_width + key_width; i += dim) {
         if (normed) normalize_row(x + i, norms[i >= query_width].of_row(row), x + i);
         if (rotations.data) rotate<false>(x + i, rotations[rows.position[row]], rotations.width / 2);
       }
-      write_cell(cache, rows, row, x + query_width, x + query_width + key_width);
+      write_cell(cache, rows, row, keys, values);
+    });
+  };
+}
+
+HEADLONG_OP(rotate_queries) {
+  const Heads queries = args["queries"];
+  const Table<float> rotations = args["rotations"];
+  const Rows rows = args["rows"];
+  const Norm norm = args["norm"];
+  require_shapes(rotations.width <= queries.width && norm.weight.size == queries.width);
+  args.by_row(queries, rows.position);
+  return [=](Pool& pool, int num_rows) {
+    check_positions(rows, num_rows, rotations);
+    for_each_row(pool, num_rows, queries.count * queries.width, [&](int row) {
+      for (int head = 0; head < queries.count; ++head) {
+        float* x = queries.head(head)[row];
+        normalize_row(x, norm.of_row(row), x);
+        rotate<false>(x, rotations[rows.position[row]], rotations.width / 2);
+      }
     });
   };
 }
 
 HEADLONG_OP(rotate_and_cache_latent) {
   const Heads queries = args["queries"];
-  const Table<float> compressed = args["compressed"], rotations = args["rotations"];
+  const Table<float> compressed = args["compressed"], rotations = args["rotations"].or_null();
   const Norm norm = args["norm"];
   const Rows rows = args["rows"];
   const LayerCache cache = args["cache"];
   const bool interleaved = args["interleaved"];
-  require_shapes(cache.heads == 1 && queries.width == cache.key_dim && rotations.width == cache.key_dim &&
+  require_shapes(cache.heads == 1 && queries.width == cache.key_dim && fits(rotations, cache.key_dim) &&
                  compressed.width == cache.value_dim + cache.key_dim && norm.weight.size == cache.value_dim);
   args.by_row(queries, compressed, rows.cell);
   return [=](Pool& pool, int num_rows) {
     check_rows(rows, num_rows, rotations, cache);
     const auto rope = interleaved ? rotate<true> : rotate<false>;
     for_each_row(pool, num_rows, compressed.width + queries.count * queries.width, [&](int row) {
-      const float* cos = rotations[rows.position[row]];
       float *latent = compressed[row], *key = latent + cache.value_dim;
-      for (int head = 0; head < queries.count; ++head) rope(queries.head(head)[row], cos, rotations.width / 2);
-      rope(key, cos, rotations.width / 2);
+      if (rotations.data) {
+        const float* cos = rotations[rows.position[row]];
+        for (int head = 0; head < queries.count; ++head) rope(queries.head(head)[row], cos, rotations.width / 2);
+        rope(key, cos, rotations.width / 2);
+      }
       normalize_row(latent, norm.of_row(row), latent);
       write_cell(cache, rows, row, key, latent);
     });

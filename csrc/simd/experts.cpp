@@ -9,10 +9,10 @@ namespace headlong::HEADLONG_ISA {
 namespace {
 
 struct Router {
-  const float* bias;  // may be null
+  const float *bias, *logit_bias, *expert_scales;  // each may be null
   int top_k;
   bool sigmoid, normalize;
-  float scale;
+  float scale, eps, soft_cap;
   int num_groups, kept_groups, group_best;
 };
 
@@ -22,10 +22,30 @@ struct Routes {
   HEADLONG_COLUMNS(expert, weight)
 };
 
-void score_experts(const float* logits, int count, bool independent, float* scores) {
-  const float peak = *std::max_element(logits, logits + count);
+struct ClampedSwiGLU {
+  float alpha, limit;
+
+  // Overwrites the gates. The comparisons pass NaN on.
+  void apply(float* gates, const float* ups, int width) const {
+    for (int i = 0; i < width; i += kLanes) {
+      Floats gate = load(gates + i, width - i, 0), up = load(ups + i, width - i, 0);
+      gate = gate > limit ? splat(limit) : gate;
+      up = up > limit ? splat(limit) : up < -limit ? splat(-limit) : up;
+      store(gates + i, width - i, gate * sigmoid(alpha * gate) * (up + 1));
+    }
+  }
+};
+
+void score_experts(const Router& router, const float* logits, int count, float* scores) {
+  const bool independent = router.sigmoid;
   for (int i = 0; i < count; i += kLanes) {
-    const Floats x = load(logits + i, count - i, peak);
+    Floats x = load(logits + i, count - i, 0);
+    if (router.logit_bias) x += load(router.logit_bias + i, count - i, 0);
+    store(scores + i, count - i, router.soft_cap ? capped(x, router.soft_cap) : x);
+  }
+  const float peak = *std::max_element(scores, scores + count);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load(scores + i, count - i, peak);
     store(scores + i, count - i, independent ? sigmoid(x) : exp(x - peak));
   }
   const float total = independent ? 1 : std::accumulate(scores, scores + count, 0.0f);
@@ -62,10 +82,14 @@ HEADLONG_OP(route) {
   const Argument given = args["router"];
   const int count = given["weight"]["out_features"];
   const Router router = {given["bias"].floats_or_null(count),
+                         given["logit_bias"].floats_or_null(count),
+                         given["expert_scales"].floats_or_null(count),
                          given["top_k"],
                          given["sigmoid"],
                          given["normalize"],
                          given["scale"],
+                         given["eps"],
+                         given["soft_cap"],
                          given["num_groups"],
                          given["kept_groups"],
                          given["group_best"]};
@@ -81,17 +105,18 @@ HEADLONG_OP(route) {
     pool.run(ceil_div(rows, kTaskRows), [&](int task, Scratch& scratch) {
       float *scores = scratch.get<float>(3 * count), *merits = scores + count;
       for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
-        score_experts(logits[row], count, router.sigmoid, scores);
+        score_experts(router, logits[row], count, scores);
         for (int i = 0; i < count; ++i) merits[i] = scores[i] + (router.bias ? router.bias[i] : 0);
         if (router.kept_groups < router.num_groups) limit_groups(router, merits, size, merits + count);
         float *weights = out.weight[row], total = 0;
         for (int choice = 0; choice < router.top_k; ++choice) {
           const int expert = take_best(merits, count);
           out.expert[row][choice] = slot[row] < 0 ? -1 : expert;
-          total += weights[choice] = scores[expert];
+          total += scores[expert];
+          weights[choice] = router.expert_scales ? scores[expert] * router.expert_scales[expert] : scores[expert];
         }
         for (float& weight : std::span(weights, router.top_k)) {
-          weight = (router.normalize ? weight / (total + 1e-20f) : weight) * router.scale;
+          weight = (router.normalize ? weight / (total + router.eps) : weight) * router.scale;
         }
       }
     });
@@ -101,13 +126,19 @@ HEADLONG_OP(route) {
 HEADLONG_OP(run_experts) {
   const Table<float> x = args["x"];
   const Table<int32_t> chosen = args["routes"]["expert"];
-  const Stack gate_up = args["gate_up"], down = args["down"];
+  const Argument mlps = args["mlps"];
+  const Stack gate_up = mlps["gate_up"], down = mlps["down"];
+  const Table<float> gate_up_bias = mlps["gate_up_bias"].or_null(), down_bias = mlps["down_bias"].or_null();
   const int top_k = chosen.width, hidden = x.width, width = down.first.in, experts = down.count;
-  const Activation activation = activation_named(args["activation"]);
+  const Activation activation = activation_named(mlps["activation"]);
+  const bool clamps = !mlps["clamped"].is_none();
+  const auto clamped = clamps ? ClampedSwiGLU{mlps["clamped"]["alpha"], mlps["clamped"]["limit"]} : ClampedSwiGLU{};
   const int inner = gate_up.first.out;
   const bool gated = inner == 2 * width;
   require_shapes(gate_up.count == experts && gate_up.first.in == hidden && (gated || inner == width) &&
-                 down.first.out == hidden);
+                 down.first.out == hidden && (gated || !clamps));
+  require_shapes(fits(gate_up_bias, inner) && fits(down_bias, hidden) &&
+                 std::min(gate_up_bias.length(), down_bias.length()) >= experts);
   args.by_row(chosen, x);
   const Table<float> work = args.workspace(top_k, int64_t{hidden} + inner), out = args.output(int64_t{top_k} * hidden);
   return [=](Pool& pool, int rows) {
@@ -132,14 +163,16 @@ HEADLONG_OP(run_experts) {
       const auto columns = [&](int first, int size) {
         return Table<float>{work[starts[expert]] + first, count, size, work.stride};
       };
-      ups.push_back({columns(0, hidden), gate_up[expert], nullptr, columns(hidden, inner)});
-      downs.push_back({columns(hidden, width), down[expert], nullptr, columns(0, hidden)});
+      const auto own = [&](const Table<float>& bias) { return bias.data ? bias[expert] : nullptr; };
+      ups.push_back({columns(0, hidden), gate_up[expert], own(gate_up_bias), columns(hidden, inner)});
+      downs.push_back({columns(hidden, width), down[expert], own(down_bias), columns(0, hidden)});
     }
     const int count = starts.back();
     for_each_row(pool, count, hidden / 4 + 1, [&](int i) { std::copy_n(x[pairs[i] / top_k], hidden, work[i]); });
     multiply_all(ups, pool);
     for_each_row(pool, count, width, [&](int i) {
       float* gate = work[i] + hidden;
+      if (clamps) return clamped.apply(gate, gate + width, width);
       activate_row(gate, gated ? gate + width : nullptr, width, activation, gate);
     });
     multiply_all(downs, pool);

@@ -6,11 +6,17 @@
 namespace headlong::HEADLONG_ISA {
 namespace {
 
-enum class Gate { kIdentity, kSigmoid, kSilu };
+enum class Gate { kIdentity, kSigmoid, kSilu, kSoftplus };
 
-Gate gate_named(const Argument& name) { return Gate{name.index_in({"identity", "sigmoid", "silu"})}; }
+Gate gate_named(const Argument& name) { return Gate{name.index_in({"identity", "sigmoid", "silu", "softplus"})}; }
+
+Floats softplus(Floats x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = x[i] > 20 ? x[i] : std::log1p(std::exp(x[i]));
+  return x;
+}
 
 Floats opened(Floats x, Gate gate) {
+  if (gate == Gate::kSoftplus) return softplus(x);
   return gate == Gate::kIdentity ? x : gate == Gate::kSilu ? x * sigmoid(x) : sigmoid(x);
 }
 
@@ -34,6 +40,24 @@ HEADLONG_OP(normalize) {
       float* x = stream[row];
       for (int i = 0; update.data && i < stream.width; ++i) x[i] += update[row][i];
       normalize_row(x, norm.of_row(row), out[row]);
+    });
+  };
+}
+
+HEADLONG_OP(add_normalized) {
+  const Table<float> stream = args["stream"], update = args["update"], other = args["other"].or_null();
+  const Norm norm = args["norm"];
+  const List<float> gain = args["gain"];
+  const int width = stream.width;
+  require_shapes(update.width == width && fits(other, width) && norm.weight.size == width && gain.size == 1);
+  args.by_row(stream, update, other);
+  return [=](Pool& pool, int rows) {
+    for_each_row(pool, rows, width, [&](int row) {
+      float *x = stream[row], *y = update[row];
+      for (int i = 0; other.data && i < width; ++i) y[i] += other[row][i];
+      normalize_row(y, norm.of_row(row), y);
+      const float factor = gain[0];
+      for (int i = 0; i < width; ++i) x[i] = (x[i] + y[i]) * factor;
     });
   };
 }

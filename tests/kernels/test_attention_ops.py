@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from headlong.kernels.data import ValueRule
 from tests.kernels.steps import DECODING, MIXED, TREES, activations, assert_close, copy_to, random_layers, random_norm
 
 STEPS = pytest.mark.parametrize("entries", [DECODING, MIXED, TREES], ids=["decoding", "mixed", "trees"])
@@ -58,15 +59,44 @@ def test_values_may_be_narrower_than_keys(kernels, reference, dim, value_dim):
     assert torch.equal(stored.flatten(), inputs[1][0, 9 * dim :])
 
 
-@pytest.mark.parametrize(("heads", "rotary", "latent", "interleaved"), [(9, 6, 21, True), (2, 64, 512, False)])
-def test_rotate_and_cache_latent(kernels, reference, heads, rotary, latent, interleaved):
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "rule"),
+    [(20, 20, ValueRule(eps=0.1)), (512, 512, ValueRule(True, 0.1)), (24, 10, ValueRule(scale=0.7))],
+    ids=["normalized", "from keys", "scaled"],
+)
+def test_value_rules(kernels, reference, dim, value_dim, rule):
+    batch, *caches = random_layers(kernels, TREES[3:], (2, dim, value_dim), kernels.dtype)
+    inputs = activations(kernels, len(batch.rows.cell), 6 * dim + (0 if rule.from_key else 2 * value_dim))
+    rotations, norms = torch.rand(448, dim), tuple(random_norm(dim, 0.1, len(inputs[0])) for _ in "qk")
+    for ops, qkv, cache in zip((kernels, reference), inputs, caches, strict=True):
+        ops.rotate_and_cache(
+            qkv, *copy_to((rotations, batch.rows), ops.device), cache, copy_to(norms, ops.device), rule
+        )
+    assert_close(*(qkv[:, : 4 * dim] for qkv in inputs), kernels.dtype)
+    assert_same_cells(*caches, kernels.dtype)
+
+
+def test_rotate_queries(kernels, reference):
+    batch, *_ = random_layers(kernels, TREES[3:], (1, 20, 20), kernels.dtype)
+    queries, rest = by_head(kernels, batch, 9, 20), (torch.rand(448, 12), batch.rows, random_norm(20, 0.1, 12))
+    for ops, own in zip((kernels, reference), queries, strict=True):
+        ops.rotate_queries(own, *copy_to(rest, ops.device))
+    assert_close(*queries, kernels.dtype)
+
+
+@pytest.mark.parametrize(
+    ("heads", "rotary", "latent", "interleaved", "rotates"),
+    [(9, 6, 21, True, True), (2, 64, 512, False, True), (2, 6, 21, False, False)],
+)
+def test_rotate_and_cache_latent(kernels, reference, heads, rotary, latent, interleaved, rotates):
     batch, *caches = random_layers(kernels, TREES[1:], (1, rotary, latent), kernels.dtype)
     queries, compressed = (
         by_head(kernels, batch, heads, rotary),
         activations(kernels, len(batch.rows.cell), latent + rotary),
     )
     compressed[0][2, 1] = compressed[1][2, 1] = torch.inf
-    rest = random_norm(latent, 0.1, len(batch.rows.cell), adapted=interleaved), torch.rand(448, rotary), batch.rows
+    rotations = torch.rand(448, rotary) if rotates else None
+    rest = random_norm(latent, 0.1, len(batch.rows.cell), adapted=interleaved), rotations, batch.rows
     for ops, own, inputs, cache in zip((kernels, reference), queries, compressed, caches, strict=True):
         ops.rotate_and_cache_latent(own, inputs, *copy_to(rest, ops.device), cache, interleaved=interleaved)
     assert_close(*queries, kernels.dtype)
@@ -115,6 +145,18 @@ def test_attention_of_a_few_rows_after_long_contexts(kernels, reference, window,
     for ops, queries, cache in zip((kernels, reference), by_head(kernels, batch, 3, 20), caches, strict=True):
         own = cache._replace(lengths=lengths.to(ops.device)) if across else cache
         results.append(ops.attention(queries, own, copy_to(batch, ops.device), 0.3)[:-3])
+    assert_close(*results, kernels.dtype)
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "window"), [(24, 16, 0), (24, 16, 5), (512, 512, 290)])
+def test_sinks_count_once_and_gains_go_by_position(kernels, reference, dim, value_dim, window):
+    """The long contexts are split between programs or threads."""
+    entries = [(430, 1, 1, 4), (400, 1, 1, 0), (3, 3, 3, 0)]
+    batch, *caches = random_layers(kernels, entries, (2, dim, value_dim), kernels.dtype, window=window)
+    sinks, gains, results = torch.tensor([6.0, -torch.inf, 0.5, 200.0]), torch.rand(448) + 0.5, []
+    for ops, queries, cache in zip((kernels, reference), by_head(kernels, batch, 4, dim), caches, strict=True):
+        own = {"sinks": sinks.to(ops.device), "query_gains": gains.to(ops.device)}
+        results.append(ops.attention(queries, cache, copy_to(batch, ops.device), dim**-0.5, **own)[:-3])
     assert_close(*results, kernels.dtype)
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from headlong.kernels.data import Routes
+from headlong.kernels.data import ExpertMLPs, Routes
 from headlong.kernels.weights import QuantFormat, QuantizedRows
 from tests.kernels.conftest import ON_GPU
 from tests.kernels.steps import DECODING, TREES, assert_close, copy_to, random_layers
@@ -134,7 +134,8 @@ def test_triton_quantized_experts(quantization):
         (torch.randn(7, 160).to(DTYPE), Routes(torch.rand(7, 3).argsort()[:, :2].int().contiguous(), torch.rand(7, 2))),
         DEVICE,
     )
-    assert_close(kernels.run_experts(x, routes, *stacks), kernels.run_experts(x, routes, *widened).cpu(), DTYPE)
+    actual, expected = (kernels.run_experts(x, routes, ExpertMLPs(*each)) for each in (stacks, widened))
+    assert_close(actual, expected.cpu(), DTYPE)
 
 
 @pytest.mark.parametrize("entries", [DECODING, TREES], ids=["decoding", "trees"])
@@ -145,5 +146,8 @@ def test_triton_attention_that_keeps_its_bits_agrees_with_the_reference(entries,
     kernels = triton_kernels(batch_invariant=True)
     batch, ours, theirs = random_layers(kernels, entries, (1, 20, 20), DTYPE, window=window)
     queries, bias = torch.randn(len(batch.rows.cell), 2, 20).to(DTYPE), torch.randn(2, 41)
-    actual = kernels.attention(queries.to(DEVICE), ours, copy_to(batch, DEVICE), 0.4, bias=bias.to(DEVICE))
-    assert_close(actual[:-3], ReferenceKernels(64, DTYPE).attention(queries, theirs, batch, 0.4, bias=bias)[:-3], DTYPE)
+    sinks = torch.tensor([1.5, -0.5])
+    extra = {"bias": bias.to(DEVICE), "sinks": sinks.to(DEVICE)}
+    actual = kernels.attention(queries.to(DEVICE), ours, copy_to(batch, DEVICE), 0.4, **extra)
+    expected = ReferenceKernels(64, DTYPE).attention(queries, theirs, batch, 0.4, bias=bias, sinks=sinks)
+    assert_close(actual[:-3], expected[:-3], DTYPE)

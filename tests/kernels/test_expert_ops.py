@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from headlong.kernels.cpu import CpuKernels
-from headlong.kernels.data import Router, Routes
+from headlong.kernels.data import ClampedSwiGLU, ExpertMLPs, Router, Routes
 from tests.kernels.steps import activations, assert_close, copy_to, random_step
 
 ROUTERS = {
@@ -13,6 +13,11 @@ ROUTERS = {
         24,
         {"top_k": 5, "sigmoid": True, "normalize": True, "num_groups": 4, "kept_groups": 2, "group_best": 2},
     ),
+    "biased, capped and scaled": (
+        11,
+        {"top_k": 3, "normalize": True, "eps": 0.1, "soft_cap": 2.0}
+        | {"logit_bias": torch.linspace(-1, 1, 11), "expert_scales": torch.linspace(2, 0.5, 11)},
+    ),
 }
 
 
@@ -20,7 +25,8 @@ def route(ops, x, weight, settings):
     """The last three rows are padding."""
     rows = random_step([(len(x) - 3,) * 3 + (0,)], ops.page_size)[1].rows
     bias = torch.linspace(-1, -0.8, len(weight), device=ops.device) if settings.get("sigmoid") else None
-    return ops.route(x, Router(ops.pack(weight), bias, **settings), copy_to(rows, ops.device))
+    router = copy_to(Router(ops.pack(weight), bias, **settings), ops.device)
+    return ops.route(ops.router_logits(x, router.weight), router, copy_to(rows, ops.device))
 
 
 def random_routes(rows, experts, top_k):
@@ -63,22 +69,35 @@ def test_experts_mix_and_read_only_those_chosen(
     inputs = activations(kernels, rows + 1, hidden), activations(kernels, rows + 1, hidden)
     for ops, x, shared in zip((kernels, reference), *inputs, strict=True):
         own = copy_to(routes, ops.device)
-        outputs = ops.run_experts(x, own, *map(ops.pack, stacks), activation)
+        outputs = ops.run_experts(x, own, ExpertMLPs(*map(ops.pack, stacks), activation))
         results.append(ops.mix_experts(outputs, own, shared if has_shared else None)[:-1])
     assert_close(*results, kernels.dtype)
 
 
+@pytest.mark.parametrize("clamped", [None, ClampedSwiGLU(1.7, 0.8)])
+def test_experts_with_biases_and_a_clamp(kernels, reference, clamped):
+    stacks, biases = (torch.randn(5, 42, 70) / 8, torch.randn(5, 70, 21) / 5), (torch.randn(5, 42), torch.randn(5, 70))
+    routes, inputs = random_routes(9, 5, 2), activations(kernels, 9, 70)
+    inputs[0][4, 0] = inputs[1][4, 0] = torch.nan  # which a clamp must not hide
+    actual, expected = (
+        ops.run_experts(x, *copy_to((routes, ExpertMLPs(*map(ops.pack, stacks), "silu", clamped, *biases)), ops.device))
+        for ops, x in zip((kernels, reference), inputs, strict=True)
+    )
+    assert actual[4].isnan().all()
+    assert_close(actual.nan_to_num(), expected.nan_to_num(), kernels.dtype)
+
+
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_a_rows_experts_give_the_same_bits_in_any_batch(cpu_kernels, quantization):
-    stacks = [cpu_kernels.pack(torch.randn(3, *shape), quantization) for shape in ((42, 70), (70, 21))]
+    mlps = ExpertMLPs(*(cpu_kernels.pack(torch.randn(3, *shape), quantization) for shape in ((42, 70), (70, 21))))
     x, routes, alone = torch.randn(205, 70), random_routes(205, 3, 2), CpuKernels(1, cpu_kernels.isa)
-    whole = cpu_kernels.run_experts(x, routes, *stacks)
+    whole = cpu_kernels.run_experts(x, routes, mlps)
     for size in (1, 7, 97):
         parts = [
-            alone.run_experts(x[rows], Routes(*(each[rows] for each in routes)), *stacks)
+            alone.run_experts(x[rows], Routes(*(each[rows] for each in routes)), mlps)
             for rows in torch.arange(205).split(size)
         ]
         assert torch.equal(torch.cat(parts), whole)
     routes.expert[0, 0] = 3
     with pytest.raises(ValueError, match="no such expert"):
-        cpu_kernels.run_experts(x, routes, *stacks)
+        cpu_kernels.run_experts(x, routes, mlps)

@@ -80,6 +80,21 @@ def test_normalize(kernels, reference, width, updated, centered, adapted):
     assert torch.equal(stream.cpu(), their_stream)
 
 
+def test_normalize_in_place(kernels, reference):
+    (ours, theirs), norm = activations(kernels, 3, 70), random_norm(70, 0.01, 3)
+    kernels.normalize(ours, None, copy_to(norm, kernels.device), ours)
+    assert_close(ours, reference.normalize(theirs, None, norm), kernels.dtype)
+
+
+@pytest.mark.parametrize(("width", "has_other"), [(5, False), (1100, True)])
+def test_add_normalized(kernels, reference, width, has_other):
+    streams, updates, others = (activations(kernels, 3, width) for _ in range(3))
+    rest = random_norm(width, 0.01, 3), torch.tensor([0.3])
+    for ops, stream, update, other in zip((kernels, reference), streams, updates, others, strict=True):
+        ops.add_normalized(stream, update, other if has_other else None, *copy_to(rest, ops.device))
+    assert_close(*streams, kernels.dtype)
+
+
 @pytest.mark.parametrize(("width", "gated"), [(6, True), (64, False), (2200, True)])
 @pytest.mark.parametrize("activation", get_args(Activation))
 def test_activate(kernels, reference, width, gated, activation):

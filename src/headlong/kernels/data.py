@@ -23,7 +23,7 @@ BRANCHES = MAX_EXPANSION_WIDTH  # the candidate children of each row in a draft 
 LEAST_LOGPROB, MOST_LOGPROB = -30.0, -1e-4
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
-GateActivation: TypeAlias = Literal["identity", "sigmoid", "silu"]
+GateActivation: TypeAlias = Literal["identity", "sigmoid", "silu", "softplus"]
 
 
 def whole_panels(size: int) -> int:
@@ -53,6 +53,10 @@ class Router(NamedTuple):
     num_groups: int = 1
     kept_groups: int = 1
     group_best: int = 1  # a group ranks by the sum of its best 1 or 2
+    eps: float = 1e-20  # added to the sum by which it normalizes
+    logit_bias: Tensor | None = None  # [experts] float32
+    soft_cap: float = 0.0  # if set, of the logits, after their bias
+    expert_scales: Tensor | None = None  # [experts] float32; like `scale`, they multiply the weights last
 
 
 class Routes(NamedTuple):
@@ -60,6 +64,36 @@ class Routes(NamedTuple):
 
     expert: Tensor  # [T, top_k] -1 for padding rows
     weight: Tensor  # [T, top_k] float32
+
+
+class ClampedSwiGLU(NamedTuple):
+    """gate * sigmoid(alpha * gate) * (up + 1), with the gate at most `limit`, and `up` within `limit` of 0."""
+
+    alpha: float
+    limit: float
+
+
+class ExpertMLPs(NamedTuple):
+    """The routed experts, in two stacks. They are gated if `gate_up` is twice as wide as the input of `down`."""
+
+    gate_up: Matrix
+    down: Matrix
+    activation: Activation = "silu"
+    clamped: ClampedSwiGLU | None = None  # replaces `activation`
+    gate_up_bias: Tensor | None = None  # [experts, outputs] float32
+    down_bias: Tensor | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.gate_up.out_features == 2 * self.down.in_features
+
+
+class ValueRule(NamedTuple):
+    """How a head's value is made, on its way into the KV cache."""
+
+    from_key: bool = False  # it has no projection, and starts as the key does before any norm or rotation
+    eps: float | None = None  # if set, that of an RMSNorm without a weight
+    scale: float = 1.0  # multiplies it last
 
 
 class CacheShape(NamedTuple):

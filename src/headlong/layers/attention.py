@@ -1,14 +1,17 @@
 """Grouped-query attention and cross-attention over the paged KV cache (PagedAttention)."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from headlong.kernels.data import Batch, CacheShape, CacheSpec
+from headlong.kernels.data import Batch, CacheShape, CacheSpec, GateActivation, ValueRule
 from headlong.layers.cache_scales import norm_bound, projection_bounds, rotation_gain
 from headlong.layers.linear import Linear
 from headlong.layers.norm import RMSNorm
+from headlong.layers.weights import Weights
 from headlong.parallel.tensor_parallel import Cut, TensorParallelGroup
 from headlong.types.limits import CacheKind
 
@@ -17,13 +20,25 @@ class Heads(NamedTuple):
     queries: int
     key_values: int
     dim: int
+    narrow_values: int | None = None  # the size of a value, if it is not `dim`
+
+    @property
+    def value_dim(self) -> int:
+        return self.narrow_values or self.dim
 
     def cut(self, tp_group: TensorParallelGroup) -> list[Cut]:
         """This shard's parts of the widths of queries, keys and values."""
-        return [tp_group.cut_heads(count, self.dim) for count in (self.queries, self.key_values, self.key_values)]
+        parts = (self.queries, self.dim), (self.key_values, self.dim), (self.key_values, self.value_dim)
+        return [tp_group.cut_heads(count, dim) for count, dim in parts]
 
     def cache(self, tp_group: TensorParallelGroup, kind: CacheKind) -> CacheSpec:
-        return CacheSpec(kind, CacheShape(tp_group.own_heads(self.key_values), self.dim, self.dim))
+        return CacheSpec(kind, CacheShape(tp_group.own_heads(self.key_values), self.dim, self.value_dim))
+
+
+def load_sinks(weights: Weights, name: str, heads: int) -> Tensor:
+    """The attention sinks of this shard's query heads."""
+    own = weights.tp_group.cut_heads(heads).own
+    return weights.tensor(name, heads, dtype=torch.float32)[own.start : own.stop]
 
 
 @dataclass
@@ -37,29 +52,49 @@ class Attention:
     soft_cap: float = 0.0
     bias: Tensor | None = None  # by head and distance
     cache_scales: tuple[float, float] = (1.0, 1.0)
-    num_gates: int = 0  # the first outputs of `qkv_proj`, whose sigmoids multiply the result
+    num_gates: int = 0  # the first outputs of `qkv_proj`, which are activated and multiply the result
+    gate_activation: GateActivation = "sigmoid"
+    sinks: Tensor | None = None  # by head
+    query_gains: Tensor | None = None  # by position
+    value_rule: ValueRule | None = None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, projected = self.qkv_proj.kernels, self.qkv_proj(x, batch)
         qkv = projected[:, self.num_gates :]
         cache = batch.caches[self.cache]._replace(scales=self.cache_scales)
         norms = self.norms and (self.norms[0].for_batch(batch), self.norms[1].for_batch(batch))
-        kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, norms)
+        kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, norms, self.value_rule)
         queries = qkv[:, : self._query_width].unflatten(1, (-1, self.cache.shape.key_dim))
-        out = kernels.attention(queries, cache, batch, self.scale, soft_cap=self.soft_cap, bias=self.bias)
-        return self.o_proj(
-            kernels.gate(out, projected[:, : self.num_gates], "sigmoid") if self.num_gates else out, batch
+        out = kernels.attention(
+            queries,
+            cache,
+            batch,
+            self.scale,
+            soft_cap=self.soft_cap,
+            bias=self.bias,
+            sinks=self.sinks,
+            query_gains=self.query_gains,
         )
+        if self.num_gates:
+            out = kernels.gate(out, projected[:, : self.num_gates], self.gate_activation)
+        return self.o_proj(out, batch)
 
     def cache_bounds(self, norm: RMSNorm) -> tuple[float, float]:
-        heads, key_dim, _ = self.cache.shape
-        keys, values = projection_bounds(norm, self.qkv_proj)[-self.cache.shape.size :].tensor_split([heads * key_dim])
+        (heads, key_dim, value_dim), rule = self.cache.shape, self.value_rule or ValueRule()
+        keys, values = projection_bounds(norm, self.qkv_proj)[-self._cached_width :].tensor_split([heads * key_dim])
         key_bound = norm_bound(self.norms[1]) if self.norms else float(keys.max())
-        return key_bound * rotation_gain(self.rotations), float(values.max())
+        value_bound = float((keys if rule.from_key else values).max()) if rule.eps is None else math.sqrt(value_dim)
+        return key_bound * rotation_gain(self.rotations), value_bound * rule.scale
+
+    @property
+    def _cached_width(self) -> int:
+        """The last outputs of `qkv_proj`: the keys, and any values."""
+        shape = self.cache.shape
+        return shape.heads * shape.key_dim if self.value_rule and self.value_rule.from_key else shape.size
 
     @property
     def _query_width(self) -> int:
-        return self.qkv_proj.weight.out_features - self.num_gates - self.cache.shape.size
+        return self.qkv_proj.weight.out_features - self.num_gates - self._cached_width
 
 
 @dataclass

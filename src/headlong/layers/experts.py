@@ -1,18 +1,20 @@
 """The mixture-of-experts (MoE) layer."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from headlong.kernels.data import Batch, Router
+from headlong.kernels.data import Batch, ClampedSwiGLU, ExpertMLPs, Router, Routes
 from headlong.layers.linear import Linear
 from headlong.layers.mlp import ACTIVATIONS, MLP, ActivationName
 from headlong.layers.weights import WeightPart, Weights
 
 
-def load_router(weights: Weights, num_experts: int, hidden_size: int, top_k: int) -> Router:
+def load_router(weights: Weights, num_experts: int, hidden_size: int, top_k: int, name: str = "gate") -> Router:
     """Its weight is not quantized: it is small, and rounding it would change which experts are chosen."""
-    return Router(weights.exact.matrix(WeightPart("gate.weight", (num_experts, hidden_size))), None, top_k)
+    return Router(weights.exact.matrix(WeightPart(f"{name}.weight", (num_experts, hidden_size))), None, top_k)
 
 
 class Experts:
@@ -28,25 +30,39 @@ class Experts:
         shared_gate: Linear | None = None,
         names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
         activation: ActivationName = "silu",
+        clamped: ClampedSwiGLU | None = None,
+        bias: bool = False,
         input_size: int | None = None,
     ) -> None:
         """Experts whose projections have only two `names` are not gated. `input_size` is by default the router's."""
         self.kernels, self.tp_group, self.router, self.shared = weights.kernels, weights.tp_group, router, shared
         self.shared_gate = shared_gate  # its sigmoid multiplies the shared expert's output
-        self.activation = ACTIVATIONS[activation]
         experts, hidden = range(router.weight.out_features), input_size or router.weight.in_features
         own, home = weights.tp_group.cut_width(width).own, weights.of_experts / "experts"
-        self.gate_up = home.stack(
+        gate_up = home.stack(
             [[WeightPart(f"{e}.{name}.weight", (width, hidden), own) for name in names[:-1]] for e in experts]
         )
-        self.down = home.stack([[WeightPart(f"{e}.{names[-1]}.weight", (hidden, width), None, own)] for e in experts])
+        down = home.stack([[WeightPart(f"{e}.{names[-1]}.weight", (hidden, width), None, own)] for e in experts])
+        self.mlps = ExpertMLPs(gate_up, down, ACTIVATIONS[activation], clamped)
+        if bias:
+            gate_up_bias = _load_biases(home, experts, names[:-1], width, own)
+            down_bias = _load_biases(home, experts, names[-1:], hidden, range(hidden))
+            is_first = self.tp_group.index == 0  # the all-reduce must add the last bias only once
+            self.mlps = self.mlps._replace(gate_up_bias=gate_up_bias, down_bias=down_bias if is_first else None)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        routes = self.kernels.route(x, self.router, batch.rows)
-        own = self.kernels.apply_experts(
-            x, routes, self.gate_up, self.down, self.activation, lambda: self._run_shared(x, batch)
+        return self.tp_group.all_reduce(
+            self.partial(x, self.route(x, batch), batch, lambda: self._run_shared(x, batch))
         )
-        return self.tp_group.all_reduce(own)
+
+    def route(self, x: Tensor, batch: Batch) -> Routes:
+        return self.kernels.route(self.kernels.router_logits(x, self.router.weight), self.router, batch.rows)
+
+    def partial(
+        self, x: Tensor, routes: Routes, batch: Batch, shared: Callable[[], Tensor | None] = lambda: None
+    ) -> Tensor:
+        """This shard's result, before the all-reduce."""
+        return self.kernels.apply_experts(x, routes, self.mlps, shared)
 
     def _run_shared(self, x: Tensor, batch: Batch) -> Tensor | None:
         if not self.shared:
@@ -60,14 +76,20 @@ class LatentExperts(Experts):
 
     def __init__(self, weights: Weights, router: Router, width: int, **settings: Any) -> None:
         super().__init__(weights, router, width, **settings)
-        hidden, latent = router.weight.in_features, self.down.out_features
+        hidden, latent = router.weight.in_features, self.mlps.down.out_features
         self.compress = Linear(weights, hidden, {"fc1_latent_proj": latent})
         self.expand = Linear(weights, latent, {"fc2_latent_proj": hidden})  # no bias, so it may precede the all-reduce
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels, routes = self.kernels, self.kernels.route(x, self.router, batch.rows)
-        latent = self.compress(x, batch)
-        out = self.expand(
-            kernels.apply_experts(latent, routes, self.gate_up, self.down, self.activation, lambda: None), batch
-        )
-        return self.tp_group.all_reduce(kernels.add(out, self._run_shared(x, batch), out))
+        routes = self.route(x, batch)
+        out = self.expand(self.partial(self.compress(x, batch), routes, batch), batch)
+        return self.tp_group.all_reduce(self.kernels.add(out, self._run_shared(x, batch), out))
+
+
+def _load_biases(weights: Weights, experts: range, names: Sequence[str], size: int, own: range) -> Tensor:
+    """[experts, outputs]: this shard's part of each projection's bias, side by side."""
+    biases = torch.empty(len(experts), len(names), len(own), dtype=torch.float32, device=weights.kernels.device)
+    for expert in experts:
+        for name, out in zip(names, biases[expert], strict=True):
+            weights.declare(out, {f"{expert}.{name}.bias": (size,)}, lambda whole: whole[own.start : own.stop])
+    return biases.flatten(1)

@@ -53,7 +53,7 @@ def _layer_matrices(model: Model) -> Iterator[_Use]:
         if isinstance(layer, Experts):
             count = layer.router.weight.out_features
             yield _Use(layer.router.weight)
-            yield from (_Use(stack, count, layer.router.top_k / count) for stack in (layer.gate_up, layer.down))
+            yield from (_Use(stack, count, layer.router.top_k / count) for stack in layer.mlps[:2])
         elif isinstance(layer, LatentAttention):
             yield from (_Use(each.weight, layer.own_heads) for each in (layer.absorb, layer.expand))
 

@@ -102,9 +102,9 @@ class CpuKernels(CpuWeightStorage, Kernels):
             self.add(x[:, own.start : own.stop], None, target)
         return out
 
-    def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
-        logits = self.linear(x, router.weight)
-        routes = Routes(self._output(len(x), router.top_k).view(torch.int32), self._output(len(x), router.top_k))
+    def route(self, logits: Tensor, router: Router, rows: Rows) -> Routes:
+        shape = len(logits), router.top_k
+        routes = Routes(self._output(*shape).view(torch.int32), self._output(*shape))
         self.launch("route", logits=logits, router=router, rows=rows, out=routes)
         return routes
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from headlong.kernels.cuda.common import PAGE, Value, adapted_norms, ceil_div, norm_of_row, padded
 from headlong.kernels.cuda.launching import Kernel, chained, wait_and_release
 from headlong.kernels.cuda.ops import implements
-from headlong.kernels.data import LayerCache, Norm, Rows
+from headlong.kernels.data import LayerCache, Norm, Rows, ValueRule
 from headlong.kernels.interface import Kernels
 
 _HEADS = tl.constexpr(8)  # for one program
@@ -42,10 +42,15 @@ def _cache_arguments(cache: LayerCache) -> tuple[Tensor | float, ...]:
 
 @implements(Kernels.rotate_and_cache)
 def rotate_and_cache(
-    qkv: Tensor, rotations: Tensor | None, rows: Rows, cache: LayerCache, norms: tuple[Norm, Norm] | None = None
+    qkv: Tensor,
+    rotations: Tensor | None,
+    rows: Rows,
+    cache: LayerCache,
+    norms: tuple[Norm, Norm] | None = None,
+    value_rule: ValueRule | None = None,
 ) -> None:
-    _, kv_heads, _, dim = cache.keys.shape
-    heads = (qkv.shape[1] - kv_heads * cache.values.shape[3]) // dim - kv_heads
+    (_, kv_heads, _, dim), value_rule = cache.keys.shape, value_rule or ValueRule()
+    heads = (qkv.shape[1] - (0 if value_rule.from_key else kv_heads * cache.values.shape[3])) // dim - kv_heads
     gains = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
     _rotate_and_cache[(len(qkv), ceil_div(heads + kv_heads, _HEADS.value))](
         qkv,
@@ -56,6 +61,7 @@ def rotate_and_cache(
         *(map(adapted_norms, norms) if norms else (None, None)),
         qkv.stride(0),
         _shape(heads, cache, rotations, False),
+        *value_rule,
         num_warps=2,
         **chained(qkv),
     )
@@ -65,6 +71,7 @@ def rotate_and_cache(
 def _rotate_and_cache(
     qkv: Value, rotations: Value, rows: Value, cache: Value, query_gain: Value, key_gain: Value, eps: Value,
     adapted_queries: Value, adapted_keys: Value, stride: Value, shape: Value,
+    FROM_KEY: tl.constexpr, VALUE_EPS: tl.constexpr, VALUE_SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, shape.key_block)[None, :]
     head = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None]  # queries, then keys with their values
@@ -75,12 +82,19 @@ def _rotate_and_cache(
         angles = _angles(rotations, tl.load(rows.position + row), column, shape)
     wait_and_release()
     x, other = tl.load(start + column, inside, 0.0).to(tl.float32), tl.load(start + partner, inside, 0.0).to(tl.float32)
-    if shape.value_dim == shape.key_dim:
+    if FROM_KEY:
+        values = x
+    elif shape.value_dim == shape.key_dim:
         values = tl.load(start + shape.kv_heads * shape.key_dim + column, inside & ~is_query, 0.0)
     else:
         part, first = tl.arange(0, shape.value_block)[None, :], (shape.heads + shape.kv_heads) * shape.key_dim
         has_value = (part < shape.value_dim) & (head < shape.heads + shape.kv_heads) & ~is_query
         values = tl.load(qkv + row * stride + first + (head - shape.heads) * shape.value_dim + part, has_value, 0.0)
+    if VALUE_EPS is not None:
+        values = values.to(tl.float32)
+        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / shape.value_dim + VALUE_EPS)
+    if VALUE_SCALE != 1:
+        values = values.to(tl.float32) * VALUE_SCALE
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / shape.key_dim + eps)
         gain = tl.where(
@@ -94,12 +108,47 @@ def _rotate_and_cache(
     _write(cache, cell, head - shape.heads, x, values, shape)
 
 
+class _QueryShape(NamedTuple):
+    heads: tl.constexpr
+    dim: tl.constexpr
+    block: tl.constexpr
+    rotary_dim: tl.constexpr
+    interleaved: tl.constexpr
+
+
+@implements(Kernels.rotate_queries)
+def rotate_queries(queries: Tensor, rotations: Tensor, rows: Rows, norm: Norm) -> None:
+    count, heads, dim = queries.shape
+    shape = _QueryShape(*map(tl.constexpr, (heads, dim, padded(dim), rotations.shape[1], False)))
+    own = norm.weight, norm.eps, adapted_norms(norm)
+    _rotate_queries[(count, ceil_div(heads, _HEADS.value))](
+        queries, rotations, rows.position, *own, *queries.stride()[:2], shape, num_warps=2, **chained(queries)
+    )
+
+
+@Kernel
+def _rotate_queries(
+    queries: Value, rotations: Value, positions: Value, weight: Value, eps: Value, adapted: Value, stride: Value,
+    head_stride: Value, shape: Value,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, shape.block)[None, :]
+    head, partner = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], _partner(column, shape)
+    start, inside = queries + row * stride + head * head_stride, (head < shape.heads) & (column < shape.dim)
+    angles, gain = _angles(rotations, tl.load(positions + row), column, shape), norm_of_row(weight, adapted, row, 0)
+    wait_and_release()
+    x, other = tl.load(start + column, inside, 0.0).to(tl.float32), tl.load(start + partner, inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / shape.dim + eps)
+    x, other = x * scale * tl.load(gain + column, inside, 0.0), other * scale * tl.load(gain + partner, inside, 0.0)
+    tl.debug_barrier()  # other threads read what this one overwrites
+    tl.store(start + column, _rotate(x, other, angles), inside)
+
+
 @implements(Kernels.rotate_and_cache_latent)
 def rotate_and_cache_latent(
     queries: Tensor,
     compressed: Tensor,
     norm: Norm,
-    rotations: Tensor,
+    rotations: Tensor | None,
     rows: Rows,
     cache: LayerCache,
     *,
@@ -107,7 +156,7 @@ def rotate_and_cache_latent(
 ) -> None:
     count, heads, _ = queries.shape
     strides, shape = (*queries.stride()[:2], compressed.stride(0)), _shape(heads, cache, rotations, interleaved)
-    _rotate_and_cache_latent[(count, 1 + ceil_div(heads, _HEADS.value))](
+    _rotate_and_cache_latent[(count, 1 if rotations is None else 1 + ceil_div(heads, _HEADS.value))](
         queries,
         compressed,
         norm.weight,
@@ -130,7 +179,8 @@ def _rotate_and_cache_latent(
 ) -> None:  # fmt: skip
     """A row's first program takes its latent and its key, and the others its queries."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, shape.key_block)[None, :]
-    angles, partner = _angles(rotations, tl.load(rows.position + row), column, shape), _partner(column, shape)
+    if rotations is not None:
+        angles, partner = _angles(rotations, tl.load(rows.position + row), column, shape), _partner(column, shape)
     cell = _locate(cache, rows, row, shape)
     wait_and_release()
     if tl.program_id(1) == 0:
@@ -140,9 +190,10 @@ def _rotate_and_cache_latent(
             norm_of_row(gain, adapted, row, 0) + wide, wide < shape.value_dim, 0.0
         )
         key = tl.load(own + shape.value_dim + column, column < shape.key_dim, 0.0)
-        key_partner = tl.load(own + shape.value_dim + partner, column < shape.key_dim, 0.0)
-        _write(cache, cell, tl.zeros([1, 1], tl.int32), _rotate(key, key_partner, angles), latent, shape)
-    else:
+        if rotations is not None:
+            key = _rotate(key, tl.load(own + shape.value_dim + partner, column < shape.key_dim, 0.0), angles)
+        _write(cache, cell, tl.zeros([1, 1], tl.int32), key, latent, shape)
+    elif rotations is not None:
         head = (tl.program_id(1) - 1) * _HEADS + tl.arange(0, _HEADS)[:, None]
         start = queries + row * query_stride + head * head_stride
         inside = (head < shape.heads) & (column < shape.key_dim)

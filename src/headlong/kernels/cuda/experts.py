@@ -9,15 +9,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from headlong.kernels.cuda.common import INF, Value, ceil_div, padded, sort_key
+from headlong.kernels.cuda.common import INF, Value, capped, ceil_div, padded, sort_key
 from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.cuda.ops import CudaKernels, implements
 from headlong.kernels.cuda.rowwise import activated
 from headlong.kernels.cuda.weights import load_tile, operands
-from headlong.kernels.data import Activation, Router, Routes, Rows
+from headlong.kernels.data import ExpertMLPs, Router, Routes, Rows
 from headlong.kernels.interface import Kernels
 from headlong.kernels.weights import Matrix
 
@@ -51,20 +52,25 @@ def tilings(num_pairs: int, num_experts: int, element_size: int) -> tuple[Expert
     return ExpertTiling(128, 128, 64, 8, 3), ExpertTiling(128, 256, 64, 8, 3)
 
 
+@implements(Kernels.router_logits)
+def router_logits(kernels: CudaKernels, x: Tensor, weight: Matrix) -> Tensor:
+    count, width = x.shape
+    if count > _FEW_ROWS or kernels.batch_invariant:
+        return kernels.linear_wide(x, weight, None)
+    logits = x.new_empty(count, weight.out_features, dtype=torch.float32)
+    _score[(weight.out_features, count)](x, weight.data, logits, x.stride(0), width, padded(width))
+    return logits
+
+
 @implements(Kernels.route)
-def route(kernels: CudaKernels, x: Tensor, router: Router, rows: Rows) -> Routes:
-    (count, width), experts = x.shape, router.weight.out_features
-    if count <= _FEW_ROWS and not kernels.batch_invariant:
-        logits = x.new_empty(count, experts, dtype=torch.float32)
-        _score[(experts, count)](x, router.weight.data, logits, x.stride(0), width, padded(width))
-    else:
-        logits = kernels.linear_wide(x, router.weight, None)
+def route(logits: Tensor, router: Router, rows: Rows) -> Routes:
+    count, size = len(logits), logits.shape[1] // router.num_groups
     routes = Routes(logits.new_empty(count, router.top_k, dtype=torch.int32), logits.new_empty(count, router.top_k))
-    size = experts // router.num_groups
-    scoring = router.bias, router.top_k, router.sigmoid, router.normalize, router.scale
+    scoring = router.logit_bias, router.soft_cap, router.sigmoid, router.bias, router.top_k
+    weighting = router.normalize, router.eps, router.expert_scales, router.scale
     groups = router.num_groups, router.kept_groups, router.group_best, size
     blocks = padded(router.num_groups), padded(size), padded(router.top_k)
-    _choose[(count,)](logits, rows.slot, routes, *scoring, *groups, *blocks, num_warps=1)
+    _choose[(count,)](logits, logits.stride(0), rows.slot, routes, *scoring, *weighting, *groups, *blocks, num_warps=1)
     return routes
 
 
@@ -79,13 +85,18 @@ def _score(x: Value, weight: Value, out: Value, stride: Value, WIDTH: tl.constex
 
 @Kernel
 def _choose(
-    logits: Value, slots: Value, routes: Value, bias: Value, TOP_K: tl.constexpr, SIGMOID: tl.constexpr,
-    NORMALIZE: tl.constexpr, scale: Value, GROUPS: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr,
+    logits: Value, stride: Value, slots: Value, routes: Value, logit_bias: Value, CAP: tl.constexpr,
+    SIGMOID: tl.constexpr, bias: Value, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, eps: Value, expert_scales: Value,
+    scale: Value, GROUPS: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr,
     SIZE: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     row, group, member = tl.program_id(0), tl.arange(0, BLOCK_GROUPS), tl.arange(0, BLOCK_SIZE)[None, :]
     expert, inside = group[:, None] * SIZE + member, (group < GROUPS)[:, None] & (member < SIZE)
-    scores = tl.load(logits + row * GROUPS * SIZE + expert, inside, -INF)
+    scores = tl.load(logits + row * stride + expert, inside, -INF)
+    if logit_bias is not None:
+        scores += tl.load(logit_bias + expert, inside, 0.0)
+    if CAP != 0:
+        scores = tl.where(inside, capped(scores, CAP), -INF)
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
@@ -112,33 +123,26 @@ def _choose(
         chosen, keys = tl.where(choice == k, best, chosen), tl.where(ids == best, -(2**31), keys)
     weights = tl.sum(tl.where(chosen[:, None] == ids[None, :], tl.ravel(scores)[None, :], 0.0), 1)
     if NORMALIZE:
-        weights /= tl.sum(weights) + 1e-20
+        weights /= tl.sum(weights) + eps
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + chosen, choice < TOP_K, 0.0)
     tl.store(routes.expert + row * TOP_K + choice, tl.where(tl.load(slots + row) >= 0, chosen, -1), choice < TOP_K)
     tl.store(routes.weight + row * TOP_K + choice, weights * scale, choice < TOP_K)
 
 
 @implements(Kernels.apply_experts)
 def apply_experts(
-    kernels: CudaKernels,
-    x: Tensor,
-    routes: Routes,
-    gate_up: Matrix,
-    down: Matrix,
-    activation: Activation,
-    shared: Callable[[], Tensor | None],
+    kernels: CudaKernels, x: Tensor, routes: Routes, mlps: ExpertMLPs, shared: Callable[[], Tensor | None]
 ) -> Tensor:
     # The shared experts start only now: a small kernel is several times slower beside one that saturates memory.
-    listing, join = list_pairs(routes, len(down.data)), kernels.start(shared)
-    outputs = run_listed(x, listing, gate_up, down, activation, batch_invariant=kernels.batch_invariant)
+    listing, join = list_pairs(routes, len(mlps.down.data)), kernels.start(shared)
+    outputs = run_listed(x, listing, mlps, batch_invariant=kernels.batch_invariant)
     return kernels.mix_experts(outputs, routes, join())
 
 
 @implements(Kernels.run_experts)
-def run_experts(
-    kernels: CudaKernels, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, activation: Activation = "silu"
-) -> Tensor:
-    listing = list_pairs(routes, len(down.data))
-    return run_listed(x, listing, gate_up, down, activation, batch_invariant=kernels.batch_invariant)
+def run_experts(kernels: CudaKernels, x: Tensor, routes: Routes, mlps: ExpertMLPs) -> Tensor:
+    return run_listed(x, list_pairs(routes, len(mlps.down.data)), mlps, batch_invariant=kernels.batch_invariant)
 
 
 def list_pairs(routes: Routes, num_experts: int) -> Listing:
@@ -148,14 +152,13 @@ def list_pairs(routes: Routes, num_experts: int) -> Listing:
     return listing
 
 
-def run_listed(
-    x: Tensor, listing: Listing, gate_up: Matrix, down: Matrix, activation: Activation, *, batch_invariant: bool
-) -> Tensor:
+def run_listed(x: Tensor, listing: Listing, mlps: ExpertMLPs, *, batch_invariant: bool) -> Tensor:
     (members, counts, top_k), (experts, rows) = listing, listing.members.shape
-    num_pairs = rows * top_k
+    num_pairs, gate_up, down = rows * top_k, mlps.gate_up, mlps.down
+    alpha, limit = mlps.clamped or (0.0, 0.0)
 
     def multiply(inputs: Tensor, stack: Matrix, tiling: ExpertTiling, *, is_up: bool) -> Tensor:
-        gated = is_up and stack.out_features == 2 * down.in_features
+        gated, bias = is_up and mlps.gated, mlps.gate_up_bias if is_up else mlps.down_bias
         width = stack.out_features // (1 + gated)
         if stack.kind:  # quantized tiles are dequantized in registers, in float32
             tiling = tiling._replace(outputs=min(tiling.outputs, 64), stages=3)
@@ -164,9 +167,9 @@ def run_listed(
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
         out, tiles = x.new_empty(num_pairs, width), num_pairs // tiling.pairs + min(experts, num_pairs)
         _multiply[(tiles * ceil_div(width, tiling.outputs),)](
-            inputs, *operands(stack), members, counts, out, rows, inputs.stride(0), top_k if is_up else 1,
-            activation if is_up else None, gated, width, stack.in_features, experts, padded(experts), *tiling[:3],
-            **options,
+            inputs, *operands(stack), bias, members, counts, out, rows, inputs.stride(0), top_k if is_up else 1,
+            mlps.activation if is_up else None, alpha, limit, gated, width, stack.in_features, experts, padded(experts),
+            *tiling[:3], **options,
         )  # fmt: skip
         return out
 
@@ -189,9 +192,9 @@ def _list_pairs(chosen: Value, members: Value, counts: Value, rows: Value, num_p
 
 @varying("rows")
 def _multiply(
-    x: Value, weight: Value, storage: Value, members: Value, counts: Value, out: Value, rows: Value, stride: Value,
-    PAIRS_PER_INPUT: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
+    x: Value, weight: Value, storage: Value, bias: Value, members: Value, counts: Value, out: Value, rows: Value,
+    stride: Value, PAIRS_PER_INPUT: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    GATED: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
     PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(WIDTH, OUTPUTS)
@@ -216,11 +219,28 @@ def _multiply(
             if GATED:
                 second = load_tile(weight, storage, own + WIDTH, start, DEPTH, INPUTS, block.dtype)
                 up = tl.dot(block, second.T, up, input_precision="ieee")
+        if bias is not None:
+            total += tl.load(bias + own)[None, :]
+            if GATED:
+                up += tl.load(bias + own + WIDTH)[None, :]
         if ACTIVATION is not None:
-            total = activated(total, ACTIVATION)
-        if GATED:
-            total *= up
+            total = _activate_pairs(total, up, ACTIVATION, ALPHA, LIMIT, GATED)
         tl.store(out + pair[:, None] * WIDTH + column[None, :], total, live[:, None] & (column < WIDTH)[None, :])
+
+
+@triton.jit
+def _activate_pairs(
+    gate: Value, up: Value, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, GATED: tl.constexpr
+) -> Value:
+    """With a `LIMIT`, it is a `ClampedSwiGLU`. Its comparisons pass NaN on."""
+    if LIMIT != 0:
+        gate, up = tl.where(gate > LIMIT, LIMIT, gate), tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        gate = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+    elif GATED:
+        gate = activated(gate, KIND) * up
+    else:
+        gate = activated(gate, KIND)
+    return gate
 
 
 @implements(Kernels.mix_experts)

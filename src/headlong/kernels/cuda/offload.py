@@ -12,8 +12,7 @@ from torch import Tensor
 
 from headlong.kernels.cpu import CpuKernels, Recording
 from headlong.kernels.cuda.ops import CudaKernels
-from headlong.kernels.data import Activation, Routes
-from headlong.kernels.weights import Matrix
+from headlong.kernels.data import ExpertMLPs, Routes
 
 
 class _StagingBuffers:
@@ -39,23 +38,15 @@ class OffloadingKernels(CudaKernels):
     def expert_kernels(self) -> CpuKernels:
         return self._host
 
-    def apply_experts(
-        self,
-        x: Tensor,
-        routes: Routes,
-        gate_up: Matrix,
-        down: Matrix,
-        activation: Activation,
-        shared: Callable[[], Tensor | None],
-    ) -> Tensor:
+    def apply_experts(self, x: Tensor, routes: Routes, mlps: ExpertMLPs, shared: Callable[[], Tensor | None]) -> Tensor:
         rows, shape = len(x), (x.shape[1], routes.expert.shape[1])
         if shape not in self._staging:
             self._staging[shape] = _StagingBuffers(self._max_rows, *shape)
         staged, host = self._staging[shape], self._host
-        if (key := down.data.data_ptr()) not in self._recordings:
+        if (key := mlps.down.data.data_ptr()) not in self._recordings:
 
             def work() -> None:
-                outputs = host.run_experts(staged.x, staged.routes, gate_up, down, activation)
+                outputs = host.run_experts(staged.x, staged.routes, mlps)
                 host.launch("mix_experts", outputs=outputs, routes=staged.routes, shared=None, out=staged.out)
 
             self._recordings[key] = host.record(work)

@@ -48,9 +48,12 @@ def _embed(
 
 
 @implements(Kernels.normalize)
-def normalize(kernels: CudaKernels, stream: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-    out, width = new_rows(stream, len(stream), stream.shape[1], kernels.dtype), stream.shape[1]
-    strides = stream.stride(0), 0 if update is None else update.stride(0)
+def normalize(
+    kernels: CudaKernels, stream: Tensor, update: Tensor | None, norm: Norm, out: Tensor | None = None
+) -> Tensor:
+    width = stream.shape[1]
+    out = new_rows(stream, len(stream), width, kernels.dtype) if out is None else out
+    strides = stream.stride(0), 0 if update is None else update.stride(0), out.stride(0)
     warps = min(16, padded(width, 512) // 512)
     own = adapted_norms(norm), norm.weight, norm.bias, norm.eps, norm.centered
     _normalize[(len(stream),)](
@@ -61,8 +64,9 @@ def normalize(kernels: CudaKernels, stream: Tensor, update: Tensor | None, norm:
 
 @Kernel
 def _normalize(
-    stream: Value, update: Value, out: Value, stream_stride: Value, update_stride: Value, adapted: Value,
-    weight: Value, bias: Value, eps: Value, CENTERED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    stream: Value, update: Value, out: Value, stream_stride: Value, update_stride: Value, out_stride: Value,
+    adapted: Value, weight: Value, bias: Value, eps: Value,
+    CENTERED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -79,7 +83,31 @@ def _normalize(
     wide = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain
     if bias is not None:
         wide += tl.load(norm_of_row(bias, adapted, row, WIDTH) + column, inside)
-    tl.store(out + row * WIDTH + column, wide, inside)
+    tl.store(out + row * out_stride + column, wide, inside)
+
+
+@implements(Kernels.add_normalized)
+def add_normalized(stream: Tensor, update: Tensor, other: Tensor | None, norm: Norm, gain: Tensor) -> None:
+    width, strides = stream.shape[1], (stream.stride(0), update.stride(0), 0 if other is None else other.stride(0))
+    own, warps = (adapted_norms(norm), norm.weight, norm.eps), min(16, padded(width, 512) // 512)
+    _add_normalized[(len(stream),)](
+        stream, update, other, *strides, *own, gain, width, padded(width), num_warps=warps, **chained(stream)
+    )
+
+
+@Kernel
+def _add_normalized(
+    stream: Value, update: Value, other: Value, stream_stride: Value, update_stride: Value, other_stride: Value,
+    adapted: Value, weight: Value, eps: Value, gain: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, own = column < WIDTH, stream + row * stream_stride + column
+    weights, factor = tl.load(norm_of_row(weight, adapted, row, 0) + column, inside), tl.load(gain)
+    wait_and_release()
+    x, y = tl.load(own, inside, 0.0), tl.load(update + row * update_stride + column, inside, 0.0).to(tl.float32)
+    if other is not None:
+        y += tl.load(other + row * other_stride + column, inside, 0.0)
+    tl.store(own, (x + y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * weights) * factor, inside)
 
 
 @implements(Kernels.activate)
@@ -144,6 +172,8 @@ def _open(gates: Value, KIND: tl.constexpr) -> Value:
         y = tl.sigmoid(y)
     elif KIND == "silu":
         y *= tl.sigmoid(y)
+    elif KIND == "softplus":
+        y = tl.where(y > 20, y, tl.log(1 + tl.exp(y)))
     return y
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import Batch, LayerCache, Norm, Rows
+from headlong.kernels.data import Batch, LayerCache, Norm, Rows, ValueRule
 from headlong.kernels.ops import Ops, op
 from headlong.kernels.ops.model import apply_norm
 
@@ -17,6 +17,7 @@ class AttentionOps(Ops):
         rows: Rows,
         cache: LayerCache,
         norms: tuple[Norm, Norm] | None = None,
+        value_rule: ValueRule | None = None,
     ) -> None:
         """Applies RoPE to each row's queries in place, and writes its rotated keys and its values to the KV cache.
 
@@ -29,13 +30,23 @@ class AttentionOps(Ops):
         still fails, and one that masks it can multiply it by 0. In FP8, finite values stop at its largest.
         """
         kv_heads, dims = cache.keys.shape[1], (cache.keys.shape[3], cache.keys.shape[3], cache.values.shape[3])
-        parts = qkv.split([qkv.shape[1] - kv_heads * sum(dims[1:]), kv_heads * dims[1], kv_heads * dims[2]], dim=1)
+        from_key, eps, scale = value_rule or ValueRule()
+        widths = kv_heads * dims[1], 0 if from_key else kv_heads * dims[2]
+        parts = qkv.split([qkv.shape[1] - sum(widths), *widths], dim=1)
         queries, keys, values = (x.unflatten(1, (-1, dim)) for x, dim in zip(parts, dims, strict=True))
+        values = (keys if from_key else values).float()
+        if eps is not None:
+            values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
         rotated = [apply_norm(queries, norms[0]), apply_norm(keys, norms[1])] if norms else [queries, keys]
         if rotations is not None:
             rotated = [_rotate(x, rotations[rows.position], interleaved=False) for x in rotated]
         queries.copy_(rotated[0])
-        self._write(rotated[1], values, rows, cache)
+        self._write(rotated[1], values * scale, rows, cache)
+
+    @op
+    def rotate_queries(self, queries: Tensor, rotations: Tensor, rows: Rows, norm: Norm) -> None:
+        """The same for queries alone, by head: those of a layer that reads another's KV cache."""
+        queries.copy_(_rotate(apply_norm(queries, norm), rotations[rows.position], interleaved=False))
 
     @op
     def rotate_and_cache_latent(
@@ -43,7 +54,7 @@ class AttentionOps(Ops):
         queries: Tensor,
         compressed: Tensor,
         norm: Norm,
-        rotations: Tensor,
+        rotations: Tensor | None,
         rows: Rows,
         cache: LayerCache,
         *,
@@ -55,8 +66,10 @@ class AttentionOps(Ops):
         `compressed` may be overwritten.
         """
         latents, keys = compressed[:, None].split([cache.values.shape[3], cache.keys.shape[3]], dim=2)
-        queries.copy_(_rotate(queries, rotations[rows.position], interleaved))
-        self._write(_rotate(keys, rotations[rows.position], interleaved), apply_norm(latents, norm), rows, cache)
+        if rotations is not None:
+            queries.copy_(_rotate(queries, rotations[rows.position], interleaved))
+            keys = _rotate(keys, rotations[rows.position], interleaved)
+        self._write(keys, apply_norm(latents, norm), rows, cache)
 
     @op
     def attention(
@@ -69,11 +82,15 @@ class AttentionOps(Ops):
         soft_cap: float = 0.0,
         latent_queries: Tensor | None = None,
         bias: Tensor | None = None,
+        sinks: Tensor | None = None,
+        query_gains: Tensor | None = None,
     ) -> Tensor:
         """PagedAttention: each row's queries, by head, attend to what the row may see, all read from the KV cache.
 
         `latent_queries`, by head, add their product with the values to the scores, which are then scaled and capped.
         `bias` [heads, 2 * n + 1] is float32, and is added last: at n + a key's place - the row's, or at the nearer end.
+        `sinks` [heads] is float32: for each head, one more score in the softmax, unscaled, whose value is 0.
+        `query_gains` [positions] is float32, and multiplies `scale` by the row's position.
         """
         _, kv_heads, size, value_dim = cache.values.shape
         rows = batch.rows
@@ -91,11 +108,15 @@ class AttentionOps(Ops):
             scores = torch.einsum("hgd,nhd->hgn", queries[row].float().unflatten(0, (kv_heads, -1)), keys)
             if latent_queries is not None:
                 scores += torch.einsum("hgd,nhd->hgn", latent_queries[row].float().unflatten(0, (kv_heads, -1)), values)
+            if query_gains is not None:
+                scores *= query_gains[rows.position[row]]
             scores = (scores * scale / soft_cap).tanh() * soft_cap if soft_cap else scores * scale
             if bias is not None:
                 reach = bias.shape[1] // 2
                 scores += bias[:, reach + (places - rows.place[row]).clamp(-reach, reach)].view_as(scores)
-            out[row] = torch.einsum("hgn,nhd->hgd", scores.softmax(-1), values).flatten()
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.view(kv_heads, -1, 1)], dim=-1)
+            out[row] = torch.einsum("hgn,nhd->hgd", scores.softmax(-1)[..., : len(values)], values).flatten()
         return out
 
     def _write(self, keys: Tensor, values: Tensor, rows: Rows, cache: LayerCache) -> None:

@@ -6,7 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headlong.kernels.data import PANEL, Activation, Adapters, GateActivation, Norm, Router, Routes, Rows, whole_panels
+from headlong.kernels.data import (
+    PANEL,
+    Activation,
+    Adapters,
+    ExpertMLPs,
+    GateActivation,
+    Norm,
+    Router,
+    Routes,
+    Rows,
+    whole_panels,
+)
 from headlong.kernels.ops import Ops, op
 from headlong.kernels.weights import Matrix
 
@@ -21,6 +32,7 @@ _GATES: dict[GateActivation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "sigmoid": F.sigmoid,
     "silu": F.silu,
+    "softplus": F.softplus,
 }
 
 
@@ -90,11 +102,19 @@ class ModelOps(Ops):
         return torch.einsum("thi,hoi->tho", x.float(), stack.data.float()).flatten(1).to(self.dtype)
 
     @op
-    def normalize(self, stream: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        """Adds `update` to the residual stream in place, and returns the stream normalized."""
+    def normalize(self, stream: Tensor, update: Tensor | None, norm: Norm, out: Tensor | None = None) -> Tensor:
+        """Adds `update` to the residual stream in place, and returns the stream normalized. `out` may be `stream`."""
         if update is not None:
             stream += update
-        return apply_norm(stream, norm).to(self.dtype)
+        return apply_norm(stream, norm).to(self.dtype) if out is None else out.copy_(apply_norm(stream, norm))
+
+    @op
+    def add_normalized(self, stream: Tensor, update: Tensor, other: Tensor | None, norm: Norm, gain: Tensor) -> None:
+        """stream = (stream + norm(update + other)) * gain, for an RMSNorm and a float32 `gain` [1].
+
+        `update` may be overwritten.
+        """
+        stream.copy_((stream + apply_norm(update if other is None else update.float() + other, norm)) * gain)
 
     @op
     def activate(self, x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
@@ -130,9 +150,15 @@ class ModelOps(Ops):
         return out.copy_(x if y is None else x + y)
 
     @op
-    def route(self, x: Tensor, router: Router, rows: Rows) -> Routes:
-        """MoE routing: chooses each row's experts. A row of NaN gets valid expert ids, and weights of NaN."""
-        logits = F.linear(x.float(), router.weight.data.float())
+    def route(self, logits: Tensor, router: Router, rows: Rows) -> Routes:
+        """MoE routing: chooses each row's experts, from its float32 product with the router's weight.
+
+        A row of NaN gets valid expert ids, and weights of NaN.
+        """
+        if router.logit_bias is not None:
+            logits = logits + router.logit_bias
+        if router.soft_cap:
+            logits = (logits / router.soft_cap).tanh() * router.soft_cap
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
         merits = (scores if router.bias is None else scores + router.bias).unflatten(1, (router.num_groups, -1))
         ranked = merits.topk(router.group_best).values.sum(-1).argsort(descending=True, stable=True)
@@ -140,23 +166,29 @@ class ModelOps(Ops):
         experts = merits.argsort(descending=True, stable=True)[:, : router.top_k]
         weights = scores.gather(1, experts)
         if router.normalize:
-            weights /= weights.sum(-1, keepdim=True) + 1e-20
+            weights /= weights.sum(-1, keepdim=True) + router.eps
+        if router.expert_scales is not None:
+            weights *= router.expert_scales[experts]
         return Routes(experts.int().where(rows.slot[:, None] >= 0, -1), weights * router.scale)
 
     @op
-    def run_experts(
-        self, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, activation: Activation = "silu"
-    ) -> Tensor:
-        """Runs each row through each of its experts, MLPs in two stacks: [rows, top_k * hidden].
+    def run_experts(self, x: Tensor, routes: Routes, mlps: ExpertMLPs) -> Tensor:
+        """Runs each row through each of its experts: [rows, top_k * hidden]."""
 
-        They are gated if `gate_up` is twice as wide as the input of `down`.
-        """
-        gated = gate_up.out_features == 2 * down.in_features
-        out = x.new_zeros(*routes.expert.shape, down.out_features)
-        for expert in range(len(down.data)):
+        def project(inputs: Tensor, stack: Matrix, bias: Tensor | None, expert: int) -> Tensor:
+            return F.linear(inputs.float(), stack.data[expert].float(), None if bias is None else bias[expert])
+
+        out = x.new_zeros(*routes.expert.shape, mlps.down.out_features)
+        for expert in range(len(mlps.down.data)):
             row, choice = (routes.expert == expert).nonzero(as_tuple=True)
-            inner = self.activate(F.linear(x[row].float(), gate_up.data[expert].float()), activation, gated=gated)
-            out[row, choice] = self.linear(inner, down.member(expert))
+            inner = project(x[row], mlps.gate_up, mlps.gate_up_bias, expert)
+            if mlps.clamped:
+                (alpha, limit), (gate, up) = mlps.clamped, inner.chunk(2, dim=-1)
+                gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+                inner = (gate * F.sigmoid(alpha * gate) * (up + 1)).to(self.dtype)
+            else:
+                inner = self.activate(inner, mlps.activation, gated=mlps.gated)
+            out[row, choice] = project(inner, mlps.down, mlps.down_bias, expert).to(self.dtype)
         return out.flatten(1)
 
     @op

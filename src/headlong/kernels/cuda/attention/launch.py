@@ -28,6 +28,8 @@ class Tuning(NamedTuple):
 def tunings(token_bytes: int, element_size: int, device: torch.device) -> tuple[Tuning, Tuning]:
     """The tunings for single rows and for tiles, by the bytes of one head's key and value."""
     roomy = card_of(device).shared_bytes >= H100.shared_bytes
+    if element_size <= 2 and 1152 < token_bytes <= 2048 and roomy:
+        return Tuning(264, 16, 4, 5), Tuning(64, 32, 8, 3)
     if element_size > 2 or token_bytes > 1152:
         tokens = 64 if token_bytes <= 512 else 16
         return Tuning(512, tokens, 4, 1), Tuning(32 if roomy else 16, tokens, 4, 1)
@@ -42,8 +44,12 @@ class _Cache(NamedTuple):
     key_pages: Tensor
     value_pages: Tensor
     page_table: Tensor
-    lengths: Tensor  # a kernel's tuple cannot hold None, so the page table stands in if this or `bias` is absent
+    lengths: (
+        Tensor  # a kernel's tuple cannot hold None, so the page table stands in for any of these four that is absent
+    )
     bias: Tensor
+    sinks: Tensor
+    query_gains: Tensor
     value_scale: float
 
 
@@ -78,6 +84,8 @@ class _Shape(NamedTuple):
     soft_cap: tl.constexpr
     has_lengths: tl.constexpr
     bias_width: tl.constexpr  # 0 for none
+    has_sinks: tl.constexpr
+    has_gains: tl.constexpr
     batch_invariant: tl.constexpr
     size: tl.constexpr  # these two as in `Tuning`
     tokens: tl.constexpr
@@ -94,6 +102,8 @@ def attention(
     soft_cap: float = 0.0,
     latent_queries: Tensor | None = None,
     bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    query_gains: Tensor | None = None,
 ) -> Tensor:
     (rows, heads, key_dim), (_, kv_heads, _, value_dim) = queries.shape, cache.values.shape
     key_block, value_block, batch_invariant = padded(key_dim, 16), padded(value_dim, 16), kernels.batch_invariant
@@ -126,6 +136,8 @@ def attention(
             soft_cap=tl.constexpr(soft_cap * LOG2_E.value),
             has_lengths=tl.constexpr(cache.lengths is not None),
             bias_width=tl.constexpr(0 if bias is None else bias.shape[1]),
+            has_sinks=tl.constexpr(sinks is not None),
+            has_gains=tl.constexpr(query_gains is not None),
             batch_invariant=tl.constexpr(batch_invariant),
             size=tl.constexpr(tuning.size),
             tokens=tl.constexpr(tuning.tokens),
@@ -133,8 +145,10 @@ def attention(
 
     out, group = new_rows(queries, rows, heads * value_dim), heads // kv_heads
     both = queries, queries if latent_queries is None else latent_queries
-    lengths, biases = (cache.page_table if x is None else x for x in (cache.lengths, bias))
-    tables = _Cache(cache.keys, cache.values, cache.page_table, lengths, biases, cache.scales[1])
+    lengths, biases, sinks_or_table, gains = (
+        cache.page_table if x is None else x for x in (cache.lengths, bias, sinks, query_gains)
+    )
+    tables = _Cache(cache.keys, cache.values, cache.page_table, lengths, biases, sinks_or_table, gains, cache.scales[1])
     inputs = both, tables, batch.rows, batch.entries, scale * cache.scales[0] * LOG2_E.value, out
     may_split = not batch_invariant
     if batch.has_chunks:

@@ -48,15 +48,17 @@ def attend_single_rows(
         visible = tl.load(cache.lengths + slot) if shape.has_lengths else place + 1
         member = tl.arange(0, BLOCK_GROUP)
         head = group * shape.group + member
+        if shape.has_gains:
+            scale *= tl.load(cache.query_gains + tl.load(rows.position + row))
         wait()
         query = load_queries(queries, row + 0 * member, head, member < shape.group, shape)
 
         start = window_start(visible, shape)
         first, end = start // shape.tokens, tl.cdiv(visible, shape.tokens)
         share = tl.cdiv(end - first, splits)
-        state = start_softmax(BLOCK_GROUP, shape)
         kv_head = group * shape.kv_heads // shape.groups
         sight = group * shape.group + member % shape.group, place, start, visible
+        state = start_softmax(cache, sight[0], split, shape)
         in_line = tl.maximum(tl.load(rows.visible + row) // shape.tokens, first) if by_row else end
         for step in range(first + split * share, tl.minimum(first + (split + 1) * share, in_line)):
             index = step * shape.tokens + tl.arange(0, shape.tokens)

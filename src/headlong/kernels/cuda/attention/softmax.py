@@ -3,19 +3,23 @@
 import triton
 import triton.language as tl
 
-from headlong.kernels.cuda.common import INF, Value, capped
+from headlong.kernels.cuda.common import INF, LOG2_E, Value, capped
 
 MAX_SPLITS = tl.constexpr(32)
 
 
 @triton.jit
-def start_softmax(QUERIES: tl.constexpr, shape: Value) -> Value:
+def start_softmax(cache: Value, head: Value, split: Value, shape: Value) -> Value:
     """A softmax in progress: the weighted sum of values, the largest score, and the sum of weights.
 
-    The largest starts finite, so that a query may see nothing at first.
+    The largest starts finite, so that a query may see nothing at first. The first split starts with any sinks.
     """
-    total = tl.zeros([QUERIES, shape.value_block], tl.float32)
-    return total, tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    QUERIES: tl.constexpr = head.shape[0]
+    peak, weight = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    if shape.has_sinks:
+        peak = tl.where(split == 0, tl.maximum(tl.load(cache.sinks + head) * LOG2_E, peak), peak)
+        weight = tl.where(split == 0, 1.0, weight)
+    return tl.zeros([QUERIES, shape.value_block], tl.float32), peak, weight
 
 
 @triton.jit

@@ -34,6 +34,8 @@ def attend_tiles(
         visible = tl.load(rows.visible + row, row < num_rows, 0)
     cell, place = tl.load(rows.cell + row, row < num_rows, 0), tl.load(rows.place + row, row < num_rows, 0)
     start = window_start(place + 1, shape)
+    if shape.has_gains:
+        scale *= tl.load(cache.query_gains + tl.load(rows.position + row, owner >= 0, 0))[:, None]
     release()
     wait()
     query = load_queries(queries, row.to(tl.int64), head, owner >= 0, shape)
@@ -51,7 +53,7 @@ def attend_tiles(
             sight = row, head, place, mine, tl.where(mine, visible, reach), start, first_node, reach
 
             # The splits share the steps that need no mask. The first also takes those before, and the last those after.
-            state, first_whole = start_softmax(shape.size, shape), 0
+            state, first_whole = start_softmax(cache, head, split, shape), 0
             if shape.window:
                 first = tl.minimum(tl.min(tl.where(mine, start, reach)) // shape.tokens, first_masked)
                 first_whole = tl.minimum(tl.cdiv(tl.max(tl.where(mine, start, 0)), shape.tokens), first_masked)
