@@ -21,7 +21,7 @@ CAPTURE = "json "  # followed by a schema's index: the name under which llguidan
 _MAX_SPACE = 20
 _SPACE = " \n\r\t"
 # llguidance's own test for this takes quadratic time on blank lines, and holds the GIL throughout.
-_LARK = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)
+_LARK = re.compile(r"^[^\S\n]*(%llguidance\b|\??start\s*:)", re.MULTILINE)
 # A comment, a string or a regex, to be passed over; or the start of a schema.
 _IN_LARK = re.compile(r'(?://|#).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\])*+/?|(%json\s*)')
 _IN_JSON = re.compile(r'("(?:\\.|[^"\\])*+"?)(\s*:)?|[{}\[\],]')
