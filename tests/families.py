@@ -27,6 +27,14 @@ def with_vision(text):
     }
 
 
+def within(architecture, text, model_type, vision, **outer):
+    """Another multimodal model around the settings of a text model."""
+    text = {key: value for key, value in text.items() if key != "architecture"} | {"model_type": model_type}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2} | vision
+    outer = {"text_config": text, "vision_config": vision, "tie_word_embeddings": False} | outer
+    return {"architecture": architecture} | outer
+
+
 _DEEPSEEK = LLAMA | {
     "num_hidden_layers": 3,
     "num_key_value_heads": 4,
@@ -154,6 +162,54 @@ _NEMOTRON = {key: value for key, value in LLAMA.items() if key != "num_hidden_la
     "moe_shared_expert_intermediate_size": 80,
     "routed_scaling_factor": 1.5,
 }
+_VISION = {"num_hidden_layers": 1, "num_attention_heads": 2}
+_MULTIPLIERS = {key: value for key, value in _GRANITE.items() if key.endswith(("_multiplier", "_scaling"))}
+_GRANITE_MOE = LLAMA | _MULTIPLIERS | {"architecture": "GraniteMoeForCausalLM", "num_local_experts": 5}
+_GLM = {key: value for key, value in _V3.items() if not key.endswith(("_rank", "_dim"))} | {
+    "architecture": "Glm4MoeForCausalLM",
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "attention_bias": True,
+}
+_GLM_LITE = {key: value for key, value in _V3.items() if key != "first_k_dense_replace"} | {
+    "architecture": "Glm4MoeLiteForCausalLM",
+    "v_head_dim": 48,
+}
+_MINIMAX = LLAMA | {"architecture": "MiniMaxM2ForCausalLM", "head_dim": 32, "num_local_experts": 10, "rotary_dim": 16}
+# Queries grow at 64 and 128. With no mscale_all_dim, transformers and Mistral agree on Mistral 4's scale.
+_GROWING = rope("yarn", factor=8.0, original_max_position_embeddings=64, llama_4_scaling_beta=0.3)
+_MINISTRAL = LLAMA | _GROWING | {"architecture": "Ministral3ForCausalLM", "head_dim": 32}
+_MISTRAL4 = _V3 | _GROWING | {"architecture": "Mistral4ForCausalLM", "qk_nope_head_dim": 16}
+_MUSE = LLAMA | {"num_hidden_layers": 5, "head_dim": 32, "sliding_window": WINDOW, "qk_scale_factor": 1.7}
+_MUSE |= {"output_multiplier": 0.8, "final_logit_softcapping": 4.0}
+_LAGUNA = LLAMA | {
+    "architecture": "LagunaForCausalLM",
+    "num_hidden_layers": 3,
+    "layer_types": [FULL, SLIDING, FULL],
+    "head_dim": 32,
+    "sliding_window": WINDOW,
+    "num_experts": 10,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 32,
+    "moe_routed_scaling_factor": 1.5,
+}
+_TWO_ROPES = {
+    FULL: {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 64},
+    SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+}
+_OLMO3 = LLAMA | {"architecture": "Olmo3ForCausalLM", "num_hidden_layers": 4, "sliding_window": WINDOW}
+_SMOLLM3 = LLAMA | {"architecture": "SmolLM3ForCausalLM", "num_hidden_layers": 4, "pad_token_id": None}
+
+
+def _muse(**changes):
+    text, outer = _MUSE | changes, {"out_hidden_size": 64, "projector_hidden_size": 16}
+    return within("MuseGlimmerForConditionalGeneration", text, "muse_glimmer_text", _VISION, **outer)
+
+
+def _mistral3(text, model_type, **outer):
+    return within("Mistral3ForConditionalGeneration", text, model_type, _VISION | {"image_size": 8}, **outer)
+
 
 MAIN_CASES = {
     "deepseek_v2": _V2 | rope("yarn", **YARN) | {"q_lora_rank": None, "topk_method": "greedy"},
@@ -174,6 +230,15 @@ MAIN_CASES = {
     | rope("longrope", partial_rotary_factor=0.75, **longrope_factors(6))
     | {"sliding_window": 39, "original_max_position_embeddings": 64},
     "gpt2": _GPT2,
+    "glm4_moe": _GLM | {"use_qk_norm": True},
+    "laguna": _LAGUNA
+    | {"num_attention_heads_per_layer": [4, 12, 4], "moe_router_logit_softcapping": 2.0}
+    | {"rope_parameters": _TWO_ROPES | {FULL: _TWO_ROPES[FULL] | {"partial_rotary_factor": 0.5}}},
+    "minimax_m2": _MINIMAX,
+    "ministral3": _MINISTRAL,
+    "mistral4": _MISTRAL4,
+    "muse_glimmer": _muse(),
+    "olmo3": _OLMO3 | {"rope_parameters": _TWO_ROPES},
 }
 CASES = MAIN_CASES | {
     "deepseek_v2 with groups and biases": _V2 | {"attention_bias": True},
@@ -225,6 +290,41 @@ CASES = MAIN_CASES | {
     | {"n_group": 3, "topk_group": 2, "norm_topk_prob": False},
     "nemotron_h dense, with biases": _NEMOTRON
     | {"hybrid_override_pattern": "M-M*-", "mlp_bias": True, "use_bias": True, "layer_norm_epsilon": 0.1},
+    "granite 3": LLAMA | _MULTIPLIERS | {"architecture": "GraniteForCausalLM", "mlp_bias": True},
+    "granite_moe": _GRANITE_MOE | {"tie_word_embeddings": True},
+    "granite_moe with a shared MLP": _GRANITE_MOE
+    | {"architecture": "GraniteMoeSharedForCausalLM", "shared_intermediate_size": 80},
+    "glm4_moe in one group, with no norms or biases": _GLM | {"n_group": 1, "topk_group": 1, "attention_bias": False},
+    "glm4_moe multimodal": within(
+        "Glm4vMoeForConditionalGeneration",
+        _GLM | rope(partial_rotary_factor=0.5, mrope_section=[2, 3, 3]),
+        "glm4v_moe_text",
+        {"depth": 1, "num_heads": 2, "image_size": 8, "out_hidden_size": 64},
+    ),
+    "glm4_moe_lite": _GLM_LITE,
+    "glm4_moe_lite with a dense layer last": _GLM_LITE | {"mlp_layer_types": ["sparse", "sparse", "dense"]},
+    "kimi_k25": within(
+        "Kimi_K25ForConditionalGeneration",
+        _V3 | rope("yarn", **YARN) | {"n_group": 1, "topk_group": 1},
+        "deepseek_v3",
+        _VISION | {"pos_emb_height": 2, "pos_emb_width": 2},
+        projection_hidden_size=16,
+    ),
+    "laguna with a gate for each channel, and biases": _LAGUNA
+    | {"gating": "per-element", "attention_bias": True, "mlp_layer_types": ["sparse", "dense", "sparse"]},
+    "minimax_m2 of odd sizes": _MINIMAX | ODD_SIZES | {"head_dim": 10, "rotary_dim": 4, "rms_norm_eps": 0.1},
+    "ministral3 multimodal, tied, with a window": _mistral3(
+        _MINISTRAL | {"sliding_window": WINDOW, "tie_word_embeddings": True}, "ministral3", tie_word_embeddings=True
+    ),
+    "mistral4 multimodal, not renormalised": _mistral3(_MISTRAL4 | {"norm_topk_prob": False}, "mistral4"),
+    "mistral multimodal": _mistral3(_MISTRAL, "mistral"),
+    "muse_glimmer with large epsilons, biases, and RoPE in a full layer": _muse(
+        rms_norm_eps=0.02, post_norm_eps=0.3, attention_bias=True, layer_rope_theta=[10000.0, 0, 10000.0, 0, 0]
+    ),
+    "olmo3 of odd sizes, with biases": _OLMO3 | ODD_SIZES | {"attention_bias": True, "rms_norm_eps": 0.1},
+    "smollm3": _SMOLLM3,
+    "smollm3 with windows": _SMOLLM3
+    | {"no_rope_layers": [1, 0, 1, 0], "use_sliding_window": True, "sliding_window": WINDOW},
     "mistral with no window": _MISTRAL | {"sliding_window": None, "head_dim": 32},
     "mistral with a window of whole pages": _MISTRAL | {"sliding_window": 32},
     "mistral with a window inside a page": _MISTRAL | {"sliding_window": 5},

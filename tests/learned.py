@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
+from headlong.loader.files import read_json
 from tests.families import FULL, save_case
 from tests.tiny import LLAMA, edit_json, edited_weights, save_llama
 
@@ -199,8 +200,8 @@ class MTP(Recurrent):
 
     NAME = "model.layers.3"
 
-    def __init__(self, folder):
-        super().__init__(narrowed(save_case(folder, "deepseek_v3", vocab_size=VOCAB, num_hidden_layers=4)))
+    def __init__(self, folder, case="deepseek_v3"):
+        super().__init__(narrowed(save_case(folder, case, vocab_size=VOCAB, num_hidden_layers=4, rms_norm_eps=1e-6)))
         self._layer = copy.deepcopy(self.target.model)
         self._layer.layers, self._layer.norm = self._layer.layers[3:], torch.nn.Identity()
         del self.target.model.layers[3]
@@ -213,6 +214,8 @@ class MTP(Recurrent):
                 f"{self.NAME}.{a}.weight": tensors[f"{b}.weight"].clone() for a, b in copies.items()
             }
         edit_json(folder / "config.json", num_hidden_layers=3, num_nextn_predict_layers=1)
+        if types := read_json(folder / "config.json").get("mlp_layer_types"):
+            edit_json(folder / "config.json", mlp_layer_types=types[:3])
 
     def layer(self, embedded, inputs):
         both = torch.cat([self.norm(f"{self.NAME}.enorm", embedded), self.norm(f"{self.NAME}.hnorm", inputs)], 1)

@@ -20,7 +20,7 @@ LLAMA = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
-_ADDS_ONE = ("Gemma", "Qwen3_5", "Qwen3Next")  # to their norms' gains
+_ADDS_ONE = ("Gemma", "MuseGlimmerTextCentered", "Qwen3_5", "Qwen3Next")  # to their norms' gains
 _BALANCES = ("e_score_correction_bias", "expert_bias")  # of routers
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
 

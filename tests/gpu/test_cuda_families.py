@@ -18,7 +18,7 @@ SMALL = {"device": "cuda", "threads": None, "kv_cache_tokens": 2048, "max_num_se
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 21, 64, 150, 400)]
 
 
-@pytest.mark.parametrize("name", [*MAIN_CASES, "granite", "lfm2_moe"])
+@pytest.mark.parametrize("name", [*MAIN_CASES, "granite", "lfm2_moe", "glm4_moe_lite", "smollm3"])
 def test_logits_and_greedy_tokens(tmp_path, name):
     changes = {"original_max_position_embeddings": 100} if name == "phi3" else {}  # which no output crosses
     assert_same_logits(save_case(tmp_path, name, **changes), PROMPTS, **SMALL)

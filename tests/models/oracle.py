@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from headlong import LLM, ModelError, SamplingParams
 from tests.tiny import random_prompt
@@ -13,7 +14,9 @@ TOLERANCE = 3e-3  # between two float32 logits
 
 def load(folder):
     """Only eager attention applies soft caps, and only eager experts take any size."""
-    return AutoModelForCausalLM.from_pretrained(
+    is_listed = type(config := AutoConfig.from_pretrained(folder)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = AutoModelForCausalLM if is_listed else getattr(transformers, config.architectures[0])
+    return kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     ).requires_grad_(False)
 

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from headlong import LLM, SamplingParams
-from headlong.loader.files import locate_model
-from tests.families import CASES, WINDOW, longrope_factors, rename_tensors, save_case, with_vision
+from headlong.loader.files import locate_model, read_json
+from tests.families import CASES, FULL, SLIDING, WINDOW, longrope_factors, rename_tensors, rope, save_case, with_vision
 from tests.models.oracle import PROMPTS, TOLERANCE, assert_same_logits, compare, compare_logits, generate, load
 from tests.tiny import edit_json, edited_weights, save_model
 
@@ -51,6 +51,35 @@ PUBLISHED = {
         | {"block_dim": 64, "block_norm_eps": 1e-5, "block_use_swiglu": True, "conv_dim": 64, "rope_theta": 1000000.0},
     ),
     "LFM2-8B-A1B": ("lfm2_moe", {"layer_types": CASES["lfm2_moe"]["layer_types"], "rope_theta": 1000000.0}),
+    "GLM-4.6": (
+        "glm4_moe",
+        {"drop": ["num_mtp_layers"], "partial_rotary_factor": 0.5, "rope_scaling": None, "rope_theta": 1000000}
+        | {"num_nextn_predict_layers": 1},
+    ),
+    "GLM-4.7-Flash": (
+        "glm4_moe_lite",
+        {"drop": ["mlp_layer_types", "qk_head_dim", "rope_interleave"], "first_k_dense_replace": 1}
+        | {"partial_rotary_factor": 1.0, "rope_scaling": None, "rope_theta": 1000000, "topk_method": "noaux_tc"},
+    ),
+    "MiniMax-M2": (
+        "minimax_m2",
+        {"drop": ["partial_rotary_factor"], "rotary_dim": 16, "rope_theta": 5000000, "attn_type_list": [1, 1]}
+        | {"qk_norm_type": "per_layer", "use_qk_norm": True, "scoring_func": "sigmoid", "use_routing_bias": True}
+        | {"use_mtp": True, "num_mtp_modules": 3, "shared_intermediate_size": 0, "sliding_window": None},
+    ),
+    "Laguna-XS": (
+        "laguna",
+        {"layer_types": CASES["laguna"]["layer_types"], "rope_parameters": CASES["laguna"]["rope_parameters"]}
+        | {"gating": "per-head", "gating_types": ["per_head"] * 3, "mlp_only_layers": [0], "decoder_sparse_step": 1}
+        | {"norm_topk_prob": True, "drop": ["mlp_layer_types"]},
+    ),
+    "Olmo-3-7B": (
+        "olmo3",
+        {"rope_theta": 500000}
+        | {"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}},
+    ),
+    "SmolLM3-3B": ("smollm3", {"rope_theta": 5000000.0, "rope_scaling": None, "max_window_layers": 28}),
+    "Granite-3.1-1B-A400M": ("granite_moe", {"rope_theta": 1500000.0, "rope_scaling": None}),
     "Mistral-7B": ("mistral", {"drop": ["head_dim"], "rope_theta": 1000000.0}),
     "Gemma 2": (
         "gemma2",
@@ -97,7 +126,7 @@ def test_published_configs(tmp_path, name):
     assert_same_logits(save_as_published(tmp_path, name))
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-V3", "Gemma 3", "Phi-3-mini-128k"])
+@pytest.mark.parametrize("name", ["DeepSeek-V3", "Gemma 3", "Phi-3-mini-128k", "MiniMax-M2", "Olmo-3-7B"])
 def test_published_configs_that_transformers_5_has_saved_again(tmp_path, name):
     """They mix both spellings."""
     AutoConfig.from_pretrained(save_as_published(tmp_path, name)).save_pretrained(tmp_path)
@@ -112,6 +141,37 @@ def test_deepseeks_layer_for_multi_token_prediction_is_unused(tmp_path):
         extra |= {f"{name}.weight": torch.ones(301, 64) for name in ("embed_tokens", "shared_head.head")}
         extra["eh_proj.weight"] = torch.ones(64, 128)
         tensors.update({f"model.layers.3.{name}": tensor.clone() for name, tensor in extra.items()})
+    assert_same_logits(tmp_path, model=model)
+
+
+def test_kimi_k25_as_published(tmp_path):
+    model = load(save_case(tmp_path, "kimi_k25"))
+    text = read_json(tmp_path / "config.json")["text_config"] | {"model_type": "kimi_k2", "num_nextn_predict_layers": 0}
+    edit_json(tmp_path / "config.json", architectures=["KimiK25ForConditionalGeneration"], text_config=text)
+    rename_tensors(tmp_path, "language_model.model.blocks.", "language_model.model.layers.")
+    assert_same_logits(tmp_path, model=model)
+
+
+def test_mistral_4_scales_its_scores_as_mistrals_own_settings_say(tmp_path):
+    """They have apply_scale false, which config.json spells as two equal mscales. transformers scales all the same."""
+    ropes = CASES["mistral4"]["rope_parameters"] | {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0}
+    model = load(save_case(tmp_path, "mistral4", rope_parameters=ropes))
+    for layer in model.model.layers:
+        layer.self_attn.scaling = layer.self_attn.qk_head_dim**-0.5
+    assert_same_logits(tmp_path, model=model)
+
+
+def test_olmo_3_with_one_rope_for_both_kinds_of_layer_scales_only_the_full_ones(tmp_path):
+    ropes = CASES["olmo3"]["rope_parameters"]
+    model = load(save_case(tmp_path, "olmo3", rope_parameters=ropes | {SLIDING: rope(theta=5000.0)["rope_parameters"]}))
+    edit_json(tmp_path / "config.json", rope_parameters=ropes[FULL])
+    assert_same_logits(tmp_path, model=model)
+
+
+def test_laguna_with_one_rope_and_no_window(tmp_path):
+    full = CASES["laguna"]["rope_parameters"][FULL]
+    model = load(save_case(tmp_path, "laguna", layer_types=None, rope_parameters={FULL: full}))
+    edit_json(tmp_path / "config.json", drop=["layer_types"], rope_parameters=full, sliding_window=0)
     assert_same_logits(tmp_path, model=model)
 
 
@@ -162,7 +222,7 @@ def test_lower_precisions_are_applied_to_deepseek_and_stay_close(tmp_path, optio
     assert 1e-4 < gaps.median() < tolerance
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "mixtral", "gemma3 multimodal", "gpt2"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "mixtral", "gemma3 multimodal", "gpt2", "glm4_moe", "muse_glimmer"])
 def test_dummy_weights_need_only_the_config(tmp_path, name):
     (save_case(tmp_path, name) / "model.safetensors").unlink()
     with LLM(tmp_path, device="cpu", threads=1, load_format="dummy") as llm:

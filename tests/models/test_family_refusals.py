@@ -12,6 +12,7 @@ from tests.tiny import edit_json, edited_weights
 
 MLA, MOE = "model.layers.1.self_attn.", "model.layers.2.mlp."
 GEMMA3_TEXT = CASES["gemma3 multimodal"]["text_config"]
+MUSE_TEXT = CASES["muse_glimmer"]["text_config"]
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +119,16 @@ def test_a_bad_tensor(folder, name, shape, cause):
         ("nemotron_h", {"mamba_hidden_act": "gelu"}, "mamba_hidden_act"),
         ("nemotron_h", {"n_group": 4}, "n_group"),
         ("nemotron_h", {"moe_latent_size": 24, "mlp_bias": True}, "mlp_bias"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+        ("laguna", {"gating": False}, "gating"),
+        ("laguna", {"moe_apply_router_weight_on_input": True}, "moe_apply_router_weight_on_input"),
+        ("laguna", {"swa_attention_sink_enabled": True}, "swa_attention_sink_enabled"),
+        ("laguna", {"num_attention_heads_per_layer": [4, 5, 4]}, "num_attention_heads_per_layer"),
+        ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
+        ("mistral", rope(llama_4_scaling_beta=0.1), "llama_4_scaling_beta"),
+        ("muse_glimmer", {"text_config": MUSE_TEXT | {"layer_rope_theta": [1e5] * 5}}, "layer_rope_theta"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"activation_function": "mish"}, "activation_function"),
     ],

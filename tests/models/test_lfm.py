@@ -8,7 +8,7 @@ from headlong import LLM
 from tests.families import CASES, FULL, SLIDING, save_case
 from tests.features.oracle import EXACT, complete, gap_to, greedy
 from tests.models.oracle import PROMPTS, TOLERANCE, assert_same_logits, load
-from tests.tiny import edit_json, save_lora, save_model
+from tests.tiny import edit_json, edited_weights, save_lora, save_model
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 
@@ -41,3 +41,12 @@ def test_the_published_lfm3_means_proportional_rope_by_default(tmp_path):
     }
     edit_json(tmp_path / "config.json", drop=["use_attention_gate", "attention_bias"], rope_parameters=ropes)
     assert_same_logits(tmp_path, model=model, tolerance=2e-4)  # the pairs in question turn slowly
+
+
+def test_the_routers_epsilon_shows_where_every_score_is_small(tmp_path):
+    """A feature that is large in every token drives all the logits far down."""
+    with edited_weights(save_case(tmp_path, "lfm2_moe", num_dense_layers=0, tie_word_embeddings=False)) as tensors:
+        tensors["model.embed_tokens.weight"][:, 0] = 20
+        tensors["model.layers.0.ffn_norm.weight"][0] = 1
+        tensors["model.layers.0.feed_forward.gate.weight"][:, 0] = -2.2
+    assert_same_logits(tmp_path)

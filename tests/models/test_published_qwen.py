@@ -1,5 +1,6 @@
 """Qwen3.5 and Qwen3-Next in the layouts and spellings in which they were published, against transformers."""
 
+import shutil
 from functools import partial
 from unittest import mock
 
@@ -16,7 +17,7 @@ from headlong.loader.config import read_config
 from headlong.loader.files import read_json
 from headlong.loader.filling import fill
 from headlong.models.base import Lengths
-from tests.families import CASES, FULL, LINEAR, save_case
+from tests.families import CASES, FULL, LINEAR, rename_tensors, save_case
 from tests.features.oracle import EXACT, complete, gap_to, greedy
 from tests.models.oracle import PROMPTS, TOLERANCE, assert_refused, assert_same_logits, load
 from tests.models.quantized_files import awq, save_quantized, write_fp8, write_gptq
@@ -72,6 +73,13 @@ def dense(tmp_path_factory):
 
 def test_a_small_model_with_a_tied_head(dense):
     assert_same_logits(dense)
+
+
+def test_a_fine_tune_that_transformers_saved_with_a_repeated_prefix(dense, tmp_path):
+    shutil.copytree(dense, tmp_path, dirs_exist_ok=True)
+    rename_tensors(tmp_path, "model.language_model.", "model." + "language_model." * 3)
+    rename_tensors(tmp_path, "model.visual.", "model.language_model.visual.")
+    assert_same_logits(tmp_path, PROMPTS[1:2], model=load(dense))
 
 
 def test_float32_vectors_are_not_rounded_to_the_dtype_of_the_weights(dense):

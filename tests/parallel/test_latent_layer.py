@@ -282,6 +282,7 @@ def test_bad_settings_are_refused(oracle):
             ShardedLatentAttention(oracle.folder, **options)
     for config, message in (
         ({"model_type": "llama"}, "llama"),
+        ({"model_type": "kimi_linear"}, "kimi_linear"),  # whose MLA has no RoPE
         ({"hidden_size": 64}, "num_attention_heads"),
         (7, "int"),
     ):

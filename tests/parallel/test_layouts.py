@@ -62,6 +62,11 @@ def test_stages_with_tied_embeddings_and_unlike_windows(tmp_path, name):
     assert_same_logits(save_case(tmp_path, name), **PIPELINE)
 
 
+@pytest.mark.parametrize("name", ["olmo3", "muse_glimmer"])
+def test_ranks_with_norms_across_heads_or_on_the_embedding(tmp_path, name):
+    assert_same_logits(save_case(tmp_path, name), **TENSOR | PIPELINE)
+
+
 @pytest.mark.parametrize("name", encoder_decoders.MAIN_CASES)
 def test_encoder_decoders(tmp_path, name):
     folder = save_byte_tokenizer(encoder_decoders.save_case(tmp_path, name))

@@ -73,6 +73,7 @@ class EmbeddingChange(_Change):
         if self._saved:
             places = indexable(self._row_of)[own.clip(max=self._first_soft_id)]
             x = kernels.embed(as_tensor(places), self._saved.rows, x, scale)
+            x = self._base.norm(x) if self._base.norm else x  # which leaves the base's rows as they are
         y = indexable(x)
         if self._factors:
             by_token, by_hidden = self._factors

@@ -10,7 +10,7 @@ from torch import Tensor
 from headlong.kernels.data import Batch, CacheShape, CacheSpec, GateActivation, ValueRule
 from headlong.layers.cache_scales import norm_bound, projection_bounds, rotation_gain
 from headlong.layers.linear import Linear
-from headlong.layers.norm import RMSNorm
+from headlong.layers.norm import RMSNorm, WideNorms
 from headlong.layers.weights import Weights
 from headlong.parallel.tensor_parallel import Cut, TensorParallelGroup
 from headlong.types.limits import CacheKind
@@ -57,10 +57,13 @@ class Attention:
     sinks: Tensor | None = None  # by head
     query_gains: Tensor | None = None  # by position
     value_rule: ValueRule | None = None
+    wide_norms: WideNorms | None = None  # in place of `norms`
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, projected = self.qkv_proj.kernels, self.qkv_proj(x, batch)
         qkv = projected[:, self.num_gates :]
+        if self.wide_norms:
+            self.wide_norms(qkv, batch)
         cache = batch.caches[self.cache]._replace(scales=self.cache_scales)
         norms = self.norms and (self.norms[0].for_batch(batch), self.norms[1].for_batch(batch))
         kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, norms, self.value_rule)
@@ -82,7 +85,8 @@ class Attention:
     def cache_bounds(self, norm: RMSNorm) -> tuple[float, float]:
         (heads, key_dim, value_dim), rule = self.cache.shape, self.value_rule or ValueRule()
         keys, values = projection_bounds(norm, self.qkv_proj)[-self._cached_width :].tensor_split([heads * key_dim])
-        key_bound = norm_bound(self.norms[1]) if self.norms else float(keys.max())
+        norms = self.wide_norms.norms if self.wide_norms else self.norms
+        key_bound = norm_bound(norms[1]) if norms else float(keys.max())
         value_bound = float((keys if rule.from_key else values).max()) if rule.eps is None else math.sqrt(value_dim)
         return key_bound * rotation_gain(self.rotations), value_bound * rule.scale
 

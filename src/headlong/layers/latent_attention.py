@@ -38,7 +38,7 @@ class LatentAttention:
         weights: Weights,
         hidden_size: int,
         heads: LatentHeads,
-        rotations: Tensor,
+        rotations: Tensor | None,
         *,
         scale: float,
         interleaved: bool,
@@ -48,6 +48,7 @@ class LatentAttention:
         self.cache, self.heads, self.scale = CacheSpec(FullCache(), heads.cache_shape), heads, scale
         self.rotations, self.interleaved = rotations, interleaved
         self.cache_scales = (1.0, 1.0)
+        self.query_gains: Tensor | None = None  # by position
         count, rank, latent, plain, rotary, value = heads
         self.own_heads = weights.tp_group.own_heads(count)
         query_width = weights.tp_group.cut_heads(count, plain + rotary)
@@ -86,7 +87,9 @@ class LatentAttention:
             interleaved=self.interleaved,
         )
         latent_queries = absorbed().unflatten(1, (self.own_heads, -1))
-        latents = kernels.attention(rotary, cache, batch, self.scale, latent_queries=latent_queries)
+        latents = kernels.attention(
+            rotary, cache, batch, self.scale, latent_queries=latent_queries, query_gains=self.query_gains
+        )
         return self.o_proj(self.expand(latents.unflatten(1, (self.own_heads, -1)), batch), batch)
 
     def cache_bounds(self, norm: RMSNorm) -> tuple[float, float]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from headlong.kernels.data import PANEL, Batch
+from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Projection, WeightPart, Weights
 from headlong.parallel.tensor_parallel import Cut, TensorParallelGroup
 from headlong.types.adapters import Slice, Target
@@ -114,8 +115,10 @@ class HeadLinear:
 class Embedding:
     """A vocabulary-parallel table [vocab, hidden]. It also serves as an LM head, so tied weights are stored once."""
 
-    def __init__(self, weights: Weights, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
-        """`scale` applies to the rows that are looked up, and not to a soft prompt's."""
+    def __init__(
+        self, weights: Weights, vocab_size: int, hidden_size: int, scale: float = 1.0, norm: RMSNorm | None = None
+    ) -> None:
+        """`scale`, and then `norm`, apply to the rows that are looked up, and not to a soft prompt's."""
         self.kernels, self.tp_group, self.held = weights.kernels, weights.tp_group, weights.held
         self.name = weights.prefix[:-1]
         self.share = -(-vocab_size // (PANEL * self.tp_group.count)) * PANEL  # the last shard may have fewer
@@ -124,16 +127,28 @@ class Embedding:
         self.tokens = Cut(vocab_size, range(vocab_size)[self.tp_group.index * self.share :][: self.share])
         self.weight = weights.fine.matrix(WeightPart("weight", (vocab_size, hidden_size), self.tokens.own))
         self.scale = torch.tensor(scale, dtype=self.kernels.dtype).item()  # rounded as in training
-        self._weights = weights
+        self.norm, self._weights = norm, weights
+        self._zeros = torch.zeros(1, hidden_size, dtype=self.kernels.dtype, device=self.kernels.device)
 
     def whole(self) -> "Embedding":
         """The whole table: this one, or else an unsharded copy, which is filled with the model."""
         if self.held and self.tp_group.alone:
             return self
         weights = dataclasses.replace(self._weights, tp_group=TensorParallelGroup(), held=True)
-        return Embedding(weights, self.tokens.size, self.weight.in_features, self.scale)
+        return Embedding(weights, self.tokens.size, self.weight.in_features, self.scale, self.norm)
 
     def __call__(self, tokens: Tensor, others: Tensor | None = None) -> Tensor:
+        if self.norm is None:
+            return self._rows(tokens, others)
+        if others is None:
+            return self.norm(self._rows(tokens, None))
+        # A soft prompt's rows pass the norm as zeros. At a scale of 0 they are all that `embed` gives, on every shard.
+        kernels, (rows, width) = self.kernels, others.shape
+        zeros = kernels.add(self._zeros.expand(rows, -1), None, kernels.scratch(rows, width, kernels.dtype))
+        x = self.norm(self._rows(tokens, zeros))
+        return kernels.add(x, kernels.embed(tokens, self.weight, others, 0.0, (0, self.tokens.size)), x)
+
+    def _rows(self, tokens: Tensor, others: Tensor | None) -> Tensor:
         part = self.tokens.own.start, self.tokens.size
         return self.tp_group.all_reduce(self.kernels.embed(tokens, self.weight, others, self.scale, part))
 

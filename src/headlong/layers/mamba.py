@@ -3,13 +3,12 @@
 import math
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-import torch
 from msgspec import Meta
 from torch import Tensor
 
 from headlong.kernels.data import Batch, Recurrence
 from headlong.layers.linear import Linear
-from headlong.layers.norm import RMSNorm
+from headlong.layers.norm import RMSNorm, WholeRows
 from headlong.layers.recurrent import Convolution, LinearHeads, own_vector
 from headlong.layers.weights import Weights
 
@@ -55,7 +54,7 @@ class Mamba2:
         self.out_proj = Linear(weights, values, {"out_proj": hidden}, bias=bias)
         self.heads, self._columns = heads.own(self.tp_group), slice(values.own.start, values.own.stop)
         self._group_width = values.size // heads.keys
-        self._zeros = torch.zeros(1, values.size, dtype=self.kernels.dtype, device=self.kernels.device)
+        self._whole = WholeRows(weights, [values])
         self._state = self.heads.state()
         self.states = [self.convolution.state, self._state]
 
@@ -76,8 +75,5 @@ class Mamba2:
             adapted = None if norm.adapted is None else norm.adapted[:, own]
             norm = norm._replace(weight=norm.weight[own], adapted=adapted)
             return kernels.normalize_heads(x.unflatten(1, (-1, self._group_width)), norm, None, "identity")
-        whole = kernels.scratch(len(x), len(norm.weight), kernels.dtype)
-        kernels.add(self._zeros.expand(len(x), -1), None, whole)
-        kernels.add(x, None, whole[:, own])
-        groups = self.tp_group.all_reduce(whole).unflatten(1, (-1, self._group_width))
+        groups = self._whole(x)[0].unflatten(1, (-1, self._group_width))
         return kernels.normalize_heads(groups, norm, None, "identity")[:, own]

@@ -1,11 +1,14 @@
 """RMSNorm and LayerNorm, fused with the residual addition that comes before them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from headlong.kernels.data import Batch, Norm, whole_panels
 from headlong.kernels.interface import Kernels
 from headlong.layers.weights import NamedNorm, Weights
+from headlong.parallel.tensor_parallel import Cut
 
 
 class RMSNorm:
@@ -43,3 +46,51 @@ class UnitNorm(RMSNorm):
 
     def for_batch(self, batch: Batch) -> Norm:
         return self.norm
+
+
+class NoNorm(RMSNorm):
+    """Stands before a layer that reads the residual stream as it is."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+
+    def __call__(self, stream: Tensor, update: Tensor | None = None, batch: Batch | None = None) -> Tensor:
+        return stream if update is None else self.kernels.add(stream, update, stream)
+
+
+class WholeRows:
+    """Gives every shard all the columns of some widths that are cut among them, for a norm that spans shards."""
+
+    def __init__(self, weights: Weights, cuts: Sequence[Cut]) -> None:
+        self._kernels, self._tp_group, self._cuts = weights.kernels, weights.tp_group, cuts
+        width = sum(cut.size for cut in cuts)
+        self._zeros = torch.zeros(1, width, dtype=self._kernels.dtype, device=self._kernels.device)
+
+    def __call__(self, *parts: Tensor) -> Sequence[Tensor]:
+        kernels, tp_group, sizes = self._kernels, self._tp_group, [cut.size for cut in self._cuts]
+        whole = kernels.scratch(len(parts[0]), sum(sizes), kernels.dtype)
+        kernels.add(self._zeros.expand(len(whole), -1), None, whole)
+        for part, out, (size, own) in zip(parts, whole.split(sizes, dim=1), self._cuts, strict=True):
+            if tp_group.index % (len(own) * tp_group.count // size) == 0:  # a replicated head counts once
+                kernels.add(part, None, out[:, own.start : own.stop])
+        return torch.split(tp_group.all_reduce(whole), sizes, dim=1)
+
+
+class WideNorms:
+    """One RMSNorm across all of a row's query heads, and one across all its key heads."""
+
+    def __init__(self, weights: Weights, queries: Cut, keys: Cut, eps: float) -> None:
+        self.norms = RMSNorm(weights / "q_norm", queries.size, eps), RMSNorm(weights / "k_norm", keys.size, eps)
+        self._kernels, self._cuts = weights.kernels, (queries, keys)
+        self._whole = None if weights.tp_group.alone else WholeRows(weights, self._cuts)
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> None:
+        """Normalizes the queries and keys in place."""
+        queries, keys = (len(cut.own) for cut in self._cuts)
+        parts = qkv[:, :queries], qkv[:, queries : queries + keys]
+        if self._whole is None:
+            for norm, part in zip(self.norms, parts, strict=True):
+                self._kernels.normalize(part, None, norm.for_batch(batch), part)
+            return
+        for norm, part, whole, (_, own) in zip(self.norms, parts, self._whole(*parts), self._cuts, strict=True):
+            self._kernels.add(norm(whole, None, batch)[:, own.start : own.stop], None, part)

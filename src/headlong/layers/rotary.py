@@ -58,6 +58,13 @@ class _Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type", forbid_unk
         angles = torch.cat([*parts, self._angles(dim, short, short, device)] if short else parts)
         return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(self._gain())
 
+    def query_gains(self, beta: float, lengths: Lengths, device: torch.device) -> Tensor | None:
+        """[lengths.table_rows]: 1 + beta * ln(1 + the whole original contexts before a position), as in Llama 4."""
+        if not beta or lengths.positions <= self.original_max_position_embeddings:
+            return None
+        positions = torch.cat([torch.arange(lengths.positions), torch.arange(lengths.short_context)])
+        return (1 + beta * (positions // self.original_max_position_embeddings).float().log1p()).to(device)
+
     def _angles(self, dim: int, length: int, num_positions: int, device: torch.device) -> Tensor:
         """The angles for a sequence of this length. They are rounded to float32, as in training."""
         frequencies = self._scale(1.0 / self._base(dim, length) ** (torch.arange(0, dim, 2).float() / dim), length)

@@ -7,21 +7,32 @@ from headlong.loader.drafters import detect_draft_head
 from headlong.loader.files import parse_settings, read_json, source_of
 from headlong.loader.quantized.settings import with_modelopt_settings
 from headlong.models.bart import Bart
-from headlong.models.base import Config, Model
+from headlong.models.base import Config, Model, text_config
 from headlong.models.deepseek_v2 import DeepseekV2
 from headlong.models.deepseek_v3 import DeepseekV3
 from headlong.models.gemma2 import Gemma2
 from headlong.models.gemma3 import Gemma3
+from headlong.models.glm4_moe import Glm4Moe
+from headlong.models.glm4_moe_lite import Glm4MoeLite
 from headlong.models.gpt2 import GPT2
+from headlong.models.granite import Granite
 from headlong.models.granite_hybrid import GraniteHybrid
+from headlong.models.granite_moe import GraniteMoe
+from headlong.models.kimi_k25 import KimiK25
 from headlong.models.kimi_linear import KimiLinear
+from headlong.models.laguna import Laguna
 from headlong.models.lfm2 import Lfm2
 from headlong.models.lfm2_moe import Lfm2Moe
 from headlong.models.lfm3 import Lfm3
 from headlong.models.llama import Llama
+from headlong.models.minimax_m2 import MiniMaxM2
+from headlong.models.ministral3 import Ministral3
 from headlong.models.mistral import Mistral
+from headlong.models.mistral4 import Mistral4
 from headlong.models.mixtral import Mixtral
+from headlong.models.muse_glimmer import MuseGlimmer
 from headlong.models.nemotron_h import NemotronH
+from headlong.models.olmo3 import Olmo3
 from headlong.models.phi3 import Phi3
 from headlong.models.qwen2 import Qwen2
 from headlong.models.qwen3 import Qwen3
@@ -29,6 +40,7 @@ from headlong.models.qwen3_5 import Qwen35
 from headlong.models.qwen3_5_moe import Qwen35Moe
 from headlong.models.qwen3_moe import Qwen3Moe
 from headlong.models.qwen3_next import Qwen3Next
+from headlong.models.smollm3 import SmolLM3
 from headlong.models.t5 import T5
 from headlong.models.whisper import Whisper
 from headlong.types.errors import ModelError
@@ -42,9 +54,18 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Gemma2ForCausalLM", "gemma2", Gemma2),
     ("Gemma3ForCausalLM", "gemma3_text", Gemma3),
     ("Gemma3ForConditionalGeneration", "gemma3", Gemma3),
+    ("Glm4MoeForCausalLM", "glm4_moe", Glm4Moe),
+    ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", Glm4MoeLite),
+    ("Glm4vMoeForConditionalGeneration", "glm4v_moe", Glm4Moe),
     ("GPT2LMHeadModel", "gpt2", GPT2),
+    ("GraniteForCausalLM", "granite", Granite),
+    ("GraniteMoeForCausalLM", "granitemoe", GraniteMoe),
     ("GraniteMoeHybridForCausalLM", "granitemoehybrid", GraniteHybrid),
+    ("GraniteMoeSharedForCausalLM", "granitemoeshared", GraniteMoe),
+    ("Kimi_K25ForConditionalGeneration", "kimi_k25", KimiK25),
+    ("KimiK25ForConditionalGeneration", "kimi_k25", KimiK25),
     ("KimiLinearForCausalLM", "kimi_linear", KimiLinear),
+    ("LagunaForCausalLM", "laguna", Laguna),
     ("Lfm2ForCausalLM", "lfm2", Lfm2),
     ("Lfm2MoeForCausalLM", "lfm2_moe", Lfm2Moe),
     ("Lfm2VlForConditionalGeneration", "lfm2_vl", Lfm2),
@@ -52,12 +73,17 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Lfm3VlForConditionalGeneration", "lfm3_vl", Lfm3),
     ("LlamaForCausalLM", "llama", Llama),
     ("LLaMAForCausalLM", "llama", Llama),
+    ("MiniMaxM2ForCausalLM", "minimax_m2", MiniMaxM2),
+    ("Ministral3ForCausalLM", "ministral3", Ministral3),
+    ("Mistral4ForCausalLM", "mistral4", Mistral4),
     ("MistralForCausalLM", "mistral", Mistral),
     ("MixtralForCausalLM", "mixtral", Mixtral),
+    ("MuseGlimmerForConditionalGeneration", "muse_glimmer", MuseGlimmer),
     ("NemotronHForCausalLM", "nemotron_h", NemotronH),
     ("NemotronH_Nano_VL_V2", "NemotronH_Nano_VL_V2", NemotronH),
     ("NemotronH_Nano_Omni_Reasoning_V3", "NemotronH_Nano_Omni_Reasoning_V3", NemotronH),
     ("NemotronH_Omni_Reasoning_V3", "nemotron_h_omni", NemotronH),
+    ("Olmo3ForCausalLM", "olmo3", Olmo3),
     ("Phi3ForCausalLM", "phi3", Phi3),
     ("Qwen2ForCausalLM", "qwen2", Qwen2),
     ("Qwen3ForCausalLM", "qwen3", Qwen3),
@@ -67,16 +93,23 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", Qwen35Moe),
     ("Qwen3NextForCausalLM", "qwen3_next", Qwen3Next),
     ("Qwen3MoeForCausalLM", "qwen3_moe", Qwen3Moe),
+    ("SmolLM3ForCausalLM", "smollm3", SmolLM3),
     ("T5ForConditionalGeneration", "t5", T5),
     ("T5WithLMHeadModel", "t5", T5),
     ("WhisperForConditionalGeneration", "whisper", Whisper),
 ]
+# Mistral's multimodal checkpoints have one name for several text models, which go by their own model_type.
+MISTRAL3 = ("Mistral3ForConditionalGeneration", "mistral3")
+_IN_MISTRAL3: dict[str, type[Model]] = {"mistral": Mistral, "ministral3": Ministral3, "mistral4": Mistral4}
 
 
 def find_family(raw: dict[str, Any], default: str | None = None) -> tuple[str, type[Model] | None]:
     """The name that a config.json gives its model, and the family of that name."""
     named = raw.get("architectures") or raw.get("model_type") or default
     name = str(named[0] if isinstance(named, list) else named)
+    if name in MISTRAL3:
+        kind = str(text_config(raw).get("model_type", "mistral"))
+        return f"{name} around {kind}", _IN_MISTRAL3.get(kind)
     return name, next((family for *names, family in FAMILIES if name in names), None)
 
 

@@ -15,6 +15,7 @@ from headlong.loader.files import DRAFTER_WEIGHTS, parse_settings, read_json
 from headlong.loader.tensor_files import load_whole
 from headlong.models.base import Config, Model
 from headlong.models.deepseek_v3 import DeepseekV3Config
+from headlong.models.glm4_moe import GlmConfig
 from headlong.models.learned.base import DraftHead
 from headlong.models.learned.eagle import Eagle
 from headlong.models.learned.eagle3 import Eagle3
@@ -37,18 +38,26 @@ class DraftHeadSpec(NamedTuple):
 def find_mtp(target: Model, weights: Weights, speculate: str) -> DraftHeadSpec | None:
     """The target's own MTP layer, if it is to be loaded. Every shard comes to the same answer.
 
-    Qwen's is small, so `auto` takes it. DeepSeek's, of 11 billion parameters, must be asked for.
+    `auto` takes Qwen's and GLM's. DeepSeek's, of 11 billion parameters, must be asked for.
     """
-    config = target.config
-    if isinstance(config, Qwen35Config) and speculate in ("auto", "draft"):
-        if speculate == "auto" and not (QwenMTP.is_stored(weights) and _can_load(QwenMTP, weights, target)):
-            return None
-        return DraftHeadSpec(QwenMTP, config, QwenMTP.aux_layers(config, config), None)
-    if speculate != "draft":
+    config, kind = target.config, mtp_kind(type(target.config))
+    if speculate == "draft":
+        is_absent = isinstance(config, DeepseekV3Config) and not config.num_nextn_predict_layers
+        if kind is None or (is_absent and not kind.is_stored(weights, config)):
+            raise OptionError("speculate=draft needs a draft_model, or a model with an MTP layer")
+    elif (
+        kind is None
+        or speculate != "auto"
+        or not isinstance(config, Qwen35Config | GlmConfig)
+        or not (kind.is_stored(weights, config) and _can_load(kind, weights, target))
+    ):
         return None
-    if not isinstance(config, DeepseekV3Config) or not config.num_nextn_predict_layers:
-        raise OptionError("speculate=draft needs a draft_model, or a model with an MTP layer")
-    return DraftHeadSpec(DeepseekMTP, config, DeepseekMTP.aux_layers(config, config), None)
+    return DraftHeadSpec(kind, config, kind.aux_layers(config, config), None)
+
+
+def mtp_kind(config_type: type[Config]) -> type[MTP] | None:
+    """The MTP layer that a family's checkpoints may hold."""
+    return next((kind for kind in (DeepseekMTP, QwenMTP) if issubclass(config_type, kind.config_type)), None)
 
 
 def find_draft_head(folder: Path, target: Config) -> DraftHeadSpec | None:

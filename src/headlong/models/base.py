@@ -26,8 +26,9 @@ from headlong.types.quantization import Quantization
 FINAL = -1  # in `aux_layers`: the final hidden states, from which logits are computed
 _OUTER = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")  # of a multimodal config
 # Renames that take the text model out of a multimodal checkpoint, in the layouts of transformers 4 and 5.
+# Early releases of 5 repeated the prefix when they saved a fine-tuned Qwen3.5.
 LANGUAGE_MODEL = {
-    r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.",
+    r"^(model\.)?(language_model\.)+(model\.)?(?!lm_head)": "model.",
     r"^language_model\.lm_head": "lm_head",
 }
 

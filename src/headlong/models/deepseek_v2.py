@@ -20,9 +20,10 @@ from headlong.types.options import Count
 
 
 class DeepseekConfig(LlamaConfig, frozen=True, kw_only=True):
-    """What V2 and V3 have in common."""
+    """What V2, V3 and the families that follow them have in common."""
 
     has_experts: ClassVar[bool] = True
+    group_best: ClassVar[int] = 1  # a group of experts ranks by the sum of this many of its best scores
 
     hidden_act: Literal["silu", "swish"] = "silu"
     mlp_bias: Literal[False] = False
@@ -49,6 +50,8 @@ class DeepseekConfig(LlamaConfig, frozen=True, kw_only=True):
             raise ValueError("n_group must divide n_routed_experts, and be at least topk_group")
         if self.num_experts_per_tok > self.n_routed_experts // groups * kept:
             raise ValueError("num_experts_per_tok exceeds the experts to choose from")
+        if self.n_routed_experts < self.group_best * groups:
+            raise ValueError("n_group must leave two experts in each group")
 
     @property
     def groups(self) -> tuple[int, int]:
@@ -74,7 +77,7 @@ class DeepseekConfig(LlamaConfig, frozen=True, kw_only=True):
         magnitude = rope.magnitude(rope.mscale_all_dim) if isinstance(rope, YarnRope) else 1.0
         return magnitude**2 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
 
-    def make_attention(self, weights: Weights, rotations: Tensor) -> LatentAttention:
+    def make_attention(self, weights: Weights, rotations: Tensor | None) -> LatentAttention:
         return LatentAttention(
             weights,
             self.hidden_size,
@@ -118,4 +121,6 @@ class DeepseekV2(Llama):
     def load_router(self, weights: Weights) -> Router:
         config, (groups, kept) = self.config, self.config.groups
         router = load_router(weights, config.n_routed_experts, config.hidden_size, config.num_experts_per_tok)
-        return router._replace(scale=config.routed_scaling_factor, num_groups=groups, kept_groups=kept)
+        return router._replace(
+            scale=config.routed_scaling_factor, num_groups=groups, kept_groups=kept, group_best=config.group_best
+        )

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-import torch
 from msgspec import Struct
-from torch import Tensor
 
 from headlong.kernels.data import Recurrence
 from headlong.layers.block import Layer
@@ -76,6 +74,9 @@ class KimiLinearConfig(DeepseekV3Config, frozen=True, kw_only=True):
         """The published config has settings for RoPE, which no layer applies."""
         return super().normalize(respell(raw, **_SPELLINGS) | {"rope_parameters": None, "rope_scaling": None})
 
+    def rope_of(self, layer: int) -> None:
+        return None
+
     def attends(self, layer: int) -> bool:
         if self.layer_types:
             return self.layer_types[layer] == "full_attention"
@@ -110,11 +111,6 @@ class KimiLinear(DeepseekV3):
         r"\.forget_gate\.": ".",
         **NUMBERED_EXPERTS,
     }
-
-    def rotations_of(self, layer: int) -> Tensor:
-        """By an angle of zero at every position: cosines of 1, and then sines of 0."""
-        row = torch.tensor([1.0, 0.0], dtype=torch.float32, device=self.kernels.device)
-        return row.repeat_interleave(self.config.qk_rope_head_dim // 2).repeat(self.lengths.table_rows, 1)
 
     def load_attention(self, weights: Weights, layer: int) -> Layer:
         return super().load_attention(weights, layer) if self.config.attends(layer) else self.load_delta(weights)

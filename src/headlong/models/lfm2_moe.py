@@ -42,7 +42,9 @@ class Lfm2Moe(Lfm2):
         if layer < config.num_dense_layers:
             return super().load_mlp(block, layer)
         router = load_router(weights, config.num_experts, config.hidden_size, config.num_experts_per_tok)
-        router = router._replace(sigmoid=True, normalize=config.norm_topk_prob, scale=config.routed_scaling_factor)
+        router = router._replace(
+            sigmoid=True, normalize=config.norm_topk_prob, eps=1e-6, scale=config.routed_scaling_factor
+        )
         if config.use_expert_bias:
             router = router._replace(bias=weights.tensor("expert_bias", config.num_experts, dtype=torch.float32))
         return Experts(weights, router, config.moe_intermediate_size, names=("w1", "w3", "w2"))

@@ -10,7 +10,7 @@ from headlong.layers.attention import Attention, Heads
 from headlong.layers.block import Block, Layer
 from headlong.layers.linear import Embedding, Linear
 from headlong.layers.mlp import MLP, ActivationName
-from headlong.layers.norm import RMSNorm
+from headlong.layers.norm import RMSNorm, WideNorms
 from headlong.layers.rotary import ROPE_TYPES, Context, Rope
 from headlong.layers.weights import Weights
 from headlong.models.base import Config, Lengths, Model
@@ -28,6 +28,13 @@ def ropes_by_layer_type(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
         raise ValueError("rope_parameters must have one entry for each kind of layer")
     full = {**(ropes.get("full_attention") or {}), **(raw.get("rope_scaling") or {})}
     return full, {**(ropes.get("sliding_attention") or {})}
+
+
+def without_mrope(rope: Any) -> Any:
+    """Text has the same position on all three axes of multimodal RoPE, so their sections do not matter."""
+    if not isinstance(rope, dict):
+        return rope
+    return {key: value for key, value in rope.items() if not key.startswith("mrope_")}
 
 
 class LlamaConfig(Config, frozen=True, kw_only=True):
@@ -142,6 +149,7 @@ class Llama(Model):
     config: LlamaConfig
     qkv_bias = False  # whatever attention_bias says
     qk_norm = False  # a norm on each query and key
+    wide_qk_norm = False  # a norm across all queries, and one across all keys
 
     def __init__(self, config: LlamaConfig, weights: Weights, lengths: Lengths) -> None:
         super().__init__(config, weights, lengths)
@@ -185,16 +193,18 @@ class Llama(Model):
     def load_grouped_attention(self, weights: Weights, layer: int, **gates: Cut) -> Attention:
         """`gates` may name a projection, with no bias, whose outputs gate the result by head or by channel."""
         heads, hidden, bias = self.config.heads_of(layer), self.config.hidden_size, self.config.attention_bias
-        queries, keys, values = heads.cut(self.tp_group)
+        queries, keys, values = heads.cut(weights.tp_group)
         widths = {"q_proj": queries, "k_proj": keys, "v_proj": values}
         qkv_proj = Linear(weights, hidden, gates | widths, bias=list(widths) if bias or self.qkv_bias else False)
         o_proj = Linear(weights, queries, {"o_proj": hidden}, bias=bias)
-        cache = heads.cache(self.tp_group, self.config.cache_kind(layer))
+        cache = heads.cache(weights.tp_group, self.config.cache_kind(layer))
         attention = Attention(cache, qkv_proj, o_proj, self.rotations_of(layer), heads.dim**-0.5)
         attention.num_gates = sum(len(cut.own) for cut in gates.values())
         if self.qk_norm:
             query_norm, key_norm = (self.load_norm(weights / name, heads.dim) for name in ("q_norm", "k_norm"))
             attention.norms = query_norm, key_norm
+        if self.wide_qk_norm:
+            attention.wide_norms = WideNorms(weights, queries, keys, self.config.rms_norm_eps)
         return attention
 
     def load_mlp(self, block: Weights, layer: int) -> Layer:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
+from headlong.kernels.data import Router
 from headlong.layers.block import Layer
 from headlong.layers.experts import Experts, load_router
 from headlong.layers.weights import Weights
+from headlong.models.base import Config
 from headlong.models.llama import Epsilon, Llama
 from headlong.models.mistral import MistralConfig
 from headlong.types.options import Count
@@ -35,11 +37,15 @@ class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
 
 
 class Mixtral(Llama):
-    config_type = MixtralConfig
+    config_type: ClassVar[type[Config]] = MixtralConfig
     config: MixtralConfig
     renames: ClassVar[Mapping[str, str]] = {r"\.mlp\.": ".block_sparse_moe.", **NUMBERED_EXPERTS}
 
     def load_mlp(self, block: Weights, layer: int) -> Layer:
-        config, weights = self.config, block / "block_sparse_moe"
+        weights = block / "block_sparse_moe"
+        return Experts(weights, self.load_router(weights), self.config.intermediate_size, names=("w1", "w3", "w2"))
+
+    def load_router(self, weights: Weights) -> Router:
+        config = self.config
         router = load_router(weights, config.num_local_experts, config.hidden_size, config.num_experts_per_tok)
-        return Experts(weights, router._replace(normalize=True), config.intermediate_size, names=("w1", "w3", "w2"))
+        return router._replace(normalize=True)

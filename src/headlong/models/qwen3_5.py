@@ -10,8 +10,8 @@ from headlong.layers.linear import Linear, Picks, Width
 from headlong.layers.norm import RMSNorm
 from headlong.layers.recurrent import Convolution, GatedDeltaNet, LinearHeads, own_vector
 from headlong.layers.weights import Weights
-from headlong.models.base import Config, text_config
-from headlong.models.llama import Llama, LlamaConfig
+from headlong.models.base import LANGUAGE_MODEL, Config, text_config
+from headlong.models.llama import Llama, LlamaConfig, without_mrope
 from headlong.types.limits import FullCache
 from headlong.types.options import Count
 
@@ -47,10 +47,7 @@ class Qwen35Config(LlamaConfig, frozen=True, kw_only=True):
 
     @classmethod
     def normalize_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
-        """Text has the same position on all three axes of multimodal RoPE, so their sections do not matter."""
-        if isinstance(rope, dict):
-            rope = {key: value for key, value in rope.items() if not key.startswith("mrope_")}
-        return super().normalize_rope(rope, raw)
+        return super().normalize_rope(without_mrope(rope), raw)
 
     def attends(self, layer: int) -> bool:
         if self.layer_types:
@@ -68,13 +65,13 @@ class Qwen35Config(LlamaConfig, frozen=True, kw_only=True):
 
     @property
     def unused(self) -> list[str]:
-        return [*super().unused, "model.visual.*", "mtp.*"]
+        return [*super().unused, "model.visual.*", "visual.*", "mtp.*"]
 
 
 class Qwen35(Llama):
     config_type: ClassVar[type[Config]] = Qwen35Config
     config: Qwen35Config
-    renames: ClassVar[Mapping[str, str]] = {r"^model\.language_model\.": "model."}
+    renames: ClassVar[Mapping[str, str]] = LANGUAGE_MODEL
 
     def load_norm(self, weights: Weights, size: int) -> RMSNorm:
         return RMSNorm(weights, size, self.config.rms_norm_eps, offset=1)

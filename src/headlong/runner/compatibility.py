@@ -52,9 +52,9 @@ def check_shards(options: EngineOptions, config: Config, numa_shards: int) -> No
         sizes = {"tensor_parallel_size": options.tensor_parallel_size, "numa_shards": numa_shards}
         named = " times ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
         (queries, key_values), *others = config.head_counts
-        recurrent = "".join(f" and its {heads} recurrent heads, with {keys} for keys," for heads, keys in others)
+        rest = "".join(f" and the {heads} of other layers, with {keys} for keys," for heads, keys in others)
         raise OptionError(
-            f"the model's {queries} attention heads, with {key_values} for keys and values,{recurrent} "
+            f"the model's {queries} attention heads, with {key_values} for keys and values,{rest} "
             f"do not divide among {named}"
         )
     if options.pipeline_parallel_size > config.num_hidden_layers:

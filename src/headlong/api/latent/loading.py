@@ -10,7 +10,8 @@ from torch import Tensor
 from headlong.loader.checkpoint import Checkpoint, SafetensorsCheckpoint, StateDict
 from headlong.loader.config import find_family
 from headlong.loader.files import parse_settings, read_json
-from headlong.models.deepseek_v2 import DeepseekConfig
+from headlong.models.deepseek_v2 import DeepseekConfig, DeepseekV2
+from headlong.models.deepseek_v3 import DeepseekV3
 from headlong.types.errors import ModelError
 from headlong.types.requests import Folder
 
@@ -32,7 +33,7 @@ _REST = {
 def parse_config(config: Mapping[str, Any] | Folder) -> DeepseekConfig:
     raw = dict(config) if isinstance(config, Mapping) else read_json(_folder("config", config) / "config.json")
     name, family = find_family(raw, "deepseek_v3")
-    if family is None or not issubclass(family.config_type, DeepseekConfig):
+    if family not in (DeepseekV2, DeepseekV3):  # the families that derive from them may attend differently
         raise ModelError(f"the config is for {name}, and not for DeepSeek-V2 or V3")
     return parse_settings(raw | _REST, family.config_type, "the config")
 

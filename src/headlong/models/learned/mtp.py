@@ -40,6 +40,11 @@ class MTP(DraftHead):
 
     @staticmethod
     @abstractmethod
+    def is_stored(weights: Weights, config: Config) -> bool:
+        """The config cannot tell: Qwen3-Next's is silent, and fine-tuning drops the tensors but not the setting."""
+
+    @staticmethod
+    @abstractmethod
     def load_layer(weights: Weights, target: Model) -> MTPLayer: ...
 
     def advance(self, carry: Tensor, batch: Batch) -> Tensor:
@@ -49,7 +54,13 @@ class MTP(DraftHead):
 
 
 class DeepseekMTP(MTP):
+    """GLM's is the same."""
+
     config_type = DeepseekV3Config
+
+    @staticmethod
+    def is_stored(weights: Weights, config: Config) -> bool:
+        return weights.has(f"model.layers.{config.num_hidden_layers}.eh_proj.weight")
 
     @staticmethod
     def load_layer(weights: Weights, target: Model) -> MTPLayer:
@@ -70,8 +81,7 @@ class QwenMTP(MTP):
     config_type = Qwen35Config
 
     @staticmethod
-    def is_stored(weights: Weights) -> bool:
-        """The config cannot tell: Qwen3-Next's is silent, and fine-tuning drops the tensors but not the setting."""
+    def is_stored(weights: Weights, config: Config) -> bool:
         return weights.has("mtp.fc.weight")
 
     @staticmethod
