@@ -211,7 +211,32 @@ def _mistral3(text, model_type, **outer):
     return within("Mistral3ForConditionalGeneration", text, model_type, _VISION | {"image_size": 8}, **outer)
 
 
+_GPT_OSS = LLAMA | {
+    "architecture": "GptOssForCausalLM",
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "intermediate_size": 96,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+    "sliding_window": WINDOW,
+    "swiglu_limit": 1.0,  # which a third of the values exceed
+    **rope("yarn", factor=8.0, original_max_position_embeddings=64, truncate=False),
+}
+_MIMO = LLAMA | {
+    "architecture": "MiMoV2FlashForCausalLM",
+    "num_hidden_layers": 3,
+    "layer_types": [FULL, SLIDING, SLIDING],
+    "head_dim": 48,
+    "v_head_dim": 32,
+    "sliding_window": WINDOW,
+    "moe_intermediate_size": 48,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+}
+
 MAIN_CASES = {
+    "gpt_oss": _GPT_OSS,
+    "mimo": _MIMO,
     "deepseek_v2": _V2 | rope("yarn", **YARN) | {"q_lora_rank": None, "topk_method": "greedy"},
     "deepseek_v3": _V3 | rope("yarn", **YARN),
     "qwen2": _QWEN2 | _QWEN_WINDOW | {"max_window_layers": 1},
@@ -241,6 +266,12 @@ MAIN_CASES = {
     "olmo3": _OLMO3 | {"rope_parameters": _TWO_ROPES},
 }
 CASES = MAIN_CASES | {
+    "gpt_oss of odd sizes, tied": _GPT_OSS
+    | ODD_SIZES
+    | {"head_dim": 10, "attention_bias": False, "tie_word_embeddings": True, "rope_parameters": None},
+    "mimo with groups and biases, not renormalised": _MIMO
+    | {"n_group": 3, "topk_group": 2, "norm_topk_prob": False, "routed_scaling_factor": 1.5, "attention_bias": True}
+    | {"attention_value_scale": None, "v_head_dim": 21, "mlp_layer_types": ["sparse", "dense", "sparse"]},
     "deepseek_v2 with groups and biases": _V2 | {"attention_bias": True},
     "deepseek_v2 of odd sizes, with no dense layer": _V2 | _ODD_DEEPSEEK | {"first_k_dense_replace": 0},
     "deepseek_v3 rotating halves, not renormalised": _V3 | {"rope_interleave": False, "norm_topk_prob": False},

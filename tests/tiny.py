@@ -20,8 +20,9 @@ LLAMA = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
-_ADDS_ONE = ("Gemma", "MuseGlimmerTextCentered", "Qwen3_5", "Qwen3Next")  # to their norms' gains
-_BALANCES = ("e_score_correction_bias", "expert_bias")  # of routers
+_ADDS_ONE = ("Gemma2", "Gemma3", "MuseGlimmerTextCentered", "Qwen3_5", "Qwen3Next")  # to their norms' gains
+_BUFFERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")  # which are trained, though not as parameters
+_GAINS = ("layer_scalar", "router.scale", "per_expert_scale")
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
 
 
@@ -35,12 +36,13 @@ def save_model(folder, architecture, *, dtype=torch.float32, max_shard_size="1GB
     kind = getattr(transformers, architecture)
     model = kind(kind.config_class(**copy.deepcopy(config)))  # it fills in the dicts that it is given
     generator = torch.Generator().manual_seed(0)
-    balances = [(name, bias) for name, bias in model.named_buffers() if name.endswith(_BALANCES)]
-    for name, weight in [*model.named_parameters(), *balances]:
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(_BUFFERS)]
+    for name, weight in [*model.named_parameters(), *buffers]:
         path, _, leaf = name.rpartition(".")
         owner = type(model.get_submodule(path)).__name__
         is_gain = owner.endswith("Norm") and leaf == "weight" and not owner.startswith(_ADDS_ONE)
         is_gain |= owner.endswith("NormGated") and leaf == "weight"
+        is_gain |= name.endswith(_GAINS)
         deviation = 1.5 * weight.shape[0 if owner == "Conv1D" else -1] ** -0.5 if weight.ndim > 1 else 0.2
         if owner.endswith("ScaledWordEmbedding"):
             deviation /= 2  # or a tied head would only echo its input

@@ -119,7 +119,7 @@ def test_the_reference_does_not_depend_on_them_either(kind):
         assert_close(rows, expected[index : index + len(rows)])
 
 
-@pytest.mark.parametrize("activation", ["identity", "sigmoid", "silu"])
+@pytest.mark.parametrize("activation", ["identity", "sigmoid", "silu", "softplus"])
 @pytest.mark.parametrize("count", [1, 3, 57])
 def test_gate(kernels, reference, activation, count):
     ours, theirs = zip(activations(kernels, 5, 57), activations(kernels, 5, count), strict=True)

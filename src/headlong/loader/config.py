@@ -15,6 +15,7 @@ from headlong.models.gemma3 import Gemma3
 from headlong.models.glm4_moe import Glm4Moe
 from headlong.models.glm4_moe_lite import Glm4MoeLite
 from headlong.models.gpt2 import GPT2
+from headlong.models.gpt_oss import GptOss
 from headlong.models.granite import Granite
 from headlong.models.granite_hybrid import GraniteHybrid
 from headlong.models.granite_moe import GraniteMoe
@@ -25,6 +26,7 @@ from headlong.models.lfm2 import Lfm2
 from headlong.models.lfm2_moe import Lfm2Moe
 from headlong.models.lfm3 import Lfm3
 from headlong.models.llama import Llama
+from headlong.models.mimo_v2_flash import MiMo
 from headlong.models.minimax_m2 import MiniMaxM2
 from headlong.models.ministral3 import Ministral3
 from headlong.models.mistral import Mistral
@@ -58,6 +60,7 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", Glm4MoeLite),
     ("Glm4vMoeForConditionalGeneration", "glm4v_moe", Glm4Moe),
     ("GPT2LMHeadModel", "gpt2", GPT2),
+    ("GptOssForCausalLM", "gpt_oss", GptOss),
     ("GraniteForCausalLM", "granite", Granite),
     ("GraniteMoeForCausalLM", "granitemoe", GraniteMoe),
     ("GraniteMoeHybridForCausalLM", "granitemoehybrid", GraniteHybrid),
@@ -73,6 +76,7 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Lfm3VlForConditionalGeneration", "lfm3_vl", Lfm3),
     ("LlamaForCausalLM", "llama", Llama),
     ("LLaMAForCausalLM", "llama", Llama),
+    ("MiMoV2FlashForCausalLM", "mimo_v2_flash", MiMo),
     ("MiniMaxM2ForCausalLM", "minimax_m2", MiniMaxM2),
     ("Ministral3ForCausalLM", "ministral3", Ministral3),
     ("Mistral4ForCausalLM", "mistral4", Mistral4),

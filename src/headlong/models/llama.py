@@ -164,9 +164,10 @@ class Llama(Model):
         return self.embed_tokens.look_up(batch), None
 
     def rotations_of(self, layer: int) -> Tensor | None:
-        if (rope := self.config.rope_of(layer)) is None:
-            return None
-        dim = self.config.heads_of(layer).dim
+        rope = self.config.rope_of(layer)
+        return None if rope is None else self.rotations_for(rope, self.config.heads_of(layer).dim)
+
+    def rotations_for(self, rope: Rope, dim: int) -> Tensor:
         if (key := repr((rope, dim))) not in self._rotations:
             self._rotations[key] = rope.rotations(dim, self.lengths, self.kernels.device)
         return self._rotations[key]
