@@ -74,7 +74,7 @@ def test_every_matrix_of_a_checkpoint_is_counted_once(tmp_path, name):
     sizes, tensors = sizes_of(folder), load_file(folder / "model.safetensors")
     matrices = [key for key, each in tensors.items() if each.ndim == 2 + key.endswith("_proj") and "bias" not in key]
     inside = {"layers", "h", "per_layer_model_projection"}
-    stored = {key: tensors[key].numel() for key in matrices if inside & {*key.split(".")}}
+    stored = {key: tensors[key].numel() for key in matrices if inside & {*key.split(".")} and "vision" not in key}
     assert sum(each.values for each in sizes.layers) == sum(stored.values())
     routed = sum(count for key, count in stored.items() if ".experts." in key)
     assert sum(each.values for each in sizes.layers if each.share < 1) == routed
