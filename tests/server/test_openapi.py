@@ -36,6 +36,9 @@ def body_schema(description, route):
     [
         (COMPLETIONS, PROMPT),
         (CHAT, TOOLS),
+        ("/v1/responses", {"input": "Hi", "max_tokens": 1, "text": {"format": {"type": "text"}}}),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 1, "thinking": {"type": "disabled"}}),
+        ("/v1/messages/count_tokens", {"messages": HELLO}),
         ("/chat_tokenize", {"messages": HELLO}),
         ("/tokenize", {"inputs": "Hi"}),
         ("/vertex", {"instances": [GENERATE]}),

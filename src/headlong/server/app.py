@@ -9,11 +9,14 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from headlong.server import openapi, operations, playground
+from headlong.server.anthropic import reply as anthropic_reply
+from headlong.server.anthropic import routes as anthropic_routes
 from headlong.server.errors import SlowSenderError
 from headlong.server.guards import DropSlowReaders, Explain, ReadBody
 from headlong.server.keys import RequireKey
 from headlong.server.openai import reply as openai_reply
 from headlong.server.openai import routes as openai_routes
+from headlong.server.openai_responses import routes as responses_routes
 from headlong.server.responses import JsonResponse
 from headlong.server.service import Service
 from headlong.server.sites import RefuseForeignSites, allowed_origins
@@ -28,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 # Probes and scrapers seldom carry a key, and these say nothing of any request.
 _OPEN_PAGES = (*operations.PROBES, "/metrics", openapi.PAGE, *tgi_routes.PAGES, *playground.PAGES)
+_PROTOCOLS = ((f"{anthropic_routes.PREFIX}/", anthropic_reply), ("/v1/", openai_reply), ("", tgi_reply))
 
 
 def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
@@ -43,11 +47,9 @@ def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
 
     guards = [Middleware(Tracing, service.observers)]  # outermost first
     if origins := allowed_origins(options):
-        anything = ["*"]
+        anything, methods = ["*"], ["GET", "POST", "DELETE"]
         guards.append(
-            Middleware(
-                CORSMiddleware, origins, allow_methods=["GET", "POST"], allow_headers=anything, expose_headers=anything
-            )
+            Middleware(CORSMiddleware, origins, allow_methods=methods, allow_headers=anything, expose_headers=anything)
         )
     guards.append(Middleware(Explain, _explain))
     guards.append(Middleware(RefuseForeignSites, options, is_loopback=is_loopback))
@@ -57,7 +59,8 @@ def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
     guards.append(Middleware(ReadBody, _uploads(service)))
     app = FastAPI(openapi_url=None, middleware=guards)  # FastAPI's own schema would lack the bodies
     app.include_router(operations.create_router(service))
-    app.include_router(openai_routes.create_router(service), dependencies=[Depends(admit_posts)])
+    for routes in (openai_routes, responses_routes, anthropic_routes):
+        app.include_router(routes.create_router(service), dependencies=[Depends(admit_posts)])
     app.include_router(tgi_routes.create_router(service))
     app.include_router(openapi.create_router(service, _OPEN_PAGES))
     app.include_router(playground.create_router())
@@ -83,7 +86,7 @@ def _explain(path: str, error: Exception) -> Response:
     trace.error = error
     if not isinstance(error, HeadlongError | HTTPException):
         logger.error("A request failed", exc_info=error, extra={"fields": {"request_id": trace.id}})
-    status, body = (openai_reply if f"{path}/".startswith("/v1/") else tgi_reply).describe_error(error)
+    status, body = next(reply for prefix, reply in _PROTOCOLS if f"{path}/".startswith(prefix)).describe_error(error)
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else getattr(error, "headers", None)
     response = JsonResponse(body, status, headers)
     if isinstance(error, SlowSenderError):  # the rest of its body may never come

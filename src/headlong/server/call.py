@@ -13,6 +13,7 @@ from headlong.inputs.text.chat_prompt import ChatOptions
 from headlong.inputs.text.conversation import Conversation
 from headlong.inputs.text.fitting import context_length, encode_prompt
 from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.server.body import Json
 from headlong.server.errors import GenerationError
 from headlong.server.generation import Generation
 from headlong.server.limits import ReadBack, check_request, fit_reply
@@ -77,6 +78,17 @@ class Call:
             self.shared_prefix = chat.count_shared_tokens(prompt)
         return prompt
 
+    def list_tools(self, by_path: Mapping[str, Json]) -> list[Json]:
+        """For `ChatOptions`. An error in one then names its place in the body, which may have listed others too."""
+        self.names |= {f"tools[{index}]": path for index, path in enumerate(by_path)}
+        return list(by_path.values())
+
+    def count_chat(self, messages: object, options: ChatOptions) -> int:
+        """The tokens of the prompt that `set_chat` would make, even if they would not fit."""
+        with naming_as_sent(self.names):
+            text = self.service.llm.read_chat(messages, options, self.request.lora).text
+            return len(self.tokenizer.encode(text, add_special_tokens=False, field="messages"))
+
     async def start(self, read_back: ReadBack = _NOTHING, prompts: Sequence[Prompt] = ()) -> Generation:
         """Checks the server's limits, and queues the request: once for each of `prompts`, if there are any."""
         trace, options, llm, request = current_trace(), self.service.options, self.service.llm, self.request
@@ -116,8 +128,8 @@ def naming_as_sent(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        name, bracket, rest = error.field.partition("[")
-        if name not in names:
+        item = "".join(error.field.partition("]")[:2])  # one of a list may have a name of its own
+        if (name := item if item in names else item.partition("[")[0]) not in names:
             raise
         sent, *words = names[name].split(" ", 1)
-        raise type(error)(sent + bracket + rest, " ".join([*words, error.problem])) from None
+        raise type(error)(sent + error.field[len(name) :], " ".join([*words, error.problem])) from None

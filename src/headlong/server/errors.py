@@ -40,6 +40,10 @@ class UnknownModelError(HeadlongError):
     """The request names a model that is not served here."""
 
 
+class UnknownPreviousResponseError(RequestError):
+    """The request goes on from a response that is not stored."""
+
+
 class DeadEndError(HeadlongError):
     """A request's own grammar, bans or biases left it no way to go on."""
 
@@ -51,6 +55,7 @@ class GenerationError(HeadlongError):
 _STATUSES: dict[type, tuple[int, str | None]] = {
     **dict.fromkeys((RequestError, BodyError, ModelError), (400, None)),
     ContextLengthError: (400, "context_length_exceeded"),
+    UnknownPreviousResponseError: (400, "previous_response_not_found"),
     DeadEndError: (400, "dead_end"),
     ApiKeyError: (401, "invalid_api_key"),
     ForeignSiteError: (403, "foreign_site"),

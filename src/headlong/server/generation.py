@@ -12,7 +12,7 @@ from headlong.inputs.text.conversation import Conversation
 from headlong.inputs.text.sources import count_prompt_tokens
 from headlong.server.errors import DeadEndError, GenerationError
 from headlong.server.events import AnswerReader, Delta, Part, TokenUsage
-from headlong.server.responses import in_blocks
+from headlong.server.responses import COMMENT, in_blocks
 from headlong.server.tracing import Outcome, current_trace
 from headlong.types.errors import EngineError
 from headlong.types.outputs import CompletionOutput, RequestOutput
@@ -70,18 +70,28 @@ class Generation:
         return (self._delta(*each) for each in sorted(found, key=lambda each: (each[0], each[1].index)))
 
     async def stream(
-        self, write: Callable[[Iterator[Delta]], Iterable[bytes]], keep_alive: float | None = None
+        self,
+        write: Callable[[Iterator[Delta]], Iterable[bytes]],
+        quiet_seconds: float,
+        ping: Callable[[], bytes] | None = None,
     ) -> AsyncGenerator[bytes, None]:
-        """The server-sent events that `write` makes of each update, and a comment after `keep_alive` quiet seconds."""
+        """The server-sent events that `write` makes of each update, and a `ping` whenever the stream has been quiet.
+
+        Without one, a comment is sent, and only until the first token, which spares each later update a timer.
+        """
+        now = asyncio.get_running_loop().time
+        due = now() + quiet_seconds
         while self._num_open:
             try:
-                async with asyncio.timeout(keep_alive) if keep_alive else contextlib.nullcontext():
+                async with asyncio.timeout_at(due) if ping or not self.firsts else contextlib.nullcontext():
                     position, output = await anext(self)
             except TimeoutError:
-                yield b":\n\n"
+                yield ping() if ping else COMMENT
+                due = now() + quiet_seconds
                 continue
             async for block in in_blocks(write(self._delta(position, each) for each in output.outputs)):
                 yield block
+                due = now() + quiet_seconds
 
     def __aiter__(self) -> Self:
         return self

@@ -77,12 +77,15 @@ class RequireKey:
 
     def _identify(self, headers: Headers) -> int:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = _digest((token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).encode("latin-1"))
+        # Anthropic's clients may send both, of which one is left over from another server.
+        sent = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
         # Digests have one length, and all are compared, so the time taken says nothing of any key.
-        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
+        matches = [hmac.compare_digest(_digest(key.encode("latin-1")), own) for key in sent for own in self._digests]
         if not any(matches):
-            raise ApiKeyError("the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
-        return matches.index(True)
+            raise ApiKeyError(
+                "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'"
+            )
+        return matches.index(True) % len(self._digests)
 
 
 def _digest(key: bytes) -> bytes:

@@ -5,9 +5,12 @@ from collections.abc import Collection, Iterator
 
 from fastapi import APIRouter, Response
 
+from headlong.server.anthropic import routes as anthropic
+from headlong.server.anthropic.shapes import AnthropicError
 from headlong.server.body import Body, Json
 from headlong.server.openai import routes as openai
 from headlong.server.openai.shapes import OpenAiError
+from headlong.server.openai_responses import routes as responses
 from headlong.server.responses import JsonResponse
 from headlong.server.schemas import COMPONENTS, JSON, Kinds, Operation, schema
 from headlong.server.service import Service
@@ -20,6 +23,8 @@ PAGE = "/openapi.json"
 
 _OPERATIONS = {
     **openai.OPERATIONS,
+    **responses.OPERATIONS,
+    **anthropic.OPERATIONS,
     **tgi.OPERATIONS,
     "GET /health": Operation("Whether the engine runs", {}, {}),
     "GET /ping": Operation("The same as /health", {}, {}),
@@ -28,6 +33,7 @@ _OPERATIONS = {
     "GET /stats": Operation("The engine's counters and gauges", {}, {JSON: Stats}),
     f"GET {PAGE}": Operation("This description", {}, {JSON: Json}),
 }
+_ERRORS = ((anthropic.PREFIX, AnthropicError), ("/v1/", OpenAiError), ("", TgiError))
 
 
 def create_router(service: Service, open_pages: Collection[str]) -> APIRouter:
@@ -46,7 +52,7 @@ def describe(open_pages: Collection[str], *, has_key: bool) -> Json:
     for route, (summary, takes, gives) in _OPERATIONS.items():
         method, path = route.split()
         locked = has_key and not (method == "GET" and path in open_pages)
-        error = _content({JSON: OpenAiError if path.startswith("/v1/") else TgiError})
+        error = _content({JSON: next(shape for prefix, shape in _ERRORS if path.startswith(prefix))})
         operation = paths.setdefault(path, {})[method.lower()] = {
             "summary": summary,
             "security": [{"key": []}] if locked else [],
@@ -98,7 +104,7 @@ def _failures(route: str, locked: bool) -> list[tuple[int, str]]:
         (400, "The body is broken or cannot be served", is_post),
         (401, "The API key is missing or wrong", locked),
         (403, "The Host or the Origin is not allowed", True),
-        (404, "The model is not served here", is_openai and (is_post or "{" in route)),
+        (404, "The model or the response is not here", is_openai and (is_post or "{" in route)),
         (408, "The upload stalled", is_post),
         (413, "The body is too large", is_post),
         (422, "A value is refused", is_post and not is_openai),

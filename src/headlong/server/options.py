@@ -65,6 +65,9 @@ class ServerOptions(Options):
     max_stop_sequences: Allowance = option(64, "Most stop strings in a request.")
     max_stop_length: Count = option(1024, "Most characters in a stop string.")
     max_grammar_bytes: Allowance = option(256 * 2**10, "Largest JSON schema, regex, grammar or list of choices.")
+    max_stored_bytes: Allowance = option(
+        256 * 2**20, "Memory for the responses that /v1/responses stores; 0 stores none."
+    )
 
     max_input_tokens: Count | None = option(None, "Longest prompt on TGI's routes; by default what the context holds.")
     max_best_of: Count | None = option(None, "Largest best_of on TGI's routes; by default max_n.")

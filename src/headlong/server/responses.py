@@ -15,11 +15,12 @@ import msgspec
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from headlong.server.body import Json
 from headlong.server.tracing import current_trace
 from headlong.types.errors import HeadlongError
 
-DescribeError: TypeAlias = Callable[[Exception], tuple[int, Json]]  # a protocol's status and body for an error
+WriteError: TypeAlias = Callable[[HeadlongError], bytes]  # as a protocol's event
+
+COMMENT = b":\n\n"  # which a reader of events skips
 
 _MAX_WHOLE = 2**20  # bytes; a longer body is sent as it is made, without a Content-Length
 _HOLE = b"\0"  # JSON has this byte only as an escape
@@ -55,7 +56,7 @@ class EventStream(_Stream):
         self,
         events: AsyncGenerator[bytes, None],
         release: Callable[[], Awaitable[None]],
-        describe: DescribeError,
+        write_error: WriteError,
         end: bytes = b"",
     ) -> None:
         """The status has been sent by the time that `events` can fail, so an error is the last event before `end`."""
@@ -66,7 +67,7 @@ class EventStream(_Stream):
                     async for block in events:
                         yield block
             except HeadlongError as error:
-                yield error_event(error, describe)
+                yield error_event(error, write_error)
             if end:
                 yield end
 
@@ -105,9 +106,9 @@ def event(data: object) -> bytes:
     return b"".join(event_pieces(data))
 
 
-def error_event(error: HeadlongError, describe: DescribeError) -> bytes:
+def error_event(error: HeadlongError, write_error: WriteError) -> bytes:
     current_trace().error = error
-    return event(describe(error)[1])
+    return write_error(error)
 
 
 def event_pieces(data: object) -> Iterable[bytes]:

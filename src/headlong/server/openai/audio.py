@@ -23,7 +23,7 @@ from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.call import Call
 from headlong.server.openai.audio_form import AudioForm, Format
 from headlong.server.openai.form import parse_form
-from headlong.server.openai.reply import DONE, describe_error
+from headlong.server.openai.reply import DONE, write_error
 from headlong.server.responses import EventStream, JsonResponse, event
 from headlong.server.service import Service
 from headlong.types.errors import RequestError
@@ -64,7 +64,7 @@ async def transcribe(service: Service, request: HttpRequest, task: Task) -> Resp
     )
     segments = transcriber.segments(recording)
     if form.stream:  # waits for the first segment, so that a refusal by the engine can still set the HTTP status
-        return EventStream(_events(await anext(segments, None), segments), segments.aclose, describe_error, end=DONE)
+        return EventStream(_events(await anext(segments, None), segments), segments.aclose, write_error, end=DONE)
     listed = [segment async for segment in segments]
     return _whole(form.response_format, transcriber, listed, recording.length / mel.sampling_rate)
 

@@ -92,6 +92,7 @@ class OpenAiBody(_Params):
     aliases: ClassVar = ALIASES
     hints: ClassVar = HINTS
     unsupported: ClassVar = UNSUPPORTED
+    constraint_holders: ClassVar[tuple[str, ...]] = ("structured_outputs", "response_format")  # they have `constraints`
 
     @classmethod
     def rearrange(cls, values: Json) -> None:
@@ -182,7 +183,7 @@ class OpenAiBody(_Params):
         found = [each for each in found if each[1:] != ("grammar", "")]  # llama.cpp's way to say none
         if self.format not in ("text", ""):
             found.append(("format", "json_schema", ANY_OBJECT if self.format == "json" else self.format))
-        for source, inner in self.given(("structured_outputs", "response_format")).items():
+        for source, inner in self.given(self.constraint_holders).items():
             found += [(source, name, value) for name, value in inner.constraints()]
         if len(found) > 1:
             raise RequestError(found[1][0], f"cannot be combined with the {found[0][1]} in {found[0][0]}")

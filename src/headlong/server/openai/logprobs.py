@@ -30,17 +30,20 @@ def prompt_steps(output: RequestOutput, count: int) -> Iterator[Step]:
 def for_chat(tokenizer: Tokenizer, completion: CompletionOutput, count: int) -> dict[str, Any] | None:
     if completion.logprobs is None:
         return None
+    steps = zip(completion.token_ids, completion.logprobs, strict=True)
+    return {"content": LazyArray(describe_step(tokenizer, *step, count) for step in steps), "refusal": None}
+
+
+def describe_step(tokenizer: Tokenizer, token: int, entries: Entries, count: int) -> dict[str, Any]:
+    """In chat's shape, with the `count` likeliest."""
 
     def describe(token: int, entry: Logprob) -> dict[str, Any]:
         spelling = tokenizer.token_bytes(token)
         return {"token": spelling.decode(errors="backslashreplace"), "logprob": _finite(entry), "bytes": list(spelling)}
 
-    def describe_step(token: int, entries: Entries) -> dict[str, Any]:
-        likeliest = sorted(entries.items(), key=lambda item: item[1].rank)[:count]
-        chosen = describe(token, entries[token]) | {"top_logprobs": [describe(*item) for item in likeliest]}
-        return chosen | {"drafted": True} if entries[token].drafted else chosen
-
-    return {"content": LazyArray(map(describe_step, completion.token_ids, completion.logprobs)), "refusal": None}
+    likeliest = sorted(entries.items(), key=lambda item: item[1].rank)[:count]
+    chosen = describe(token, entries[token]) | {"top_logprobs": [describe(*item) for item in likeliest]}
+    return chosen | {"drafted": True} if entries[token].drafted else chosen
 
 
 def for_completion(

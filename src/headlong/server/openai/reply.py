@@ -15,11 +15,12 @@ from headlong.server.generation import Generation
 from headlong.server.openai.body import OpenAiBody, StreamOptions
 from headlong.server.responses import EventStream, LazyArray, event, event_pieces, respond_in_pieces
 from headlong.server.tracing import current_trace
-from headlong.types.errors import RequestError
+from headlong.types.errors import HeadlongError, RequestError
 from headlong.types.outputs import RequestOutput
 from headlong.types.version import version
 
 DONE = b"data: [DONE]\n\n"
+KEEP_ALIVE_SECONDS = 10.0
 _FINGERPRINT = f"headlong-{version()}"
 
 
@@ -60,8 +61,8 @@ class Reply(ABC):
     async def respond(self, generation: Generation) -> Response:
         """Takes over the duty to close the generation."""
         if self._streams:
-            blocks = generation.stream(lambda deltas: self._events(generation, deltas))
-            return EventStream(blocks, generation.aclose, describe_error, end=DONE)
+            blocks = generation.stream(lambda deltas: self._events(generation, deltas), KEEP_ALIVE_SECONDS)
+            return EventStream(blocks, generation.aclose, write_error, end=DONE)
         choices = LazyArray(map(self.choice, await generation.collect()), batch=1)
         body = {"choices": choices, "usage": _usage(generation.usage)}
         return await respond_in_pieces(self._head | body | self.preface(generation.firsts[0]))
@@ -78,6 +79,10 @@ class Reply(ABC):
                 yield from event_pieces({**self._head, "choices": [chunk], **preface})
         if generation.finished and self._options.include_usage:
             yield event(self._head | {"choices": [], "usage": _usage(generation.usage)})
+
+
+def write_error(error: HeadlongError) -> bytes:
+    return event(describe_error(error)[1])
 
 
 def describe_error(error: Exception) -> tuple[int, Json]:

@@ -60,8 +60,8 @@ _CompletionLogprobs: Any = shape(
 )
 _LOGPROB = {"token": str, "logprob": float, "bytes": list[int]}
 _TopLogprob: Any = shape("TopLogprob", _LOGPROB)
-_ChatLogprob: Any = shape("ChatLogprob", _LOGPROB | {"top_logprobs": list[_TopLogprob]}, {"drafted": bool})
-_ChatLogprobs: Any = shape("ChatLogprobs", {"content": list[_ChatLogprob], "refusal": None})
+ChatLogprob: Any = shape("ChatLogprob", _LOGPROB | {"top_logprobs": list[_TopLogprob]}, {"drafted": bool})
+_ChatLogprobs: Any = shape("ChatLogprobs", {"content": list[ChatLogprob], "refusal": None})
 _CalledFunction: Any = shape("CalledFunction", {"arguments": str}, {"name": str})
 _ToolCall: Any = shape(
     "ToolCall",

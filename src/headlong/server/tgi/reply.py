@@ -18,7 +18,7 @@ from headlong.server.errors import DeadEndError, UnknownModelError, classify
 from headlong.server.events import Delta
 from headlong.server.generation import Generation
 from headlong.server.limits import ReadBack
-from headlong.server.responses import EventStream, LazyArray, event, respond_in_pieces
+from headlong.server.responses import COMMENT, EventStream, LazyArray, event, respond_in_pieces
 from headlong.server.service import Service
 from headlong.server.tgi.body import GenerateBody
 from headlong.server.tgi.limits import TgiLimits, Timings
@@ -115,8 +115,8 @@ class TgiReply:
         }
 
     def stream(self) -> EventStream:
-        events = self._generation.stream(self._events, KEEP_ALIVE_SECONDS)
-        response = EventStream(events, self._generation.aclose, describe_error)
+        events = self._generation.stream(self._events, KEEP_ALIVE_SECONDS, ping=lambda: COMMENT)
+        response = EventStream(events, self._generation.aclose, write_error)
         response.headers.update(self._headers)
         return response
 
@@ -161,6 +161,10 @@ def _count_read_back(body: GenerateBody, prompt: list[int]) -> ReadBack:
     echoed, scored = num_inputs * bool(p.return_full_text), len(prompt) * p.decoder_input_details
     field = "return_full_text" if echoed > scored else "decoder_input_details"
     return ReadBack(field, (echoed + scored) * (p.best_of if body.wants_details else 1))
+
+
+def write_error(error: HeadlongError) -> bytes:
+    return event(describe_error(error)[1])
 
 
 def describe_error(error: Exception) -> tuple[int, Json]:

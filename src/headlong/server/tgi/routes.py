@@ -21,7 +21,7 @@ from headlong.server.service import Service
 from headlong.server.tgi import shapes
 from headlong.server.tgi.body import ChatTokenizeBody, GenerateBody, TokenizeBody, VertexBody
 from headlong.server.tgi.limits import TgiLimits
-from headlong.server.tgi.reply import TgiReply, describe_error
+from headlong.server.tgi.reply import TgiReply, write_error
 from headlong.server.tracing import current_trace
 from headlong.types.errors import HeadlongError, RequestError
 from headlong.types.messages import ModelInfo
@@ -67,7 +67,7 @@ def create_router(service: Service) -> APIRouter:
         except HeadlongError as error:
             if not body.stream:
                 raise
-            return Response(error_event(error, describe_error), media_type=EVENTS)  # TGI's stream has the status 200
+            return Response(error_event(error, write_error), media_type=EVENTS)  # TGI's stream has the status 200
         return reply.stream() if body.stream else await reply.respond(in_list=in_list)
 
     async def answer_as_pipeline(body: GenerateBody) -> Response:
