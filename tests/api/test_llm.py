@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
-from headlong import LLM, EngineError, Request, SamplingParams
+from headlong import LLM, EngineError, OptionError, Request, SamplingParams
+from tests.text.templates import TEMPLATES, UNREADABLE
 from tests.tiny import random_prompt
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0)
@@ -30,6 +32,35 @@ def test_chat_applies_the_template_to_one_conversation_or_several(llm):
     outputs = llm.chat(first, GREEDY) + llm.chat([first, second], GREEDY, add_generation_prompt=False)
     prompts = [llm.get_tokenizer().decode(output.prompt_token_ids) for output in outputs]
     assert prompts == ["u:Hi;a:", "u:Hi;", "u:Bye;"]
+
+
+def test_a_given_chat_template_prompts_and_parses_a_tool_loop(tiny_model, tmp_path):
+    (path := tmp_path / "xml.jinja").write_text(TEMPLATES["xml"], encoding="utf-8-sig")
+    tools = [{"name": "f", "parameters": {"properties": {"id": {"const": 7}}, "required": ["id"]}}]
+    messages = [{"role": "user", "content": "Hi"}]
+    params = SamplingParams(max_tokens=100, n=2, exclude_input_from_output=False, thinking_token_budget=0)
+    with LLM(tiny_model, device="cpu", threads=1, chat_template=path, max_model_len=512) as llm:
+        [result] = llm.chat(messages, params, tools=tools, tool_choice="f")
+        for output in result.outputs:
+            message = ChatCompletionMessage.model_validate(output.message)
+            assert (message.content, [call.function.arguments for call in message.tool_calls]) == (None, ['{"id": 7}'])
+        tokenizer = llm.get_tokenizer()
+        prompt = tokenizer.decode(result.prompt_token_ids)
+        parsed = tokenizer.parse_response(output.text.removeprefix(prompt), prefix=prompt, tools=tools)
+        assert parsed["tool_calls"] == [{"type": "function", "function": {"name": "f", "arguments": {"id": 7}}}]
+        again = llm.chat_request([*messages, output.message, {"role": "tool", "content": "Found"}], tools=tools)
+        assert "<parameter=id>\n7\n</parameter>" in tokenizer.decode(again.prompt)
+
+
+def test_a_format_that_cannot_be_read_is_said_at_start_up(tiny_model, caplog):
+    with LLM(tiny_model, device="cpu", threads=1, chat_template=UNREADABLE):
+        assert "Requests with tools will be refused" in caplog.text
+
+
+@pytest.mark.parametrize(("template", "cause"), [("missing.jinja", "neither a template nor"), ("{% if %}", "line 1")])
+def test_a_bad_chat_template_stops_the_start(tiny_model, template, cause):
+    with pytest.raises(OptionError, match=f"^chat_template .*{cause}"):
+        LLM(tiny_model, chat_template=template)
 
 
 def test_samples_differ_unless_their_seeds_agree(llm):

@@ -7,6 +7,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from headlong.inputs.text.chat import ChatTemplate
 from tests.server.harness import CHAT, HELLO, MODEL, events, refusal, serve_in_thread
+from tests.text import templates
 from tests.tiny import edit_json
 
 SCHEMA = {"type": "object", "properties": {"id": {"type": "integer", "enum": [42]}}, "required": ["id"]}
@@ -18,13 +19,10 @@ HISTORY = [
     {"role": "assistant", "content": None, "tool_calls": [ASKED]},
     {"role": "tool", "tool_call_id": "call_1", "content": [{"type": "text", "text": "sunny"}]},
 ]
-DUMP = "{{ {'tools': tools, 'messages': messages} | tojson }}{# tool_calls %s #}"
-TEMPLATES = {
-    "hermes": DUMP % "<tool_call>",
-    "llama": DUMP % 'ipython "parameters"',
-    "mistral list": DUMP % "[TOOL_CALLS]",
-    "mistral": DUMP % "[TOOL_CALLS] [ARGS]",
-    "unknown": DUMP % "<tool_call> <function=",
+TEMPLATES = templates.TEMPLATES | {
+    "dump": "{{ {'tools': tools, 'messages': messages} | tojson }}{# tool_calls #}",
+    "plain": templates.PLAIN,
+    "unreadable": templates.UNREADABLE,
     "effort": "{{ reasoning_effort }}",
     "always thinks": "<think>{# </think> #}",
     "thinks": "{{ messages[-1].content }}{{ '<think></think>' if enable_thinking is false else '<think>\\n' }}",
@@ -92,9 +90,9 @@ def test_a_named_call_with_a_template_that_knows_no_tools(api, name, arguments, 
     assert answer(api, **fields) == (None, None, [(name, arguments)], "tool_calls")
 
 
-@pytest.mark.parametrize("style", ["hermes", "llama", "mistral list", "mistral", "unknown"])
+@pytest.mark.parametrize("style", ["hermes", "llama", "mistral list", "mistral", "plain", "typed", "harmony"])
 def test_a_required_call_in_each_style(using, style):
-    fields = {"tools": [F], "tool_choice": "required", "parallel_tool_calls": False}
+    fields = {"tools": [F], "tool_choice": "required", "parallel_tool_calls": False, "reasoning_effort": "none"}
     assert answer(using(style), **fields) == (None, None, [("f", {"id": 42})], "tool_calls")
 
 
@@ -135,7 +133,7 @@ def test_allowed_tools_narrow_the_calls_but_not_the_prompt(using):
     assert answer(
         api, **fields, logit_bias=eager | dict.fromkeys(favour(api, "<tool_call>"), 150), frequency_penalty=100
     )[2] == [("g", {})]
-    assert json.loads(rendered(api, messages=HELLO, **fields))["tools"][0] == F
+    assert json.dumps(F, ensure_ascii=False) in rendered(api, messages=HELLO, **fields)
 
 
 def test_tgis_spellings(api):
@@ -146,31 +144,32 @@ def test_tgis_spellings(api):
     assert "Hi\n\nChoose well.<|im_end|>" in rendered(api, messages=HELLO, **fields)
 
 
-@pytest.mark.parametrize(("style", "id_length"), [("hermes", 6), ("llama", 6), ("mistral", 9)])
-def test_a_template_gets_the_tools_and_the_history(using, style, id_length):
-    seen = json.loads(rendered(using(style), messages=HISTORY, tools=[F]))
+def test_a_template_gets_the_tools_and_the_history(using):
+    seen = json.loads(rendered(using("dump"), messages=HISTORY, tools=[F]))
     _, asked, told = seen["messages"]
     assert seen["tools"] == [F]
     assert asked["tool_calls"][0]["function"] == {"name": "f", "arguments": {"id": 42}}
-    assert told == {"role": "tool", "tool_call_id": asked["tool_calls"][0]["id"], "content": "sunny"}
-    assert len(told["tool_call_id"]) == id_length
-    assert json.loads(rendered(using(style), messages=HELLO, tools=[F], tool_choice="none"))["tools"] is None
+    assert told == {"role": "tool", "tool_call_id": "call_1", "name": "f", "content": "sunny"}
+    assert json.loads(rendered(using("dump"), messages=HELLO, tools=[F], tool_choice="none"))["tools"] is None
 
 
 def test_arguments_that_are_nested_too_deep_stay_a_string(using):
     deep = '{"a":' * 200 + "1" + "}" * 200
     asked = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": deep}}]}
-    seen = json.loads(rendered(using("hermes"), messages=[*HELLO, asked]))
+    seen = json.loads(rendered(using("dump"), messages=[*HELLO, asked]))
     assert seen["messages"][1]["tool_calls"][0]["function"]["arguments"] == deep
 
 
 def test_another_template_gets_them_as_text(using):
-    seen = json.loads(rendered(using("unknown"), messages=[*HISTORY, HISTORY[-1]], tools=[F]))
-    assert (seen["tools"], [message["role"] for message in seen["messages"]]) == (None, ["user", "assistant", "user"])
-    first, asked, told = (message["content"] for message in seen["messages"])
+    text = rendered(using("plain"), messages=[*HISTORY, HISTORY[-1]], tools=[F])
+    first, asked, told, _ = text.split("<|stop|>")
     assert json.dumps(F["function"], ensure_ascii=False) in first and first.endswith("Hi")
-    assert asked == '<tool_call>\n{"name": "f", "arguments": {"id": 42}}\n</tool_call>'
-    assert told.count("<tool_response>\nsunny") == 2
+    assert asked == '<|assistant|><tool_call>\n{"name": "f", "arguments": {"id": 42}}\n</tool_call>'
+    assert told.startswith("<|user|>") and told.count("sunny") == 2
+
+
+def test_a_format_that_cannot_be_read_is_refused(using):
+    assert refusal(using("unreadable").post(CHAT, tools=[F]))["param"] == "tools"
 
 
 def test_reasoning_that_the_model_opens(tiny_api):

@@ -4,9 +4,13 @@ import random
 
 import pytest
 
-from headlong.inputs.text.answer import AnswerParser
-from headlong.inputs.text.tool_styles import HERMES, LLAMA, MISTRAL, MISTRAL_LIST
+from headlong.inputs.text.answers.description import Opening
+from headlong.inputs.text.answers.parser import AnswerParser
+from tests.text.round_trips import read
+from tests.text.templates import describe
 
+HERMES, LLAMA, MISTRAL_LIST, MISTRAL = map(describe, ["hermes", "llama", "mistral list", "mistral"])
+MARKERS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
 TRICKY = json.dumps({"a": {"b": ['}"</tool_call>\\', "é[TOOL_CALLS]"]}}, ensure_ascii=False)
 F, G = '{"name": "f", "arguments": {"id":42}}', f'{{"name": "go", "arguments": {TRICKY}}}'
 CALL_F, CALL_G = ["f", '{"id":42}'], ["go", TRICKY]
@@ -14,15 +18,9 @@ CALL_F, CALL_G = ["f", '{"id":42}'], ["go", TRICKY]
 
 def parse(parts, style=HERMES, names=("f", "go"), thinking=False):
     """The reasoning, the content and the calls."""
-    parser, texts, calls = AnswerParser(style, names, thinking=thinking), {"reasoning": "", "content": ""}, []
-    for kind, text in [*(piece for part in parts for piece in parser.push(part)), *parser.push("", last=True)]:
-        if kind == "name":
-            calls.append([text, ""])
-        elif kind == "arguments":
-            calls[-1][1] += text
-        else:
-            texts[kind] += text
-    return texts["reasoning"], texts["content"], calls
+    functions = {name: {"parameters": {}} for name in names}
+    reasoning, content, calls = read(AnswerParser(style, functions, Opening(thinking)), parts)
+    return reasoning, content, list(map(list, calls))
 
 
 def splits(text):
@@ -105,7 +103,7 @@ def test_reasoning(names, thinking, text, reasoning, content):
 
 @pytest.mark.parametrize("style", [HERMES, LLAMA, MISTRAL_LIST, MISTRAL])
 def test_a_jumble_loses_no_word_and_parses_alike_in_any_pieces(style):
-    words = [*style.markers, F, F[:-2], F[:14], "<think>", "</think>", "f", "WORD", "WORD", *'{}[]",:;\\< \n']
+    words = [*MARKERS, F, F[:-2], F[:14], "<think>", "</think>", "f", "WORD", "WORD", *'{}[]",:;\\< \n']
     generator = random.Random(0)
     for _ in range(500):
         text = "".join(generator.choices(words, k=10))
@@ -115,14 +113,14 @@ def test_a_jumble_loses_no_word_and_parses_alike_in_any_pieces(style):
 
 
 def test_arguments_stream_before_the_call_ends():
-    parser = AnswerParser(HERMES, ["f"], thinking=False)
+    parser = AnswerParser(HERMES, None, Opening())
     assert parser.push('<tool_call>{"name": "f", "arguments": {')[0] == ("name", "f")
     assert parser.push("  1") == [("arguments", "  1")]
 
 
 @pytest.mark.parametrize("start", ["", "a", "<think>", '<tool_call>{"name": "', '<tool_call>{"arguments": {'])
 def test_nothing_is_read_twice(start):
-    parser = AnswerParser(HERMES, ["f"], thinking=False)
+    parser = AnswerParser(HERMES, None, Opening())
     for part in [start, *" " * 200]:
         parser.push(part)
     assert parser._scanner._text == " "

@@ -3,19 +3,22 @@ import re
 import pytest
 import tokenizers
 
-from headlong.inputs.text.answer_grammar import AnswerGrammar
+from headlong.inputs.text.answers.description import Opening
+from headlong.inputs.text.answers.grammar import AnswerGrammar
 from headlong.inputs.text.tokenizer import Tokenizer
-from headlong.inputs.text.tool_styles import HERMES, LLAMA, MISTRAL, MISTRAL_LIST
+from headlong.inputs.text.tools import Tools
 from tests.text.grammars import Grammars
+from tests.text.test_answer import HERMES, LLAMA, MISTRAL, MISTRAL_LIST
 
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
 SCHEMA = {"$defs": {"id": {"enum": [42]}}, "properties": {"id": {"$ref": "#/$defs/id"}}, "required": ["id"]}
 FUNCTIONS = [{"name": "f", "parameters": SCHEMA}, {"name": "fg", "parameters": {"properties": {}}}]
 F, G = '{"name": "f", "arguments": {"id": 42}}', '{"name": "fg", "arguments": {}}'
+ID = ', "id": "a1b2c3d5e"}'
 ONE_AND_TWO = [
     (HERMES, f"<tool_call>\n{F}\n</tool_call>", f"<tool_call>\n{G}\n</tool_call>\n<tool_call>\n{F}\n</tool_call>"),
     (LLAMA, F.replace("arguments", "parameters"), None),
-    (MISTRAL_LIST, f"[TOOL_CALLS][{F}]", f"[TOOL_CALLS] [{G}, {F}]"),
+    (MISTRAL_LIST, f"[TOOL_CALLS][{F[:-1]}{ID}]", f"[TOOL_CALLS] [{G[:-1]}{ID}, {F[:-1]}{ID}]"),
     (MISTRAL, '[TOOL_CALLS]f[ARGS]{"id":42}', "[TOOL_CALLS]fg[CALL_ID]a1b2c3d4e[ARGS]{}[TOOL_CALLS]fg[ARGS]{}"),
 ]
 
@@ -30,9 +33,10 @@ def allows(request, smol_model, tmp_path_factory):
     tokenizer = Tokenizer.load(folder)
     grammars = Grammars(tokenizer, backend.get_vocab_size())
 
-    def allows(write, text, thinking=False, may_think=False, prefix=""):
-        grammar = AnswerGrammar(tokenizer, prefix)
-        lark = grammar.finish([write(grammar)], thinking=thinking, may_think=may_think)
+    def allows(asked, text, thinking=False, may_think=False, prefix=""):
+        style, tools, constraint = asked
+        grammar = AnswerGrammar(tokenizer, style, tools, prefix)
+        lark = grammar.write(Opening(thinking, bool(prefix)), constraint, may_think=may_think)
         state = grammars.start("grammar", lark, prefix)
         for token in tokenizer.encode(text):
             if not state.masks(None)[-1][token // 8] >> token % 8 & 1:
@@ -44,7 +48,7 @@ def allows(request, smol_model, tmp_path_factory):
 
 
 def calls(style, several=False, prose=False):
-    return lambda grammar: grammar.calls(style, FUNCTIONS, several=several, prose=prose)
+    return style, Tools.read(FUNCTIONS, "auto" if prose else "required", several=several), None
 
 
 @pytest.mark.parametrize(("style", "one", "two"), ONE_AND_TWO, ids=range(4))
@@ -92,9 +96,7 @@ def test_a_call_goes_on_from_a_prefix_however_that_is_spaced(allows, style, one,
     ],
 )
 def test_a_thought_may_precede_a_constraint(allows, field, value, text):
-    def write(grammar):
-        return grammar.constrained(field, value)
-
+    write = HERMES, Tools.read([], None, several=True), (field, value)
     assert allows(write, f"So.\n</think>\n\n{text}", thinking=True)
     assert not allows(write, text, thinking=True) and not allows(write, "So.</think>No", thinking=True)
     assert allows(write, text, may_think=True) and allows(write, f"<think>So.</think>{text}", may_think=True)

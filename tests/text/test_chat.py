@@ -144,9 +144,8 @@ def test_a_template_that_writes_calls_only_without_content(write_pieces, content
     )
     calls = [{"function": {"name": "f", "arguments": arguments}}]
     messages = [*HELLO, {"role": "assistant", "content": content, "tool_calls": calls}, {"role": "assistant"}]
-    assert (
-        Tokenizer.load(write_pieces(chat_template=template)).chat_template.render(messages, {}) == 'Hello.f{"x": "é"};.'
-    )
+    tokenizer = Tokenizer.load(write_pieces(chat_template=template))
+    assert tokenizer.decode(tokenizer.encode_chat(messages, add_generation_prompt=False)) == 'Hello.f{"x": "é"};.'
 
 
 def test_other_templates_get_text_as_content_and_arguments_as_given(write_pieces):

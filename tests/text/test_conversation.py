@@ -18,7 +18,7 @@ CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments
 ASKED = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 CACHED = {"cache_control": {"type": "ephemeral"}}
 
-DUMP = "{{ {'tools': tools, 'messages': messages} | tojson }}{# tool_calls <tool_call> 'ipython' #}"
+DUMP = "{{ {'tools': tools, 'messages': messages} | tojson }}{# tool_calls 'ipython' #}"
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content | trim }};{% endfor %}"
 NATIVE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{{ documents or '' }}"
@@ -105,7 +105,7 @@ def test_messages_as_clients_send_them(seen, sent, clean):
 )
 def test_a_tools_result_may_be_any_json(seen, role, result, text):
     told = seen([*HELLO, ASKED, {"role": role, "content": result}])["messages"][2]
-    assert told == {"role": "tool", "content": text, "tool_call_id": "call_1"}
+    assert told == {"role": "tool", "content": text, "tool_call_id": "call_1", "name": "f"}
 
 
 @pytest.mark.parametrize("arguments", [None, "", " ", "null", "{}"])

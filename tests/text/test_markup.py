@@ -2,13 +2,14 @@ import random
 
 import pytest
 
-from headlong.inputs.text.answer import AnswerParser
+from headlong.inputs.text.answers.description import AnswerFormat, Opening, Span
+from headlong.inputs.text.answers.parser import AnswerParser
 from headlong.inputs.text.chat_prompt import ChatOptions
 from headlong.inputs.text.conversation import Conversation
 from headlong.inputs.text.detokenizer import TextStream
 from headlong.inputs.text.tokenizer import Tokenizer
-from headlong.inputs.text.tool_styles import HERMES
 from headlong.types.requests import Markup
+from tests.text.templates import TEMPLATES
 
 THOUGHT, CALL = Markup("<think>", "</think>", leading=True), Markup("<tool_call>", "</tool_call>")
 OPENED = Markup("<think>", "</think>", leading=True, opened=True)
@@ -71,12 +72,12 @@ def test_markers_that_are_special_tokens_stay_while_others_are_skipped(write_pie
 @pytest.mark.parametrize(
     ("style", "call"),
     [
-        ('ipython "parameters"', '{"name": "f", "parameters": {"a": "b"}}'),
-        ("[TOOL_CALLS]", '[TOOL_CALLS][{"name": "f", "arguments": {"a": "b"}}]'),
+        ("llama", '{"name": "f", "parameters": {"a": "b"}}'),
+        ("mistral list", '[TOOL_CALLS][{"name": "f", "arguments": {"a": "b"}}]'),
     ],
 )
 def test_calls_without_a_closer(smol, write_pieces, style, call):
-    tokenizer = Tokenizer.load(write_pieces(chat_template=f"a{{# tools tool_calls {style} #}}"))
+    tokenizer = Tokenizer.load(write_pieces(chat_template=TEMPLATES[style]))
     conversation = Conversation(tokenizer, [{"role": "user", "content": "a"}], ChatOptions(tools=[{"name": "f"}]))
     markup = conversation.markup
     assert run(smol, smol.encode(call), ["b"], markup) == (call, None)
@@ -86,7 +87,9 @@ def test_calls_without_a_closer(smol, write_pieces, style, call):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_the_content_is_cut_as_a_search_of_the_parsers_content_would(smol, thinking):
     def parse(text):
-        pieces = AnswerParser(HERMES, (), thinking=thinking).push(text, last=True)
+        pieces = AnswerParser(AnswerFormat(thought=Span("<think>", "</think>")), {}, Opening(thinking)).push(
+            text, last=True
+        )
         return ["".join(text for kind, text in pieces if kind == wanted) for wanted in ("reasoning", "content")]
 
     rng, words = random.Random(0), ["<think>", "</think>", "<", "think", ">", "\n", " ", "a", "b"]

@@ -25,6 +25,7 @@ from headlong.api.params import find_signature_problem
 from headlong.api.processors import Processors
 from headlong.api.requests import InputProcessor, Prepared, ReaderCache
 from headlong.api.text_configs import TextConfigs
+from headlong.inputs.text.chat import read_given_template
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader.files import locate_model
 from headlong.types import errors
@@ -79,12 +80,13 @@ class Client:
         if batched is not None and (problem := find_signature_problem(batched)):
             raise OptionError(f"batched_logits_processor {problem}")
         options = EngineOptions.parse(keywords)
+        template = None if options.chat_template is None else read_given_template(options.chat_template)
         follow_if_launched(model, options)
         self.folder = locate_model(model, options.revision, weights=options.load_format != "dummy").absolute()
-        self.tokenizer = Tokenizer.load(self.folder)
+        self.tokenizer = Tokenizer.load(self.folder, chat_template=template)
         if options.draft_model is not None:
             options = dataclasses.replace(options, draft_model=str(self._locate_draft_model(options)))
-        texts = TextConfigs(self.folder, self.tokenizer, options.max_cpu_loras)
+        texts = TextConfigs(self.folder, self.tokenizer, options.max_cpu_loras, template)
 
         self.stats = Stats()
         self.failure: str | None = None  # why the engine no longer runs
@@ -114,6 +116,8 @@ class Client:
             raise EngineError(f"the engine cannot start: {error}") from error
         _clients.add(self)
         try:
+            if self.tokenizer and (warning := self.tokenizer.chat_template.find_warning()):  # while the engine starts
+                logger.warning("%s", warning)
             self.info = self._started.result()
             readers = ReaderCache(self.info, options, self.folder, texts.base)
             grammars = GrammarCache(self._host.grammars)

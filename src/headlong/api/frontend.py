@@ -60,10 +60,15 @@ class Frontend:
         **options: Any,
     ) -> Request:
         """The request that the server would build for this chat. Keywords are its fields that shape the prompt."""
+        return self._start_chat(messages, params, lora, options)[1]
+
+    def _start_chat(
+        self, messages: object, params: SamplingParams | None, lora: AdapterSource | None, options: Mapping[str, Any]
+    ) -> tuple[Conversation, Request]:
         if not isinstance(params, SamplingParams | None):
             raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
         conversation = self.read_chat(messages, ChatOptions(**options), lora)
-        return conversation.request(params or self.get_default_sampling_params(lora), lora)
+        return conversation, conversation.request(params or self.get_default_sampling_params(lora), lora)
 
     def read_chat(self, messages: object, options: ChatOptions, lora: AdapterSource | None) -> Conversation:
         require_text_input(model := self.info.model)

@@ -62,7 +62,10 @@ class LLM(ThreadedEngine):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
-        """Like `generate`, for one conversation or a list of them. The keywords mean what the server's fields do."""
+        """Like `generate`, for one conversation or a list of them. The keywords mean what the server's fields do.
+
+        Each output also has its `message`, which can be appended to the conversation as it is.
+        """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         chats: Sequence[Any] = messages if several else [messages]
         params = _one_each("sampling_params", sampling_params, chats)
@@ -73,11 +76,16 @@ class LLM(ThreadedEngine):
             "continue_final_message": continue_final_message,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        requests = [
-            self.chat_request(chat, own, lora=lora, **options)
-            for chat, own, lora in zip(chats, params, loras, strict=True)
-        ]
-        return self.generate(requests, use_tqdm=use_tqdm)
+        started = [self._start_chat(*each, options) for each in zip(chats, params, loras, strict=True)]
+        results = self.generate([request for _, request in started], use_tqdm=use_tqdm)
+        for (conversation, request), result in zip(started, results, strict=True):
+            echoed = ""
+            if not request.params.exclude_input_from_output:
+                prompt = result.decoder_prompt_token_ids or result.prompt_token_ids
+                echoed = conversation.tokenizer.decode(prompt, skip_special_tokens=request.params.skip_special_tokens)
+            for output in result.outputs:
+                output.message = conversation.read_message(output.text.removeprefix(echoed))
+        return results
 
     def _run(self, prepared: list[Prepared]) -> Iterator[RequestOutput]:
         """Yields outputs as they finish, keeping the queue as full as it may be."""

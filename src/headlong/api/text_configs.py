@@ -24,8 +24,12 @@ class TextConfig:
 class TextConfigs:
     """Trainers save a tokenizer with every adapter, so folders with equal files share one. It is thread-safe."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer | None, capacity: int) -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer | None, capacity: int, chat_template: str | None = None
+    ) -> None:
+        """`chat_template` is the text of one that was given in place of the model's."""
         self.base = TextConfig(tokenizer, read_eos_ids(folder) | _eos_of(tokenizer), folder)
+        self._load = functools.partial(Tokenizer.load, folder, chat_template=chat_template)
         self._folder = folder
         self._by_digest: weakref.WeakValueDictionary[bytes, Tokenizer] = weakref.WeakValueDictionary()
         self._serialized: weakref.WeakKeyDictionary[Tokenizer, bytes | None] = weakref.WeakKeyDictionary()
@@ -49,7 +53,7 @@ class TextConfigs:
             digest = hashlib.sha256()
             for path in files:
                 digest.update(f"{path.relative_to(adapter)} {hashlib.sha256(path.read_bytes()).hexdigest()}".encode())
-            if tokenizer := self._by_digest.get(digest.digest()) or Tokenizer.load(self._folder, adapter):
+            if tokenizer := self._by_digest.get(digest.digest()) or self._load(adapter):
                 if tokenizer not in self._serialized:
                     self._serialized[tokenizer] = tokenizer.serialize_if_unlike(self.base.tokenizer)
                 self._by_digest[digest.digest()] = tokenizer

@@ -77,10 +77,7 @@ class Session:
         with handling_signals(lambda *_: self._executor.cancel(request_id), signal.SIGINT):
             answer = print_answer(self._executor, request_id)
         # Store it as a client of the server would send it back, so the template decides what to do with reasoning.
-        said = {"role": "assistant", "content": ""}
-        for kind, piece in conversation.new_parser().push(answer.text, last=True):
-            said[kind] = said.get(kind, "") + piece
-        self._history = [*messages, said]
+        self._history = [*messages, conversation.read_message(answer.text)]
         context = self._executor.info.limits.max_model_len
         if answer.finish_reason == "cancelled":
             _note("Stopped.")

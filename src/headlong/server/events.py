@@ -40,7 +40,7 @@ class AnswerReader:
 
     def __init__(self, conversation: Conversation) -> None:
         self._parser = conversation.new_parser()
-        self._style = conversation.style
+        self._new_id = conversation.new_call_id
         self._call = (-1, "")  # the index and id of the last tool call
 
     def read(self, completion: CompletionOutput) -> tuple[list[Part], str | None]:
@@ -49,7 +49,7 @@ class AnswerReader:
         if not self._parser.done:
             for kind, text in self._parser.push(completion.text, last=reason is not None):
                 if kind == "name":
-                    self._call = self._call[0] + 1, self._style.new_id()
+                    self._call = self._call[0] + 1, self._new_id()
                 parts.append(Part(kind, text, *self._call))
         elif completion.text:
             parts.append(Part("content", completion.text))

@@ -69,6 +69,7 @@ class EngineOptions(Options):
         "auto", "dummy makes seeded random weights from config.json alone, and needs no tokenizer."
     )
     revision: str | None = option(None, "Branch, tag or commit of a model on the Hugging Face Hub.")
+    chat_template: str | None = option(None, "A Jinja chat template, as a file or as text, in place of the model's.")
     threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
         None, "Threads for the CPU kernels, in each rank; by default its share of the physical cores."
     )

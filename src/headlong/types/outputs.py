@@ -40,6 +40,8 @@ class CompletionOutput:
     """The entry of `stop`, `stop_token_ids` or `stop_words` that matched; None for EOS."""
     generation_logits: Tensor | None = None
     """float32 [tokens, vocab]: the raw logits from which each token was chosen."""
+    message: dict[str, Any] | None = field(default=None, compare=False)
+    """From `LLM.chat`: the text as a message in OpenAI's shape, with its reasoning and tool calls apart."""
 
 
 @dataclass(frozen=True, slots=True)

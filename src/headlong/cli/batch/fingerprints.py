@@ -11,6 +11,7 @@ from headlong.api.fingerprints import digest, identify_adapter, identify_model, 
 from headlong.api.params import changed_fields
 from headlong.cli.batch.lines import Format, Line
 from headlong.cli.batch.records import Defaults
+from headlong.inputs.text.chat import read_given_template
 from headlong.types.messages import EngineInfo
 from headlong.types.options import EngineOptions
 
@@ -21,7 +22,7 @@ _SPEED_OPTIONS = {
     "speculate", "draft_model", "num_speculative_tokens", "lookahead_config", "suffix_across_requests", "max_loras",
     "max_lora_rank", "lora_extra_vocab_size", "max_cpu_loras", "pipeline_parallel_size",
 }  # fmt: skip
-_FILE_OPTIONS = {"revision", "load_format", "lora_modules"}  # they choose files, which count by their content
+_FILE_OPTIONS = {"revision", "load_format", "lora_modules", "chat_template"}  # what they choose counts by content
 # These count by the value that the engine settles on, which may follow from the checkpoint, the device or its memory.
 _SETTLED_AS_GIVEN = ("device", "kv_cache_dtype", "max_model_len", "numa_shards")
 _SETTLED = {*_SETTLED_AS_GIVEN, "dtype", "deterministic"}
@@ -71,6 +72,8 @@ def identify_setup(folder: Path, options: EngineOptions, defaults: Defaults, for
     model = identify_model(folder, weights=options.load_format != "dummy")
     if options.load_format == "dummy":
         model["weights"] = "dummy"  # a GGUF file has no such part of its own
+    if options.chat_template is not None:
+        model["chat template"] = digest(read_given_template(options.chat_template))
     for name, path in (options.lora_modules or {}).items():
         model[f"adapter {name}"] = identify_adapter(Path(path).expanduser())
     left_out = _SPEED_OPTIONS | _FILE_OPTIONS

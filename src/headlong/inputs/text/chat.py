@@ -1,10 +1,10 @@
 """Chat templates. They are written for transformers, so they get the same Jinja dialect and variables here."""
 
 import contextlib
+import dataclasses
 import functools
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
@@ -13,10 +13,14 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
+from headlong.inputs.text.answers.response_template import ResponseTemplate, read_response_template
+from headlong.inputs.text.answers.style import ChatStyle, learn_style
+from headlong.inputs.text.tiktoken import KIMI_CLASS
 from headlong.loader.files import NAMED_TEMPLATES, read_json
-from headlong.types.errors import ModelError, RequestError
+from headlong.types.errors import ModelError, OptionError, RequestError
 
 Message: TypeAlias = dict[str, Any]
 
@@ -25,26 +29,63 @@ _CUT = "\ue000cut here\ue000 "
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "audio_url", "video_url")
-_TESTS_FOR_NO_CONTENT = re.compile(r"""\bcontent(['"][])])? is (not )?[nN]one""")
 _SOME_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}},
 }
-_JOINS_ARGUMENTS = re.compile(r"""\barguments(['"]])? ?\+""")
+_QUEUE_METHODS = ("append", "pop")
+_MAX_SETTING = 32  # characters of a variable that may choose among formats
 
 
 class ChatTemplate:
     """A model's template. If it is missing or broken, only `render` fails, so plain completions still work."""
 
-    def __init__(self, folder: Path | None, config: Mapping[str, Any], named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: Path | None, config: Mapping[str, Any], named_tokens: Mapping[str, str], given: str | None = None
+    ) -> None:
+        """A `given` template takes the place of the folder's."""
         self._defaults = {"tools": None, "documents": None, **named_tokens}
         self._sources: dict[str, str] = {}
+        self._response_template: ResponseTemplate | None = None
         self._takes_system: dict[bool, tuple[bool, bool]] = {}
-        self._why_missing = "the model has no chat template; send a plain prompt instead"
+        self._learn = functools.lru_cache(maxsize=32)(self._learn_style)
+        self._why_missing = "the model has no chat template; send a plain prompt, or start with a chat_template"
+        self._fault = ""
+        self._sorts_tools = config.get("tokenizer_class") == KIMI_CLASS  # as that class does
         try:
-            self._sources = _read_sources(folder, config) if folder else {}
+            self._sources = {"default": given} if given is not None else _read_sources(folder, config) if folder else {}
         except ModelError as error:
             self._why_missing = str(error)
+        try:
+            if (spec := config.get("response_template")) is not None:
+                self._response_template = read_response_template(spec)
+        except ValueError as error:
+            self._fault = str(error)
+
+    def style(self, *, tools: bool, variables: Mapping[str, Any] | None = None) -> ChatStyle:
+        """How the model writes its answers. Some templates have several formats, among which a variable chooses."""
+        known = self.variables(tools=tools) if self.has_source(tools=tools) else ()
+        settings = sorted(
+            (name, value) for name, value in (variables or {}).items() if name in known and _may_choose(value)
+        )
+        return self._learn(tools, tuple(settings))
+
+    def find_warning(self) -> str | None:
+        """What a user should know at start-up about tool calls with this model."""
+        if not self.has_source(tools=True):
+            return None
+        if not self._response_template and not self._fault and "tool" not in self.source(tools=True):
+            return None
+        style = self.style(tools=True)
+        if style.is_replaced:
+            return "The model's chat template does not show how to call a tool, so tools are described in plain words"
+        if style.problem:
+            refused = "that need a grammar for their calls" if style.reads_calls else "with tools"
+            return f"Requests {refused} will be refused, as {style.problem}"
+        return None
+
+    def has_source(self, *, tools: bool) -> bool:
+        return "default" in self._sources or (tools and "tool_use" in self._sources)
 
     def source(self, *, tools: bool) -> str:
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
@@ -73,27 +114,61 @@ class ChatTemplate:
             self._takes_system[tools] = first, writes(user, answer, system, user)
         return self._takes_system[tools]
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        """As in transformers, `continue_final_message` among the variables leaves the last message open."""
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        fit: Callable[[Message], Message] | None = None,
+    ) -> str:
+        """As in transformers, `continue_final_message` among the variables leaves the last message open.
+
+        `fit` has the last word on each of the assistant's messages.
+        """
         checked = check_messages(messages)
+
+        def run() -> str:
+            return self._run(
+                [fit(each) if fit and each["role"] == "assistant" else each for each in checked], variables
+            )
+
         if not variables.get("continue_final_message"):
-            return self._run(checked, variables)
+            return run()
         if variables["continue_final_message"] not in (True, "content"):  # transformers takes any field's name
             raise RequestError("continue_final_message", "can continue only the content of a message")
         if variables.get("add_generation_prompt"):
             raise RequestError("continue_final_message", "cannot be combined with add_generation_prompt")
         checked[-1]["content"] += _CUT
-        text, found, rest = self._run(checked, variables).rpartition(_CUT.rstrip())
+        text, found, rest = run().rpartition(_CUT.rstrip())
         if not found:
             raise RequestError("messages", "cannot be continued: the model's chat template leaves out the last one")
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        context = {**self._defaults, **variables}
-        source = self.source(tools=context["tools"] is not None)
+    def _learn_style(self, tools: bool, settings: tuple[tuple[str, Any], ...]) -> ChatStyle:
+        source = self.source(tools=tools) if self.has_source(tools=tools) else ""
+
+        def render(messages: list[Message], variables: Mapping[str, Any]) -> str:
+            return self._run(messages, {**dict(settings), **variables}, source)
+
+        style = learn_style(render, source, self._response_template, tools=tools)
+        eos = [self._defaults["eos_token"]] if self._defaults.get("eos_token") else []
+        described = dataclasses.replace(style.described, endings=(*style.described.endings, *eos))
+        if self._fault:
+            return dataclasses.replace(style, described=dataclasses.replace(described, calls=None), problem=self._fault)
+        return dataclasses.replace(style, described=described)
+
+    def _run(self, messages: list[Message], variables: Mapping[str, Any], source: str | None = None) -> str:
+        context = {**self._defaults, **variables, "messages": messages}
+        source = self.source(tools=context["tools"] is not None) if source is None else source
+        if self._sorts_tools:
+            context["tools"] = json.loads(to_json(context["tools"], sort_keys=True))
+        if "functions" in _find_variables(source):  # FireFunction's names for these
+            functions = to_json([tool.get("function") for tool in context["tools"] or ()], indent=4)
+            context = {"functions": functions, "datetime": datetime.now().strftime("%b %d %Y")} | context
         try:
-            fitted = [_fit_calls(message, source) if message.get("tool_calls") else message for message in messages]
-            return _compile(source).render(context | {"messages": fitted})
+            try:
+                return _compile(source).render(context)
+            except TypeError:  # some take it for granted that there is a list of tools
+                return _compile(source).render(context | {"tools": context["tools"] or []})
         except jinja2.TemplateSyntaxError as error:
             problem = f"cannot be used: line {error.lineno} of the model's chat template is invalid: {error.message}"
             raise RequestError("messages", problem) from None
@@ -101,20 +176,27 @@ class ChatTemplate:
             raise RequestError("messages", f"were refused by the model's chat template: {error}") from None
 
 
-def _fit_calls(message: Message, source: str) -> Message:
-    """DeepSeek's templates write calls only where the content is null, and need their arguments as text."""
-    if not message["content"] and _TESTS_FOR_NO_CONTENT.search(source):
-        message = message | {"content": None}
-    if _JOINS_ARGUMENTS.search(source):
-        message = message | {"tool_calls": [_spell_arguments(call) for call in message["tool_calls"]]}
-    return message
+def _may_choose(value: object) -> bool:
+    return isinstance(value, bool) or (isinstance(value, str) and len(value) <= _MAX_SETTING)
 
 
-def _spell_arguments(call: object) -> object:
-    match call:
-        case {"function": {"arguments": Mapping() as arguments, **function}, **rest}:
-            return rest | {"function": function | {"arguments": to_json(arguments)}}
-    return call
+def read_given_template(given: str) -> str:
+    """The text of the option `chat_template`, which is a file's path or the text itself."""
+    try:
+        source = given if "{{" in given or "{%" in given else _read_template_file(Path(given).expanduser())
+        _compile(source)
+    except ModelError as error:
+        raise OptionError(f"chat_template is neither a template nor a file that holds one: {error}") from None
+    except jinja2.TemplateSyntaxError as error:
+        raise OptionError(f"chat_template is invalid in line {error.lineno}: {error.message}") from None
+    return source
+
+
+def _read_template_file(path: Path) -> str:
+    source = read_json(path).get("chat_template") if path.suffix == ".json" else _read_source(path)
+    if not isinstance(source, str) or not ("{{" in source or "{%" in source):
+        raise ModelError(f"{path.name} has no Jinja template")
+    return source
 
 
 def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
@@ -217,10 +299,8 @@ def _is_part(value: object) -> bool:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = to_json
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    environment.filters["tojson"] = _dump
     environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda format: datetime.now().strftime(format)}
     return environment
 
@@ -236,6 +316,28 @@ def _find_variables(source: str) -> frozenset[str]:
         return frozenset(meta.find_undeclared_variables(_environment().parse(source)))
     except jinja2.TemplateSyntaxError:  # which rendering reports
         return frozenset()
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Templates from llama.cpp and GGUF files also use lists of their own as queues."""
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        owner = getattr(function, "__self__", None)
+        if (
+            isinstance(owner, list)
+            and function.__name__ in _QUEUE_METHODS
+            and any(owner is given for given in context.parent.values())
+        ):
+            raise SecurityError("changing a list that was given to the template is unsafe")
+        return super().call(context, function, *args, **kwargs)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is list and attr in _QUEUE_METHODS) or super().is_safe_attribute(obj, attr, value)
+
+
+def _dump(value: object, *args: Any, **options: Any) -> str:
+    """Filters such as `map` give iterators."""
+    return to_json(list(value) if isinstance(value, Iterator) else value, *args, **options)
 
 
 class _GenerationTag(Extension):

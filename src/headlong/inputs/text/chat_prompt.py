@@ -1,18 +1,21 @@
 """Renders messages, tools and options into a prompt's text. Every chat goes through here."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeAlias, get_args
+from typing import Any, Self, TypeAlias, get_args
 
+from headlong.inputs.text.answers import probes
+from headlong.inputs.text.answers.description import Opening
 from headlong.inputs.text.chat import ChatTemplate, Message
 from headlong.inputs.text.fields import UnknownNames
+from headlong.inputs.text.history import alternate_roles, fit_history, fit_tools
 from headlong.inputs.text.messages import count_leading_system, fold_system_messages, read_messages
-from headlong.inputs.text.tool_styles import END_THINK, HERMES, THINK, detect_style, spell_out_tools
 from headlong.inputs.text.tools import Tools
 from headlong.types.errors import RequestError
 
-Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort: TypeAlias = probes.Effort
 
 _ALSO_VARIABLES = ("tools", "add_generation_prompt", "continue_final_message")  # as in transformers
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -57,15 +60,18 @@ class ChatPrompt:
     def __init__(self, template: ChatTemplate, messages: object, options: ChatOptions) -> None:
         self._template, options = template, options.settled()
         self.tools = Tools.read(options.tools, options.tool_choice, several=options.parallel_tool_calls)
-        source = template.source(tools=bool(self.tools.offered))
-        self._own_style = detect_style(source)
-        self.style = self._own_style or HERMES
-        self._messages = read_messages(messages, source, self.style)
-        self._tool_prompt = options.tool_prompt if self.tools.offered else ""
+        offers = bool(self.tools.offered)
+        self._messages = read_messages(messages, template.source(tools=offers))
+        self._tool_prompt = options.tool_prompt if offers else ""
+        given = options.chat_template_kwargs or {}
+        settings = {name: given[name] for name in given.keys() - {*_THINKING_SWITCHES, "reasoning_effort"}}
+        self.style = template.style(tools=offers, variables=settings)
+        if offers and not self.style.reads_calls:
+            raise RequestError("tools", f"cannot be used: {self.style.problem}")
 
-        # A template with no known tool style is not given the tools, so the default template is used.
-        known = template.variables(tools=bool(self.tools.offered and self._own_style))
-        self._variables = _read_variables(options, known)
+        # A template that is not given the tools is the default one.
+        known = template.variables(tools=offers and self.style.habits.lists_tools)
+        self._variables = _read_variables(options, known, self.style.habits)
         last = self._messages[-1]
         is_answer = last["role"] == "assistant" and "tool_calls" not in last
         continues, opens = options.continue_final_message, options.add_generation_prompt
@@ -78,21 +84,31 @@ class ChatPrompt:
         self.continued: str = last["content"] if continues else ""
         """The last message, if it is left open."""
         answer = self.continued if is_answer else ""
-        forbids_thinking = self._variables.get("enable_thinking") is False
-        if not self.continued and self.text.rstrip().endswith(THINK) and forbids_thinking:
-            self.text = f"{self.text.rstrip()}\n\n{END_THINK}\n\n"  # the template always opens a reasoning block
-        ending = self.text.rstrip()
-        self.thinking = ending.endswith(THINK) or answer.rfind(THINK) > answer.rfind(END_THINK)
-        """Whether the text ends inside a reasoning block."""
-        self.may_think = END_THINK in source and not self.continued and not ending.endswith(END_THINK)
-        """Whether the template supports reasoning, and leaves the model free to start it."""
+        described = self.style.described
+        opener, closer = (marker.strip() for marker in described.thought)
+        if (
+            self._variables.get("enable_thinking") is False
+            and not self.continued
+            and self.text.rstrip().endswith(opener)
+        ):
+            # The template always opens a thought.
+            self.text = self.text.rstrip() + described.thought.opener.partition(opener)[2] + described.thought.closer
+        self.thinking = self.style.find_opening(self.text).thinking or answer.rfind(opener) > answer.rfind(closer)
+        """Whether the text ends inside a thought."""
+        self.answer_prefix = "" if self.thinking else _after_thought(answer, closer)
+        """What the last message gave of the answer. A client joins it to the output, even if the template trims it."""
+        is_placed = self.thinking or self.answer_prefix
+        self.opening = (
+            Opening(self.thinking, bool(self.answer_prefix)) if is_placed else self.style.find_opening(self.text)
+        )
+        is_past = self.continued or self.opening.answering or self.style.has_closed_thought(self.text)
+        self.may_think = described.thinks and not is_past
+        """Whether the template supports thoughts, and leaves the model free to start one."""
         limits_thought = (self.thinking or self.may_think) and "reasoning_effort" not in known
         self.effort_budget = (
             _EFFORT_BUDGETS.get(str(self._variables.get("reasoning_effort"))) if limits_thought else None
         )
         """The thinking budget that stands in for a `reasoning_effort` which the template does not read."""
-        self.answer_prefix = "" if self.thinking else _after_thought(answer)
-        """What the last message gave of the answer. A client joins it to the output, even if the template trims it."""
 
     def shared_text(self) -> str:
         """The start of the text that comes from the template, the system prompt and the tools alone.
@@ -114,12 +130,20 @@ class ChatPrompt:
         if self._tool_prompt:
             last_user = next((message for message in reversed(messages) if message["role"] == "user"), messages[0])
             last_user["content"] += f"\n\n{self._tool_prompt}"
-        if self._own_style is None:
-            messages = spell_out_tools(messages, offered)
-        elif offered:
-            variables["tools"] = offered
+        if offered and self.style.habits.lists_tools:
+            variables["tools"] = fit_tools(offered, self.style)
         messages = fold_system_messages(messages, self._template, tools="tools" in variables)
-        return self._template.render(messages, self._variables | variables)
+
+        def render(messages: list[Message]) -> str:
+            fitted = fit_history(messages, offered, self.style)
+            return self._template.render(fitted, self._variables | variables, self.style.habits.fit)
+
+        try:
+            return render(messages)
+        except RequestError:
+            with contextlib.suppress(RequestError):
+                return render(alternate_roles(messages))
+            raise
 
 
 def count_common(a: Sequence[object], b: Sequence[object]) -> int:
@@ -127,7 +151,7 @@ def count_common(a: Sequence[object], b: Sequence[object]) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def _read_variables(options: ChatOptions, known: frozenset[str]) -> dict[str, Any]:
+def _read_variables(options: ChatOptions, known: frozenset[str], habits: probes.Habits) -> dict[str, Any]:
     """`known` are those that the template reads. Clients send the switches of several templates at once."""
     given = dict(options.chat_template_kwargs or {})
     if given.get("documents") and "documents" not in known:
@@ -140,7 +164,8 @@ def _read_variables(options: ChatOptions, known: frozenset[str]) -> dict[str, An
 
     effort = options.reasoning_effort or given.get("reasoning_effort")
     switches = [given[name] for name in _THINKING_SWITCHES if isinstance(given.get(name), bool)]
-    implied: dict[str, Any] = {} if effort is None else {"reasoning_effort": effort}
+    nearest = options.reasoning_effort and habits.fit_effort(options.reasoning_effort)
+    implied: dict[str, Any] = {"reasoning_effort": nearest} if nearest else {}
     if switches or effort is not None:
         implied |= dict.fromkeys(_THINKING_SWITCHES, switches[0] if switches else effort != "none")
     return implied | given
@@ -151,6 +176,6 @@ def _is_setting(name: str, value: object) -> bool:
     return isinstance(value, bool | None) or (name == "reasoning_effort" and value in get_args(Effort))
 
 
-def _after_thought(answer: str) -> str:
-    _, closed, rest = answer.partition(END_THINK)
+def _after_thought(answer: str, closer: str) -> str:
+    _, closed, rest = answer.partition(closer)
     return rest.lstrip() if closed else answer

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from headlong.inputs.text.answer import AnswerParser
-from headlong.inputs.text.answer_grammar import AnswerGrammar
+from headlong.inputs.text.answers.description import MARKER, NAME, SLOT, CallFormat, trigger
+from headlong.inputs.text.answers.grammar import AnswerGrammar
+from headlong.inputs.text.answers.messages import as_openai_message
+from headlong.inputs.text.answers.parser import Parser
 from headlong.inputs.text.chat_prompt import ChatOptions, ChatPrompt, count_common
+from headlong.inputs.text.history import shorten_id
 from headlong.inputs.text.tokenizer import Tokenizer
-from headlong.inputs.text.tool_styles import END_THINK, THINK
 from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.requests import GRAMMAR_FIELDS, AdapterSource, Markup, Request, SamplingParams
-
-_BARE_CALLS = ('{"name":', '{"type": "function"')  # how Llama's calls begin, as they have no marker
 
 
 class Conversation(ChatPrompt):
@@ -50,31 +51,44 @@ class Conversation(ChatPrompt):
             params = dataclasses.replace(params, **fields)
         if params.thinking_token_budget is None and self.effort_budget is not None:
             params = dataclasses.replace(params, thinking_token_budget=self.effort_budget)
-        markers = self.style.markers if self.tools.functions else []
-        if any(self.tokenizer.added_ids.get(marker) in self.tokenizer.special_ids for marker in markers):
+        markers = self.tokenizer.find_added("\0".join(self.style.described.texts(calls=bool(self.tools.functions))))
+        if self.style.response_template or not self.tokenizer.special_ids.isdisjoint(markers.values()):
             params = dataclasses.replace(params, skip_special_tokens=False)  # or the parser would not see them
         return dataclasses.replace(request, params=params, answer_prefix=self.answer_prefix, markup=self.markup)
 
     @property
     def markup(self) -> list[Markup]:
-        markup = []
-        if self.thinking or not self.answer_prefix:
-            markup.append(Markup(THINK, END_THINK, leading=True, opened=self.thinking, ending=END_THINK))
-        if self.tools.functions and self.style.opener:
-            markup.append(Markup(self.style.opener, self.style.closer, opened=bool(self._open_call)))
-        elif self.tools.functions and (self._open_call or not self.answer_prefix):
-            markup += [Markup(start, "", leading=True, opened=bool(self._open_call)) for start in _BARE_CALLS]
+        described, written, markup = self.style.described, self.opening.begun, []
+        if self.thinking or not self.opening.answering:
+            opener, closer = (marker.strip() for marker in described.thought)
+            opener = opener.removeprefix(written).lstrip()
+            markup.append(Markup(opener, closer, leading=True, opened=self.thinking, ending=closer))
+        # Framing has nothing inside it, so its last character stands for a closer.
+        framing = [text.strip() for text in (*described.openers, described.closer, described.epilogue)]
+        spans = {text[:-1]: text[-1] for text in framing if len(text) > 1}
+        leading = False
+        if calls := self._calls:
+            leading, closer = calls.is_leading, _closing_marker(calls)
+            starts = {} if leading and self.answer_prefix and not self._open_call else self._call_starts(calls)
+            spans = dict.fromkeys(starts, closer) | spans
+        for opener, closer in spans.items():
+            markup.append(Markup(opener, closer, leading, opened=bool(self._open_call.lstrip().startswith(opener))))
+            if written and opener.startswith(written) and (rest := opener.removeprefix(written).lstrip()):
+                markup.append(Markup(rest, closer, leading=True))
         return markup
 
-    def new_parser(self) -> AnswerParser:
+    def new_parser(self) -> Parser:
         """A parser for the output. A tool call that the last message began is reported whole."""
-        return AnswerParser(
-            self.style,
-            self.tools.functions,
-            thinking=self.thinking,
-            answering=bool(self.answer_prefix),
-            begun=self._open_call,
-        )
+        opening = self.opening._replace(begun=self._open_call) if self._open_call else self.opening
+        return self.style.new_parser(self.tools.functions, opening, self.text)
+
+    def new_call_id(self) -> str:
+        call_id = f"call_{secrets.token_hex(12)}"
+        return shorten_id(call_id) if self.style.habits.ids == "short" else call_id
+
+    def read_message(self, text: str) -> dict[str, Any]:
+        """A whole output as the message that the server would send."""
+        return as_openai_message(self.new_parser().push(text, last=True), self.new_call_id)
 
     def grammar(self, asked: tuple[str, Any] | None = None) -> str | None:
         """The grammar of the whole output, or None if what is `asked` will do as it is.
@@ -82,29 +96,47 @@ class Conversation(ChatPrompt):
         `asked` is one of `GRAMMAR_FIELDS` and its value. It holds for the content, and leaves the model free to think
         first or to call a tool.
         """
-        tools = self.tools
-        if not tools.need_grammar and not (asked and (tools.functions or self.thinking or self.may_think)):
+        tools, described = self.tools, self.style.described
+        is_bare = not (tools.functions or self.thinking or self.may_think or described.openers)
+        if not tools.need_grammar and (not asked or is_bare):
             return None
-        grammar, answers = AnswerGrammar(self.tokenizer, self.answer_prefix), []
-        if asked and not tools.required:
-            if tools.functions and not self.style.opener:
-                raise RequestError(
-                    asked[0], "cannot be combined with optional tools, as this model's calls are bare JSON"
-                )
-            answers.append(grammar.constrained(*asked))
-        if functions := list(tools.functions.values()):
-            prose = not (asked or tools.required)
-            calls = grammar.calls(self.style, functions, several=tools.several, prose=prose)
-            answers.append(f"{grammar.preamble(self.style)} {calls}" if tools.required else calls)
-        return grammar.finish(answers, thinking=self.thinking, may_think=self.may_think)
+        if tools.functions and not self._calls:
+            raise RequestError("tools", f"cannot be forced or held to a schema: {self.style.problem}")
+        if asked and not tools.required and self._calls and self._calls.is_leading:
+            raise RequestError(asked[0], "cannot be combined with optional tools, as this model's calls are bare JSON")
+        short_ids = self.style.habits.ids == "short"
+        grammar = AnswerGrammar(self.tokenizer, described, tools, self.answer_prefix, short_ids=short_ids)
+        return grammar.write(self.opening, asked, may_think=self.may_think)
 
     @property
+    def _calls(self) -> CallFormat | None:
+        return self.style.described.calls if self.tools.functions else None
+
+    def _call_starts(self, calls: CallFormat) -> list[str]:
+        """The texts by which a call is told from content."""
+        described = self.style.described
+        if not (described.header or calls.is_leading):
+            return [trigger(head) for head in calls.heads]
+        starts = [SLOT.split(head)[0].strip().removesuffix(' "') for head in calls.heads]
+        if len(starts[0]) < 2 or any(
+            opener.startswith(starts[0]) for opener in described.openers
+        ):  # only the name tells
+            return [calls.heads[0].partition(NAME)[0].lstrip() + name for name in self.tools.functions]
+        return starts
+
+    @functools.cached_property
     def _open_call(self) -> str:
         """The end of the answer's prefix, from the start of a tool call that it leaves unfinished."""
-        if not self.tools.functions:
+        calls, prefix = self._calls, self.answer_prefix
+        if not (calls and prefix):
             return ""
-        prefix, style = self.answer_prefix, self.style
-        if not style.opener:
-            return prefix if prefix.lstrip().startswith(_BARE_CALLS) else ""
-        _, opener, call = prefix.rpartition(style.opener)
-        return opener + call if opener and not (style.closer and style.closer in call) else ""
+        if calls.is_leading:
+            return prefix if prefix.lstrip().startswith(tuple(self._call_starts(calls))) else ""
+        _, opener, call = prefix.rpartition(trigger(calls.heads[0]))
+        closer = _closing_marker(calls)
+        return opener + call if opener and not (closer and closer in call) else ""
+
+
+def _closing_marker(calls: CallFormat) -> str:
+    """What ends the markup that a call's trigger began. Empty if only the end of the output does."""
+    return next(reversed(MARKER.findall(SLOT.split(calls.tail + calls.closer)[-1])), "")

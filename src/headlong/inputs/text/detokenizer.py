@@ -72,7 +72,7 @@ class TextStream:
         self.content_start = 0
         """The index in the output of the first token after the latest markup."""
         markers = {marker for each in markup for marker in (each.opener, each.closer)}
-        kept = {tokenizer.added_ids[marker] for marker in markers if marker in tokenizer.added_ids}
+        kept = {id for marker in markers for id in tokenizer.find_added(marker).values()}
         self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=skip_special_tokens, kept=kept)
         self._tracker = MarkupTracker(markup) if markup else None
         self._searches = [_Search(string) for string in sorted(stop, key=len, reverse=True) if string]

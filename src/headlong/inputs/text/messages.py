@@ -10,7 +10,6 @@ import msgspec
 
 from headlong.inputs.text.chat import ChatTemplate, Message, check_messages, to_json
 from headlong.inputs.text.fields import UnknownNames
-from headlong.inputs.text.tool_styles import ToolStyle
 from headlong.types.errors import RequestError
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -31,7 +30,7 @@ class _ToolCall(msgspec.Struct):
     id: str | int | None = None
 
 
-def read_messages(listed: object, template: str, style: ToolStyle) -> list[Message]:
+def read_messages(listed: object, template: str) -> list[Message]:
     """Besides the usual roles, a message may have one that the template names, such as Llama's `ipython`."""
     messages, last_call_id, unknown = check_messages(listed), "", UnknownNames()
     named = _find_words(template)
@@ -55,10 +54,10 @@ def read_messages(listed: object, template: str, style: ToolStyle) -> list[Messa
         if calls := calls or (older and [{"id": f"call_{index}", "function": older}]):
             if role != "assistant":
                 raise RequestError("messages", f"can hold tool_calls only from the assistant, unlike message {index}")
-            message["tool_calls"] = _read_calls(calls, index, style)
+            message["tool_calls"] = _read_calls(calls, index)
             last_call_id = message["tool_calls"][-1]["id"]
         if role == "tool":
-            message["tool_call_id"] = style.fit_id(str(message.get("tool_call_id", last_call_id)))
+            message["tool_call_id"] = str(message.get("tool_call_id", last_call_id))
     return messages
 
 
@@ -67,7 +66,10 @@ def count_leading_system(messages: list[Message]) -> int:
 
 
 def fold_system_messages(messages: list[Message], template: ChatTemplate, *, tools: bool) -> list[Message]:
-    """A system message that the template would drop or refuse joins a message beside it."""
+    """A system message that the template would drop or refuse joins a user's message beside it, or becomes one.
+
+    Where it goes does not depend on the turns that come later, so a growing history keeps its prefix.
+    """
     if all(message["role"] != "system" for message in messages):
         return messages
     takes_first, takes_later = template.takes_system(tools=tools)
@@ -77,18 +79,26 @@ def fold_system_messages(messages: list[Message], template: ChatTemplate, *, too
         messages = [messages[0] | {"content": opening}, *messages[count:]] if count else messages
     folded: list[Message] = []
     waiting: list[str] = []
+
+    def settle() -> None:
+        if waiting:
+            asker = folded.pop() if folded and folded[-1]["role"] == "user" else {"role": "user"}
+            folded.append(
+                asker | {"content": "\n\n".join([asker["content"], *waiting] if "content" in asker else waiting)}
+            )
+            waiting.clear()
+
     for message in messages:
         if message["role"] == "system" and not (takes_later if folded else takes_first):
             waiting.append(message["content"])
-        elif message["role"] == "user" and waiting:
+        elif message["role"] == "user":
             folded.append(message | {"content": "\n\n".join([*waiting, message["content"]])})
-            waiting = []
+            waiting.clear()
         else:
+            if message["role"] != "tool":  # a result must follow its call
+                settle()
             folded.append(message)
-    if waiting:
-        if (asker := next((each for each in reversed(folded) if each["role"] == "user"), None)) is None:
-            return [{"role": "user", "content": "\n\n".join(waiting)}, *folded]
-        asker["content"] = "\n\n".join([asker["content"], *waiting])
+    settle()
     return folded
 
 
@@ -98,7 +108,7 @@ def _find_words(template: str) -> frozenset[str]:
     return frozenset(re.findall(r"""(?<=['".])\w+""", template))
 
 
-def _read_calls(listed: object, index: int, style: ToolStyle) -> list[dict[str, Any]]:
+def _read_calls(listed: object, index: int) -> list[dict[str, Any]]:
     if isinstance(listed, list | tuple):  # transformers also takes a call without its wrapper
         listed = [{"function": call, **call} if isinstance(call, Mapping) else call for call in listed]
     try:
@@ -107,7 +117,7 @@ def _read_calls(listed: object, index: int, style: ToolStyle) -> list[dict[str, 
         raise RequestError("messages", f"have invalid tool_calls in message {index}: {error}") from None
     return [
         {
-            "id": style.fit_id("" if call.id is None else str(call.id)),
+            "id": "" if call.id is None else str(call.id),
             "type": "function",
             "function": {"name": call.function.name, "arguments": _read_arguments(call.function.arguments, index)},
         }

@@ -1,5 +1,7 @@
 """A model's tokenizer, from its tokenizer.json or tiktoken.model, and its config."""
 
+import dataclasses
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -7,12 +9,15 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
+from headlong.inputs.text.answers.messages import as_transformers_message
+from headlong.inputs.text.answers.response_template import read_response_template
 from headlong.inputs.text.chat import ChatTemplate
 from headlong.inputs.text.chat_prompt import ChatOptions, ChatPrompt
 from headlong.inputs.text.pipelines import Pipeline
 from headlong.inputs.text.segments import SEGMENT, Segmenter, TokenSegment, TooManyTokensError
 from headlong.inputs.text.spelling import Speller
 from headlong.inputs.text.tiktoken import KIMI_CLASS, convert_tiktoken
+from headlong.inputs.text.tools import Tools
 from headlong.loader.files import (
     NAMED_TEMPLATES,
     TIKTOKEN,
@@ -26,6 +31,7 @@ from headlong.loader.files import (
 from headlong.types.errors import ContextLengthError, ModelError, RequestError
 
 _ADDED_TOKENS = "added_tokens.json"
+_MAX_SEARCHES = 1024  # whose results are kept
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{NAMED_TEMPLATES}/*.jinja")
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -56,6 +62,7 @@ class Tokenizer:
         self._before, self._after = _read_frame(backend)
         self._speller = Speller(backend)
         self._bytes: dict[int, bytes] = {}
+        self._added_in: dict[str, dict[str, int]] = {}
         self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
         self._bos_id: int | None = backend.token_to_id(bos_token) if bos_token else None
         added = backend.get_added_tokens_decoder()
@@ -64,8 +71,11 @@ class Tokenizer:
         self.unknown_id: int | None = self.added_ids.get("<unk>")
 
     @classmethod
-    def load(cls, folder: Path, adapter: Path | None = None) -> Self | None:
-        """Returns None if there is no vocabulary to read. Files in an `adapter`'s folder override the model's."""
+    def load(cls, folder: Path, adapter: Path | None = None, *, chat_template: str | None = None) -> Self | None:
+        """Returns None if there is no vocabulary to read. Files in an `adapter`'s folder override the model's.
+
+        `chat_template` is the text of one that takes the place of the model's own.
+        """
         path = (adapter if adapter and exists(adapter / "tokenizer.json") else folder) / "tokenizer.json"
         if exists(path):
             text, config = read_text(path), _read_config(folder)
@@ -77,6 +87,7 @@ class Tokenizer:
         model_config = {} if is_gguf(folder) else read_optional_json(folder / "config.json")
         if adapter:
             folder, config = _overlay(folder, config, adapter)
+            chat_template = None if folder == adapter else chat_template
         try:
             pipeline = Pipeline(text, config, model_config)
             backend = pipeline.build()
@@ -92,7 +103,8 @@ class Tokenizer:
         backend.encode_special_tokens = config.get("split_special_tokens") is True
         pipeline.frame(backend, named_tokens)
         bos_token = named_tokens.get("bos_token") if pipeline.lacks_bos else None
-        return cls(backend, ChatTemplate(folder, config, named_tokens), named_tokens.get("eos_token"), bos_token)
+        template = ChatTemplate(folder, config, named_tokens, chat_template)
+        return cls(backend, template, named_tokens.get("eos_token"), bos_token)
 
     @classmethod
     def deserialize(cls, serialized: bytes) -> Self:
@@ -146,6 +158,46 @@ class Tokenizer:
         # The template writes every special token that the model expects, BOS included.
         return self.encode(text, add_special_tokens=False, field="messages")
 
+    def parse_response(
+        self,
+        response: Any,
+        schema: Mapping[str, Any] | None = None,
+        *,
+        prefix: Any,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> Any:
+        """As in transformers: a message with `content`, `thinking` and `tool_calls`, or a list of them for a batch.
+
+        `response` and its prompt, `prefix`, are text or token ids. `schema` takes the place of the model's format.
+        """
+        style = self.chat_template.style(tools=self.chat_template.has_source(tools=True))
+        if schema is not None:
+            style = dataclasses.replace(style, response_template=read_response_template(schema))
+        if tools and not style.reads_calls:
+            raise RequestError("tools", f"cannot be used: {style.problem}")
+        functions = Tools.read(tools, None, several=True).functions or None
+        responses, prompts = self._read_texts(response), self._read_texts(prefix) or ""
+        if isinstance(responses, str):
+            [prompt] = [prompts] if isinstance(prompts, str) else prompts
+            return as_transformers_message(style, responses, prompt, functions)
+        pairs = zip(responses, [prompts] * len(responses) if isinstance(prompts, str) else prompts, strict=True)
+        return [as_transformers_message(style, text, prompt, functions) for text, prompt in pairs]
+
+    def find_added(self, text: str) -> dict[str, int]:
+        """The added tokens that a short text spells, other than white space."""
+        if (found := self._added_in.get(text)) is None:
+            if len(self._added_in) >= _MAX_SEARCHES:
+                self._added_in.clear()
+            found = {token: id for token, id in self.added_ids.items() if token in text and token.strip()}
+            self._added_in[text] = found
+        return found
+
+    def split_added(self, text: str) -> Iterator[tuple[str, int | None]]:
+        """The added tokens of a short text with their ids, and the stretches between them."""
+        added = self.find_added(text)
+        pattern = "|".join(map(re.escape, sorted(added, key=len, reverse=True)))
+        return ((piece, added.get(piece)) for piece in (re.split(f"({pattern})", text) if added else [text]) if piece)
+
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """Bytes that are not valid UTF-8 become U+FFFD, and leave the characters around them intact."""
         shown = (id for id in ids if self.is_shown(id, skip_special_tokens=skip_special_tokens))
@@ -184,6 +236,17 @@ class Tokenizer:
         copy.add_special_tokens([special_token])
         [id] = (id for id, token in copy.get_added_tokens_decoder().items() if token.content == special_token)
         return copy.to_str(), id
+
+    def _read_texts(self, given: Any) -> Any:
+        """Text or ids as a text, and a batch of either as a list of texts."""
+        given = given.tolist() if hasattr(given, "tolist") else given
+        if isinstance(given, str):
+            return given
+        if not isinstance(given, list | tuple):
+            raise TypeError(f"a response and its prefix must each be text or token ids, not {type(given).__name__}")
+        if given and isinstance(given[0], int):
+            return self.decode(given, skip_special_tokens=False)
+        return [self._read_texts(each) or "" for each in given]
 
     def _token(self, id: int) -> str | None:
         # A model's vocabulary is often padded beyond its tokenizer's.

@@ -1,0 +1,152 @@
+"""Fits the tools and a history to what a chat template can render, and puts in words what it knows nothing of."""
+
+import hashlib
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from headlong.inputs.text.answers.description import CallFormat
+from headlong.inputs.text.answers.style import ChatStyle
+from headlong.inputs.text.answers.writing import write_calls
+from headlong.inputs.text.chat import Message, to_json
+
+_INTRODUCTION = """These tools are at your disposal, one on each line:
+{tools}
+
+To use one, write this, and wait for the result:
+{example}"""
+_EXAMPLE = {"name": "the tool's name", "arguments": {"a parameter": "its value"}}
+# Small models copy any markup around a result, or take it as a cue to call again.
+_RESULT = "The tool {name} returned: {text}"
+_AFTER_RESULTS = "\n\nAnswer the question with this."
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+def fit_history(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], style: ChatStyle) -> list[Message]:
+    habits, calls = style.habits, style.described.calls
+    fitted = list(_link_results(messages, style))
+    if habits.writes_calls and not habits.parallel:
+        fitted = list(_one_call_a_turn(fitted))
+    if calls and not habits.writes_calls:
+        fitted = [_spell_out_calls(message, calls) for message in fitted]
+    if not habits.writes_results:
+        fitted = list(_spell_out_results(fitted))
+    return _introduce(tools, calls, fitted) if tools and calls and not habits.lists_tools else fitted
+
+
+def fit_tools(tools: Sequence[Mapping[str, Any]], style: ChatStyle) -> Sequence[Mapping[str, Any]]:
+    """Descriptions are optional, but some templates fail without them."""
+    if not style.habits.needs_descriptions:
+        return tools
+    fitted = []
+    for tool in tools:
+        function, parameters = {"description": ""} | tool["function"], tool["function"]["parameters"]
+        if isinstance(listed := parameters.get("properties"), dict):
+            described = {
+                key: {"description": ""} | each if isinstance(each, dict) else each for key, each in listed.items()
+            }
+            function["parameters"] = parameters | {"properties": described}
+        fitted.append({**tool, "function": function})
+    return fitted
+
+
+def shorten_id(call_id: str) -> str:
+    return call_id if _SHORT_ID.fullmatch(call_id) else hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+
+
+def alternate_roles(messages: Sequence[Message]) -> list[Message]:
+    """For templates that insist on turns which alternate, and are not empty."""
+    said = (each for each in messages if each["role"] != "assistant" or each["content"] or each.get("tool_calls"))
+    fitted: list[Message] = []
+    for role, group in itertools.groupby(said, lambda message: message["role"]):
+        if role not in ("user", "assistant"):
+            fitted += group
+            continue
+        if fitted and role == "user" and fitted[-1]["role"] == "tool":
+            fitted.append({"role": "assistant", "content": " "})
+        if role == "assistant" and (not fitted or fitted[-1]["role"] == "system"):
+            fitted.append({"role": "user", "content": " "})
+        run = list(group)
+        calls = [call for message in run for call in message.get("tool_calls", ())]
+        merged = run[-1] | {"content": "\n\n".join(filter(None, (message["content"] for message in run)))}
+        fitted.append(merged | {"tool_calls": calls} if calls else merged)
+    return fitted
+
+
+def _link_results(messages: Sequence[Message], style: ChatStyle) -> Iterator[Message]:
+    """Gives calls and results the ids that the template wants, and a result its function's name if that is shown."""
+    habits, count = style.habits, itertools.count()
+    latest: dict[str, deque[Message]] = {}  # the calls of the last turn that had any, by the ids that the client gave
+
+    def fit_id(call_id: str, name: str) -> str:
+        return (
+            f"functions.{name}:{next(count)}"
+            if habits.ids == "named"
+            else shorten_id(call_id)
+            if habits.ids == "short"
+            else call_id
+        )
+
+    for message in messages:
+        if given := message.get("tool_calls"):
+            calls = [call | {"id": fit_id(call["id"], call["function"]["name"])} for call in given]
+            message, latest = message | {"tool_calls": calls}, {}
+            for before, call in zip(given, calls, strict=True):
+                latest.setdefault(before["id"], deque()).append(call)
+        elif message["role"] == "tool":
+            same = latest.get(message["tool_call_id"])
+            call = same and (same.popleft() if len(same) > 1 else same[0])
+            name = call["function"]["name"] if call else str(message.get("name", "unknown"))
+            message = message | {"tool_call_id": call["id"] if call else fit_id(message["tool_call_id"], name)}
+            if call and (habits.names_results or not habits.writes_results):
+                message = {"name": name} | message
+        yield message
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Each call is followed by its result, as if they had come one after another."""
+    pending = deque(messages)
+    while pending:
+        message = pending.popleft()
+        if len(calls := message.get("tool_calls", ())) < 2:
+            yield message
+            continue
+        results: dict[str, deque[Message]] = {}
+        while pending and pending[0]["role"] == "tool":
+            results.setdefault(pending[0]["tool_call_id"], deque()).append(pending.popleft())
+        for call in calls:
+            yield message | {"tool_calls": [call]}
+            message = {"role": "assistant", "content": ""}
+            if own := results.get(call["id"]):
+                yield own.popleft()
+        yield from itertools.chain.from_iterable(results.values())
+
+
+def _spell_out_calls(message: Message, described: CallFormat) -> Message:
+    if "tool_calls" not in message:
+        return message
+    message = dict(message)
+    written = write_calls(described, [call["function"] for call in message.pop("tool_calls")])
+    return message | {"content": "\n".join(filter(None, [message["content"], written]))}
+
+
+def _spell_out_results(messages: Sequence[Message]) -> Iterator[Message]:
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:  # as one turn, since many templates want the roles to alternate
+            results = (_RESULT.format(name=each.get("name", "call"), text=each["content"]) for each in group)
+            yield {"role": "user", "content": "\n".join(results) + _AFTER_RESULTS}
+        else:
+            yield from group
+
+
+def _introduce(tools: Sequence[Mapping[str, Any]], described: CallFormat, messages: list[Message]) -> list[Message]:
+    """No system message is added: some templates refuse one, and others would drop their default for it."""
+    listed = "\n".join(to_json(tool["function"]) for tool in tools)
+    introduction = _INTRODUCTION.format(tools=listed, example=write_calls(described, [_EXAMPLE]).strip())
+    first, *rest = messages
+    if first["role"] == "assistant":
+        return [{"role": "user", "content": introduction}, *messages]
+    parts = [first["content"], introduction] if first["role"] == "system" else [introduction, first["content"]]
+    return [first | {"content": "\n\n".join(parts)}, *rest]

@@ -1,0 +1,245 @@
+"""Each way of writing an answer is learned from its chat template, and then parsed and enforced."""
+
+import json
+
+import pytest
+
+from headlong import RequestError, SamplingParams
+from headlong.inputs.text.detokenizer import TextStream
+from tests.text import round_trips, templates
+from tests.text.round_trips import (
+    ARGUMENTS,
+    ASKED,
+    allows,
+    check_parsing,
+    converse,
+    make_tokenizer,
+    read,
+    render_answer,
+    tool,
+)
+from tests.text.templates import TEMPLATES
+
+THOUGHT, CONTENT = "Is a < b?\n\nIt is.", "It is <b>7</b>, [1] to be sure."
+THINKERS = ["hermes", "xml", "bare name", "brackets", "wrapped", "harmony"]
+CALLS = [("run", {}), ("run_code", {"code": "a <b> c", "count": 7, "lines": [], "safe": True})]
+
+
+@pytest.fixture(scope="module")
+def using():
+    made = {}
+    return lambda name, markers="special": (
+        made.get((name, markers)) or made.setdefault((name, markers), make_tokenizer(TEMPLATES[name], markers))
+    )
+
+
+def calls_for(name):
+    return CALLS[1:] if name in ("llama", "harmony") else CALLS
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_an_answer_is_read_back(using, name):
+    thought = THOUGHT * (name in THINKERS)
+    cases = [
+        {"content": CONTENT, "thought": thought},
+        {"calls": [("run_code", ARGUMENTS)], "thought": thought},
+        {"calls": calls_for(name), "content": CONTENT * (name not in ("llama", "harmony"))},
+    ]
+    for parts in cases:
+        check_parsing(using(name), render_answer(TEMPLATES[name], **parts), **parts, every=23)
+
+
+@pytest.mark.parametrize("markers", ["special", "added", "text"])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_grammar_and_the_parser_agree(using, name, markers):
+    for choice in ("required", "auto"):
+        round_trips.check_grammar(using(name, markers), choice, calls_for(name))
+    round_trips.check_forced_calls(using(name, markers), [len(markers)])
+
+
+@pytest.mark.parametrize("source", [*TEMPLATES.values(), templates.PLAIN], ids=[*TEMPLATES, "plain"])
+def test_histories_render(source):
+    round_trips.check_histories(make_tokenizer(source))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_stop_string_counts_only_in_the_content(using, name):
+    tokenizer = using(name)
+    chat = converse(tokenizer)
+    skips = chat.request(SamplingParams()).params.skip_special_tokens
+    for parts, matched in [({"calls": calls_for(name)}, None), ({"content": "So a b"}, "a")]:
+        _, output = render_answer(TEMPLATES[name], **parts, thought="a thought" * (name in THINKERS))
+        output = output.removesuffix("<|stop|>").removesuffix("<|call|>")
+        stream = TextStream(
+            tokenizer, [], stop=["a"], include_stop=False, skip_special_tokens=skips, markup=chat.markup
+        )
+        message = chat.read_message("".join(map(stream.push, tokenizer.encode(output))) + stream.flush())
+        assert (stream.matched, message["content"]) == (matched, matched and "So ")
+        assert len(message.get("tool_calls", ())) == len(parts.get("calls", ()))
+
+
+@pytest.mark.parametrize("name", ["wrapped", "harmony"])
+def test_structured_output_is_framed_as_content_is(using, name):
+    chat = converse(using(name), tools=None)
+    params = chat.request(SamplingParams(choices=["Yes"])).params
+    assert not params.skip_special_tokens
+    for thought in ("", "Hm"):
+        _, output = render_answer(TEMPLATES[name], content="Yes", thought=thought)
+        assert allows(using(name), params.grammar, output := output.partition("Yes")[0] + "Yes")
+        assert chat.read_message(output)["content"] == "Yes"
+    assert not allows(using(name), params.grammar, "Yes")
+
+
+@pytest.mark.parametrize("preamble", ["", "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"])
+def test_harmony_as_its_models_write_it(using, preamble):
+    text = (
+        f"<|channel|>analysis<|message|>Hm<|end|><|start|>assistant{preamble}"
+        '<|channel|>commentary to=functions.run_code <|constrain|>json<|message|>{"code":"a"}'
+    )
+    chat = converse(using("harmony"), parallel_tool_calls=False)
+    assert read(chat.new_parser(), text) == ("Hm", "Wait." if preamble else "", [("run_code", '{"code":"a"}')])
+    assert allows(using("harmony"), chat.grammar(), text)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "7", "7"),
+        ({"type": "string"}, "\n  a\n", "\n  a\n"),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "integer"}, " 7.0", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "number"}, "nan", "nan"),
+        ({"type": "boolean"}, "False", False),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/properties/other"}, "[1]", [1]),
+        ({"type": "object"}, "{'a': (None), 'b': 1}", "{'a': (None), 'b': 1}"),
+        ({"type": "object"}, "{'a': [None, 'it\\'s', True]}", {"a": [None, "it's", True]}),
+        ({"type": "array"}, "[" * 5000, "[" * 5000),
+        ({"type": "wizard"}, "7", 7),
+        ({}, "a b", "a b"),
+    ],
+)
+def test_a_value_takes_the_type_of_its_schema(using, schema, text, value):
+    chat = converse(using("xml"), tools=[tool("f", {"x": schema, "other": {"type": "array"}})])
+    [call] = chat.read_message(f"</think><tool_call><function=f><parameter=x>\n{text}\n</parameter></function>")[
+        "tool_calls"
+    ]
+    assert call["function"]["arguments"] == json.dumps({"x": value})
+
+
+def test_a_string_streams_and_a_cut_leaves_it_unfinished(using):
+    parser = converse(using("xml")).new_parser()
+    pieces = parser.push("</think><tool_call>\n<function=run_code>\n<parameter=code>\na")
+    assert read(parser, [])[2] == [] and "".join(text for _, text in pieces) == 'run_code{"code": "a'
+
+
+def test_calls_may_end_a_thought_that_was_never_closed(using):
+    chat, call = converse(using("xml")), "<tool_call>\n<function=run>\n</function>\n</tool_call>"
+    assert read(chat.new_parser(), f"So.{call}") == ("So.", "", [("run", "{}")])
+    assert read(chat.new_parser(), f"So.{call} or not") == (f"So.{call} or not", "", [])
+    assert read(chat.new_parser(), f"So.{call}</think>No") == (f"So.{call}", "No", [])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_parser_keeps_only_a_bounded_text_in_view(using, name):
+    """Then its work is linear, wherever in an answer a long run comes."""
+    _, output = render_answer(TEMPLATES[name], calls_for(name), thought="Hm" * (name in THINKERS))
+    chat = converse(using(name))
+    for end in range(0, len(output), 13):
+        for filler in " a":
+            parser = chat.new_parser()
+            for part in (output[:end], *[filler * 500] * 5):
+                parser.push(part)
+            assert len(parser._scanner._text) < 1600
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "python", "brackets"])
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [
+        ("lark", 'start: "say \\"" WORD "\\"" LF "end"\nWORD: /[a-z]+/\n%import common.LF'),
+        ("regex", r'say "[a-z]+"\nend'),
+    ],
+)
+def test_a_custom_tools_input_is_held_to_its_grammar(using, name, syntax, definition):
+    shape = {"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}}
+    chat = converse(using(name), tools=[{"type": "custom", "custom": {"name": "run", "format": shape}}])
+    assert json.dumps(definition)[1:-1] in chat.text
+    for text, fits in [('say "hi"\nend', True), ('say "HI"\nend', False)]:
+        _, output = render_answer(TEMPLATES[name], [("run", {"input": text})], thought="Hm" * (name in THINKERS))
+        assert allows(using(name), chat.grammar(), output := output.removesuffix("<|stop|>")) == fits
+        assert json.loads(chat.read_message(output)["tool_calls"][0]["function"]["arguments"]) == {"input": text}
+
+
+def test_what_raw_text_cannot_enforce_is_refused_only_if_strict(using):
+    properties = {"x": {"type": "string", "not": {"const": "a"}}}
+    assert converse(using("xml"), tools=[tool("f", properties)], tool_choice="f").grammar()
+    with pytest.raises(RequestError, match=r"^tools .*cannot be enforced"):
+        converse(using("xml"), tools=[tool("f", properties, strict=True)]).grammar()
+
+
+def test_a_format_that_cannot_be_read_is_refused_only_with_tools():
+    tokenizer = make_tokenizer(templates.UNREADABLE)
+    assert "with tools will be refused" in tokenizer.chat_template.find_warning()
+    with pytest.raises(RequestError, match=r"^tools .*cannot be read: a call's name"):
+        converse(tokenizer)
+    assert converse(tokenizer, tools=None).read_message("Hi") == {"role": "assistant", "content": "Hi"}
+
+
+def test_a_template_that_lists_tools_and_shows_no_call():
+    unknown, lfm = (
+        templates.chat(templates.TEXT, tools=f"{words}{{{{ tools | tojson }}}}") for words in ("", "List of tools: ")
+    )
+    assert "plain words" in make_tokenizer(unknown).chat_template.find_warning()
+    assert "<tool_call>" in converse(make_tokenizer(unknown)).text
+    history = [
+        *ASKED,
+        {"role": "assistant", "tool_calls": round_trips.as_calls([("run_code", {"code": "a", "safe": True})])},
+    ]
+    chat, written = (
+        converse(make_tokenizer(lfm), history),
+        '<|tool_call_start|>[run_code(code="a", safe=True)]<|tool_call_end|>',
+    )
+    assert written in chat.text and read(chat.new_parser(), written)[2] == [("run_code", '{"code": "a", "safe": true}')]
+
+
+def test_a_template_that_writes_calls_and_lists_no_tools():
+    source = templates.chat(
+        templates.TEXT + templates.calls(f"<|call|>{templates.NAME}<|with|>{templates.JSON}"), tools=""
+    )
+    assert "<|call|>the tool's name<|with|>" in converse(make_tokenizer(source)).text
+
+
+def test_a_variable_may_choose_the_format():
+    tokenizer = make_tokenizer(f"{{% if short %}}{TEMPLATES['python']}{{% else %}}{TEMPLATES['hermes']}{{% endif %}}")
+    for short in (True, False):
+        chat = converse(tokenizer, chat_template_kwargs={"short": short})
+        assert ("tool_calls" in chat.read_message("<|do|>[run()]<|done|>")) == short
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest():
+    tokenizer = make_tokenizer(templates.refuse("reasoning_effort not in ('low', 'high')") + "{{ reasoning_effort }}")
+    texts = [converse(tokenizer, tools=None, reasoning_effort=each).text for each in ("minimal", "high", "max")]
+    assert texts == ["low", "high", "high"]
+
+
+def test_a_later_system_message_keeps_its_place_as_the_history_grows():
+    tokenizer = make_tokenizer(templates.PLAIN.replace("{% else %}", "{% elif m.role == 'user' %}"))
+    system, answer = {"role": "system", "content": "Be brief"}, {"role": "assistant", "content": "Yes"}
+    first = converse(tokenizer, [*ASKED, system]).text
+    assert "Be brief" in first and converse(tokenizer, [*ASKED, system, answer, *ASKED]).text.startswith(first)
+
+
+def test_parse_response_takes_prefills_ids_and_batches(using):
+    tokenizer = using("xml")
+    prompt = converse(tokenizer).text
+    expected = {"role": "assistant", "thinking": "So be it", "content": "Yes"}
+    assert tokenizer.parse_response(" be it</think>Yes<|stop|>", prefix=prompt + "So") == expected
+    ids = tokenizer.encode("So be it</think>Yes")
+    assert tokenizer.parse_response([ids, ids], prefix=tokenizer.encode(prompt)) == [expected] * 2
+    assert tokenizer.parse_response("a</think>b", prefix="") == {"role": "assistant", "content": "a</think>b"}
+    with pytest.raises(ValueError, match="not JSON"):
+        using("hermes").parse_response('<tool_call>{"name": "f", "arguments": {"a": }}', prefix="")
