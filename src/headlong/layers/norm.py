@@ -49,7 +49,10 @@ class UnitNorm(RMSNorm):
 
 
 class NoNorm(RMSNorm):
-    """Stands before a layer that reads the residual stream as it is."""
+    """Stands before a layer that reads the residual stream as it is.
+
+    The scales of an FP8 KV cache suppose that its mean square is 1, and leave room for several times that.
+    """
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels

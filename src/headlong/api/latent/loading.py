@@ -33,7 +33,8 @@ _REST = {
 def parse_config(config: Mapping[str, Any] | Folder) -> DeepseekConfig:
     raw = dict(config) if isinstance(config, Mapping) else read_json(_folder("config", config) / "config.json")
     name, family = find_family(raw, "deepseek_v3")
-    if family not in (DeepseekV2, DeepseekV3):  # the families that derive from them may attend differently
+    # The families that derive from these two may attend differently.
+    if family not in (DeepseekV2, DeepseekV3) or not issubclass(family.config_type, DeepseekConfig):
         raise ModelError(f"the config is for {name}, and not for DeepSeek-V2 or V3")
     return parse_settings(raw | _REST, family.config_type, "the config")
 
