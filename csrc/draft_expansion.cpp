@@ -128,6 +128,29 @@ HEADLONG_OP(branch) {
   };
 }
 
+HEADLONG_OP(anchor) {
+  const ExpansionState tree_state = args["tree_state"];
+  const Slots slots = args["slots"];
+  const Rows rows = args["rows"];
+  const int width = args["width"], vocab = args["vocab_size"];
+  require_shapes(width > 0 && width <= kBranches);
+  args.by_row(rows.slot);
+  return [=](Pool&, int num_rows) {
+    const int live = count_members(tree_state, slots, width) * width;
+    require(live <= num_rows, "too many draft trees");
+    for (int row = live; row < num_rows; ++row) rows.slot[row] = rows.entry[row] = -1;
+    for (int row = 0; row < live; ++row) {
+      const int slot = tree_state.members[row / width], cached = std::max(slots.lengths[slot], 2) - 1;
+      require(cached < slots.tokens.width, "a slot is longer than its tokens");
+      rows.slot[row] = slot, rows.entry[row] = row / width, rows.visible[row] = cached;
+      rows.cell[row] = rows.place[row] = cached - 1;
+      rows.token[row] = slots.tokens[slot][cached] < vocab ? slots.tokens[slot][cached] : 0;
+      rows.position[row] =
+          std::min<int64_t>(int64_t{cached} + slots.position_shifts[slot], tree_state.num_positions - 1);
+    }
+  };
+}
+
 HEADLONG_OP(select_nodes) {
   const ExpansionState tree_state = args["tree_state"];
   const Slots slots = args["slots"];

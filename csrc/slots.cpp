@@ -111,6 +111,15 @@ HEADLONG_OP(scatter_rows) {
   };
 }
 
+HEADLONG_OP(limit_tokens) {
+  const List<int32_t> tokens = args["tokens"], out = args["out"];
+  const int limit = args["limit"], stand_in = args["stand_in"];
+  args.by_row(tokens, out);
+  return [=](Pool&, int rows) {
+    for (int row = 0; row < rows; ++row) out[row] = tokens[row] < limit ? tokens[row] : stand_in;
+  };
+}
+
 HEADLONG_OP(commit) {
   const Slots slots = args["slots"];
   const Entries entries = args["entries"];

@@ -233,8 +233,32 @@ _MIMO = LLAMA | {
     "n_routed_experts": 6,
     "num_experts_per_tok": 2,
 }
+_GEMMA4 = LLAMA | {
+    "architecture": "Gemma4ForCausalLM",
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 2.5,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}
+_SMALL_GEMMA4 = _GEMMA4 | {
+    "num_hidden_layers": 6,
+    "layer_types": [SLIDING, SLIDING, SLIDING, FULL, SLIDING, FULL],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": LLAMA["vocab_size"],
+    "attention_k_eq_v": False,
+}
 
 MAIN_CASES = {
+    "gemma4_moe": _GEMMA4 | _GEMMA4_EXPERTS,
+    "gemma4_small": _SMALL_GEMMA4,
     "gpt_oss": _GPT_OSS,
     "mimo": _MIMO,
     "deepseek_v2": _V2 | rope("yarn", **YARN) | {"q_lora_rank": None, "topk_method": "greedy"},
@@ -266,6 +290,16 @@ MAIN_CASES = {
     "olmo3": _OLMO3 | {"rope_parameters": _TWO_ROPES},
 }
 CASES = MAIN_CASES | {
+    "gemma4": _GEMMA4,
+    "gemma4 with everything, of odd sizes, untied": _SMALL_GEMMA4
+    | _GEMMA4_EXPERTS
+    | ODD_SIZES
+    | {"head_dim": 10, "global_head_dim": 22, "hidden_size_per_layer_input": 7, "moe_intermediate_size": 23}
+    | {"attention_bias": True, "attention_k_eq_v": True, "tie_word_embeddings": False, "rms_norm_eps": 0.1},
+    "gemma4 with heads of 512, and the usual layers": _GEMMA4
+    | {"global_head_dim": 512, "num_hidden_layers": 2, "layer_types": None},
+    "gemma4_unified": {key: value for key, value in _GEMMA4.items() if "per_layer" not in key}
+    | {"architecture": "Gemma4UnifiedForCausalLM"},
     "gpt_oss of odd sizes, tied": _GPT_OSS
     | ODD_SIZES
     | {"head_dim": 10, "attention_bias": False, "tie_word_embeddings": True, "rope_parameters": None},

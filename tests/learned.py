@@ -9,8 +9,8 @@ import transformers
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 from headlong.loader.files import read_json
-from tests.families import FULL, save_case
-from tests.tiny import LLAMA, edit_json, edited_weights, save_llama
+from tests.families import CASES, FULL, SLIDING, WINDOW, save_case
+from tests.tiny import LLAMA, edit_json, edited_weights, save_llama, save_model
 
 VOCAB, HIDDEN = 53, LLAMA["hidden_size"]
 LAYERS = 7  # so that EAGLE-3 reads three different ones
@@ -252,6 +252,69 @@ class QwenMTP(Recurrent):
         return self._layer(inputs_embeds=self.linear("fc", both)[None], use_cache=False).last_hidden_state[0]
 
 
+class MiMoMTP(Recurrent):
+    """Saves its own target. Its layer is a model of that family, with one dense, sliding layer."""
+
+    NAME = "model.mtp.layers.0"
+
+    def __init__(self, folder):
+        one_layer = {"num_hidden_layers": 1, "layer_types": [SLIDING], "mlp_layer_types": ["dense"]}
+        alone = save_case(folder.with_name("layer"), "mimo", vocab_size=VOCAB, **one_layer)
+        self._layer = transformers.AutoModelForCausalLM.from_pretrained(alone, dtype=torch.float32).model
+        super().__init__(narrowed(save_case(folder, "mimo", vocab_size=VOCAB)))
+        self._layer.norm = self.target.model.norm = torch.nn.Identity()
+        self.add_linear("eh_proj", HIDDEN, 2 * HIDDEN)
+        for norm in ("enorm", "hnorm", "final_layernorm"):
+            self.add(f"{norm}.weight", HIDDEN)
+        with edited_weights(alone) as own, edited_weights(folder) as tensors:
+            own = {name.removeprefix("model.layers.0."): x for name, x in own.items() if ".layers." in name}
+            for name, x in (own | self.tensors).items():
+                tensors[f"{self.NAME}.{name.replace('post_attention', 'pre_mlp')}"] = x
+            tensors["model.mtp.layers.1.enorm.weight"] = torch.ones(HIDDEN)  # of the two layers that go unused
+
+    def norm(self, name, x):
+        return rms_norm(x, x.shape[-1:], self.tensors[f"{name}.weight"], 1e-5)
+
+    def layer(self, embedded, inputs):
+        both = torch.cat([self.norm("enorm", embedded), self.norm("hnorm", inputs)], 1)
+        return self._layer(inputs_embeds=self.linear("eh_proj", both)[None], use_cache=False).last_hidden_state[0]
+
+    def head(self, x):
+        return self.target.lm_head(self.norm("final_layernorm", x))
+
+
+class Assistant(Plain):
+    """Saves its own target, and itself. transformers runs it, on the keys that the last token's own query would see."""
+
+    def __init__(self, folder, case, drafter):
+        own = {"vocab_size": VOCAB, "final_logit_softcapping": None}
+        super().__init__(narrowed(save_case(folder, case, **own, tie_word_embeddings=False)))
+        text = {key: value for key, value in CASES[case].items() if key != "architecture"} | own
+        text |= {"hidden_size": 48, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_kv_shared_layers": 2}
+        text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "model_type": "gemma4_text"}
+        text |= {"enable_moe_block": False, "use_double_wide_mlp": False}
+        save_model(drafter, "Gemma4AssistantForCausalLM", text_config=text, backbone_hidden_size=HIDDEN)
+        with edited_weights(drafter) as tensors:
+            narrow(tensors["model.embed_tokens.weight"].mul_(2))
+        self._model = transformers.Gemma4AssistantForCausalLM.from_pretrained(drafter, dtype=torch.float32)
+        with edited_weights(drafter) as tensors:  # as the two smallest have
+            tensors["masked_embedding.centroids.weight"] = torch.ones(1, 48)
+            tensors["masked_embedding.token_ordering"] = torch.arange(VOCAB)
+
+    @torch.no_grad()
+    def logprobs(self, tokens, path):
+        out = self.target.model(torch.tensor([tokens[:-1]]), use_cache=False, return_shared_kv_states=True)
+        state, cached = out.last_hidden_state[:, -1:], out.shared_kv_states
+        cached = {FULL: cached[FULL], SLIDING: tuple(x[:, :, 1 - WINDOW :] for x in cached[SLIDING])}
+        for token in tokens[-1], *path:
+            both = torch.cat([self.target.get_input_embeddings()(torch.tensor([[token]])), state], 2)
+            out = self._model(
+                inputs_embeds=both, position_ids=torch.tensor([[len(tokens) - 1]]), shared_kv_states=cached
+            )
+            state = out.last_hidden_state
+        return out.logits[0, 0].log_softmax(0)
+
+
 KINDS = {
     "medusa": Medusa,
     "redrafter": ReDrafter,
@@ -270,6 +333,9 @@ KINDS = {
     ),
     "mtp": None,
     "qwen3_next mtp": None,
+    "mimo mtp": None,
+    "gemma4_moe assistant": None,
+    "gemma4_small assistant": None,
 }
 
 
@@ -280,5 +346,10 @@ def save_pair(folder, kind):
         return MTP(target), {"model": target, "speculate": "draft"}
     if kind == "qwen3_next mtp":
         return QwenMTP(target, "qwen3_next"), {"model": target, "speculate": "draft"}
+    if kind == "mimo mtp":
+        return MiMoMTP(target), {"model": target, "speculate": "draft"}
+    if kind.endswith("assistant"):
+        options = {"model": target, "speculate": "draft", "draft_model": folder / "drafter"}
+        return Assistant(target, kind.split()[0], options["draft_model"]), options
     plain = KINDS[kind](save_target(target))
     return plain, {"model": target, "speculate": "draft", "draft_model": plain.save(folder / "drafter")}

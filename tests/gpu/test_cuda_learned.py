@@ -30,7 +30,9 @@ def run(llm, **params):
     return [digest(output) for output in outputs], llm.stats().accepted_tokens - before
 
 
-@pytest.mark.parametrize("kind", ["medusa", "redrafter", "eagle", "eagle3", "mtp", "qwen3_next mtp"])
+@pytest.mark.parametrize(
+    "kind", ["medusa", "redrafter", "eagle", "eagle3", "mtp", "qwen3_next mtp", "mimo mtp", "gemma4_small assistant"]
+)
 def test_drafts_are_right_and_need_no_host(tmp_path, kind):
     plain, options = save_pair(tmp_path, kind)
     with LLM(**options, **OPTIONS, num_speculative_tokens=16, enable_prefix_caching=False) as llm:

@@ -19,6 +19,8 @@ from headlong.loader.checkpoint import DummyWeights
 from headlong.models.base import FINAL, Lengths
 from headlong.models.deepseek_v3 import DeepseekV3
 from headlong.models.gemma2 import Gemma2
+from headlong.models.gemma4 import Gemma4
+from headlong.models.gpt_oss import GptOss
 from headlong.models.learned.eagle import Eagle, EagleConfig
 from headlong.models.llama import Llama
 from headlong.models.qwen3 import Qwen3
@@ -38,6 +40,11 @@ MODELS = {
     Qwen3: _LLAMA | {"head_dim": 128},  # which adds only the norms on queries and keys
     Qwen35: _LLAMA | {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 4},
     Gemma2: {"sliding_window": 1024},
+    Gemma4: _LLAMA
+    | {"num_attention_heads": 16, "num_hidden_layers": 3, "layer_types": ["full_attention"] * 3}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "num_kv_shared_layers": 1},
+    GptOss: {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_local_experts": 32}
+    | {"num_hidden_layers": 1},
     T5: {"d_model": 768, "d_kv": 64, "d_ff": 2048, "num_layers": 1, "num_heads": 12},
     DeepseekV3: {
         "hidden_size": 7168,

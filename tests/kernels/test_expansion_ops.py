@@ -51,6 +51,23 @@ def test_trees_grow_as_the_references_do(decoding_kernels, depth, width):
     assert (slots.draft_parents[tree_state.members[:3], :count] < torch.arange(count)).all()
 
 
+@pytest.mark.parametrize("width", [1, 3])
+def test_anchor(decoding_kernels, width):
+    tree_state, slots, _, rows = started(decoding_kernels.page_size, width)
+    slots.position_shifts.fill_(5)  # so that one position runs past the table
+    actual = copy_to((tree_state, slots, rows), decoding_kernels.device)
+    decoding_kernels.anchor(*actual, width, 2)
+    ReferenceKernels().anchor(tree_state, slots, rows, width, 2)
+    assert_close(actual[2], rows)
+    assert rows.visible[: 3 * width : width].tolist() == [63, 64, 299] and rows.position.max() == 301
+
+
+def test_limit_tokens(decoding_kernels):
+    tokens, out = copy_to((ints([0, 6, 7, 900]), ints([-1] * 4)), decoding_kernels.device)
+    decoding_kernels.limit_tokens(tokens, 7, 3, out)
+    assert out.tolist() == [0, 6, 3, 3]
+
+
 @pytest.mark.parametrize(("field", "value"), [("size", 7), ("size", 6), ("members", 6), ("members", -1)])
 def test_draft_expansion_refuses_what_is_out_of_range(cpu_kernels, field, value):
     tree_state, *rest = started(16, 4)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import Batch, CacheShape, CacheSpec, GateActivation, ValueRule
+from headlong.kernels.data import Batch, CacheShape, CacheSpec, GateActivation, LayerCache, ValueRule
 from headlong.layers.cache_scales import norm_bound, projection_bounds, rotation_gain
 from headlong.layers.linear import Linear
 from headlong.layers.norm import RMSNorm, WideNorms
@@ -62,11 +62,7 @@ class Attention:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, projected = self.qkv_proj.kernels, self.qkv_proj(x, batch)
         qkv = projected[:, self.num_gates :]
-        if self.wide_norms:
-            self.wide_norms(qkv, batch)
-        cache = batch.caches[self.cache]._replace(scales=self.cache_scales)
-        norms = self.norms and (self.norms[0].for_batch(batch), self.norms[1].for_batch(batch))
-        kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, norms, self.value_rule)
+        cache = self.fill_cache(qkv, batch)
         queries = qkv[:, : self._query_width].unflatten(1, (-1, self.cache.shape.key_dim))
         out = kernels.attention(
             queries,
@@ -81,6 +77,18 @@ class Attention:
         if self.num_gates:
             out = kernels.gate(out, projected[:, : self.num_gates], self.gate_activation)
         return self.o_proj(out, batch)
+
+    def fill_cache(self, qkv: Tensor, batch: Batch) -> LayerCache:
+        """Normalizes and rotates the queries in place, and caches the keys and values."""
+        if self.wide_norms:
+            self.wide_norms(qkv, batch)
+        cache = self.cache_in(batch)
+        norms = self.norms and (self.norms[0].for_batch(batch), self.norms[1].for_batch(batch))
+        self.qkv_proj.kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, norms, self.value_rule)
+        return cache
+
+    def cache_in(self, batch: Batch) -> LayerCache:
+        return batch.caches[self.cache]._replace(scales=self.cache_scales)
 
     def cache_bounds(self, norm: RMSNorm) -> tuple[float, float]:
         (heads, key_dim, value_dim), rule = self.cache.shape, self.value_rule or ValueRule()
@@ -99,6 +107,27 @@ class Attention:
     @property
     def _query_width(self) -> int:
         return self.qkv_proj.weight.out_features - self.num_gates - self._cached_width
+
+
+@dataclass
+class SharedAttention:
+    """Has only queries, and attends to the KV cache that another layer writes."""
+
+    writer: Attention
+    q_proj: Linear
+    q_norm: RMSNorm
+    o_proj: Linear
+
+    @property
+    def cache(self) -> CacheSpec:
+        return self.writer.cache
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        kernels, writer = self.q_proj.kernels, self.writer
+        queries = self.q_proj(x, batch).unflatten(1, (-1, self.cache.shape.key_dim))
+        assert writer.rotations is not None
+        kernels.rotate_queries(queries, writer.rotations, batch.rows, self.q_norm.for_batch(batch))
+        return self.o_proj(kernels.attention(queries, writer.cache_in(batch), batch, writer.scale), batch)
 
 
 @dataclass

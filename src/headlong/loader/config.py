@@ -12,6 +12,7 @@ from headlong.models.deepseek_v2 import DeepseekV2
 from headlong.models.deepseek_v3 import DeepseekV3
 from headlong.models.gemma2 import Gemma2
 from headlong.models.gemma3 import Gemma3
+from headlong.models.gemma4 import Gemma4
 from headlong.models.glm4_moe import Glm4Moe
 from headlong.models.glm4_moe_lite import Glm4MoeLite
 from headlong.models.gpt2 import GPT2
@@ -56,6 +57,10 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Gemma2ForCausalLM", "gemma2", Gemma2),
     ("Gemma3ForCausalLM", "gemma3_text", Gemma3),
     ("Gemma3ForConditionalGeneration", "gemma3", Gemma3),
+    ("Gemma4ForCausalLM", "gemma4_text", Gemma4),
+    ("Gemma4ForConditionalGeneration", "gemma4", Gemma4),
+    ("Gemma4UnifiedForCausalLM", "gemma4_unified_text", Gemma4),
+    ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified", Gemma4),
     ("Glm4MoeForCausalLM", "glm4_moe", Glm4Moe),
     ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", Glm4MoeLite),
     ("Glm4vMoeForConditionalGeneration", "glm4v_moe", Glm4Moe),

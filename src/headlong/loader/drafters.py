@@ -13,15 +13,17 @@ from headlong.layers.weights import Weights
 from headlong.loader.checkpoint import StateDict, rename
 from headlong.loader.files import DRAFTER_WEIGHTS, parse_settings, read_json
 from headlong.loader.tensor_files import load_whole
-from headlong.models.base import Config, Model
+from headlong.models.base import Config, Model, text_config
 from headlong.models.deepseek_v3 import DeepseekV3Config
 from headlong.models.glm4_moe import GlmConfig
+from headlong.models.learned.assistant import Assistant
 from headlong.models.learned.base import DraftHead
 from headlong.models.learned.eagle import Eagle
 from headlong.models.learned.eagle3 import Eagle3
 from headlong.models.learned.medusa import Medusa
-from headlong.models.learned.mtp import MTP, DeepseekMTP, QwenMTP
+from headlong.models.learned.mtp import MTP, DeepseekMTP, MiMoMTP, QwenMTP
 from headlong.models.learned.redrafter import ReDrafter
+from headlong.models.mimo_v2_flash import MiMoConfig
 from headlong.models.qwen3_5 import Qwen35Config
 from headlong.types.errors import ModelError, OptionError
 
@@ -38,7 +40,7 @@ class DraftHeadSpec(NamedTuple):
 def find_mtp(target: Model, weights: Weights, speculate: str) -> DraftHeadSpec | None:
     """The target's own MTP layer, if it is to be loaded. Every shard comes to the same answer.
 
-    `auto` takes Qwen's and GLM's. DeepSeek's, of 11 billion parameters, must be asked for.
+    `auto` takes Qwen's, GLM's and MiMo's. DeepSeek's, of 11 billion parameters, must be asked for.
     """
     config, kind = target.config, mtp_kind(type(target.config))
     if speculate == "draft":
@@ -48,7 +50,7 @@ def find_mtp(target: Model, weights: Weights, speculate: str) -> DraftHeadSpec |
     elif (
         kind is None
         or speculate != "auto"
-        or not isinstance(config, Qwen35Config | GlmConfig)
+        or not isinstance(config, Qwen35Config | GlmConfig | MiMoConfig)
         or not (kind.is_stored(weights, config) and _can_load(kind, weights, target))
     ):
         return None
@@ -57,7 +59,7 @@ def find_mtp(target: Model, weights: Weights, speculate: str) -> DraftHeadSpec |
 
 def mtp_kind(config_type: type[Config]) -> type[MTP] | None:
     """The MTP layer that a family's checkpoints may hold."""
-    return next((kind for kind in (DeepseekMTP, QwenMTP) if issubclass(config_type, kind.config_type)), None)
+    return next((kind for kind in (DeepseekMTP, MiMoMTP, QwenMTP) if issubclass(config_type, kind.config_type)), None)
 
 
 def find_draft_head(folder: Path, target: Config) -> DraftHeadSpec | None:
@@ -69,8 +71,8 @@ def find_draft_head(folder: Path, target: Config) -> DraftHeadSpec | None:
         if target.encoder:
             raise ModelError(f"{kind.__name__} cannot draft for an encoder-decoder")
         sizes = {
-            "hidden_size": raw.get("target_hidden_size") or raw.get("hidden_size"),
-            "vocab_size": raw.get("vocab_size"),
+            "hidden_size": raw.get("target_hidden_size") or raw.get("backbone_hidden_size") or raw.get("hidden_size"),
+            "vocab_size": text_config(raw).get("vocab_size"),
         }
         for name, size in sizes.items():
             if size not in (None, getattr(target, name)):
@@ -100,6 +102,8 @@ def read_draft_head(folder: Path, kind: type[DraftHead]) -> StateDict:
 def detect_draft_head(raw: dict[str, Any], folder: Path) -> type[DraftHead] | None:
     """`raw` is the folder's config.json."""
     names = f"{raw.get('architectures')} {raw.get('model_type')}".lower()
+    if "gemma4" in names and "assistant" in names:
+        return Assistant
     if "medusa" in names or "medusa_num_heads" in raw:
         return Medusa
     if "recurrent_drafting" in names:

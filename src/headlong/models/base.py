@@ -24,6 +24,7 @@ from headlong.types.options import Count
 from headlong.types.quantization import Quantization
 
 FINAL = -1  # in `aux_layers`: the final hidden states, from which logits are computed
+UNNORMALIZED = -2  # and the last layer's output, before the final norm
 _OUTER = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")  # of a multimodal config
 # Renames that take the text model out of a multimodal checkpoint, in the layouts of transformers 4 and 5.
 # Early releases of 5 repeated the prefix when they saved a fine-tuned Qwen3.5.
@@ -94,6 +95,16 @@ class Config(Struct, frozen=True, kw_only=True):
         return [self.heads[:2]]
 
     @property
+    def last_cut(self) -> int:
+        """The last layer at which a pipeline stage may begin."""
+        return self.num_hidden_layers - 1
+
+    def stage_layers(self, stage: int, stages: int) -> range:
+        count = self.num_hidden_layers
+        starts = [min(count * number // stages, self.last_cut - (stages - 1 - number)) for number in range(stages)]
+        return range(*[*starts, count][stage : stage + 2])
+
+    @property
     def has_experts(self) -> bool:
         return False
 
@@ -128,13 +139,14 @@ class Model(ABC):
     logits_bias: Tensor | None = None
     logit_cap = 0.0  # if set, the soft cap to apply to the output of `logits`
     wide_stream = False  # its residual stream is float32
+    extra_width = 0  # of inputs for later layers, which lie to the right of the stream up to the last
     aux_layers: tuple[int, ...] = ()  # the layers whose inputs are a drafter's auxiliary hidden states
 
     def __init__(self, config: Config, weights: Weights, lengths: Lengths) -> None:
         self.config, self.lengths, self.parameters = config, lengths, weights.parameters
         self.kernels, self.projections, self.norms = weights.kernels, weights.projections, weights.norms
         self.tp_group, (stage, stages) = weights.tp_group, weights.stage
-        self.own_layers = range(*(config.num_hidden_layers * number // stages for number in (stage, stage + 1)))
+        self.own_layers = config.stage_layers(stage, stages)
         self._running: Sequence[int] = self.own_layers
         self.is_first, self.is_last = stage == 0, stage == stages - 1
 
@@ -153,7 +165,7 @@ class Model(ABC):
         for layer in self._running:
             self.capture_aux(layer, stream, update, aux_states)
             stream, update = self.layers[layer](stream, update, batch)
-        return stream, update
+        return stream[:, : -self.extra_width] if self.extra_width and self.is_last else stream, update
 
     def caches(self, layers: Iterable[int]) -> list[CacheSpec]:
         """The KV caches that these layers write or read, each once."""
@@ -173,11 +185,12 @@ class Model(ABC):
             self._running = self.own_layers
 
     def capture_aux(self, layer: int, stream: Tensor, update: Tensor | None, aux_states: Tensor | None) -> None:
+        width = self.config.hidden_size
         for own, out in zip(
-            self.aux_layers, () if aux_states is None else aux_states.split(stream.shape[1], dim=1), strict=False
+            self.aux_layers, () if aux_states is None else aux_states.split(width, dim=1), strict=False
         ):
             if own == layer:
-                self.kernels.add(stream, update, out)
+                self.kernels.add(stream[:, :width], update, out)
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         """`out` is float32 [rows, vocab]."""

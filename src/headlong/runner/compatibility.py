@@ -61,6 +61,11 @@ def check_shards(options: EngineOptions, config: Config, numa_shards: int) -> No
         raise OptionError(
             f"pipeline_parallel_size={options.pipeline_parallel_size} exceeds its {config.num_hidden_layers} layers"
         )
+    if options.pipeline_parallel_size > config.last_cut + 1:
+        raise OptionError(
+            f"pipeline_parallel_size={options.pipeline_parallel_size} is too large: the layers from {config.last_cut} "
+            "on must be in one stage, to share their KV cache"
+        )
     if options.cpu_experts and not config.has_experts:
         raise OptionError("cpu_experts needs a model with routed experts")
 

@@ -42,7 +42,7 @@ class DraftExpander:
         self.capacity = rows = 2 * limits.max_expansion_rows  # padding to a CUDA graph's size at most doubles the rows
         spare, levels = -(-_MOST_CELLS // size), MAX_EXPANSION_DEPTH
         self.num_pages = limits.num_pages + seqs * spare
-        self._kernels, self._state, self._settings = kernels, state, settings
+        self._kernels, self._state, self._settings, self._vocab_size = kernels, state, settings, limits.vocab_size
         self._arena = Arena(
             device,
             ExpansionState(
@@ -60,11 +60,12 @@ class DraftExpander:
                 num_positions=positions,
             ),
             Rows(*[ints(rows)] * 9)._replace(ancestors=ints(rows, -(-(size + _MOST_CELLS) // 32))),
+            Rows(*[ints(rows)] * 9)._replace(ancestors=ints(rows, 1)),
             Entries(ints(1), *[ints(seqs)] * 7),
             Draws(ints(1), ints(rows), ints(rows), ints(rows), ints(rows, 1)),
             Scores(ints(1), ints(rows, -(-vocab // 32)), floats(rows), floats(rows, 3)),
         )
-        self.tree_state, self.nodes, self.entries, self._draws, scores = self._arena.groups
+        self.tree_state, self.nodes, self._anchored, self.entries, self._draws, scores = self._arena.groups
         self.tree_state.vocabulary.copy_(vocabulary)
         self.tree_state.spare_pages.copy_(torch.arange(limits.num_pages, self.num_pages).view(seqs, spare))
         self.entries.slot.copy_(torch.arange(seqs))
@@ -91,6 +92,15 @@ class DraftExpander:
         nodes = self.nodes.first(rows)
         self._kernels.branch(self.tree_state, self._state.slots, self._state.page_tables[0], nodes, level, width)
         return nodes
+
+    def anchor(self, rows: int, level: int, width: int) -> tuple[Rows, Entries]:
+        """A level's rows for a drafter that reads the target's KV cache, and so caches none of them."""
+        anchored, tree_state, state = self._anchored.first(rows), self.tree_state, self._state
+        self._kernels.anchor(tree_state, state.slots, anchored, width if level else 1, self._vocab_size)
+        entries = self.entries._replace(slot=tree_state.members)
+        if not level:  # one row for each member, as `entries.slot` counts them
+            return anchored, entries._replace(first_row=self.entries.slot)
+        return anchored._replace(token=self.branch(rows, level, width).token), entries
 
     def rank(self, rows: int, level: int) -> None:
         """Ranks `logits` to find the children of each of a level's rows."""

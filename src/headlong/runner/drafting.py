@@ -2,6 +2,7 @@
 
 The drafter runs after every step on that step's rows, each paired with the token that follows it. So its KV cache has
 the model's page numbers and is copied, shared and compacted alike. Expansion adds a few pages for each sequence.
+Gemma 4's assistant has no KV cache: it runs only while it drafts, and reads the model's.
 """
 
 from collections.abc import Callable, Iterable
@@ -34,6 +35,7 @@ class Drafting:
         limits: Limits,
         aux_states: Tensor,
         sampler: Sampler,
+        target_cache: PagedCache,
         cache_dtype: torch.dtype,
     ) -> None:
         kernels, vocabulary = head.kernels, torch.arange(head.vocab_size) if head.token_map is None else head.token_map
@@ -46,6 +48,11 @@ class Drafting:
         # A draft skips the rest of its sequence's last page, which a GPU still reads, so it relies on zeroed pages.
         layout = PageLayout(head.caches, limits.tables[:1], kernels, cache_dtype)
         self._cache = PagedCache(layout, kernels, state, replace(limits, num_pages=self._expander.num_pages))
+        # The last token is not cached yet, and a window counts it.
+        self._target_caches = {
+            spec: cache._replace(window=max(1, cache.window - 1) if cache.window else 0)
+            for spec, cache in target_cache.layers.items()
+        }
 
     def prepare(self, plan: StepPlan) -> None:
         """Applies the plan's page transfers, page copies and draft expansion, before the step's forward pass."""
@@ -89,18 +96,18 @@ class Drafting:
         batch = Batch(
             rows._replace(token=following), state.entries, self._cache.layers, chunks, drafts, has_singles=singles
         )
-        kernels.scatter_rows(self._head.observe(self._aux_states[:num_rows], batch), ends, self._roots)
+        carries = self._head.observe(self._aux_states[:num_rows], batch)
+        kernels.scatter_rows(carries, ends, self._roots[:, : carries.shape[1]])
 
     def _move_cells(self, _: int) -> None:
         self._cache.compact()
 
     def _expand_level(self, rows: int, level: int, width: int, is_last: bool) -> None:
         kernels, expander, carries = self._kernels, self._expander, self._carries[:rows]
-        if level:
-            table = expander.tree_state.page_table
-            caches = {spec: cache._replace(page_table=table) for spec, cache in self._cache.layers.items()}
-            batch = Batch(expander.branch(rows, level, width), expander.entries, caches, True, True, has_singles=False)
-            kernels.gather_rows(self._carries, expander.tree_state.source[:rows], self._parents)
+        if level or self._head.reads_target_cache:
+            batch, tree_state = self._batch_of_level(rows, level, width), expander.tree_state
+            earlier, sources = (self._carries, tree_state.source) if level else (self._roots, tree_state.owner)
+            kernels.gather_rows(earlier, sources[:rows], self._parents)
             kernels.add(self._head.advance(self._parents[:rows], batch), None, carries)
         else:
             kernels.gather_rows(self._roots, expander.tree_state.owner[:rows], self._carries)
@@ -108,3 +115,11 @@ class Drafting:
         expander.rank(rows, level)
         if is_last:
             expander.select_nodes(level + 1, width)
+
+    def _batch_of_level(self, rows: int, level: int, width: int) -> Batch:
+        expander = self._expander
+        if self._head.reads_target_cache:
+            return Batch(*expander.anchor(rows, level, width), self._target_caches, True, False, has_singles=False)
+        table = expander.tree_state.page_table
+        caches = {spec: cache._replace(page_table=table) for spec, cache in self._cache.layers.items()}
+        return Batch(expander.branch(rows, level, width), expander.entries, caches, True, True, has_singles=False)

@@ -37,7 +37,7 @@ class ModelRunner(Stage):
         self._drafting: Drafting | None = None
         if drafter and self.aux_states is not None:
             self._drafting = Drafting(
-                drafter, replayer, self._state, limits, self.aux_states, self._sampler, cache_dtype
+                drafter, replayer, self._state, limits, self.aux_states, self._sampler, self.cache, cache_dtype
             )
 
     def forward(self, plan: StepPlan) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from headlong.kernels.weights import Matrix
-from headlong.layers.attention import Attention
+from headlong.layers.attention import Attention, SharedAttention
 from headlong.layers.experts import Experts
 from headlong.layers.latent_attention import LatentAttention
 from headlong.models.base import Model
@@ -37,7 +37,7 @@ def count_sizes(model: Model, cache_dtype: torch.dtype) -> Sizes | None:
 
 def _attention_sizes(model: Model, cache_dtype: torch.dtype) -> Iterator[AttentionSizes]:
     for _, layer in (each for block in model.layers for each in block.sublayers):
-        if isinstance(layer, Attention | LatentAttention):
+        if isinstance(layer, Attention | SharedAttention | LatentAttention):
             shape = layer.cache.shape
             if isinstance(layer, LatentAttention):  # a latent is both key and value
                 multiplications = layer.own_heads * (shape.key_dim + 2 * shape.value_dim)

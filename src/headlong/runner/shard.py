@@ -96,6 +96,7 @@ class Shard:
         """Adds a learned drafter. Every shard captures auxiliary hidden states, and the one that samples loads it."""
         model, source = self.models[0], self._sources[0]
         model.aux_layers, self.drafter_kind = drafter.aux_layers, drafter.kind
+        drafter.kind.prepare(model)
         if not model.is_last or model.tp_group.index:
             return
         if not drafter.folder:  # it lies in the model's checkpoint, and is filled with the model

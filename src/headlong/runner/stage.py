@@ -12,7 +12,7 @@ from headlong.kernels.data import Batch, Samples
 from headlong.loader.cache_scales import scale_caches
 from headlong.loader.checkpoint import Checkpoint
 from headlong.loader.filling import plan_refill
-from headlong.models.base import FINAL, Model
+from headlong.models.base import FINAL, UNNORMALIZED, Model
 from headlong.models.encoder_decoder import EncoderDecoder
 from headlong.parallel.collectives import PipelineLink
 from headlong.runner.adapters import AdapterPool
@@ -87,7 +87,9 @@ class Stage:
             self._logits = kernels.allocate(logit_rows, config.vocab_size + limits.extra_vocab_size, torch.float32)
         if limits.num_stages > 1:  # the residual stream, as received from the previous stage and then as sent on
             dtype = torch.float32 if model.wide_stream else None
-            self._stream = kernels.allocate(limits.max_num_batched_tokens, config.hidden_size, dtype)
+            self._stream = kernels.allocate(
+                limits.max_num_batched_tokens, config.hidden_size + model.extra_width, dtype
+            )
         self.aux_states = (
             kernels.allocate(limits.max_num_batched_tokens, len(model.aux_layers) * config.hidden_size)
             if model.aux_layers
@@ -179,7 +181,7 @@ class Stage:
 
     @property
     def _pipeline_tensors(self) -> list[Tensor]:
-        if self.aux_states is None or self.model.aux_layers == (FINAL,):
+        if self.aux_states is None or max(self.model.aux_layers) < 0:
             return [self._stream]
         return [self._stream, self.aux_states]
 
@@ -236,6 +238,7 @@ class Stage:
         aux_states = None if self.aux_states is None else self.aux_states[:num_rows]
         stream, update = model(batch, None if model.is_first else self._stream[:num_rows], aux_states)
         if model.is_last:
+            model.capture_aux(UNNORMALIZED, stream, update, aux_states)
             model.capture_aux(FINAL, states := model.norm(stream, update, batch), None, aux_states)
             self._kernels.scatter_rows(states, rows.logit_row, self._states)
         else:

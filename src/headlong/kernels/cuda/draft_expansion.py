@@ -124,6 +124,31 @@ def _branch(
         tl.store(rows.entry + padding, -1, (origin < width) & (padding < num_rows))
 
 
+@implements(Kernels.anchor)
+def anchor(tree_state: ExpansionState, slots: Slots, rows: Rows, width: int, vocab_size: int) -> None:
+    count = len(rows.slot)
+    _anchor[(ceil_div(count, _BLOCK.value),)](tree_state, slots, rows, count, width, vocab_size, slots.tokens.stride(0))
+
+
+@varying("count", "width")
+def _anchor(
+    tree_state: Value, slots: Value, rows: Value, count: Value, width: Value, VOCAB: tl.constexpr, STRIDE: tl.constexpr
+) -> None:
+    row = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
+    live = (row < count) & (row // width < tl.load(tree_state.size))
+    slot = tl.load(tree_state.members + row // width, live, 0)
+    cached = tl.maximum(tl.load(slots.lengths + slot) - 1, 1)
+    token = tl.load(slots.tokens + slot * STRIDE + cached)
+    position = tl.minimum(cached + tl.load(slots.position_shifts + slot), tree_state.num_positions - 1)
+    tl.store(rows.slot + row, tl.where(live, slot, -1), row < count)
+    tl.store(rows.entry + row, tl.where(live, row // width, -1), row < count)
+    tl.store(rows.visible + row, cached, live)
+    tl.store(rows.cell + row, cached - 1, live)
+    tl.store(rows.place + row, cached - 1, live)
+    tl.store(rows.token + row, tl.where(token < VOCAB, token, 0), live)
+    tl.store(rows.position + row, position, live)
+
+
 @implements(Kernels.select_nodes)
 def select_nodes(tree_state: ExpansionState, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
     nodes, stride = logprobs.shape[1], slots.draft_tokens.stride(0)

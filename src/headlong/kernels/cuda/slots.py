@@ -96,6 +96,18 @@ def _gather(
         step = tl.load(slots.draft_parents + slot * widths.nodes + step, step >= 0, -1)
 
 
+@implements(Kernels.limit_tokens)
+def limit_tokens(tokens: Tensor, limit: int, stand_in: int, out: Tensor) -> None:
+    _limit_tokens[(ceil_div(len(tokens), _ROWS.value),)](tokens, out, len(tokens), limit, stand_in)
+
+
+@varying("count")
+def _limit_tokens(tokens: Value, out: Value, count: Value, LIMIT: tl.constexpr, STAND_IN: tl.constexpr) -> None:
+    row = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
+    token = tl.load(tokens + row, row < count, 0)
+    tl.store(out + row, tl.where(token < LIMIT, token, STAND_IN), row < count)
+
+
 @implements(Kernels.commit)
 def commit(slots: Slots, entries: Entries, samples: Samples, moves: Moves) -> None:
     block = padded(slots.draft_tokens.shape[1], 32)

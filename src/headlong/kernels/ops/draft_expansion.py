@@ -61,6 +61,21 @@ class ExpansionOps(Ops):
                     place = int(tree_state.origin[above, member * width + place]) // BRANCHES
 
     @op
+    def anchor(self, tree_state: ExpansionState, slots: Slots, rows: Rows, width: int, vocab_size: int) -> None:
+        """Fills `width` rows for each member, with the token and position of its last token, which is not yet cached.
+
+        They see the tokens before that one, in the member's own slot. `rows.ancestors` is left as it is.
+        """
+        rows.slot.fill_(-1)
+        rows.entry.fill_(-1)
+        for member, slot in enumerate(tree_state.members[: tree_state.size].tolist()):
+            own, cached = slice(member * width, (member + 1) * width), max(int(slots.lengths[slot]) - 1, 1)
+            rows.slot[own], rows.entry[own], rows.visible[own] = slot, member, cached
+            rows.cell[own] = rows.place[own] = cached - 1
+            rows.token[own] = token if (token := int(slots.tokens[slot, cached])) < vocab_size else 0
+            rows.position[own] = min(cached + int(slots.position_shifts[slot]), tree_state.num_positions - 1)
+
+    @op
     def select_nodes(self, tree_state: ExpansionState, slots: Slots, logprobs: Tensor, depth: int, width: int) -> None:
         """Writes each member's best nodes of all levels as its slot's draft, best first, so any prefix is a tree.
 

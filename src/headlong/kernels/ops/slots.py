@@ -44,6 +44,11 @@ class SlotOps(Ops):
         out[targets[targets >= 0]] = x[targets >= 0]
 
     @op
+    def limit_tokens(self, tokens: Tensor, limit: int, stand_in: int, out: Tensor) -> None:
+        """Copies the tokens, with `stand_in` for those from `limit` on."""
+        out.copy_(tokens.where(tokens < limit, stand_in))
+
+    @op
     def commit(self, slots: Slots, entries: Entries, samples: Samples, moves: Moves) -> None:
         """Appends each entry's sampled token to its slot, and accepts draft nodes while they match what was sampled.
 

@@ -26,8 +26,9 @@ class DraftHead(ABC):
     renames: ClassVar[Mapping[str, str]] = {}
     unused: ClassVar[list[str]] = []
     has_cache: ClassVar[bool] = False  # for the ranks that do not build it
+    reads_target_cache: ClassVar[bool] = False  # every node, the root too, then runs at the last token's position
 
-    caches: Sequence[CacheSpec] = ()  # of full attention
+    caches: Sequence[CacheSpec] = ()  # they keep every token, even behind a window
     lm_head: Embedding
     max_depth = MAX_EXPANSION_DEPTH
     token_map: Tensor | None = None  # from the draft vocabulary's ids to the target's
@@ -42,8 +43,16 @@ class DraftHead(ABC):
         """The target's layers whose inputs are this drafter's auxiliary hidden states."""
         return (FINAL,)
 
+    @classmethod
+    def prepare(cls, target: Model) -> None:
+        """Adapts the target on every shard, before its weights are filled."""
+        return
+
     def observe(self, aux_states: Tensor, batch: Batch) -> Tensor:
-        """Returns the carry after each row of a step, given the target's auxiliary hidden states for those rows."""
+        """Returns the carry after each row of a step, given the target's auxiliary hidden states for those rows.
+
+        If it `reads_target_cache`, that is the first columns of the carry from which the root is to advance.
+        """
         return self.advance(aux_states, batch)
 
     @abstractmethod

@@ -8,11 +8,13 @@ from torch import Tensor
 from headlong.kernels.data import Batch
 from headlong.layers.block import Block
 from headlong.layers.linear import Embedding, Linear
+from headlong.layers.mlp import MLP
 from headlong.layers.norm import RMSNorm
 from headlong.layers.weights import Weights
-from headlong.models.base import Config, Model
+from headlong.models.base import UNNORMALIZED, Config, Model
 from headlong.models.deepseek_v3 import DeepseekV3, DeepseekV3Config
 from headlong.models.learned.base import DraftHead
+from headlong.models.mimo_v2_flash import MiMo, MiMoConfig
 from headlong.models.qwen3_5 import Qwen35, Qwen35Config
 
 
@@ -48,9 +50,12 @@ class MTP(DraftHead):
     def load_layer(weights: Weights, target: Model) -> MTPLayer: ...
 
     def advance(self, carry: Tensor, batch: Batch) -> Tensor:
+        return self.layer.norm(*self.run_layer(carry, batch))
+
+    def run_layer(self, carry: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         layer = self.layer
         x = self.join(layer.embedding_norm(self.embed_tokens(batch.rows.token)), layer.hidden_norm(carry))
-        return layer.norm(*layer.block(layer.projection(x, batch), None, batch))
+        return layer.block(layer.projection(x, batch), None, batch)
 
 
 class DeepseekMTP(MTP):
@@ -98,3 +103,39 @@ class QwenMTP(MTP):
             target.load_norm(own / "norm", hidden),
             target.load_embedding(own / "embed_tokens") if config.mtp_use_dedicated_embeddings else None,
         )
+
+
+class MiMoMTP(MTP):
+    """The first of its three layers. It takes and gives hidden states from before the final norm."""
+
+    config_type = MiMoConfig
+
+    @classmethod
+    def aux_layers(cls, config: Config, target: Config) -> tuple[int, ...]:
+        return (UNNORMALIZED,)
+
+    @staticmethod
+    def is_stored(weights: Weights, config: Config) -> bool:
+        return weights.has("model.mtp.layers.0.eh_proj.weight")
+
+    @staticmethod
+    def load_layer(weights: Weights, target: Model) -> MTPLayer:
+        """It has a sliding layer's attention, and a dense MLP."""
+        assert isinstance(target, MiMo)
+        config, hidden, own = target.config, target.config.hidden_size, weights / "model.mtp.layers" / 0
+        embedding_norm, hidden_norm, before, before_mlp, norm = (
+            target.load_norm(own / name, hidden)
+            for name in ("enorm", "hnorm", "input_layernorm", "pre_mlp_layernorm", "final_layernorm")
+        )
+        block = Block(
+            (before, target.load_attention_of_kind(own / "self_attn", slides=True)),
+            (before_mlp, MLP.load(own / "mlp", hidden, config.intermediate_size, config.hidden_act)),
+        )
+        return MTPLayer(embedding_norm, hidden_norm, Linear(own, 2 * hidden, {"eh_proj": hidden}), block, norm)
+
+    def advance(self, carry: Tensor, batch: Batch) -> Tensor:
+        stream, update = self.run_layer(carry, batch)
+        return self.kernels.add(stream, update, stream)
+
+    def logits(self, carry: Tensor, depth: int, out: Tensor) -> None:
+        super().logits(self.layer.norm(carry), depth, out)

@@ -47,10 +47,9 @@ def attend_tiles(
         if (split < splits) & ~is_single_row(entries, entry):
             mine = owner == entry
             table = cache.page_table + tl.load(entries.slot + entry) * shape.table_stride
-            first_node = tl.load(entries.first_row + entry) + tl.load(entries.num_known + entry)
             reach = tl.max(tl.where(mine, visible if shape.has_lengths else cell + 1, 0))
             first_masked = tl.min(tl.where(mine, visible, reach)) // shape.tokens
-            sight = row, head, place, mine, tl.where(mine, visible, reach), start, first_node, reach
+            sight = row, head, place, mine, tl.where(mine, visible, reach), start, reach
 
             # The splits share the steps that need no mask. The first also takes those before, and the last those after.
             state, first_whole = start_softmax(cache, head, split, shape), 0
@@ -106,7 +105,7 @@ def _accumulate_masked(
     query: Value, cache: Value, table: Value, step: Value, group: Value, rows: Value, sight: Value, scale: Value,
     state: Value, shape: Value,
 ) -> Value:  # fmt: skip
-    row, head, place, mine, visible, start, first_node, reach = sight
+    row, head, place, mine, visible, start, reach = sight
     index = step * shape.tokens + tl.arange(0, shape.tokens)
     keys, values = load_cells(cache, table, step, group, index < reach, shape)
     beyond, key_place = index[None, :] - visible[:, None], index[None, :]
@@ -117,9 +116,28 @@ def _accumulate_masked(
         is_ancestor = word >> (beyond & 31) & 1 != 0
         seen |= is_ancestor
         if shape.window + shape.bias_width:
-            key_place = tl.where(is_ancestor, tl.load(rows.place + first_node + beyond, is_ancestor, 0), key_place)
+            above = _count_ancestors(rows, row, mine, word, beyond, shape)
+            key_place = tl.where(is_ancestor, visible[:, None] + above, key_place)
     if shape.window:
         seen &= key_place >= start[:, None]
     return accumulate(
         query, keys, values, seen, scale, bias_at(cache, head, key_place - place[:, None], shape), state, shape
     )
+
+
+@triton.jit
+def _count_ancestors(rows: Value, row: Value, live: Value, word: Value, bit: Value, shape: Value) -> Value:
+    """How many of a row's ancestors come before each `bit`, which lies in that `word`."""
+    count = _count_bits(word & ~(-1 << (bit & 31)))
+    for earlier in tl.static_range(shape.words - 1):
+        whole = _count_bits(tl.load(rows.ancestors + row * shape.words + earlier, live, 0))
+        count += tl.where(bit >= 32 * (earlier + 1), whole[:, None], 0)
+    return count
+
+
+@triton.jit
+def _count_bits(x: Value) -> Value:
+    """By pairs, then nibbles, then bytes. Triton's interpreter has no `popc`."""
+    x = (x & 0x55555555) + (x >> 1 & 0x55555555)
+    x = (x & 0x33333333) + (x >> 2 & 0x33333333)
+    return ((x + (x >> 4) & 0x0F0F0F0F) * 0x01010101) >> 24
