@@ -32,7 +32,7 @@ def test_bfloat16_stays_close(tmp_path, name, tolerance):
     assert 1e-4 < gaps.median() < tolerance
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "gemma3", "qwen3_next", "gpt_oss", "gemma4_small"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma3", "qwen3_next", "gpt_oss", "gemma4_small", "muse_glimmer"])
 def test_every_kind_with_drafts_gets_what_it_gets_on_the_cpu(tmp_path, name):
     folder = save_byte_tokenizer(save_case(tmp_path, name))
     requests, options = every_kind(lora_targets(folder)), {"dtype": "float32", "batched_logits_processor": negate}
