@@ -15,16 +15,20 @@ from tests.models.test_rotary import assert_each_step_matches
 from tests.tiny import random_prompt, save_byte_tokenizer
 
 SMALL = {"device": "cuda", "threads": None, "kv_cache_tokens": 2048, "max_num_seqs": 8, "max_num_batched_tokens": 100}
+WIDEST_HEADS = "gemma4 with heads of 512, and the usual layers"
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 21, 64, 150, 400)]
 
 
-@pytest.mark.parametrize("name", [*MAIN_CASES, "granite", "lfm2_moe", "glm4_moe_lite", "smollm3"])
+@pytest.mark.parametrize("name", [*MAIN_CASES, "granite", "lfm2_moe", "glm4_moe_lite", "smollm3", WIDEST_HEADS])
 def test_logits_and_greedy_tokens(tmp_path, name):
     changes = {"original_max_position_embeddings": 100} if name == "phi3" else {}  # which no output crosses
     assert_same_logits(save_case(tmp_path, name, **changes), PROMPTS, **SMALL)
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("deepseek_v3", 0.5), ("gemma3", 0.15), ("granite", 0.5)])
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [("deepseek_v3", 0.5), ("gemma3", 0.15), ("granite", 0.5), ("gpt_oss", 0.5), (WIDEST_HEADS, 0.5)],
+)
 def test_bfloat16_stays_close(tmp_path, name, tolerance):
     """Rounding sends a few tokens to other experts, so the worst rows do not count."""
     outputs = generate(save_case(tmp_path, name), PROMPTS, logits=True, dtype="bfloat16", **SMALL)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headlong.loader.fused_experts import STACKED, check_stack, split_outputs
 from headlong.loader.gguf.views import FLOAT_TYPES
-from headlong.loader.quantized.stored import StackedLayer, StoredLayer
+from headlong.loader.quantized.stored import KeyValueLayer, StackedLayer, StoredLayer
 from headlong.loader.quantized.weight import EXPONENTS, FP8, QuantizedWeight
 from headlong.loader.tensor_files import TensorFiles
 from headlong.types.errors import ModelError
@@ -247,7 +247,11 @@ def _open_weights(
         layer = name.rpartition(".")[0]
         if leaf in _PACKED and f"{layer}.weight" in files.headers:
             raise header.error("repeats a weight that is stored unpacked too")
-        yield f"{layer}.weight", _fit(layout, StoredLayer(files, layer), rules)
+        height, width = rules[0].block
+        if height > 1 and (sharded := KeyValueLayer.find(files, layer, height)):
+            yield f"{layer}.weight", layout(sharded, rules[0]._replace(block=(1, width)))
+        else:
+            yield f"{layer}.weight", _fit(layout, StoredLayer(files, layer), rules)
         return
     transposed = interleaved and leaf != "blocks"
     check_stack(match, header, 4 if leaf == "blocks" else 3, 1 + transposed)

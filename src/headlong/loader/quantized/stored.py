@@ -1,5 +1,8 @@
 """The tensors of one quantized layer, by their last names, such as `weight` and `weight_scale`."""
 
+from typing import Self
+
+import torch
 from torch import Tensor
 
 from headlong.loader.tensor_files import TensorFiles, TensorHeader
@@ -56,3 +59,48 @@ class StackedLayer(StoredLayer):
             return whole
         own = whole[self._expert].flatten(1) if leaf == "weight" else whole[self._expert]
         return own.T if self._transposed and own.ndim == 2 else own
+
+
+class KeyValueLayer(StoredLayer):
+    """A k_proj or v_proj that was quantized in tensor-parallel shards, each with its keys and its values end to end.
+
+    So a shard's last block of keys also scales its first values, as in MiMo-V2-Flash's full layers. The scales appear
+    here by output.
+    """
+
+    _SCALES = "weight_scale_inv"
+
+    def __init__(self, files: TensorFiles, layer: str, pair: tuple[StoredLayer, ...], blocks: Tensor) -> None:
+        """`blocks` has the row of each output's scales, among the keys' and then the values'."""
+        super().__init__(files, layer)
+        self._pair, self._blocks = pair, blocks
+
+    @classmethod
+    def find(cls, files: TensorFiles, layer: str, height: int) -> Self | None:
+        """None unless k_proj has more blocks of this `height` than its outputs need, and shards explain them."""
+        home, _, name = layer.rpartition(".")
+        pair = tuple(StoredLayer(files, f"{home}.{part}") for part in ("k_proj", "v_proj"))
+        headers = [own.header(leaf) for own in pair for leaf in ("weight", cls._SCALES)]
+        shapes = [header.shape for header in headers if header and len(header.shape) == 2]
+        if name not in ("k_proj", "v_proj") or len(shapes) < 4 or shapes[1][1] != shapes[3][1]:
+            return None
+        keys, key_blocks, values, value_blocks = (shape[0] for shape in shapes)
+        for shards in range(2, key_blocks + 1) if key_blocks > -(-keys // height) else ():
+            own_keys, own_values = keys // shards, values // shards
+            first, both = -(-own_keys // height), -(-(own_keys + own_values) // height)
+            sizes = own_keys, first, own_values, both - first
+            if [shards * size for size in sizes] == [keys, key_blocks, values, value_blocks]:
+                shard, block = torch.arange(shards)[:, None], torch.arange(own_keys + own_values) // height
+                rows = torch.where(block < first, shard * first, key_blocks + shard * (both - first) - first) + block
+                return cls(files, layer, pair, rows.split([own_keys, own_values], dim=1)[name == "v_proj"].flatten())
+        return None
+
+    def header(self, leaf: str) -> TensorHeader | None:
+        if (header := super().header(leaf)) and leaf == self._SCALES:
+            return header._replace(shape=(len(self._blocks), header.shape[1]))
+        return header
+
+    def view(self, leaf: str) -> Tensor:
+        if leaf != self._SCALES:
+            return super().view(leaf)
+        return torch.cat([own.view(leaf) for own in self._pair])[self._blocks]
