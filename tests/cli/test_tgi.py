@@ -86,8 +86,8 @@ def test_the_container_image_listens_on_every_interface(launch):
 
 
 def test_settings_without_effect_are_named_but_not_their_values(launch):
-    notes = launch("--shard-uds-path /a --trust-remote-code --json-output", NGROK_AUTHTOKEN="secret")[3]
-    names = ["--trust-remote-code", "--shard-uds-path", "NGROK_AUTHTOKEN"]
+    notes = launch("--shard-uds-path /a --disable-custom-kernels --json-output", NGROK_AUTHTOKEN="secret")[3]
+    names = ["--disable-custom-kernels", "--shard-uds-path", "NGROK_AUTHTOKEN"]
     assert notes.splitlines() == [f"headlong: {name} has no effect here" for name in names]
 
 

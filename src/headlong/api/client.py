@@ -36,6 +36,7 @@ from headlong.types.messages import (
     EngineInfo,
     EngineRequest,
     Event,
+    FallbackInfo,
     Inspect,
     Pause,
     Report,
@@ -82,7 +83,9 @@ class Client:
         options = EngineOptions.parse(keywords)
         template = None if options.chat_template is None else read_given_template(options.chat_template)
         follow_if_launched(model, options)
-        self.folder = locate_model(model, options.revision, weights=options.load_format != "dummy").absolute()
+        self.folder = locate_model(
+            model, options.revision, weights=options.load_format != "dummy", code=options.trust_remote_code
+        ).absolute()
         self.tokenizer = Tokenizer.load(self.folder, chat_template=template)
         if options.draft_model is not None:
             options = dataclasses.replace(options, draft_model=str(self._locate_draft_model(options)))
@@ -231,7 +234,8 @@ class Client:
     def _locate_draft_model(self, options: EngineOptions) -> Path:
         assert options.draft_model is not None
         try:
-            folder = locate_model(options.draft_model, None, weights=options.load_format != "dummy", drafter=True)
+            has_weights, code = options.load_format != "dummy", options.trust_remote_code
+            folder = locate_model(options.draft_model, None, weights=has_weights, drafter=True, code=code)
         except ModelError as error:
             raise ModelError(f"draft_model: {error}") from None
         if (ours := self.tokenizer) and (theirs := Tokenizer.load(folder)):
@@ -314,5 +318,12 @@ def _describe(model: ModelName, info: EngineInfo, seconds: float) -> str:
     return (
         f"Loaded {os.fspath(model)} ({info.weights_dtype}) on {info.hardware} in {seconds:.1f} s. "
         f"{limits.cache_tokens:,} tokens fit in the KV cache ({info.cache_dtype}), "
-        f"up to {limits.max_model_len:,} for one request."
+        f"up to {limits.max_model_len:,} for one request.{_describe_fallback(info.model.fallback)}"
     )
+
+
+def _describe_fallback(fallback: FallbackInfo | None) -> str:
+    if fallback is None:
+        return ""
+    left = f"; {sum(ops.values())} ops of each step run in PyTorch" if (ops := fallback.torch_ops) else ""
+    return f" It runs through {fallback.code}{left}."

@@ -87,6 +87,8 @@ class PromptReader:
         if (room := self._max_model_len - len(tokens)) <= 0:
             problem = f"has {len(tokens)} tokens, which leaves no room for output"
             raise ContextLengthError.of(field, problem, self._max_model_len)
+        if soft and self._model.fallback and not self._model.fallback.takes_soft_prompts:
+            raise RequestError(field, "has embeddings, which this model's code cannot take in place of tokens")
         positions = _one_for_each("position_ids", request.position_ids, tokens, self._model.num_positions - 1)
         if positions:  # the last token of an output is never run, so it needs no position
             room = min(room, self._model.num_positions - positions[-1])

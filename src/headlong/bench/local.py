@@ -109,6 +109,8 @@ def report_on_engine(
 def _unmodelled(info: EngineInfo, options: EngineOptions) -> str:
     if info.model.encoder is not None:
         return "an encoder-decoder"
+    if info.model.fallback is not None:
+        return "a model that runs through transformers"
     if options.num_ranks > 1:
         return "several ranks"
     return "cpu_experts" if options.cpu_experts and info.device == "cuda" else "several NUMA shards"

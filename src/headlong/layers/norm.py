@@ -11,6 +11,20 @@ from headlong.layers.weights import NamedNorm, Weights
 from headlong.parallel.tensor_parallel import Cut
 
 
+def register_norm(weights: Weights, name: str, norm: Norm, offset: float = 0.0, scale: float = 1.0) -> slice:
+    """Lets adapters replace it. Returns its columns of `Adapters.norms`."""
+    start = whole_panels(weights.norms[-1].columns.stop) if weights.norms else 0
+    columns = slice(start, start + len(norm.weight) * (1 + (norm.bias is not None)))
+    weights.norms.append(NamedNorm(name, norm, offset, scale, columns))
+    return columns
+
+
+def adapted_norm(norm: Norm, columns: slice, batch: Batch) -> Norm:
+    if not (adapters := batch.adapters) or adapters.norms is None:
+        return norm
+    return norm._replace(adapted=adapters.norms[:, columns], adapter_slots=adapters.norm_slots)
+
+
 class RMSNorm:
     centered = False  # a centered norm also has a bias
 
@@ -20,18 +34,14 @@ class RMSNorm:
         weight = weights.tensor("weight", size, dtype=torch.float32, transform=lambda x: (x.float() + offset) * scale)
         bias = weights.tensor("bias", size, dtype=torch.float32) if self.centered else None
         self.norm = Norm(weight, bias, eps, self.centered)
-        start = whole_panels(weights.norms[-1].columns.stop) if weights.norms else 0
-        self._columns = slice(start, start + size * (1 + self.centered))
-        weights.norms.append(NamedNorm(weights.prefix[:-1], self.norm, offset, scale, self._columns))
+        self._columns = register_norm(weights, weights.prefix[:-1], self.norm, offset, scale)
 
     def __call__(self, stream: Tensor, update: Tensor | None = None, batch: Batch | None = None) -> Tensor:
         """Adds `update` to `stream` in place, and returns the stream normalized."""
         return self.kernels.normalize(stream, update, self.norm if batch is None else self.for_batch(batch))
 
     def for_batch(self, batch: Batch) -> Norm:
-        if not (adapters := batch.adapters) or adapters.norms is None:
-            return self.norm
-        return self.norm._replace(adapted=adapters.norms[:, self._columns], adapter_slots=adapters.norm_slots)
+        return adapted_norm(self.norm, self._columns, batch)
 
 
 class LayerNorm(RMSNorm):

@@ -34,6 +34,7 @@ def scale_caches(model: Model, cache_dtype: torch.dtype) -> bool:
     """Returns whether any scale changed."""
     if cache_dtype is not torch.float8_e4m3fn:
         return False
+    model.measure_caches()
     stored, changed = model.parameters.cache_scales, False
     encoder = model if isinstance(model, EncoderDecoder) else None
     blocks = [(index, model.layers[index]) for index in model.own_layers]

@@ -94,6 +94,10 @@ class Checkpoint:
             raise header.error(f"is stored as {header.kind}, which is not supported")
         return self._dtypes[name]
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: header.shape for name, header in self._headers.items()}
+
     def has(self, name: str) -> bool:
         return name in self._headers
 

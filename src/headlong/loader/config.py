@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from headlong.loader.drafters import detect_draft_head
-from headlong.loader.files import parse_settings, read_json, source_of
+from headlong.loader.files import is_gguf, parse_settings, read_json, source_of
 from headlong.loader.quantized.settings import with_modelopt_settings
 from headlong.models.bart import Bart
 from headlong.models.base import Config, Model, text_config
@@ -47,6 +47,9 @@ from headlong.models.smollm3 import SmolLM3
 from headlong.models.t5 import T5
 from headlong.models.whisper import Whisper
 from headlong.types.errors import ModelError
+from headlong.types.options import EngineOptions
+
+_DEFAULTS = EngineOptions()
 
 # The architecture, and the model_type for a config that was saved without its model.
 FAMILIES: list[tuple[str, str, type[Model]]] = [
@@ -122,7 +125,7 @@ def find_family(raw: dict[str, Any], default: str | None = None) -> tuple[str, t
     return name, next((family for *names, family in FAMILIES if name in names), None)
 
 
-def read_config(folder: Path) -> tuple[type[Model], Config]:
+def read_config(folder: Path, options: EngineOptions = _DEFAULTS) -> tuple[type[Model], Config]:
     raw, path = read_json(folder / "config.json"), source_of(folder / "config.json")
     if head := detect_draft_head(raw, folder):
         raise ModelError(
@@ -132,10 +135,14 @@ def read_config(folder: Path) -> tuple[type[Model], Config]:
     if raw.get("transformers_weights") not in (None, "model.safetensors", "model.safetensors.index.json"):
         raise ModelError(f"{path} names its weights' file in transformers_weights, which is not supported")
     name, family = find_family(raw)
+    if options.model_impl == "transformers" or (family is None and options.model_impl == "auto"):
+        if is_gguf(folder):
+            raise ModelError(f"{folder} is a GGUF file, and a model that runs through transformers needs safetensors")
+        from headlong.loader.fallback.config import trace_config  # imports transformers
+
+        return trace_config(folder, raw, name, options)
     if family is None:
-        raise ModelError(
-            f"{path}: the architecture {name} is not supported; Headlong's docs/models.md lists those that are"
-        )
+        raise ModelError(f"{path}: the architecture {name} is not supported with model_impl=native")
     if any(raw.get("model_type") == kind and other is not family for _, kind, other in FAMILIES):
         raise ModelError(f"{path}: the architecture {name} and the model_type {raw['model_type']} are of two families")
     return family, parse_settings(with_modelopt_settings(raw, folder), family.config_type, path)

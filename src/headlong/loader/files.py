@@ -53,10 +53,12 @@ _MISTAKEN = {
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights: bool, drafter: bool = False) -> Path:
+def locate_model(
+    model: str | os.PathLike[str], revision: str | None, *, weights: bool, drafter: bool = False, code: bool = False
+) -> Path:
     """Returns the folder of a local model, or of a Hub model once the files that Headlong reads are downloaded.
 
-    A `drafter` may have its weights in other files.
+    A `drafter` may have its weights in other files. With `code`, the model's Python files are downloaded too.
     """
     name = os.fspath(model)
     if not name:
@@ -73,7 +75,7 @@ def locate_model(model: str | os.PathLike[str], revision: str | None, *, weights
 
     from headlong.loader import hub  # slow to import
 
-    choose = functools.partial(_choose_files, name, weights, others)
+    choose = functools.partial(_choose_files, name, weights, others, code)
     return hub.fetch(name, revision, choose, usual=() if drafter else _USUAL_FILES)
 
 
@@ -166,11 +168,11 @@ def _check_local(name: str, path: str, revision: str | None, weights: bool, othe
 
 
 def _choose_files(
-    repo: str, weights: bool, others: tuple[str, ...], listing: Collection[str], folder: Path
+    repo: str, weights: bool, others: tuple[str, ...], code: bool, listing: Collection[str], folder: Path
 ) -> list[str]:
     if _CONFIG not in listing:
         raise ModelError(f"{repo} has no {_CONFIG}{suggest_files(repo, listing) or _explain_mistake(listing)}")
-    names = [_CONFIG, *_optional_files(listing)]
+    names = [_CONFIG, *_optional_files(listing), *fnmatch.filter(listing if code else (), "*.py")]
     if not weights:
         return names
     if _uses_index(listing):

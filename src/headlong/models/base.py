@@ -19,7 +19,7 @@ from headlong.layers.rotary import Context
 from headlong.layers.rotary import Lengths as Lengths
 from headlong.layers.weights import Weights
 from headlong.types.adapters import TableTargets
-from headlong.types.messages import EncoderInfo
+from headlong.types.messages import EncoderInfo, FallbackInfo
 from headlong.types.options import Count
 from headlong.types.quantization import Quantization
 
@@ -53,6 +53,7 @@ class Config(Struct, frozen=True, kw_only=True):
     """
 
     overflows_float16: ClassVar[bool] = False
+    is_traced: ClassVar[bool] = False  # from transformers' code, by the fallback
 
     vocab_size: Count
     hidden_size: Count
@@ -136,6 +137,7 @@ class Model(ABC):
     norm: RMSNorm
     embed_tokens: Embedding
     lm_head: Embedding
+    fallback: FallbackInfo | None = None
     logits_bias: Tensor | None = None
     logit_cap = 0.0  # if set, the soft cap to apply to the output of `logits`
     wide_stream = False  # its residual stream is float32
@@ -192,12 +194,15 @@ class Model(ABC):
             if own == layer:
                 self.kernels.add(stream[:, :width], update, out)
 
+    def measure_caches(self) -> None:  # noqa: B027
+        """Called before layers are asked for their `cache_bounds`, for a model whose weights do not imply them."""
+
     def logits(self, states: Tensor, out: Tensor) -> None:
         """`out` is float32 [rows, vocab]."""
         self.lm_head.logits(states, out, self.logits_bias)
 
     @property
-    def tables(self) -> TableTargets:
+    def tables(self) -> TableTargets | None:
         name = self.embed_tokens.name
         return TableTargets(
             modules={"embedding": name, "head": "lm_head"},

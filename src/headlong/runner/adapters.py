@@ -54,7 +54,7 @@ class AdapterPool:
         rows = max(limits.max_num_batched_tokens, limits.max_source_len)
         tiles = rows // PANEL + slots
         weights = kernels.allocate(slots, packed_size(projections, rank))
-        norms = kernels.allocate(slots, whole_panels(model.norms[-1].columns.stop), torch.float32)
+        norms = kernels.allocate(slots, whole_panels(model.norms[-1].columns.stop if model.norms else 1), torch.float32)
         self._arena = Arena(
             kernels.device,
             _TileTables(

@@ -42,12 +42,19 @@ def choose_device(options: EngineOptions) -> torch.device:
 
 def divides(config: Config, count: int) -> bool:
     """Whether the heads divide among `count` shards. KV heads may instead be replicated, each equally often."""
+    if config.is_traced:
+        return count == 1
     return all(
         heads % count == 0 and (shared % count == 0 or count % shared == 0) for heads, shared in config.head_counts
     )
 
 
 def check_shards(options: EngineOptions, config: Config, numa_shards: int) -> None:
+    if config.is_traced and options.num_ranks * numa_shards > 1:
+        raise OptionError(
+            "a model that runs through transformers is not divided among devices or nodes, "
+            "so tensor_parallel_size, pipeline_parallel_size and numa_shards must be 1"
+        )
     if not divides(config, options.tensor_parallel_size * numa_shards):
         sizes = {"tensor_parallel_size": options.tensor_parallel_size, "numa_shards": numa_shards}
         named = " times ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)

@@ -1,6 +1,7 @@
 """Starts one rank from a model folder and options: connects, loads the weights, sizes the KV cache and warms up."""
 
 import contextlib
+import dataclasses
 import gc
 import socket
 from collections.abc import Callable, Iterator
@@ -54,11 +55,12 @@ def start_runner(
     """
     keep_denormals()
     device = compatibility.choose_device(options)
-    folders = [ModelFolder(*read_config(folder), folder)]
+    folders = [ModelFolder(*read_config(folder, options), folder)]
     config, draft_folder = folders[0].config, Path(options.draft_model) if options.draft_model else None
     drafter = find_draft_head(draft_folder, config) if draft_folder else None
     if draft_folder and not drafter and rank_info.rank == 0:
-        folders.append(ModelFolder(*read_config(draft_folder), draft_folder))
+        own_options = dataclasses.replace(options, model_impl="auto")
+        folders.append(ModelFolder(*read_config(draft_folder, own_options), draft_folder))
     settings = compatibility.shared_settings(options, config, device, drafter)
     sharing_ranks = [0] if store is None else _find_ranks_sharing_cores(rank_info, store, settings)
     limits = wanted_limits(options, config, device)
@@ -168,6 +170,7 @@ def _describe(shards: list[Shard], options: EngineOptions, limits: Limits, hardw
             renames=dict(model.renames),
             unused=config.unused,
             encoder=config.encoder,
+            fallback=model.fallback,
         ),
         limits=limits,
         threads=shard.kernels.threads if isinstance(shard.kernels, CpuKernels) else 0,

@@ -42,7 +42,7 @@ class Recorder:
         self, folder: Path, options: EngineOptions, device: torch.device, aux_layers: tuple[int, ...], length: int
     ) -> None:
         self.num_lanes = lanes = _LANES[device.type]
-        self._hidden = read_config(folder)[1].hidden_size
+        self._hidden = read_config(folder, options)[1].hidden_size
         # Before the engine starts, so that its KV cache takes only the memory that is left.
         self._states = torch.empty(lanes, length, len(aux_layers) * self._hidden, dtype=torch.bfloat16, device=device)
         options = dataclasses.replace(

@@ -49,8 +49,8 @@ class Trainer:
         self, model: str, options: EngineOptions, kind: str, output: Path, data: Path | None, seconds: float
     ) -> None:
         self._options, self._kind, self._seconds, self._device = options, kind, seconds, choose_device(options)
-        self._folder = locate_model(model, options.revision, weights=True)
-        self._config: Config = read_config(self._folder)[1]
+        self._folder = locate_model(model, options.revision, weights=True, code=options.trust_remote_code)
+        self._config: Config = read_config(self._folder, options)[1]
         if self._config.encoder:
             raise ModelError("learned drafters cannot draft for an encoder-decoder")
         if (tokenizer := Tokenizer.load(self._folder)) is None:

@@ -17,6 +17,14 @@ class EncoderInfo(Struct, frozen=True):
     feature_shape: tuple[int, int] | None  # frames and bins; None if it takes tokens
 
 
+class FallbackInfo(Struct, frozen=True):
+    """Of a model that was traced from transformers' code."""
+
+    code: str  # such as "transformers 5.27.1"
+    torch_ops: dict[str, int]  # how often a step runs each op for which the engine has no kernel
+    takes_soft_prompts: bool
+
+
 class ModelInfo(Struct, frozen=True, kw_only=True):
     """What requests are checked against."""
 
@@ -31,6 +39,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     renames: dict[str, str] = {}  # for adapters' tensors, as for the model's
     unused: list[str] = []
     encoder: EncoderInfo | None = None
+    fallback: FallbackInfo | None = None
 
 
 class MatrixSizes(Struct, frozen=True):

@@ -68,6 +68,12 @@ class EngineOptions(Options):
     load_format: Literal["auto", "dummy"] = option(
         "auto", "dummy makes seeded random weights from config.json alone, and needs no tokenizer."
     )
+    model_impl: Literal["auto", "native", "transformers"] = option(
+        "auto", "Whose code defines the model; auto takes transformers' for an architecture that has no native family."
+    )
+    trust_remote_code: bool = option(
+        False, "Run the Python code that comes with a model, if it has no native family. That code can do anything."
+    )
     revision: str | None = option(None, "Branch, tag or commit of a model on the Hugging Face Hub.")
     chat_template: str | None = option(None, "A Jinja chat template, as a file or as text, in place of the model's.")
     threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(

@@ -34,7 +34,8 @@ def run_job(model: str, keywords: Mapping[str, Any], defaults: Defaults, prompts
         earlier = output.earlier
         earlier.check_input(prompts)
         defaults = defaults._replace(released=earlier.released_defaults)
-        folder = locate_model(model, options.revision, weights=options.load_format != "dummy")
+        has_weights = options.load_format != "dummy"
+        folder = locate_model(model, options.revision, weights=has_weights, code=options.trust_remote_code)
         if earlier.released_setups:
             earlier.check_setup(identify_released_setup(folder, options, defaults, prompts.format))
         earlier.check_setup(setup := identify_setup(folder, options, defaults, prompts.format))

@@ -17,6 +17,7 @@ from headlong.layers.adapter_tables import to_array
 from headlong.loader.adapters.peft import SAVED_WEIGHTS, AdapterTensors, is_among
 from headlong.loader.checkpoint import Checkpoint, DummyWeights, open_checkpoint
 from headlong.loader.config import read_config
+from headlong.loader.fallback.stored import open_as_stored
 from headlong.loader.files import ADAPTER_CONFIG
 from headlong.types.adapters import Role, SavedRows, TableChange, Tables, TableTargets
 from headlong.types.errors import ModelError
@@ -57,7 +58,7 @@ def read_tables(state: AdapterTensors, model: ModelInfo, checkpoint: Path | None
             modules[name].new_rows = rows
     _tie(modules, targets, state)
 
-    source = functools.cache(lambda: _open_base(checkpoint))  # the model's own tables are read only on demand
+    source = functools.cache(lambda: _open_base(checkpoint, model))  # the model's own tables are read only on demand
     base = functools.cache(lambda name: source().read(f"{name}.weight", (model.vocab_size, model.hidden_size)))
     changes, saved = dict[Role, TableChange](), list[SavedRows]()
     for role, name in targets.modules.items():
@@ -79,9 +80,11 @@ def read_tables(state: AdapterTensors, model: ModelInfo, checkpoint: Path | None
     return Tables(vocab_size=size, changes=changes, saved=saved) if changes or size != model.vocab_size else None
 
 
-def _open_base(checkpoint: Path | None) -> Checkpoint:
+def _open_base(checkpoint: Path | None, model: ModelInfo) -> Checkpoint:
     if checkpoint is None:
         return DummyWeights(torch.float32, torch.device("cpu"))
+    if model.fallback:
+        return open_as_stored(checkpoint)
     return open_checkpoint(checkpoint, *read_config(checkpoint), torch.float32)
 
 

@@ -112,7 +112,10 @@ FLAGS = {
     "disable_grammar_support": Flag("server", "Refuse grammars.", lambda _: {"max_grammar_bytes": 0}, is_switch=True),
     **dict.fromkeys(("json_output", "enable_prefill_logprobs"), _ALWAYS_ON),
     **dict.fromkeys(("rope_scaling", "rope_factor", "tokenizer_config_path", "weights_cache_override"), _REFUSED),
-    **dict.fromkeys(("trust_remote_code", "disable_custom_kernels", "ngrok", "env"), _IDLE_SWITCH),
+    "trust_remote_code": Flag(
+        "engine", "Sets the engine's trust_remote_code.", lambda _: {"trust_remote_code": True}, is_switch=True
+    ),
+    **dict.fromkeys(("disable_custom_kernels", "ngrok", "env"), _IDLE_SWITCH),
     **dict.fromkeys(("shard_uds_path", "master_addr", "master_port", "cuda_graphs"), _IDLE),
     **dict.fromkeys(("waiting_served_ratio", "max_waiting_tokens", "validation_workers"), _IDLE),
     **dict.fromkeys(("otlp_endpoint", "otlp_service_name", "usage_stats", "ngrok_authtoken", "ngrok_edge"), _IDLE),

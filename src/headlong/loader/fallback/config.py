@@ -1,0 +1,119 @@
+"""From config.json to a traced model of transformers. Importing this imports transformers, which takes seconds."""
+
+import copy
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import transformers
+from msgspec.structs import replace
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from headlong.layers.rotary import Context
+from headlong.loader.fallback.names import match_names, usual_origins
+from headlong.loader.fallback.stored import open_as_stored, storage_settings
+from headlong.loader.files import parse_settings
+from headlong.models.base import Config, Model
+from headlong.models.fallback.embedding import find_embedding
+from headlong.models.fallback.graph import Untraceable
+from headlong.models.fallback.model import ModelTrace, TracedConfig, TracedModel, refusing
+from headlong.models.fallback.patterns import split_head
+from headlong.models.fallback.skeleton import Skeleton
+from headlong.types.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_CONTEXTS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_positions")
+
+
+def trace_config(folder: Path, raw: dict[str, Any], name: str, options: EngineOptions) -> tuple[type[Model], Config]:
+    """`raw` is the folder's config.json, and `name` its architecture."""
+    refusal = f"{folder / 'config.json'}: the architecture {name} is not supported"
+    with refusing(refusal):
+        kind, own, code = _find_code(folder, raw, options.trust_remote_code)
+        refusal += f" through {code}"
+    with refusing(refusal):
+        skeleton, context = Skeleton(kind, own), _context_of(own.get_text_config())
+        tracer = skeleton.trace(traced_context := context.longest)
+        graph = tracer.graph
+        used = set(graph.count_weights())
+        head = split_head(graph)
+        embedding = find_embedding(graph, skeleton, traced_context, head.factor.width)
+    if (limit := tracer.context_limit) < context.longest:
+        logger.warning("%s attends in chunks, so its context is cut to the first, of %d tokens", name, limit)
+        context = context._replace(usual=limit, longest=limit)
+    settings = storage_settings(folder) | {
+        "vocab_size": head.factor.width,
+        "hidden_size": graph.output.size,
+        "num_hidden_layers": tracer.num_layers,
+        "tie_word_embeddings": embedding.name in skeleton.tied.get(head.factor.weight.name, ()),
+        "trace": None,
+    }
+    config = parse_settings(settings, TracedConfig, folder / "config.json")
+    origins, unused = usual_origins(skeleton), list[str]()
+    if options.load_format != "dummy":
+        with refusing(refusal):
+            origins, unused = match_names(skeleton, open_as_stored(folder).shapes, used)
+    parts = skeleton, tracer.calls, graph, head, embedding, origins, unused, context, traced_context
+    return TracedModel, replace(config, trace=ModelTrace(refusal, *parts, code))
+
+
+def _find_code(folder: Path, raw: dict[str, Any], trusts_code: bool) -> tuple[Any, Any, str]:
+    """The model's class, transformers' config for it, and whose code it is."""
+    own = raw["auto_map"] if isinstance(raw.get("auto_map"), dict) else {}
+    model_type, library = str(raw.get("model_type")), f"transformers {transformers.__version__}"
+    settings = _decode_floats({key: value for key, value in raw.items() if key != "quantization_config"})
+    try:
+        if trusts_code and "AutoModelForCausalLM" in own:
+            kind: Any = get_class_from_dynamic_module(own["AutoModelForCausalLM"], folder)
+            config_kind = get_class_from_dynamic_module(own["AutoConfig"], folder) if "AutoConfig" in own else None
+            code = f"the {kind.__name__} in its folder"
+        else:
+            named = raw.get("architectures") or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, model_type)
+            known = str(named[0] if isinstance(named, list) else named)
+            if not (kind := getattr(transformers, known, None)):
+                advice = "; its folder has code for it, which runs only with trust_remote_code"
+                raise Untraceable(f"{library} does not have it{advice if 'AutoModelForCausalLM' in own else ''}")
+            if not known.endswith(_GENERATORS) and known not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+                raise Untraceable("it is not a model that generates text")
+            config_kind, code = model_type in CONFIG_MAPPING and CONFIG_MAPPING[model_type], library
+        config = (config_kind or kind.config_class).from_dict(copy.deepcopy(settings))
+    except Untraceable:
+        raise
+    except Exception as error:
+        raise Untraceable(f"its code or settings cannot be loaded: {type(error).__name__}: {error}") from error
+    if config.is_encoder_decoder:
+        raise Untraceable("it is an encoder-decoder, and only decoders run through transformers")
+    if code == library and not isinstance(config, kind.config_class):
+        config = config.get_text_config()
+        if not isinstance(config, kind.config_class):
+            raise Untraceable(f"its model_type, {model_type}, is another model's")
+    return kind, config, code
+
+
+def _decode_floats(value: Any) -> Any:
+    """transformers saves infinity as {"__float__": "Infinity"}."""
+    if isinstance(value, dict):
+        return float(value["__float__"]) if "__float__" in value else {k: _decode_floats(v) for k, v in value.items()}
+    return [*map(_decode_floats, value)] if isinstance(value, list) else value
+
+
+def _context_of(config: Any) -> Context:
+    """Only a claim: the tables show whether positions are encoded alike at these lengths."""
+    length = next((own for key in _CONTEXTS if (own := getattr(config, key, None))), 2048)
+    if not isinstance(length, int) or length < 2:
+        raise Untraceable(f"its context, of {length!r} tokens, is too short")
+    if not (rope := getattr(config, "rope_parameters", None)):
+        return Context(length, length, embeddable=length)
+    short = 0
+    for own in [each for each in rope.values() if isinstance(each, dict)] or [rope]:  # by type of layer, or for all
+        original = own.get("original_max_position_embeddings") or length
+        if own.get("rope_type") == "yarn":
+            length = max(length, math.floor(original * (own.get("factor") or 1)))
+        elif own.get("rope_type") == "longrope" and original < length:
+            short = original
+    return Context(length, length, short)
