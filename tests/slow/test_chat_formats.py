@@ -58,12 +58,12 @@ def rendered(tokenizer, **parts):
     ids=["content", "call", "parallel", "thought", "thought and call"],
 )
 def test_an_answer_is_read_back(tokenizer, parts):
-    check_parsing(tokenizer, rendered(tokenizer, **parts), **parts, every=50)
+    check_parsing(tokenizer, rendered(tokenizer, **parts), **parts)
 
 
 @pytest.mark.parametrize("choice", ["required", "auto"])
 def test_the_grammar_allows_what_the_template_writes(tokenizer, choice):
-    rendered(tokenizer, calls=(calls := [("run_code", {"code": "a <b> c", "count": 7, "lines": ["d"], "safe": True})]))
+    rendered(tokenizer, calls=(calls := [("run_code", {"code": "a <b> c", "count": 7, "lines": [], "safe": True})]))
     round_trips.check_grammar(tokenizer, choice, calls)
 
 

@@ -107,7 +107,8 @@ def render_answer(source, calls=(), content="", thought=""):
                 start -= len(re.search(r"(<[^<>]*)?\Z", prompt[:start])[0])
             if all(word in whole[start:] for word in (content, thought, *(name for name, _ in calls))):
                 # A generation prompt may open the thought with words that a past turn lacks.
-                return prompt if thought and whole[start:].startswith(thought) else prompt[:start], whole[start:]
+                opens = thought and whole[start:].startswith(thought) and "</" not in prompt[start:]
+                return prompt if opens else prompt[:start], whole[start:]
     return None
 
 

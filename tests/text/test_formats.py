@@ -214,10 +214,32 @@ def test_a_template_that_writes_calls_and_lists_no_tools():
 
 
 def test_a_variable_may_choose_the_format():
-    tokenizer = make_tokenizer(f"{{% if short %}}{TEMPLATES['python']}{{% else %}}{TEMPLATES['hermes']}{{% endif %}}")
+    tokenizer = make_tokenizer(
+        f"{{% if short_calls %}}{TEMPLATES['python']}{{% else %}}{TEMPLATES['hermes']}{{% endif %}}"
+    )
     for short in (True, False):
-        chat = converse(tokenizer, chat_template_kwargs={"short": short})
+        chat = converse(tokenizer, chat_template_kwargs={"short_calls": short})
         assert ("tool_calls" in chat.read_message("<|do|>[run()]<|done|>")) == short
+
+
+def test_an_effort_may_choose_the_tag_of_a_thought():
+    prompt = "{{ '<haste>' if reasoning_effort == 'low' else '<think>' }}{# </haste> #}"
+    tokenizer = make_tokenizer(templates.chat(templates.THINK + templates.TEXT, prompt=prompt))
+    for effort, closer in [("low", "</haste>"), ("high", "</think>")]:
+        chat = converse(tokenizer, tools=None, reasoning_effort=effort)
+        assert read(chat.new_parser(), f"So{closer}Yes") == ("So", "Yes", [])
+
+
+def test_a_plain_template_has_no_framing_however_it_writes_a_turn():
+    chat = converse(make_tokenizer("{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"), tools=None)
+    assert chat.grammar(("regex", "a")) is None and chat.read_message("assistant: a")["content"] == "assistant: a"
+
+
+def test_a_template_may_change_only_its_own_lists():
+    queue = "{% set ns = namespace(ids=[]) %}{% set _ = ns.ids.append(7) %}{{ ns.ids }}{{ ns.ids.pop() }}"
+    assert converse(make_tokenizer(queue), tools=None).text == "[7]7"
+    with pytest.raises(RequestError, match="unsafe"):
+        converse(make_tokenizer("{{ given.ids.pop() }}"), tools=None, chat_template_kwargs={"given": {"ids": [1]}})
 
 
 def test_an_effort_that_the_template_refuses_becomes_the_nearest():

@@ -6,7 +6,7 @@ import pytest
 from transformers.utils.chat_parsing import parse_response
 
 from headlong import RequestError
-from tests.text.round_trips import TOOLS, allows, check_forced_calls, converse, cuts, make_tokenizer, read, tool
+from tests.text.round_trips import ASKED, TOOLS, allows, check_forced_calls, converse, cuts, make_tokenizer, read, tool
 from tests.text.templates import PLAIN, TEMPLATES
 
 NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
@@ -173,6 +173,11 @@ def test_a_call_that_its_patterns_miss_is_read_as_the_chat_template_writes_it():
     chat = converse(with_calls("dialect", TEMPLATES["brackets"]), tools=[tool("run-code", {})])
     assert read(chat.new_parser(), "So<|ask>call:run-code{a:1}<ask|>") == ("", "So", [("run-code", '{"a": 1}')])
     assert read(chat.new_parser(), "<|ask>call:other{}<ask|>") == ("", "<|ask>call:other{}<ask|>", [])
+
+
+def test_an_output_goes_on_from_a_continued_message():
+    chat = converse(with_calls("object"), [*ASKED, {"role": "assistant", "content": "<hm>So</hm>It"}])
+    assert read(chat.new_parser(), " is ") == ("", " is", [])
 
 
 def test_a_delimiter_that_stays_undecided_is_given_up():

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any, NoReturn, TypeAlias
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headlong.inputs.text.answers.response_template import ResponseTemplate, read_response_template
 from headlong.inputs.text.answers.style import ChatStyle, learn_style
@@ -33,8 +34,8 @@ _SOME_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}},
 }
-_QUEUE_METHODS = ("append", "pop")
-_MAX_SETTING = 32  # characters of a variable that may choose among formats
+# A variable may choose among formats if it has such a name, and a short value.
+_SETTING, _MAX_SETTING = re.compile("tool|call|format|effort"), 32
 
 
 class ChatTemplate:
@@ -65,10 +66,8 @@ class ChatTemplate:
     def style(self, *, tools: bool, variables: Mapping[str, Any] | None = None) -> ChatStyle:
         """How the model writes its answers. Some templates have several formats, among which a variable chooses."""
         known = self.variables(tools=tools) if self.has_source(tools=tools) else ()
-        settings = sorted(
-            (name, value) for name, value in (variables or {}).items() if name in known and _may_choose(value)
-        )
-        return self._learn(tools, tuple(settings))
+        settings = [each for each in (variables or {}).items() if each[0] in known and _may_choose(*each)]
+        return self._learn(tools, tuple(sorted(settings)))
 
     def find_warning(self) -> str | None:
         """What a user should know at start-up about tool calls with this model."""
@@ -127,9 +126,8 @@ class ChatTemplate:
         checked = check_messages(messages)
 
         def run() -> str:
-            return self._run(
-                [fit(each) if fit and each["role"] == "assistant" else each for each in checked], variables
-            )
+            fitted = [fit(each) if fit and each["role"] == "assistant" else each for each in checked]
+            return self._run(fitted, variables)
 
         if not variables.get("continue_final_message"):
             return run()
@@ -161,14 +159,11 @@ class ChatTemplate:
         source = self.source(tools=context["tools"] is not None) if source is None else source
         if self._sorts_tools:
             context["tools"] = json.loads(to_json(context["tools"], sort_keys=True))
-        if "functions" in _find_variables(source):  # FireFunction's names for these
-            functions = to_json([tool.get("function") for tool in context["tools"] or ()], indent=4)
-            context = {"functions": functions, "datetime": datetime.now().strftime("%b %d %Y")} | context
         try:
             try:
                 return _compile(source).render(context)
-            except TypeError:  # some take it for granted that there is a list of tools
-                return _compile(source).render(context | {"tools": context["tools"] or []})
+            except (TypeError, jinja2.UndefinedError):
+                return _compile(source).render(_with_assumed_variables(context))
         except jinja2.TemplateSyntaxError as error:
             problem = f"cannot be used: line {error.lineno} of the model's chat template is invalid: {error.message}"
             raise RequestError("messages", problem) from None
@@ -176,8 +171,15 @@ class ChatTemplate:
             raise RequestError("messages", f"were refused by the model's chat template: {error}") from None
 
 
-def _may_choose(value: object) -> bool:
-    return isinstance(value, bool) or (isinstance(value, str) and len(value) <= _MAX_SETTING)
+def _with_assumed_variables(context: dict[str, Any]) -> dict[str, Any]:
+    """Some templates take a list of tools for granted, and FireFunction's wants them as text, with the date."""
+    tools = context["tools"] or []
+    functions = to_json([tool.get("function") for tool in tools], indent=4)
+    return {"functions": functions, "datetime": datetime.now().strftime("%b %d %Y")} | context | {"tools": tools}
+
+
+def _may_choose(name: str, value: object) -> bool:
+    return bool(_SETTING.search(name)) and isinstance(value, bool | str) and len(str(value)) <= _MAX_SETTING
 
 
 def read_given_template(given: str) -> str:
@@ -222,7 +224,7 @@ def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
 def _read_source(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+    except (OSError, ValueError) as error:
         raise ModelError(f"{path.name} cannot be read: {error}") from None
 
 
@@ -299,7 +301,10 @@ def _is_part(value: object) -> bool:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    # The optimizer would fold a list into a constant, which is then not the template's own.
+    environment = _Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag], optimized=False
+    )
     environment.filters["tojson"] = _dump
     environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda format: datetime.now().strftime(format)}
     return environment
@@ -318,21 +323,25 @@ def _find_variables(source: str) -> frozenset[str]:
         return frozenset()
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Templates from llama.cpp and GGUF files also use lists of their own as queues."""
+class _OwnList(list[Any]):
+    """A list that the template made itself."""
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        owner = getattr(function, "__self__", None)
-        if (
-            isinstance(owner, list)
-            and function.__name__ in _QUEUE_METHODS
-            and any(owner is given for given in context.parent.values())
-        ):
-            raise SecurityError("changing a list that was given to the template is unsafe")
-        return super().call(context, function, *args, **kwargs)
+
+class _Compiler(CodeGenerator):
+    def visit_List(self, node: nodes.List, frame: Frame) -> None:
+        self.write("environment.own_list(")
+        super().visit_List(node, frame)
+        self.write(")")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """A template cannot change what it is given. But llama.cpp's, and so GGUF files', use their own lists as queues."""
+
+    code_generator_class = _Compiler
+    own_list = _OwnList
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        return (type(obj) is list and attr in _QUEUE_METHODS) or super().is_safe_attribute(obj, attr, value)
+        return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
 
 def _dump(value: object, *args: Any, **options: Any) -> str:

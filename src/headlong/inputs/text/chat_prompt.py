@@ -63,15 +63,14 @@ class ChatPrompt:
         offers = bool(self.tools.offered)
         self._messages = read_messages(messages, template.source(tools=offers))
         self._tool_prompt = options.tool_prompt if offers else ""
-        given = options.chat_template_kwargs or {}
-        settings = {name: given[name] for name in given.keys() - {*_THINKING_SWITCHES, "reasoning_effort"}}
-        self.style = template.style(tools=offers, variables=settings)
+        habits = template.style(tools=offers).habits
+        # A template that is not given the tools is the default one.
+        known = template.variables(tools=offers and habits.lists_tools)
+        self._variables = _read_variables(options, known, habits)
+        self.style = template.style(tools=offers, variables=self._variables)
         if offers and not self.style.reads_calls:
             raise RequestError("tools", f"cannot be used: {self.style.problem}")
 
-        # A template that is not given the tools is the default one.
-        known = template.variables(tools=offers and self.style.habits.lists_tools)
-        self._variables = _read_variables(options, known, self.style.habits)
         last = self._messages[-1]
         is_answer = last["role"] == "assistant" and "tool_calls" not in last
         continues, opens = options.continue_final_message, options.add_generation_prompt

@@ -118,9 +118,8 @@ class Conversation(ChatPrompt):
         if not (described.header or calls.is_leading):
             return [trigger(head) for head in calls.heads]
         starts = [SLOT.split(head)[0].strip().removesuffix(' "') for head in calls.heads]
-        if len(starts[0]) < 2 or any(
-            opener.startswith(starts[0]) for opener in described.openers
-        ):  # only the name tells
+        is_ambiguous = len(starts[0]) < 2 or any(opener.startswith(starts[0]) for opener in described.openers)
+        if is_ambiguous:  # only the name tells
             return [calls.heads[0].partition(NAME)[0].lstrip() + name for name in self.tools.functions]
         return starts
 

@@ -18,9 +18,9 @@ _INTRODUCTION = """These tools are at your disposal, one on each line:
 To use one, write this, and wait for the result:
 {example}"""
 _EXAMPLE = {"name": "the tool's name", "arguments": {"a parameter": "its value"}}
-# Small models copy any markup around a result, or take it as a cue to call again.
+# Small models copy any markup around a result, and without the last sentence they repeat the call.
 _RESULT = "The tool {name} returned: {text}"
-_AFTER_RESULTS = "\n\nAnswer the question with this."
+_AFTER_RESULTS = "\n\nIf that is all you need, answer in plain words."
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
@@ -38,16 +38,14 @@ def fit_history(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]],
 
 def fit_tools(tools: Sequence[Mapping[str, Any]], style: ChatStyle) -> Sequence[Mapping[str, Any]]:
     """Descriptions are optional, but some templates fail without them."""
-    if not style.habits.needs_descriptions:
-        return tools
-    fitted = []
+    needed, fitted = style.habits.needs_descriptions, []
     for tool in tools:
-        function, parameters = {"description": ""} | tool["function"], tool["function"]["parameters"]
-        if isinstance(listed := parameters.get("properties"), dict):
-            described = {
-                key: {"description": ""} | each if isinstance(each, dict) else each for key, each in listed.items()
-            }
-            function["parameters"] = parameters | {"properties": described}
+        function, parameters = dict(tool["function"]), tool["function"]["parameters"]
+        if needed:
+            function.setdefault("description", "")
+        if needed == "everywhere" and isinstance(listed := parameters.get("properties"), dict):
+            filled = {key: {"description": ""} | each for key, each in listed.items() if isinstance(each, dict)}
+            function["parameters"] = parameters | {"properties": listed | filled}
         fitted.append({**tool, "function": function})
     return fitted
 
@@ -58,9 +56,9 @@ def shorten_id(call_id: str) -> str:
 
 def alternate_roles(messages: Sequence[Message]) -> list[Message]:
     """For templates that insist on turns which alternate, and are not empty."""
-    said = (each for each in messages if each["role"] != "assistant" or each["content"] or each.get("tool_calls"))
+    said = [each for each in messages[:-1] if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
     fitted: list[Message] = []
-    for role, group in itertools.groupby(said, lambda message: message["role"]):
+    for role, group in itertools.groupby([*said, messages[-1]], lambda message: message["role"]):
         if role not in ("user", "assistant"):
             fitted += group
             continue
@@ -81,13 +79,9 @@ def _link_results(messages: Sequence[Message], style: ChatStyle) -> Iterator[Mes
     latest: dict[str, deque[Message]] = {}  # the calls of the last turn that had any, by the ids that the client gave
 
     def fit_id(call_id: str, name: str) -> str:
-        return (
-            f"functions.{name}:{next(count)}"
-            if habits.ids == "named"
-            else shorten_id(call_id)
-            if habits.ids == "short"
-            else call_id
-        )
+        if habits.ids == "named":
+            return f"functions.{name}:{next(count)}"
+        return shorten_id(call_id) if habits.ids == "short" else call_id
 
     for message in messages:
         if given := message.get("tool_calls"):

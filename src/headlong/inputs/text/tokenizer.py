@@ -163,13 +163,15 @@ class Tokenizer:
         response: Any,
         schema: Mapping[str, Any] | None = None,
         *,
-        prefix: Any,
+        prefix: Any = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Any:
         """As in transformers: a message with `content`, `thinking` and `tool_calls`, or a list of them for a batch.
 
         `response` and its prompt, `prefix`, are text or token ids. `schema` takes the place of the model's format.
         """
+        if prefix is None:
+            raise RequestError("prefix", "must be the prompt, which may have opened a thought, or else an empty string")
         style = self.chat_template.style(tools=self.chat_template.has_source(tools=True))
         if schema is not None:
             style = dataclasses.replace(style, response_template=read_response_template(schema))

@@ -34,9 +34,8 @@ from headlong.inputs.text.answers.probes import (
 
 _ONE = {KEYS["string"]: VALUE}
 _FIRST_PART = re.compile(f"{TEXT}|{THOUGHT}|{NAME}|{ID}|{VALUE}")
-_TAG = re.compile(
-    rf"(?:{MARKER.pattern})(?:\w+(?:{MARKER.pattern}))?"
-)  # also one of three tokens: <|close|>think<|sep|>
+# A tag may be three tokens, as in <|close|>think<|sep|>.
+_TAG = re.compile(rf"(?:{MARKER.pattern})(?:\w+(?:{MARKER.pattern}))?")
 _LAST_TAG = re.compile(rf"{_TAG.pattern}\w*\s*\Z")
 _JSON_ARGUMENTS = re.compile(rf'\{{\s*"{KEY}"\s*:\s*"{VALUE}"\s*\}}')
 _ARGUMENTS_FIRST = re.compile(rf'("\w+"\s*:\s*{_JSON_ARGUMENTS.pattern})(\s*,\s*)("\w+"\s*:\s*"{NAME}")')
@@ -79,10 +78,22 @@ class Derivation:
         starts = [_FIRST_PART.split(turn)[0] for turn in (plain, thoughtful, calls and prober.turn(*calls)) if turn]
         is_whole = generation_prompt.strip() and all(generation_prompt in start for start in starts)
         self._anchor = generation_prompt if is_whole else common_prefix(prompt, *starts)
+        opened = self._past_anchor(prompt)
         if thoughtful:
-            self._find_thought(thoughtful, prompt.partition(self._anchor)[2] if self._anchor else "")
-        mixed = calls and prober.turn(*calls, text=TEXT)
-        self._find_content(plain, thoughtful, mixed or "", generation_prompt)
+            self._find_thought(thoughtful, opened)
+        # A generation prompt may open a thought with a tag that no past turn has.
+        tag = re.fullmatch(r"\s*<([^<>/\s]+)>\s*", opened)
+        if tag and f"</{tag[1]}>" in source and opened.strip() not in self.described.thought.opener:
+            self._update(thought=Span(opened, f"</{tag[1]}>"), thinks=True)
+
+        opener, _, self._ending = self._body(plain).partition(TEXT)
+        if not self._ending.strip():  # then only the next turn shows how this one ends
+            past = MARKER.search((prober.past_turn() or "").partition(TEXT)[2].partition(RESULT)[0])
+            self._call_endings += [past[0]] if past else []
+        # Otherwise what precedes the text only shows that a past turn begins unlike a new one.
+        if opener.strip() and (calls or thoughtful) and self._body(prompt).strip() in ("", opener.strip()):
+            mixed = calls and prober.turn(*calls, text=TEXT)
+            self._find_framing(opener, thoughtful, mixed or "", generation_prompt)
         self._find_anchors()
 
     def calls(self) -> CallFormat:
@@ -117,16 +128,19 @@ class Derivation:
     def _update(self, **fields: object) -> None:
         self.described = dataclasses.replace(self.described, **fields)  # type: ignore[arg-type]
 
+    def _past_anchor(self, turn: str) -> str:
+        return turn.partition(self._anchor)[2] if self._anchor else turn
+
     def _body(self, turn: str) -> str:
         """A turn from the anchor on, without an empty thought."""
-        body = turn.partition(self._anchor)[2] if self._anchor else turn
+        body = self._past_anchor(turn)
         for marker in self.described.thought:
             body = _after(body, marker.removeprefix(self.described.header))
         return body
 
     def _find_thought(self, turn: str, opened: str) -> None:
         """`opened` is what the generation prompt adds to the anchor."""
-        opener, _, rest = (turn.partition(self._anchor)[2] if self._anchor else turn).partition(THOUGHT)
+        opener, _, rest = self._past_anchor(turn).partition(THOUGHT)
         between = _FIRST_PART.split(rest)[0]
         closer = between[: tag.end()] if (tag := _TAG.search(between)) else between
         if not opener.strip():  # the thought is open in every turn
@@ -135,13 +149,8 @@ class Derivation:
         if opener.strip() and closer.strip() and not _FIRST_PART.search(opener):
             self._update(thought=Span(opener, closer + leading_space(between[len(closer) :])), thinks=True)
 
-    def _find_content(self, plain: str, thoughtful: str, mixed: str, generation_prompt: str) -> None:
-        opener, _, self._ending = self._body(plain).partition(TEXT)
-        if not self._ending.strip():  # then only the next turn shows how this one ends
-            past = MARKER.search((self._prober.past_turn() or "").partition(TEXT)[2].partition(RESULT)[0])
-            self._call_endings += [past[0]] if past else []
-        if not opener.strip() or '"' in opener[-1]:
-            return
+    def _find_framing(self, opener: str, thoughtful: str, mixed: str, generation_prompt: str) -> None:
+        """For content that has an `opener`. The `mixed` turn has content and a call."""
         thought = self.described.thought
         # From one part of a turn to the next, some formats repeat the end of the generation prompt.
         joint = _FIRST_PART.split(mixed.partition(TEXT)[2])[0]
@@ -153,7 +162,7 @@ class Derivation:
         header = header if header.strip() and header in generation_prompt else ""
 
         openers = [opener]
-        if TEXT in mixed and (other := mixed.partition(self._anchor)[2].partition(TEXT)[0]) != thought.opener:
+        if TEXT in mixed and (other := self._past_anchor(mixed).partition(TEXT)[0]) != thought.opener:
             openers += [other] if header and not _FIRST_PART.search(other) else []
         if header:
             closer = joint.partition(header)[0] or (thought.closer if self.described.thinks else "")
@@ -186,11 +195,8 @@ class Derivation:
         if (turn := self._prober.turn(*calls, slots=slots)) is None:
             raise UnreadableError("it refuses some arguments")
         described, text = self.described, self._body(turn)
-        if (
-            described.openers
-            and described.closer
-            and (rest := _after(text, described.openers[0].removeprefix(described.header))) != text
-        ):
+        opener = described.openers[0].removeprefix(described.header) if described.closer else ""
+        if (rest := _after(text, opener)) != text:  # empty content
             text = _after(_after(rest, described.closer), described.header)
         text = text.rstrip()
         ending = common_suffix(text, self._ending.rstrip()).lstrip()
@@ -199,9 +205,8 @@ class Derivation:
             ending = last[0][0] if self._ending.strip() or last[0][0] in self._call_endings else ""
         self._call_endings.append(ending)
         text = described.header + text.removesuffix(ending)
-        if (
-            ending and (again := text.find(ending, max(text.rfind(NAME), text.rfind(FUNCTION)))) >= 0
-        ):  # an empty turn follows
+        again = text.find(ending, max(text.rfind(NAME), text.rfind(FUNCTION)))
+        if ending and again >= 0:  # an empty turn follows
             self._call_endings.append(text[again:])
             text = text[:again]
         return _SMALL_NUMBER.sub(INDEX, _ARGUMENTS_FIRST.sub(r"\3\2\1", text)) if slots else text
@@ -212,7 +217,7 @@ class Derivation:
         empty = self._calls_of({})
         if not found or KEY not in before:
             raise UnreadableError("an argument's key does not come before its value")
-        end = after[len(after) - _count_loose_suffix(after, empty, limit=len(empty) - empty.rfind(NAME) - 1) :]
+        end = after[len(after) - _count_common_end(after, empty.rpartition(NAME)[2]) :]
         end = trailing_space(after.removesuffix(end)) + end
         opening = "".join(empty.split()).removesuffix("".join(end.split()))
         head = before[: _count_loosely(before, opening)]
@@ -227,6 +232,8 @@ class Derivation:
         if AWKWARD in (awkward := pair_text({KEYS["string"]: AWKWARD})):  # which may need more, such as CDATA
             found_frames.insert(1, ("string", *awkward.split(AWKWARD, 1)))
         frames = _group_frames(found_frames)
+        if any(frame.before.count(KEY) != 1 or NAME in frame.before for frame in frames):
+            raise UnreadableError("its arguments are not written alike")
 
         two = pair_text({KEYS["string"]: VALUE, KEYS["integer"]: NUMBER})
         is_sorted = two.find(str(NUMBER)) < two.find(VALUE)
@@ -276,11 +283,9 @@ def _common_atoms(texts: Iterable[list[str]]) -> list[str]:
     return common
 
 
-def _count_loose_suffix(text: str, other: str, limit: int) -> int:
-    """The length of the end of `text` that, but for white space, is also the end of `other`'s last `limit`."""
-    words = (
-        [atom for atom in split_atoms(each)[::-1] if not atom.isspace()] for each in (text, other[len(other) - limit :])
-    )
+def _count_common_end(text: str, other: str) -> int:
+    """The length of the end of `text` that, but for white space, is also the end of `other`."""
+    words = ([atom for atom in split_atoms(each)[::-1] if not atom.isspace()] for each in (text, other))
     return _count_loosely(text[::-1], "".join(_common_atoms(words)))
 
 
@@ -292,8 +297,5 @@ def _count_loosely(text: str, words: str) -> int:
 
 def _after(text: str, start: str) -> str:
     """The text without that start, if it has it, and the white space that follows."""
-    return (
-        text.lstrip()[len(start.strip()) :].lstrip()
-        if start.strip() and text.lstrip().startswith(start.strip())
-        else text
-    )
+    words, start = text.lstrip(), start.strip()
+    return words.removeprefix(start).lstrip() if start and words.startswith(start) else text

@@ -1,5 +1,6 @@
 """The streaming parser that splits a chat model's output into reasoning, content and tool calls."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, TypeAlias
 
@@ -81,7 +82,8 @@ class AnswerParser:
             yield from scanner.skip_space()
             scanner.release()
         elif rest:
-            pieces = AnswerParser(self._format, self._functions, Opening(answering=True)).push(rest, last=True)
+            described = dataclasses.replace(self._format, thinks=False)
+            pieces = AnswerParser(described, self._functions, Opening(answering=True)).push(rest, last=True)
             only_calls = all(piece.kind != "content" for piece in pieces)
             self._pieces += pieces if only_calls else [Piece("reasoning", rest)]
 

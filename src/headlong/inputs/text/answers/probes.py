@@ -43,7 +43,7 @@ class Habits:
     """How a template wants tools and a history."""
 
     lists_tools: bool = False
-    needs_descriptions: bool = False
+    needs_descriptions: Literal[False, "of functions", "everywhere"] = False
     writes_calls: bool = False
     writes_results: bool = False
     names_results: bool = False  # it reads a result's `name`
@@ -83,10 +83,12 @@ class Habits:
         return function | {"arguments": spell(arguments)} if self.arguments == "text" else function
 
 
-def make_function(*, described: bool = True) -> Json:
-    note = {"description": "Some words."} if described else {}
+def make_function(*, terse: bool = False) -> Json:
+    """If `terse`, its parameters have no description."""
+    note = {} if terse else {"description": "Some words."}
     properties = {key: {"type": kind, **note, **_DETAILS.get(kind, {})} for kind, key in KEYS.items() if kind != "null"}
-    return {"name": FUNCTION, **note, "parameters": {"type": "object", "properties": properties, "required": []}}
+    parameters = {"type": "object", "properties": properties, "required": []}
+    return {"name": FUNCTION, "description": "Some words.", "parameters": parameters}
 
 
 class Prober:
@@ -98,6 +100,7 @@ class Prober:
         offers_tools = tools and ("tools" in source or "functions" in source)
         self._tools = [{"type": "function", "function": make_function()}] if offers_tools else None
         self.habits = Habits()
+        self.refuses_tools = False
         if offers_tools:
             self._learn_tools()
         if self.turn(text=TEXT) is None:
@@ -149,10 +152,9 @@ class Prober:
         return f"functions.{FUNCTION}:{index}" if self.habits.ids == "named" else f"zqId0000{index}"
 
     def _whole(self, later: Sequence[Json] = (), **variables: Any) -> str | None:
+        defaults = {"tools": self._tools, "enable_thinking": True, "thinking": True}
         try:
-            return self._render(
-                [_ASKER, *later], {"tools": self._tools, "enable_thinking": True, "thinking": True} | variables
-            )
+            return self._render([_ASKER, *later], defaults | variables)
         except RequestError:
             return None
 
@@ -160,13 +162,17 @@ class Prober:
         self.habits = dataclasses.replace(self.habits, **habits)
 
     def _learn_tools(self) -> None:
-        if FUNCTION in (self._whole(add_generation_prompt=True) or ""):
-            terse = self._whole(
-                add_generation_prompt=True, tools=[{"type": "function", "function": make_function(described=False)}]
-            )
-            self._note(lists_tools=True, needs_descriptions=terse is None)
-        else:
+        def offer(function: Json) -> str | None:
+            return self._whole(add_generation_prompt=True, tools=[{"type": "function", "function": function}])
+
+        if FUNCTION not in (text := offer(make_function()) or ""):
             self._tools = None
+            self.refuses_tools = not text and self.prompt() is not None
+        elif offer(make_function(terse=True)) is None:
+            self._note(lists_tools=True, needs_descriptions="everywhere")
+        else:
+            bare = {key: value for key, value in make_function().items() if key != "description"}
+            self._note(lists_tools=True, needs_descriptions=offer(bare) is None and "of functions")
 
     def _learn_calls(self) -> None:
         one, before = {KEYS["string"]: VALUE}, self.habits

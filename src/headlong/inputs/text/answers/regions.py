@@ -120,6 +120,8 @@ class RegionParser:
                         self._read_calls()
                     self._call = []
             elif event.kind == "text":
+                if event.text[:muted].strip():  # so the output's first space is not the text's first
+                    self._space["reasoning" if event.field in THOUGHT_FIELDS else "content"] = []
                 self._read_text(event.field, event.text[muted:])
             elif event.field == self._template.implicit:
                 self._search_outside("", last=True)

@@ -67,8 +67,8 @@ def learn_style(render: Render, source: str, response_template: ResponseTemplate
         calls = _checked_sample(response_template)
         problem = problem or "the model's response_template does not show how to write a call"
     elif not habits.writes_calls:
-        calls = find_unwritten(source) if habits.lists_tools else None
-        if is_replaced := calls is None and habits.lists_tools:
+        calls = find_unwritten(source)
+        if is_replaced := prober.refuses_tools or (calls is None and habits.lists_tools):
             habits = dataclasses.replace(habits, lists_tools=False, writes_results=False)
         calls = calls or HERMES
 
