@@ -80,8 +80,61 @@ CHAT_ONLY = [
     {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "f"}}, "max_tokens": 60},
     {"tools": [TOOL], "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL]}}},
     {"reasoning_effort": "none"},
+    {"thinking_token_budget": 1},
     {"logprobs": True, "top_logprobs": 2, "max_completion_tokens": 2},
     {"chat_template_kwargs": {"a": 1}, "add_generation_prompt": True, "continue_final_message": False},
+]
+TEXT = {"type": "text", "text": "Hi"}
+ONE_ANSWER = [{"stream": True}, {"temperature": 0.7, "top_k": 5, "seed": 1}, {"beam_width": 2}, {"regex": "[ab]{2}"}]
+FUNCTION = {"type": "function", **TOOL["function"]}
+CUSTOM = {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "a"+'}}
+RESPONSES_ONLY = [
+    {"input": [USER, {"role": "assistant", "content": [{"type": "output_text", "text": "So"}]}], "truncation": "auto"},
+    {
+        "input": [
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}], "encrypted_content": "a"},
+            {"type": "function_call", "call_id": "1", "name": "f", "namespace": "n", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_text", "text": "a"}]},
+        ]
+    },
+    {
+        "input": [
+            {"type": "custom_tool_call", "call_id": "1", "name": "c", "input": "a"},
+            {"type": "tool_search_output", "call_id": "1", "tools": [{"type": "function", "name": "g"}]},
+        ]
+    },
+    {
+        "tools": [CUSTOM, {"type": "web_search"}],
+        "tool_choice": {"type": "custom", "name": "c"},
+        "max_output_tokens": 70,
+    },
+    {"tools": [{"type": "namespace", "name": "n", "tools": [FUNCTION]}], "parallel_tool_calls": False},
+    {"tools": [FUNCTION], "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [FUNCTION]}},
+    {"text": {"format": {"type": "json_schema", "name": "s", "schema": SCHEMA}}},
+    {"reasoning": {"effort": "low", "context": "current_turn"}, "include": ["reasoning.encrypted_content"]},
+    {"instructions": "Be brief", "top_logprobs": 2, "store": False, "metadata": {"a": "b"}},
+    {"prompt_cache_options": {"prewarm": True}},
+]
+MESSAGES_ONLY = [
+    {"system": [TEXT], "metadata": {"user_id": '{"device_id": "a"}'}, "stop_sequences": ["a"]},
+    {"messages": [USER, {"role": "system", "content": [TEXT]}, {"role": "assistant", "content": "So"}]},
+    {
+        "messages": [
+            {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": [TEXT]}}]},
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "", "signature": "headlong.SG0="},
+                    {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}},
+                ],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}]},
+        ]
+    },
+    {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "tool", "name": "f"}, "max_tokens": 70},
+    {"thinking": {"type": "enabled", "budget_tokens": 1, "display": "omitted"}},
+    {"output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}}},
+    {"max_tokens": 0},
 ]
 TGI = [
     {"do_sample": True, "temperature": 0.7, "seed": 1},
@@ -109,6 +162,15 @@ generations = st.fixed_dictionaries(
 )
 predictions = st.fixed_dictionaries({"instances": st.lists(generations | chats, min_size=1, max_size=2)})
 
+responses = combined({"input": "Hi", "max_output_tokens": 3}, ONE_ANSWER + RESPONSES_ONLY)
+messages = combined({"messages": [USER], "max_tokens": 3}, ONE_ANSWER + MESSAGES_ONLY)
+
+AGENT_ROUTES = {
+    "/v1/responses": responses,
+    "/v1/responses/input_tokens": responses,
+    "/v1/messages": messages,
+    "/v1/messages/count_tokens": messages,
+}
 ROUTES = {
     COMPLETIONS: completions,
     CHAT: chats,
@@ -119,4 +181,5 @@ ROUTES = {
     "/vertex": predictions,
     "/tokenize": generations,
     "/chat_tokenize": chats,
+    **AGENT_ROUTES,
 }

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import event, given
 from hypothesis import strategies as st
 
-from tests.fuzz.bodies import ROUTES
+from tests.fuzz.bodies import AGENT_ROUTES, ROUTES
 from tests.fuzz.mutations import damaged, mutated
+from tests.server.agents.model import anthropic_refusal, named_events
 from tests.server.harness import CHAT, COMPLETIONS, events, refusal, serve_in_thread
 
 
@@ -31,13 +32,17 @@ def encode(body):
 def check(api, route, content):
     response = api.http.post(route, content=content)
 
-    if response.status_code != 200 and route.startswith("/v1/"):
+    if response.status_code != 200 and route.startswith("/v1/messages"):
+        assert anthropic_refusal(response, *(404, "not_found_error") if "not served" in response.text else ())
+    elif response.status_code != 200 and route.startswith("/v1/"):
         assert refusal(response, 404 if "model_not_found" in response.text else 400)["message"]
     elif response.status_code != 200:
         assert response.status_code in (400, 422), response.text
         assert response.json() == {"error": str(response.json()["error"]), "error_type": "validation"}
     elif response.headers["content-type"] == "application/json":
-        assert response.json() != {} and "error" not in response.json()
+        assert response.json() != {} and ("error" not in response.json() or response.json()["error"] is None)
+    elif route in AGENT_ROUTES:
+        assert named_events(response)[-1]["type"] in ("message_stop", "response.completed", "response.incomplete")
     elif response.text.endswith("data: [DONE]\n\n"):
         assert all("choices" in chunk for chunk in events(response)), response.text
     else:
@@ -47,7 +52,11 @@ def check(api, route, content):
     return response.status_code
 
 
-@pytest.mark.parametrize("routes", [[COMPLETIONS], [CHAT], list(ROUTES)[2:]], ids=["completions", "chat", "tgi"])
+@pytest.mark.parametrize(
+    "routes",
+    [[COMPLETIONS], [CHAT], [route for route in ROUTES if "/v1/" not in route], AGENT_ROUTES],
+    ids=["completions", "chat", "tgi", "agents"],
+)
 @given(data=st.data())
 def test_a_body_with_odd_values(api, routes, data):
     route, body = data.draw(requests(routes, mutated))

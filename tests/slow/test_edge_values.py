@@ -15,6 +15,8 @@ PARAMETERS = {"max_new_tokens": 3, "details": True}
 ROUTES = {
     COMPLETIONS: ([*bodies.SHARED, *bodies.COMPLETIONS_ONLY], lambda feature: COMPLETION | feature),
     CHAT: (bodies.CHAT_ONLY, lambda feature: CONVERSATION | feature),
+    "/v1/responses": (bodies.RESPONSES_ONLY, lambda feature: {"input": "Hi", "max_output_tokens": 3} | feature),
+    "/v1/messages": (bodies.MESSAGES_ONLY, lambda feature: CONVERSATION | feature),
     "/generate": (bodies.TGI, lambda feature: {"inputs": "Hi", "parameters": PARAMETERS | feature}),
 }
 

@@ -49,3 +49,14 @@ def named_events(response):
     found = [json.loads(frame.partition("\ndata: ")[2]) for frame in frames]
     assert not rest and [frame.partition("\n")[0] for frame in frames] == [f"event: {each['type']}" for each in found]
     return found
+
+
+def anthropic_refusal(response, status=400, kind="invalid_request_error"):
+    assert response.status_code == status, response.text
+    body, request_id = response.json(), response.headers["x-request-id"]
+    assert body == {
+        "type": "error",
+        "error": {"type": kind, "message": body["error"]["message"]},
+        "request_id": request_id,
+    }
+    return body["error"]["message"]

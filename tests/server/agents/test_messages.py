@@ -8,6 +8,7 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
 from tests.server.agents.model import CITY, CONTEXT, call, named_events, saying
+from tests.server.agents.model import anthropic_refusal as refusal
 from tests.server.harness import HELLO, KEY, MODEL, PATIENCE
 
 ROUTE = "/v1/messages"
@@ -44,17 +45,6 @@ def answer(client, **fields):
 
     assert summary(whole) == summary(streamed)
     return whole
-
-
-def refusal(response, status=400, kind="invalid_request_error"):
-    assert response.status_code == status, response.text
-    body, request_id = response.json(), response.headers["x-request-id"]
-    assert body == {
-        "type": "error",
-        "error": {"type": kind, "message": body["error"]["message"]},
-        "request_id": request_id,
-    }
-    return body["error"]["message"]
 
 
 def test_a_text_is_the_chat_routes(agent, client):

@@ -96,6 +96,30 @@ def test_every_way_to_send_a_history_makes_the_prompt_of_the_same_chat(agent, pr
     assert second.usage.input_tokens_details.cached_tokens > 150  # the tools
 
 
+@pytest.mark.parametrize(
+    "format",
+    [
+        {"type": "grammar", "syntax": "regex", "definition": r'say "\\é"\n'},
+        {
+            "type": "grammar",
+            "syntax": "lark",
+            "definition": 'start: "say " WORD LF\nWORD: "\\"\\\\é\\""\n%import common.LF',
+        },
+    ],
+    ids=["regex", "lark"],
+)
+def test_a_custom_tools_input_is_held_to_its_grammar_and_can_be_sent_back(agent, prompts, format):
+    tools = [WEATHER, {"type": "custom", "name": "run", "format": format}]
+    response = answer(agent, tools=tools, tool_choice={"type": "custom", "name": "run"}, **NO_THOUGHT)
+    [item] = response.output
+    assert (item.type, item.name, item.input) == ("custom_tool_call", "run", 'say "\\é"\n')
+    result = {"type": "custom_tool_call_output", "call_id": item.call_id, "output": "done"}
+    agent.openai.responses.create(
+        **BODY | {"input": [result], "max_output_tokens": 1}, tools=tools, previous_response_id=response.id
+    )
+    assert json.dumps({"input": item.input}, ensure_ascii=False) in prompts[-1] and "[tool]done" in prompts[-1]
+
+
 def test_a_clients_search_loads_deferred_tools(agent, prompts):
     search = {"type": "tool_search", "execution": "client", "parameters": CITY}
     tools = [search, WEATHER | {"defer_loading": True}]
@@ -191,6 +215,14 @@ def test_a_full_store_takes_from_the_key_that_holds_most():
         ({"tools": [WEATHER | {"type": "fucntion"}]}, "tools[0].type"),
         ({"tools": [{"type": "mcp"}, {"type": "function", "name": "f", "paramters": {}}]}, "tools[1].paramters"),
         ({"tools": [{"type": "mcp"}, WEATHER | {"name": "a b"}]}, "tools[1].name"),
+        (
+            {
+                "tools": [
+                    {"type": "custom", "name": "f", "format": {"type": "grammar", "syntax": "regex", "definition": "("}}
+                ]
+            },
+            "tools",
+        ),
         ({"tools": [WEATHER, WEATHER]}, "tools[1].name"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),

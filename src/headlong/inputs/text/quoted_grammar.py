@@ -163,8 +163,8 @@ def _spell(members: str, ignores_case: bool) -> tuple[str, str]:
     members = re.sub(r"\\[xuU]\{(\w{1,8})\}|\\.|[/\n]", _respell, members, flags=re.DOTALL)
     try:
         matches = regex.compile(f"[{members}]", regex.VERSION1).fullmatch
-    except regex.error as error:
-        raise ValueError(f"{members[:64]!r} is not a valid class of characters: {error.msg}") from None
+    except regex.error:
+        raise ValueError(f"{members[:64]!r} is not a valid class of characters") from None
     escapes = [re.escape(json.dumps(char)[1:-1]).replace('"', r"\x22") for char in _ESCAPED if matches(char)]
     if not escapes:
         plain = members if members.isalnum() else f"[{members}]"

@@ -176,10 +176,7 @@ class MessageHistory:
                     text = ("Error: " if block.is_error else "") + "\n".join(self._as_text(*each) for each in parts)
                     self.messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
                 case ToolAddition() | ToolRemoval():
-                    named = self._reader.read(f"{where}.tool", block.tool, ToolByName, ToolByValue)
-                    is_defined = isinstance(named, ToolByValue)
-                    name = self._define(f"{where}.tool.definition", named.definition) if is_defined else named.name
-                    self._is_loaded[name] = isinstance(block, ToolAddition)
+                    self._is_loaded[self._name_tool(f"{where}.tool", block.tool)] = isinstance(block, ToolAddition)
                 case _ if not is_cleared and not isinstance(block, RedactedThinkingBlock):
                     self._message(turn.role)["content"].append(self._as_text(where, block))
 
@@ -217,6 +214,10 @@ class MessageHistory:
                 return f"The tool {block.tool_name} can now be called."
         assert isinstance(block, TextBlock)
         return block.text
+
+    def _name_tool(self, path: str, sent: Json) -> str:
+        tool = self._reader.read(path, sent, ToolByName, ToolByValue)
+        return tool.name if isinstance(tool, ToolByName) else self._define(f"{path}.definition", sent["definition"])
 
     def _define(self, path: str, sent: Json) -> str:
         if (kind := sent.get("type")) not in (None, "custom"):

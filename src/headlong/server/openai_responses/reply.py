@@ -41,7 +41,9 @@ class ResponseReply(BlockReply):
         self._head = {"id": self._id, "object": "response", "model": self.model, **_repeat_settings(turn)}
         self._output: list[bytes] = []
         self._final: Json = {}
-        self._content = ContentFilter(call.tokenizer, call.request.markup) if turn.body.has_logprobs else None
+        self._content: ContentFilter[logprobs.Entries] | None = (
+            ContentFilter(call.tokenizer, call.request.markup) if turn.body.has_logprobs else None
+        )
         self._unsent_logprobs: list[msgspec.Raw] = []
         self._logprobs: list[msgspec.Raw] = []  # of the open message
 
@@ -59,9 +61,9 @@ class ResponseReply(BlockReply):
 
     def open(self, block: AnswerBlock) -> Iterator[Json]:
         item = self._item(block, "in_progress")
-        parts, empty = item.get("content", []), {"content": []} if "content" in item else {}
+        empty: Json = {"content": []} if "content" in item else {}
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item | empty}
-        for part in parts:
+        for part in item.get("content", ()):
             yield self._about(block, "response.content_part.added") | {"part": part}
 
     def extend(self, block: AnswerBlock, text: str) -> Iterator[Json]:
@@ -128,7 +130,7 @@ class ResponseReply(BlockReply):
 
     def _type(self, block: AnswerBlock) -> str:
         if block.kind == "call":
-            return self._turn.toolbox.callees[block.name].item_type
+            return self._turn.toolbox.find(block.name).item_type
         return "message" if block.kind == "content" else "reasoning"
 
     def _item_id(self, block: AnswerBlock) -> str:
@@ -148,7 +150,7 @@ class ResponseReply(BlockReply):
         if kind == "message":
             part = {"type": "output_text", "text": text, "annotations": [], "logprobs": list(self._logprobs)}
             return item | {"role": "assistant", "content": [part]}
-        callee, item["call_id"] = self._turn.toolbox.callees[block.name], block.call_id
+        callee, item["call_id"] = self._turn.toolbox.find(block.name), block.call_id
         if kind == "tool_search_call":
             return item | {"execution": "client", "arguments": arguments_as_object(text)}
         item |= {"name": callee.name, **({"namespace": callee.namespace} if callee.namespace else {})}

@@ -98,6 +98,10 @@ class Toolbox:
         can_search = any(callee.item_type == "tool_search_call" for callee in self.callees.values())
         return {each.path: each.definition for each in self.callees.values() if not (each.is_deferred and can_search)}
 
+    def find(self, name: str) -> Callee:
+        """A name that the model has made up is passed on as a function's."""
+        return self.callees.get(name) or Callee("", "function_call", name, None, {}, False)
+
     def choose(self, choice: str | Json) -> str | Json:
         """A chat's `tool_choice`."""
         if isinstance(choice, str):
