@@ -16,6 +16,7 @@ from tests.tiny import edit_json
 
 # Each engine option with a value other than its default, and what a refusal says of the results made with that value.
 CHANGES_ANSWERS = {
+    "chat_template": ("{{ messages }}", "another chat template"),
     "device": ("cpu", "--device cpu (now cuda)"),
     "dtype": ("float16", "--dtype float16 (now auto)"),
     "quantization": ("int8", "--quantization int8 (now not given)"),

@@ -54,7 +54,7 @@ _NEVER = Unsupported()
 _SAMPLERS = "use temperature, top_p, top_k, min_p or typical_p"
 _BANS = "use bad_words"
 _ADAPTERS = "name an adapter in model"
-_TEMPLATE = "the model's own chat template is used; send a finished prompt to /v1/completions"
+_TEMPLATE = "start the server with --chat-template, or send a finished prompt to /v1/completions"
 
 # A field that only tunes another, such as `mirostat_tau` or `dry_base`, does nothing while that one is off.
 UNSUPPORTED = {
