@@ -148,7 +148,7 @@ class ChatTemplate:
             return self._run(messages, {**dict(settings), **variables}, source)
 
         style = learn_style(render, source, self._response_template, tools=tools)
-        eos = [self._defaults["eos_token"]] if self._defaults.get("eos_token") else []
+        eos = filter(None, [self._defaults.get("eos_token")])
         described = dataclasses.replace(style.described, endings=(*style.described.endings, *eos))
         if self._fault:
             return dataclasses.replace(style, described=dataclasses.replace(described, calls=None), problem=self._fault)

@@ -7,7 +7,7 @@ from typing import Any
 import llguidance
 
 from headlong.inputs.text.answers.description import KEY, Frame, Pairs
-from headlong.inputs.text.answers.rules import ANY_TEXT, Rules, spell_out
+from headlong.inputs.text.answers.rules import ANY_TEXT, LarkRules, spell_out
 from headlong.inputs.text.definitions import literal, read_source
 from headlong.inputs.text.quoted_grammar import quote_grammar
 from headlong.inputs.text.schemas import lookarounds, patterns
@@ -28,7 +28,7 @@ _OF_ARRAYS = {"not", "if", "const", "enum", "prefixItems", "contains", "uniqueIt
 
 
 def write_arguments(
-    rules: Rules, pairs: Pairs | None, function: Mapping[str, Any], grammar: tuple[str, str] | None
+    rules: LarkRules, pairs: Pairs | None, function: Mapping[str, Any], grammar: tuple[str, str] | None
 ) -> str:
     """`grammar` is a custom tool's, for its one argument. Raises ValueError."""
     schema, lenient = _close(function["parameters"]), not function.get("strict")
@@ -53,7 +53,7 @@ def write_arguments(
 class _PairGrammar:
     """Pairs come in the schema's order, as JSON's members do. Each string is raw text, held to its own keywords."""
 
-    def __init__(self, rules: Rules, pairs: Pairs, schema: Keywords, lenient: bool) -> None:
+    def __init__(self, rules: LarkRules, pairs: Pairs, schema: Keywords, lenient: bool) -> None:
         self._rules, self._pairs, self._lenient = rules, pairs, lenient
         self._root = normalize(schema, lenient=lenient)
         self._budget = Budget(_STEPS)

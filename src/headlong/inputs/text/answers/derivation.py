@@ -32,7 +32,7 @@ from headlong.inputs.text.answers.probes import (
     Prober,
 )
 
-_ONE = {KEYS["string"]: VALUE}
+_ONE: dict[str, object] = {KEYS["string"]: VALUE}
 _FIRST_PART = re.compile(f"{TEXT}|{THOUGHT}|{NAME}|{ID}|{VALUE}")
 # A tag may be three tokens, as in <|close|>think<|sep|>.
 _TAG = re.compile(rf"(?:{MARKER.pattern})(?:\w+(?:{MARKER.pattern}))?")
@@ -229,8 +229,9 @@ class Derivation:
         texts = {kind: pair_text({KEYS[kind]: value}) for kind, value in SAMPLES.items() if kind != "null"}
         texts["null"] = pair_text({KEYS["string"]: None})
         found_frames = list(_split_at_values(texts))
-        if AWKWARD in (awkward := pair_text({KEYS["string"]: AWKWARD})):  # which may need more, such as CDATA
-            found_frames.insert(1, ("string", *awkward.split(AWKWARD, 1)))
+        opener, is_raw, closer = pair_text({KEYS["string"]: AWKWARD}).partition(AWKWARD)
+        if is_raw:  # such a string may have more around it, as in CDATA
+            found_frames.insert(1, ("string", opener, closer))
         frames = _group_frames(found_frames)
         if any(frame.before.count(KEY) != 1 or NAME in frame.before for frame in frames):
             raise UnreadableError("its arguments are not written alike")
@@ -259,7 +260,7 @@ def _split_at_values(texts: dict[str, str]) -> Iterator[tuple[str, str, str]]:
         yield kind, found.string[: found.start()], found.string[found.end() :]
 
 
-def _group_frames(found: Iterable[tuple[str, ...]]) -> tuple[Frame, ...]:
+def _group_frames(found: Iterable[tuple[str, str, str]]) -> tuple[Frame, ...]:
     types: dict[tuple[str, str], set[str]] = {}
     for kind, before, after in found:
         types.setdefault((before, after), set()).add(kind)

@@ -14,7 +14,7 @@ from headlong.inputs.text.answers.description import (
     trailing_space,
     trigger,
 )
-from headlong.inputs.text.answers.rules import Rules, escape, spell_out
+from headlong.inputs.text.answers.rules import LarkRules, escape, spell_out
 from headlong.inputs.text.definitions import load_schema, read_source, to_lark
 from headlong.inputs.text.grammar import refusing
 from headlong.inputs.text.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ class AnswerGrammar:
         self._format = described
         self._tools = tools
         self._prefix = prefix
-        self._rules = Rules(tokenizer, prefix)
+        self._rules = LarkRules(tokenizer, prefix)
         self._calls = described.calls if tools.functions else None
         self._slots = {
             NAME: self._rules.choice(map(spell_out, tools.functions)),

@@ -18,7 +18,7 @@ _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separat
 _LEXEME = re.compile(r"\w+|.", re.DOTALL)
 
 
-class Rules:
+class LarkRules:
     """Each method returns an expression, and notes the rules that it relies on."""
 
     def __init__(self, tokenizer: Tokenizer, prefix: str) -> None:
@@ -49,7 +49,7 @@ class Rules:
 
     def text(self, text: str, slots: Mapping[str, str] | None = None, *, exact: bool = False) -> str:
         """A text of a description. `slots` has an expression for each of its slots."""
-        parts, before = [], ""
+        parts, before = list[str](), ""
         for atom, token in self._split(text):
             is_free = self._space and not exact and (atom.isspace() or (before and may_part(before, atom)))
             if is_free and parts[-1:] != [self._space]:
