@@ -1,15 +1,8 @@
-"""Hybrid models that llama.cpp's own converter wrote, against transformers and against llama.cpp's logits.
-
-LLAMA_CPP_SOURCE must name a copy of llama.cpp's source, and llama-results and llama-quantize must be on the PATH.
-"""
+"""Hybrid models that llama.cpp's own converter wrote, against transformers and against llama.cpp's logits."""
 
 import json
-import os
 import subprocess
-import sys
 
-import gguf
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -18,41 +11,12 @@ from headlong.loader.checkpoint import GgufCheckpoint
 from tests.families import FULL, LINEAR
 from tests.learned import QwenMTP
 from tests.models.gguf_hybrids import MODELS, convert_hybrid
-from tests.models.oracle import assert_same_logits, generate, load
+from tests.models.oracle import assert_same_logits, load
+from tests.slow.llama_cpp import SMALL, needs_llama_cpp, read_tensors, run_converter, run_headlong, run_llama_cpp
 from tests.tiny import edit_json, save_model
 
-SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
-pytestmark = pytest.mark.skipif(not SOURCE, reason="needs LLAMA_CPP_SOURCE")
+pytestmark = needs_llama_cpp
 
-TEXT = "A state that lasts for dozens of tokens shows every mistake in the order of the heads, and in their decays."
-SMALL = {"kv_cache_tokens": 1024}
-# The converter knows only published tokenizers, so it is given one of bytes. It writes each model twice: with no
-# projections fused, which every llama.cpp can read, and with all.
-_CONVERT = """
-import json, sys
-import convert_hf_to_gguf as converter
-from conversion import ModelBase, get_model_class
-from tokenizers.pre_tokenizers import ByteLevel
-
-def set_vocab(self):
-    tokens = sorted(ByteLevel.alphabet())
-    self.gguf_writer.add_tokenizer_model("gpt2")
-    self.gguf_writer.add_tokenizer_pre("gpt-2")
-    self.gguf_writer.add_token_list(tokens + [f"a{i}" for i in range(self.hparams["vocab_size"] - len(tokens))])
-    self.gguf_writer.add_token_merges(["a 0"])
-
-# As for a model that comes with its own code: transformers would add its defaults, such as experts.
-ModelBase.load_hparams = staticmethod(lambda folder, *_, **__: json.load(open(f"{folder}/config.json")))
-for folder in sys.argv[1:]:
-    kind = get_model_class(json.load(open(f"{folder}/config.json"))["architectures"][0])
-    kind.set_vocab, merges = set_vocab, getattr(kind, "_SHARED_INPUT_MERGES", ())
-    kind.no_mtp = False  # the flag outlasts a conversion
-    fusing = ["--fuse-qkv", *["--fuse-gate-up-exps"] * ("Qwen" in kind.__name__)]
-    for name, kind._SHARED_INPUT_MERGES, flags in ("plain", (), []), ("fused", merges, fusing):
-        flags += ["--no-mtp"] * ("Qwen" in kind.__name__ and not folder.endswith("mtp"))
-        sys.argv = ["", folder, "--outtype", "f32", "--outfile", f"{folder}/{name}.gguf", *flags]
-        converter.main()
-"""
 # Rows of 256 and heads of 128 take K-quants, as published models do.
 _WIDE = MODELS["qwen35"] | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 _WIDE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 8}
@@ -77,20 +41,8 @@ def folders(tmp_path_factory):
             edit_json(path, drop, hybrid_override_pattern=MODELS[name]["hybrid_override_pattern"], num_hidden_layers=4)
         if "linear_num_key_heads" in config:
             edit_json(path, full_attention_interval=2)
-    subprocess.run([sys.executable, "-c", _CONVERT, *saved.values()], cwd=SOURCE, check=True)
+    run_converter(saved.values())
     return saved
-
-
-def run_llama_cpp(path):
-    """The text's tokens, and the logits after each."""
-    out, exact = path.with_suffix(".logits"), ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    subprocess.run(["llama-results", "-m", path, "-o", out, "-p", TEXT, "-c", "256", "-t", "1", *exact], check=True)
-    tokens, logits = (np.array(tensor.data) for tensor in gguf.GGUFReader(out).tensors)
-    return tokens.tolist(), torch.from_numpy(logits).view(len(tokens), -1)
-
-
-def run_headlong(path, tokens, **options):
-    return generate(path, [tokens], 1, logits=True, **SMALL | options)[0].context_logits
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -107,7 +59,7 @@ def test_against_llama_cpp(folders, name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_quick_tests_write_the_converters_tensors(folders, tmp_path, name):
-    theirs = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(folders[name] / "plain.gguf").tensors}
+    theirs = read_tensors(folders[name] / "plain.gguf")
     folder = save_model(tmp_path, **MODELS[name])
     torch.testing.assert_close(convert_hybrid(folder, name)[1], theirs)
 

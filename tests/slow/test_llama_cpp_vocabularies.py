@@ -1,10 +1,6 @@
-"""GGUF vocabularies, against the tokens that llama.cpp expects and computes.
-
-LLAMA_CPP_SOURCE must name a copy of llama.cpp's source, and llama-tokenize must be on the PATH.
-"""
+"""GGUF vocabularies, against the tokens that llama.cpp expects and computes."""
 
 import json
-import os
 import subprocess
 import unicodedata
 from pathlib import Path
@@ -16,9 +12,9 @@ from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader.gguf.header import read_header
 from headlong.loader.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tests.models.gguf_files import write
+from tests.slow.llama_cpp import SOURCE, needs_llama_cpp
 
-SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
-pytestmark = pytest.mark.skipif(not SOURCE, reason="needs LLAMA_CPP_SOURCE")
+pytestmark = needs_llama_cpp
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 WITH_TEXTS = ["command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-bpe", "llama-spm"]

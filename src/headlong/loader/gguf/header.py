@@ -65,8 +65,9 @@ class GgufTensor(NamedTuple):
         return self.start + math.prod(self.shape[:-1]) * self.row_bytes
 
     def member(self, index: int) -> "GgufTensor":
-        """One matrix of a stack."""
-        return self._replace(shape=self.shape[1:], start=self.start + index * self.shape[1] * self.row_bytes)
+        """One matrix or vector of a stack."""
+        rows = math.prod(self.shape[1:-1])
+        return self._replace(shape=self.shape[1:], start=self.start + index * rows * self.row_bytes)
 
     def read(self, rows: range) -> bytearray:
         """Copied and not mapped, so that no page of the file stays in the process."""

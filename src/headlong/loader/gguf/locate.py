@@ -105,7 +105,7 @@ def _choose(place: str, tag: str, listing: Collection[str]) -> str:
 def _match(tag: str, models: list[str]) -> list[str]:
     """The models that fit a tag best. It must be a whole word, so F16 is not BF16 and Q4_K is not Q4_K_M."""
     word = re.compile(rf"(?:^|(?<=[-./_]))(UD-)?{re.escape(tag)}(?=$|[-./])", re.IGNORECASE)
-    ranks = {}
+    ranks: dict[str, tuple[int, int]] = {}
     for name in models:
         stem = _ENDING.sub("", name)
         if matches := list(word.finditer(stem)):

@@ -1,6 +1,6 @@
 """Builds the tables from llama.cpp's tensor names to a family's.
 
-`{}` is a layer's number, and a second one an expert's. An entry with no closing .weight or .bias stands for both.
+An entry with no closing .weight or .bias stands for both. `{depth}` is a layer's number among the MTP layers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,12 @@ SANDWICH = {
 
 
 def in_layers(names: Mapping[str, str], family: str = "model.layers", gguf: str = "blk") -> Names:
-    return {f"{gguf}.{{}}.{key}": f"{family}.{{}}.{name}" for key, name in names.items()}
+    return {f"{gguf}.{{layer}}.{key}": f"{family}.{{layer}}.{name}" for key, name in names.items()}
+
+
+def moved(names: Mapping[str, str], family: str) -> Names:
+    """For MTP layers that a family keeps in a list of their own."""
+    return {key: name.replace("model.layers.{layer}", f"{family}.{{depth}}") for key, name in names.items()}
 
 
 def within(module: str, names: Mapping[str, str]) -> Names:
@@ -33,7 +38,7 @@ def mlp(module: str, suffix: str = "", names: Sequence[str] = PROJECTIONS) -> Na
 
 def moe(module: str, names: Sequence[str] = PROJECTIONS, shared: str = "shared_experts") -> Names:
     router = within(module, {"ffn_gate_inp": "gate", ROUTER_BIAS: "gate.e_score_correction_bias"})
-    return router | mlp(f"{module}.experts.{{}}", "_exps", names) | mlp(f"{module}.{shared}", "_shexp")
+    return router | mlp(f"{module}.experts.{{expert}}", "_exps", names) | mlp(f"{module}.{shared}", "_shexp")
 
 
 def llama(*changes: Mapping[str, str], **others: str) -> Names:

@@ -149,6 +149,7 @@ def _linear_heads(config: Json) -> list[int]:
 
 _BY_FAMILY: dict[str, Callable[[Views, Json], None]] = {
     "gpt2": _gpt2,
+    "granitemoe": _granite,
     "granitemoehybrid": _granite,
     "qwen3_5_moe_text": _qwen3_5,
     "qwen3_5_text": _qwen3_5,

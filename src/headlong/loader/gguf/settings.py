@@ -109,7 +109,7 @@ class Settings:
         """The config of Llama and of the families derived from it."""
         config = self.model(model_type)
         heads = config["num_attention_heads"]
-        head_dim = self.get("attention.key_length", 0) or config["hidden_size"] // heads
+        head_dim = self.size("attention.key_length", config["hidden_size"] // heads)
         return config | {
             "head_dim": head_dim,
             "num_key_value_heads": self.size("attention.head_count_kv", heads),
@@ -158,10 +158,15 @@ class Settings:
 
     def plain_rope(self, head_dim: int, suffix: str = "", theta: float = 10000.0) -> Json:
         """Without scaling. The keys of sliding layers have the suffix `_swa`."""
-        rope: Json = {"rope_theta": self.get(f"rope.freq_base{suffix}", theta)}
-        if (rotary := self.get(f"rope.dimension_count{suffix}", head_dim)) != head_dim:
-            rope["partial_rotary_factor"] = (rotary + 0.5) / max(head_dim, 1)  # the product is rounded down
-        return rope
+        rotary = self.get(f"rope.dimension_count{suffix}", head_dim)
+        share = 1.0 if rotary == head_dim else (rotary + 0.5) / head_dim  # the product is rounded down
+        return {"rope_theta": self.get(f"rope.freq_base{suffix}", theta), "partial_rotary_factor": share}
+
+    def two_ropes(self, config: Json) -> Json:
+        """For a `decoder` whose sliding layers are not scaled."""
+        full, rotary = config["rope_parameters"], self.get("rope.dimension_count", config["head_dim"])
+        both = self.replace({"rope.dimension_count_swa": self.get("rope.dimension_count_swa", rotary)})
+        return {FULL: full, SLIDING: both.plain_rope(config["head_dim"], "_swa", full["rope_theta"])}
 
     def rope(self, head_dim: int) -> Json:
         rope = self.plain_rope(head_dim)

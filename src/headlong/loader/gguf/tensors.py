@@ -25,18 +25,16 @@ def view_tensors(header: GgufHeader) -> Views:
     views: Views = {}
     mtp_layers = range(file.layers, file.count_blocks())
     for (stack, number), layer in layers.items():
-        names, index = (recipe.mtp_names, number - mtp_layers.start) if number in mtp_layers else (recipe.names, number)
-        if not names:
+        if not (names := recipe.mtp_names if number in mtp_layers else recipe.names):
             continue
         restore_layer(layer, number, file, recipe)
         for part, view in layer.items():
-            if not (usual := _look_up(names, f"{stack}.{{}}.{part}" if stack else part)):
+            if not (usual := _look_up(names, f"{stack}.{{layer}}.{part}" if stack else part)):
                 path, family = view.stored.path, recipe.config["model_type"]
                 raise ModelError(f"{path}: the tensor {view.stored.name} is not supported in a {family} model")
-            if usual.count("{}") == 2 and len(view.shape) == 3:
-                views |= {usual.format(index, expert): view.member(expert) for expert in range(view.shape[0])}
-            else:
-                views[usual.format(index, 0)] = view
+            is_stack = "{expert}" in usual and len(view.shape) == (2 if part.endswith(".bias") else 3)
+            for expert, member in enumerate(map(view.member, range(view.shape[0])) if is_stack else [view]):
+                views[usual.format(layer=number, depth=number - mtp_layers.start, expert=expert)] = member
     return views
 
 

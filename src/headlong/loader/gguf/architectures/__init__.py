@@ -11,7 +11,7 @@ class Recipe(NamedTuple):
 
     config: Json  # as in config.json
     names: Mapping[str, str]  # of tensors
-    mtp_names: Mapping[str, str] = {}  # in MTP layers, which count from 0. Without them, those layers are left out
+    mtp_names: Mapping[str, str] = {}  # in layers for multi-token prediction (MTP), which are left out without them
     interleaved: bool = False  # the converter has put the two halves of each query and key in pairs
     plus_one: str = ""  # a regex for the norms to whose gains it has added 1
     fused_qkv: bool = False  # the family takes attn_qkv whole

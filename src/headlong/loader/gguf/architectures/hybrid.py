@@ -2,6 +2,7 @@
 
 from headlong.loader.gguf import names
 from headlong.loader.gguf.architectures import Recipe
+from headlong.loader.gguf.architectures.dense import GRANITE_MOE, granite_settings
 from headlong.loader.gguf.settings import FULL, SIGMOID, SOFTMAX, Json, Settings
 
 _SSM = {"ssm_in": "in_proj", "ssm_conv1d": "conv1d", "ssm_norm": "norm", "ssm_out": "out_proj"}
@@ -14,13 +15,13 @@ _QWEN = names.llama(
     ffn_gate_inp_shexp="mlp.shared_expert_gate",
     post_attention_norm="post_attention_layernorm",
 )
-_QWEN_MTP = {key: name.replace("model.", "mtp.") for key, name in _QWEN.items()} | {
-    "blk.{}.nextn.eh_proj": "mtp.fc",
-    "blk.{}.nextn.enorm": "mtp.pre_fc_norm_embedding",
-    "blk.{}.nextn.hnorm": "mtp.pre_fc_norm_hidden",
-    "blk.{}.nextn.embed_tokens": "mtp.embed_tokens",
-    "blk.{}.nextn.shared_head_norm": "mtp.norm",
-    "blk.{}.nextn.shared_head_head": "mtp.lm_head",
+_QWEN_MTP = names.moved(_QWEN, "mtp.layers") | {
+    "blk.{layer}.nextn.eh_proj": "mtp.fc",
+    "blk.{layer}.nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "blk.{layer}.nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "blk.{layer}.nextn.embed_tokens": "mtp.embed_tokens",
+    "blk.{layer}.nextn.shared_head_norm": "mtp.norm",
+    "blk.{layer}.nextn.shared_head_head": "mtp.lm_head",
 }
 
 
@@ -29,7 +30,6 @@ def qwen35(file: Settings) -> Recipe:
     model_type = {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}.get(file.architecture, "qwen3_next")
     heads = file.size("ssm.time_step_rank")
     config = _hybrid(file, model_type) | {
-        "partial_rotary_factor": 1.0,  # unless rope_parameters has one
         "layer_types": _layer_types(file, FULL, {"ssm_out": "linear_attention"}),
         "linear_conv_kernel_dim": file.size("ssm.conv_kernel"),
         "linear_num_key_heads": file.size("ssm.group_count"),
@@ -72,17 +72,10 @@ def nemotron_h(file: Settings) -> Recipe:
 
 
 def granite_hybrid(file: Settings) -> Recipe:
-    config, experts = _hybrid(file, "granitemoehybrid"), file.get("expert_count", 0)
-    config |= {
+    config = _hybrid(file, "granitemoehybrid")
+    config |= granite_settings(file, config) | {
         "layer_types": _layer_types(file, "attention", {"ssm_out": "mamba"}),
         "position_embedding_type": "rope" if file.get("rope.scaling.finetuned", True) else "nope",
-        "embedding_multiplier": file.get("embedding_scale", 0.0) or 1.0,
-        "residual_multiplier": file.get("residual_scale", 0.0) or 1.0,
-        "attention_multiplier": file.get("attention.scale", 0.0) or max(config["head_dim"], 1) ** -0.5,
-        "logits_scaling": file.get("logit_scale", 0.0) or 1.0,
-        "shared_intermediate_size": file.get("expert_shared_feed_forward_length", 0) or config["intermediate_size"],
-        "num_local_experts": experts,
-        "num_experts_per_tok": experts and file.size("expert_used_count"),
         "mamba_n_heads": file.size("ssm.time_step_rank"),
         "mamba_n_groups": file.size("ssm.group_count"),
         "mamba_d_state": file.size("ssm.state_size"),
@@ -91,10 +84,7 @@ def granite_hybrid(file: Settings) -> Recipe:
         "mamba_conv_bias": file.has("ssm_conv1d.bias"),
         "mamba_proj_bias": file.has("ssm_out.bias"),
     }
-    shared = dict.fromkeys(("ffn_up", "ffn_up_shexp"), "shared_mlp.input_linear")  # with the gate
-    shared |= dict.fromkeys(("ffn_down", "ffn_down_shexp"), "shared_mlp.output_linear")
-    tensors = names.llama(names.within("mamba", _SSM), names.moe("block_sparse_moe"), shared)
-    return Recipe(config, tensors, interleaved=True)
+    return Recipe(config, GRANITE_MOE | names.in_layers(names.within("mamba", _SSM)), interleaved=True)
 
 
 def lfm2(file: Settings) -> Recipe:

@@ -1,0 +1,94 @@
+"""Attention models that llama.cpp's own converter wrote, against transformers and against llama.cpp's logits."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+from headlong.loader.checkpoint import GgufCheckpoint
+from headlong.loader.config import read_config
+from tests.families import FULL, SLIDING, rename_tensors
+from tests.learned import MTP, MiMoMTP
+from tests.models.gguf_families import MODELS, convert_family
+from tests.models.gguf_files import write
+from tests.models.oracle import PROMPTS, assert_same_logits, load
+from tests.slow.llama_cpp import SMALL, needs_llama_cpp, read_tensors, run_converter, run_headlong, run_llama_cpp
+from tests.tiny import edit_json, save_model
+
+pytestmark = needs_llama_cpp
+
+WITH_MTP = ["glm4_moe", "glm4_moe_lite", "mimo"]
+# b9222 lacks Laguna and Muse Glimmer. It always rounds YaRN's bounds, and gives Mistral 4 DeepSeek's scale.
+COMPARABLE = [
+    name for name in MODELS if not name.startswith(("laguna", "muse-glimmer")) and name not in ("gpt-oss", "mistral4")
+]
+
+
+def publish(folder):
+    """The converter needs some settings as they were published, and not as transformers saves them."""
+    config = json.loads((path := folder / "config.json").read_text())
+    match config["model_type"]:
+        case "glm4_moe_lite":
+            edit_json(path, first_k_dense_replace=1, scoring_func="sigmoid")
+        case "gemma4_text":  # the converter cuts the embedding to the tokenizer's size
+            tokenizer = {"model": {"vocab": [""] * config["vocab_size"]}, "added_tokens": []}
+            (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        case "mimo_v2_flash":
+            full, sliding = (config["rope_parameters"][kind] for kind in (FULL, SLIDING))
+            edit_json(
+                path,
+                ["rope_parameters"],
+                **{f"swa_{key}": config[key] for key in ("head_dim", "v_head_dim", "num_attention_heads")},
+                **{key: full[key] for key in ("rope_theta", "partial_rotary_factor")},
+                swa_rope_theta=sliding["rope_theta"],
+                swa_num_key_value_heads=2 * config["num_key_value_heads"],
+                hybrid_layer_pattern=[int(kind == SLIDING) for kind in config["layer_types"]],
+                topk_method="noaux_tc",
+            )
+        case "kimi_k25":
+            rename_tensors(folder, "language_model.model.blocks.", "language_model.model.layers.")
+            text = config["text_config"] | {"scoring_func": "sigmoid"}
+            edit_json(path, architectures=["KimiK25ForConditionalGeneration"], text_config=text)
+        case "minimax_m2":
+            edit_json(path, scoring_func="sigmoid")
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    saved = {name: save_model(tmp_path_factory.mktemp("model"), **each) for name, each in MODELS.items()}
+    for case in WITH_MTP:
+        saved[case] = tmp_path_factory.mktemp(case) / "mtp"
+        MiMoMTP(saved[case]) if case == "mimo" else MTP(saved[case], case)
+    for folder in saved.values():
+        publish(folder)
+    run_converter(saved.values())
+    return saved
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_against_transformers(folders, tmp_path, name):
+    model = load(save_model(tmp_path, **MODELS[name]))
+    for file in ("plain.gguf", "fused.gguf"):
+        assert_same_logits(folders[name] / file, PROMPTS[2:], model=model, **SMALL)
+
+
+@pytest.mark.parametrize("name", COMPARABLE)
+def test_against_llama_cpp(folders, name):
+    tokens, logits = run_llama_cpp(path := folders[name] / "plain.gguf")
+    tolerance = 1e-2 if name.startswith("gemma") else 1e-3  # its GELU is a table of float16
+    assert (run_headlong(path, tokens) - logits).abs().max() < tolerance
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_quick_tests_write_what_the_converter_does(folders, tmp_path, name):
+    values, tensors = convert_family(save_model(tmp_path, **MODELS[name]), name)
+    torch.testing.assert_close(tensors, read_tensors(theirs := folders[name] / "plain.gguf"))
+    assert read_config(write(tmp_path / "model.gguf", values, tensors)) == read_config(theirs)
+
+
+@pytest.mark.parametrize("case", WITH_MTP)
+def test_the_mtp_layer_reads_as_in_the_folder(folders, case):
+    source = GgufCheckpoint(folders[case] / "plain.gguf")
+    for key, whole in safetensors.torch.load_file(folders[case] / "model.safetensors").items():
+        assert torch.equal(source.read(key, tuple(whole.shape)), whole), key
