@@ -23,18 +23,18 @@ LLAMA_TARGETS = {
 
 
 def lora_targets(folder):
-    """The shapes of a checkpoint's projections by name, without those of routed experts."""
+    """The shapes of a checkpoint's projections by name, with those of routed experts that are not fused."""
     return {
         name.removesuffix(".weight"): tensor.shape
         for name, tensor in sorted(safetensors.torch.load_file(folder / "model.safetensors").items())
-        if re.search(r"_proj|Attention\.[qkvo]\.|DenseReluDense", name) and tensor.ndim == 2 and ".experts." not in name
+        if re.search(r"_proj|Attention\.[qkvo]\.|DenseReluDense", name) and tensor.ndim == 2 and "bias" not in name
     }
 
 
 def random_lora(seed, rank, targets, *, dora=False):
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for name, (out, width) in targets.items():
-        if dora and name.endswith("kv_b_proj"):  # which takes no DoRA
+        if dora and (name.endswith("kv_b_proj") or ".experts." in name):  # which take no DoRA
             continue
         tensors[f"{name}.lora_A.weight"] = torch.randn(rank, width, generator=generator) / 8
         tensors[f"{name}.lora_B.weight"] = torch.randn(out, rank, generator=generator) / 4

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "simd/common.h"
+#include "simd/expert_adapters.h"
 #include "simd/rowwise.h"
 
 namespace headlong::HEADLONG_ISA {
@@ -139,7 +140,8 @@ HEADLONG_OP(run_experts) {
                  down.first.out == hidden && (gated || !clamps));
   require_shapes(fits(gate_up_bias, inner) && fits(down_bias, hidden) &&
                  std::min(gate_up_bias.length(), down_bias.length()) >= experts);
-  args.by_row(chosen, x);
+  const ExpertAdapters adapters(args["adapters"]);
+  args.by_row(chosen, x, adapters.slots);
   const Table<float> work = args.workspace(top_k, int64_t{hidden} + inner), out = args.output(int64_t{top_k} * hidden);
   return [=](Pool& pool, int rows) {
     const auto expert_of = [&](int pair) { return chosen[pair / top_k][pair % top_k]; };
@@ -168,14 +170,21 @@ HEADLONG_OP(run_experts) {
       downs.push_back({columns(hidden, width), down[expert], own(down_bias), columns(0, hidden)});
     }
     const int count = starts.back();
+    std::vector<AdaptedRun> runs;
+    for (int i = 0; adapters.slots.data && i < count; ++i) {
+      adapters.extend(runs, i, expert_of(pairs[i]), adapters.slots[pairs[i] / top_k]);
+    }
+    const auto all = [&](int first, int size) { return Table<float>{work.data + first, count, size, work.stride}; };
     for_each_row(pool, count, hidden / 4 + 1, [&](int i) { std::copy_n(x[pairs[i] / top_k], hidden, work[i]); });
     multiply_all(ups, pool);
+    adapters.apply(0, experts, runs, all(0, hidden), all(hidden, inner), pool);
     for_each_row(pool, count, width, [&](int i) {
       float* gate = work[i] + hidden;
       if (clamps) return clamped.apply(gate, gate + width, width);
       activate_row(gate, gated ? gate + width : nullptr, width, activation, gate);
     });
     multiply_all(downs, pool);
+    adapters.apply(1, experts, runs, all(hidden, width), all(0, hidden), pool);
     for_each_row(pool, count, hidden / 4 + 1,
                  [&](int i) { std::copy_n(work[i], hidden, out[pairs[i] / top_k] + pairs[i] % top_k * hidden); });
   };

@@ -2,7 +2,6 @@
 
 import pytest
 import safetensors.torch
-import torch
 
 from headlong import LLM, LoRA, Request, RequestError
 from headlong.loader.files import read_json
@@ -166,29 +165,17 @@ def deepseek(tmp_path_factory):
         yield llm, load(folder)
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"target_modules": ["kv_b_proj"], "use_dora": True}, "kv_b_proj"),
-        # PEFT turns both of these into target_parameters.
-        ({"target_modules": ["o_proj", "down_proj"]}, "target_parameters|experts"),
-        ({"target_modules": ["o_proj", "gate"]}, r"target_parameters|mlp\.gate\b"),
-    ],
-    ids=["dora on kv_b_proj", "routed experts", "router"],
-)
-def test_adapters_that_deepseek_refuses(deepseek, tmp_path, settings, cause):
+def test_deepseek_refuses_dora_on_kv_b_proj(deepseek, tmp_path):
     llm, model = deepseek
-    save_lora(model, tmp_path, **settings)
-    with pytest.raises(RequestError, match=cause):
+    save_lora(model, tmp_path, target_modules=["kv_b_proj"], use_dora=True)
+    with pytest.raises(RequestError, match="kv_b_proj"):
         complete(llm, PROMPT, LOGITS, lora=tmp_path)
 
 
-@pytest.mark.parametrize(("module", "out"), [("mlp.experts.3.up_proj", 48), ("mlp.gate", 12)])
-def test_adapters_of_experts_and_routers_as_transformers_4_names_them_are_refused(deepseek, module, out):
-    name = f"base_model.model.model.layers.1.{module}"
-    tensors = {f"{name}.lora_A.weight": torch.ones(4, 64), f"{name}.lora_B.weight": torch.ones(out, 4)}
-    with pytest.raises(RequestError, match=module):
-        complete(deepseek[0], PROMPT, LOGITS, lora=LoRA(1, tensors, {"r": 4}))
+def test_all_linear_takes_in_deepseeks_experts_and_routers(deepseek, tmp_path):
+    llm, model = deepseek
+    tuned = save_lora(model, tmp_path)
+    assert gap_to(tuned, PROMPT, complete(llm, PROMPT, LOGITS, lora=tmp_path)[0]) < TOLERANCE
 
 
 @pytest.mark.parametrize("case", ["gemma3", "gpt2"])

@@ -1,4 +1,4 @@
-"""Adapters that change the embeddings, the head, norms and the vocabulary, beside CUDA graphs."""
+"""Adapters that change the embeddings, the head, norms, the vocabulary and routed experts, beside CUDA graphs."""
 
 import dataclasses
 
@@ -9,7 +9,8 @@ from headlong import LLM, Request, SamplingParams
 from tests.families import save_case
 from tests.features.oracle import gap_to, greedy
 from tests.models.oracle import load
-from tests.tiny import random_prompt, save_tuned
+from tests.models.test_expert_adapters import ADAPTERS, assert_same_as_peft
+from tests.tiny import random_prompt, save_lora, save_tuned
 
 VOCAB = 8000  # with added tokens, a row of logits is cut into more parts
 SMALL = {"device": "cuda", "max_model_len": 256, "kv_cache_tokens": 2048, "max_num_seqs": 8}
@@ -63,3 +64,24 @@ def test_an_adapters_tables_leave_the_device_with_it(case):
             llm.generate(Request(prompt, greedy(2), lora=lora))
             used.append(torch.cuda.memory_allocated())
     assert used[-2] - used[-1] > 1.5 * VOCAB * WIDE["hidden_size"] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("gpt_oss", {}), ("gemma4_moe", {}), ("qwen3_moe", {"cpu_experts": True, "threads": 2})],
+    ids=["gpt_oss", "gemma4", "cpu_experts"],
+)
+def test_adapters_of_routed_experts_equal_peft(tmp_path, name, options):
+    assert_same_as_peft(tmp_path, name, **SMALL | {"threads": None, "max_num_batched_tokens": 64} | options)
+
+
+def test_graphs_serve_experts_adapters_that_are_loaded_later_with_the_same_bits(tmp_path):
+    model, loras = load(save_case(tmp_path, "gpt_oss")), [tmp_path / str(seed) for seed in range(3)]
+    for seed, lora in enumerate(loras):
+        save_lora(model, lora, seed=seed, r=4 + 8 * seed, **ADAPTERS["gpt_oss"])
+    requests = [Request(random_prompt(30), greedy(16, logprobs=2), lora=lora) for lora in [*loras, None] * 2]
+    options = {"dtype": "bfloat16", "deterministic": True, "max_loras": 2, "max_num_batched_tokens": 128}
+    with LLM(tmp_path, **options, **SMALL) as llm:
+        alone = [llm.generate(request)[0].outputs for request in requests]
+        assert [output.outputs for output in llm.generate(requests)] == alone
+    assert alone[:4] == alone[4:] and len({tuple(outputs[0].token_ids) for outputs in alone}) == 4

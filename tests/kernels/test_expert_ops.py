@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from headlong.kernels.cpu import CpuKernels
-from headlong.kernels.data import ClampedSwiGLU, ExpertMLPs, Router, Routes
-from tests.kernels.steps import activations, assert_close, copy_to, random_step
+from headlong.kernels.data import ClampedSwiGLU, ExpertAdapters, ExpertMLPs, Router, Routes, whole_panels
+from tests.kernels.steps import activations, assert_close, copy_to, ints, random_step
 
 ROUTERS = {
     "softmax": (7, {"top_k": 3}),
@@ -85,6 +85,32 @@ def test_experts_with_biases_and_a_clamp(kernels, reference, clamped):
     )
     assert actual[4].isnan().all()
     assert_close(actual.nan_to_num(), expected.nan_to_num(), kernels.dtype)
+
+
+def random_expert_adapters(ops, shapes, slots):
+    """For the second of two layers of three experts. Slot 1 is empty, and slot 2 leaves the first stack alone."""
+    generator, stacks, table = torch.Generator().manual_seed(0), [{}, {}, {}], torch.zeros(3, 4, 3, dtype=torch.int32)
+    for slot, stack, rank in (0, 0, 32), (0, 1, 16), (2, 1, 48):
+        outputs, inputs = shapes[stack]
+        weights = torch.randn(3 * rank * (inputs + whole_panels(outputs)), generator=generator) / 8
+        stacks[slot][2 + stack] = own = weights.to(ops.device, ops.dtype)
+        table[slot, 2 + stack] = torch.cat([torch.tensor([own.data_ptr()]).view(torch.int32), ints([rank])])
+    return ExpertAdapters(table.flatten(1).to(ops.device), stacks, slots.to(ops.device), 48, 2)
+
+
+@pytest.mark.parametrize(("rows", "hidden", "width", "gated"), [(2, 272, 144, True), (40, 70, 21, False)])
+def test_experts_with_adapters(kernels, reference, rows, hidden, width, gated):
+    shapes = ((1 + gated) * width, hidden), (hidden, width)
+    stacks, routes = [torch.randn(3, *shape) / shape[1] ** 0.5 for shape in shapes], random_routes(rows, 3, 2)
+    slots, inputs = ints([0, 2, -1, 0, 0] * 8)[:rows], activations(kernels, rows, hidden)
+
+    def run(ops, x, adapted):
+        adapters = random_expert_adapters(ops, shapes, slots) if adapted else None
+        return ops.run_experts(x, copy_to(routes, ops.device), ExpertMLPs(*map(ops.pack, stacks)), adapters).cpu()
+
+    actual, plain = run(kernels, inputs[0], True), run(kernels, inputs[0], False)
+    assert_close(actual / 8, run(reference, inputs[1], True) / 8, kernels.dtype)  # to the size of the inputs
+    assert torch.equal((actual != plain).any(1), slots >= 0)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])

@@ -8,7 +8,7 @@ from headlong.types.adapters import Adapter
 class AdapterSlots:
     """A running sequence holds its adapter's slot. A key of None means no adapter, which needs no slot.
 
-    Adapters' embeddings and LM heads ("tables") are stored outside the slots, within a total of `max_table_values`.
+    Adapters' embeddings, LM heads and routed experts ("tables") lie outside the slots, within `max_table_values`.
     """
 
     def __init__(self, num_slots: int, max_table_values: int, in_host: dict[bytes, Adapter]) -> None:
@@ -63,8 +63,7 @@ class AdapterSlots:
         return self._slot_of[key]
 
     def _size_of(self, key: bytes) -> int:
-        tables = self.in_host[key].tables
-        return tables.num_values if tables else 0
+        return self.in_host[key].extra_values
 
     def _evict(self, key: bytes) -> None:
         del self._idle[key]

@@ -5,7 +5,7 @@ An *index* counts a sequence's tokens from 0. Its *cell* is its KV cache entry, 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -57,6 +57,7 @@ class Router(NamedTuple):
     logit_bias: Tensor | None = None  # [experts] float32
     soft_cap: float = 0.0  # if set, of the logits, after their bias
     expert_scales: Tensor | None = None  # [experts] float32; like `scale`, they multiply the weights last
+    target: int = 0  # its number among the adapters' targets
 
 
 class Routes(NamedTuple):
@@ -279,6 +280,22 @@ class Rows(NamedTuple):
         return Rows(*(tensor[:count] for tensor in self))
 
 
+class ExpertAdapters(NamedTuple):
+    """The A adapters' changes to the routed experts, of which each MoE layer has two stacks: `gate_up`, then `down`.
+
+    For each stack, an adapter's `table` has the low and high halves of an address, and a rank (0, or a multiple of
+    PANEL). At that address lie, in the experts' back end's activation type, and with `out` padded to whole panels:
+
+        A [experts, in, rank]    B [experts, rank, out]
+    """
+
+    table: Tensor  # [A, 3 * stacks] on the experts' device
+    stacks: Sequence[Mapping[int, Tensor]]  # by adapter, the memory at those addresses
+    slots: Tensor  # [T] each row's adapter, or -1
+    max_rank: int
+    first_stack: int = 0  # the layer's
+
+
 class Adapters(NamedTuple):
     """The A LoRA adapters on the device, and a step's rows in U tiles that each use one of them.
 
@@ -297,6 +314,7 @@ class Adapters(NamedTuple):
     norms: Tensor | None = None  # [A, any] float32: the `Norm.adapted` of all norms, side by side
     norm_slots: Tensor | None = None  # [T] each row's adapter slot, as `Norm.adapter_slots`
     embedded: Tensor | None = None  # [T] a row's own number if `Batch.embeddings` has its embedding; otherwise -1
+    experts: ExpertAdapters | None = None  # None if no adapter in the step changes a router or a routed expert
 
 
 class Batch(NamedTuple):

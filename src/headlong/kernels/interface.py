@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import CacheShape, ExpertMLPs, KVCache, Routes
+from headlong.kernels.data import CacheShape, ExpertAdapters, ExpertMLPs, KVCache, Routes
 from headlong.kernels.ops.attention import AttentionOps
 from headlong.kernels.ops.draft_expansion import ExpansionOps
 from headlong.kernels.ops.model import ModelOps
@@ -62,6 +62,13 @@ class Kernels(WeightStorage, ModelOps, AttentionOps, RecurrentOps, SamplingOps, 
         """`linear_wide`, for a weight with few outputs."""
         return self.linear_wide(x, weight, None)
 
-    def apply_experts(self, x: Tensor, routes: Routes, mlps: ExpertMLPs, shared: Callable[[], Tensor | None]) -> Tensor:
+    def apply_experts(
+        self,
+        x: Tensor,
+        routes: Routes,
+        mlps: ExpertMLPs,
+        shared: Callable[[], Tensor | None],
+        adapters: ExpertAdapters | None = None,
+    ) -> Tensor:
         """`run_experts`, then `mix_experts`. `shared` runs any shared experts, and may overlap with the routed ones."""
-        return self.mix_experts(self.run_experts(x, routes, mlps), routes, shared())
+        return self.mix_experts(self.run_experts(x, routes, mlps, adapters), routes, shared())

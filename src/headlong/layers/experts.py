@@ -9,12 +9,17 @@ from torch import Tensor
 from headlong.kernels.data import Batch, ClampedSwiGLU, ExpertMLPs, Router, Routes
 from headlong.layers.linear import Linear
 from headlong.layers.mlp import ACTIVATIONS, MLP, ActivationName
-from headlong.layers.weights import WeightPart, Weights
+from headlong.layers.weights import ExpertsPart, Projection, WeightPart, Weights
+from headlong.types.adapters import ExpertsTarget, Target
 
 
 def load_router(weights: Weights, num_experts: int, hidden_size: int, top_k: int, name: str = "gate") -> Router:
     """Its weight is not quantized: it is small, and rounding it would change which experts are chosen."""
-    return Router(weights.exact.matrix(WeightPart(f"{name}.weight", (num_experts, hidden_size))), None, top_k)
+    matrix = weights.exact.matrix(WeightPart(f"{name}.weight", (num_experts, hidden_size)))
+    target = Target(weights.prefix + name, hidden_size, num_experts)
+    held = Projection(target, [range(num_experts)], range(hidden_size), matrix)
+    weights.projections.append(held if weights.held else Projection(target))
+    return Router(matrix, None, top_k, target=len(weights.projections) - 1)
 
 
 class Experts:
@@ -44,6 +49,9 @@ class Experts:
         )
         down = home.stack([[WeightPart(f"{e}.{names[-1]}.weight", (hidden, width), None, own)] for e in experts])
         self.mlps = ExpertMLPs(gate_up, down, ACTIVATIONS[activation], clamped)
+        target = ExpertsTarget(home.prefix[:-1], len(experts), hidden, width, names, home.kernels is not self.kernels)
+        self._first_stack = 2 * len(weights.experts)
+        weights.experts.append(ExpertsPart(target, own if weights.held else range(0), router.target))
         if bias:
             gate_up_bias = _load_biases(home, experts, names[:-1], width, own)
             down_bias = _load_biases(home, experts, names[-1:], hidden, range(hidden))
@@ -56,13 +64,18 @@ class Experts:
         )
 
     def route(self, x: Tensor, batch: Batch) -> Routes:
-        return self.kernels.route(self.kernels.router_logits(x, self.router.weight), self.router, batch.rows)
+        logits = self.kernels.router_logits(x, self.router.weight)
+        if batch.adapters and batch.adapters.experts:
+            self.kernels.adapt(x, logits, batch.adapters, self.router.target, (logits.shape[1],))
+        return self.kernels.route(logits, self.router, batch.rows)
 
     def partial(
         self, x: Tensor, routes: Routes, batch: Batch, shared: Callable[[], Tensor | None] = lambda: None
     ) -> Tensor:
         """This shard's result, before the all-reduce."""
-        return self.kernels.apply_experts(x, routes, self.mlps, shared)
+        adapters = batch.adapters.experts if batch.adapters else None
+        own = adapters._replace(first_stack=self._first_stack) if adapters else None
+        return self.kernels.apply_experts(x, routes, self.mlps, shared, own)
 
     def _run_shared(self, x: Tensor, batch: Batch) -> Tensor | None:
         if not self.shared:

@@ -15,7 +15,7 @@ from headlong.kernels.data import PANEL, Norm
 from headlong.kernels.interface import Kernels
 from headlong.kernels.weights import Matrix, QuantFormat
 from headlong.parallel.tensor_parallel import TensorParallelGroup
-from headlong.types.adapters import Target
+from headlong.types.adapters import ExpertsTarget, Target
 
 logger = logging.getLogger(__name__)
 
@@ -110,6 +110,14 @@ class Projection(NamedTuple):
         return self.features == self.target.features and all(a.stop == b.start for a, b in pairwise(self.outputs))
 
 
+class ExpertsPart(NamedTuple):
+    """A layer's routed experts as a LoRA target, and the part of their width that this shard holds."""
+
+    target: ExpertsTarget
+    columns: range  # empty if another stage holds them
+    router: int  # its number among the projections
+
+
 class NamedNorm(NamedTuple):
     """A norm that an adapter may replace. Its weight is (the stored one + offset) * scale."""
 
@@ -140,6 +148,7 @@ class Weights:
     # Shared by all `Weights` of one model; each layer appends its own.
     parameters: Parameters = dataclasses.field(default_factory=Parameters)
     projections: list[Projection] = dataclasses.field(default_factory=list)
+    experts: list[ExpertsPart] = dataclasses.field(default_factory=list)
     norms: list[NamedNorm] = dataclasses.field(default_factory=list)
 
     def __truediv__(self, name: str | int) -> "Weights":

@@ -147,6 +147,7 @@ class Model(ABC):
     def __init__(self, config: Config, weights: Weights, lengths: Lengths) -> None:
         self.config, self.lengths, self.parameters = config, lengths, weights.parameters
         self.kernels, self.projections, self.norms = weights.kernels, weights.projections, weights.norms
+        self.experts = weights.experts
         self.tp_group, (stage, stages) = weights.tp_group, weights.stage
         self.own_layers = config.stage_layers(stage, stages)
         self._running: Sequence[int] = self.own_layers

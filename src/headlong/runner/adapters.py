@@ -13,6 +13,7 @@ from torch import Tensor
 from headlong.kernels.data import PANEL, Adapters, whole_panels
 from headlong.layers.adapters import DoraGains, cut_adapter, packed_size
 from headlong.models.base import Model
+from headlong.runner.adapter_experts import ExpertAdapterPool
 from headlong.runner.adapter_tables import AdapterTablePool, RowsByAdapter
 from headlong.runner.arena import Arena, ints
 from headlong.runner.transfers import to_device, upload
@@ -65,15 +66,20 @@ class AdapterPool:
         self.tensors = Adapters(weights, **own._asdict(), max_rank=rank, norms=norms)
         self.tables = AdapterTablePool(model, limits.extra_vocab_size)
         self._norms, self._norm_slots, self._embedded = norms, _RowIndices(own.norm_slots), _RowIndices(own.embedded)
+        expert_slots = torch.empty(rows, dtype=torch.int32, device=kernels.device)
+        self._experts = ExpertAdapterPool(model, limits, expert_slots) if model.experts else None
+        self._expert_slots = _RowIndices(expert_slots)
         self._model = model
         self._dora = DoraGains(kernels, model.tp_group)
         self._slot_of: dict[int, int] = {}  # sequence slot -> adapter slot, if its last admission had an adapter
         self._loaded: dict[int, Adapter] = {}  # by adapter slot: this shard's part, less what is on the device
         self._with_norms: set[int] = set()  # the adapter slots whose adapters replace norms
+        self._with_experts: set[int] = set()  # and those whose adapters change routers or routed experts
 
     def admit(self, plan: StepPlan) -> None:
         for slot, adapter in plan.adapter_loads:
             self.tables.load(slot, adapter.tables if adapter else None)
+            self._load_experts(slot, adapter)
             if adapter:
                 self._load_projections(slot, adapter)
                 self._compute_gains_and_norms(slot)
@@ -90,6 +96,14 @@ class AdapterPool:
         self._dora = DoraGains(self._model.kernels, self._model.tp_group)
         for slot in self._loaded:
             self._compute_gains_and_norms(slot)
+
+    def for_step(self, changes_experts: bool) -> Adapters:
+        return (
+            self.tensors._replace(experts=self._experts.tensors) if changes_experts and self._experts else self.tensors
+        )
+
+    def changes_experts(self, rows_of: RowsByAdapter) -> bool:
+        return not self._with_experts.isdisjoint(rows_of)
 
     def first_soft_id(self, seq_slot: int) -> int:
         return self.tables.first_soft_id(self._slot_of.get(seq_slot))
@@ -109,14 +123,22 @@ class AdapterPool:
         self._stage_tiles(rows_of)
         self._arena.flush()
         self._norm_slots.set({row: slot for slot in self._with_norms & rows_of.keys() for row in rows_of[slot]})
+        self._expert_slots.set({row: slot for slot in self._with_experts & rows_of.keys() for row in rows_of[slot]})
         self._embedded.set({row: row for rows in embedded.values() for row in rows})
+
+    def _load_experts(self, slot: int, adapter: Adapter | None) -> None:
+        self._with_experts.discard(slot)
+        if self._experts:
+            self._experts.load(slot, adapter.experts if adapter else {})
+        if adapter and (adapter.experts or any(adapter.table[part.router][1] for part in self._model.experts)):
+            self._with_experts.add(slot)
 
     def _load_projections(self, slot: int, adapter: Adapter) -> None:
         weights = self.tensors.weights[slot]
         own = cut_adapter(adapter, self._model.projections, weights.dtype)
         upload(weights.view(torch.uint8)[: len(own.weights)], np.frombuffer(own.weights, np.uint8))
         self._arena.write(self.tensors.table, list(chain.from_iterable(own.table)), slot)
-        self._loaded[slot] = replace(own, weights=b"", norms=adapter.norms, tables=None)
+        self._loaded[slot] = replace(own, weights=b"", norms=adapter.norms, tables=None, experts={})
 
     def _compute_gains_and_norms(self, slot: int) -> None:
         """Computes what depends on the model's weights: DoRA's gains, and the norms.

@@ -52,7 +52,6 @@ def _layer_matrices(model: Model) -> Iterator[_Use]:
     for _, layer in (each for block in model.layers for each in block.sublayers):
         if isinstance(layer, Experts):
             count = layer.router.weight.out_features
-            yield _Use(layer.router.weight)
             yield from (_Use(stack, count, layer.router.top_k / count) for stack in layer.mlps[:2])
         elif isinstance(layer, LatentAttention):
             yield from (_Use(each.weight, layer.own_heads) for each in (layer.absorb, layer.expand))

@@ -46,6 +46,7 @@ class _Features(NamedTuple):
     drafts: bool = False
     only_trees: bool = False
     adapters: bool = False
+    expert_adapters: bool = False
 
     @property
     def hints(self) -> BatchHints:
@@ -108,10 +109,10 @@ class Stage:
         self._prepare(plan)
         self._encoded = self._encoder.run(plan.encodings) if self._encoder and plan.encodings else None
         adapted = self._arrange_adapters(plan.entries)
-        features = _Features(chunks=True, drafts=True, adapters=adapted)
+        features = _Features(True, True, False, *adapted)
         if self._kernels.uses_hints:
             only_trees = shape.has_drafts and all(entry.num_drafts for entry in plan.entries)
-            features = _Features(shape.has_chunks, shape.has_drafts, only_trees, adapted)
+            features = _Features(shape.has_chunks, shape.has_drafts, only_trees, *adapted)
         self._hints = features.hints
         if self._link and not model.is_first:
             for x in self._pipeline_tensors:
@@ -174,7 +175,8 @@ class Stage:
         if self._encoder:
             self._encoder.run_largest()
         # The fewest features as well as the most: with fewer temporaries, the allocator may split its blocks worse.
-        for features in (_Features(chunks=True), _Features(True, self.limits.max_draft_nodes > 0, adapters=True)):
+        most = _Features(True, self.limits.max_draft_nodes > 0, adapters=True, expert_adapters=True)
+        for features in (_Features(chunks=True), most):
             self._run_model(self.limits.max_num_batched_tokens, features)
         if self.model.is_last:
             self._project(self.limits.max_logit_rows, self.model.logit_cap)
@@ -202,17 +204,17 @@ class Stage:
         if shape.has_drafts:
             self.cache.compact()
 
-    def _arrange_adapters(self, entries: list[Entry]) -> bool:
-        """Groups the step's rows by adapter. Returns whether any row has one."""
+    def _arrange_adapters(self, entries: list[Entry]) -> tuple[bool, bool]:
+        """Groups the step's rows by adapter. Returns whether any row has one, and whether any changes a MoE layer."""
         pool, state, prompts = self._adapters, self._state, self._prompts
         if not (rows := pool.group((entry.slot, entry.count + entry.num_drafts) for entry in entries)):
-            return False
+            return False, False
         pool.arrange(rows, embedded := pool.tables.changing("embedding", rows))
         if embedded:  # only the device knows the tokens
             live = state.rows.first(self._shape.num_rows)
             self._kernels.gather(state.slots, state.entries, prompts.positions, live, state.draws)
             pool.tables.embed("embedding", embedded, live.token, prompts.embeddings)
-        return True
+        return True, pool.changes_experts(rows)
 
     def _make_logits(self, entries: list[Entry]) -> None:
         model, tables, count = self.model, self._adapters.tables, self._shape.num_logits
@@ -230,7 +232,7 @@ class Stage:
         rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
         self._kernels.gather(state.slots, state.entries, prompts.positions, rows, state.draws)
         self.cache.plan_folds(rows)
-        adapters = self._adapters.tensors if features.adapters else None
+        adapters = self._adapters.for_step(features.expert_adapters) if features.adapters else None
         chunks, drafts, singles = features.hints
         batch = Batch(
             rows, state.entries, self.cache.layers, chunks, drafts, embeddings, adapters, singles, self.cache.states

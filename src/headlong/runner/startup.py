@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+from msgspec.structs import replace
 
 from headlong.kernels.cpu import CpuKernels
 from headlong.loader.config import read_config
@@ -164,6 +165,7 @@ def _describe(shards: list[Shard], options: EngineOptions, limits: Limits, hardw
             num_positions=model.lengths.positions,
             short_context=model.lengths.short_context,
             targets=[projection.target for projection in model.projections],
+            experts=[replace(part.target, interleaved=model.interleaves_experts) for part in model.experts],
             norms=[NormTarget(name, len(norm.weight), norm.bias is not None) for name, norm, *_ in model.norms],
             tables=model.tables,
             adapter_dtype=dtype_name(shard.kernels.dtype),

@@ -32,6 +32,38 @@ class Target(Struct, frozen=True):
         return (self.in_features, rows) if self.slice and self.slice.transposed else (rows, self.in_features)
 
 
+class ExpertsTarget(Struct, frozen=True):
+    """One layer's routed experts. Their stack 0 has the up projections, after any gates, and stack 1 the down ones."""
+
+    name: str  # such as model.layers.1.mlp.experts
+    count: int
+    hidden_size: int
+    width: int
+    names: tuple[str, ...]  # of one expert's projections
+    offloaded: bool = False  # to the CPU
+    interleaved: bool = False  # as the model's `interleaves_experts`
+
+    @property
+    def stack_names(self) -> tuple[str, str]:
+        """As transformers names its fused parameters."""
+        return "gate_up_proj" if len(self.names) == 3 else "up_proj", "down_proj"
+
+    def projections(self, stack: int) -> tuple[str, ...]:
+        return self.names[-1:] if stack else self.names[:-1]
+
+    def features(self, stack: int) -> tuple[int, int]:
+        """Outputs and inputs."""
+        return (self.hidden_size, self.width) if stack else (len(self.names[:-1]) * self.width, self.hidden_size)
+
+
+class StackChange(Struct, frozen=True):
+    """An adapter's change to one stack of experts, in the activations' type."""
+
+    rank: int  # in whole panels
+    a: bytes  # [experts, in, rank]
+    b: bytes  # [experts, rank, out], with the scaling in it
+
+
 class NormTarget(Struct, frozen=True):
     """A norm that an adapter may replace."""
 
@@ -98,4 +130,11 @@ class Adapter(Struct, frozen=True, kw_only=True):
     magnitudes: dict[int, bytes] = {}  # DoRA's, float32, by target
     norms: dict[str, bytes] = {}  # float32, by name: the weight as stored, and then any bias
     tables: Tables | None = None
+    experts: dict[int, StackChange] = {}  # by stack, of which each of the model's `ExpertsTarget`s has two
+    expert_values: int = 0  # how many of their values the model's device must hold
     tokenizer: bytes | None = None  # for stop strings and grammars, if its tokens differ from the model's
+
+    @property
+    def extra_values(self) -> int:
+        """Those that it keeps on the device outside its slot."""
+        return self.expert_values + (self.tables.num_values if self.tables else 0)

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from headlong.types.adapters import Adapter, NormTarget, TableTargets, Target
+from headlong.types.adapters import Adapter, ExpertsTarget, NormTarget, TableTargets, Target
 from headlong.types.limits import Limits
 from headlong.types.lookahead import DEFAULT_LOOKAHEAD, LookaheadConfig
 from headlong.types.outputs import Fault, FinishReason, Phase, RequestMetrics, Stats, StopReason
@@ -33,6 +33,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     num_positions: int
     short_context: int = 0  # a sequence within this many positions uses the short-context RoPE frequencies
     targets: list[Target] = []
+    experts: list[ExpertsTarget] = []
     norms: list[NormTarget] = []
     tables: TableTargets | None = None
     adapter_dtype: str = "float32"

@@ -1,9 +1,4 @@
-"""Fused mixture-of-experts (MoE) kernels.
-
-A *pair* is a row and one of its choices, numbered row * top_k + choice. Each expert's pairs are listed on the device
-and cut into tiles, and a program finds its tile's expert from their counts. So the grids depend on shapes alone, and
-no expert is read that no row chose.
-"""
+"""Fused mixture-of-experts (MoE) kernels, over the tiles of pairs that `expert_tiles` describes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,23 +9,19 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.common import INF, Value, capped, ceil_div, padded, sort_key
+from headlong.kernels.cuda.expert_adapters import changes_of_pairs
+from headlong.kernels.cuda.expert_tiles import Listing, find_tile, list_pairs
 from headlong.kernels.cuda.launching import Kernel, varying
 from headlong.kernels.cuda.ops import CudaKernels, implements
 from headlong.kernels.cuda.rowwise import activated
 from headlong.kernels.cuda.weights import load_tile, operands
-from headlong.kernels.data import ExpertMLPs, Router, Routes, Rows
+from headlong.kernels.data import ExpertAdapters, ExpertMLPs, Router, Routes, Rows
 from headlong.kernels.interface import Kernels
 from headlong.kernels.weights import Matrix
 
 _FEW_ROWS = 16  # up to this many, cuBLAS would leave a router's product to one multiprocessor
 _BLOCK = tl.constexpr(512)
 _FEW_PAIRS = 8  # up to this many pairs for each expert, reading its weights takes all the time
-
-
-class Listing(NamedTuple):
-    members: Tensor  # [experts, rows] each one's pairs
-    counts: Tensor  # [experts]
-    top_k: int
 
 
 class ExpertTiling(NamedTuple):
@@ -132,29 +123,33 @@ def _choose(
 
 @implements(Kernels.apply_experts)
 def apply_experts(
-    kernels: CudaKernels, x: Tensor, routes: Routes, mlps: ExpertMLPs, shared: Callable[[], Tensor | None]
+    kernels: CudaKernels,
+    x: Tensor,
+    routes: Routes,
+    mlps: ExpertMLPs,
+    shared: Callable[[], Tensor | None],
+    adapters: ExpertAdapters | None = None,
 ) -> Tensor:
     # The shared experts start only now: a small kernel is several times slower beside one that saturates memory.
     listing, join = list_pairs(routes, len(mlps.down.data)), kernels.start(shared)
-    outputs = run_listed(x, listing, mlps, batch_invariant=kernels.batch_invariant)
+    outputs = run_listed(x, listing, mlps, adapters, batch_invariant=kernels.batch_invariant)
     return kernels.mix_experts(outputs, routes, join())
 
 
 @implements(Kernels.run_experts)
-def run_experts(kernels: CudaKernels, x: Tensor, routes: Routes, mlps: ExpertMLPs) -> Tensor:
-    return run_listed(x, list_pairs(routes, len(mlps.down.data)), mlps, batch_invariant=kernels.batch_invariant)
+def run_experts(
+    kernels: CudaKernels, x: Tensor, routes: Routes, mlps: ExpertMLPs, adapters: ExpertAdapters | None = None
+) -> Tensor:
+    return run_listed(
+        x, list_pairs(routes, len(mlps.down.data)), mlps, adapters, batch_invariant=kernels.batch_invariant
+    )
 
 
-def list_pairs(routes: Routes, num_experts: int) -> Listing:
-    chosen, rows = routes.expert, len(routes.expert)
-    listing = Listing(chosen.new_empty(num_experts, rows), chosen.new_empty(num_experts), chosen.shape[1])
-    _list_pairs[(num_experts,)](chosen, listing.members, listing.counts, rows, chosen.numel())
-    return listing
-
-
-def run_listed(x: Tensor, listing: Listing, mlps: ExpertMLPs, *, batch_invariant: bool) -> Tensor:
+def run_listed(
+    x: Tensor, listing: Listing, mlps: ExpertMLPs, adapters: ExpertAdapters | None, *, batch_invariant: bool
+) -> Tensor:
     (members, counts, top_k), (experts, rows) = listing, listing.members.shape
-    num_pairs, gate_up, down = rows * top_k, mlps.gate_up, mlps.down
+    num_pairs, gate_up, down = listing.num_pairs, mlps.gate_up, mlps.down
     alpha, limit = mlps.clamped or (0.0, 0.0)
 
     def multiply(inputs: Tensor, stack: Matrix, tiling: ExpertTiling, *, is_up: bool) -> Tensor:
@@ -162,14 +157,15 @@ def run_listed(x: Tensor, listing: Listing, mlps: ExpertMLPs, *, batch_invariant
         width = stack.out_features // (1 + gated)
         if stack.kind:  # quantized tiles are dequantized in registers, in float32
             tiling = tiling._replace(outputs=min(tiling.outputs, 64), stages=3)
+        changes = adapters and changes_of_pairs(inputs, listing, adapters, int(not is_up), stack.out_features)
         if stack.order is not None:
             inputs = inputs[:, stack.order]
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-        out, tiles = x.new_empty(num_pairs, width), num_pairs // tiling.pairs + min(experts, num_pairs)
+        out, tiles = x.new_empty(num_pairs, width), listing.most_tiles(tiling.pairs)
         _multiply[(tiles * ceil_div(width, tiling.outputs),)](
-            inputs, *operands(stack), bias, members, counts, out, rows, inputs.stride(0), top_k if is_up else 1,
-            mlps.activation if is_up else None, alpha, limit, gated, width, stack.in_features, experts, padded(experts),
-            *tiling[:3], **options,
+            inputs, *operands(stack), bias, changes, members, counts, out, rows, inputs.stride(0),
+            top_k if is_up else 1, mlps.activation if is_up else None, alpha, limit, gated, width, stack.in_features,
+            experts, padded(experts), *tiling[:3], **options,
         )  # fmt: skip
         return out
 
@@ -179,34 +175,16 @@ def run_listed(x: Tensor, listing: Listing, mlps: ExpertMLPs, *, batch_invariant
     return multiply(multiply(x, gate_up, first, is_up=True), down, second, is_up=False).view(rows, -1)
 
 
-@varying("rows", "num_pairs")
-def _list_pairs(chosen: Value, members: Value, counts: Value, rows: Value, num_pairs: Value) -> None:
-    expert, count = tl.program_id(0), 0
-    for start in range(0, num_pairs, _BLOCK):
-        pair = start + tl.arange(0, _BLOCK)
-        mine = (tl.load(chosen + pair, pair < num_pairs, -1) == expert).to(tl.int32)
-        tl.store(members + expert * rows + count + tl.cumsum(mine) - 1, pair, mine != 0)
-        count += tl.sum(mine)
-    tl.store(counts + expert, count)
-
-
 @varying("rows")
 def _multiply(
-    x: Value, weight: Value, storage: Value, bias: Value, members: Value, counts: Value, out: Value, rows: Value,
-    stride: Value, PAIRS_PER_INPUT: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
-    GATED: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
-    PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    x: Value, weight: Value, storage: Value, bias: Value, changes: Value, members: Value, counts: Value, out: Value,
+    rows: Value, stride: Value, PAIRS_PER_INPUT: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr, PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(WIDTH, OUTPUTS)
-    tile, every = tl.program_id(0) // blocks, tl.arange(0, BLOCK_EXPERTS)
-    sizes = tl.load(counts + every, every < EXPERTS, 0)
-    tiles = tl.cdiv(sizes, PAIRS)
-    earlier = tl.cumsum(tiles) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, pair, live = find_tile(members, counts, rows, tl.program_id(0) // blocks, EXPERTS, BLOCK_EXPERTS, PAIRS)
     if expert < EXPERTS:
-        place = (tile - tl.sum(tl.where(earlier, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
-        live = place < tl.sum(tl.where(every == expert, sizes, 0))
-        pair = tl.load(members + expert * rows + place, live, 0).to(tl.int64)
         column, k = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
         inputs = x + (pair // PAIRS_PER_INPUT * stride)[:, None] + k[None, :]
         own = expert.to(tl.int64) * (1 + GATED) * WIDTH + column % WIDTH
@@ -223,6 +201,11 @@ def _multiply(
             total += tl.load(bias + own)[None, :]
             if GATED:
                 up += tl.load(bias + own + WIDTH)[None, :]
+        if changes is not None:
+            change = changes + pair[:, None] * (1 + GATED) * WIDTH + (column % WIDTH)[None, :]
+            total += tl.load(change, live[:, None], 0.0)
+            if GATED:
+                up += tl.load(change + WIDTH, live[:, None], 0.0)
         if ACTIVATION is not None:
             total = _activate_pairs(total, up, ACTIVATION, ALPHA, LIMIT, GATED)
         tl.store(out + pair[:, None] * WIDTH + column[None, :], total, live[:, None] & (column < WIDTH)[None, :])

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headlong.kernels.cpu import CpuKernels, Recording
 from headlong.kernels.cuda.ops import CudaKernels
-from headlong.kernels.data import ExpertMLPs, Routes
+from headlong.kernels.data import ExpertAdapters, ExpertMLPs, Routes
 
 
 class _StagingBuffers:
@@ -23,6 +23,7 @@ class _StagingBuffers:
             torch.zeros(rows, width, dtype=torch.float32, pin_memory=True) for width in (hidden, hidden, top_k)
         )
         self.routes = Routes(torch.zeros(rows, top_k, dtype=torch.int32, pin_memory=True), weights)
+        self.adapter_slots = torch.zeros(rows, dtype=torch.int32, pin_memory=True)
 
 
 class OffloadingKernels(CudaKernels):
@@ -30,7 +31,8 @@ class OffloadingKernels(CudaKernels):
         super().__init__(dtype, batch_invariant=batch_invariant)
         self._host, self._max_rows = host, max_rows
         self._staging: dict[tuple[int, int], _StagingBuffers] = {}
-        self._recordings: dict[int, Recording] = {}  # by the address of the layer's weights
+        # By the addresses of the layer's weights and of any adapters' table, which is kept so that no other gets it.
+        self._recordings: dict[tuple[int, int], tuple[Recording, ExpertAdapters | None]] = {}
         self._launch = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc
         self._launch.argtypes = [ctypes.c_void_p] * 3
 
@@ -38,22 +40,32 @@ class OffloadingKernels(CudaKernels):
     def expert_kernels(self) -> CpuKernels:
         return self._host
 
-    def apply_experts(self, x: Tensor, routes: Routes, mlps: ExpertMLPs, shared: Callable[[], Tensor | None]) -> Tensor:
+    def apply_experts(
+        self,
+        x: Tensor,
+        routes: Routes,
+        mlps: ExpertMLPs,
+        shared: Callable[[], Tensor | None],
+        adapters: ExpertAdapters | None = None,
+    ) -> Tensor:
         rows, shape = len(x), (x.shape[1], routes.expert.shape[1])
         if shape not in self._staging:
             self._staging[shape] = _StagingBuffers(self._max_rows, *shape)
         staged, host = self._staging[shape], self._host
-        if (key := mlps.down.data.data_ptr()) not in self._recordings:
+        if adapters:
+            staged.adapter_slots[:rows].copy_(adapters.slots[:rows], non_blocking=True)
+            adapters = adapters._replace(slots=staged.adapter_slots)
+        if (key := (mlps.down.data.data_ptr(), adapters.table.data_ptr() if adapters else 0)) not in self._recordings:
 
             def work() -> None:
-                outputs = host.run_experts(staged.x, staged.routes, mlps)
+                outputs = host.run_experts(staged.x, staged.routes, mlps, adapters)
                 host.launch("mix_experts", outputs=outputs, routes=staged.routes, shared=None, out=staged.out)
 
-            self._recordings[key] = host.record(work)
+            self._recordings[key] = host.record(work), adapters
         for target, source in zip((staged.x, *staged.routes), (x.float(), *routes), strict=True):
             target[:rows].copy_(source, non_blocking=True)
-        join = self.start(shared)
-        if status := self._launch(torch.cuda.current_stream().cuda_stream, *self._recordings[key].host_callback(rows)):
+        join, (recording, _) = self.start(shared), self._recordings[key]
+        if status := self._launch(torch.cuda.current_stream().cuda_stream, *recording.host_callback(rows)):
             raise RuntimeError(f"cuLaunchHostFunc failed with status {status}")
         out = staged.out[:rows].to(self.device, non_blocking=True)
         return (out if (own := join()) is None else out.add_(own)).to(self.dtype)

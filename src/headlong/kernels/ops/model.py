@@ -10,6 +10,7 @@ from headlong.kernels.data import (
     PANEL,
     Activation,
     Adapters,
+    ExpertAdapters,
     ExpertMLPs,
     GateActivation,
     Norm,
@@ -172,23 +173,35 @@ class ModelOps(Ops):
         return Routes(experts.int().where(rows.slot[:, None] >= 0, -1), weights * router.scale)
 
     @op
-    def run_experts(self, x: Tensor, routes: Routes, mlps: ExpertMLPs) -> Tensor:
-        """Runs each row through each of its experts: [rows, top_k * hidden]."""
+    def run_experts(
+        self, x: Tensor, routes: Routes, mlps: ExpertMLPs, adapters: ExpertAdapters | None = None
+    ) -> Tensor:
+        """Runs each row through each of its experts: [rows, top_k * hidden]. Its adapter changes both products."""
+        count = len(mlps.down.data)
 
-        def project(inputs: Tensor, stack: Matrix, bias: Tensor | None, expert: int) -> Tensor:
-            return F.linear(inputs.float(), stack.data[expert].float(), None if bias is None else bias[expert])
+        def project(inputs: Tensor, stack: int, expert: int, rows: Tensor) -> Tensor:
+            matrix, bias = (mlps.down, mlps.down_bias) if stack else (mlps.gate_up, mlps.gate_up_bias)
+            result = F.linear(inputs.float(), matrix.data[expert].float(), None if bias is None else bias[expert])
+            if adapters is None:
+                return result
+            for slot, stacks in enumerate(adapters.stacks):
+                if rank := int(adapters.table[slot, 3 * (index := adapters.first_stack + stack) + 2]):
+                    a, b = stacks[index].float().tensor_split([count * matrix.in_features * rank])
+                    a, b, own = a.view(count, -1, rank), b.view(count, rank, -1), adapters.slots[rows] == slot
+                    result[own] += inputs[own].float() @ a[expert] @ b[expert, :, : matrix.out_features]
+            return result
 
         out = x.new_zeros(*routes.expert.shape, mlps.down.out_features)
-        for expert in range(len(mlps.down.data)):
+        for expert in range(count):
             row, choice = (routes.expert == expert).nonzero(as_tuple=True)
-            inner = project(x[row], mlps.gate_up, mlps.gate_up_bias, expert)
+            inner = project(x[row], 0, expert, row)
             if mlps.clamped:
                 (alpha, limit), (gate, up) = mlps.clamped, inner.chunk(2, dim=-1)
                 gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
                 inner = (gate * F.sigmoid(alpha * gate) * (up + 1)).to(self.dtype)
             else:
                 inner = self.activate(inner, mlps.activation, gated=mlps.gated)
-            out[row, choice] = project(inner, mlps.down, mlps.down_bias, expert).to(self.dtype)
+            out[row, choice] = project(inner, 1, expert, row).to(self.dtype)
         return out.flatten(1)
 
     @op

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from headlong.layers.adapters import LowRank, pack_adapter
 from headlong.loader.adapters import peft, trtllm
+from headlong.loader.adapters.experts import read_experts
 from headlong.loader.adapters.tables import read_tables
 from headlong.loader.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NEW_EMBEDDINGS, read_json
-from headlong.types.adapters import Adapter, Tables
+from headlong.types.adapters import Adapter
 from headlong.types.errors import ModelError
 from headlong.types.messages import EngineInfo
 
@@ -55,10 +56,15 @@ def _read_peft(
         raise ModelError("the adapter has no weights")
     adapter = _pack(peft.read_changes(state, info.model.targets), info)
     norms, tables = peft.read_norms(state, info.model.norms), read_tables(state, info.model, checkpoint)
+    dtype, targets = getattr(torch, info.model.adapter_dtype), info.model.experts
+    experts = read_experts(state, targets, info.limits.max_lora_rank, dtype)
     state.check_all_read()
-    if tables:
-        _check_room(tables, info)
-    return _with_key(replace(adapter, norms=norms, tables=tables, tokenizer=tokenizer))
+    held = sum(len(own.a) + len(own.b) for stack, own in experts.items() if not targets[stack // 2].offloaded)
+    adapter = replace(
+        adapter, norms=norms, tables=tables, experts=experts, expert_values=held // dtype.itemsize, tokenizer=tokenizer
+    )
+    _check_room(adapter, info)
+    return _with_key(adapter)
 
 
 def _pack(changes: dict[str, LowRank], info: EngineInfo) -> Adapter:
@@ -70,13 +76,13 @@ def _pack(changes: dict[str, LowRank], info: EngineInfo) -> Adapter:
     return pack_adapter(changes, info.model.targets, getattr(torch, info.model.adapter_dtype))
 
 
-def _check_room(tables: Tables, info: EngineInfo) -> None:
+def _check_room(adapter: Adapter, info: EngineInfo) -> None:
     limits, mib = info.limits, getattr(torch, info.model.adapter_dtype).itemsize / 2**20
-    if (added := tables.vocab_size - info.vocab_size) > limits.extra_vocab_size:
+    if adapter.tables and (added := adapter.tables.vocab_size - info.vocab_size) > limits.extra_vocab_size:
         raise ModelError(f"it adds {added} tokens; raise lora_extra_vocab_size, which is {limits.extra_vocab_size}")
-    if tables.num_values > limits.max_table_values:
+    if adapter.extra_values > limits.max_table_values:
         raise ModelError(
-            f"its embeddings and head take {tables.num_values * mib:.0f} MiB, and the GPU has "
+            f"its embeddings, head and experts take {adapter.extra_values * mib:.0f} MiB, and the GPU has "
             f"{limits.max_table_values * mib:.0f} MiB free; lower gpu_memory_utilization"
         )
 

@@ -54,6 +54,8 @@ class PeftSettings(msgspec.Struct, frozen=True):
     # The others, such as PiSSA, change the model's own weights as they load.
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal", "mica", "nora"] = True
     target_modules: str | list[str] | None = None
+    target_parameters: list[str] | None = None
+    peft_version: str | None = None
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: str | list[str] | None = None
@@ -86,16 +88,26 @@ class AdapterTensors:
     def low_rank(self, module: str, tensor: str, *, checked: bool = True) -> tuple[int, float]:
         """The rank and the scaling of a module that has this LoRA tensor."""
         settings, module = self.settings, self.peft_name(module, tensor)
+        if self.targets_parameter(f"{module}.weight"):  # as PEFT adapts a router
+            return self.rank_and_scaling(f"{module}.weight")
         if checked and (setting := _left_out_by(settings, module)):
             raise ModelError(f"there are tensors for {module}, which {setting} in {ADAPTER_CONFIG} leaves out")
-        rank = _look_up(settings.rank_pattern, module, settings.r)
-        alpha = _look_up(settings.alpha_pattern, module, settings.lora_alpha)
+        return self.rank_and_scaling(module)
+
+    def targets_parameter(self, name: str) -> bool:
+        return is_among(self.settings.target_parameters or [], name)
+
+    def rank_and_scaling(self, name: str) -> tuple[int, float]:
+        """For a module or a parameter, by PEFT's name for it."""
+        settings = self.settings
+        rank = _look_up(settings.rank_pattern, name, settings.r)
+        alpha = _look_up(settings.alpha_pattern, name, settings.lora_alpha)
         return rank, alpha / rank ** (0.5 if settings.use_rslora else 1)
 
     def check_all_read(self) -> None:
         if self.unread:
             raise ModelError(
-                f"the tensor {min(self.unread)} is not a LoRA weight of an attention, MLP or shared-expert projection, "
+                f"the tensor {min(self.unread)} is not a LoRA weight of attention, an MLP, an expert or a router, "
                 "nor part of the token embeddings, the head or a norm; merge the adapter into the model with PEFT's "
                 "merge_and_unload, and serve the result"
             )
@@ -189,7 +201,11 @@ def _left_out_by(settings: PeftSettings, module: str) -> str | None:
     targets, layers = settings.target_modules, settings.layers_to_transform
     if settings.exclude_modules and is_among(settings.exclude_modules, module, "exclude_modules"):
         return "exclude_modules"
-    if targets and targets != "all-linear" and not is_among(targets, module, "target_modules"):
+    if (
+        (targets or settings.target_parameters)
+        and targets != "all-linear"
+        and not is_among(targets or [], module, "target_modules")
+    ):
         return "target_modules"
     if not isinstance(targets, list) or module in targets or layers is None or layers == []:
         return None
