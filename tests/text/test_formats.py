@@ -113,7 +113,8 @@ def test_harmony_as_its_models_write_it(using, preamble):
         ({"type": "boolean"}, "False", False),
         ({"type": ["string", "null"]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
-        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
         ({"$ref": "#/properties/other"}, "[1]", [1]),
         ({"type": "object"}, "{'a': (None), 'b': 1}", "{'a': (None), 'b': 1}"),
         ({"type": "object"}, "{'a': [None, 'it\\'s', True]}", {"a": [None, "it's", True]}),
@@ -172,6 +173,23 @@ def test_a_custom_tools_input_is_held_to_its_grammar(using, name, syntax, defini
         _, output = render_answer(TEMPLATES[name], [("run", {"input": text})], thought="Hm" * (name in THINKERS))
         assert allows(using(name), chat.grammar(), output := output.removesuffix("<|stop|>")) == fits
         assert json.loads(chat.read_message(output)["tool_calls"][0]["function"]["arguments"]) == {"input": text}
+
+
+@pytest.mark.parametrize("name", ["xml", "brackets"])
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"type": "string", "format": "date"}, "2024-02-29", "2024-13-01"),
+        ({"type": "string", "pattern": r"a/\$"}, "xa/$y", "xa/y"),
+        ({"type": "string", "minLength": 2, "maxLength": 3}, "é<", "abcd"),
+        ({"type": "array", "items": {"$ref": "#/properties/x"}, "maxItems": 1}, [[[[[]]]]], [[[], []]]),
+    ],
+)
+def test_a_strict_value_is_held_to_its_keywords(using, name, schema, right, wrong):
+    grammar = converse(using(name), tools=[tool("run", {"x": schema}, strict=True)]).grammar()
+    for value in (right, wrong):
+        _, output = render_answer(TEMPLATES[name], [("run", {"x": value})], thought="Hm")
+        assert allows(using(name), grammar, output.removesuffix("<|stop|>")) == (value is right)
 
 
 def test_what_raw_text_cannot_enforce_is_refused_only_if_strict(using):

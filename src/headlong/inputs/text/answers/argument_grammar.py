@@ -17,7 +17,7 @@ from headlong.inputs.text.schemas.logic import Logic
 from headlong.inputs.text.tools import CUSTOM_KEY
 
 _STEPS = 300_000
-_MAX_DEPTH = 8  # of values in the format's own notation. Deeper ones are JSON, which the parser also reads
+_MAX_DEPTH = 3  # of values in the format's own notation. Deeper ones are JSON, which the parser also reads
 _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_-]{0,63}/"
 _SINGLE_QUOTED = r"/'([^'\\\n]|\\.)*'/"
 # With any of these, `properties` may not name all that an object can have.
@@ -37,17 +37,14 @@ def write_arguments(
     field, source = grammar[0], read_source(*grammar)
     lark = source if field == "grammar" else f"start: {source}"
     frame = pairs.frame("string") if pairs else Frame(f'{{"{KEY}": "', '"}', frozenset())
-    before, after = (
-        ((pairs.lead if pairs else "") + frame.before).replace(KEY, CUSTOM_KEY),
-        frame.after.replace(KEY, CUSTOM_KEY),
-    )
+    before, after = (text.replace(KEY, CUSTOM_KEY) for text in frame[:2])
+    before = (pairs.lead if pairs else "") + before
     if frame.is_quoted:
         quote = literal('"')
         return f"{rules.text(before[:-1])} {quote} {rules.lark(quote_grammar(lark))} {quote} {rules.text(after[1:])}"
-    value = (
-        f"{rules.lark(lark)} {rules.text(after, exact=True)}" if field == "grammar" else rules.through(after, source)
-    )
-    return f"{rules.text(before, exact=True)} {value}"
+    if field == "regex":
+        return f"{rules.text(before, exact=True)} {rules.through(after, source)}"
+    return f"{rules.text(before, exact=True)} {rules.lark(lark)} {rules.text(after, exact=True)}"
 
 
 class _PairGrammar:
@@ -73,11 +70,9 @@ class _PairGrammar:
             if keyword := next((each for each in ("anyOf", "oneOf") if each in part), None):
                 branches = part[keyword]
                 if keyword == "oneOf" and sum(kind in self._logic.types(each) for each in branches) > 1:
-                    self._require(
-                        self._logic.tag(branches) is not None or self._logic.values(part) is not None, "oneOf"
-                    )
-                taken = (keyword, "allOf", "$ref")
-                others = [{k: v for k, v in each.items() if k not in taken[each is not part :]} for each in parts]
+                    is_tagged = self._logic.tag(branches) is not None
+                    self._require(is_tagged or self._logic.values(part) is not None, "oneOf")
+                others = [_without(each, "allOf", "$ref", keyword if each is part else "") for each in parts]
                 for branch in branches:
                     yield from self._ways({"allOf": [*others, branch]}, kind)
                 return
@@ -223,6 +218,10 @@ class _PairGrammar:
     def _require(self, holds: bool, what: str) -> None:
         if not (holds or self._lenient):
             raise ValueError(f"this model does not write arguments as JSON, so {what} cannot be enforced; drop strict")
+
+
+def _without(schema: Keywords, *keywords: str) -> Keywords:
+    return {keyword: value for keyword, value in schema.items() if keyword not in keywords}
 
 
 def _close(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -51,6 +51,10 @@ class ValueSchema:
                 listed.setdefault(name, []).append(schema)
         return {name: {"anyOf": schemas} for name, schemas in listed.items()}
 
+    def lists(self, text: str) -> bool:
+        """Whether this very string is among the values that it enumerates."""
+        return any(text == part.get("const") or text in part.get("enum", ()) for part in self._parts)
+
     def member(self, key: str) -> "ValueSchema":
         return (
             ValueSchema(self._root, self.properties[key])
@@ -101,6 +105,8 @@ def read_value(text: str, schema: ValueSchema, written_as: frozenset[str], pairs
     types = schema.types
     if written_as == {"string"}:
         return text if "string" in types else cast(text, types)
+    if "string" in written_as and schema.lists(text):
+        return text
     if pairs.nesting == "frames" and depth < _MAX_DEPTH and (nested := list(_split_pairs(text, pairs))):
         if "array" in types or (not types and all(key == pairs.item_key for key, _ in nested)):
             return [read_value(inner, schema.item(), written_as, pairs, depth + 1) for _, inner in nested]
