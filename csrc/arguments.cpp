@@ -55,24 +55,62 @@ Array typed(nb::handle tensor, size_t dimensions) {
   return array;
 }
 
+// [in] for each matrix of a stack, or null.
+const int32_t* by_input(nb::handle tensor, bool stacked, int count, int in) {
+  if (tensor.is_none()) return nullptr;
+  const Array array = typed<int32_t>(tensor, 1 + stacked);
+  require_shapes(array.size() == size_t(count) * in && int(array.shape(stacked)) == in &&
+                 (!stacked || has_strides(array, {in, 1})));
+  return static_cast<const int32_t*>(array.data());
+}
+
+SpanHeader header_of(const Argument& header) {
+  if (header.is_none()) return {};
+  const int groups = header["groups"], count = header["scales"];
+  require(groups > 0 && std::has_single_bit(unsigned(groups)) && within(count - 1L, 1 << 24), "a weight is not packed");
+  const int type = header["dtype"].index_in({"float32", "bfloat16", "float16"});
+  return {std::countr_zero(unsigned(groups)), count, Format(type), header["has_zeros"]};
+}
+
+// Whether the header and the indices are those that the form's kernels expect.
+bool has_own_parts(const Matrix& matrix, int groups) {
+  const SpanHeader& header = matrix.header;
+  if (!is_quantized(matrix.format)) return !header.count && !matrix.order && !matrix.scale_index;
+  if (matrix.format <= Format::kMxfp4) return !header.count && !matrix.scale_index;
+  if (matrix.format == Format::kNvfp4) {
+    return header.count == 1 && header.type == Format::kFloat32 && !header.has_zeros && header.spans(groups) == 1 &&
+           !matrix.scale_index;
+  }
+  return matrix.scale_index ? header.count && header.spans(groups) == 1 : header.count == 1;
+}
+
 Stack stack_of(nb::handle weight, bool stacked) {
   const Array data = array_of(weight.attr("data"), 3 + stacked);
   const nb::object kind = weight.attr("kind");
   const bool quantized = !kind.is_none();
   const Format format = quantized ? form_named(nb::cast<std::string_view>(kind)) : format_of(data);
   const Argument fields(weight.ptr());
-  const Matrix matrix = {data.data(), format, fields["out_features"], fields["in_features"], fields["skip"]};
-  const int count = stacked ? data.shape(0) : 1;
+  const int count = stacked ? data.shape(0) : 1, in = fields["in_features"];
+  const Matrix matrix = {data.data(),
+                         format,
+                         fields["out_features"],
+                         in,
+                         fields["skip"],
+                         header_of(fields["header"]),
+                         fields["exact"],
+                         by_input(weight.attr("order"), stacked, count, in),
+                         by_input(weight.attr("scale_index"), stacked, count, in)};
   const int64_t bytes = count > 1 ? data.stride(0) * data.itemsize() : 0;
   const GroupSizes group = quantized ? sizes_of(format) : GroupSizes{1, kPanel, 0};
   require((quantized ? data.dtype() == nb::dtype<uint8_t>() : format != Format::kFloat8) &&
               within(matrix.skip, group.inputs) && within(matrix.in - 1L, INT_MAX / kPanel) &&
-              within(matrix.out - 1L, 1 << 30) && (reinterpret_cast<uintptr_t>(matrix.data) | bytes) % 4 == 0,
+              within(matrix.out - 1L, 1 << 30) && (reinterpret_cast<uintptr_t>(matrix.data) | bytes) % 4 == 0 &&
+              has_own_parts(matrix, matrix.groups(group.inputs)),
           "a weight is not packed");
-  const int64_t depth = matrix.groups(group.inputs), width = group.packed_bytes;
+  const int64_t depth = matrix.panel_bytes(group.inputs, group.packed_bytes) / kPanel;
   const int64_t* shape = data.shape_ptr() + stacked;
-  require(shape[0] == ceil_div(matrix.out, kPanel) && shape[1] == depth && shape[2] == width &&
-              has_strides(data, {depth * width, width, 1}),
+  require(shape[0] == ceil_div(matrix.out, kPanel) && shape[1] == depth && shape[2] == kPanel &&
+              has_strides(data, {depth * kPanel, kPanel, 1}),
           "a weight is not packed");
   return {matrix, count, bytes};
 }

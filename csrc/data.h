@@ -69,14 +69,21 @@ struct Dense {
   int rows, width;
 };
 
-// Floats are [panels][in][kPanel], and quantized weights are Group[panels][groups]. Padding is zero.
+// Floats are [panels][in][kPanel]. A quantized panel is its groups, with any spans' headers. Padding is zero.
 struct Matrix {
   void* data;
   Format format;
   int out, in;
   int skip;  // leading inputs of its first group that belong to another shard
+  SpanHeader header{};
+  bool exact{};                  // its products leave the activations unrounded
+  const int32_t* order{};        // [in], or null: the input that each stored one is
+  const int32_t* scale_index{};  // [in], or null: each input's scale in the header of the one span
 
   int groups(int inputs) const { return ceil_div(skip + in, inputs); }
+  int64_t panel_bytes(int inputs, int64_t group_bytes) const {
+    return groups(inputs) * group_bytes + header.spans(groups(inputs)) * header.bytes();
+  }
 };
 
 struct Stack {
@@ -84,7 +91,11 @@ struct Stack {
   int count;
   int64_t bytes;  // of each
   Matrix operator[](int index) const {
-    return {static_cast<std::byte*>(first.data) + index * bytes, first.format, first.out, first.in, first.skip};
+    Matrix own = first;
+    own.data = static_cast<std::byte*>(first.data) + index * bytes;
+    if (own.order) own.order += int64_t{index} * own.in;
+    if (own.scale_index) own.scale_index += int64_t{index} * own.in;
+    return own;
   }
 };
 

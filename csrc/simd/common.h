@@ -17,6 +17,7 @@ struct Linear {
 // Runs several products, each on all its rows, as one loop. Their weights have one format and one shape.
 void multiply_all(std::span<const Linear> products, Pool& pool);
 void multiply_quantized(std::span<const Linear> products, Pool& pool);
+void multiply_widened(std::span<const Linear> products, Pool& pool);
 
 // Calls body(row), in tasks that are large enough to be worth handing to another thread.
 template <class Body>

@@ -5,6 +5,7 @@
 //   to_float16(x)              rounds to nearest even
 //   fma(a, b, c)               a * b + c, fused where the machine can
 //   any(mask)
+//   look_up(table, indices)    replaces each byte, which is below 16, with that entry of a table of 16 bytes
 //   dot_quads(w, x, sums)      adds each lane's dot product of four unsigned bytes with four signed ones
 //
 // With kByteDot those sums are int32, and with kSignedDot w is signed too. Without kByteDot, w must be below 128, and a

@@ -1,7 +1,6 @@
 // Packing a weight into panels, and reading a row back out of them.
 #include "simd/common.h"
-#include "simd/panels.h"
-#include "simd/quads.h"
+#include "simd/dequantize.h"
 
 namespace headlong::HEADLONG_ISA {
 namespace {
@@ -85,15 +84,14 @@ void pack_quantized(const T* source, int channels, int in, G* group) {
 
 template <class G>
 void widen_row(const Matrix& matrix, int output, float factor, float* out) {
-  const G* groups = static_cast<const G*>(matrix.data) + int64_t{output / kPanel} * matrix.groups(G::kInputs);
-  const int channel = output % kPanel, lane = channel % kLanes;
-  for (int k = 0; k < matrix.in; ++k) {
-    const int stored = matrix.skip + k;
-    const G& group = groups[stored / G::kInputs];
-    const auto& block = group.blocks[stored % G::kInputs / G::kDepth];
-    const int q = read_quad<G, uint32_t>(block, stored % G::kDepth / 4, channel) >> stored % 4 * 8 & 0xFF;
-    const auto [scale, floor] = scaling_of(group, block, channel - lane);
-    out[k] = (G::kFloored ? scale[lane] * q + floor[lane] : scale[lane] * (q - G::kZero)) * factor;
+  const QuantizedPanels<G> panels(matrix, output / kPanel);
+  for (int block = 0; block < panels.blocks; ++block) {
+    float weights[G::kDepth * kPanel];
+    dequantize(matrix, panels, 0, block, weights);
+    const int first = block * G::kDepth - matrix.skip;
+    for (int k = std::max(first, 0); k < std::min(first + G::kDepth, matrix.in); ++k) {
+      out[matrix.order ? matrix.order[k] : k] = weights[(k - first) * kPanel + output % kPanel] * factor;
+    }
   }
 }
 
@@ -137,6 +135,7 @@ HEADLONG_OP(embed) {
     for (int row = 0; row < rows; ++row) {
       require(within(tokens[row], others.data ? INT64_MAX : vocab), "a token is outside the table");
     }
+    check_indices(table);
     for_each_row(pool, rows, table.in, [&](int row) {
       const int token = tokens[row] - first_token;
       if (tokens[row] >= vocab && !first_token) return void(std::copy_n(others[row], table.in, out[row]));

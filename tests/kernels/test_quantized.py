@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from headlong.kernels.cpu import CpuKernels
-from headlong.kernels.cpu.weights import KINDS
+from headlong.kernels.cpu.weights import GGUF_KINDS
 from headlong.kernels.weights import Matrix, QuantFormat, QuantizedRows
 from headlong.layers.weights import WeightPart, Weights
 from headlong.loader.filling import fill
 
-FORMS = pytest.mark.parametrize("form", KINDS)
+FORMS = pytest.mark.parametrize("form", GGUF_KINDS)
+SCALES = {"Q2_K": slice(-4, None), "Q3_K": slice(-2, None), "Q6_K": slice(-2, None)}  # where a group has float16s
+SCALES |= dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], slice(4))
 
 
 def random_rows(form, outputs, inputs, byte=None):
@@ -22,7 +24,7 @@ def random_rows(form, outputs, inputs, byte=None):
     groups = torch.randint(256, (outputs, inputs // depth, size), dtype=torch.uint8)
     if byte is not None:
         groups.fill_(byte)
-    scales = groups[..., -2:] if form == "Q6_K" else groups[..., : 2 if form.endswith("_0") else 4]
+    scales = groups[..., SCALES.get(form, slice(2))]
     scales.copy_((torch.randn(*scales.shape[:2], scales.shape[2] // 2) / 100).half().view(torch.uint8))
     return groups.flatten(1), torch.from_numpy(gguf.dequantize(groups.flatten(1).numpy(), kind))
 
@@ -62,7 +64,8 @@ def test_groups_keep_their_values_however_they_are_cut(cpu_kernels, form, inputs
 @FORMS
 def test_groups_take_about_the_room_that_they_do_in_the_file(form):
     rows, _ = random_rows(form, 32, 512)
-    assert keep(CpuKernels(1), form, rows, range(512)).data.nbytes <= 1.03 * rows.nbytes
+    most = 1.04 if form == "Q3_K" else 1.03  # its 16 multiples of 6 bits take a byte each
+    assert keep(CpuKernels(1), form, rows, range(512)).data.nbytes <= most * rows.nbytes
 
 
 @FORMS
@@ -133,7 +136,7 @@ def test_groups_that_do_not_fit_are_refused(cpu_kernels):
         with pytest.raises(ValueError, match="not packed"):
             cpu_kernels.linear(x, matrix._replace(**change))
     with pytest.raises(ValueError, match="no such quantized form"):
-        cpu_kernels.linear(x, Matrix(matrix.data, 16, 512, "Q2_K"))
+        cpu_kernels.linear(x, Matrix(matrix.data, 16, 512, "IQ2_XS"))
 
 
 def test_a_stack_whose_matrices_are_not_aligned_is_refused(cpu_kernels):

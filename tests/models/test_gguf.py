@@ -20,7 +20,7 @@ from headlong.loader.gguf.header import KINDS
 from tests import encoder_decoders
 from tests.families import CASES, FULL, SLIDING, YARN, rope
 from tests.models.gguf_files import BYTE_VOCABULARY, convert, quantize, random_blocks, write
-from tests.models.oracle import PROMPTS, assert_same_logits, compare_logits, generate, load
+from tests.models.oracle import PROMPTS, assert_refused, assert_same_logits, compare_logits, generate, load
 from tests.tiny import LLAMA, edited_weights, save_llama, save_lora, save_model
 
 _LLAMA = LLAMA | {"architecture": "LlamaForCausalLM"}
@@ -44,7 +44,7 @@ MODELS = {
     "deepseek_v2": CASES["deepseek_v2"] | _YARN | {"topk_method": "group_limited_greedy"},
     "deepseek_v3": CASES["deepseek_v3"] | _YARN,
 }
-QUANTIZED = [Type[kind.name] for kind in KINDS.values() if kind.block_values > 1]
+QUANTIZED = [Type[kind.name] for kind in KINDS.values() if kind.block_values > 1 and kind.name != "MXFP4"]
 SMALL = {"kv_cache_tokens": 1024}
 
 
@@ -65,7 +65,7 @@ def mixed(tmp_path_factory):
     """A file whose joined projections differ in type, and a folder of its values. Two shards cut through its groups."""
     folder = save_llama(tmp_path_factory.mktemp("mixed"), intermediate_size=160, attention_bias=True)
     values, tensors = convert(folder)
-    kinds = itertools.cycle([Type.Q4_0, Type.Q8_0, Type.Q5_1, Type.F16, Type.Q4_1, Type.Q5_0])
+    kinds = itertools.cycle([Type.Q4_0, Type.Q8_0, Type.Q5_1, Type.F16, Type.Q4_1, Type.Q5_0, Type.MXFP4])
     for name in sorted(name for name, x in tensors.items() if x.ndim > 1):
         tensors |= quantize({name: tensors[name]}, next(kinds))
     source = GgufCheckpoint(path := write(folder / "model.gguf", values, tensors))
@@ -177,6 +177,18 @@ def test_quantized_rows_come_in_their_first_order_as_groups_and_as_floats(folder
         widened, index = torch.from_numpy(gguf.dequantize(rows, kind)), (slice(5, 39), slice(40, 200))
         assert source.dtype_of(name, shape) is torch.float32
         assert torch.equal(source.read(name, shape, index), widened[index])
+
+
+def test_mxfp4_comes_as_a_checkpoints_does(folder_of, path):
+    """In float32 its products are exact, so the whole model can be held to the gguf library's values."""
+    values, tensors = convert(folder := shutil.copytree(folder_of("mixtral"), path.parent / "widened"))
+    source = GgufCheckpoint(write(path, values, tensors := quantize(tensors, Type.MXFP4)))
+    assert source.format == source.format_of("model.embed_tokens.weight", transposed=False) == QuantFormat("mxfp4", 32)
+    with edited_weights(folder) as weights:
+        weights |= {key: source.read(key, tuple(x.shape)).contiguous() for key, x in weights.items()}
+    assert_same_logits(path, model=load(folder), **SMALL)
+    tensors["blk.1.attn_q.weight"][0][5, 17] = 255
+    assert_refused(write(path.with_name("damaged.gguf"), values, tensors), "blk.1.attn_q.weight", "finite")
 
 
 def test_gpt2s_groups_run_along_the_inputs_of_its_transposed_weights(folder_of, path):

@@ -72,8 +72,8 @@ def test_settings(save, values, cause):
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
-        ({"blk.0.ffn_up.weight": random_blocks((4, 256), Type.Q3_K)}, "blk.0.ffn_up.weight is stored as Q3_K"),
-        ({"blk.0.ffn_up.weight": random_blocks((4, 256), Type.IQ4_XS)}, "IQ4_XS"),
+        ({"blk.0.ffn_up.weight": random_blocks((4, 256), Type.IQ3_S)}, "blk.0.ffn_up.weight is stored as IQ3_S"),
+        ({"blk.0.ffn_up.weight": random_blocks((4, 256), Type.TQ2_0)}, "TQ2_0"),
         ({"blk.0.attn_sinks.weight": ONES}, "blk.0.attn_sinks.weight is not supported"),
         ({"blk.1.ffn_up.weight": None}, "up_proj.weight is missing"),
         ({"token_embd.weight": None}, "token_embd.weight is missing"),

@@ -2,7 +2,6 @@
 
 import shutil
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import transformers
 
 from headlong import LLM
 from headlong.kernels.cpu import CpuKernels
-from headlong.kernels.weights import Matrix
 from headlong.layers.weights import Weights
 from headlong.loader.checkpoint import open_checkpoint
 from headlong.loader.config import read_config
@@ -158,14 +156,8 @@ def test_quantized(dense, tmp_path, method):
 
 @pytest.mark.parametrize("case", ["qwen3_5", "qwen3_next"])
 def test_the_small_delta_projections_do_not_get_the_large_ones_dequantized(tmp_path, case):
-    """On a back end that runs FP8, as a GPU does."""
-
-    def allocate(out_features, inputs, format, stack):
-        return Matrix(torch.empty(*stack, 0), out_features, len(inputs), getattr(format, "kind", None))
-
     folder, _ = save_quantized(save_case(tmp_path / "plain", case), tmp_path, *QUANTIZED["fp8"], is_large)
-    with mock.patch.multiple(kernels := CpuKernels(1), accepts=lambda format: True, allocate_matrix=allocate):
-        model, _ = declare(folder, kernels)
+    model, _ = declare(folder, CpuKernels(1))
     delta, attention = (block.sublayers[0][1] for block in model.layers[:2])
     assert [(own.stop, piece.kind) for own, piece in delta.in_proj.weight.pieces] == [(320, "fp8"), (328, None)]
     assert attention.qkv_proj.weight.kind == "fp8"

@@ -1,5 +1,6 @@
 """FP8, MXFP4, NVFP4, compressed-tensors, AWQ and GPTQ checkpoints, against the weights that they stand for."""
 
+import itertools
 import json
 from functools import partial
 
@@ -7,23 +8,29 @@ import pytest
 import safetensors.torch
 import torch
 
+from headlong.kernels.cpu import CpuKernels
+from headlong.layers.rotary import Lengths
+from headlong.layers.weights import Weights
 from headlong.loader.checkpoint import open_checkpoint
 from headlong.loader.config import read_config
 from tests.families import ODD_SIZES, save_case
-from tests.models.oracle import assert_same_logits, load
+from tests.models.oracle import PROMPTS, TOLERANCE, assert_same_logits, compare_logits, generate, load
 from tests.models.quantized_files import (
     FP4_VALUES,
     METHODS,
     SIZES,
     awq,
     compressed,
+    compressed_fp8,
     gptq,
     is_projection,
     modelopt,
+    pack,
     quantize_layers,
     save_quantized,
     write_nvfp4,
 )
+from tests.models.test_refill import SHARDS
 from tests.parallel.harness import PIPELINE, TENSOR
 from tests.tiny import edit_json, edited_weights, save_llama
 
@@ -33,6 +40,12 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("plain"), attention_bias=True, **SIZES)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    sizes = {"hidden_size": 384, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 1, "vocab_size": 320}
+    return save_llama(tmp_path_factory.mktemp("wide"), **sizes)
 
 
 def open_source(folder, widened=torch.float32):
@@ -98,6 +111,60 @@ def test_other_families(tmp_path, family, changes, method):
 
 def test_shards_and_stages(plain, tmp_path):
     assert_matches(*save_quantized(plain, tmp_path, *METHODS["gptq int4, zeros, act-order"]), **TENSOR | PIPELINE)
+
+
+def held_matrices(folder):
+    family, config = read_config(folder)
+    weights = Weights(open_source(folder, None), CpuKernels(1))
+    family(config, weights, Lengths(64, 64))
+    return [each.matrix for each in weights.parameters.matrices]
+
+
+PUBLISHED = {name: method for name, method in METHODS.items() if "block" not in name and "48" not in name}
+PUBLISHED |= {"fp8 by block": compressed_fp8("block", [128, 128]), "awq in groups of 128": awq(128)}
+
+
+@pytest.mark.parametrize("method", PUBLISHED)
+def test_a_cpu_holds_it_in_the_room_of_its_file(wide, tmp_path, method):
+    """The embedding and the head too."""
+    folder, _ = save_quantized(wide, tmp_path, *PUBLISHED[method], lambda layer: "norm" not in layer)
+    matrices, stored = held_matrices(folder), (folder / "model.safetensors").stat().st_size
+    assert all(matrix.kind for matrix in matrices)
+    assert sum(matrix.data.nbytes for matrix in matrices) < 1.04 * stored
+
+
+@pytest.mark.parametrize("method", ["gptq int4, zeros, act-order", "modelopt nvfp4", "fp8 by block"])
+def test_rounded_activations_stay_near_transformers_and_keep_their_bits_in_any_batch(plain, tmp_path, method):
+    quantized, dequantized = save_quantized(plain, tmp_path, *METHODS[method])
+    options = {"dtype": "auto", "kv_cache_dtype": "float32", "logits": True} | SHARDS
+    together = generate(quantized, PROMPTS, max_num_batched_tokens=37, **options)
+    alone = generate(quantized, PROMPTS, max_num_seqs=1, speculate="off", **options)
+    for ours, other in zip(together, alone, strict=True):
+        assert torch.equal(ours.outputs[0].generation_logits, other.outputs[0].generation_logits)
+    gaps, rounding = (compare_logits(load(each), together)[1] for each in (dequantized, plain))
+    assert gaps.max() < TOLERANCE if method == "fp8 by block" else gaps.median() < rounding.median() / 5
+
+
+@pytest.mark.parametrize("options", [{}, SHARDS], ids=["whole", "shards"])
+def test_experts_that_each_have_their_own_order_stay_quantized(tmp_path, caplog, options):
+    def write(weight):  # the files' tensors come sorted, so an expert's three projections come together
+        tensors, product = METHODS["gptq int4, zeros, act-order"][1](weight[:, (order := next(orders)(weight))])
+        return shuffle_gptq(tensors, order.argsort()), product[:, order.argsort()]
+
+    orders = (partial(random_order, seed=number // 3) for number in itertools.count())
+    config, plain = METHODS["gptq int4, zeros, act-order"][0], save_case(tmp_path / "plain", "mixtral")
+    assert_matches(*save_quantized(plain, tmp_path, config, write, lambda layer: ".experts." in layer), **options)
+    assert "is dequantized" not in caplog.text
+
+
+def random_order(weight, seed):
+    return torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(seed))
+
+
+def shuffle_gptq(tensors, order):
+    """Input i of the result is input order[i] of these four-bit tensors."""
+    values = (tensors["qweight"][:, None] >> 4 * torch.arange(8)[:, None] & 15).flatten(0, 1)
+    return tensors | {"qweight": pack(values[order], 4, 0), "g_idx": tensors["g_idx"][order]}
 
 
 def test_a_quantized_embedding_and_head_beside_plain_layers(plain, tmp_path):

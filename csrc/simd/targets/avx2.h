@@ -21,6 +21,9 @@ inline Ints load_ints(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi32(_m
 inline Float16 to_float16(float value) { return {static_cast<uint16_t>(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT))}; }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+inline Words look_up(const uint8_t* table, Words indices) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)indices);
+}
 
 inline Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 

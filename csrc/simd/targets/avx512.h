@@ -21,5 +21,8 @@ inline Ints load_ints(const int8_t* from) { return (Ints)_mm512_maskz_cvtepi8_ep
 inline Float16 to_float16(float value) { return {static_cast<uint16_t>(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT))}; }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+inline Words look_up(const uint8_t* table, Words indices) {
+  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, read<__m128i>(table)), (__m512i)indices);
+}
 
 }  // namespace headlong::HEADLONG_ISA

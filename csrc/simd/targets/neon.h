@@ -23,6 +23,9 @@ inline Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 inline bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
+inline Words look_up(const uint8_t* table, Words indices) {
+  return (Words)vqtbl1q_u8(read<uint8x16_t>(table), (uint8x16_t)indices);
+}
 
 inline Ints dot_quads(Ints weights, Ints inputs, Ints sums) {
   return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);

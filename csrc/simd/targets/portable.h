@@ -37,6 +37,16 @@ inline Float16 to_float16(float value) {
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
+// Out of line, as it is long, and the tiles have it in many places.
+[[gnu::noinline]] inline Words look_up(const uint8_t* table, Words indices) {
+  Words found{};
+  for (int shift = 0; shift < 32; shift += 8) {
+    const Words own = indices >> shift & 15;
+    found |= Words{table[own[0]], table[own[1]], table[own[2]], table[own[3]]} << shift;
+  }
+  return found;
+}
+
 inline Ints dot_quads(Ints weights, Ints inputs, Ints sums) {
   using Signed = VectorOf<int16_t, 2 * kLanes>::Type;
   const Pairs w = (Pairs)weights, even = (Pairs)((Signed)((Pairs)inputs << 8) >> 8), odd = (Pairs)((Signed)inputs >> 8);

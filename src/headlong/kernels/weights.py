@@ -1,6 +1,6 @@
 """Weight matrices, their quantized formats, and how a back end stores them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import accumulate
 from typing import ClassVar, NamedTuple
 
@@ -39,6 +39,15 @@ class QuantizedRows(NamedTuple):
     factors: Tensor | None = None  # [outputs] float32: the scale of the tensor from which each output comes
 
 
+class SpanHeader(NamedTuple):
+    """What a CPU's panel holds before each span of a checkpoint's groups; see csrc/formats.h."""
+
+    groups: int  # in a span: a power of two
+    scales: int  # for each output
+    dtype: str  # theirs
+    has_zeros: bool
+
+
 class Matrix(NamedTuple):
     """A weight of logical shape [out_features, in_features], in its back end's layout. A *stack* has several."""
 
@@ -50,8 +59,10 @@ class Matrix(NamedTuple):
     group: int = 0
     scales: Tensor | None = None  # if the layout keeps them apart from the data
     factors: Tensor | None = None  # likewise
-    order: Tensor | None = None
-    stretches: tuple[range, ...] = ()  # a CPU's `order`, as runs of consecutive inputs
+    order: Tensor | None = None  # [inputs]; a CPU has one for each member of a stack
+    header: SpanHeader | None = None
+    scale_index: Tensor | None = None  # on a CPU, each input's scale, if its blocks of inputs do not share one
+    exact: bool = False  # on a CPU, its products leave the activations unrounded
     runs: tuple["Matrix", ...] = ()  # if its outputs differ in format, the matrices that it joins; it then has no data
 
     @property
@@ -62,8 +73,12 @@ class Matrix(NamedTuple):
         return [(slice(end - run.out_features, end), run) for end, run in zip(ends, runs, strict=True)]
 
     def member(self, index: int) -> "Matrix":
-        scales, factors = (None if stacked is None else stacked[index] for stacked in (self.scales, self.factors))
-        return self._replace(data=self.data[index], scales=scales, factors=factors)
+        stacked = self.scales, self.factors, self.scale_index
+        scales, factors, scale_index = (None if each is None else each[index] for each in stacked)
+        order = self.order if self.order is None or self.order.ndim == 1 else self.order[index]
+        return self._replace(
+            data=self.data[index], scales=scales, factors=factors, order=order, scale_index=scale_index
+        )
 
 
 class WeightStorage:
@@ -77,6 +92,15 @@ class WeightStorage:
     def accepts(self, format: QuantFormat) -> bool:
         """Whether it can run weights in this format. The loader dequantizes those that it declines."""
         return False
+
+    def stack_format(self, formats: Collection[QuantFormat], inputs: range) -> QuantFormat | None:
+        """The format to allocate for these inputs of a stack whose members have these formats, if it can keep them.
+
+        Here they must be one, whose order moves no input to another shard. The result's is that of the shard's inputs.
+        """
+        format, *others = formats
+        order = tuple(index - inputs.start for index in format.order[inputs.start : inputs.stop])
+        return None if others or not all(0 <= index < len(inputs) for index in order) else format._replace(order=order)
 
     def allocate_matrix(
         self, out_features: int, inputs: range, format: QuantFormat | torch.dtype, stack: tuple[int, ...] = ()

@@ -209,18 +209,21 @@ class Weights:
         inputs = first.spans[1]
         if not self.held:
             return Matrix(torch.empty(count, 0, dtype=torch.float32), out_features, len(inputs))
-        kept, *others = {self._format_of(part) for parts in members for part in parts}
-        order = tuple(index - inputs.start for index in kept.order[inputs.start : inputs.stop]) if kept else ()
-        if others or not all(0 <= index < len(inputs) for index in order):
-            cause = "it joins tensors that are quantized differently" if others else "sharding would scatter its groups"
+        formats = [{self._format_of(part) for part in parts} for parts in members]
+        kept = [format for format, *others in formats if format and not others]
+        joined = self.kernels.stack_format(set(kept), inputs) if len(kept) == count else None
+        if not joined and any(stored := set().union(*formats)):
+            cause = (
+                "it joins tensors that are quantized differently"
+                if len(stored) > 1
+                else "sharding would scatter its groups"
+            )
             logger.warning("%s%s is dequantized, as %s", self.prefix, first.name, cause)
-            kept = None
-        rounded = self.kernels.quantizations[self.quantization] if self.quantization else dtype
-        format = kept._replace(order=order) if kept else rounded
-        stack = self.kernels.allocate_matrix(out_features, inputs if kept else range(len(inputs)), format, (count,))
+        format = joined or (self.kernels.quantizations[self.quantization] if self.quantization else dtype)
+        stack = self.kernels.allocate_matrix(out_features, inputs if joined else range(len(inputs)), format, (count,))
         for index, parts in enumerate(members):
-            named = [part._replace(name=self.prefix + part.name) for part in parts]
-            self.parameters.matrices.append(MatrixParameter(stack.member(index), named, self.kernels, self.dtype, kept))
+            named, own = [part._replace(name=self.prefix + part.name) for part in parts], joined and kept[index]
+            self.parameters.matrices.append(MatrixParameter(stack.member(index), named, self.kernels, self.dtype, own))
         return stack
 
     def dtype_for(self, shapes: Shapes) -> torch.dtype:

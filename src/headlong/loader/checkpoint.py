@@ -19,7 +19,7 @@ from headlong.loader.files import is_gguf
 from headlong.loader.fused_experts import ExpertPart, split_experts
 from headlong.loader.gguf.header import read_header
 from headlong.loader.gguf.tensors import view_tensors
-from headlong.loader.gguf.views import FLOAT_TYPES, Joined, View
+from headlong.loader.gguf.views import FLOAT_TYPES, Joined, View, format_of_type
 from headlong.loader.quantized.layouts import find_unused, find_weights
 from headlong.loader.quantized.weight import QuantizedWeight
 from headlong.loader.tensor_files import Index, TensorFiles, TensorHeader
@@ -158,7 +158,7 @@ class GgufCheckpoint(Checkpoint):
         super().__init__(path, {}, views := view_tensors(read_header(path)))
         self._dtypes = {name: view.dtype for name, view in views.items()}
         if self.kind not in FLOAT_TYPES:  # unlike float16, bfloat16 never overflows a model
-            self.format, self.dtype = QuantFormat(self.kind), torch.bfloat16
+            self.format, self.dtype = format_of_type(self.kind), torch.bfloat16
 
 
 class StateDict(Checkpoint):

@@ -70,7 +70,7 @@ class Shard:
             self._matrix_dtype: torch.dtype | None = self.kernels.dtype
             cache_dtype = self.kernels.dtype
         else:
-            self.kernels = kernels = CpuKernels(threads)
+            self.kernels = kernels = CpuKernels(threads, exact=chosen is torch.float32)
             self._make_replayer = functools.partial(Recordings, kernels)
             # Widening to float32 is exact, so the kernels do it as they read and the weights stay small.
             self._matrix_dtype = None if chosen is torch.float32 else chosen
@@ -168,5 +168,6 @@ class Shard:
             dtype = torch.bfloat16
         batch_invariant = bool(self._options.deterministic)
         if self._options.cpu_experts:
-            return OffloadingKernels(dtype, CpuKernels(threads), max_rows, batch_invariant=batch_invariant)
+            host = CpuKernels(threads, exact=chosen is torch.float32)
+            return OffloadingKernels(dtype, host, max_rows, batch_invariant=batch_invariant)
         return CudaKernels(dtype, batch_invariant=batch_invariant)

@@ -3,6 +3,7 @@
 
 #include_next <immintrin.h>
 //
+#include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cast.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
@@ -11,6 +12,7 @@
 #include <simde/x86/avx512/mov.h>
 #include <simde/x86/avx512/mov_mask.h>
 #include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/shuffle.h>
 
 #include <array>
 #include <bit>
@@ -29,6 +31,8 @@ Result on_halves(Whole whole, auto convert) {
   simde_mm512_maskz_mov_ps(mask, on_halves<__m512, __m128i>(x, [](__m128i h) { return _mm256_cvtph_ps(h); }))
 #define _mm512_castsi256_si512 simde_mm512_castsi256_si512
 #define _mm512_maskz_permutexvar_epi16 simde_mm512_maskz_permutexvar_epi16
+#define _mm512_maskz_broadcast_i32x4 simde_mm512_maskz_broadcast_i32x4
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16

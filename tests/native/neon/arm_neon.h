@@ -12,5 +12,6 @@
 #include <simde/arm/neon/get_low.h>
 #include <simde/arm/neon/maxv.h>
 #include <simde/arm/neon/movl.h>
+#include <simde/arm/neon/qtbl.h>
 #include <simde/arm/neon/reinterpret.h>
 #include <simde/arm/neon/shll_n.h>

@@ -46,12 +46,12 @@ class CpuKernels(CpuWeightStorage, Kernels):
     dtype = torch.float32
     page_size = _PANEL
 
-    def __init__(self, threads: int, isa: str | None = None) -> None:
+    def __init__(self, threads: int, isa: str | None = None, *, exact: bool = False) -> None:
         self.threads = threads
         self.isa = isa or usable_isas()[0]
         self._context = _native.Context(threads, self.isa)
         _instances.add(self)
-        super().__init__(self._context)
+        super().__init__(self._context, exact)
         self._buffers = Buffers()
         self._recording: Recording | None = None
 
@@ -92,15 +92,8 @@ class CpuKernels(CpuWeightStorage, Kernels):
         panels = self._output(*shape) if out is None else out.as_strided(shape, out.stride())
         for own, piece in weight.pieces:
             target = panels[:, own.start : whole_panels(own.stop)]
-            inputs = self._reorder(x, piece.stretches) if piece.stretches else x
-            self.launch("linear", x=inputs, weight=piece, bias=None if bias is None else bias[own], out=target)
+            self.launch("linear", x=x, weight=piece, bias=None if bias is None else bias[own], out=target)
         return panels[:, : weight.out_features]
-
-    def _reorder(self, x: Tensor, stretches: tuple[range, ...]) -> Tensor:
-        out = self._output(*x.shape)
-        for own, target in zip(stretches, torch.split(out, [*map(len, stretches)], dim=1), strict=True):
-            self.add(x[:, own.start : own.stop], None, target)
-        return out
 
     def route(self, logits: Tensor, router: Router, rows: Rows) -> Routes:
         shape = len(logits), router.top_k

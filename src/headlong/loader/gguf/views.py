@@ -9,12 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headlong.kernels.weights import QuantFormat, QuantizedRows
+from headlong.kernels.weights import FP4_GROUPS, QuantFormat, QuantizedRows
 from headlong.loader.gguf.header import GgufTensor
 from headlong.loader.tensor_files import Index, TensorHeader
 from headlong.types.errors import ModelError
 
 FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def format_of_type(name: str) -> QuantFormat | None:
+    """The format in which back ends get a GGML type, unless it is one of floats."""
+    if name == "MXFP4":
+        return QuantFormat("mxfp4", FP4_GROUPS["mxfp4"])
+    return None if name in FLOAT_TYPES else QuantFormat(name)
 
 
 class View:
@@ -25,7 +32,7 @@ class View:
     def __init__(self, stored: GgufTensor) -> None:
         self.stored, self.shape = stored, stored.shape
         self.dtype = FLOAT_TYPES.get(stored.kind.name, torch.float32)
-        self.format = None if stored.kind.name in FLOAT_TYPES else QuantFormat(stored.kind.name)
+        self.format = format_of_type(stored.kind.name)
 
     @property
     def header(self) -> TensorHeader:
@@ -39,8 +46,7 @@ class View:
         return View(self.stored.member(index))
 
     def read_quantized(self, outputs: range) -> QuantizedRows:
-        assert self.format is not None
-        return QuantizedRows(self.format, self.read_bytes(outputs))
+        return self._quantized_rows(self.format, self.read_bytes(outputs))
 
     def read(self, index: Index = ()) -> Tensor:
         if len(self.shape) == 1:
@@ -49,6 +55,17 @@ class View:
 
     def read_bytes(self, rows: range) -> Tensor:
         return _bytes(self.stored, rows)
+
+    def _quantized_rows(self, format: QuantFormat | None, stored: Tensor) -> QuantizedRows:
+        """A block of MXFP4 is its scale, and then 16 bytes that hold inputs i and 16 + i."""
+        assert format is not None
+        if format.kind != "mxfp4":
+            return QuantizedRows(format, stored)
+        blocks = stored.view(len(stored), -1, 17)
+        scales, pairs = blocks[..., 0].contiguous(), blocks[..., 1:]
+        if scales.max() == 255:
+            raise self.header.error("is damaged: not every scale is finite")
+        return QuantizedRows(format, torch.cat([pairs & 15, pairs >> 4], dim=2).flatten(1), scales)
 
     def _widen(self, groups: Tensor) -> Tensor:
         if (kind := self.stored.kind.name) in FLOAT_TYPES:
@@ -124,9 +141,7 @@ class Joined(View):
         return Joined([(view, own) for view, own in runs if own] or [(runs[0][0], range(0))])
 
     def read_quantized(self, outputs: range) -> QuantizedRows:
-        format = self.cut(outputs).format
-        assert format is not None
-        return QuantizedRows(format, self.read_bytes(outputs))
+        return self._quantized_rows(self.cut(outputs).format, self.read_bytes(outputs))
 
     def read_bytes(self, rows: range) -> Tensor:
         return torch.cat([view.read_bytes(own) for view, own in self.cut(rows)._runs])
