@@ -80,7 +80,7 @@ class QuantizedWeight(ABC):
         groups = torch.arange(0, inputs, self.format.group or inputs) // self._block[1]
         return QuantizedRows(
             self.format,
-            values if self._order is None else _columns(values, self._order),
+            values.contiguous() if self._order is None else _columns(values, self._order),
             _columns(scales if self.kind in FP4_GROUPS else _widen_scales(scales), groups),
             None if zeros is None else _columns(zeros, groups),
             None if self._factor is None else torch.full((len(outputs),), self._factor, dtype=torch.float32),
