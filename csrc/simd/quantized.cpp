@@ -108,7 +108,8 @@ template <class G, int Rows, int Width, int Vectors = Width * kPanelVectors>
 [[gnu::always_inline]] inline void add_block(const Inputs<G>* x, int64_t blocks, const G* first, int index,
                                              int64_t panel_bytes, int64_t ahead, const Floats (&span_scales)[Vectors],
                                              Floats (&totals)[Rows][Vectors]) {
-  constexpr int kStepsPerLine = Inputs<G>::kPasses * G::kQuads / G::kWords;
+  constexpr bool kJoins = G::kIq4 && Inputs<G>::kInPairs && Rows <= 2;  // its two passes, which then share a look-up
+  constexpr int kPasses = kJoins ? 1 : Inputs<G>::kPasses, kStepsPerLine = kPasses * G::kQuads / G::kWords;
   const auto inputs = [&](int row) -> auto& { return x[row * blocks]; };
   const auto group = [&](int v) -> auto& { return *in_panel(first, v, panel_bytes); };
   const auto block = [&](int v) -> auto& { return group(v).blocks[index]; };
@@ -119,7 +120,7 @@ template <class G, int Rows, int Width, int Vectors = Width * kPanelVectors>
     if (G::kBits != 4 && G::kBits != 8) prefetch<kReadsFar>(&block(v), ahead);
   }
   HEADLONG_UNROLL
-  for (int pass = 0; pass < Inputs<G>::kPasses; ++pass) {
+  for (int pass = 0; pass < kPasses; ++pass) {
     for_each_sum<Rows, Vectors>([&](int row, int v) { sums[row][v] = inputs(row).begin(pass, sums[row][v]); });
     HEADLONG_UNROLL
     for (int quad = 0; quad < G::kQuads; ++quad) {
@@ -133,6 +134,12 @@ template <class G, int Rows, int Width, int Vectors = Width * kPanelVectors>
       }
       for_each_sum<Rows, Vectors>(
           [&](int row, int v) { sums[row][v] = inputs(row).add(pass, quad, w[v], sums[row][v]); });
+      if constexpr (kJoins) {
+        for_each_sum<Rows, Vectors>([&](int row, int v) {
+          const Ints odd = x->operand(read_quad<G>(block(v), quad, channel_of(v)), 1);
+          sums[row][v] = inputs(row).add(1, quad, odd, sums[row][v]);
+        });
+      }
       // Reading a word again is cheaper than spilling it. But Q3_K's take work to read, and few rows leave them room.
       if (Width > 1 && (G::kBits != 3 || (Rows + 3) * Vectors > kAccumulators)) asm volatile("" ::: "memory");
     }

@@ -1,7 +1,13 @@
-"""Checkpoints that ModelOpt and compressed-tensors have quantized and saved themselves. Each needs its package."""
+"""Files that their formats' makers have quantized and saved themselves.
+
+The tests need the packages nvidia-modelopt and compressed-tensors, and llama-quantize and llama-results on the PATH.
+"""
 
 import copy
+import shutil
+import subprocess
 
+import gguf
 import pytest
 import safetensors.torch
 import torch
@@ -13,8 +19,10 @@ from headlong.loader.checkpoint import open_checkpoint
 from headlong.loader.config import read_config
 from headlong.loader.filling import fill
 from tests.families import save_case
+from tests.models.gguf_files import BYTE_VOCABULARY, convert, write
 from tests.models.oracle import load
-from tests.tiny import edit_json
+from tests.slow.test_llama_cpp import run_headlong, run_llama_cpp
+from tests.tiny import edit_json, save_llama
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 FAMILIES = {"qwen3": SIZES, "qwen3_moe": SIZES | {"moe_intermediate_size": 128}, "gpt_oss": SIZES}
@@ -117,3 +125,18 @@ def test_compressed_tensors(tmp_path, scheme, kind):
     ours = assert_loads(folder, plain, {kind})
     for name, theirs in expected.items():
         torch.testing.assert_close(ours.read(f"{name}.weight", theirs.shape), theirs, rtol=3e-7, atol=0)
+
+
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp's programs")
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "MXFP4"])
+def test_llama_cpp(tmp_path, caplog, kind):
+    """Each engine rounds its activations in its own way, which matters less than the rounding of the weights."""
+    values, tensors = convert(save_llama(tmp_path, hidden_size=256, intermediate_size=512, head_dim=64))
+    plain, path = write(tmp_path / "plain.gguf", values | BYTE_VOCABULARY, tensors), tmp_path / "quantized.gguf"
+    chosen = ["--tensor-type", "ffn_.*=mxfp4", plain, path, "Q8_0"] if kind == "MXFP4" else [plain, path, kind]
+    subprocess.run(["llama-quantize", *chosen, "1"], check=True)
+    assert kind in {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    tokens, logits = run_llama_cpp(path)
+    ours = run_headlong(path, tokens, dtype="auto")
+    assert (ours - logits).abs().mean() < (ours - run_headlong(plain, tokens)).abs().mean() / 3
+    assert "is dequantized" not in caplog.text
