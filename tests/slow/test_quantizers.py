@@ -1,10 +1,9 @@
 """Files that their formats' makers have quantized and saved themselves.
 
-The tests need the packages nvidia-modelopt and compressed-tensors, and llama-quantize and llama-results on the PATH.
+The tests need the packages nvidia-modelopt and compressed-tensors, and llama.cpp as llama_cpp.py says.
 """
 
 import copy
-import shutil
 import subprocess
 
 import gguf
@@ -19,9 +18,8 @@ from headlong.loader.checkpoint import open_checkpoint
 from headlong.loader.config import read_config
 from headlong.loader.filling import fill
 from tests.families import save_case
-from tests.models.gguf_files import BYTE_VOCABULARY, convert, write
 from tests.models.oracle import load
-from tests.slow.test_llama_cpp import run_headlong, run_llama_cpp
+from tests.slow.llama_cpp import needs_llama_cpp, run_converter, run_headlong, run_llama_cpp
 from tests.tiny import edit_json, save_llama
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
@@ -127,12 +125,18 @@ def test_compressed_tensors(tmp_path, scheme, kind):
         torch.testing.assert_close(ours.read(f"{name}.weight", theirs.shape), theirs, rtol=3e-7, atol=0)
 
 
-@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp's programs")
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folder = save_llama(tmp_path_factory.mktemp("llama"), hidden_size=256, intermediate_size=512, head_dim=64)
+    run_converter([folder])
+    return folder / "plain.gguf"
+
+
+@needs_llama_cpp
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "MXFP4"])
-def test_llama_cpp(tmp_path, caplog, kind):
+def test_llama_cpp(converted, tmp_path, caplog, kind):
     """Each engine rounds its activations in its own way, which matters less than the rounding of the weights."""
-    values, tensors = convert(save_llama(tmp_path, hidden_size=256, intermediate_size=512, head_dim=64))
-    plain, path = write(tmp_path / "plain.gguf", values | BYTE_VOCABULARY, tensors), tmp_path / "quantized.gguf"
+    plain, path = converted, tmp_path / "quantized.gguf"
     chosen = ["--tensor-type", "ffn_.*=mxfp4", plain, path, "Q8_0"] if kind == "MXFP4" else [plain, path, kind]
     subprocess.run(["llama-quantize", *chosen, "1"], check=True)
     assert kind in {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
