@@ -14,11 +14,13 @@ from pathlib import Path
 from unittest import mock
 
 from headlong.server.service import Service
+from headlong.types.messages import Pause, Resume
 from tests.docs.pages import blocks
 from tests.server import harness
 from tests.server.agents.model import saying
 
 PAGE, ADDRESS = "docs/agents.md", "http://127.0.0.1:8000"
+STALL_SECONDS = 12  # longer than Codex is told to wait for an event
 
 
 def codex(programs, home, url, model):
@@ -26,7 +28,8 @@ def codex(programs, home, url, model):
     (home / ".codex").mkdir()
     (home / ".codex" / "config.toml").write_text(config.replace(ADDRESS, url))
     quiet = ["analytics.enabled=false", "feedback.enabled=false", "otel.metrics_exporter=none"]
-    settings = [word for each in (*quiet, "check_for_update_on_startup=false") for word in ("-c", each)]
+    own = ["check_for_update_on_startup=false", "model_providers.headlong.stream_idle_timeout_ms=9000"]
+    settings = [word for each in quiet + own for word in ("-c", each)]
     command = [programs / "codex", "exec", "--skip-git-repo-check", "-s", "workspace-write", "-m", model, *settings]
     return command, {"HEADLONG_API_KEY": harness.KEY}
 
@@ -49,6 +52,9 @@ def scripted(api, answers):
 
     async def note_prompt(request, **options):
         stream = await submit(request, **options)
+        if not prompts:  # as if its prefill were long
+            api.llm._client.send_if_open(Pause(stream.request_id))
+            stream.loop.call_later(STALL_SECONDS, api.llm._client.send_if_open, Resume(stream.request_id))
         prompts.append(api.llm.get_tokenizer().decode(request.prompt))
         return stream
 

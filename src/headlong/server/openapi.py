@@ -16,6 +16,7 @@ from headlong.server.schemas import COMPONENTS, JSON, Kinds, Operation, schema
 from headlong.server.service import Service
 from headlong.server.tgi import routes as tgi
 from headlong.server.tgi.shapes import TgiError
+from headlong.server.variants import Variant
 from headlong.types.outputs import Stats
 from headlong.types.version import version
 
@@ -65,7 +66,7 @@ def describe(open_pages: Collection[str], *, has_key: bool) -> Json:
         }
         if takes:
             operation["requestBody"] = {"required": True, "content": _content(takes)}
-    schemas = COMPONENTS | dict(_body_schemas(Body))
+    schemas = COMPONENTS | dict(_body_schemas(Body)) | dict(_default_variant_schemas())
     return {
         "openapi": "3.1.0",
         "info": {"title": "Headlong", "version": version()},
@@ -84,6 +85,14 @@ def _body_schemas(base: type[Body]) -> Iterator[tuple[str, Json]]:
             }
             aliases = {alias: fields[name] | {"description": f"Same as {name}"} for alias, name in body.aliases.items()}
             yield body.__name__, found | {"properties": fields | aliases}
+
+
+def _default_variant_schemas() -> Iterator[tuple[str, Json]]:
+    """These may come without their `type`."""
+    for kind in Variant.__subclasses__():
+        if kind.is_default:
+            found = COMPONENTS[kind.__name__]
+            yield kind.__name__, found | {"required": [name for name in found["required"] if name != "type"]}
 
 
 def _or_null(field: Json) -> Json:

@@ -131,9 +131,15 @@ def test_a_clients_search_loads_deferred_tools(agent, prompts):
     assert answer(agent, **fields).output[1].name == "weather"
 
 
-def test_allowed_tools_narrow_the_calls_and_not_the_prompt(agent, prompts):
-    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "weather"}]}
-    tools = [WEATHER | {"name": "another"}, WEATHER]
+@pytest.mark.parametrize(
+    "named", [{"type": "function", "name": "weather", "namespace": "maps"}, {"type": "namespace", "name": "maps"}]
+)
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(agent, prompts, named):
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [named, named]}
+    tools = [
+        WEATHER | {"name": "another"},
+        {"type": "namespace", "name": "maps", "description": "", "tools": [WEATHER]},
+    ]
     [item] = answer(agent, tools=tools, tool_choice=choice, parallel_tool_calls=False, **NO_THOUGHT).output
     assert item.name == "weather" and "another" in prompts[0]
 

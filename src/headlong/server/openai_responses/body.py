@@ -10,6 +10,7 @@ from headlong.server.body import Body, Json, Unsupported, doc
 from headlong.server.openai.dialects import HINTS, UNSUPPORTED
 from headlong.server.openai.structure import ANY_OBJECT
 from headlong.server.openai_responses.history import ITEMS, ItemReference
+from headlong.server.openai_responses.shapes import HostedTool
 from headlong.server.openai_responses.tools import TOOLS
 from headlong.server.variants import described
 from headlong.types.errors import RequestError
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     _Item: TypeAlias = Json
     _Tool: TypeAlias = Json
 else:
-    _Item, _Tool = described(*ITEMS, ItemReference), described(*TOOLS)
+    _Item, _Tool = described(*ITEMS, ItemReference), described(*TOOLS, HostedTool)
 
 _FIELDS_HERE = ("metadata", "store", "prompt_cache_options")
 

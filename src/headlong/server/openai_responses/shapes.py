@@ -1,10 +1,12 @@
-"""For the OpenAPI description only: a response and its events."""
+"""For the OpenAPI description only: a hosted tool, a response and its events."""
 
 from typing import Any, Literal
 
 from headlong.server.body import Json
 from headlong.server.openai.shapes import ChatLogprob
 from headlong.server.schemas import Kinds, either, shape
+
+HostedTool: Any = shape("HostedTool", {"type": str})
 
 _Text: Any = shape(
     "ResponseText",

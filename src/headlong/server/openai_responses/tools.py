@@ -1,6 +1,9 @@
 """The tools of a response. To the model each is one function, whatever its kind or namespace."""
 
+from collections import defaultdict
 from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta
 
 from headlong.inputs.text.fields import MAX_NAME, convert, find_intended
 from headlong.server.body import Json, doc
@@ -37,7 +40,7 @@ class CustomTool(Variant, tag="custom"):
 
 
 class NamespaceTool(Variant, tag="namespace"):
-    name: str
+    name: Annotated[str, Meta(max_length=128)]
     tools: Annotated[list[Json], doc("Functions and custom tools")]
     description: str | None = None
 
@@ -71,6 +74,7 @@ class Toolbox:
     def __init__(self, reader: VariantReader, listed: list[Json]) -> None:
         self.callees: dict[str, Callee] = {}  # by the names that the model sees
         self._reader = reader
+        self._unchosen: defaultdict[str | None, list[str]] = defaultdict(list)  # by namespace
         self.accepted = [tool for index, tool in enumerate(listed) if self.add(f"tools[{index}]", tool, is_listed=True)]
         """Those of `listed` that are not hosted."""
 
@@ -121,8 +125,8 @@ class Toolbox:
             return []
         name = SEARCH if kind == SEARCH else convert(f"{path}.name", named.get("name"), str)
         names = [full_name(name, convert(f"{path}.namespace", named.get("namespace"), str | None))]
-        if kind == "namespace":
-            names = [key for key, callee in self.callees.items() if callee.namespace == name] or names
+        if kind == "namespace" and name in self._unchosen:
+            names, self._unchosen[name] = self._unchosen[name], []
         for key in self.callees.keys() & names:
             self.callees[key] = self.callees[key]._replace(is_deferred=False)
         return names
@@ -146,6 +150,7 @@ class Toolbox:
         if (name := full_name(callee.name, callee.namespace)) in self.callees and is_listed:
             raise RequestError(f"{callee.path}.name", "is that of an earlier tool")
         self.callees[name] = callee if is_listed else callee._replace(is_deferred=False)
+        self._unchosen[callee.namespace].append(name)
         return name
 
 
