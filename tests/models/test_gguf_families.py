@@ -11,6 +11,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from headlong import LLM, ModelError, SamplingParams
+from headlong.loader.checkpoint import GgufCheckpoint
 from headlong.loader.gguf.header import read_header
 from headlong.loader.gguf.tensors import view_tensors
 from tests.learned import MTP, MiMoMTP
@@ -53,18 +54,21 @@ def test_mistrals_own_format_makes_a_deepseek2_file(folder_of, path):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("gemma4 with per-layer embeddings", Type.Q8_0), ("gemma4 with experts", Type.Q8_0)], ids=str
+    ("name", "kind"),
+    [("gemma4 with per-layer embeddings", Type.Q8_0), ("gemma4 with experts", Type.Q8_0), ("gpt-oss", Type.MXFP4)],
+    ids=str,
 )
 def test_quantized_weights_stay_so_and_near_their_values(folder_of, path, caplog, name, kind):
     values, tensors = convert_family(folder_of(name), name)
-    write(path, values, rounded := quantize(tensors, kind))
+    weights = {key: x for key, x in tensors.items() if key.endswith(".weight")}
+    write(path, values, rounded := tensors | quantize(weights, kind))
     floats = {key: gguf.dequantize(*x) if isinstance(x, tuple) else x for key, x in rounded.items()}
     kept, widened, plain = (
         generate(model, PROMPTS[2:], 1, logits=True, **SMALL)[0].context_logits
         for model in (path, write(path.with_name("widened.gguf"), values, floats), folder_of(name))
     )
-    assert "is dequantized" not in caplog.text
-    assert 0 < (kept - widened).abs().median() < 2 * (plain - widened).abs().median()
+    assert GgufCheckpoint(path).kind == kind.name and "is dequantized" not in caplog.text
+    assert (kept - widened).abs().median() < 2 * (plain - widened).abs().median()
 
 
 @pytest.mark.parametrize(("case", "name"), [("glm4_moe", "glm4moe"), ("glm4_moe_lite", "deepseek2"), ("mimo", "mimo2")])

@@ -13,8 +13,9 @@ from tests.learned import MTP, MiMoMTP
 from tests.models.gguf_families import MODELS, convert_family
 from tests.models.gguf_files import write
 from tests.models.oracle import PROMPTS, assert_same_logits, load
+from tests.models.quantized_files import write_mxfp4
 from tests.slow.llama_cpp import SMALL, needs_llama_cpp, read_tensors, run_converter, run_headlong, run_llama_cpp
-from tests.tiny import edit_json, save_model
+from tests.tiny import edit_json, edited_weights, save_model
 
 pytestmark = needs_llama_cpp
 
@@ -54,12 +55,25 @@ def publish(folder):
             edit_json(path, scoring_func="sigmoid")
 
 
+def save_mxfp4(folder):
+    """gpt-oss as it is published, with its experts in blocks of 32 inputs."""
+    with edited_weights(save_model(folder, **MODELS["gpt-oss"])) as tensors:
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            stack = tensors.pop(name).mT
+            packed, _ = write_mxfp4(stack.flatten(0, 1))
+            tensors[f"{name}_blocks"] = packed["weight"].reshape(*stack.shape[:2], -1, 16).contiguous()
+            tensors[f"{name}_scales"] = packed["weight_scale"].view(*stack.shape[:2], -1)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     saved = {name: save_model(tmp_path_factory.mktemp("model"), **each) for name, each in MODELS.items()}
     for case in WITH_MTP:
         saved[case] = tmp_path_factory.mktemp(case) / "mtp"
         MiMoMTP(saved[case]) if case == "mimo" else MTP(saved[case], case)
+    saved["mxfp4"] = save_mxfp4(tmp_path_factory.mktemp("mxfp4"))
     for folder in saved.values():
         publish(folder)
     run_converter(saved.values())
@@ -92,3 +106,10 @@ def test_the_mtp_layer_reads_as_in_the_folder(folders, case):
     source = GgufCheckpoint(folders[case] / "plain.gguf")
     for key, whole in safetensors.torch.load_file(folders[case] / "model.safetensors").items():
         assert torch.equal(source.read(key, tuple(whole.shape)), whole), key
+
+
+def test_gpt_oss_in_mxfp4_gives_the_bits_of_its_folder(folders, caplog):
+    folder = folders["mxfp4"]
+    assert GgufCheckpoint(folder / "plain.gguf").kind == "MXFP4"
+    assert torch.equal(run_headlong(folder / "plain.gguf", PROMPTS[2]), run_headlong(folder, PROMPTS[2]))
+    assert "is dequantized" not in caplog.text
