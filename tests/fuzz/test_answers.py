@@ -22,7 +22,7 @@ SCRAPS = st.sampled_from(
 JUMBLES = st.lists(SCRAPS, max_size=8).map("".join)
 # A format with raw strings cannot hold its own markers in every place, nor every key.
 TEXTS = st.text(WORD + "{}[]\"',:;\\<> \n=)", max_size=8).map(lambda text: WORD + text)
-KEYS = st.sampled_from([WORD, "a b", "-x"])
+KEYS = st.sampled_from(["é", "a b", "-x"])
 ARGUMENTS = st.dictionaries(
     KEYS, st.recursive(st.integers() | TEXTS, lambda inner: st.dictionaries(KEYS, inner, min_size=1), max_leaves=3)
 )

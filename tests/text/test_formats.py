@@ -131,6 +131,11 @@ def test_a_value_takes_the_type_of_its_schema(using, schema, text, value):
     assert call["function"]["arguments"] == json.dumps({"x": value})
 
 
+def test_a_nested_value_may_repeat_its_key(using):
+    calls = [("run_code", {"options": {"options": 1, "b": 2}, "count": 3})]
+    check_parsing(using("elements"), render_answer(TEMPLATES["elements"], calls), calls, every=7)
+
+
 def test_a_string_streams_and_a_cut_leaves_it_unfinished(using):
     parser = converse(using("xml")).new_parser()
     pieces = parser.push("</think><tool_call>\n<function=run_code>\n<parameter=code>\na")

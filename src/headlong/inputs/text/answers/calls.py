@@ -247,40 +247,45 @@ class CallReader:
     def _value(self, key: str, frame: Frame, arguments: ValueSchema, pairs: Pairs) -> Wait[bool]:
         """Returns whether the value is whole. One that can only be a string streams."""
         schema, parts = arguments.member(key), list[str]()
-        is_text = schema.types == {"string"} or (
-            frame.types == {"string"} and "string" in (schema.types or frame.types)
-        )
-        if is_text and frame.after and not frame.is_quoted:
+        is_marked_text = frame.types == {"string"} and "string" in (schema.types or frame.types)
+        if (is_marked_text or schema.types == {"string"}) and frame.after and not frame.is_quoted:
             self._send('"')
             if whole := (yield from self._framed(key, frame, lambda text: self._send(spell(text)[1:-1]))):
                 self._send('"')
             return whole
         if frame.is_quoted:
             whole, text = yield from self._quoted(frame, arguments)
+        elif frame.after:
+            whole = yield from self._framed(key, frame, parts.append, nests=pairs.nesting == "frames")
+            text = "".join(parts)
         else:
-            whole = (
-                yield from self._framed(key, frame, parts.append) if frame.after else self._bare(pairs, parts.append)
-            )
+            whole = yield from self._bare(pairs, parts.append)
             text = "".join(parts)
         self._send(spell(read_value(text, schema, frame.types, pairs)) if whole else spell(text)[:-1])
         return whole
 
-    def _framed(self, key: str, frame: Frame, sink: Callable[[str], None]) -> Wait[bool]:
-        """A closer counts only before another pair or the end of the call, so the value may hold one too."""
-        scanner, closer = self._scanner, closing(frame.after)
-        run = run_before([frame.after, frame.after.lstrip()])
+    def _framed(self, key: str, frame: Frame, sink: Callable[[str], None], *, nests: bool = False) -> Wait[bool]:
+        """A closer counts only before another pair or the end of the call, so the value may hold one too.
+
+        If it `nests`, the value may hold whole pairs, and some with the same key.
+        """
+        scanner, closer, depth = self._scanner, closing(frame.after), 0
+        run = run_before([frame.after, frame.after.lstrip(), frame.before if nests else ""])
         while (yield from scanner.peek()):
             if text := (yield from scanner.some(run)):
                 sink(text)
-            elif (
-                (found := (yield from scanner.look(closer)))
-                and (KEY not in frame.after or found["key"] == key)
-                and (yield from scanner.look(self._patterns.after_value, skip=len(found[0]), or_cut=True))
-            ):
-                scanner.take(len(found[0]))
-                return True
-            else:
-                sink(scanner.take(1))
+                continue
+            if (found := (yield from scanner.look(closer))) and (KEY not in frame.after or found["key"] == key):
+                size = len(found[0])
+                if depth:
+                    depth -= 1
+                    sink(scanner.take(size - 1))
+                elif (yield from scanner.look(self._patterns.after_value, skip=size, or_cut=True)):
+                    scanner.take(size)
+                    return True
+            elif nests and (found := (yield from scanner.look(closing(frame.before)))):
+                depth += found["key"] == key or KEY not in frame.after
+            sink(scanner.take(1))
         return False
 
     def _quoted(self, frame: Frame, arguments: ValueSchema) -> Wait[tuple[bool, str]]:

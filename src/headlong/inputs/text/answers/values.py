@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headlong.inputs.text.answers.description import KEY, Pairs
@@ -107,7 +107,7 @@ def read_value(text: str, schema: ValueSchema, written_as: frozenset[str], pairs
         return text if "string" in types else cast(text, types)
     if "string" in written_as and schema.lists(text):
         return text
-    if pairs.nesting == "frames" and depth < _MAX_DEPTH and (nested := list(_split_pairs(text, pairs))):
+    if pairs.nesting == "frames" and depth < _MAX_DEPTH and (nested := _split_pairs(text, pairs)):
         if "array" in types or (not types and all(key == pairs.item_key for key, _ in nested)):
             return [read_value(inner, schema.item(), written_as, pairs, depth + 1) for _, inner in nested]
         return {key: read_value(inner, schema.member(key), written_as, pairs, depth + 1) for key, inner in nested}
@@ -154,14 +154,18 @@ def unescape(text: str) -> str:
     return _ESCAPE.sub(read, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _split_pairs(text: str, pairs: Pairs) -> Iterator[tuple[str, str]]:
-    """The key and the text of each pair at the top level."""
+def _split_pairs(text: str, pairs: Pairs) -> list[tuple[str, str]]:
+    """The key and the text of each pair at the top level. Empty if the text holds anything else."""
     frame = pairs.frame("object")
     opener, closer = (re.escape(each.strip()).replace(KEY, "([^<>/][^<>]{0,255})") for each in frame[:2])
-    depth, key, start = 0, "", 0
+    found, depth, key, start = [], 0, "", 0
     for tag in re.finditer(f"{opener}|{closer}", text):
-        if tag[1] and not depth:
+        if not depth:
+            if not tag[1] or text[start : tag.start()].strip():
+                return []
             key, start = tag[1], tag.end()
         depth += 1 if tag[1] else -1
         if not depth:
-            yield key, text[start : tag.start()]
+            found.append((key, text[start : tag.start()]))
+            start = tag.end()
+    return [] if depth or text[start:].strip() else found
