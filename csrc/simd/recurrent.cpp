@@ -8,16 +8,6 @@ namespace {
 
 constexpr int kVectors = kPanel / kLanes, kChains = 4;  // a sum over keys runs as several chains, to hide their latency
 
-// log(1 + e^x), with log(1 + e) = 2 atanh(e / (2 + e)), which stays exact for small e.
-Floats softplus(Floats x) {
-  const Floats e = exp(x < 0 ? x : -x), t = e / (2 + e);
-  Floats series = splat(2.0f / 15);
-  for (const float term : {2.0f / 13, 2.0f / 11, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) {
-    series = fma(series, t * t, splat(term));
-  }
-  return fma(series, t, x < 0 ? Floats{} : x);
-}
-
 void scale_to_length(const float* x, int width, float length, float* out) {
   Floats squares{};
   for (int i = 0; i < width; i += kLanes) squares = fma(load(x + i, width - i, 0), load(x + i, width - i, 0), squares);

@@ -10,11 +10,6 @@ enum class Gate { kIdentity, kSigmoid, kSilu, kSoftplus };
 
 Gate gate_named(const Argument& name) { return Gate{name.index_in({"identity", "sigmoid", "silu", "softplus"})}; }
 
-Floats softplus(Floats x) {
-  for (int i = 0; i < kLanes; ++i) x[i] = x[i] > 20 ? x[i] : std::log1p(std::exp(x[i]));
-  return x;
-}
-
 Floats opened(Floats x, Gate gate) {
   if (gate == Gate::kSoftplus) return softplus(x);
   return gate == Gate::kIdentity ? x : gate == Gate::kSilu ? x * sigmoid(x) : sigmoid(x);

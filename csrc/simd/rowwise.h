@@ -11,6 +11,16 @@ inline Floats sigmoid(Floats x) {
   return (x < 0 ? decay : splat(1)) / (1 + decay);
 }
 
+// log(1 + e^x), with log(1 + e) = 2 atanh(e / (2 + e)), which stays exact for small e.
+inline Floats softplus(Floats x) {
+  const Floats e = exp(x < 0 ? x : -x), t = e / (2 + e);
+  Floats series = splat(2.0f / 15);
+  for (const float term : {2.0f / 13, 2.0f / 11, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) {
+    series = fma(series, t * t, splat(term));
+  }
+  return fma(series, t, x < 0 ? Floats{} : x);
+}
+
 // cap * tanh(x / cap)
 inline Floats capped(Floats x, float cap) {
   const Floats decay = exp((x < 0 ? x : -x) * (2 / cap)), size = cap * (1 - decay) / (1 + decay);
