@@ -1,7 +1,6 @@
 """A tiny random model of any type that transformers has, made by shrinking that type's default config."""
 
 import copy
-import functools
 
 import torch
 import transformers
@@ -89,7 +88,7 @@ def save_moe(folder):
 def assert_matches(folder, model, prompts=_PROMPTS, **options):
     """Holds the fallback to the model's plain forward pass, with prompts that are chunked and pass any window."""
     outputs = generate(folder, prompts, 4, logits=True, **_FALLBACK | options)
-    same_tokens, gaps = compare_logits(functools.partial(model, use_cache=False), outputs)
+    same_tokens, gaps = compare_logits(lambda x: model(x, attention_mask=torch.ones_like(x), use_cache=False), outputs)
     assert gaps.max() < TOLERANCE
     assert same_tokens
 

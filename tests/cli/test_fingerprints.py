@@ -21,6 +21,8 @@ CHANGES_ANSWERS = {
     "dtype": ("float16", "--dtype float16 (now auto)"),
     "quantization": ("int8", "--quantization int8 (now not given)"),
     "load_format": ("dummy", "other weights"),
+    "model_impl": ("transformers", "--model-impl transformers (now not given)"),
+    "trust_remote_code": (True, "the model code (now missing)"),
     "kv_cache_dtype": ("fp8", "--kv-cache-dtype fp8 (now bfloat16)"),
     "max_model_len": (16, "--max-model-len 16 (now 32)"),
     "deterministic": (True, "--deterministic"),
@@ -86,6 +88,13 @@ def test_an_option_that_changes_answers_is_named(folder, name):
 def test_no_other_option_counts(folder):
     plain = identify(folder)
     assert [name for name, value in CHANGES_NO_ANSWER.items() if identify(folder, **{name: value}) != plain] == []
+
+
+def test_trusted_code_counts_by_content(folder):
+    (folder / "modeling.py").write_text("a = 1")
+    earlier = identify(folder, trust_remote_code=True)
+    (folder / "modeling.py").write_text("a = 2")
+    assert identify(folder, trust_remote_code=True).describe_differences(earlier) == ["another model code"]
 
 
 def flip_a_bit(path):

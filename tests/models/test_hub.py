@@ -25,7 +25,7 @@ SMALL = {
     "additional_chat_templates/tool_use.jinja": "tools",
 }
 CLUTTER = dict.fromkeys(["onnx/model.safetensors", "consolidated.safetensors", "pytorch_model.bin"], "clutter")
-CLUTTER |= {"tiktoken.model": "clutter beside a tokenizer.json"}
+CLUTTER |= {"tiktoken.model": "clutter beside a tokenizer.json", "modeling_own.py": "code"}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})}
 SHARDS = {**INDEX, "1.safetensors": "one", "2.safetensors": "two"}
 MTP_APART = {"model.safetensors": "weights", "model_mtp.safetensors": "layer"}
@@ -135,6 +135,11 @@ def hub(monkeypatch, tmp_path):
 
 def said(caplog):
     return [record.getMessage() for record in caplog.records if record.name.startswith("headlong")]
+
+
+def test_code_is_downloaded_when_it_is_trusted(hub):
+    assert not (locate_model("org/single", None, weights=False) / "modeling_own.py").exists()
+    assert (locate_model("org/single", None, weights=False, code=True) / "modeling_own.py").exists()
 
 
 def test_a_tiktoken_model_is_downloaded_if_there_is_no_tokenizer_json(hub):

@@ -22,7 +22,8 @@ _SPEED_OPTIONS = {
     "speculate", "draft_model", "num_speculative_tokens", "lookahead_config", "suffix_across_requests", "max_loras",
     "max_lora_rank", "lora_extra_vocab_size", "max_cpu_loras", "pipeline_parallel_size",
 }  # fmt: skip
-_FILE_OPTIONS = {"revision", "load_format", "lora_modules", "chat_template"}  # what they choose counts by content
+# What these choose counts by content.
+_FILE_OPTIONS = {"revision", "load_format", "lora_modules", "chat_template", "trust_remote_code"}
 # These count by the value that the engine settles on, which may follow from the checkpoint, the device or its memory.
 _SETTLED_AS_GIVEN = ("device", "kv_cache_dtype", "max_model_len", "numa_shards")
 _SETTLED = {*_SETTLED_AS_GIVEN, "dtype", "deterministic"}
@@ -74,6 +75,8 @@ def identify_setup(folder: Path, options: EngineOptions, defaults: Defaults, for
         model["weights"] = "dummy"  # a GGUF file has no such part of its own
     if options.chat_template is not None:
         model["chat template"] = digest(read_given_template(options.chat_template))
+    if options.trust_remote_code:
+        model["model code"] = digest({path.name: path.read_bytes().hex() for path in folder.glob("*.py")})
     for name, path in (options.lora_modules or {}).items():
         model[f"adapter {name}"] = identify_adapter(Path(path).expanduser())
     left_out = _SPEED_OPTIONS | _FILE_OPTIONS

@@ -1,6 +1,5 @@
 """From config.json to a traced model of transformers. Importing this imports transformers, which takes seconds."""
 
-import copy
 import logging
 import math
 from pathlib import Path
@@ -27,6 +26,7 @@ from headlong.types.options import EngineOptions
 logger = logging.getLogger(__name__)
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_CODE_KEYS = ("auto_map", "trust_remote_code")  # by which a nested config could ask for code to be run
 _CONTEXTS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_positions")
 
 
@@ -66,7 +66,7 @@ def _find_code(folder: Path, raw: dict[str, Any], trusts_code: bool) -> tuple[An
     """The model's class, transformers' config for it, and whose code it is."""
     own = raw["auto_map"] if isinstance(raw.get("auto_map"), dict) else {}
     model_type, library = str(raw.get("model_type")), f"transformers {transformers.__version__}"
-    settings = _decode_floats({key: value for key, value in raw.items() if key != "quantization_config"})
+    dropped = {"quantization_config", *(() if trusts_code else _CODE_KEYS)}
     try:
         if trusts_code and "AutoModelForCausalLM" in own:
             kind: Any = get_class_from_dynamic_module(own["AutoModelForCausalLM"], folder)
@@ -81,7 +81,7 @@ def _find_code(folder: Path, raw: dict[str, Any], trusts_code: bool) -> tuple[An
             if not known.endswith(_GENERATORS) and known not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
                 raise Untraceable("it is not a model that generates text")
             config_kind, code = model_type in CONFIG_MAPPING and CONFIG_MAPPING[model_type], library
-        config = (config_kind or kind.config_class).from_dict(copy.deepcopy(settings))
+        config = (config_kind or kind.config_class).from_dict(_clean(raw, dropped))
     except Untraceable:
         raise
     except Exception as error:
@@ -95,11 +95,15 @@ def _find_code(folder: Path, raw: dict[str, Any], trusts_code: bool) -> tuple[An
     return kind, config, code
 
 
-def _decode_floats(value: Any) -> Any:
-    """transformers saves infinity as {"__float__": "Infinity"}."""
-    if isinstance(value, dict):
-        return float(value["__float__"]) if "__float__" in value else {k: _decode_floats(v) for k, v in value.items()}
-    return [*map(_decode_floats, value)] if isinstance(value, list) else value
+def _clean(value: Any, dropped: set[str]) -> Any:
+    """A copy without these keys at any depth, and with floats for what transformers saves as {"__float__": ...}."""
+    if isinstance(value, list):
+        return [_clean(each, dropped) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "__float__" in value:
+        return float(value["__float__"])
+    return {key: _clean(each, dropped) for key, each in value.items() if key not in dropped}
 
 
 def _context_of(config: Any) -> Context:
