@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.families import save_case
 from tests.gpu.test_cuda_engine import SMALL
-from tests.models.oracle import compare, generate
+from tests.models.oracle import assert_same_logits, compare, generate, load
 from tests.models.quantized_files import METHODS, save_quantized
 from tests.tiny import random_prompt, save_llama
 
@@ -31,3 +32,10 @@ def test_logprobs_agree_with_transformers(plain, tmp_path, method, dtype, tolera
     _, gap = compare(dequantized, generate(quantized, prompts, threads=None, dtype=dtype, **SMALL))
     print(f"{method} in {dtype}: the largest gap is {gap:.2g}")
     assert gap < tolerance
+
+
+@pytest.mark.parametrize("method", ["modelopt nvfp4", "gptq int4, zeros, act-order"])
+def test_quantized_experts_on_the_cpu(tmp_path, method):
+    plain = save_case(tmp_path / "plain", "qwen3_moe")
+    quantized, dequantized = save_quantized(plain, tmp_path, *METHODS[method], lambda layer: ".experts." in layer)
+    assert_same_logits(quantized, model=load(dequantized), **SMALL | {"cpu_experts": True, "threads": 2})
