@@ -4,8 +4,8 @@ The layers of one kind are divided among a few page tables, which take about as 
 its tokens for all the layers of one table. So all pages have one size, and any table can use any page.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,28 +15,18 @@ from torch import Tensor
 from headlong.kernels.data import CacheSpec, KVCache, StateSpec, whole_panels
 from headlong.kernels.interface import Kernels
 from headlong.models.base import Model
-from headlong.types.limits import CacheKind, FullCache, RecurrentCache
+from headlong.types.limits import CacheKind, kind_of_table, kinds_with_tables, table_of_states
 
 _MOST_TABLES = 8  # the host's work for each page grows with the number of page tables
-_MOST_STATE_PAGES = 4096  # and with the pages of a state, so a model with little attention gets larger pages
 _ALIGNMENT = 64  # bytes
 
 
 def choose_tables(specs: Sequence[CacheSpec], max_model_len: int, *, needs_full: bool = False) -> tuple[CacheKind, ...]:
-    """The page tables that waste the least of a page. Full attention comes first.
-
-    A window that never slides counts as full attention. So do all windows, if there would otherwise be no such table
-    and the caller `needs_full`.
-    """
-    slides = not needs_full or any(spec.kind == FullCache() for spec in specs)
-    by_kind: defaultdict[CacheKind, list[CacheSpec]] = defaultdict(list)
-    for spec in sorted(specs, key=lambda spec: (not spec.kind.follows_tokens, spec.kind.window)):
-        is_full = spec.kind.window and not (slides and spec.kind.window < max_model_len)
-        by_kind[FullCache() if is_full else spec.kind].append(spec)
-    counts = Counter(list(by_kind) or [FullCache()])
+    """The page tables that waste the least of a page."""
+    counts = Counter(kinds_with_tables({spec.kind for spec in specs}, max_model_len, needs_full=needs_full))
 
     def page_size(kind: CacheKind) -> int:
-        return max(map(_size, _divide(by_kind[kind], counts[kind])))
+        return max(map(_size, _divide(_held_by(kind, specs, counts), counts[kind])))
 
     choices: list[tuple[int, tuple[CacheKind, ...]]] = []
     while not choices or counts.total() <= _MOST_TABLES:
@@ -46,12 +36,8 @@ def choose_tables(specs: Sequence[CacheSpec], max_model_len: int, *, needs_full:
     return min(choices, key=lambda choice: choice[0])[1]
 
 
-def recurrent_table(states: Sequence[StateSpec], page_bytes: int, max_logged: int) -> RecurrentCache:
-    """The table of all recurrent layers, in the pages that the other layers have."""
-    size, entry_size = _state_offsets(states)[-1]
-    page_width = max(page_bytes // torch.float32.itemsize, -(-size // _MOST_STATE_PAGES))
-    state_pages = max(1, -(-size // page_width))
-    return RecurrentCache(state_pages=state_pages, entry_size=entry_size, page_width=page_width, max_logged=max_logged)
+def state_table(states: Sequence[StateSpec], page_bytes: int, max_open: int) -> CacheKind:
+    return table_of_states(*_state_offsets(states)[-1], page_bytes // torch.float32.itemsize, max_open)
 
 
 class Run(NamedTuple):
@@ -89,8 +75,7 @@ class PageLayout:
         self.dtype, self.runs, most = dtype, list[Run](), 1
         for kind in dict.fromkeys(tables):
             numbers = [number for number, own in enumerate(tables) if own == kind]
-            of_kind = [spec for spec in specs if kind == (spec.kind if spec.kind in tables else FullCache())]
-            for number, own in zip(numbers, _divide(of_kind, len(numbers)), strict=True):
+            for number, own in zip(numbers, _divide(_held_by(kind, specs, tables), len(numbers)), strict=True):
                 offset = 0
                 for shape in dict.fromkeys(spec.shape for spec in own):
                     alike = [spec for spec in own if spec.shape == shape]
@@ -99,9 +84,8 @@ class PageLayout:
                 most = max(most, offset)
         page_bytes, offsets = most * dtype.itemsize, _state_offsets(states)
         self.state_offsets, (size, self.entry_size) = dict(zip(states, offsets, strict=False)), offsets[-1]
-        if isinstance(kind := tables[-1], RecurrentCache):  # a pipeline stage may have more than its share of states
-            width = max(-(-size // kind.state_pages), -(-self.entry_size * kind.page_width // kind.entry_size))
-            page_bytes = max(page_bytes, width * torch.float32.itemsize)
+        width = max(kind.least_page_width(size, self.entry_size) for kind in tables)
+        page_bytes = max(page_bytes, width * torch.float32.itemsize)
         self.page_bytes = -(-page_bytes // _ALIGNMENT) * _ALIGNMENT
 
     @classmethod
@@ -113,6 +97,10 @@ def _state_offsets(states: Sequence[StateSpec]) -> list[tuple[int, int]]:
     """Where each layer starts within a state and within a log entry, and last the sizes of those."""
     sizes = ([whole_panels(spec.size) for spec in states], [whole_panels(spec.entry_size) for spec in states])
     return list(zip(*(accumulate(own, initial=0) for own in sizes), strict=True))
+
+
+def _held_by(kind: CacheKind, specs: Sequence[CacheSpec], tables: Collection[CacheKind]) -> list[CacheSpec]:
+    return [spec for spec in specs if kind_of_table(spec.kind, tables) == kind]
 
 
 def _divide(specs: Sequence[CacheSpec], count: int) -> list[list[CacheSpec]]:

@@ -10,7 +10,7 @@ from headlong.kernels.interface import Kernels
 from headlong.layers.adapters import packed_size
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.learned.base import DraftHead
-from headlong.runner.cache_layout import PageLayout, choose_tables, recurrent_table
+from headlong.runner.cache_layout import PageLayout, choose_tables, state_table
 from headlong.runner.cuda_graphs import CompileOnly
 from headlong.runner.machine import available_memory
 from headlong.runner.model_runner import make_stage
@@ -194,7 +194,7 @@ def _tables(model: Model, limits: Limits, dtype: torch.dtype, *, needs_full: boo
     specs, states = model.caches(range(len(model.layers))), model.states(range(len(model.layers)))
     tables = choose_tables(specs, limits.max_model_len, needs_full=needs_full)
     page_bytes = PageLayout(specs, tables, model.kernels, dtype).page_bytes
-    return (*tables, recurrent_table(states, page_bytes, 1 + limits.max_draft_nodes)) if states else tables
+    return (*tables, state_table(states, page_bytes, 1 + limits.max_draft_nodes)) if states else tables
 
 
 def _shorten(limits: Limits, config: Config) -> Limits | None:

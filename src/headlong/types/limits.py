@@ -1,9 +1,12 @@
 """The sizes that a runner is built for, and the kinds of KV cache that its page tables hold."""
 
+from collections.abc import Collection
 from typing import ClassVar, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
+
+_MOST_STATE_PAGES = 4096  # the host's work grows with a state's pages, so a model with little attention has larger ones
 
 
 class _Kind(Struct, frozen=True, tag=True):
@@ -12,6 +15,10 @@ class _Kind(Struct, frozen=True, tag=True):
     @property
     def window(self) -> int:
         """How many tokens a row sees, counting its own; 0 for all."""
+        return 0
+
+    def least_page_width(self, size: int, entry_size: int) -> int:
+        """The float32 values that a page needs, on a shard whose states and log entries have these sizes."""
         return 0
 
     def table_width(self, limits: "Limits", length: int) -> int:
@@ -58,21 +65,49 @@ class RecurrentCache(_Kind, frozen=True, kw_only=True):
     state_pages: int
     entry_size: int  # these two in the same unit: a log entry takes their ratio in pages
     page_width: int
-    max_logged: int  # a sequence's last token and its largest draft
+    max_open: int  # tokens that cannot be folded yet: a sequence's last, and its largest draft
+    lag: int = 3  # tokens that may stay in the log although they could be folded
     interval: int = 64  # tokens between checkpoints while decoding; a multiple of the page size
 
-    def pages_with(self, num_logged: int) -> int:
-        return self.state_pages + -(-num_logged * self.entry_size // self.page_width)
+    def least_page_width(self, size: int, entry_size: int) -> int:
+        """A pipeline stage may have more than its share of the states."""
+        return max(-(-size // self.state_pages), -(-entry_size * self.page_width // self.entry_size))
+
+    def pages_with(self, num_open: int) -> int:
+        return self.state_pages + -(-(self.lag + num_open) * self.entry_size // self.page_width)
 
     def table_width(self, limits: "Limits", length: int) -> int:
-        return self.pages_with(self.max_logged)
+        return self.pages_with(self.max_open)
 
     def max_pages(self, limits: "Limits", length: int) -> int:
         """It also holds a checkpoint that it shares with others, and one while that is read or written."""
-        return self.pages_with(self.max_logged) + 2 * self.state_pages
+        return self.pages_with(self.max_open) + 2 * self.state_pages
 
 
 CacheKind: TypeAlias = FullCache | WindowCache | CrossCache | RecurrentCache
+
+
+def kinds_with_tables(declared: Collection[CacheKind], max_model_len: int, *, needs_full: bool) -> list[CacheKind]:
+    """The kinds that get page tables, full attention first.
+
+    A window that never slides counts as full attention. So do all windows, if there would otherwise be no such table
+    and the caller `needs_full`.
+    """
+    slides = not needs_full or FullCache() in declared
+    kinds = {FullCache() if kind.window and not (slides and kind.window < max_model_len) else kind for kind in declared}
+    return sorted(kinds, key=lambda kind: (not kind.follows_tokens, kind.window)) or [FullCache()]
+
+
+def kind_of_table(declared: CacheKind, tables: Collection[CacheKind]) -> CacheKind:
+    """The kind of the page table that holds a layer's cache."""
+    return declared if declared in tables else FullCache()
+
+
+def table_of_states(size: int, entry_size: int, page_width: int, max_open: int) -> CacheKind:
+    """For states and log entries of these sizes, in pages at least as wide as the other tables need."""
+    page_width = max(page_width, -(-size // _MOST_STATE_PAGES))
+    state_pages = max(1, -(-size // page_width))
+    return RecurrentCache(state_pages=state_pages, entry_size=entry_size, page_width=page_width, max_open=max_open)
 
 
 class Limits(Struct, frozen=True, kw_only=True):
