@@ -46,13 +46,16 @@ class Capacity:
 
         `is_first` says that its tenant holds no slot.
         """
-        cache, limits, length = self._cache, self._cache.limits, len(sequence.tokens)
+        cache, length = self._cache, len(sequence.tokens)
         pages = cost = cache.cost(sequence, hit)
         for manager, found in zip(cache.managers, hit.found, strict=True):
             pages += manager.reserve_at_start(sequence, found, hit.num_tokens, self._to_the_end)
         if sequence.caller_draft and not alone:
-            extra = limits.pages_for(length + sequence.num_caller_nodes) - limits.pages_for(length)
-            pages = max(pages, cost + extra * limits.tables_per_token)
+            without, with_draft = (
+                sum(manager.end_page(sequence, hit.num_tokens, end) for manager in cache.managers)
+                for end in (length, length + sequence.num_caller_nodes)
+            )
+            pages = max(pages, cost + with_draft - without)
         num_forks = sequence.num_forks if sequence.group.lockstep and not alone else 0
         num_forks = min(num_forks, self._max_forks) if is_first else num_forks
         return Room(1 + num_forks, pages + num_forks * self.to_fork(sequence).pages)
