@@ -2,7 +2,7 @@
 
   batch_N, mixed, prefill_8192   as in gpu_throughput.py
   agents     output tokens/s for 64 conversations that share 4,000 tokens, over 6 turns of 300 in and 100 out
-  verify_8   the time of a step with a tree of 8 or more draft tokens, over that of a plain step; not for vLLM
+  verify_8   the time of a step with a tree of 8 draft tokens, over that of a plain step; not for vLLM
 
 Prefix caching is on, which only `agents` gains from. The last line holds all figures as JSON.
 """
@@ -54,7 +54,7 @@ CONFIG = {
     "vision_config": {"out_hidden_size": 4096},
 }
 OPTIONS = {"load_format": "dummy", "max_model_len": 8448, "enable_prefix_caching": True}
-WINDOW = (4, 4, 0)  # lookahead with no guesses: a tree of 11 nodes in every step, less those that coincide
+WINDOW = (3, 4, 0)  # lookahead with no guesses: a tree of 8 nodes in every step, less those that coincide
 
 
 def agents(llm: LLM | Vllm, draw: random.Random) -> float:
@@ -86,7 +86,7 @@ def main() -> None:
                 )
                 print(f"{name:14}{figures[name]:>9,} tokens/s", flush=True)
         if not args.vllm:
-            with LLM(folder, device="cuda", speculate="lookahead", num_speculative_tokens=11, **OPTIONS) as llm:
+            with LLM(folder, device="cuda", speculate="lookahead", num_speculative_tokens=8, **OPTIONS) as llm:
                 plain, tree = time_steps(llm, draw, speculate="off"), time_steps(llm, draw, lookahead_config=WINDOW)
             figures |= {"plain_step": plain, "tree_step": tree, "verify_8": round(tree["ms"] / plain["ms"], 3)}
     print(json.dumps(figures))

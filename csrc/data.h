@@ -199,8 +199,8 @@ struct Moves {
 };
 
 struct Folds {
-  List<int32_t> start, stop, limit, armed, checkpoint;
-  HEADLONG_COLUMNS(start, stop, limit, armed, checkpoint)
+  List<int32_t> start, stop, limit, lag, armed, checkpoint;
+  HEADLONG_COLUMNS(start, stop, limit, lag, armed, checkpoint)
 };
 
 struct LayerState {

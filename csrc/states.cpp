@@ -96,7 +96,7 @@ HEADLONG_OP(plan_folds) {
       const int first = rows.cell[first_row], certain = first + known - (known == entries.backlog[entry]);
       const int stop = std::min(certain, folds.limit[slot]);
       folds.start[slot] = folds.stop[slot];
-      if (stop >= first) folds.stop[slot] = stop;
+      if (stop >= first && stop - folds.start[slot] > folds.lag[slot]) folds.stop[slot] = stop;
       folds.checkpoint[slot] = folds.armed[slot] <= stop ? folds.armed[slot] : 0;
       folds.armed[slot] -= folds.checkpoint[slot];
       for (int row = first_row + 1; row <= root; ++row) previous[row] = row - 1;

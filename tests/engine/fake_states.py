@@ -16,7 +16,7 @@ class FakeStates:
 
     def apply(self, write):
         folds = self._folds[write.slot]
-        folds.limit = write.limit
+        folds.limit, folds.lag = write.limit, write.lag
         if write.num_folded is not None:
             folds.stop = write.num_folded
         if write.checkpoint is not None:
@@ -31,7 +31,7 @@ class FakeStates:
         for index in range(start, first):
             assert {self._get(page, index - start) for page in self._log_pages(pages, index - start)} == {cells[index]}
         stop = min(len(cells) - entry.samples, folds.limit)
-        folds.stop = stop if stop >= first else start
+        folds.stop = stop if stop >= first and stop - start > folds.lag else start
         if folds.stop > start:
             self._save(state, cells[:stop])
         if 0 < folds.armed <= stop:
@@ -44,14 +44,14 @@ class FakeStates:
 
     def log(self, slot, tables, index, cell):
         number = index - self._folds[slot].stop
-        assert number < self._kind.max_logged
+        assert number < self._kind.lag + self._kind.max_open
         for page in self._log_pages(tables[self._table], number):
             self._set(page, number, cell)
 
     def _log_pages(self, pages, number):
         kind = self._kind
         first = kind.state_pages + number * kind.entry_size // kind.page_width
-        return [pages[index] for index in range(first, kind.pages_with(number + 1))]
+        return [pages[index] for index in range(first, kind.pages_with(number + 1 - kind.lag))]
 
     def _save(self, pages, cells):
         assert len(pages) == self._kind.state_pages

@@ -12,7 +12,7 @@ from tests.drafts import always_draft, random_tree
 from tests.engine.fake_model import VOCAB, tokens_alone
 from tests.engine.rig import Rig
 
-STATES = RecurrentCache(state_pages=3, entry_size=1, page_width=2, max_logged=17, interval=8)
+STATES = RecurrentCache(state_pages=3, entry_size=1, page_width=2, max_open=17, lag=0, interval=8)
 TEXT = random.Random(0).choices(range(VOCAB), k=41)
 
 

@@ -36,7 +36,8 @@ def random_limits(rng, max_steps_in_flight, recurrent):
     if recurrent:
         sizes = {"state_pages": rng.randint(1, 3), "entry_size": rng.randint(1, 3), "page_width": 2}
         interval = page_size * rng.randint(1, 2)
-        limits["tables"] += (RecurrentCache(**sizes, max_logged=1 + limits["max_draft_nodes"], interval=interval),)
+        sizes |= {"max_open": 1 + limits["max_draft_nodes"], "lag": rng.choice([0, 1, 3, 3])}
+        limits["tables"] += (RecurrentCache(**sizes, interval=interval),)
     limits["num_stages"] = 3 if max_steps_in_flight == 3 else 1
     least = Limits(**limits, num_pages=0, max_steps_in_flight=max_steps_in_flight).pages_for_sequence(length)
     pages = least * rng.choice([2, 2, 3, 4, 8]) // 2  # often just one request's worth

@@ -18,7 +18,7 @@ KINDS = ["convolution", "delta", "delta by channel", "mamba"]
 class Layer:
     """One sequence in one recurrent layer. A token's inputs are a row of `table`."""
 
-    def __init__(self, kernels, kind):
+    def __init__(self, kernels, kind, lag=0):
         self.kernels, self.kind, rng = kernels, kind, torch.Generator().manual_seed(0)
         decays = HEADS * (KEY_DIM if kind == "delta by channel" else 1)
         self.widths = [KEY_HEADS * KEY_DIM, KEY_HEADS * KEY_DIM, HEADS * VALUE_DIM, decays, HEADS]
@@ -29,7 +29,7 @@ class Layer:
         spec = StateSpec.of_linear_attention(CacheShape(HEADS, KEY_DIM, VALUE_DIM), KEY_HEADS, decays)
         self.size = (TAPS - 1) * 70 if kind == "convolution" else spec.size
         pages, entry_size = torch.randperm(90, generator=rng).int().expand(6, -1), whole_panels(spec.entry_size) + 16
-        folds = Folds(*torch.zeros(5, 6, dtype=torch.int32))._replace(limit=ints([999] * 6))
+        folds = Folds(*torch.zeros(6, 6, dtype=torch.int32))._replace(limit=ints([999] * 6), lag=ints([lag] * 6))
         pool, log = torch.full((90, PAGE_WIDTH), math.nan), whole_panels(OFFSET + self.size)
         state = LayerState(pool, pages[:, :60], pages[:, 60:], OFFSET, log, entry_size, folds, ints([0] * 160))
         self.state = copy_to(state, kernels.device)
@@ -104,19 +104,26 @@ def run_in_pieces(layer):
     return [*outputs, (20, layer.step(TOKENS, 4, 4))]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_no_bit_depends_on_the_steps(kernels, kind):
-    kernels.batch_invariant = True
+@pytest.mark.parametrize(("kind", "lag"), [*((kind, 3) for kind in KINDS), ("convolution", 0), ("delta", 0)])
+def test_no_bit_depends_on_the_steps(kernels, kind, lag):
     expected = whole(kernels, kind)
-    for index, rows in run_in_pieces(Layer(kernels, kind)):
+    for index, rows in run_in_pieces(Layer(kernels, kind, lag)):
         assert torch.equal(rows, expected[index : index + len(rows)]), index
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_reference_does_not_depend_on_them_either(kind):
     expected = whole(ReferenceKernels(), kind)
-    for index, rows in run_in_pieces(Layer(ReferenceKernels(), kind)):
+    for index, rows in run_in_pieces(Layer(ReferenceKernels(), kind, lag=3)):
         assert_close(rows, expected[index : index + len(rows)])
+
+
+def test_a_state_is_written_only_when_its_lag_is_exceeded(kernels):
+    layer, stops = Layer(kernels, "convolution", lag=2), []
+    for length in range(1, 9):
+        layer.step(TOKENS[:length], 1, 1)
+        stops.append(int(layer.state.folds.stop[layer.slot]))
+    assert stops == [0, 0, 0, 3, 3, 3, 6, 6]
 
 
 @pytest.mark.parametrize("activation", ["identity", "sigmoid", "silu", "softplus"])

@@ -163,6 +163,7 @@ class Folds(NamedTuple):
     start: Tensor  # before the slot's latest step
     stop: Tensor  # after it
     limit: Tensor  # the most that may be folded, as later ones may be taken back
+    lag: Tensor  # how many of those may stay in the log, so that the state is not written in every step
     armed: Tensor  # the count at which a copy of the state is wanted as a checkpoint, or 0
     checkpoint: Tensor  # the same, if the latest step makes that copy
 

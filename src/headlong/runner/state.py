@@ -45,7 +45,7 @@ class DeviceState:
         nodes = max(limits.max_draft_nodes, 1)  # kernels need not handle empty tensors
         widths = [kind.table_width(limits, length) for kind in limits.tables]
         tables, recurrent = len(widths), limits.recurrent
-        copies = seqs * (tables + (recurrent.pages_with(1) if recurrent else 0))
+        copies = seqs * (tables + limits.least_state_pages)
         self._arena = Arena(
             device,
             Slots(
@@ -67,7 +67,7 @@ class DeviceState:
                 ints(seqs, recurrent.state_pages if recurrent else 1),
                 ints(rows),
             ),
-            Folds(*[ints(seqs)] * 5),
+            Folds(*[ints(seqs)] * 6),
         )
         self.slots, self.entries, self.copies, self.rows, self.draws, self.moves, paging, self.folds = (
             self._arena.groups
@@ -114,6 +114,7 @@ class DeviceState:
         folds = self.folds
         for tensor, value in (
             (folds.limit, write.limit),
+            (folds.lag, write.lag),
             (folds.stop, write.num_folded),
             (folds.armed, write.checkpoint),
         ):

@@ -139,6 +139,7 @@ class StateWrite(Struct, frozen=True):
 
     slot: int
     limit: int
+    lag: int
     num_folded: int | None = None  # the tokens in its state, which the plan's page copies bring
     checkpoint: int | None = None  # copy the state into `checkpoint_pages` once it has this many tokens; 0 for never
     checkpoint_pages: list[int] = []

@@ -26,7 +26,7 @@ class _Progress:
     latest: int  # checkpoint that it started from, or has armed
     num_folded: int | None  # to be written, when the pages of `sources` are copied to the start of its table
     sources: list[int]
-    limit: int = -1
+    settings: tuple[int, int] | None = None  # the limit and the lag that the device has
     last_read: int = 0  # the tokens in its state after the last step that was read
     shared: int | None = None  # the checkpoint that it holds to its end
     wanted: list[int] = field(default_factory=list)  # in its prompt
@@ -99,7 +99,7 @@ class RecurrentManager(KindManager):
 
     def capacity(self, sequence: Sequence) -> float:
         kind, num_pages = self._kind, len(sequence.tables[self.number].pages)
-        num_entries = (num_pages - kind.state_pages) * kind.page_width // kind.entry_size
+        num_entries = (num_pages - kind.state_pages) * kind.page_width // kind.entry_size - kind.lag
         return min(len(sequence.tokens), sequence.num_final + 1) + num_entries - 1 if num_entries > 0 else 0
 
     def detach(self, sequence: Sequence) -> None:
@@ -119,11 +119,9 @@ class RecurrentManager(KindManager):
                     self._pool.retain(page)  # for the plan
             else:
                 table.unpin(progress.sources)  # the plan now holds them
-            pages = progress.armed.get(progress.unsent or 0, [])
-            plan.state_writes.append(
-                StateWrite(sequence.slot, sequence.num_final, progress.num_folded, progress.unsent, pages)
-            )
-            progress.sources, progress.num_folded, progress.unsent, progress.limit = [], None, None, sequence.num_final
+            pages, settings = progress.armed.get(progress.unsent or 0, []), self._settings(sequence)
+            plan.state_writes.append(StateWrite(sequence.slot, *settings, progress.num_folded, progress.unsent, pages))
+            progress.sources, progress.num_folded, progress.unsent, progress.settings = [], None, None, settings
         self._changed.clear()
 
     def num_to_allocate(self, sequence: Sequence, found: list[Key], num_tokens: int) -> int:
@@ -154,8 +152,12 @@ class RecurrentManager(KindManager):
             progress.armed[index] = [self._pool.allocate() for _ in range(self._kind.state_pages)]
             sequence.tables[self.number].pinned += progress.armed[index]
             progress.rolling += [] if index in progress.wanted else [index]
-        if progress.unsent is not None or progress.limit != sequence.num_final:
+        if progress.unsent is not None or progress.settings != self._settings(sequence):
             self._changed[sequence] = None
+
+    def _settings(self, sequence: Sequence) -> tuple[int, int]:
+        """A sequence that may fork has no lag, as the host must know how many tokens the copy of its state holds."""
+        return sequence.num_final, 0 if sequence.num_forks or sequence.group.lockstep else self._kind.lag
 
     def _choose_checkpoint(self, sequence: Sequence, progress: _Progress, entry: Entry) -> int:
         """The checkpoint that this step should make, or 0."""

@@ -20,17 +20,24 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from headlong.kernels.cuda.card import card_of
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _collected: ContextVar[set[Any] | None] = ContextVar("collected", default=None)
 
 
 class Kernel:
-    def __init__(self, function: Callable[..., None], varying: Sequence[str] = ()) -> None:
-        """No version is compiled for particular values of the `varying` arguments."""
-        self._function = triton.jit(function, do_not_specialize=varying)
+    def __init__(self, function: Callable[..., None], varying: Sequence[str] = (), *, is_gluon: bool = False) -> None:
+        """No version is compiled for particular values of the `varying` arguments.
+
+        A Gluon kernel states its layouts. The interpreter has none, and runs it as a Triton kernel.
+        """
+        self._function = (gluon.jit if is_gluon and not INTERPRETED else triton.jit)(
+            function, do_not_specialize=varying
+        )
 
     def __getitem__(self, grid: tuple[int, ...]) -> Any:
         if (collected := _collected.get()) is None:
@@ -38,8 +45,8 @@ class Kernel:
         return lambda *args, **options: collected.add(self._function.warmup(*args, grid=grid, **options))
 
 
-def varying(*names: str) -> Callable[[Callable[..., None]], Kernel]:
-    return functools.partial(Kernel, varying=names)
+def varying(*names: str, is_gluon: bool = False) -> Callable[[Callable[..., None]], Kernel]:
+    return functools.partial(Kernel, varying=names, is_gluon=is_gluon)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,8 @@
 
 Every token takes the same sequential update, in prefill, decoding or a draft. So no bit depends on where a step began.
 A sequence's state lags behind its tokens: its last token and its draft are only *logged*, and the next step *folds* in
-those that were accepted. So rejecting a token undoes nothing, and a draft costs a log entry for each node.
+those that were accepted. So rejecting a token undoes nothing, and a draft costs a log entry for each node. Folding is
+cheaper than writing a state, so a few steps in a row may fold the same tokens before one of them stores the result.
 """
 
 import torch
@@ -24,7 +25,7 @@ class RecurrentOps(Ops):
             certain = first + num_known - (num_known == backlog)  # a token that samples may have to run again
             stop = min(certain, int(folds.limit[slot]))
             folds.start[slot] = folds.stop[slot]
-            if stop >= first:
+            if stop >= first and stop - folds.start[slot] > folds.lag[slot]:
                 folds.stop[slot] = stop
             folds.checkpoint[slot] = folds.armed[slot] * (folds.armed[slot] <= stop)
             folds.armed[slot] -= folds.checkpoint[slot]
