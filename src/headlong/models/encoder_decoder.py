@@ -68,9 +68,9 @@ class EncoderDecoder(Model):
         return states
 
     @property
-    def tables(self) -> TableTargets:
+    def tables(self) -> TableTargets | None:
         tables = super().tables
-        if not self._shared_names:
+        if not tables or not self._shared_names:
             return tables
         shared, encoder, decoder = self._shared_names
         modules, stored = {**tables.modules}, {**tables.stored}

@@ -70,7 +70,7 @@ def _find_code(folder: Path, raw: dict[str, Any], trusts_code: bool) -> tuple[An
     try:
         if trusts_code and "AutoModelForCausalLM" in own:
             kind: Any = get_class_from_dynamic_module(own["AutoModelForCausalLM"], folder)
-            config_kind = get_class_from_dynamic_module(own["AutoConfig"], folder) if "AutoConfig" in own else None
+            config_kind: Any = get_class_from_dynamic_module(own["AutoConfig"], folder) if "AutoConfig" in own else None
             code = f"the {kind.__name__} in its folder"
         else:
             named = raw.get("architectures") or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, model_type)

@@ -52,4 +52,4 @@ class TracedAttention:
         heads, key_dim, value_dim = shape = self.cache.shape
         keys, values = qkv[:, -shape.size :].tensor_split([heads * key_dim], dim=1)
         self._largest = float(keys.abs().max()), float(values.abs().max())
-        return values.unflatten(1, (heads, value_dim)).repeat_interleave(self._op.heads // heads, dim=1).flatten(1)
+        return values.view(-1, heads, value_dim).repeat_interleave(self._op.heads // heads, dim=1).flatten(1)

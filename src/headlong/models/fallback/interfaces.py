@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from headlong.kernels.data import Activation, CacheShape, ClampedSwiGLU, ExpertMLPs, Routes
 from headlong.kernels.reference import ReferenceKernels
 from headlong.models.fallback.graph import AttentionOp, ExpertsOp, Untraceable
-from headlong.models.fallback.symbols import MaskTensor, RowTensor, Visibility, WeightTensor, active
+from headlong.models.fallback.symbols import MaskReach, MaskTensor, RowTensor, WeightTensor, active
 from headlong.models.fallback.tracer import RowTracer
 
 # Arguments that only flash attention or the model's outer layers read. The mask decides what a token sees.
@@ -27,14 +27,14 @@ _PROBED_WIDTH = 16
 def make_mask(*, mask_function: Callable[..., Tensor], q_length: int, kv_length: int, **settings: Any) -> MaskTensor:
     handler, padding = active.get(), settings.get("attention_mask")
     mask = MaskTensor(torch.empty(1, 1, q_length, kv_length, dtype=torch.float32, device="meta"))
-    mask.visibility = None
+    mask.reach = None
     if q_length == kv_length == handler.length and (padding is None or padding.all()):
         with contextlib.suppress(IndexError):  # it holds data about each token of this sequence
-            mask.visibility = _measure_mask(mask_function, handler.context)
+            mask.reach = _measure_mask(mask_function, handler.context)
     return mask
 
 
-def _measure_mask(function: Callable[..., Tensor], context: int) -> Visibility | None:
+def _measure_mask(function: Callable[..., Tensor], context: int) -> MaskReach | None:
     """Checks the edges of every row of the mask, and some rows whole."""
     places, zero = torch.arange(context), torch.tensor(0)
 
@@ -50,8 +50,8 @@ def _measure_mask(function: Callable[..., Tensor], context: int) -> Visibility |
 
     reach = int(sees(places, zero).long().cumprod(0).sum())  # how many tokens see the first
     if reach and has_window(context, reach):
-        return Visibility(window=reach % context)
-    return Visibility(limit=reach) if reach > 1 and has_window(reach, reach) else None  # as for attention in chunks
+        return MaskReach(window=reach % context)
+    return MaskReach(limit=reach) if reach > 1 and has_window(reach, reach) else None  # as for attention in chunks
 
 
 def attend(
@@ -60,7 +60,7 @@ def attend(
     handler = active.get()
     if not isinstance(attention_mask, MaskTensor):
         raise Untraceable("attends without a mask" if attention_mask is None else "builds its own attention mask")
-    if (visibility := attention_mask.visibility) is None:
+    if (reach := attention_mask.reach) is None:
         raise Untraceable("has an attention mask that is neither causal nor a sliding window")
     if any(x.ndim != 4 or (len(x), x.shape[2]) != (1, handler.length) for x in (query, key, value)):
         raise Untraceable("attends to something other than the sequence's own tokens")
@@ -77,12 +77,12 @@ def attend(
         heads=query.shape[1],
         shape=CacheShape(key.shape[1], max(key.shape[3], value.shape[3]), value.shape[3]),  # a value is never wider
         scale=query.shape[3] ** -0.5 if scale is None else float(scale),
-        window=visibility.window,
+        window=reach.window,
         soft_cap=float(soft_cap or 0),
         sinks=None if sinks is None else sinks.formula,
     )
     if isinstance(handler, RowTracer):
-        handler.context_limit = min(handler.context_limit, visibility.limit or handler.context)
+        handler.context_limit = min(handler.context_limit, reach.limit or handler.context)
         _probe_attention(module, op, key.shape[3], settings)
     return handler.attend(op, query, key, value), None
 

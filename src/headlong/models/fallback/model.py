@@ -138,7 +138,7 @@ class TracedModel(Model):
             self.lm_head = self.embed_tokens
         else:
             self.lm_head = storage.embedding(weight.name)
-        self.logits_bias = bias and storage.tensor(bias, width, dtype=self.kernels.dtype)
+        self.logits_bias = storage.tensor(bias, width, dtype=self.kernels.dtype) if bias else None
 
 
 @contextlib.contextmanager

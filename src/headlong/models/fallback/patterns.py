@@ -220,7 +220,7 @@ def _are_projections(graph: RowGraph, first: Any, second: Any) -> bool:
     """Whether both come from products with one input, so that fusing those can put them side by side."""
     nodes = [graph.source(x) if isinstance(x, np.ndarray) else None for x in (first, second)]
     inputs = [node.inputs[0] for node in nodes if node and isinstance(node.op, LinearOp)]
-    return len(inputs) == 2 and _same(*inputs)
+    return len(inputs) == 2 and _same(inputs[0], inputs[1])
 
 
 def fuse_projections(graph: RowGraph, can_fuse: Callable[[Factor], bool]) -> None:
@@ -230,7 +230,7 @@ def fuse_projections(graph: RowGraph, can_fuse: Callable[[Factor], bool]) -> Non
     for node in first_read:
         if isinstance(op := node.op, LinearOp) and not op.exact and can_fuse(op.factors[0]):
             groups[node.inputs[0].tobytes(), op.factors[0].transposed].append((node, op.factors[0]))
-    starts = {}
+    starts: dict[RowNode, int] = {}
     for members in groups.values():
         factors = tuple(factor for _, factor in members)
         if len(members) > 1 and len({factor.weight.name for factor in factors}) == len(members):

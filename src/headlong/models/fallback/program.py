@@ -70,9 +70,8 @@ class RowProgram:
         # A norm that takes over a sum runs in the sum's place. A result is dropped once read, so its memory is reused.
         self._steps = [(node, self._compile(norms.get(node, node)), last_reads[node]) for node in nodes]
         self._output = self._input(graph.output)
-        self.layer_inputs = {
-            layer: node for layer, own in graph.layer_inputs.items() if (node := graph.whole(own)) in set(nodes)
-        }
+        wholes = {layer: graph.whole(columns) for layer, columns in graph.layer_inputs.items()}
+        self.layer_inputs = {layer: whole for layer, whole in wholes.items() if whole and whole in nodes}
         del self._graph, self._norms, self._tables, self._on_device
 
     def __call__(self, batch: Batch, copies: Mapping[RowNode, Tensor]) -> Tensor:
@@ -203,7 +202,7 @@ class RowProgram:
         dim, [columns] = op.shape.key_dim, node.inputs
         norms = op.norms and (self._norms.load(op.norms[0], dim), self._norms.load(op.norms[1], dim))
         rotations = None if op.rotations is None else self._to_device(op.rotations)
-        sinks = op.sinks and self._storage.tensor(op.sinks, op.heads)
+        sinks = self._storage.tensor(op.sinks, op.heads) if op.sinks else None
         self.attentions.append(attention := TracedAttention(op, self._kernels, rotations, norms, sinks))
         others = [x for parent in self._graph.parents(node) for x in self._readers[parent] if x is not node]
         is_shared = any(np.isin(x, columns).any() for other in others for x in other.inputs)

@@ -93,7 +93,7 @@ def _values(graph: RowGraph, tables: Sequence[Tensor], columns: Columns, signs: 
     values = torch.empty(len(tables[0]), len(columns), dtype=torch.float32)
     for node, own in graph.sources(columns):
         assert isinstance(node.op, TableOp)
-        values[:, own] = tables[node.op.number][:, torch.from_numpy(columns[own] - node.start)]
+        values[:, torch.from_numpy(own)] = tables[node.op.number][:, torch.from_numpy(columns[own] - node.start)]
     return values * torch.from_numpy(signs)
 
 

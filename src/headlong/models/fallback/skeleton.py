@@ -143,7 +143,7 @@ def _without_weights() -> Iterator[None]:
     """Parameters go to the meta device, in this thread. Buffers keep their values, which no checkpoint may have."""
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         if threading.get_ident() != thread or parameter is None or parameter.is_meta:
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)

@@ -84,7 +84,8 @@ class TracedWeights:
             raise Untraceable(f"its table {name} is not stored as it is used")
         if (stored, scale) not in self._embeddings:
             weights = (self._weights.exact if exact else self._weights) / stored.removesuffix(".weight")
-            self._embeddings[stored, scale] = Embedding(weights, *self._shapes[name], scale)  # type: ignore[call-arg, misc]
+            rows, width = self._shapes[name]
+            self._embeddings[stored, scale] = Embedding(weights, rows, width, scale)
         return self._embeddings[stored, scale]
 
     def experts(self, op: ExpertsOp) -> ExpertMLPs:
@@ -137,7 +138,7 @@ class TracedWeights:
         weight = Formula("", torch.t, (weight,)) if transposed else weight
         stack, prepare = _allocate(weights, self._stored_shapes(weight), width, in_features, 1)
         self._declare(weights, matrix := stack.member(0), Formula("", prepare, (weight,)))
-        biases = bias and self.tensor(bias, width, dtype=kernels.dtype)
+        biases = self.tensor(bias, width, dtype=kernels.dtype) if bias else None
         product = kernels.linear_wide if op.exact else kernels.linear
 
         def multiply(x: Tensor, batch: Batch) -> Tensor:

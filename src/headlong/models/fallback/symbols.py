@@ -65,7 +65,7 @@ class WeightTensor(SymbolicTensor):
         return weight
 
 
-class Visibility(NamedTuple):
+class MaskReach(NamedTuple):
     """What an attention mask lets a token see."""
 
     window: int = 0
@@ -73,7 +73,7 @@ class Visibility(NamedTuple):
 
 
 class MaskTensor(SymbolicTensor):
-    visibility: Visibility | None  # None if it is not causal, which matters only if attention is given it
+    reach: MaskReach | None  # None if it is not causal, which matters only if attention is given it
 
 
 class SymbolHandler(ABC):

@@ -42,7 +42,7 @@ class ColumnReader(NamedTuple):
         """Takes its own `slices` off the front of the list."""
         parts = [run.expand(num_rows, -1) if isinstance(run, Tensor) else slices.pop(0) for run in self.runs]
         x = torch.cat(parts, dim=1) if parts[1:] else parts[0]
-        return (x if self.order is None else x.index_select(1, self.order)).unflatten(1, self.shape)
+        return (x if self.order is None else x.index_select(1, self.order)).reshape(len(x), *self.shape)
 
 
 def compute(

@@ -52,7 +52,7 @@ LENGTH = 5
 _ANY_ROW = 7  # a constant's
 
 _MOVES = {"clone", "_unsafe_view", "cat", "stack", "repeat", "flip", "index", "index_select", "constant_pad_nd"}
-_FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": None}  # as `new_zeros` or as `zeros_like`
+_FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": math.nan}  # as `new_zeros` or as `zeros_like`
 _POINTWISE = {"_to_copy", "masked_fill", "gelu", "softplus", "floor_divide", "rsub", "where"}  # not all have the tag
 _ALONG_A_DIMENSION = {
     *("sum", "mean", "var", "std", "amax", "amin", "max", "min", "argmax", "any", "all", "linalg_vector_norm"),
@@ -103,7 +103,7 @@ def pass_mask(function: Any, arguments: dict[str, Any]) -> MaskTensor | None:
         if not keeps or run_on_meta(function, arguments).shape != mask.shape:
             raise Untraceable(f"reads or changes its attention mask ({name_of(function)})")
         twin = MaskTensor(mask.meta)
-        twin.visibility = mask.visibility
+        twin.reach = mask.reach
         return twin
     return None
 
@@ -173,15 +173,15 @@ class RowTracer(SymbolHandler):
         return _wrap(torch.empty(shape, dtype=torch.float32, device="meta"), _codes_of(node))
 
     def _trace(self, function: Any, arguments: dict[str, Any], metas: Any) -> Any:
-        name, x = name_of(function), arguments.get("self")
+        name = name_of(function)
         if any(meta.is_complex() for meta in tree_leaves(metas)):
             raise Untraceable("computes with complex numbers")
         if function.is_view:
-            return tree_map_only(Tensor, functools.partial(_view_of, x), metas)
+            return tree_map_only(Tensor, functools.partial(_view_of, arguments["self"]), metas)
         if not function._schema.is_mutable:
             results = self._compute(function, arguments, metas)
             return _wrap(metas, results[0]) if isinstance(metas, Tensor) else tuple(map(_wrap, metas, results))
-        if not isinstance(x, RowTensor) or torch.Tag.inplace_view in function.tags:
+        if not isinstance(x := arguments.get("self"), RowTensor) or torch.Tag.inplace_view in function.tags:
             raise Untraceable("writes in place to a tensor that cannot be followed")
         if name == "copy_" and _keeps_values(arguments["src"].dtype, x.dtype):
             codes = np.broadcast_to(self._codes(arguments["src"]), x.shape)
@@ -199,12 +199,12 @@ class RowTracer(SymbolHandler):
         return x
 
     def _compute(self, function: Any, arguments: dict[str, Any], metas: Any) -> list[Codes]:
-        name, x = name_of(function), arguments.get("self")
+        name = name_of(function)
         if (kind := name.removeprefix("new_").removesuffix("_like")) in _FILLS:
-            value = arguments.get("fill_value", _FILLS[kind])
+            x, value = arguments["self"], arguments.get("fill_value", _FILLS[kind])
             return [self._fill_like(x, value) if name.endswith("_like") else np.full(metas.shape, self._fill(value))]
-        if name == "_to_copy" and _keeps_values(x.dtype, metas.dtype):
-            return [self._codes(x)]
+        if name == "_to_copy" and _keeps_values(arguments["self"].dtype, metas.dtype):
+            return [self._codes(arguments["self"])]
         if name in _MOVES:
             return [self._move(function, arguments)]
         if name in ("mm", "addmm", "bmm"):
@@ -303,7 +303,7 @@ class RowTracer(SymbolHandler):
 
     def _look_up(self, arguments: dict[str, Any], meta: Tensor) -> RowTensor | None:
         """For rows of a weight, by tokens or by positions. None for any other indexing."""
-        table = arguments.get("weight", arguments.get("self"))
+        table = arguments["weight" if "weight" in arguments else "self"]
         indices = arguments.get("indices", arguments.get("index"))
         index, *others = indices if isinstance(indices, list | tuple) else [indices]
         if isinstance(table, RowTensor) or index is None or others or arguments.get("dim", 0):
