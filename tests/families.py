@@ -219,7 +219,6 @@ _GPT_OSS = LLAMA | {
     "num_local_experts": 6,
     "num_experts_per_tok": 3,
     "sliding_window": WINDOW,
-    "swiglu_limit": 1.0,  # which a third of the values exceed
     **rope("yarn", factor=8.0, original_max_position_embeddings=64, truncate=False),
 }
 _MIMO = LLAMA | {
@@ -303,6 +302,8 @@ CASES = MAIN_CASES | {
     "gpt_oss of odd sizes, tied": _GPT_OSS
     | ODD_SIZES
     | {"head_dim": 10, "attention_bias": False, "tie_word_embeddings": True, "rope_parameters": None},
+    # transformers 5.17 ignores these two settings.
+    "gpt_oss with another SwiGLU": _GPT_OSS | {"swiglu_limit": 3.0, "swiglu_alpha": 0.5},
     "mimo with groups and biases, not renormalised": _MIMO
     | {"n_group": 3, "topk_group": 2, "norm_topk_prob": False, "routed_scaling_factor": 1.5, "attention_bias": True}
     | {"attention_value_scale": None, "v_head_dim": 21, "mlp_layer_types": ["sparse", "dense", "sparse"]},
