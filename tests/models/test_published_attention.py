@@ -1,25 +1,20 @@
-"""gpt-oss, Gemma 4 and MiMo-V2-Flash ask for exactly the tensors of their published checkpoints, at full size.
+"""Gemma 4 and MiMo-V2-Flash ask for exactly the tensors of their published checkpoints, at full size.
 
 The names and shapes are from public listings of those files. The files here have the same headers, over holes.
 """
 
-import json
 import math
-import re
 
 import msgspec
 import pytest
 
-from headlong.kernels.cpu import CpuKernels
 from headlong.layers.weights import Weights
-from headlong.loader.checkpoint import DummyWeights, open_checkpoint
-from headlong.loader.config import read_config
+from headlong.loader.checkpoint import DummyWeights
 from headlong.loader.drafters import find_mtp
-from headlong.models.base import Lengths
 from headlong.models.learned.assistant import Assistant, AssistantConfig
 from tests.families import FULL, SLIDING
+from tests.models.hollow import declare, mlp, within
 
-SIZES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1}
 SANDWICH = ["input", "post_attention", "pre_feedforward", "post_feedforward"]
 GEMMA = {"model_type": "gemma4_text", "vocab_size": 262144, "head_dim": 256, "global_head_dim": 512}
 GEMMA |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 262144, "final_logit_softcapping": 30.0}
@@ -27,42 +22,6 @@ GEMMA["rope_parameters"] = {
     FULL: {"partial_rotary_factor": 0.25, "rope_theta": 1000000.0, "rope_type": "proportional"},
     SLIDING: {"rope_theta": 10000.0, "rope_type": "default"},
 }
-
-
-def save_headers(path, tensors):
-    """A tensor is a shape in bfloat16, or a type and then a shape."""
-    header, end = {}, 0
-    for name, entry in tensors.items():
-        kind, *shape = entry if isinstance(entry[0], str) else ("BF16", *entry)
-        start, end = end, end + SIZES[kind] * math.prod(shape)
-        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
-
-
-def declare(folder, config, tensors):
-    """Each layer has a file, as Linux may refuse to map one that is larger than its memory."""
-    files = {name: re.sub(r"(?<=\d)\..*", "", name) + ".safetensors" for name in tensors}
-    for file in set(files.values()):
-        save_headers(folder / file, {name: tensors[name] for name in tensors if files[name] == file})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    (folder / "config.json").write_text(json.dumps(config))
-    family, config = read_config(folder)
-    source = open_checkpoint(folder, family, config, None)
-    model = family(config, weights := Weights(source, CpuKernels(1)), Lengths(64, 64))
-    source.check_all_used(model.parameters, config.unused)
-    return model, weights
-
-
-def within(prefix, tensors):
-    return {prefix + name: shape for name, shape in tensors.items()}
-
-
-def mlp(hidden, width, write=lambda name, *shape: {f"{name}.weight": shape}):
-    return write("gate_proj", width, hidden) | write("up_proj", width, hidden) | write("down_proj", hidden, width)
 
 
 def gemma(hidden, widths, period, sliding, full, extra={}, outer={}):  # noqa: B006
@@ -140,27 +99,6 @@ def test_the_assistant_of_e4b_fills_its_file_but_for_a_header(tmp_path):
     centroids = 2 * 2048 * 256 + 8 * 262144
     header = 159_138_208 - centroids - 2 * sum(map(math.prod, weights.parameters.shapes.values()))
     assert 80 < header / (len(weights.parameters.shapes) + 2) < 130
-
-
-def test_two_layers_of_gpt_oss_20b(tmp_path):
-    own = {"input_layernorm.weight": (2880,), "post_attention_layernorm.weight": (2880,), "self_attn.sinks": (64,)}
-    for part, shape in {"q": (4096, 2880), "k": (512, 2880), "v": (512, 2880), "o": (2880, 4096)}.items():
-        own |= {f"self_attn.{part}_proj.weight": shape, f"self_attn.{part}_proj.bias": shape[:1]}
-    own |= {"mlp.router.weight": (32, 2880), "mlp.router.bias": (32,)}
-    for name, outputs in {"gate_up": 5760, "down": 2880}.items():
-        stack = {"blocks": ("U8", 32, outputs, 90, 16), "scales": ("U8", 32, outputs, 90), "bias": (32, outputs)}
-        own |= within(f"mlp.experts.{name}_proj_", stack)
-    tensors = {"model.embed_tokens.weight": (201088, 2880), "lm_head.weight": (201088, 2880)}
-    tensors |= {"model.norm.weight": (2880,)} | within("model.layers.0.", own) | within("model.layers.1.", own)
-    config = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "vocab_size": 201088, "head_dim": 64}
-    config |= {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8}
-    config |= {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_local_experts": 32, "rope_theta": 150000}
-    config |= {"experts_per_token": 4, "num_experts_per_tok": 4, "initial_context_length": 4096, "swiglu_limit": 7.0}
-    config["rope_scaling"] = {"beta_fast": 32.0, "beta_slow": 1.0, "factor": 32.0, "rope_type": "yarn"}
-    config["rope_scaling"] |= {"original_max_position_embeddings": 4096, "truncate": False}
-    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
-    model, _ = declare(tmp_path, config, tensors)
-    assert [cache.kind.window for cache in model.caches(range(2))] == [128, 0]
 
 
 def test_two_layers_of_mimo_v2_flash_and_an_mtp_layer(tmp_path):
