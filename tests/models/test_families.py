@@ -1,10 +1,15 @@
 """Every family against transformers: on random weights, but for GPT-2."""
 
+import copy
+import math
+
 import pytest
 import torch
+import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from headlong import LLM, SamplingParams
+from headlong.loader.config import read_config
 from headlong.loader.files import locate_model, read_json
 from tests.families import CASES, FULL, SLIDING, WINDOW, longrope_factors, rename_tensors, rope, save_case, with_vision
 from tests.models.oracle import PROMPTS, TOLERANCE, assert_same_logits, compare, compare_logits, generate, load
@@ -168,11 +173,31 @@ def test_olmo_3_with_one_rope_for_both_kinds_of_layer_scales_only_the_full_ones(
     assert_same_logits(tmp_path, model=model)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "laguna", "mimo", "olmo3"])
+@pytest.mark.parametrize("theta", [None, 7.0])
+def test_an_unscaled_rope_that_transformers_saved_beside_the_two_changes_nothing(tmp_path, name, theta):
+    settings = {key: value for key, value in CASES[name].items() if key != "architecture"}
+    getattr(transformers, CASES[name]["architecture"]).config_class(**copy.deepcopy(settings)).save_pretrained(tmp_path)
+    clean, ropes = read_config(tmp_path), read_json(path := tmp_path / "config.json")["rope_parameters"]
+    edit_json(path, rope_parameters=ropes | {"rope_theta": theta, "rope_type": "default"})
+    assert read_config(tmp_path) == clean
+
+
 def test_laguna_with_one_rope_and_no_window(tmp_path):
     full = CASES["laguna"]["rope_parameters"][FULL]
     model = load(save_case(tmp_path, "laguna", layer_types=None, rope_parameters={FULL: full}))
     edit_json(tmp_path / "config.json", drop=["layer_types"], rope_parameters=full, sliding_window=0)
     assert_same_logits(tmp_path, model=model)
+
+
+def test_lagunas_attention_factor_of_1_means_the_gain_that_poolside_later_wrote(tmp_path):
+    def ropes(gain):
+        usual = CASES["laguna"]["rope_parameters"]
+        return usual | {FULL: usual[FULL] | {"attention_factor": gain}}
+
+    model = load(save_case(tmp_path, "laguna", rope_parameters=ropes(1 + 0.1 * math.log(8))))
+    edit_json(tmp_path / "config.json", rope_parameters=ropes(1.0))
+    assert_same_logits(tmp_path, PROMPTS[1:2], model=model)
 
 
 def test_a_text_config_that_leaves_out_its_defaults(tmp_path):

@@ -96,6 +96,8 @@ def test_a_bad_tensor(folder, name, shape, cause):
         ("lfm2_moe", {"num_experts_per_tok": 11}, "num_experts_per_tok"),
         ("lfm3", {"sliding_window": None}, "sliding_window"),
         ("lfm3", rope(), "rope_parameters"),
+        ("gemma4", rope(), "rope_parameters"),
+        ("gemma4", {"rope_parameters": {FULL: {}, "rope_type": "linear"}}, "rope_parameters"),
         ("lfm3", {"rope_parameters": {FULL: {"rope_type": "yarn", "partial_rotary_factor": 0.5}}}, "partial_rotary"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma2", {"layer_types": [SLIDING, FULL]}, "layer_types"),

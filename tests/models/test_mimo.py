@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headlong import LLM
-from tests.families import save_case
+from tests.families import FULL, SLIDING, save_case
 from tests.features.oracle import EXACT, complete, greedy
 from tests.learned import save_pair
 from tests.models.oracle import PROMPTS, assert_refused, assert_same_logits, load
@@ -40,6 +40,14 @@ PUBLISHED = {
 def test_the_published_spelling(tmp_path):
     edit_json(save_case(tmp_path, "mimo") / "config.json", **PUBLISHED)
     assert_same_logits(tmp_path)
+
+
+def test_xiaomis_config_class_saves_only_the_full_layers_rope(tmp_path):
+    partial = {"rope_type": "default", "partial_rotary_factor": 0.334}
+    ropes = {FULL: partial | {"rope_theta": 700.0}, SLIDING: partial | {"rope_theta": 90.0}}
+    model = load(save_case(tmp_path, "mimo", rope_parameters=ropes))
+    edit_json(tmp_path / "config.json", **PUBLISHED | {"rope_parameters": ropes[FULL], "swa_rope_theta": 90})
+    assert_same_logits(tmp_path, PROMPTS[1:2], model=model)
 
 
 def test_xiaomis_lists_and_epsilon_are_read_though_transformers_ignores_them(tmp_path):

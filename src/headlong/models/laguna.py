@@ -63,6 +63,12 @@ class LagunaConfig(WindowedConfig, frozen=True, kw_only=True):
         gating = {"gating": "per-head"} if raw.get("gating") is True else {}
         return super().normalize(raw) | gating | ({"sliding_window": None} if raw.get("sliding_window") == 0 else {})
 
+    @classmethod
+    def normalize_rope(cls, rope: Any, raw: dict[str, Any]) -> Any:
+        """Poolside's first configs and its GGUF files have an attention_factor of 1, and mean YaRN's usual gain."""
+        is_usual = isinstance(rope, dict) and rope.get("attention_factor") == 1
+        return super().normalize_rope(rope | {"attention_factor": None} if is_usual else rope, raw)
+
     def slides_by_default(self, layer: int) -> bool:
         return False
 

@@ -20,11 +20,23 @@ from headlong.types.options import Count
 
 Epsilon: TypeAlias = Annotated[float, Meta(ge=0)]
 
+_LAYER_TYPES, _UNSCALED = ("full_attention", "sliding_attention"), ("rope_type", "rope_theta")
+
+
+def has_one_rope(raw: dict[str, Any]) -> bool:
+    """Whether rope_parameters holds settings of its own, and no entry for a kind of layer."""
+    ropes = raw.get("rope_parameters")
+    return isinstance(ropes, dict) and bool(ropes) and ropes.keys().isdisjoint(_LAYER_TYPES)
+
 
 def ropes_by_layer_type(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The RoPE settings of full layers and of sliding ones. transformers 4's rope_scaling is for the full layers."""
+    """The RoPE settings of full layers and of sliding ones. transformers 4's rope_scaling is for the full layers.
+
+    Some releases of transformers 5 save an unscaled RoPE beside the two entries, which no layer uses.
+    """
     ropes = raw.get("rope_parameters") or {}
-    if not isinstance(ropes, dict) or ropes.keys() - {"full_attention", "sliding_attention"}:
+    is_nested = isinstance(ropes, dict) and not has_one_rope(raw)
+    if not is_nested or ropes.keys() - {*_LAYER_TYPES, *_UNSCALED} or ropes.get("rope_type", "default") != "default":
         raise ValueError("rope_parameters must have one entry for each kind of layer")
     full = {**(ropes.get("full_attention") or {}), **(raw.get("rope_scaling") or {})}
     return full, {**(ropes.get("sliding_attention") or {})}

@@ -13,7 +13,7 @@ from headlong.layers.linear import Linear
 from headlong.layers.rotary import Positive
 from headlong.layers.weights import Weights
 from headlong.models.base import respell
-from headlong.models.llama import Epsilon, Llama, WindowedConfig, ropes_by_layer_type
+from headlong.models.llama import Epsilon, Llama, WindowedConfig, has_one_rope, ropes_by_layer_type
 from headlong.types.limits import FullCache, WindowCache
 from headlong.types.options import Count
 
@@ -68,7 +68,8 @@ class MiMoConfig(WindowedConfig, frozen=True, kw_only=True):
         raw = respell(raw, layernorm_epsilon="rms_norm_eps", num_local_experts="n_routed_experts")
         if isinstance(before := raw.get("sliding_window_size"), int):  # it counts the tokens before a row's own
             raw["sliding_window"] = before + 1
-        full, sliding = ropes_by_layer_type(raw)
+        # Xiaomi's own config class, under transformers 5, saves the full layers' RoPE as the only one.
+        full, sliding = (raw["rope_parameters"], {}) if has_one_rope(raw) else ropes_by_layer_type(raw)
         return super().normalize(cls.two_ropes(raw, full, {"rope_theta": raw.get("swa_rope_theta", 1e4)} | sliding))
 
     def slides_by_default(self, layer: int) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from headlong.layers.block import Block, Normalized
 from headlong.layers.norm import NoNorm
 from headlong.layers.weights import Weights
-from headlong.models.llama import Epsilon, Llama, WindowedConfig, ropes_by_layer_type
+from headlong.models.llama import Epsilon, Llama, WindowedConfig, has_one_rope, ropes_by_layer_type
 from headlong.types.options import Count
 
 
@@ -18,9 +18,9 @@ class Olmo3Config(WindowedConfig, frozen=True, kw_only=True):
     @classmethod
     def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
         """Only full layers are scaled, also where one entry serves both kinds, as transformers 5 first saved it."""
-        ropes = raw.get("rope_parameters")
-        if isinstance(ropes, dict) and "rope_theta" in ropes:
-            return super().normalize(cls.two_ropes(raw, ropes, {"rope_theta": ropes["rope_theta"]}))
+        if has_one_rope(raw):
+            rope = raw["rope_parameters"]
+            return super().normalize(cls.two_ropes(raw, rope, {"rope_theta": rope.get("rope_theta")}))
         return super().normalize(cls.two_ropes(raw, *ropes_by_layer_type(raw)))
 
     def slides_by_default(self, layer: int) -> bool:
