@@ -26,8 +26,8 @@ MODELS = {
     "gemma4": CASES["gemma4"],
     "gemma4 with experts": CASES["gemma4_moe"],
     "gemma4 with per-layer embeddings": CASES["gemma4_small"],
-    "gpt-oss": CASES["gpt_oss"] | {"swiglu_limit": 7.0},
-    "gpt-oss with rounded YaRN": CASES["gpt_oss"] | {"swiglu_limit": 7.0} | rope("yarn", **_YARN, truncate=True),
+    "gpt-oss": CASES["gpt_oss"],
+    "gpt-oss with rounded YaRN": CASES["gpt_oss"] | rope("yarn", **_YARN, truncate=True),
     "mimo2": CASES["mimo"],
     "glm4moe": CASES["glm4_moe"],
     "deepseek2": CASES["glm4_moe_lite"],
@@ -74,6 +74,7 @@ _AFTER_ATTENTION = ("gemma4", "glm4moe", "gpt-oss", "muse-glimmer", "olmo2")  # 
 _OUTER = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 _OUTER |= {"embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj"}
 _OUTER |= {"per_layer_projection_norm": "per_layer_proj_norm"}
+_OUTER |= {name: f"nextn.{name}" for name in ("pre_projection", "post_projection")}
 _PARTS = {  # the first pattern that matches a layer's tensor names it
     r"input_layernorm": "attn_norm",
     r"pre_mlp_layernorm": "ffn_norm",
@@ -126,8 +127,10 @@ def convert_family(folder, name):
         keys["rope.dimension_count"] = rotary = config["qk_rope_head_dim"]
         keys["attention.key_length_mla"] = config["qk_nope_head_dim"] + rotary
         keys["attention.value_length_mla"] = config["v_head_dim"]
+    if "backbone_hidden_size" in config:
+        keys |= {"embedding_length_out": config["backbone_hidden_size"], "nextn_predict_layers": keys["block_count"]}
     match architecture:
-        case "gemma4":
+        case "gemma4" | "gemma4-assistant":
             keys |= _gemma_keys(config, tensors)
             pairs = keys["attention.key_length"] // 2
             tensors["rope_freqs.weight"] = np.where(np.arange(pairs) < pairs // 4, 1, 1e30).astype(np.float32)
@@ -177,7 +180,7 @@ def _convert_tensors(folder, config, architecture):
             name = name.replace(spelling, usual)
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
             experts[match[1] + match[3]][int(match[2])] = x
-        elif not re.search("vision|multi_modal|mm_projector", name):
+        elif not re.search("vision|multi_modal|mm_projector|masked_embedding", name):
             tensors[name] = x
     tensors |= {name: np.stack([each[i] for i in range(len(each))]) for name, each in experts.items()}
     converted = {}
@@ -191,7 +194,7 @@ def _convert_tensors(folder, config, architecture):
 
 
 def _rename(part, architecture):
-    after = "post_attention_norm" if architecture in _AFTER_ATTENTION else "ffn_norm"
+    after = "post_attention_norm" if architecture.startswith(_AFTER_ATTENTION) else "ffn_norm"
     patterns = _PARTS | {"post_attention_layernorm": after}
     return next(re.sub(pattern, new, part, count=1) for pattern, new in patterns.items() if re.match(pattern, part))
 

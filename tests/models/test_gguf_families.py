@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 
 import gguf
 import numpy as np
@@ -14,7 +15,8 @@ from headlong import LLM, ModelError, SamplingParams
 from headlong.loader.checkpoint import GgufCheckpoint
 from headlong.loader.gguf.header import read_header
 from headlong.loader.gguf.tensors import view_tensors
-from tests.learned import MTP, MiMoMTP
+from tests.features.test_learned import OPTIONS, assert_same_as_off, mixed
+from tests.learned import MTP, MiMoMTP, save_pair
 from tests.models.gguf_families import MODELS, convert_family
 from tests.models.gguf_files import quantize, write
 from tests.models.gguf_hybrids import fuse
@@ -81,6 +83,34 @@ def test_the_mtp_layer_drafts_by_default_and_as_in_the_folder(tmp_path, path, ca
             [output] = llm.generate([[1, 2, 3]], SamplingParams(max_tokens=24, temperature=0, speculate="draft"))
             results.append((output.outputs[0].token_ids, llm.stats().draft_tokens > 0))
     assert results[0] == results[1] and results[0][1]
+
+
+@pytest.mark.usefixtures("never_late")
+def test_gemmas_assistant_drafts_as_transformers_runs_it(tmp_path, path):
+    plain, options = save_pair(tmp_path, "gemma4_moe assistant")
+    write(path, *convert_family(options["model"], "gemma4"))
+    values, tensors = convert_family(options["draft_model"], "gemma4-assistant")
+    assistant = write(tmp_path / "mtp-model.gguf", values, tensors)
+    with LLM(path, draft_model=assistant, speculate="draft", **OPTIONS) as llm:
+        assert_same_as_off(llm, plain, mixed(1))
+    assert_refused(assistant, "give it as draft_model")
+    with pytest.raises(ModelError, match="made for a hidden_size of 32"):
+        LLM(path, draft_model=write(assistant, values | {"gemma4-assistant.embedding_length_out": 32}, tensors))
+
+
+@pytest.mark.parametrize("window", [128, 129])
+def test_mimos_published_window_in_xiaomis_spelling_and_in_transformers(tmp_path, path, window):
+    folder = save_model(tmp_path / "model", **MODELS["mimo2"], sliding_window_size=128)
+    values, tensors = convert_family(folder, "mimo2")
+    write(path, values | {"mimo2.attention.sliding_window": window}, tensors)
+    assert_same_logits(path, PROMPTS[2:], model=load(folder), **SMALL)
+
+
+@pytest.mark.parametrize("stored", [1.0, 1 + 0.1 * math.log(8)])
+def test_lagunas_gain_as_poolside_stores_it_and_as_the_converter_does(folder_of, path, stored):
+    values, tensors = convert_family(folder := folder_of("laguna"), "laguna")
+    write(path, values | {"laguna.rope.scaling.yarn_attn_factor": stored}, tensors)
+    assert_same_logits(path, PROMPTS[1:2], model=load(folder), **SMALL)
 
 
 def test_a_count_of_mtp_layers_that_are_gone_takes_no_layer_away(folder_of, path):

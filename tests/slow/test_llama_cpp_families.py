@@ -6,10 +6,12 @@ import pytest
 import safetensors.torch
 import torch
 
+from headlong import LLM
 from headlong.loader.checkpoint import GgufCheckpoint
 from headlong.loader.config import read_config
 from tests.families import FULL, SLIDING, rename_tensors
-from tests.learned import MTP, MiMoMTP
+from tests.features.test_learned import OPTIONS, assert_same_as_off, mixed
+from tests.learned import MTP, MiMoMTP, save_pair
 from tests.models.gguf_families import MODELS, convert_family
 from tests.models.gguf_files import write
 from tests.models.oracle import PROMPTS, assert_same_logits, load
@@ -32,8 +34,8 @@ def publish(folder):
     match config["model_type"]:
         case "glm4_moe_lite":
             edit_json(path, first_k_dense_replace=1, scoring_func="sigmoid")
-        case "gemma4_text":  # the converter cuts the embedding to the tokenizer's size
-            tokenizer = {"model": {"vocab": [""] * config["vocab_size"]}, "added_tokens": []}
+        case "gemma4_text" | "gemma4_assistant":  # the converter cuts the embedding to the tokenizer's size
+            tokenizer = {"model": {"vocab": [""] * config.get("text_config", config)["vocab_size"]}, "added_tokens": []}
             (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
         case "mimo_v2_flash":
             full, sliding = (config["rope_parameters"][kind] for kind in (FULL, SLIDING))
@@ -113,3 +115,12 @@ def test_gpt_oss_in_mxfp4_gives_the_bits_of_its_folder(folders, caplog):
     assert GgufCheckpoint(folder / "plain.gguf").kind == "MXFP4"
     assert torch.equal(run_headlong(folder / "plain.gguf", PROMPTS[2]), run_headlong(folder, PROMPTS[2]))
     assert "is dequantized" not in caplog.text
+
+
+@pytest.mark.usefixtures("never_late")
+def test_gemmas_assistant(tmp_path):
+    plain, options = save_pair(tmp_path, "gemma4_moe assistant")
+    publish(folder := options["draft_model"])
+    run_converter([folder])
+    with LLM(**options | {"draft_model": folder / "plain.gguf"}, **OPTIONS) as llm:
+        assert_same_as_off(llm, plain, mixed(1))

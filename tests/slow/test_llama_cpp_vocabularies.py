@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import unicodedata
 from pathlib import Path
 
 import pytest
@@ -37,12 +36,9 @@ def assert_tokenizes_as_llama_cpp(path, text):
 
 @pytest.mark.parametrize("name", WITH_TEXTS)
 def test_the_expected_tokens(name):
-    tokenizer, differing, texts = Tokenizer.load(vocabulary(name)), [], read_texts(name)
-    for text, line in zip(texts, Path(f"{vocabulary(name)}.out").read_text().splitlines(), strict=True):
-        if tokenizer.encode(text, add_special_tokens=False) != list(map(int, line.split())):
-            differing.append(text)
-    # transformers brings Qwen's text to NFC, and llama.cpp does not.
-    assert differing == [text for text in texts if name == "qwen35" and not unicodedata.is_normalized("NFC", text)]
+    tokenizer, lines = Tokenizer.load(vocabulary(name)), Path(f"{vocabulary(name)}.out").read_text().splitlines()
+    for text, line in zip(read_texts(name), lines, strict=True):
+        assert tokenizer.encode(text, add_special_tokens=False) == list(map(int, line.split())), text
 
 
 @pytest.mark.parametrize("name", ["aquila", "bert-bge", "gpt-neox"])

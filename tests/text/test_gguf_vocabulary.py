@@ -187,6 +187,28 @@ def test_each_pre_tokenizer_cuts_words_its_own_way(save, name, words):
     assert "|".join(text[start:end] for _, (start, end) in pieces) == words
 
 
+@pytest.mark.parametrize(
+    ("architecture", "name", "stored", "composes"),
+    [
+        ("qwen35", "qwen35", None, True),
+        ("qwen35moe", "qwen35", False, False),
+        ("qwen3", "qwen2", None, True),
+        ("llama", "qwen35", None, False),
+        ("llama", "qwen35", True, True),
+    ],
+)
+def test_text_is_brought_to_nfc_as_the_file_or_else_the_model_says(save, architecture, name, stored, composes):
+    tokenizer = Tokenizer.load(save(architecture, BYTE_VOCABULARY, pre=name, **{"normalizer.nfc": stored}))
+    assert tokenizer.decode(tokenizer.encode("e\u0301")) == ("\xe9" if composes else "e\u0301")
+
+
+@pytest.mark.parametrize(("name", "count"), [("gpt-4o", 1), ("llama4", 1), ("kimi-k2", 1), ("qwen2", 2)])
+def test_tiktokens_vocabularies_take_a_whole_word_that_no_merge_makes(save, name, count):
+    tokens = [*BYTE_VOCABULARY["tokenizer.ggml.tokens"], "ab", "cd"]
+    path = save(others=BYTE_VOCABULARY, pre=name, tokens=tokens, token_type=[NORMAL] * 258, merges=["c d"])
+    assert len(Tokenizer.load(path).encode("ab")) == count
+
+
 def test_lagunas_lines_are_those_of_its_own_tokenizer():
     theirs = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"(?:\r?\n)+(?!\r?\n)"), "merged_with_next")
     ours = tokenizers.pre_tokenizers.Split(tokenizers.Regex(PRE_TOKENIZERS["laguna"].patterns[0]), "isolated")

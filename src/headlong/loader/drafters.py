@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from headlong.layers.weights import Weights
-from headlong.loader.checkpoint import StateDict, rename
-from headlong.loader.files import DRAFTER_WEIGHTS, parse_settings, read_json
+from headlong.loader.checkpoint import Checkpoint, GgufCheckpoint, StateDict, rename
+from headlong.loader.files import DRAFTER_WEIGHTS, is_gguf, parse_settings, read_json, source_of
 from headlong.loader.tensor_files import load_whole
 from headlong.models.base import Config, Model, text_config
 from headlong.models.deepseek_v3 import DeepseekV3Config
@@ -77,7 +77,7 @@ def find_draft_head(folder: Path, target: Config) -> DraftHeadSpec | None:
         for name, size in sizes.items():
             if size not in (None, getattr(target, name)):
                 raise ModelError(f"it was made for a {name} of {size!r}, and the model's is {getattr(target, name)}")
-        config = parse_settings(raw, kind.config_type, folder / "config.json")
+        config = parse_settings(raw, kind.config_type, source_of(folder / "config.json"))
         return DraftHeadSpec(kind, config, kind.aux_layers(config, target), folder)
 
 
@@ -89,7 +89,9 @@ def blaming_draft_model() -> Iterator[None]:
         raise ModelError(f"draft_model: {error}") from None
 
 
-def read_draft_head(folder: Path, kind: type[DraftHead]) -> StateDict:
+def read_draft_head(folder: Path, kind: type[DraftHead]) -> Checkpoint:
+    if is_gguf(folder):
+        return GgufCheckpoint(folder)
     stored = load_whole(path := _weights_file(folder), mapped=True)
     if not all(isinstance(name, str) and isinstance(x, Tensor) for name, x in stored.items()):
         raise ModelError(f"{path} is damaged, or holds more than tensors")

@@ -12,6 +12,7 @@ ARCHITECTURES: dict[str, Callable[[Settings], Recipe]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
+    "gemma4-assistant": gemma.gemma4_assistant,
     "glm4moe": moe.glm4_moe,
     "gpt-oss": moe.gpt_oss,
     "gpt2": classic.gpt2,

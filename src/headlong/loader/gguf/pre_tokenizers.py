@@ -7,7 +7,7 @@ class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that those before it leave
     whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
     adds_bos: bool = False  # unless the file says
-    composes: bool = False  # text is brought to NFC first
+    composes: bool = False  # text is brought to NFC first, unless the file says
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -57,10 +57,11 @@ _KINDS = {
     ("smaug-bpe", "glm4"): PreTokenizer(_by_letters(_THREES), whole_words=True),  # the former is Llama 3's without BOS
     ("dbrx",): PreTokenizer(_by_letters(_THREES)),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer(_by_letters(r"\p{N}"), composes=True),
-    ("qwen35",): PreTokenizer(_by_letters(r"\p{N}", marks=True), composes=True),
+    ("qwen35",): PreTokenizer(_by_letters(r"\p{N}", marks=True)),
     ("laguna",): PreTokenizer((_LINE, *_by_letters(r"\p{N}"))),
     ("tekken", "pixtral"): PreTokenizer(_by_case(r"\p{N}"), whole_words=True, adds_bos=True),
-    ("gpt-4o", "llama4", "kanana2"): PreTokenizer(_O200K),
+    ("gpt-4o", "llama4"): PreTokenizer(_O200K, whole_words=True),
+    ("kanana2",): PreTokenizer(_O200K),
     ("minimax-m2",): PreTokenizer(_O200K, composes=True),
     ("kimi-k2",): PreTokenizer(_by_case(_THREES, f"{_CONTRACTION}?", apart=r"\p{Han}", tail=r"\r\n"), whole_words=True),
     ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),

@@ -26,6 +26,7 @@ _STOP_TOKENS = frozenset(
 )
 _NORMALIZERS = ("lowercase", "strip_accents", "nfkc")  # that are not implemented
 _OLD_PRE_TOKENIZERS = {"gpt2": "gpt-2", "qwen2": "qwen2"}  # by architecture, for files from before tokenizer.ggml.pre
+_COMPOSING = ("qwen35", "qwen35moe")  # architectures whose text is in NFC, which older files do not record
 _TEMPLATE = "tokenizer.chat_template"
 _SPACE = "▁"
 
@@ -104,7 +105,7 @@ class GgufVocabulary:
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             for pattern in pre.patterns
         ]
-        composes = self._header.get("tokenizer.ggml.normalizer.nfc", pre.composes)
+        composes = self._header.get("tokenizer.ggml.normalizer.nfc", pre.composes or self._architecture in _COMPOSING)
         merges = self._header.find("tokenizer.ggml.merges", list[str]) or []
         if not merges and self._types.count(_NORMAL) > 256:
             raise ModelError(f"{self._header.path}: the key tokenizer.ggml.merges is missing")

@@ -77,6 +77,12 @@ def gemma4(file: Settings) -> Recipe:
     return Recipe(config, _GEMMA4)
 
 
+def gemma4_assistant(file: Settings) -> Recipe:
+    own = {"model_type": "gemma4_assistant", "backbone_hidden_size": file.size("embedding_length_out")}
+    projections = {f"nextn.{name}": name for name in ("pre_projection", "post_projection")}
+    return Recipe(gemma4(file).config | own, _GEMMA4 | projections)
+
+
 def _proportional(file: Settings, rope: Json) -> Json:
     """The converter writes a rotary factor for each pair: 1 if it turns, and else a huge one."""
     factors = file.floats("rope_freqs.weight")

@@ -94,6 +94,8 @@ def mimo2(file: Settings) -> Recipe:
     config = file.replace({key: file.size(key, layers=full)}).decoder("mimo_v2_flash")
     config |= file.experts("n_routed_experts", SIGMOID) | file.routing(normalizes=True)
     config |= {
+        # Xiaomi's 128 counts the tokens before a row's own. The converter copies it, or else transformers' 129.
+        "sliding_window_size": 128 if config["sliding_window"] == 128 else None,
         "layer_types": kinds,
         "mlp_layer_types": file.mlp_layer_types(),
         "rope_parameters": file.two_ropes(config),
