@@ -1,4 +1,4 @@
-"""Headlong: an inference engine and server for language models. Whatever is not exported here is private."""
+"""Headlong: an inference engine and server for language models. Most of what is public is exported here."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,17 @@ from headlong.types.errors import (
     RequestError,
 )
 from headlong.types.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, RequestState, Stats
-from headlong.types.requests import LoRA, LoRARequest, Request, SamplingParams
+from headlong.types.requests import (
+    BeamSearchParams,
+    LoRA,
+    LoRARequest,
+    Request,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+    TextPrompt,
+    TokensPrompt,
+)
 
 if TYPE_CHECKING:
     from headlong.api.async_llm import AsyncLLM
@@ -21,15 +31,21 @@ if TYPE_CHECKING:
     from headlong.api.executor import Executor
     from headlong.api.latent.layer import ShardedLatentAttention
     from headlong.api.llm import LLM
+    from headlong.api.llm_engine import LLMEngine
+    from headlong.cli.engine_args import AsyncEngineArgs, EngineArgs
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "BeamSearchParams",
     "CompletionOutput",
     "ContextLengthError",
+    "EngineArgs",
     "EngineError",
     "Executor",
     "HeadlongError",
+    "LLMEngine",
     "LoRA",
     "LoRARequest",
     "Logprob",
@@ -40,10 +56,14 @@ __all__ = [
     "RequestError",
     "RequestMetrics",
     "RequestOutput",
+    "RequestOutputKind",
     "RequestState",
     "SamplingParams",
     "ShardedLatentAttention",
     "Stats",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "audio_features",
 ]
 
@@ -52,12 +72,17 @@ _LAZY = {
     "LLM": "api.llm",
     "AsyncLLM": "api.async_llm",
     "Executor": "api.executor",
+    "LLMEngine": "api.llm_engine",
+    "EngineArgs": "cli.engine_args",
+    "AsyncEngineArgs": "cli.engine_args",
     "ShardedLatentAttention": "api.latent.layer",
     "audio_features": "api.audio_features",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("headlong.types.version").version()
     if name not in _LAZY:
         raise AttributeError(f"module 'headlong' has no attribute {name!r}")
     return getattr(importlib.import_module(f"headlong.{_LAZY[name]}"), name)

@@ -277,7 +277,7 @@ def test_bad_lines_are_reported_and_the_rest_run(run_file):
         ({"messages": "Hi"}, "messages must be"),
         ({"prompt": "a", "regex": "("}, "regex does not compile"),
         ({"prompt": "a", "max_new_tokens": 1}, "did you mean max_tokens"),
-        ({"prompt": "a", "allowed_token_ids": [1]}, "is not a supported field"),
+        ({"prompt": "a", "logprob_token_ids": [1]}, "is not a supported field"),
         ({"prompt": "a", "tools": [{}]}, "tools goes with messages"),
         ({"messages": [{"role": "user", "content": "a"}], "tool_prompt": 5}, "tool_prompt is malformed"),
         ({"prompt": "a", "model": ["x"]}, "model must be"),

@@ -107,7 +107,7 @@ def test_a_seed_of_minus_one_is_drawn_anew(tiny_api):
         ("dry_multiplier", {"dry_multiplier": 0.8}, "only as 0; use repetition_penalty"),
         ("mirostat", {"options": {"mirostat": 2}}, "only as 0"),
         ("repeat_last_n", {"repeat_penalty": 1.1, "repeat_last_n": 64}, "only as -1"),
-        ("allowed_token_ids", {"allowed_token_ids": [1]}, "use choices"),
+        ("prompt_embeds", {"prompt_embeds": "AA=="}, "use prompt_embedding_table"),
         ("banned_strings", {"banned_strings": ["a"]}, "use bad_words"),
         ("sampling_params", {"sampling_params": {"top_k": 1}}, "top of the body"),
         ("system", {"system": "Be brief"}, "system message"),

@@ -5,20 +5,22 @@ import contextlib
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import Future
 from typing import Any, Self
 
 from headlong.api.client import Client, ModelName
-from headlong.api.frontend import Frontend
+from headlong.api.frontend import Frontend, streamed_request
+from headlong.api.names import RequestNames
 from headlong.api.outputs import OutputBuilder, merge_updates
 from headlong.api.threads import run_by_size, size_of
-from headlong.types.errors import EngineError
+from headlong.types.errors import EngineError, RequestError
 from headlong.types.messages import Pause, Resume, StepTiming, Update
 from headlong.types.outputs import RequestOutput
-from headlong.types.requests import GRAMMAR_FIELDS, Request
+from headlong.types.requests import GRAMMAR_FIELDS, AdapterSource, Prompt, Request, SamplingParams
 
 LONG_PROMPT = 2048  # characters or tokens; checking a longer prompt would block the event loop
-_SLOW_PARAMS = (*GRAMMAR_FIELDS, "bad_words", "logit_bias", "embedding_bias", "stop_words")
+_SLOW_PARAMS = (*GRAMMAR_FIELDS, "structured_outputs", "bad_words", "logit_bias", "embedding_bias", "stop_words")
 _MAX_UNREAD = 512  # updates of one stream
 _LONG_UPDATE = 256  # tokens; building an output from more would block the event loop
 
@@ -27,18 +29,45 @@ class AsyncLLM(Frontend):
     def __init__(self, model: ModelName, **options: Any) -> None:
         """Blocks until `model` is loaded: a Hugging Face id, a folder or a GGUF file. Keywords are engine options."""
         self._dispatcher = _Dispatcher()
+        self._names = RequestNames[Future[OutputStream]]()
         self._client = Client(model, options, self._dispatcher.deliver, own_process=True)
         weakref.finalize(self, self._client.close)
 
-    async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        """Yields a request's updates; only the last one unless it is `streaming`.
+    async def generate(
+        self,
+        prompt: Prompt | Request,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: AdapterSource | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields the updates of a bare prompt, or of a `Request`: only its last one unless it is `streaming`.
 
+        `request_id` names it in its outputs, and for `abort`. A lower `priority` goes first.
         The first iteration raises ValueError for a bad request, and QueueFullError. Closing the iterator, or
         cancelling the task that waits on it, cancels the request.
         """
-        async with contextlib.aclosing(await self.submit(request)) as updates:
-            async for output in updates:
-                yield output
+        if not isinstance(prompt, Request):
+            request = streamed_request(prompt, sampling_params, lora_request, priority)
+        elif sampling_params is None and lora_request is None and not priority:
+            request = prompt
+        else:
+            raise RequestError("prompt", "is a Request, so its parameters, adapter and priority belong in it")
+        self._names.add(request_id, submitted := Future[OutputStream]())  # an abort may come during the submit
+        try:
+            async with contextlib.aclosing(await self.submit(request)) as updates:
+                submitted.set_result(updates)
+                async for output in updates:
+                    output.request_id = output.request_id if request_id is None else request_id
+                    yield output
+        finally:
+            self._names.remove(request_id, submitted)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Ends the requests that `generate` was given these ids for. The last output of each says `cancelled`."""
+        for submitted in self._names.find(request_id):
+            submitted.add_done_callback(lambda stream: stream.result().cancel())
 
     async def submit(self, request: Request, *, coalesce: bool = False, packed: bool = False) -> "OutputStream":
         """Like `generate`, but returns once the request is queued, so that a refusal comes before any waiting.
@@ -136,11 +165,15 @@ class OutputStream:
             await self.aclose()
         return output
 
+    def cancel(self) -> None:
+        """Ends the request. Unlike after `aclose`, its last update can still be read."""
+        self._client.cancel(self.request_id)
+
     async def aclose(self) -> None:
         self._closed = True
         self._arrived.set()  # another task may be waiting
         self._dispatcher.streams.pop(self.request_id, None)
-        self._client.cancel(self.request_id)
+        self.cancel()
 
     def receive(self, update: Update) -> None:
         self._unread.append(update)

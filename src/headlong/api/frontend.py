@@ -1,11 +1,15 @@
 """The methods that `LLM`, `AsyncLLM` and `Executor` share."""
 
+import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from headlong.api import checks
-from headlong.api.client import Client
+from headlong.api.client import Client, ModelName
+from headlong.api.metrics import Counter, Gauge, list_metrics
+from headlong.api.params import priority_from_rank
 from headlong.inputs.text.chat_prompt import ChatOptions
 from headlong.inputs.text.conversation import Conversation
 from headlong.inputs.text.fitting import context_length
@@ -14,11 +18,29 @@ from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ModelError, RequestError
 from headlong.types.messages import EngineInfo
 from headlong.types.outputs import Stats
-from headlong.types.requests import AdapterSource, Folder, Request, SamplingParams
+from headlong.types.requests import (
+    AdapterSource,
+    Folder,
+    Prompt,
+    Request,
+    RequestOutputKind,
+    SamplingParams,
+    UnsetParams,
+)
+
+_CONTENT_FORMAT = "chat_template_content_format"
 
 
-class Frontend:
+class Frontend(ABC):
     _client: Client
+
+    @abstractmethod
+    def __init__(self, model: ModelName, **options: Any) -> None: ...
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> Self:
+        """Takes `EngineArgs`, or any object whose attributes are `model` and engine options."""
+        return cls(**vars(engine_args))
 
     @property
     def info(self) -> EngineInfo:
@@ -32,6 +54,10 @@ class Frontend:
 
     def stats(self) -> Stats:
         return self._client.stats
+
+    def get_metrics(self) -> list[Counter | Gauge]:
+        """The same, under the names that they have in vLLM."""
+        return list_metrics(self.stats())
 
     def get_tokenizer(self, lora: AdapterSource | None = None) -> Tokenizer:
         """For requests with this adapter: its folder's tokenizer and chat template, or else the model's."""
@@ -67,12 +93,20 @@ class Frontend:
     ) -> tuple[Conversation, Request]:
         if not isinstance(params, SamplingParams | None):
             raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
-        conversation = self.read_chat(messages, ChatOptions(**options), lora)
+        options = dict(options)
+        template = options.pop("chat_template", None)
+        # Content is always text, so a template renders it alike as a string and as parts.
+        checks.one_of(_CONTENT_FORMAT, options.pop(_CONTENT_FORMAT, "auto"), ("auto", "string", "openai"))
+        conversation = self.read_chat(messages, ChatOptions(**options), lora, template)
         return conversation, conversation.request(params or self.get_default_sampling_params(lora), lora)
 
-    def read_chat(self, messages: object, options: ChatOptions, lora: AdapterSource | None) -> Conversation:
+    def read_chat(
+        self, messages: object, options: ChatOptions, lora: AdapterSource | None, template: str | None = None
+    ) -> Conversation:
         require_text_input(model := self.info.model)
-        conversation = Conversation(self.get_tokenizer(lora), messages, options, context_length(self.info))
+        tokenizer = self.get_tokenizer(lora)
+        tokenizer = tokenizer if template is None else tokenizer.with_chat_template(template)
+        conversation = Conversation(tokenizer, messages, options, context_length(self.info))
         if conversation.continued and model.encoder is not None:
             raise RequestError("messages", "cannot be continued by an encoder-decoder; use a prompt's decoder_prompt")
         return conversation
@@ -93,8 +127,22 @@ class Frontend:
         """Stops the engine and frees its memory. Open requests end with an error."""
         self._client.close()
 
+    def shutdown(self) -> None:
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def streamed_request(
+    prompt: Prompt, params: SamplingParams | None, lora: AdapterSource | None, priority: int
+) -> Request:
+    """The request for a bare prompt. Unless `params` say otherwise, each update holds all of the output so far."""
+    if not isinstance(params := UnsetParams() if params is None else params, SamplingParams):
+        raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
+    if params.output_kind is None:
+        params = dataclasses.replace(params, output_kind=RequestOutputKind.CUMULATIVE)
+    return Request(prompt, params, streaming=True, lora=lora, priority=priority_from_rank(priority))

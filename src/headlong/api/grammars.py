@@ -19,8 +19,10 @@ from msgspec.structs import replace
 
 from headlong.api import checks
 from headlong.api.text_configs import TextConfig
+from headlong.inputs.text.constraints import Constraint
 from headlong.inputs.text.definitions import Definition, read_source
 from headlong.inputs.text.grammar import compile_grammar, refusing
+from headlong.inputs.text.structural_tags import lower_structural_tag
 from headlong.threads import ElasticPool
 from headlong.types.errors import RequestError
 from headlong.types.messages import CompileGrammar, EngineRequest
@@ -95,14 +97,17 @@ class GrammarCache:
         self._recent: dict[_GrammarSpec, GrammarHandle] = {}  # least recently used first
 
     def get(
-        self, field: str, request: Request, made: EngineRequest, text: TextConfig, vocab_size: int
+        self, constraint: Constraint, request: Request, made: EngineRequest, text: TextConfig, vocab_size: int
     ) -> GrammarHandle:
-        """Starts to compile the grammar in `field`, unless it is cached. `made` is the request, otherwise checked."""
+        """Starts to compile a request's grammar, unless it is cached. `made` is the request, otherwise checked."""
+        assert text.tokenizer is not None
+        field, value = constraint
         prefix = checks.text("answer_prefix", request.answer_prefix) if request.answer_prefix else ""
         with refusing(field):
-            source = read_source(field, getattr(request.params, field))
+            is_tag = field == "structural_tag"
+            source = lower_structural_tag(value, text.tokenizer) if is_tag else read_source(field, value)
         keeps_stop, salts = bool(request.params.include_stop_str_in_output), frozenset(made.salts.values())
-        after_space = text.tokenizer is not None and text.tokenizer.opens_with_space(made.prompt)
+        after_space = text.tokenizer.opens_with_space(made.prompt)
         spec = _GrammarSpec(field, source, vocab_size, text.serialized, prefix, keeps_stop, after_space, salts)
         with self._lock:
             handle = self._recent.pop(spec, None)

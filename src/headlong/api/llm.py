@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from headlong.api.executor import ThreadedEngine
-from headlong.api.params import changed_fields
+from headlong.api.params import changed_fields, priority_from_rank
 from headlong.api.requests import Prepared
-from headlong.types.errors import QueueFullError, RequestError
-from headlong.types.outputs import RequestOutput
-from headlong.types.requests import AdapterSource, Prompt, Request, SamplingParams
+from headlong.types.errors import EngineError, QueueFullError, RequestError
+from headlong.types.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
+from headlong.types.requests import AdapterSource, BeamSearchParams, Prompt, Request, SamplingParams
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Adapters: TypeAlias = AdapterSource | Sequence[AdapterSource | None] | None
@@ -30,17 +30,20 @@ class LLM(ThreadedEngine):
         *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Returns one output for each prompt, in order. A bad prompt raises ValueError before any has run.
 
         `sampling_params` and `lora_request` are one for all or one for each. A `Request` keeps its own, and takes these
         only where it has none. Without any, the model's own settings apply.
-        `use_tqdm` shows progress when standard error is a terminal.
+        `priority` has an integer for each, and lower goes first. `use_tqdm` shows progress on a terminal.
         """
         items = _as_list(prompts)
         params = _one_each("sampling_params", sampling_params, items)
         loras = _one_each("lora_request", lora_request, items)
-        prepared = self._client.prepare_all([_as_request(*each) for each in zip(items, params, loras, strict=True)])
+        ranks = _one_each("priority", priority, items)
+        requests = [_as_request(*each) for each in zip(items, params, loras, ranks, strict=True)]
+        prepared = self._client.prepare_all(requests)
         outputs = {}
         with _progress(use_tqdm) as progress:
             task = progress.add_task("Generating", total=len(prepared))
@@ -79,13 +82,33 @@ class LLM(ThreadedEngine):
         started = [self._start_chat(*each, options) for each in zip(chats, params, loras, strict=True)]
         results = self.generate([request for _, request in started], use_tqdm=use_tqdm)
         for (conversation, request), result in zip(started, results, strict=True):
-            echoed = ""
+            result.prompt, echoed = conversation.text, ""
             if not request.params.exclude_input_from_output:
                 prompt = result.decoder_prompt_token_ids or result.prompt_token_ids
                 echoed = conversation.tokenizer.decode(prompt, skip_special_tokens=request.params.skip_special_tokens)
             for output in result.outputs:
                 output.message = conversation.read_message(output.text.removeprefix(echoed))
         return results
+
+    def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """`generate` with `beam_width`, which returns every beam. The scheduler needs no `concurrency_limit`."""
+        if not isinstance(params, BeamSearchParams):
+            raise RequestError("params", f"must be BeamSearchParams, not {type(params).__name__}")
+        fields = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+        if params.beam_width == 1:  # or it would sample
+            fields["temperature"] = 0
+        sampling = SamplingParams(**fields, n=params.beam_width, logprobs=0, exclude_input_from_output=False)
+        results = self.generate(prompts, sampling, use_tqdm=use_tqdm, lora_request=lora_request)
+        if failed := next((result for result in results if result.error), None):  # a beam has no field for it
+            raise EngineError(failed.error)
+        return [BeamSearchOutput([_as_beam(output) for output in result.outputs]) for result in results]
 
     def _run(self, prepared: list[Prepared]) -> Iterator[RequestOutput]:
         """Yields outputs as they finish, keeping the queue as full as it may be."""
@@ -133,13 +156,28 @@ def _one_each(field: str, value: Any, items: Sequence[object]) -> Sequence[Any]:
     return value
 
 
-def _as_request(item: Prompt | Request, params: SamplingParams | None, lora: AdapterSource | None) -> Request:
+def _as_request(
+    item: Prompt | Request, params: SamplingParams | None, lora: AdapterSource | None, rank: int | None
+) -> Request:
     request = dataclasses.replace(item, streaming=False) if isinstance(item, Request) else Request(item)
     if params is not None and isinstance(request.params, SamplingParams) and not changed_fields(request.params):
         request.params = params
     if request.lora is None:
         request.lora = lora
+    if rank is not None:
+        request.priority = priority_from_rank(rank)
     return request
+
+
+def _as_beam(output: CompletionOutput) -> BeamSearchSequence:
+    return BeamSearchSequence(
+        tokens=output.token_ids,
+        text=output.text,
+        logprobs=output.logprobs or [],
+        cum_logprob=output.cumulative_logprob,
+        finish_reason=output.finish_reason,
+        stop_reason=output.stop_reason,
+    )
 
 
 def _progress(enabled: bool) -> Progress:

@@ -1,8 +1,9 @@
 """Detokenizes the engine's updates into `RequestOutput`s. This runs in the caller's thread, off the step loop."""
 
+import dataclasses
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,11 +13,11 @@ from headlong.inputs.text.detokenizer import TextStream
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.messages import EngineRequest, OutputPart, Snapshot, Update
 from headlong.types.outputs import CompletionOutput, Logprob, RequestOutput, RequestState, Tensor
-from headlong.types.requests import Request
+from headlong.types.requests import Request, RequestOutputKind
 from headlong.types.steps import Token
 
 _UNSCORED = Token(-1, 0.0)
-_Collect: TypeAlias = Callable[[Iterable[Token | None]], Sequence[Any]]
+_Collect: TypeAlias = Callable[[Iterable[Token | None], Tokenizer | None], Sequence[Any]]
 
 
 def make_text_stream(tokenizer: Tokenizer, engine_request: EngineRequest, *, include_stop: bool = False) -> TextStream:
@@ -76,13 +77,18 @@ class OutputBuilder:
         # Copied, because the caller may change them while an engine in a thread reads the request's own lists.
         self._prompt = list(source.tokens if source and source.tokens else engine_request.prompt)
         self._decoder_prompt = list(engine_request.prompt) if source else None
-        self._tokenizer = tokenizer
+        text = request.prompt.get("prompt") if isinstance(request.prompt, Mapping) else request.prompt
+        self._prompt_text = text if isinstance(text, str) else None
+        self._tokenizer = tokenizer if request.params.detokenize else None
         self._vocab_size = vocab_size
+        self._lora = request.lora
         self._client_id = request.client_id
         self._include_stop = request.params.include_stop_str_in_output
         self._echoes = not (request.params.exclude_input_from_output or engine_request.streaming)
         self._hidden_ids = frozenset() if self._include_stop else stops.eos_ids | stops.token_ids
         self._states: dict[int, _OutputState] = {}
+        accumulates = engine_request.streaming and request.params.output_kind is RequestOutputKind.CUMULATIVE
+        self._accumulator = _Accumulator() if accumulates else None
 
     def build(self, update: Update, *, packed: bool = False) -> RequestOutput:
         collect: _Collect = PackedLogprobs if packed else list_logprobs
@@ -95,6 +101,7 @@ class OutputBuilder:
         output = RequestOutput(
             request_id=self.engine_request.id,
             client_id=self._client_id,
+            prompt=self._prompt_text,
             prompt_token_ids=self._prompt,
             outputs=[self._completion(part, collect) for part in parts],
             num_cached_tokens=update.num_cached_tokens,
@@ -103,16 +110,18 @@ class OutputBuilder:
             fault=update.error.fault if update.error else None,
             metrics=update.metrics,
             decoder_prompt_token_ids=self._decoder_prompt,
+            lora_request=self._lora,
         )
         if update.encoder_output and self.engine_request.source:
             output.encoder_output = _as_tensor([update.encoder_output], self.engine_request.source.length, -1)
         if scores := update.prompt_scores:
             if self.engine_request.sampling.prompt_logprobs is not None:
                 scored = zip(self.engine_request.prompt[1:], scores, strict=False)
-                output.prompt_logprobs = collect([None, *(t if id < self._vocab_size else None for id, t in scored)])
+                tokens = [None, *(token if id < self._vocab_size else None for id, token in scored)]
+                output.prompt_logprobs = collect(tokens, self._tokenizer)
             if self.engine_request.sampling.returns_prompt_logits:
                 output.context_logits = self._logits(scores)
-        return output
+        return self._accumulator.add(output) if self._accumulator else output
 
     def _completion(self, part: OutputPart, collect: _Collect) -> CompletionOutput:
         request, state, ids = self.engine_request, self._state_of(part.index), [token.id for token in part.tokens]
@@ -135,7 +144,7 @@ class OutputBuilder:
             index=part.index,
             text=text,
             token_ids=ids,
-            logprobs=None if request.sampling.logprobs is None else collect(part.tokens),
+            logprobs=None if request.sampling.logprobs is None else collect(part.tokens, self._tokenizer),
             cumulative_logprob=state.cumulative_logprob,
             finish_reason=part.finish_reason,
             stop_reason=part.stop_reason,
@@ -153,6 +162,41 @@ class OutputBuilder:
         return _as_tensor([token.logits or b"" for token in tokens], len(tokens), self._vocab_size)
 
 
+class _Accumulator:
+    """Joins a stream's updates, so that each holds all of every output so far. Earlier ones stay as they were."""
+
+    def __init__(self) -> None:
+        self._first: RequestOutput | None = None
+        self._completions: dict[int, CompletionOutput] = {}
+        self._buffers: dict[int, Tensor] = {}  # the logits of each output, with room for more
+
+    def add(self, update: RequestOutput) -> RequestOutput:
+        first = self._first = self._first or update
+        for new in update.outputs:
+            self._completions[new.index] = self._join(old, new) if (old := self._completions.get(new.index)) else new
+        return dataclasses.replace(
+            update,
+            outputs=[completion for _, completion in sorted(self._completions.items())],
+            prompt_logprobs=first.prompt_logprobs,
+            context_logits=first.context_logits,
+            encoder_output=first.encoder_output,
+        )
+
+    def _join(self, old: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
+        whole = dataclasses.replace(new, text=old.text + new.text, token_ids=old.token_ids + new.token_ids)
+        if old.logprobs is not None and new.logprobs is not None:
+            whole.logprobs = [*old.logprobs, *new.logprobs]
+        if (held := old.generation_logits) is not None:
+            start, stop = len(old.token_ids), len(whole.token_ids)
+            buffer: Tensor = self._buffers.get(new.index, held)
+            if len(buffer) < stop:
+                buffer = self._buffers[new.index] = held.new_empty(2 * stop, held.shape[1])
+                buffer[:start] = held
+            buffer[start:stop] = new.generation_logits
+            whole.generation_logits = buffer[:stop]
+        return whole
+
+
 def _as_tensor(pieces: list[bytes], *shape: int) -> Tensor:
     import torch  # which a server's own process never needs
 
@@ -161,15 +205,16 @@ def _as_tensor(pieces: list[bytes], *shape: int) -> Tensor:
     return torch.frombuffer(bytearray().join(pieces), dtype=torch.float32).view(shape)
 
 
-def list_logprobs(tokens: Iterable[Token | None]) -> list[Any]:
+def list_logprobs(tokens: Iterable[Token | None], tokenizer: Tokenizer | None) -> list[Any]:
     """None stands for a position that has no score."""
-    return [token and _entries(token) for token in tokens]
+    return [token and _entries(token, tokenizer) for token in tokens]
 
 
 class PackedLogprobs(Sequence[Any]):
     """Reads like `list_logprobs`, but makes each dict when it is read. An entry takes 8 bytes here, and 130 there."""
 
-    def __init__(self, tokens: Iterable[Token | None]) -> None:
+    def __init__(self, tokens: Iterable[Token | None], tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
         self._ids, self._ranks, self._logprobs = array("i"), array("i"), array("d")
         self._drafted, self._tops, self._top_ends = bytearray(), bytearray(), array("q", [0])
         for token in (token or _UNSCORED for token in tokens):
@@ -194,11 +239,13 @@ class PackedLogprobs(Sequence[Any]):
         if self._ids[at] == _UNSCORED.id:
             return None
         top = bytes(self._tops[self._top_ends[at] : self._top_ends[at + 1]])
-        return _entries(Token(self._ids[at], self._logprobs[at], self._ranks[at], top, drafted=bool(self._drafted[at])))
+        token = Token(self._ids[at], self._logprobs[at], self._ranks[at], top, drafted=bool(self._drafted[at]))
+        return _entries(token, self._tokenizer)
 
 
-def _entries(token: Token) -> dict[int, Logprob]:
-    entries = {token.id: Logprob(token.logprob, token.rank, token.drafted)}
+def _entries(token: Token, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    text_of = tokenizer.token_text if tokenizer else lambda _: None
+    entries = {token.id: Logprob(token.logprob, token.rank, text_of(token.id), token.drafted)}
     for rank, (token_id, logprob) in enumerate(token.top, start=1):
-        entries.setdefault(token_id, Logprob(logprob, rank))
+        entries.setdefault(token_id, Logprob(logprob, rank, text_of(token_id)))
     return entries

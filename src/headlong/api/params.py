@@ -11,16 +11,18 @@ from typing import Any, Literal
 import numpy as np
 
 from headlong.api import checks
+from headlong.inputs.text.constraints import Constraint, find_constraint
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ContextLengthError, RequestError
 from headlong.types.messages import BeamOptions, Stops
 from headlong.types.options import EngineOptions
-from headlong.types.requests import GRAMMAR_FIELDS, SamplingParams
+from headlong.types.requests import RequestOutputKind, SamplingParams
 from headlong.types.sampling import MAX_BEAM_WIDTH, MAX_CANDIDATES, MAX_LOGPROBS, MAX_WORD_TOKENS, Rules, Sampling
 
 MAX_SAMPLES = 1024
 MAX_STOPS = 256  # stop strings, and separately stop words; the step loop searches for each
 _MAX_BIAS = 1e30
+_PRIORITY_RANGE = 2**52  # within it, every integer has a float of its own between 0 and 1
 _TOO_MANY_BANS = f"comes to too many banned tokens, and the limit is {MAX_WORD_TOKENS}"
 
 
@@ -43,6 +45,8 @@ class ParamsReader:
                 raise RequestError(field, f"has {len(listed)} entries, and the limit is {MAX_STOPS}")
         if strings:
             self.require_tokenizer("stop")
+        if not checks.flag("detokenize", params.detokenize) and strings:
+            raise RequestError("stop", "is sought in the text, so it cannot be combined with detokenize=False")
         self._token("pad_id", params.pad_id)
         end_id = self._token("end_id", params.end_id)
         eos_ids = self._eos_ids if end_id is None else frozenset({end_id})
@@ -55,14 +59,10 @@ class ParamsReader:
             skip_special_tokens=checks.flag("skip_special_tokens", params.skip_special_tokens),
         )
 
-    def grammar_field(self, params: SamplingParams) -> str | None:
-        given = [field for field in GRAMMAR_FIELDS if getattr(params, field) is not None]
-        if not given:
-            return None
-        if len(given) > 1:
-            raise RequestError(given[1], f"cannot be combined with {given[0]}")
-        self.require_tokenizer(given[0])
-        return given[0]
+    def constraint(self, params: SamplingParams) -> Constraint | None:
+        if constraint := find_constraint(params):
+            self.require_tokenizer(constraint.field)
+        return constraint
 
     def sampling(
         self, params: SamplingParams, stops: Stops, *, beam_width: int, edited: bool, masked: bool
@@ -107,6 +107,7 @@ class ParamsReader:
             beam_temperature=beam_temperature,
             bias=self._logit_bias(params.logit_bias),
             dense_bias=self._embedding_bias(params.embedding_bias),
+            allowed=self._allowed(params.allowed_token_ids),
             repetition_penalty=checks.positive("repetition_penalty", params.repetition_penalty),
             presence_penalty=checks.number("presence_penalty", params.presence_penalty),
             frequency_penalty=checks.number("frequency_penalty", params.frequency_penalty),
@@ -144,6 +145,12 @@ class ParamsReader:
         if not np.all(bias <= _MAX_BIAS):
             raise RequestError("embedding_bias", f"holds NaN, or a value above {_MAX_BIAS}")
         return bias.tobytes()
+
+    def _allowed(self, value: Any) -> list[int]:
+        allowed = sorted(set(checks.token_ids("allowed_token_ids", value, self._vocab_size)))
+        if value is not None and not allowed:
+            raise RequestError("allowed_token_ids", "is empty, which would leave no token to choose")
+        return allowed
 
     def _bad_words(self, value: Any) -> list[list[int]]:
         listed = checks.items("bad_words", value, "strings or token sequences")
@@ -203,6 +210,19 @@ def read_widths(params: SamplingParams) -> tuple[int, int, BeamOptions | None]:
     if best_of not in (n, beam_width):
         raise RequestError("best_of", f"is {best_of}, but with beams the best of beam_width={beam_width} are returned")
     return beam_width, n, options
+
+
+def read_output_kind(params: SamplingParams, streaming: Any) -> RequestOutputKind:
+    if not isinstance(kind := params.output_kind, RequestOutputKind | None):
+        raise RequestError("output_kind", f"must be a RequestOutputKind, not {checks.brief(kind)}")
+    return (kind or RequestOutputKind.DELTA) if checks.flag("streaming", streaming) else RequestOutputKind.FINAL_ONLY
+
+
+def priority_from_rank(rank: Any) -> float:
+    """From vLLM's integer, of which lower goes first and 0 is the default, to `Request.priority`."""
+    if checks.number("priority", rank) % 1:
+        raise RequestError("priority", f"must be an integer, not {rank}; lower goes first")
+    return 0.5 - min(max(int(rank), 1 - _PRIORITY_RANGE), _PRIORITY_RANGE - 1) / (2 * _PRIORITY_RANGE)
 
 
 def read_processors(params: SamplingParams) -> list[Callable[..., Any]]:

@@ -1,5 +1,6 @@
 """Tokenizes and checks a request's prompt, with its soft prompt embeddings and position ids."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -25,6 +26,20 @@ class CheckedPrompt(NamedTuple):
 class SoftPrompt(NamedTuple):
     rows: NDArray[np.float32]
     leads: bool  # its ids are prepended to a prompt that contains none of them
+
+
+def unpack_prompt(request: Request) -> Request:
+    """Moves what a prompt's dict holds besides its text and ids to the request's own fields."""
+    if not isinstance(request.prompt, Mapping):
+        return request
+    rest = {key: value for key, value in request.prompt.items() if value is not None}
+    moved = {key: rest.pop(key) for key in ("cache_salt", "decoder_prompt") if key in rest}
+    for field in moved:
+        if getattr(request, field) is not None:
+            raise RequestError(field, "is given both in the prompt and in the request")
+    if rest.keys() == {"encoder_prompt"}:
+        return unpack_prompt(dataclasses.replace(request, prompt=rest["encoder_prompt"], **moved))
+    return dataclasses.replace(request, prompt=rest, **moved)
 
 
 class PromptReader:
@@ -53,9 +68,9 @@ class PromptReader:
         """Refuses more tokens than `limit`, by default the context's length, before it reads them all."""
         limit = limit or self._max_model_len
         if isinstance(prompt, Mapping):
-            if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
-                raise RequestError(field, f"must have one key, prompt or prompt_token_ids, not {list(prompt)}")
-            [prompt] = prompt.values()
+            if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
+                raise RequestError(field, f"must have the key prompt or prompt_token_ids, not {list(prompt)}")
+            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         if prompt is None:
             raise RequestError(field, "must be a list of token ids, not NoneType")
         if isinstance(prompt, str):

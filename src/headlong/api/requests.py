@@ -18,9 +18,9 @@ from headlong.api.adapters import AdapterRef, AdapterStore, as_request_error
 from headlong.api.drafts import DraftReader
 from headlong.api.grammars import GrammarCache, GrammarHandle
 from headlong.api.outputs import OutputBuilder
-from headlong.api.params import ParamsReader, changed_fields, read_processors, read_widths
+from headlong.api.params import ParamsReader, changed_fields, read_output_kind, read_processors, read_widths
 from headlong.api.processors import ProcessorChain
-from headlong.api.prompts import CheckedPrompt, PromptReader, SoftPrompt
+from headlong.api.prompts import CheckedPrompt, PromptReader, SoftPrompt, unpack_prompt
 from headlong.api.sources import SourceReader, refuse_encoder_fields
 from headlong.api.text_configs import TextConfig
 from headlong.api.thinking import read_thought_limit
@@ -30,7 +30,7 @@ from headlong.types.adapters import Adapter
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo, EngineRequest
 from headlong.types.options import EngineOptions
-from headlong.types.requests import AdapterSource, LoRA, Markup, Request, SamplingParams, UnsetParams
+from headlong.types.requests import AdapterSource, LoRA, Markup, Request, RequestOutputKind, SamplingParams, UnsetParams
 from headlong.types.sampling import Rules
 from headlong.types.steps import Draft
 
@@ -118,7 +118,7 @@ class InputProcessor:
             raise RequestError("request", f"must be a Request, not {type(request).__name__}")
         if isinstance(unset := request.params, UnsetParams):
             request = dataclasses.replace(request, params=self.default_params(request.lora, changed_fields(unset)))
-        params = request.params
+        request, params = unpack_prompt(request), request.params
         if not isinstance(params, SamplingParams):
             raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
         width, num_outputs, beams = read_widths(params)
@@ -126,18 +126,18 @@ class InputProcessor:
         text = self._adapters.text_config("lora", request.lora)
         with as_request_error("lora"):
             readers = self._readers.of(text, adapter.vocab_size if adapter else self._vocab_size)
-        stops, grammar_field = readers.params.stops(params), readers.params.grammar_field(params)
+        stops, constraint = readers.params.stops(params), readers.params.constraint(params)
         processors = self._chain(request, call_id)
         watermark = _read_watermark(request.watermark)
         edited = bool(processors or watermark)
         sampling = readers.params.sampling(
-            params, stops, beam_width=width if beams else 1, edited=edited, masked=grammar_field is not None
+            params, stops, beam_width=width if beams else 1, edited=edited, masked=constraint is not None
         )
         if readers.vocab_size != self._vocab_size:
             sampling = replace(sampling, vocab_size=readers.vocab_size)
         returns_encoder_output = checks.flag("return_encoder_output", params.return_encoder_output)
         if readers.sources:
-            source, prompt = readers.sources.read(request, soft, has_grammar=grammar_field is not None)
+            source, prompt = readers.sources.read(request, soft, has_grammar=constraint is not None)
         else:
             refuse_encoder_fields(request)
             source, prompt = None, readers.prompts.read(request, soft)
@@ -184,7 +184,7 @@ class InputProcessor:
             acceptance_threshold=None if threshold is None else float(threshold),
             priority=checks.number("priority", request.priority, 0, 1),
             fairness_key=call_id if request.fairness_key is None else checks.text("fairness_key", request.fairness_key),
-            streaming=checks.flag("streaming", request.streaming),
+            streaming=read_output_kind(params, request.streaming) is not RequestOutputKind.FINAL_ONLY,
             arrival_time=arrival_time,
             deadline=None if request.timeout is None else arrival_time + checks.positive("timeout", request.timeout),
         )
@@ -192,8 +192,8 @@ class InputProcessor:
             sampling = replace(sampling, rules=replace(sampling.rules or Rules(), budgeted=True))
             engine_request = replace(engine_request, sampling=sampling, thought_limit=limit)
         grammar = None
-        if grammar_field:  # after the quick checks
-            grammar = self._grammars.get(grammar_field, request, engine_request, text, readers.vocab_size)
+        if constraint:  # after the quick checks
+            grammar = self._grammars.get(constraint, request, engine_request, text, readers.vocab_size)
             engine_request = replace(engine_request, grammar=grammar.key)
         builder = OutputBuilder(engine_request, request, readers.tokenizer, readers.vocab_size)
         return Prepared(engine_request, builder, adapter, processors, grammar)

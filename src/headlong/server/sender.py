@@ -5,10 +5,9 @@ from typing import Annotated, Any
 
 import msgspec
 
+from headlong.api.params import priority_from_rank
 from headlong.server.body import Body, doc
 from headlong.types.errors import RequestError
-
-_PRIORITY_RANGE = 2**52  # within it, every integer has a float of its own between 0 and 1
 
 
 class Sender(Body):
@@ -30,9 +29,7 @@ class Sender(Body):
         """For `Request.priority`, where higher goes first."""
         if (priority := self.priority or 0) and not allowed:
             raise RequestError("priority", "must be 0 unless the server runs with --scheduling-policy priority")
-        if priority % 1:
-            raise RequestError("priority", f"must be an integer, not {priority}; lower goes first")
-        return 0.5 - min(max(priority, 1 - _PRIORITY_RANGE), _PRIORITY_RANGE - 1) / (2 * _PRIORITY_RANGE)
+        return priority_from_rank(priority)
 
 
 def _digest(values: list[Any]) -> str:

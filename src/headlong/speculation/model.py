@@ -163,9 +163,9 @@ class ModelDrafter(Drafter):
         """The two vocabularies may differ in their padding."""
         bias, size = {id: value for id, value in rules.bias.items() if id < self._vocab_size}, 4 * self._vocab_size
         dense_bias = rules.dense_bias and rules.dense_bias[:size].ljust(size, b"\0")
-        return replace(
-            rules, edited=False, masked=False, budgeted=False, exposed=False, bias=bias, dense_bias=dense_bias
-        )
+        allowed = [id for id in rules.allowed if id < self._vocab_size]
+        rules = replace(rules, bias=bias, dense_bias=dense_bias, allowed=allowed)
+        return replace(rules, edited=False, masked=False, budgeted=False, exposed=False)
 
     def _clamp_ids(self, tokens: list[int]) -> list[int]:
         return [token if token < self._vocab_size else 0 for token in tokens]

@@ -20,13 +20,15 @@ class Logprob:
     logprob: float
     rank: int
     """1 is the likeliest. Among equals, the lower id ranks first."""
+    decoded_token: str | None = field(default=None, compare=False)
+    """What the token adds to a text, with U+FFFD for part of a character. None if the model has no tokenizer."""
     drafted: bool = field(default=False, compare=False)
     """The token was chosen, and a draft had guessed it. This tells how it was found, and is no part of the answer."""
 
 
 @dataclass(kw_only=True, slots=True)
 class CompletionOutput:
-    """One continuation. In a streamed update the text, tokens, log-probs and logits hold only what is new."""
+    """One continuation. In a stream, `output_kind` says how much of its text, tokens, log-probs and logits."""
 
     index: int
     text: str
@@ -43,6 +45,9 @@ class CompletionOutput:
     message: dict[str, Any] | None = field(default=None, compare=False)
     """From `LLM.chat`: the text as a message in OpenAI's shape, with its reasoning and tool calls apart."""
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass(frozen=True, slots=True)
 class RequestMetrics:
@@ -56,8 +61,11 @@ class RequestMetrics:
 
 @dataclass(kw_only=True, slots=True)
 class RequestOutput:
-    request_id: int
+    request_id: Any
+    """The engine's number for the request, or the name that its caller gave it."""
     client_id: Any
+    prompt: str | None = None
+    """None if it was given only as token ids."""
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int
@@ -75,6 +83,26 @@ class RequestOutput:
     """float32 [length, hidden]. A stream has it in its first update."""
     decoder_prompt_token_ids: list[int] | None = None
     """An encoder-decoder's decoder prompt, to which `prompt_logprobs` and `context_logits` then refer."""
+    lora_request: Any = None
+    """The request's adapter, as it was given."""
+
+
+@dataclass(kw_only=True, slots=True)
+class BeamSearchSequence:
+    """Its `tokens` and `text` begin with the prompt's. The log-probs are those of the tokens that follow."""
+
+    tokens: list[int]
+    text: str
+    logprobs: Sequence[dict[int, Logprob]]
+    cum_logprob: float
+    finish_reason: FinishReason | None
+    stop_reason: StopReason
+
+
+@dataclass(slots=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]
+    """Best first."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -1,17 +1,58 @@
 """What a caller asks for. Values are checked when the request is submitted."""
 
+import copy
+import enum
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NotRequired, Protocol, Self, TypeAlias, TypedDict
 
 from headlong.types.outputs import Tensor
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+"""Text, token ids, a `TextPrompt`, a `TokensPrompt` or an `ExplicitEncoderDecoderPrompt`."""
 Folder: TypeAlias = str | os.PathLike[str]
 
-GRAMMAR_FIELDS = ("json_schema", "regex", "grammar", "choices")  # of `SamplingParams`; at most one may be set
+# Of `SamplingParams`; at most one may be set.
+GRAMMAR_FIELDS = ("json_schema", "regex", "grammar", "choices", "structural_tag")
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: Sequence[int]
+    prompt: NotRequired[str]
+    """The text of those ids, which is only repeated in the output."""
+    cache_salt: NotRequired[str]
+
+
+class ExplicitEncoderDecoderPrompt(TypedDict):
+    encoder_prompt: Prompt
+    decoder_prompt: Prompt | None
+
+
+class RequestOutputKind(enum.Enum):
+    """What each update of a stream holds."""
+
+    CUMULATIVE = 0  # all of the output so far
+    DELTA = 1  # only what is new
+    FINAL_ONLY = 2  # there is one update, at the end
+
+
+@dataclass(kw_only=True, slots=True)
+class StructuredOutputsParams:
+    """One constraint on the output. Each means what the like-named field of `SamplingParams` does."""
+
+    json: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    """Any JSON object."""
+    structural_tag: Mapping[str, Any] | str | None = None
 
 
 class LogitsProcessor(Protocol):
@@ -53,6 +94,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     embedding_bias: Sequence[float] | None = None
     """A tensor, array or list [vocab] that is added to the logits."""
+    allowed_token_ids: Sequence[int] | None = None
+    """Bans all other tokens, EOS included."""
     repetition_penalty: float = 1.0
     """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the output."""
     presence_penalty: float = 0.0
@@ -70,6 +113,10 @@ class SamplingParams:
     grammar: str | None = None
     """In Lark's syntax or GBNF."""
     choices: Sequence[str] | None = None
+    structural_tag: Mapping[str, Any] | str | None = None
+    """Free text with tagged parts, each held to a schema. It is in XGrammar's format."""
+    structured_outputs: StructuredOutputsParams | None = None
+    """Any one of the five above."""
 
     # Sampling. The filters apply in this order, and tokens that tie stand or fall together.
     temperature: float = 1.0
@@ -120,10 +167,34 @@ class SamplingParams:
     return_generation_logits: bool = False
     return_encoder_output: bool = False
     exclude_input_from_output: bool = True
-    """False puts the prompt before each output's text and tokens. A stream holds only what is new in any case."""
+    """False puts the prompt before each output's text and tokens, unless it is streamed."""
     include_stop_str_in_output: bool = False
     """Keep the text of the stop string or stop token."""
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    """Has no effect: the text never has a space that its tokens do not spell."""
+    detokenize: bool = True
+    """False leaves the output's text empty."""
+    output_kind: RequestOutputKind | None = None
+    """Unset, a `Request` streams what is new, and a bare prompt all of the output so far."""
+
+    def clone(self) -> Self:
+        """A copy whose lists and dicts are its own. Logits processors are shared."""
+        processors = self.logits_processor if isinstance(self.logits_processor, Sequence) else [self.logits_processor]
+        return copy.deepcopy(self, {id(processor): processor for processor in processors})
+
+
+@dataclass(slots=True)
+class BeamSearchParams:
+    """For `LLM.beam_search`. Each field means what it does in `SamplingParams`."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
 
 
 class UnsetParams(SamplingParams):

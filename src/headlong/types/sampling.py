@@ -35,6 +35,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     beam_temperature: float = 0.0  # if set, the rest apply to log-probs at this temperature
     bias: dict[int, float] = {}
     dense_bias: bytes | None = None  # [vocab]
+    allowed: list[int] = []  # if there are any, all other tokens have a bias of minus infinity
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0

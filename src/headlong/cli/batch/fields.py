@@ -21,7 +21,7 @@ _OTHER_NAMES = {
     "stop": ("stop_strings",),
     "n": ("num_return_sequences",),
     "beam_width": ("num_beams", "use_beam_search"),
-    "json_schema": ("response_format", "guided_json", "structured_outputs"),
+    "json_schema": ("response_format", "guided_json"),
     "regex": ("guided_regex",),
     "grammar": ("guided_grammar",),
     "choices": ("guided_choice",),

@@ -23,6 +23,7 @@ _PYTHON_ONLY = (
     "return_context_logits",
     "return_generation_logits",
     "return_encoder_output",
+    "output_kind",
 )
 
 

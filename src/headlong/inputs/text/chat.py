@@ -45,6 +45,8 @@ class ChatTemplate:
         self, folder: Path | None, config: Mapping[str, Any], named_tokens: Mapping[str, str], given: str | None = None
     ) -> None:
         """A `given` template takes the place of the folder's."""
+        self.replaced_by = functools.lru_cache(maxsize=8)(functools.partial(ChatTemplate, None, config, named_tokens))
+        """The template of the same model that has this text instead."""
         self._defaults = {"tools": None, "documents": None, **named_tokens}
         self._sources: dict[str, str] = {}
         self._response_template: ResponseTemplate | None = None

@@ -11,6 +11,7 @@ from headlong.inputs.text.answers.grammar import AnswerGrammar
 from headlong.inputs.text.answers.messages import as_openai_message
 from headlong.inputs.text.answers.parser import Parser
 from headlong.inputs.text.chat_prompt import ChatOptions, ChatPrompt, count_common
+from headlong.inputs.text.constraints import find_constraint
 from headlong.inputs.text.history import shorten_id
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ContextLengthError, RequestError
@@ -43,11 +44,8 @@ class Conversation(ChatPrompt):
     def apply(self, request: Request) -> Request:
         """Gives a request this chat's grammar, answer prefix and markup. Its prompt is left as it is."""
         params = request.params
-        asked = [(field, value) for field in GRAMMAR_FIELDS if (value := getattr(params, field)) is not None]
-        if len(asked) > 1:
-            raise RequestError(asked[1][0], f"cannot be combined with {asked[0][0]}")
-        if (grammar := self.grammar(*asked)) is not None:
-            fields: dict[str, Any] = dict.fromkeys(GRAMMAR_FIELDS) | {"grammar": grammar}
+        if (grammar := self.grammar(find_constraint(params))) is not None:
+            fields: dict[str, Any] = dict.fromkeys((*GRAMMAR_FIELDS, "structured_outputs")) | {"grammar": grammar}
             params = dataclasses.replace(params, **fields)
         if params.thinking_token_budget is None and self.effort_budget is not None:
             params = dataclasses.replace(params, thinking_token_budget=self.effort_budget)

@@ -15,6 +15,7 @@ from headlong.inputs.text.schemas.dialects import Keywords, normalize
 from headlong.inputs.text.schemas.lowering import UNFINISHED, Lowering
 from headlong.inputs.text.schemas.sets import ROOT, Items, find_sets
 
+LARK_FIELDS = ("grammar", "structural_tag")  # whose source is a whole grammar
 CAPTURE = "json "  # followed by a schema's index: the name under which llguidance captures a value
 
 # Unbounded white space lets a model that has lost its way fill all of `max_tokens` with it.
@@ -52,7 +53,7 @@ def translate(field: str, source: str, prefix: str, *, thorough: bool) -> Defini
     """Raises TypeError or ValueError. `thorough` is as for `Lowering`."""
     if field == "json_schema":
         return _from_schema(source, prefix, thorough)
-    if field == "grammar":
+    if field in LARK_FIELDS:
         return _from_lark(to_lark(source), prefix, thorough)
     return Definition(grammar=f"start: {source}", prefix=prefix)
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import llguidance
 from llguidance import LLMatcher
 
-from headlong.inputs.text.definitions import Definition, between, translate
+from headlong.inputs.text.definitions import LARK_FIELDS, Definition, between, translate
 from headlong.inputs.text.grammar_state import GrammarRules, GrammarState, brief
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.threads import run_in_thread
@@ -41,7 +41,7 @@ def compile_grammar(compile: Callable[[Definition], _T], field: str, source: str
     The output goes on from `prefix`. If not even its first word fits, it only leads up to the structure, which starts
     after it or with the JSON that it opens.
     """
-    has_json = field == "json_schema" or (field == "grammar" and "%json" in source)
+    has_json = field == "json_schema" or (field in LARK_FIELDS and "%json" in source)
 
     def attempt(prefix: str) -> _T:
         try:

@@ -1,5 +1,6 @@
 """A model's tokenizer, from its tokenizer.json or tiktoken.model, and its config."""
 
+import copy
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from headlong.inputs.text.segments import SEGMENT, Segmenter, TokenSegment, TooM
 from headlong.inputs.text.spelling import Speller
 from headlong.inputs.text.tiktoken import KIMI_CLASS, convert_tiktoken
 from headlong.inputs.text.tools import Tools
+from headlong.inputs.text.transformers_methods import TransformersMethods, as_ids
 from headlong.loader.files import (
     NAMED_TEMPLATES,
     TIKTOKEN,
@@ -43,7 +45,7 @@ TOKENIZER_FILES = (
 )
 
 
-class Tokenizer:
+class Tokenizer(TransformersMethods):
     """Safe to share between threads."""
 
     def __init__(
@@ -62,6 +64,7 @@ class Tokenizer:
         self._before, self._after = _read_frame(backend)
         self._speller = Speller(backend)
         self._bytes: dict[int, bytes] = {}
+        self._texts: dict[int, str] = {}
         self._added_in: dict[str, dict[str, int]] = {}
         self.eos_id: int | None = backend.token_to_id(eos_token) if eos_token else None
         self._bos_id: int | None = backend.token_to_id(bos_token) if bos_token else None
@@ -104,7 +107,9 @@ class Tokenizer:
         pipeline.frame(backend, named_tokens)
         bos_token = named_tokens.get("bos_token") if pipeline.lacks_bos else None
         template = ChatTemplate(folder, config, named_tokens, chat_template)
-        return cls(backend, template, named_tokens.get("eos_token"), bos_token)
+        tokenizer = cls(backend, template, named_tokens.get("eos_token"), bos_token)
+        tokenizer.special_tokens_map = named_tokens
+        return tokenizer
 
     @classmethod
     def deserialize(cls, serialized: bytes) -> Self:
@@ -116,6 +121,14 @@ class Tokenizer:
         if other and other.special_ids == self.special_ids and other._backend.get_vocab() == self._backend.get_vocab():
             return None
         return str.encode(self._backend.to_str())
+
+    def with_chat_template(self, source: str) -> Self:
+        """A tokenizer that differs only in its template."""
+        if not isinstance(source, str) or not ("{{" in source or "{%" in source):
+            raise RequestError("chat_template", "must be the text of a Jinja template")
+        twin = copy.copy(self)
+        twin.chat_template = self.chat_template.replaced_by(source)
+        return twin
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, field: str = "prompt", limit: int | None = None
@@ -200,9 +213,9 @@ class Tokenizer:
         pattern = "|".join(map(re.escape, sorted(added, key=len, reverse=True)))
         return ((piece, added.get(piece)) for piece in (re.split(f"({pattern})", text) if added else [text]) if piece)
 
-    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+    def decode(self, ids: Iterable[int] | int, skip_special_tokens: bool = True) -> str:
         """Bytes that are not valid UTF-8 become U+FFFD, and leave the characters around them intact."""
-        shown = (id for id in ids if self.is_shown(id, skip_special_tokens=skip_special_tokens))
+        shown = (id for id in as_ids(ids) if self.is_shown(id, skip_special_tokens=skip_special_tokens))
         return b"".join(self.token_bytes(id, first=index == 0) for index, id in enumerate(shown)).decode(
             errors="replace"
         )
@@ -222,6 +235,12 @@ class Tokenizer:
             self._bytes[id] = spelling
         return spelling
 
+    def token_text(self, id: int) -> str:
+        """As `token_bytes`, with U+FFFD for part of a character."""
+        if (text := self._texts.get(id)) is None:
+            text = self._texts[id] = self.token_bytes(id).decode(errors="replace")
+        return text
+
     def opens_with_space(self, prompt: Iterable[int]) -> bool:
         """Whether the text that follows `prompt` is spelled with a leading space that decoding drops, as T5's are."""
         if not self._speller.is_metaspace or self._speller.spell("▁", first=True):
@@ -230,14 +249,14 @@ class Tokenizer:
 
     def describe_with(self, special_token: str) -> tuple[str, int]:
         """For llguidance: the tokenizer.json of a copy that has one more token, and that token's id."""
-        copy = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        twin = tokenizers.Tokenizer.from_str(self._backend.to_str())
         if self._speller.is_metaspace:  # llguidance needs Llama's decoder, and encodes text from the middle
-            copy.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-            copy.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
-            copy.normalizer = None
-        copy.add_special_tokens([special_token])
-        [id] = (id for id, token in copy.get_added_tokens_decoder().items() if token.content == special_token)
-        return copy.to_str(), id
+            twin.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+            twin.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+            twin.normalizer = None
+        twin.add_special_tokens([special_token])
+        [id] = (id for id, token in twin.get_added_tokens_decoder().items() if token.content == special_token)
+        return twin.to_str(), id
 
     def _read_texts(self, given: Any) -> Any:
         """Text or ids as a text, and a batch of either as a list of texts."""
@@ -249,10 +268,6 @@ class Tokenizer:
         if given and isinstance(given[0], int):
             return self.decode(given, skip_special_tokens=False)
         return [self._read_texts(each) or "" for each in given]
-
-    def _token(self, id: int) -> str | None:
-        # A model's vocabulary is often padded beyond its tokenizer's.
-        return self._backend.id_to_token(id) if 0 <= id < 2**32 else None
 
     def _framed(self, ids: list[int]) -> list[int]:
         return self._opening(ids) + ids + self._after

@@ -67,7 +67,8 @@ class SamplingTables:
 
     def _write_rules(self, slot: int, wanted: sampling.Rules) -> None:
         words = [[token] for token in wanted.openers + wanted.stop_tokens] + wanted.bad_words
-        biased, forced = bool(wanted.bias or wanted.dense_bias), list(chain.from_iterable(wanted.forced.items()))
+        biased = bool(wanted.bias or wanted.dense_bias or wanted.allowed)
+        forced = list(chain.from_iterable(wanted.forced.items()))
         counts = {"num_openers": len(wanted.openers), "num_stop_tokens": len(wanted.stop_tokens)}
         masked = wanted.masked or wanted.budgeted
         self._write(self.rules, slot, wanted, masked=masked, biased=biased, num_words=len(words), **counts)
@@ -76,8 +77,9 @@ class SamplingTables:
         self._arena.write(self.rules.forced, forced + [-1] * (2 * MAX_FORCED - len(forced)), slot)
         self._arena.write(self.rules.timestamps, wanted.timestamps or (0, 0, 0), slot)
         if biased:
-            bias = np.zeros(self.rules.bias.shape[1], np.float32)
-            bias[list(wanted.bias)] = list(wanted.bias.values())
+            bias = np.full(self.rules.bias.shape[1], -np.inf if wanted.allowed else 0, np.float32)
+            bias[wanted.allowed] = 0
+            bias[list(wanted.bias)] += np.array(list(wanted.bias.values()), np.float32)
             if wanted.dense_bias:
                 bias[: len(wanted.dense_bias) // bias.itemsize] += np.frombuffer(wanted.dense_bias, np.float32)
             upload(self.rules.bias[slot], bias)

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, defstruct
 
+from headlong.inputs.text.constraints import ANY_OBJECT, NESTED_NAMES
 from headlong.inputs.text.fields import MAX_NAME
 from headlong.loader.generation import apply_defaults
 from headlong.server.body import Body, Json, doc, plain_fields, put
 from headlong.server.call import Call
 from headlong.server.openai.dialects import ALIASES, HINTS, TOKEN_LIMITS, UNSUPPORTED
-from headlong.server.openai.structure import ANY_OBJECT, VLLM_NAMES, ResponseFormat, StructuredOutputs
+from headlong.server.openai.structure import ResponseFormat, StructuredOutputs
 from headlong.server.sender import Sender
 from headlong.server.service import Service
 from headlong.types.errors import RequestError
@@ -22,9 +23,11 @@ from headlong.types.requests import GRAMMAR_FIELDS, Request, SamplingParams
 
 _TGI_NAMES = ("tgi", "dummy")  # the second is what huggingface_hub sends to a server that it knows only by its URL
 
-PARAMS = {name: kind for name, kind in plain_fields(SamplingParams).items() if name not in UNSUPPORTED}
+_NOT_SENT = {*UNSUPPORTED, *HINTS, "structured_outputs"}  # the last has a struct of its own
+PARAMS = {name: kind for name, kind in plain_fields(SamplingParams).items() if name not in _NOT_SENT}
 # The names under which a constraint comes as it is, with the field of `SamplingParams` for each.
-_CONSTRAINTS = {name: name for name in GRAMMAR_FIELDS} | {f"guided_{name}": ours for name, ours in VLLM_NAMES.items()}
+_CONSTRAINTS = {name: name for name in GRAMMAR_FIELDS}
+_CONSTRAINTS |= {f"guided_{name}": NESTED_NAMES[name] for name in ("json", "regex", "grammar", "choice")}
 _PASSED_ON = [name for name in PARAMS if name not in (*_CONSTRAINTS, "max_tokens", "logprobs")]
 
 

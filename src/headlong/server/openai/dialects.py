@@ -41,6 +41,7 @@ HINTS: Collection[str] = (
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "spaces_between_special_tokens",
     "store",
     "verbosity",
 )
@@ -73,6 +74,8 @@ UNSUPPORTED = {
     "encoder_features": Unsupported([], "send audio to /v1/audio/transcriptions"),
     "answer_prefix": Unsupported([""], "end a chat with the assistant's message"),
     "streaming": Unsupported([False], "use stream"),
+    "output_kind": Unsupported([], "use stream"),
+    "detokenize": Unsupported([True]),
     "apply_batched_logits_processor": _OFF,
     "return_context_logits": _OFF,
     "return_generation_logits": _OFF,
@@ -86,7 +89,6 @@ UNSUPPORTED = {
     "instructions": Unsupported([""], "send a system message"),
     "extra_body": Unsupported([{}], "put its fields at the top of the body"),
     # vLLM
-    "allowed_token_ids": Unsupported([], "use choices or logit_bias"),
     "chat_template": Unsupported([], _TEMPLATE),
     "documents": Unsupported([[]], "put them in chat_template_kwargs"),
     "guided_whitespace_pattern": _NEVER,
@@ -98,7 +100,6 @@ UNSUPPORTED = {
     "return_prompt_text": _OFF,
     "return_token_ids": _OFF,
     "return_tokens_as_token_ids": _OFF,
-    "structural_tag": _NEVER,
     "truncation_side": Unsupported(["left"]),
     "vllm_xargs": _EMPTY,
     "watermarking": _OFF,

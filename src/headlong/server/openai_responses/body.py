@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
 from msgspec import Meta
 
 from headlong.inputs.text.chat_prompt import Effort
+from headlong.inputs.text.constraints import ANY_OBJECT
 from headlong.server.blocks import OneAnswerBody
 from headlong.server.body import Body, Json, Unsupported, doc
 from headlong.server.openai.dialects import HINTS, UNSUPPORTED
-from headlong.server.openai.structure import ANY_OBJECT
 from headlong.server.openai_responses.history import ITEMS, ItemReference
 from headlong.server.openai_responses.shapes import HostedTool
 from headlong.server.openai_responses.tools import TOOLS

@@ -17,6 +17,7 @@ from headlong.inputs.text.answers.description import (
 from headlong.inputs.text.answers.rules import LarkRules, escape, spell_out
 from headlong.inputs.text.definitions import load_schema, read_source, to_lark
 from headlong.inputs.text.grammar import refusing
+from headlong.inputs.text.structural_tags import lower_structural_tag
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.inputs.text.tools import Tools
 
@@ -26,6 +27,7 @@ class AnswerGrammar:
         self, tokenizer: Tokenizer, described: AnswerFormat, tools: Tools, prefix: str = "", *, short_ids: bool = False
     ) -> None:
         """`prefix` is the start of the answer, if that is given."""
+        self._tokenizer = tokenizer
         self._format = described
         self._tools = tools
         self._prefix = prefix
@@ -44,7 +46,7 @@ class AnswerGrammar:
             }
 
     def write(self, opening: Opening, asked: tuple[str, Any] | None = None, *, may_think: bool = False) -> str:
-        """`asked` is `json_schema`, `regex`, `grammar` or `choices` with its value, and holds for the content."""
+        """`asked` is one of `GRAMMAR_FIELDS` with its value, and holds for the content."""
         rules, (opener, closer) = self._rules, self._format.thought
         content = self._constrained(*asked) if asked and not self._tools.required else None
         header = "" if opening.answering else opening.begun
@@ -57,6 +59,8 @@ class AnswerGrammar:
 
     def _constrained(self, field: str, value: Any) -> str:
         with refusing(field):
+            if field == "structural_tag":
+                return self._rules.lark(lower_structural_tag(value, self._tokenizer))
             source = read_source(field, value)
             if field == "json_schema":
                 schema = load_schema(source)

@@ -1,0 +1,1 @@
+"""Adapters, where vLLM's programs look for them."""

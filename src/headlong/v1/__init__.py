@@ -1,0 +1,1 @@
+"""Public classes, where vLLM's programs look for them."""
