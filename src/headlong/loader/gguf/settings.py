@@ -84,12 +84,12 @@ class Settings:
     def layers(self) -> int:
         """The model's own. Any layers for multi-token prediction (MTP) are the last blocks."""
         blocks = self.count_blocks()
-        layers = blocks - self.get("nextn_predict_layers", 0)
-        if self.has("attn_norm.weight", layers) and not self.has("nextn.eh_proj.weight", layers):
-            return blocks  # the key may outlast the MTP layers, and in Gemma 4's assistant it counts every layer
-        if not 0 < layers <= blocks:
+        if self.architecture == "gemma4-assistant":  # a drafter of its own, all of whose blocks count as MTP layers
+            return blocks
+        if not 0 < (layers := blocks - self.get("nextn_predict_layers", 0)) <= blocks:
             raise self.error("nextn_predict_layers", f"must be less than {self._name('block_count')}")
-        return layers
+        is_usual = self.has("attn_norm.weight", layers) and not self.has("nextn.eh_proj.weight", layers)
+        return blocks if is_usual else layers  # the key may outlast the MTP layers
 
     def model(self, model_type: str) -> Json:
         """What every family has."""
