@@ -7,11 +7,12 @@ import pytest
 from safetensors.torch import load_file
 
 from headlong.loader.config import FAMILIES, MISTRAL3, find_family
-from headlong.loader.drafters import mtp_kind
+from headlong.loader.drafters import MTP_BY_DEFAULT, mtp_kind
 from headlong.loader.gguf.config import ARCHITECTURES
 from headlong.models.encoder_decoder import EncoderDecoder
 from tests.docs.pages import ROOT
 from tests.families import CASES, save_case
+from tests.models import gguf_families, gguf_hybrids
 from tests.models.oracle import PROMPTS, assert_refused, assert_same_logits, load
 from tests.models.quantized_files import METHODS, save_quantized
 
@@ -81,10 +82,19 @@ def test_it_lists_every_gguf_architecture():
     assert {*names_in(*(row.gguf for row in ROWS)), "t5"} == {*ARCHITECTURES}
 
 
+def test_the_gguf_files_that_are_held_to_transformers_are_in_the_rows_of_their_families():
+    listed = {(name, row.family) for row in ROWS for name in names_in(row.gguf)}
+    for name, case in (gguf_families.MODELS | gguf_hybrids.MODELS).items():
+        _, family = find_family(case | {"architectures": [case["architecture"]]})
+        assert (name.split()[0], family) in listed or case["architecture"] == "Olmo2ForCausalLM"
+
+
 def test_it_lists_the_mtp_layers():
     published_without = ("Kimi K2.5 to K2.7", "Kimi Linear")
     expected = [row.name for row in ROWS if mtp_kind(row.family.config_type) and row.name not in published_without]
     assert [row.name for row in ROWS if row.mtp] == expected
+    by_default = [row.name for row in ROWS if issubclass(row.family.config_type, MTP_BY_DEFAULT)]
+    assert [row.name for row in ROWS if row.mtp == "by default"] == by_default
 
 
 @pytest.mark.parametrize("row", FOLLOWERS, ids=lambda row: row.name)

@@ -29,6 +29,8 @@ from headlong.types.errors import ModelError, OptionError
 
 logger = logging.getLogger(__name__)
 
+MTP_BY_DEFAULT = Qwen35Config, GlmConfig, MiMoConfig  # DeepSeek's layer, of 11 billion parameters, must be asked for
+
 
 class DraftHeadSpec(NamedTuple):
     kind: type[DraftHead]
@@ -38,10 +40,7 @@ class DraftHeadSpec(NamedTuple):
 
 
 def find_mtp(target: Model, weights: Weights, speculate: str) -> DraftHeadSpec | None:
-    """The target's own MTP layer, if it is to be loaded. Every shard comes to the same answer.
-
-    `auto` takes Qwen's, GLM's and MiMo's. DeepSeek's, of 11 billion parameters, must be asked for.
-    """
+    """The target's own MTP layer, if it is to be loaded. Every shard comes to the same answer."""
     config, kind = target.config, mtp_kind(type(target.config))
     if speculate == "draft":
         is_absent = isinstance(config, DeepseekV3Config) and not config.num_nextn_predict_layers
@@ -50,7 +49,7 @@ def find_mtp(target: Model, weights: Weights, speculate: str) -> DraftHeadSpec |
     elif (
         kind is None
         or speculate != "auto"
-        or not isinstance(config, Qwen35Config | GlmConfig | MiMoConfig)
+        or not isinstance(config, MTP_BY_DEFAULT)
         or not (kind.is_stored(weights, config) and _can_load(kind, weights, target))
     ):
         return None
