@@ -67,12 +67,12 @@ class BlockReply(ABC):
         """With `only_prefills`, the one token that the engine gives is dropped."""
         self.model = call.request.lora or call.service.model_name
         self.usage = TokenUsage(prompt=len(call.request.prompt))
+        self.block: AnswerBlock | None = None  # the open one
         self._streams = call.request.streaming
         self._only_prefills = only_prefills
         self._trace = current_trace()
         thought = find_thought(call.request.markup)
         self._thought = thought and ThoughtTracker(call.tokenizer, thought)
-        self._block: AnswerBlock | None = None
         self._num_events = 0
 
     @abstractmethod
@@ -122,9 +122,9 @@ class BlockReply(ABC):
             for part in delta.parts:
                 yield from self._add(part) if part.text else ()
         if delta.finish_reason:
-            if self._block:
-                self._block.is_cut = delta.finish_reason not in ("stop", "tool_calls")
-                yield from self.close(self._block)
+            if self.block:
+                self.block.is_cut = delta.finish_reason not in ("stop", "tool_calls")
+                yield from self.close(self.block)
             yield from self.finish(delta)
 
     def _count(self, tokens: list[int]) -> None:
@@ -135,10 +135,10 @@ class BlockReply(ABC):
             self._thought.push(token)
 
     def _add(self, part: Part) -> Iterator[Json]:
-        block, kind = self._block, "call" if part.kind in ("name", "arguments") else part.kind
+        block, kind = self.block, "call" if part.kind in ("name", "arguments") else part.kind
         if block is None or block.kind != kind or part.kind == "name":
             yield from self.close(block) if block else ()
-            block = self._block = AnswerBlock(kind, block.index + 1 if block else 0)
+            block = self.block = AnswerBlock(kind, block.index + 1 if block else 0)
             if part.kind == "name":
                 block.name, block.call_id = part.text, part.call_id
             yield from self.open(block)

@@ -77,7 +77,7 @@ class Generation:
     ) -> AsyncGenerator[bytes, None]:
         """The server-sent events that `write` makes of each update, and a `ping` whenever the stream has been quiet.
 
-        Without one, a comment is sent, and only until the first token, which spares each later update a timer.
+        Without one, a comment is sent. After the first token it then waits for an update, which spares each a timer.
         """
         now = asyncio.get_running_loop().time
         due = now() + quiet_seconds
@@ -86,11 +86,14 @@ class Generation:
                 async with asyncio.timeout_at(due) if ping or not self.firsts else contextlib.nullcontext():
                     position, output = await anext(self)
             except TimeoutError:
+                is_quiet = True
+            else:
+                async for block in in_blocks(write(self._delta(position, each) for each in output.outputs)):
+                    yield block
+                    due = now() + quiet_seconds
+                is_quiet = self._num_open > 0 and now() >= due  # the parser may hold back a long call
+            if is_quiet:
                 yield ping() if ping else COMMENT
-                due = now() + quiet_seconds
-                continue
-            async for block in in_blocks(write(self._delta(position, each) for each in output.outputs)):
-                yield block
                 due = now() + quiet_seconds
 
     def __aiter__(self) -> Self:

@@ -130,6 +130,12 @@ def test_only_a_leading_billing_header_is_dropped_and_the_cache_then_hits(agent,
     assert "billing-header: kept" in prompts[-1]
 
 
+@pytest.mark.parametrize("kind", ["adaptive", "disabled", "between_tools"])
+def test_thinking_is_switched(client, prompts, kind):
+    client.messages.create(**BODY | {"max_tokens": 1}, thinking={"type": kind})
+    assert prompts[0].endswith("<think>") == (kind == "adaptive")
+
+
 def test_no_tokens_only_fill_the_cache(client):
     body = BODY | {"system": "Warm. " * 40}
     warmed = answer(client, **body | {"max_tokens": 0})

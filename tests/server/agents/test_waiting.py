@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from tests.server.agents.model import saying
+from headlong import AsyncLLM
+from headlong.server.generation import Generation
+from tests.server.agents.model import call, named_events, saying
 from tests.server.harness import CHAT, HELLO, wait_until
 
 ROUTES = {
@@ -40,6 +42,41 @@ def test_a_stream_is_kept_alive_until_its_first_token(agent, held, monkeypatch, 
     assert b'"Late"' in text
     events = [json.loads(line[6:]) for line in text.splitlines() if line.startswith(b"data: {")]
     assert [each.get("sequence_number", at) for at, each in enumerate(events)] == list(range(len(events)))
+
+
+@pytest.fixture
+def always_quiet(monkeypatch):
+    """A keep-alive follows each update, and each token is an update."""
+    submit, start = AsyncLLM.submit, Generation.stream
+
+    def stream(self, write, _, ping=None):
+        return start(self, write, 0, ping)
+
+    monkeypatch.setattr(AsyncLLM, "submit", lambda llm, sent, **_: submit(llm, sent, coalesce=False, packed=True))
+    monkeypatch.setattr(Generation, "stream", stream)
+
+
+def test_a_chat_is_kept_alive_while_a_call_is_held_back(agent, always_quiet):
+    said = saying(agent, 'So<tool_call>{"arguments": {"a": 1}, "name": "f"}', speculate="off")
+    text = agent.post(CHAT, **said, tools=[{"name": "f"}], max_tokens=99, stream=True, enable_thinking=False).text
+    assert "\n:\n\n" in text[text.index('"content":"S') : text.index('"name":"f"')]
+
+
+def test_a_keep_alive_holds_all_that_a_response_has_sent(agent, always_quiet):
+    """OpenAI's JavaScript client goes on from it, and fails if the item of the next delta is missing."""
+    body = {"input": "Hi", "tools": [{"type": "custom", "name": "run"}], "stream": True, "speculate": "off"}
+    body |= saying(agent, "So" + call("run", {"input": "ls"}), reasoning={"effort": "low"}, thinking_token_budget=3)
+    sent, kinds = [], set()
+    for event in named_events(agent.http.post("/v1/responses", json=body)):
+        if event["type"] == "response.output_item.added":
+            sent.append("")
+        elif event["type"].endswith(".delta"):
+            sent[-1] += event["delta"]
+        elif event["type"] == "response.in_progress":
+            items = event["response"]["output"]
+            assert [item["content"][0]["text"] if "content" in item else item["input"] for item in items] == sent
+            kinds |= {item["type"] for item in items if item["status"] == "in_progress"}
+    assert kinds == {"reasoning", "message", "custom_tool_call"}
 
 
 @pytest.mark.parametrize("route", list(ROUTES)[:2])

@@ -24,11 +24,16 @@ else:
 
 
 class ThinkingConfig(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
     display: Annotated[str, doc("With omitted, only the signature holds the thought")] = "summarized"
 
     hints: ClassVar = ("block_binding",)
+
+    @property
+    def is_on(self) -> bool:
+        """`between_tools` turns it off for those of Anthropic's models that refuse `disabled`."""
+        return self.type in ("enabled", "adaptive")
 
 
 class ToolChoice(Body):
@@ -90,7 +95,7 @@ class CountTokensBody(OneAnswerBody, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         settings = self.given(("thinking_token_budget", "user"))
-        if self.thinking and self.thinking.type != "disabled":
+        if self.thinking and self.thinking.is_on:
             put(settings, "thinking_token_budget", self.thinking.budget_tokens, "thinking.budget_tokens")
         put(settings, "user", _read_user((self.metadata or {}).get("user_id")), "metadata.user_id")
         self.thinking_token_budget, self.user = settings.get("thinking_token_budget"), settings.get("user")
@@ -99,7 +104,7 @@ class CountTokensBody(OneAnswerBody, kw_only=True):
         """This may be slow, so it belongs in a thread."""
         history = MessageHistory(self.system, self.messages, self.tools or [])
         choice = self.tool_choice or ToolChoice("auto")
-        thinks = self.thinking is not None and self.thinking.type != "disabled"
+        thinks = self.thinking is not None and self.thinking.is_on
         effort = history.effort or (self.output_config.effort if self.output_config else None)
         return history.messages, ChatOptions(
             tools=call.list_tools(history.tools(choice.name)),

@@ -1,6 +1,7 @@
 """A response, whole or as events."""
 
 import contextlib
+import dataclasses
 import json
 import re
 import secrets
@@ -28,6 +29,7 @@ _ITEMS = {
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
     "tool_search_call": ("tsc", "", ""),
 }
+_SENT_WHOLE = ("custom_tool_call", "tool_search_call")
 _BEGUN_INPUT = re.compile(r'\s*\{\s*"input"\s*:\s*("(?:[^"\\]++|\\[^u]|\\u\w{4})*+)')
 
 
@@ -67,7 +69,7 @@ class ResponseReply(BlockReply):
             yield self._about(block, "response.content_part.added") | {"part": part}
 
     def extend(self, block: AnswerBlock, text: str) -> Iterator[Json]:
-        if (kind := self._type(block)) in ("custom_tool_call", "tool_search_call"):  # they come once they are whole
+        if (kind := self._type(block)) in _SENT_WHOLE:
             return
         event = self._about(block, f"{_ITEMS[kind][1]}.delta") | {"delta": text}
         yield event | {"logprobs": self._take_logprobs()} if kind == "message" else event
@@ -112,7 +114,12 @@ class ResponseReply(BlockReply):
         return self._final
 
     def ping(self) -> Json:
-        return {"type": "response.in_progress", "response": self._response("in_progress")}
+        """OpenAI's JavaScript client takes it in place of all that it has gathered, so it holds the open item too."""
+        response = self._response("in_progress")
+        if block := self.block:
+            sent = dataclasses.replace(block, pieces=[]) if self._type(block) in _SENT_WHOLE else block
+            response["output"].append(self._item(sent, "in_progress"))
+        return {"type": "response.in_progress", "response": response}
 
     def fail(self, error: HeadlongError) -> Json:
         status, _, message = classify(error)
