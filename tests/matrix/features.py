@@ -12,6 +12,7 @@ OF_A_REQUEST = (
     "LoRA",
     "soft prompts",
     "structured output",
+    "thinking budgets",
     "penalties",
     "log-probs",
     "logits processors",

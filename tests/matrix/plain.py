@@ -17,6 +17,7 @@ from tests.matrix.models import LETTERS, START
 PATTERN = "([ab][b-f]|[c-f][ac]){40}"  # longer than any output
 PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 0.2, "frequency_penalty": 0.1}
 TEMPERATURE, MAX_TOKENS, BEAM_WIDTH, SOFT_ROWS = 0.9, 24, 3, 4
+THOUGHT_END, THINKING_BUDGET = "ec", 7  # the prompt ends inside a thought; PATTERN may put off its ending
 CHANGE_ANSWERS = frozenset(OF_A_REQUEST) - {"log-probs", "streaming"} | {"quantization"}
 
 
@@ -135,9 +136,13 @@ class _Decoder:
             for token in set(self.prompt + output) & set(range(VOCAB)):
                 scores[token] *= 1 / repetition if scores[token] > 0 else repetition
                 scores[token] -= presence * (token in output) + frequency * output.count(token)
+        text = "".join(LETTERS[token] for token in output)
         if "structured output" in self.task.features:
-            text = "".join(LETTERS[token] for token in output)
             scores[[not regex.fullmatch(PATTERN, text + letter, partial=True) for letter in LETTERS]] = -math.inf
+        if "thinking budgets" in self.task.features and len(text) >= THINKING_BUDGET and THOUGHT_END not in text:
+            forced = THOUGHT_END[text[THINKING_BUDGET:].endswith(THOUGHT_END[0])]
+            if scores[LETTERS.index(forced)] > -math.inf:
+                scores[[letter != forced for letter in LETTERS]] = -math.inf
         return scores
 
     def _best(self, scores, count):

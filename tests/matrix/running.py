@@ -11,6 +11,7 @@ from headlong.speculation.learned import LearnedDrafter
 from headlong.speculation.lookahead import LookaheadDrafter
 from headlong.speculation.model import ModelDrafter
 from headlong.speculation.suffix import SuffixDrafter
+from headlong.types.requests import Markup
 from tests.features.oracle import pull_to_end
 from tests.learned import VOCAB
 from tests.matrix import plain
@@ -20,6 +21,7 @@ PROPOSERS = {"suffix": SuffixDrafter, "lookahead": LookaheadDrafter, "draft mode
 PROPOSERS |= dict.fromkeys(LEARNED, LearnedDrafter)
 NUM_LOGPROBS, NUM_GIVEN = 3, 4
 
+_THOUGHT = Markup("ZZ", plain.THOUGHT_END, leading=True, opened=True, ending=plain.THOUGHT_END)
 _OPTIONS = {
     "prefix caching": {"enable_prefix_caching": True},
     "chunked prefill": {"max_num_batched_tokens": 44},
@@ -31,6 +33,7 @@ _OPTIONS = {
 }
 _PARAMS = {
     "structured output": {"regex": plain.PATTERN},
+    "thinking budgets": {"thinking_token_budget": plain.THINKING_BUDGET},
     "penalties": plain.PENALTIES,
     "log-probs": {"logprobs": NUM_LOGPROBS},
     "logits processors": {"logits_processor": plain.process},
@@ -78,6 +81,7 @@ def make_request(checkpoints, features, task):
         streaming="streaming" in features,
         lora=checkpoints.adapter(task.kind, task.variant) if "LoRA" in features else None,
         prompt_embedding_table=task.table if "soft prompts" in features else None,
+        markup=[_THOUGHT] if "thinking budgets" in features else (),
     )
     if "caller's draft" in features and "beam search" not in task.features:
         *right, last = plain.decode(checkpoints, task).outputs[0][: NUM_GIVEN + 1]
