@@ -16,34 +16,41 @@ pytestmark = pytest.mark.skipif(not SOURCE, reason="needs LLAMA_CPP_SOURCE")
 
 PATHS = sorted(Path(SOURCE, "models", "templates").glob("*.jinja")) if SOURCE else []
 NO_CHAT = ("tts", "translategemma", "ASR")  # they take no plain conversation
-# These render an answer otherwise than their model writes it, so that it says nothing of the parser.
-UNLIKE_AN_OUTPUT = {
-    "command-r-plus": ("content", "call", "parallel", "required", "auto"),  # an instruction precedes only a new turn
-    "Nemotron-Nano-v2": ("content", "parallel"),  # the last turn's content is put in an open thought
-    "R1-Distill-Llama": ("required", "auto"),  # a list of one call is not closed
-    "R1-Distill-Qwen": ("parallel",),  # content beside calls becomes a turn of its own
-    "llm-jp": ("parallel",),  # content beside calls becomes a thought
-}
 THOUGHT, CONTENT = "Let me see: a < b.\n\nSo it is.", "It is <b>7</b>.\n\n[1] to be sure"
+TURN, CALL_END, CALLS_END = "<|CHATBOT_TOKEN|>", *(f"<\uff5ctool\u2581{s}\u2581end\uff5c>" for s in ("call", "calls"))
+# For templates that render a past turn otherwise than their model writes it: from the prompt and the one to the other.
+AS_WRITTEN = {
+    # An instruction precedes only a new turn.
+    "command-r-plus": lambda prompt, output: (prompt + TURN, output.removeprefix(TURN)),
+    # The last turn's content is put in an open thought.
+    "Nemotron-Nano-v2": lambda prompt, output: (prompt, "</think>" * prompt.endswith("<think>\n") + output),
+    # A list of one call is not closed.
+    "R1-Distill-Llama": lambda prompt, output: (prompt, output + CALLS_END * output.endswith(CALL_END)),
+}
+# These make a thought or another turn of the content beside calls, so their parallel calls are tried without any.
+CALLS_ALONE = ("Nemotron-Nano-v2", "R1-Distill-Qwen", "llm-jp")
 
 
 @pytest.fixture(
     scope="module", params=[p for p in PATHS if not any(w in p.stem for w in NO_CHAT)], ids=lambda p: p.stem
 )
-def tokenizer(request):
-    return make_tokenizer(request.param.read_text())
+def path(request):
+    return request.param
 
 
-@pytest.fixture(autouse=True)
-def _expect_differences(request):
-    name, _, case = request.node.callspec.id.rpartition("-")
-    if any(word in name and case in cases for word, cases in UNLIKE_AN_OUTPUT.items()):
-        request.applymarker(pytest.mark.xfail(strict=True, raises=AssertionError))
+@pytest.fixture(scope="module")
+def tokenizer(path):
+    return make_tokenizer(path.read_text())
 
 
-def rendered(tokenizer, **parts):
-    found = render_answer(tokenizer.chat_template.source(tools=True), **parts)
-    return found or pytest.skip("transformers does not render this with the template")
+@pytest.fixture
+def render(path):
+    mend = next((mend for word, mend in AS_WRITTEN.items() if word in path.stem), lambda *both: both)
+    return lambda *given, **parts: (found := render_answer(*given, **parts)) and mend(*found)
+
+
+def rendered(render, path, **parts):
+    return render(path.read_text(), **parts) or pytest.skip("transformers does not render this with the template")
 
 
 @pytest.mark.parametrize(
@@ -57,14 +64,16 @@ def rendered(tokenizer, **parts):
     ],
     ids=["content", "call", "parallel", "thought", "thought and call"],
 )
-def test_an_answer_is_read_back(tokenizer, parts):
-    check_parsing(tokenizer, rendered(tokenizer, **parts), **parts)
+def test_an_answer_is_read_back(path, tokenizer, render, parts):
+    if "calls" in parts and any(word in path.stem for word in CALLS_ALONE):
+        parts = parts | {"content": ""}
+    check_parsing(tokenizer, rendered(render, path, **parts), **parts)
 
 
 @pytest.mark.parametrize("choice", ["required", "auto"])
-def test_the_grammar_allows_what_the_template_writes(tokenizer, choice):
-    rendered(tokenizer, calls=(calls := [("run_code", {"code": "a <b> c", "count": 7, "lines": [], "safe": True})]))
-    round_trips.check_grammar(tokenizer, choice, calls)
+def test_the_grammar_allows_what_the_template_writes(path, tokenizer, render, choice):
+    rendered(render, path, calls=(calls := [("run_code", {"code": "a <b> c", "count": 7, "lines": [], "safe": True})]))
+    round_trips.check_grammar(tokenizer, choice, calls, render)
 
 
 def test_forced_calls_fit_their_schema(tokenizer):

@@ -158,13 +158,13 @@ def allows(tokenizer, grammar, text, prefix=""):
     return state.satisfied
 
 
-def check_grammar(tokenizer, choice, calls):
+def check_grammar(tokenizer, choice, calls, render=render_answer):
     """The grammar allows a call as the template writes it, and none with a wrong name."""
     source, chat = (
         tokenizer.chat_template.source(tools=True),
         converse(tokenizer, tools=[*TOOLS, tool("more", {}, strict=True)], tool_choice=choice),
     )
-    prompt, output = render_answer(source, calls, thought="Hm") or render_answer(source, calls)
+    prompt, output = render(source, calls, thought="Hm") or render(source, calls)
     if prompt != chat.text:  # a past turn begins otherwise than a new one
         chat.opening = chat.style.find_opening(prompt)
     grammar, text = chat.grammar(), without_ending(output, chat.style.described)

@@ -131,6 +131,45 @@ def test_a_value_takes_the_type_of_its_schema(using, schema, text, value):
     assert call["function"]["arguments"] == json.dumps({"x": value})
 
 
+@pytest.mark.parametrize("shape", ['{"name": "run_code", "arguments": %s}', '{"arguments": %s, "name": "run_code"}'])
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ('{"count" : "7", "digits": "7", "safe":"true"}', '{"count" : 7, "digits": "7", "safe":true}'),
+        ('{"lines": "[\\"a\\"]", "ratio": "half"}', '{"lines": ["a"], "ratio": "half"}'),
+        ('{"lines": ["count", "7"], "options": {"count": "7"}, "other": "7"}', None),
+        ('{"code": "a\n\tb\\n", "lines": ["\n"]}', '{"code": "a\\n\\tb\\n", "lines": ["\\n"]}'),
+    ],
+)
+def test_json_takes_the_types_of_its_schema_and_may_hold_raw_newlines(using, shape, written, expected):
+    chat, text = converse(using("hermes")), f"<tool_call>{shape % written}</tool_call>"
+    for parts in ([text], text):
+        assert read(chat.new_parser(), parts) == ("", "", [("run_code", expected or written)])
+
+
+@pytest.mark.parametrize("markers", ["special", "text"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("xml", "</think>So\n<function=grep>\n<parameter=-n>\na\n</parameter>\n</function>\n</tool_call>"),
+        *(("brackets", f"So<|ask>call:grep{{{q}-n{q}:<|q|>a<|q|>}}<ask|>") for q in ("", '"', "'", "<|q|>")),
+        ("sections", 'So<|tool_call_begin|>grep<|with|>{"-n": "a"}<|tool_call_end|><|tool_calls_section_end|>'),
+    ],
+)
+def test_calls_as_models_are_known_to_vary_them(name, text, markers):
+    each = f"<|tool_call_begin|>{templates.NAME}<|with|>{templates.JSON}<|tool_call_end|>"
+    sections = templates.calls(each, "<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>")
+    tokenizer = make_tokenizer(TEMPLATES.get(name) or templates.chat(templates.TEXT + sections), markers)
+    chat = converse(tokenizer, tools=[tool("grep", {"-n": {"type": "string"}}, strict=True)])
+    assert read(chat.new_parser(), text) == ("", "So", [("grep", '{"-n": "a"}')])
+    assert allows(tokenizer, chat.grammar(), text) and not allows(tokenizer, chat.grammar(), text.replace("-n", "-m"))
+
+
+def test_harmony_may_mark_its_answer_as_json(using):
+    parser = converse(using("harmony")).new_parser()
+    assert read(parser, "<|channel|>final <|constrain|>json<|message|>{}") == ("", "{}", [])
+
+
 def test_a_nested_value_may_repeat_its_key(using):
     calls = [("run_code", {"options": {"options": 1, "b": 2}, "count": 3})]
     check_parsing(using("elements"), render_answer(TEMPLATES["elements"], calls), calls, every=7)
@@ -276,6 +315,31 @@ def test_a_later_system_message_keeps_its_place_as_the_history_grows():
     system, answer = {"role": "system", "content": "Be brief"}, {"role": "assistant", "content": "Yes"}
     first = converse(tokenizer, [*ASKED, system]).text
     assert "Be brief" in first and converse(tokenizer, [*ASKED, system, answer, *ASKED]).text.startswith(first)
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama"])
+def test_results_follow_their_calls_in_order(using, name):
+    asked = {"role": "assistant", "tool_calls": round_trips.as_calls(CALLS)}
+    first, second = (
+        {"role": "tool", "tool_call_id": each["id"], "content": each["id"]} for each in asked["tool_calls"]
+    )
+    clean = converse(using(name), [*ASKED, asked, first, second, *ASKED]).text
+    assert converse(using(name), [*ASKED, asked, second, *ASKED, first]).text == clean
+
+
+@pytest.mark.parametrize(("thought", "kept"), [("Hm", "<think>\nHm\n\nWait\n</think>\n\n"), ("", "")])
+def test_content_beside_a_call_is_not_taken_for_the_answer_to_its_result(thought, kept):
+    """Gemma 4's template writes it after the result, and ends the turn there."""
+    results = "{% for r in messages if r.role == 'tool' %}<|result|>{{ r.content }}{% endfor %}"
+    source = templates.chat(templates.THINK + templates.HERMES + results + templates.TEXT)
+    asked = {
+        "role": "assistant",
+        "content": "Wait",
+        "reasoning": thought,
+        "tool_calls": round_trips.as_calls(CALLS[:1]),
+    }
+    text = converse(make_tokenizer(source), [*ASKED, asked, {"role": "tool", "content": "7"}]).text
+    assert f"<|assistant|>{kept}<tool_call>" in text and "<|result|>7<|stop|>" in text
 
 
 def test_parse_response_takes_prefills_ids_and_batches(using):

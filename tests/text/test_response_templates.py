@@ -6,7 +6,21 @@ import pytest
 from transformers.utils.chat_parsing import parse_response
 
 from headlong import RequestError
-from tests.text.round_trips import ASKED, TOOLS, allows, check_forced_calls, converse, cuts, make_tokenizer, read, tool
+from headlong.inputs.text.answers.parser import join_pieces
+from headlong.inputs.text.schemas.logic import spell
+from tests.text.round_trips import (
+    ASKED,
+    CODE,
+    TOOLS,
+    allows,
+    check_forced_calls,
+    converse,
+    cuts,
+    make_tokenizer,
+    read,
+    render_answer,
+    tool,
+)
 from tests.text.templates import PLAIN, TEMPLATES
 
 NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
@@ -173,6 +187,41 @@ def test_a_call_that_its_patterns_miss_is_read_as_the_chat_template_writes_it():
     chat = converse(with_calls("dialect", TEMPLATES["brackets"]), tools=[tool("run-code", {})])
     assert read(chat.new_parser(), "So<|ask>call:run-code{a:1}<ask|>") == ("", "So", [("run-code", '{"a": 1}')])
     assert read(chat.new_parser(), "<|ask>call:other{}<ask|>") == ("", "<|ask>call:other{}<ask|>", [])
+
+
+XML_CALLS = {  # its values lose the space at their ends, and are JSON wherever they can be
+    "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>\w+)>|<also (?P<name>\w+)>",
+    "close_pattern": r"</function>\s*</tool_call>",
+    "content": "xml-inline",
+    "content_args": {
+        "tag_pattern": r"<parameter=(?P<key>\w+)>\s*(?P<value>.*?)\s*</parameter>",
+        "value_parser": {"name": "json", "args": {"allow_non_json": True}},
+    },
+    "repeats": True,
+    "transform": NAMED,
+}
+
+
+@pytest.fixture(scope="module")
+def xml_chat():
+    spec = template(tool_calls=XML_CALLS, thinking={"open": "<think>", "close": "</think>"})
+    return converse(make_tokenizer(TEMPLATES["xml"], config={"response_template": spec}))
+
+
+@pytest.mark.parametrize("code", [CODE, '{"a": 1}', "a</function></tool_call>b"], ids=["indented", "JSON", "closer"])
+def test_code_survives_patterns_that_would_change_it(xml_chat, code):
+    calls = [("run_code", {"code": code, "count": 7, "-n": True}), ("run", {})]
+    text = render_answer(TEMPLATES["xml"], calls, "So", "Hm")[1].removesuffix("<|stop|>")
+    for parts in list(cuts(text))[1::9]:
+        assert read(xml_chat.new_parser(), parts) == ("Hm", "So", [(name, spell(each)) for name, each in calls])
+
+
+def test_a_call_streams_unless_only_the_response_template_can_read_it(xml_chat):
+    text = "</think><tool_call>\n<function=run_code>\n<parameter=code>\na"
+    assert join_pieces(xml_chat.new_parser().push(text))[2] == [("run_code", '{"code": "a')]
+    assert read(xml_chat.new_parser(), text + "\n</par")[2] == [("run_code", '{"code": "a\\n</par')]
+    text = "</think><also run_code><parameter=count>7</parameter></function></tool_call>"
+    assert read(xml_chat.new_parser(), text) == ("", "", [("run_code", '{"count": 7}')])
 
 
 def test_an_output_goes_on_from_a_continued_message():

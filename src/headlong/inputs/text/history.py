@@ -4,10 +4,11 @@ import hashlib
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from headlong.inputs.text.answers.description import CallFormat
+from headlong.inputs.text.answers.probes import without_content
 from headlong.inputs.text.answers.style import ChatStyle
 from headlong.inputs.text.answers.writing import write_calls
 from headlong.inputs.text.chat import Message, to_json
@@ -26,7 +27,11 @@ _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 def fit_history(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], style: ChatStyle) -> list[Message]:
     habits, calls = style.habits, style.described.calls
-    fitted = list(_link_results(messages, style))
+    fitted = list(_link_results(_order_results(messages), style))
+    if habits.text_follows_results:
+        for index, (message, following) in enumerate(itertools.pairwise(fitted)):
+            if "tool_calls" in message and following["role"] == "tool":
+                fitted[index] = without_content(message)
     if habits.writes_calls and not habits.parallel:
         fitted = list(_one_call_a_turn(fitted))
     if calls and not habits.writes_calls:
@@ -73,7 +78,22 @@ def alternate_roles(messages: Sequence[Message]) -> list[Message]:
     return fitted
 
 
-def _link_results(messages: Sequence[Message], style: ChatStyle) -> Iterator[Message]:
+def _order_results(messages: Sequence[Message]) -> Iterator[Message]:
+    """Results follow their calls at once, and in the same order. Most templates show nothing else to pair them by."""
+    places: dict[str, int] = {}  # of the last answer's calls
+
+    def place(message: Message) -> int:
+        return places.get(message["tool_call_id"], len(places)) if message["role"] == "tool" else len(places) + 1
+
+    for are_answers, group in itertools.groupby(messages, lambda message: message["role"] == "assistant"):
+        run = list(group)
+        if are_answers:
+            ids = dict.fromkeys(call["id"] for call in run[-1].get("tool_calls", ()))
+            places = {id: index for index, id in enumerate(ids)}
+        yield from run if are_answers or not places else sorted(run, key=place)
+
+
+def _link_results(messages: Iterable[Message], style: ChatStyle) -> Iterator[Message]:
     """Gives calls and results the ids that the template wants, and a result its function's name if that is shown."""
     habits, count = style.habits, itertools.count()
     latest: dict[str, deque[Message]] = {}  # the calls of the last turn that had any, by the ids that the client gave

@@ -1,7 +1,6 @@
 """The streaming parser of tool calls. Whatever the format, arguments come out as JSON."""
 
 import functools
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from headlong.inputs.text.answers.description import (
     Pairs,
     trailing_space,
 )
+from headlong.inputs.text.answers.json_arguments import Sink, mend_object, pass_object, read_string
 from headlong.inputs.text.answers.scanner import (
     GAP,
     NAME_CHARACTER,
@@ -34,8 +34,6 @@ from headlong.inputs.text.answers.scanner import (
 from headlong.inputs.text.answers.values import ValueSchema, read_value, unescape
 from headlong.inputs.text.schemas.logic import spell
 
-_QUOTED = regex.compile(r'[^"\\]+')
-_UNQUOTED = regex.compile(r'[^"{}<]+')  # JSON has no bare <, so a closing tag ends arguments that lack a brace
 _NEXT_OBJECT = regex.compile(rf"{GAP}[,;]?{GAP}(?P<body>)\{{")
 _LABELS = ("id", "type")
 _ARGUMENTS = ("arguments", "parameters")
@@ -133,6 +131,11 @@ class CallReader:
     def _is_function(self, name: str) -> bool:
         return self._functions is None or name in self._functions
 
+    def _schema(self, name: str) -> ValueSchema:
+        if name not in self._schemas:
+            self._schemas[name] = ValueSchema.of(self._functions[name]["parameters"] if self._functions else {})
+        return self._schemas[name]
+
     def _open(self, name: str) -> None:
         self._scanner.release()
         self.has_called = True
@@ -151,14 +154,16 @@ class CallReader:
         members: dict[str, str] = {}
         streamed = closed = False
         more = yield from scanner.accept("{")
-        while more and (key := (yield from self._string())) and (key in known or key.rpartition("_")[2] in _LABELS):
+        while (
+            more and (key := (yield from read_string(scanner))) and (key in known or key.rpartition("_")[2] in _LABELS)
+        ):
             key = known.get(key, key)
             if key in members or not (yield from scanner.accept_after_space(":")):
                 break
             if key == "arguments" and "name" in members and (yield from self._stream(members["name"])):
                 members[key], streamed = "", True
             else:
-                value = yield from self._whole_arguments() if key == "arguments" else self._string()
+                value = yield from self._whole_arguments() if key == "arguments" else read_string(scanner)
                 if value is None or (key == "name" and not self._is_function(value)):
                     break
                 members[key] = value
@@ -168,7 +173,7 @@ class CallReader:
             scanner.release()
         elif closed and "name" in members:
             self._open(members["name"])
-            self._send(members.get("arguments") or "{}")
+            self._send(mend_object(members.get("arguments") or "{}", self._schema(members["name"])))
             return True
         return streamed and not more
 
@@ -178,7 +183,7 @@ class CallReader:
         if (yield from self._scanner.peek()) != "{":
             return False
         self._open(name)
-        yield from self._json(self._send)
+        yield from pass_object(self._scanner, self._send, self._schema(name))
         return True
 
     def _whole_arguments(self) -> Wait[str | None]:
@@ -186,47 +191,16 @@ class CallReader:
         if (yield from self._scanner.accept_after_space("null")):
             return ""
         if (yield from self._scanner.peek()) != "{":
-            return (yield from self._string())
+            return (yield from read_string(self._scanner))
         parts: list[str] = []
-        yield from self._json(parts.append)
+        yield from pass_object(self._scanner, parts.append, ValueSchema({}))
         return "".join(parts)
-
-    def _string(self) -> Wait[str | None]:
-        yield from self._scanner.skip_space()
-        if (yield from self._scanner.peek()) != '"':
-            return None
-        parts: list[str] = []
-        yield from self._json(parts.append)
-        try:
-            text: str = json.loads("".join(parts))
-            text.encode()  # an escape can spell a lone surrogate
-        except ValueError:
-            return None
-        return text
-
-    def _json(self, sink: Callable[[str], None]) -> Wait[None]:
-        """Passes on the object or string that starts here, without checking more than its braces and quotes."""
-        scanner, depth, quoted = self._scanner, 0, False
-        while (char := (yield from scanner.peek())) and (quoted or char != "<"):
-            if run := (yield from scanner.some(_QUOTED if quoted else _UNQUOTED)):
-                sink(run)
-                continue
-            scanner.take(1)
-            if char == "\\":
-                char += scanner.take(len((yield from scanner.peek())))
-            sink(char)
-            quoted ^= char == '"'
-            depth += (char == "{") - (char == "}")
-            if not depth and not quoted:
-                return
 
     # Arguments as pairs
 
     def _pairs(self, name: str, pairs: Pairs) -> Wait[None]:
         """If the output ends inside a value, the JSON is left unfinished too."""
-        if name not in self._schemas:
-            self._schemas[name] = ValueSchema.of(self._functions[name]["parameters"] if self._functions else {})
-        schema, before = self._schemas[name], ""
+        schema, before = self._schema(name), ""
         self._open(name)
         self._send("{")
         while pair := (yield from self._open_pair()):
@@ -264,7 +238,7 @@ class CallReader:
         self._send(spell(read_value(text, schema, frame.types, pairs)) if whole else spell(text)[:-1])
         return whole
 
-    def _framed(self, key: str, frame: Frame, sink: Callable[[str], None], *, nests: bool = False) -> Wait[bool]:
+    def _framed(self, key: str, frame: Frame, sink: Sink, *, nests: bool = False) -> Wait[bool]:
         """A closer counts only before another pair or the end of the call, so the value may hold one too.
 
         If it `nests`, the value may hold whole pairs, and some with the same key.
@@ -308,7 +282,7 @@ class CallReader:
             is_raw |= char != "\\"
         return False, "".join(parts)
 
-    def _bare(self, pairs: Pairs, sink: Callable[[str], None]) -> Wait[bool]:
+    def _bare(self, pairs: Pairs, sink: Sink) -> Wait[bool]:
         """A literal ends at a comma or a closing bracket that is not its own."""
         scanner, depth, inside = self._scanner, 0, ""
         quotes = [quote for quote in (pairs.quote, '"', "'") if quote]

@@ -2,12 +2,15 @@
 
 import dataclasses
 import itertools
+import re
 
 from headlong.inputs.text.answers.description import ID, KEY, NAME, AnswerFormat, CallFormat, Frame, Pairs
 from headlong.inputs.text.schemas.dialects import TYPES
 
 _STRING = frozenset({"string"})
 _CHANNEL, _RECIPIENT = "<|channel|>", f" to=functions.{NAME}"
+# Qwen3-Coder and Kimi K2 often leave these out.
+_OPTIONAL_OPENER = re.compile(r"\s*(?:<tool_call>\s*(?=<function=)|<\|tool_calls_section_begin\|>)")
 
 
 def python_calls(opener: str, closer: str) -> CallFormat:
@@ -45,14 +48,14 @@ def find_unwritten(source: str) -> CallFormat | None:
 
 def add_variants(described: AnswerFormat) -> AnswerFormat:
     header, openers, calls = described.header, described.openers, described.calls
-    if f"{header}{_CHANNEL}final<|message|>" in openers:  # harmony's preamble to a call
-        openers = (*openers, f"{header}{_CHANNEL}commentary<|message|>")
+    if f"{header}{_CHANNEL}final<|message|>" in openers:  # harmony's preamble to a call, and its answer in JSON
+        openers += tuple(f"{header}{_CHANNEL}{each}<|message|>" for each in ("commentary", "final <|constrain|>json"))
     if calls:
         calls = dataclasses.replace(
             calls,
             heads=tuple(dict.fromkeys(each for head in calls.heads for each in (head, *_vary_head(head)))),
             next_heads=tuple(dict.fromkeys(each for head in calls.next_heads for each in (head, *_vary_head(head)))),
-            pairs=calls.pairs and _add_quotes(calls.pairs),
+            pairs=calls.pairs and _quote_keys(_add_quotes(calls.pairs)),
         )
     return dataclasses.replace(described, openers=openers, calls=calls)
 
@@ -66,6 +69,8 @@ def _vary_head(head: str) -> list[str]:
             for channel, kind in itertools.product(channels, types)
             for fields in itertools.permutations((channel, _RECIPIENT))
         ]
+    if found := _OPTIONAL_OPENER.match(head):
+        return [head[found.end() :]]
     if head.endswith("[ARGS]"):  # Mistral's, with or without an id
         return [f"{head.partition(NAME)[0]}{NAME}{each}[ARGS]" for each in ("", f"[CALL_ID]{ID}")]
     if head.startswith("[TOOL_CALLS]["):  # sentencepiece puts a space after the marker
@@ -82,3 +87,10 @@ def _add_quotes(pairs: Pairs) -> Pairs:
         return pairs
     quoted = (frame._replace(before=frame.before[:-1] + quote, after=quote) for quote in "\"'")
     return dataclasses.replace(pairs, frames=tuple(dict.fromkeys([*pairs.frames, *quoted])))
+
+
+def _quote_keys(pairs: Pairs) -> Pairs:
+    """Gemma 4's template writes every key bare, but the model quotes one that is no identifier, such as `-n`."""
+    quotes = ('"', "'", pairs.quote) if pairs.quote else ()
+    quoted = (frame._replace(before=frame.before.replace(KEY, q + KEY + q)) for q in quotes for frame in pairs.frames)
+    return dataclasses.replace(pairs, frames=(*pairs.frames, *quoted))

@@ -51,6 +51,7 @@ class Habits:
     null_content: bool = False  # beside calls, empty content must be null
     text_beside_calls: bool = True
     text_and_thought_beside_calls: bool = True
+    text_follows_results: bool = False  # it takes the content beside calls for the answer that ends the turn
     arguments: Literal["either", "object", "text"] = "either"
     ids: Literal["any", "short", "named"] = "any"  # nine letters and digits; or Kimi's `functions.NAME:INDEX`
     efforts: tuple[str, ...] = EFFORTS  # the values of `reasoning_effort` that it does not refuse
@@ -62,11 +63,10 @@ class Habits:
         message, thought = dict(message), message.get("reasoning_content")
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [call | {"function": self._fit_function(call["function"])} for call in calls]
-            if thought and message["content"] and not self.text_and_thought_beside_calls:
-                thought = f"{thought}\n\n{message['content']}"
-                message |= {"content": "", "reasoning_content": thought, "thinking": thought}
-            if not (message["content"] and self.text_beside_calls):
-                message["content"] = None if self.null_content else ""
+            if not self.text_beside_calls or (thought and not self.text_and_thought_beside_calls):
+                message = without_content(message)
+            message["content"] = message["content"] or (None if self.null_content else "")
+        thought = message.get("reasoning_content")
         if thought and self.thought_field == "parts":
             said = [{"type": "text", "text": message["content"]}] if message["content"] else []
             return message | {"content": [{"type": "thinking", "thinking": thought}, *said]}
@@ -81,6 +81,14 @@ class Habits:
         if isinstance(arguments, str):
             return function | {"arguments": {"arguments": arguments}} if self.arguments == "object" else function
         return function | {"arguments": spell(arguments)} if self.arguments == "text" else function
+
+
+def without_content(message: Json) -> Json:
+    """The content joins the thought, if there is one."""
+    if message["content"] and (thought := message.get("reasoning_content")):
+        names = message.keys() & {"reasoning_content", "thinking", "reasoning"}
+        message = message | dict.fromkeys(names, f"{thought}\n\n{message['content']}")
+    return message | {"content": ""}
 
 
 def make_function(*, terse: bool = False) -> Json:
@@ -113,6 +121,7 @@ class Prober:
         if self.habits.lists_tools or self.habits.writes_calls:
             named = self.after_result(name=FUNCTION)
             self._note(writes_results=RESULT in (named or ""), names_results=named != self.after_result())
+            self._note(text_follows_results=TEXT in (self.after_result(TEXT) or "").partition(RESULT)[2])
         self._learn_thoughts()
 
     def prompt(self, *later: Json, opens: bool = True, slots: bool = True) -> str | None:
@@ -132,8 +141,8 @@ class Prober:
         """Of a plain answer that the user has replied to."""
         return self.prompt(self._answer((), TEXT, ""), {"role": "user", "content": RESULT})
 
-    def after_result(self, **fields: str) -> str | None:
-        asked = self._answer([{KEYS["string"]: VALUE}], "", "")
+    def after_result(self, text: str = "", **fields: str) -> str | None:
+        asked = self._answer([{KEYS["string"]: VALUE}], text, "")
         told = {"role": "tool", "content": RESULT, "tool_call_id": asked["tool_calls"][0]["id"], **fields}
         return self.prompt(asked, told)
 

@@ -89,20 +89,31 @@ class RegionSplitter:
 
 
 class RegionParser:
-    """Text streams, and a call comes once its region has closed.
-
-    A response template's patterns often miss a call that the chat template can write, such as one whose name has a
+    """A response template's patterns often miss a call that the chat template can write, such as one whose name has a
     hyphen. So what is in no region, or cannot be read, is also searched for calls in the `described` format.
+
+    They also lose the indentation of code, and whatever follows a closing tag inside it. With `prefers_format`, the
+    template therefore reads only the calls that the format cannot. Those come whole, and all else streams.
     """
 
     done = False
 
-    def __init__(self, template: ResponseTemplate, described: AnswerFormat, functions: Functions, prompt: str) -> None:
+    def __init__(
+        self,
+        template: ResponseTemplate,
+        described: AnswerFormat,
+        functions: Functions,
+        prompt: str,
+        *,
+        prefers_format: bool = False,
+    ) -> None:
         self._template, self._functions = template, functions
         self._format = dataclasses.replace(described, openers=(), closer="", epilogue="")
+        self._prefers_format = prefers_format
         self._splitter = RegionSplitter(template)
         self._pieces: list[Piece] = []
-        self._call: list[RegionEvent] = []  # its region so far
+        self._call: list[RegionEvent] | None = []  # its region so far; None once `_outside` has taken it over
+        self._trial: AnswerParser | None = None  # reads that region, until it finds a call or anything else
         self._outside: AnswerParser | None = None
         self._header = described.header if prompt.endswith(described.header) else ""
         self._space: dict[str, list[str]] = {}  # for each kind of text that has begun: the white space held back
@@ -111,20 +122,17 @@ class RegionParser:
 
     def push(self, text: str, *, last: bool = False) -> list[Piece]:
         for event in self._splitter.push(text, last=last):
-            is_new, muted = self._muted < len(event.text) or not self._muted, self._muted
-            self._muted = max(muted - len(event.text), 0)
+            muted, self._muted = self._muted, max(self._muted - len(event.text), 0)
             if event.field == CALLS_FIELD:
-                self._call.append(event)
-                if event.kind == "close":
-                    if is_new:
-                        self._read_calls()
-                    self._call = []
+                self._follow_call(event, muted)
             elif event.kind == "text":
                 if event.text[:muted].strip():  # so the output's first space is not the text's first
                     self._space["reasoning" if event.field in THOUGHT_FIELDS else "content"] = []
                 self._read_text(event.field, event.text[muted:])
             elif event.field == self._template.implicit:
                 self._search_outside("", last=True)
+        if last and self._outside:
+            self._search_outside("", last=True)
         pieces, self._pieces = self._pieces, []
         return pieces
 
@@ -137,19 +145,43 @@ class RegionParser:
             self._say("content", text)
 
     def _search_outside(self, text: str, *, last: bool = False) -> None:
-        parser = self._outside or AnswerParser(self._format, self._functions, Opening(False, True, self._header))
+        parser = self._outside or self._new_search(self._header)
         self._outside, self._header = None if last else parser, ""
-        for piece in parser.push(text, last=last):
+        self._keep(parser.push(text, last=last), content=self._template.implicit is not None)
+
+    def _new_search(self, header: str) -> AnswerParser:
+        return AnswerParser(self._format, self._functions, Opening(answering=True, begun=header))
+
+    def _keep(self, pieces: list[Piece], *, content: bool) -> None:
+        for piece in pieces:
             if piece.kind != "content":
                 self._pieces.append(piece)
-            elif self._template.implicit is not None:
+            elif content:
                 self._say("content", piece.text)
 
-    def _read_calls(self) -> None:
+    def _follow_call(self, event: RegionEvent, muted: int) -> None:
+        """The prompt wrote the first `muted` characters of the event."""
+        if event.kind == "open" and self._prefers_format and not event.text[:muted].strip():
+            self._trial = self._new_search(self._format.header)
+        if self._call is None:
+            self._search_outside(event.text)
+        else:
+            self._call.append(event)
+        if self._trial and (pieces := self._trial.push(event.text)):
+            if pieces[0].kind == "name":
+                self._outside, self._call = self._trial, None
+                self._keep(pieces, content=self._template.implicit is not None)
+            self._trial = None
+        if event.kind == "close":
+            if self._call and (muted < len(event.text) or not muted):
+                self._read_calls(self._call)
+            self._call, self._trial = [], None
+
+    def _read_calls(self, region: list[RegionEvent]) -> None:
         spec, functions = self._template.fields[CALLS_FIELD], self._functions
-        captures = {name: text for event in self._call for name, text in event.captures.items()}
+        captures = {name: text for event in region for name, text in event.captures.items()}
         try:
-            value = spec.read("".join(event.text for event in self._call if event.kind == "text"), captures)
+            value = spec.read("".join(event.text for event in region if event.kind == "text"), captures)
             calls = list(_find_functions(cast_calls(value, spec, functions)))
         except ValueError:
             calls = []
@@ -162,12 +194,7 @@ class RegionParser:
                     Piece("arguments", text.encode(errors="replace").decode()),
                 ]
             return
-        parser = AnswerParser(self._format, functions, Opening(answering=True))
-        for kind, text in parser.push("".join(event.text for event in self._call), last=True):
-            if kind == "content":
-                self._say(kind, text)
-            else:
-                self._pieces.append(Piece(kind, text))
+        self._keep(self._new_search("").push("".join(event.text for event in region), last=True), content=True)
 
     def _say(self, kind: Literal["reasoning", "content"], text: str) -> None:
         """As in transformers, a text has no white space at its ends."""

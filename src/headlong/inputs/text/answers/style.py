@@ -26,6 +26,8 @@ class ChatStyle:
     """Why calls have no description."""
     is_replaced: bool = False
     """The template lists tools, but does not show how to call one. So the model is told of them in our own words."""
+    is_derived: bool = False
+    """The description of calls is exact, as the chat template writes them."""
 
     @property
     def reads_calls(self) -> bool:
@@ -34,7 +36,9 @@ class ChatStyle:
 
     def new_parser(self, functions: Functions, opening: Opening, prompt: str) -> Parser:
         if self.response_template:
-            return RegionParser(self.response_template, self.described, functions, prompt)
+            return RegionParser(
+                self.response_template, self.described, functions, prompt, prefers_format=self.is_derived
+            )
         return AnswerParser(self.described, functions, opening)
 
     def find_opening(self, prompt: str) -> Opening:
@@ -62,7 +66,7 @@ def learn_style(render: Render, source: str, response_template: ResponseTemplate
             _check(add_variants(dataclasses.replace(described, calls=calls)), derivation.write(_ARGUMENTS))
         except UnreadableError as error:
             calls, problem = None, f"the model's chat template writes calls in a format that cannot be read: {error}"
-    fields = response_template.fields if response_template else {}
+    fields, is_derived = response_template.fields if response_template else {}, calls is not None
     if calls is None and response_template and CALLS_FIELD in fields:
         calls = _checked_sample(response_template)
         problem = problem or "the model's response_template does not show how to write a call"
@@ -78,7 +82,7 @@ def learn_style(render: Render, source: str, response_template: ResponseTemplate
     if not described.openers and (content := spans.get("content")):
         described = dataclasses.replace(described, openers=(content.opener,), closer=content.closer)
     described = add_variants(dataclasses.replace(described, calls=calls, endings=derivation.endings))
-    return ChatStyle(described, habits, response_template, "" if calls else problem, is_replaced)
+    return ChatStyle(described, habits, response_template, "" if calls else problem, is_replaced, is_derived)
 
 
 def _check(described: AnswerFormat, written: str) -> None:
