@@ -216,7 +216,7 @@ def check_forced_calls(tokenizer, seeds):
 
 
 def check_histories(tokenizer):
-    """Each renders, and loses no result."""
+    """Each renders, and loses no result and no system message."""
 
     def turn(*names, **fields):
         calls = [
@@ -240,6 +240,9 @@ def check_histories(tokenizer):
         [{"role": "assistant", "content": "", "reasoning_content": "Cut"}, user, answered, *turn("first", "second")],
         [broken, {"role": "tool", "tool_call_id": "1", "content": "Invalid"}, *turn("first", "second")],
     ]
+    rule, reminder = ({"role": "system", "content": words} for words in ("Be kind", "Be quick"))
+    agents = converse(tokenizer, [system, rule, *ASKED, reminder, *turn("first")]).text
+    assert agents.index("Be brief") < agents.index("Be kind") < agents.index("Go ahead") < agents.index("Be quick")
     terse = {"name": "run_code", "parameters": {"type": "object", "properties": {"code": {"type": "string"}}}}
     for history in histories:
         for options in ({}, {"tools": [terse]}, {"tool_choice": "none"}):

@@ -187,6 +187,29 @@ def test_no_system_message_is_dropped(using, skipped, instead, text):
     assert chat(using(template), messages).text == text
 
 
+@pytest.mark.parametrize("kept", ["last", "join"], ids=["as DeepSeek-R1's", "as DeepSeek-V3's"])
+def test_a_template_that_moves_system_messages_to_the_top_gets_only_one(using, kept):
+    template = (
+        f"{{{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list | {kept} }}}};"
+        "{% for m in messages if m.role != 'system' %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    )
+    roles = ["system", "system", "user", "assistant", "system", "user"]
+    messages = [{"role": role, "content": content} for role, content in zip(roles, "STabUc", strict=True)]
+    assert chat(using(template), messages).text == "S\n\nT;user:a;assistant:b;user:U\n\nc;"
+
+
+def test_a_system_message_that_goes_with_a_last_users_message_outlasts_it(using):
+    """Mistral Nemo's template writes it only there."""
+    tokenizer = using(
+        "{% for m in messages if m.role != 'system' %}{{ m.role }}:"
+        "{{ messages[0].content + '|' if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+        "{{ m.content }};{% endfor %}"
+    )
+    assert chat(tokenizer, [SYSTEM, *HELLO]).text == "user:Be brief.|Hello;"
+    prefilled = [SYSTEM, *HELLO, {"role": "assistant", "content": "So"}]
+    assert chat(tokenizer, prefilled).text == "user:Be brief.\n\nHello;assistant:So"
+
+
 @pytest.mark.parametrize(
     ("begun", "thinking", "prefix"),
     [

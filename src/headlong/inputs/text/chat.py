@@ -17,6 +17,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from headlong.inputs.text.answers.probes import TEXT
 from headlong.inputs.text.answers.response_template import ResponseTemplate, read_response_template
 from headlong.inputs.text.answers.style import ChatStyle, learn_style
 from headlong.inputs.text.tiktoken import KIMI_CLASS
@@ -50,7 +51,7 @@ class ChatTemplate:
         self._defaults = {"tools": None, "documents": None, **named_tokens}
         self._sources: dict[str, str] = {}
         self._response_template: ResponseTemplate | None = None
-        self._takes_system: dict[bool, tuple[bool, bool]] = {}
+        self._takes_system: dict[tuple[bool, bool], tuple[bool, bool]] = {}
         self._learn = functools.lru_cache(maxsize=32)(self._learn_style)
         self._why_missing = "the model has no chat template; send a plain prompt, or start with a chat_template"
         self._fault = ""
@@ -99,21 +100,28 @@ class ChatTemplate:
         """The names that the template reads."""
         return _find_variables(self.source(tools=tools))
 
-    def takes_system(self, *, tools: bool) -> tuple[bool, bool]:
-        """Whether the template renders a system message at the start of a chat, and whether it renders a later one."""
-        if tools not in self._takes_system:
-            user, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+    def takes_system(self, *, tools: bool, goes_on: bool) -> tuple[bool, bool]:
+        """Whether the template renders a system message at the start of a chat, and whether it renders a later one.
+
+        The chat `goes_on` if it may end in another message than a user's, where Mistral Nemo's drops the first. A later
+        one must stay in its place: at the top it would replace the first, or spoil the cached prefix.
+        """
+        if (tools, goes_on) not in self._takes_system:
+            user, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": TEXT}
+            system, rest = {"role": "system", "content": _CUT}, [answer] * goes_on
             variables = {"add_generation_prompt": True, "tools": [_SOME_TOOL] if tools else None}
 
-            def writes(*messages: Message) -> bool:
+            def writes(*messages: Message, after: str = "") -> bool:
                 with contextlib.suppress(RequestError):
-                    return _CUT.rstrip() in self._run(list(messages), variables)
+                    text = self._run(list(messages), variables)
+                    return _CUT.rstrip() in text[text.find(after) :]
                 return False
 
-            system = {"role": "system", "content": _CUT}
-            first = writes(system, user) or not writes(user | {"content": _CUT})  # or folding would not help
-            self._takes_system[tools] = first, writes(user, answer, system, user)
-        return self._takes_system[tools]
+            # If the template drops a user's message too, folding would not help.
+            first = writes(system, user, *rest) or not writes(user | {"content": _CUT}, *rest)
+            later = writes(user, answer, system, user, after=TEXT)
+            self._takes_system[tools, goes_on] = first, later
+        return self._takes_system[tools, goes_on]
 
     def render(
         self,

@@ -66,13 +66,13 @@ def count_leading_system(messages: list[Message]) -> int:
 
 
 def fold_system_messages(messages: list[Message], template: ChatTemplate, *, tools: bool) -> list[Message]:
-    """A system message that the template would drop or refuse joins a user's message beside it, or becomes one.
+    """A system message that the template would drop, move or refuse joins a user's message beside it, or becomes one.
 
     Where it goes does not depend on the turns that come later, so a growing history keeps its prefix.
     """
     if all(message["role"] != "system" for message in messages):
         return messages
-    takes_first, takes_later = template.takes_system(tools=tools)
+    takes_first, takes_later = template.takes_system(tools=tools, goes_on=tools or messages[-1]["role"] != "user")
     if takes_first and not takes_later:
         count = count_leading_system(messages)
         opening = "\n\n".join(message["content"] for message in messages[:count])
