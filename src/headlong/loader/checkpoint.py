@@ -133,9 +133,8 @@ class SafetensorsCheckpoint(Checkpoint):
         A weight that matches a pattern in `spare` may be quantized in any way, unless it is read.
         """
         files = TensorFiles(folder, lambda name: rename(name, renames))
-        with files.sharing_mappings():
-            quantized = find_weights(files, scales, spare, interleaved)
-            unused, cache_scales = set(find_unused(files) if scales else ()), read_stored_scales(files)
+        quantized = find_weights(files, scales, spare, interleaved)
+        unused, cache_scales = set(find_unused(files) if scales else ()), read_stored_scales(files)
         taken = {name for weight in quantized.values() for name in weight.tensors}
         plain = {name: header for name, header in files.headers.items() if name not in taken}
         if repeated := plain.keys() & quantized.keys():

@@ -1,9 +1,9 @@
 """A folder's safetensors files, as one set of named tensors."""
 
-import contextlib
-import functools
+import json
+import mmap
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +16,12 @@ from headlong.loader.files import weight_files
 from headlong.types.errors import ModelError
 
 Index: TypeAlias = tuple[slice, ...]
+
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
+}  # fmt: skip
 
 
 class TensorHeader(NamedTuple):
@@ -32,29 +38,27 @@ class TensorFiles:
     def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
         self.folder, self.rename = folder, rename
         self.headers: dict[str, TensorHeader] = {}
-        self._open: Callable[[Path], Any] = _open
+        self._spans: dict[str, range] = {}  # of each tensor's bytes in its file
         for path in weight_files(folder):
-            with _open(path) as file:
-                for stored in file.keys():  # noqa: SIM118 (not a dict)
-                    name, header = rename(stored), file.get_slice(stored)
-                    if name in self.headers:
-                        raise ModelError(f"{path}: {stored} repeats a tensor of {self.headers[name].path.name}")
-                    self.headers[name] = TensorHeader(path, stored, tuple(header.get_shape()), header.get_dtype())
+            for header, span in _read_headers(path):
+                if (name := rename(header.name)) in self.headers:
+                    raise header.error(f"repeats a tensor of {self.headers[name].path.name}")
+                self.headers[name], self._spans[name] = header, span
 
     def view(self, name: str) -> Tensor:
         """Each view gets its own mmap, whose pages are released with it, so only the packed copy stays resident."""
-        header = self.headers[name]
-        tensor: Tensor = self._open(header.path).get_tensor(header.name)
-        return tensor
-
-    @contextlib.contextmanager
-    def sharing_mappings(self) -> Iterator[None]:
-        """Reuses open files, for reading many small tensors: opening a file costs more than reading one."""
-        self._open = functools.lru_cache(maxsize=2)(_open)
+        header, span = self.headers[name], self._spans[name]
+        if (dtype := _DTYPES.get(header.kind)) is None:
+            raise header.error(f"is stored as {header.kind}, which is not supported")
+        if not span:
+            return torch.empty(header.shape, dtype=dtype)
+        lead = span.start % mmap.ALLOCATIONGRANULARITY
         try:
-            yield
-        finally:
-            self._open = _open
+            with header.path.open("rb") as file:
+                pages = mmap.mmap(file.fileno(), lead + len(span), access=mmap.ACCESS_COPY, offset=span.start - lead)
+        except (FileNotFoundError, ValueError):
+            raise ModelError(f"{header.path} was removed or truncated while it was being read") from None
+        return torch.frombuffer(pages, dtype=dtype, offset=lead).view(header.shape)
 
 
 def load_whole(path: Path, *, mapped: bool = False) -> dict[str, Any]:
@@ -70,10 +74,20 @@ def load_whole(path: Path, *, mapped: bool = False) -> dict[str, Any]:
         raise ModelError(f"{path} is damaged, or holds more than tensors ({cause})") from None
 
 
-def _open(path: Path) -> Any:
+def _read_headers(path: Path) -> list[tuple[TensorHeader, range]]:
+    """safetensors checks the file, but has only mmaps of the whole, and parses all headers again for each one.
+
+    A quantized MoE has 70,000 tensors in a file, so reading them in that way would take hours.
+    """
     if not path.is_file():
         raise ModelError(f"{path} is missing; Headlong reads weights from safetensors files")
     try:
-        return safe_open(path, framework="pt")
+        with safe_open(path, framework="pt") as checked, path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            tensors, start = {name: entries[name] for name in checked.keys()}, file.tell()  # noqa: SIM118 (not a dict)
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{path} is truncated or damaged ({error})") from None
+    return [
+        (TensorHeader(path, name, tuple(own["shape"]), own["dtype"]), range(*(start + x for x in own["data_offsets"])))
+        for name, own in tensors.items()
+    ]
