@@ -14,7 +14,7 @@ from headlong.layers.weights import Weights
 from headlong.loader.checkpoint import open_checkpoint
 from headlong.loader.config import read_config
 from tests.families import ODD_SIZES, save_case
-from tests.models.oracle import PROMPTS, TOLERANCE, assert_same_logits, compare_logits, generate, load
+from tests.models.oracle import PROMPTS, TOLERANCE, assert_refused, assert_same_logits, compare_logits, generate, load
 from tests.models.quantized_files import (
     FP4_VALUES,
     METHODS,
@@ -221,6 +221,18 @@ def test_modelopts_scales_serve_only_the_cache_that_they_are_for(plain, tmp_path
     with edited_weights(folder) as tensors:
         tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.tensor(0.5)
     assert open_source(folder).cache_scales == scales
+
+
+def test_the_state_of_modelopts_quantizers_is_ignored_unless_it_changes_inputs(plain, tmp_path):
+    quantized, dequantized = save_quantized(plain, tmp_path, *METHODS["modelopt nvfp4"])
+    layer = DOWN.removesuffix(".weight")
+    with edited_weights(quantized) as tensors:
+        for state in ("weight_quantizer._double_scale", "weight_quantizer._scale", "input_quantizer._amax"):
+            tensors[f"{layer}.{state}"] = torch.tensor(3.0)
+    assert_matches(quantized, dequantized)
+    with edited_weights(quantized) as tensors:
+        tensors[f"{layer}.input_quantizer._pre_quant_scale"] = torch.ones(176)
+    assert_refused(quantized, "_pre_quant_scale")
 
 
 def test_older_gptq_files_have_no_g_idx_and_biases_of_zeros(plain, tmp_path):

@@ -5,6 +5,7 @@ Small integers are unsigned, and fill int32 words from the low end.
 
 import fnmatch
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -26,6 +27,8 @@ _FACTORS = ("weight_scale_2", "weight_global_scale")
 _CALIBRATED = ("input", "output", "activation", "q", "k", "v", "kv", "prob")
 _CALIBRATION = {f"{what}_{part}" for what in _CALIBRATED for part in ("scale", "global_scale", "zero_point")}
 _CALIBRATION |= {"input_scale_ub", "k_bias", "v_bias"}
+# What some of ModelOpt's exports keep of its modules. A `_pre_quant_scale` changes the inputs, and so is not here.
+_QUANTIZER_STATE = re.compile(r".*_quantizer\._(amax|global_amax|scale|double_scale)")
 
 
 class _ByOutput(QuantizedWeight):
@@ -219,11 +222,11 @@ def find_weights(
 
 
 def find_unused(files: TensorFiles) -> Iterator[str]:
-    """Static scales of activations and the KV cache, and the zero biases that AutoGPTQ once gave every layer."""
+    """What calibration has left, such as scales of activations, and the zero biases that AutoGPTQ once added."""
     for name in files.headers:
         layer, _, leaf = name.rpartition(".")
         is_filler = leaf == "bias" and f"{layer}.qweight" in files.headers and not files.view(name).any()
-        if is_filler or _leaf(name) in _CALIBRATION:
+        if is_filler or _leaf(name) in _CALIBRATION or _QUANTIZER_STATE.fullmatch(name):
             yield name
 
 
