@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import signal
@@ -18,6 +19,12 @@ def pytest_configure():
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):  # PyTorch's threads would spin on others' cores
         torch.set_num_threads(threads := max(1, usable_cores() // workers))
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+
+
+@pytest.fixture(autouse=True)
+def unset_log_level():
+    """`serve` sets one, and the lines of a later start would then go to the log instead of standard error."""
+    logging.getLogger("headlong").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -20,4 +20,5 @@ def test_the_dependencies_are_what_the_source_imports():
     required = project["dependencies"] + project["optional-dependencies"]["audio"]
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in required}
     used = {name.partition(".")[0] for path in (ROOT / "src").rglob("*.py") for name in imported(path)}
+    used = {{"yaml": "pyyaml"}.get(name, name) for name in used}
     assert used - sys.stdlib_module_names - {"headlong", "triton"} == declared  # torch brings Triton

@@ -40,6 +40,14 @@ def tiny(model):
 
 
 @pytest.fixture
+def served(monkeypatch):
+    """The models and the server's options, for each time that a command would have begun to serve."""
+    calls = []
+    monkeypatch.setattr("headlong.server.run.serve", lambda *args: calls.append(args))
+    return calls
+
+
+@pytest.fixture
 def command(capsys):
     def run(*arguments):
         capsys.readouterr()

@@ -29,10 +29,21 @@ CHANGES_ANSWERS = {
     "lora_modules": ({"a": "adapter"}, "the adapter a (now missing)"),
     "tensor_parallel_size": (2, "--tensor-parallel-size 2 (now not given)"),
     "numa_shards": (2, "--numa-shards 2 (now 1)"),
+    "hf_overrides": ({"a": 1}, "--hf-overrides {'a': 1} (now not given)"),
+    "tokenizer": ("adapter", "another tokenizer"),
+    "default_chat_template_kwargs": ({"a": 1}, "--default-chat-template-kwargs {'a': 1} (now not given)"),
+    "generation_config": ("none", "--generation-config none (now not given)"),
+    "override_generation_config": ({"top_k": 1}, "--override-generation-config {'top_k': 1} (now not given)"),
+    "seed": (1, "--seed 1 (now not given)"),
     "cpu_experts": (True, "--cpu-experts"),
 }
 CHANGES_NO_ANSWER = {
     "revision": "main",  # but for the files that it chooses
+    "tokenizer_revision": "main",
+    "download_dir": "cache",
+    "hf_token": "secret",
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 2**20,
     "threads": 3,
     "gpu_memory_utilization": 0.5,  # these two but for the max_model_len that follows
     "kv_cache_tokens": 64,

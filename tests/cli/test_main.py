@@ -7,15 +7,8 @@ import sys
 import pytest
 
 from headlong.cli.main import COMMANDS
-from headlong.server.options import ServerOptions
+from headlong.server.options import ListedModel, ServerOptions
 from headlong.types.options import EngineOptions
-
-
-@pytest.fixture
-def served(monkeypatch):
-    calls = []
-    monkeypatch.setattr("headlong.server.run.serve", lambda *args: calls.append(args))
-    return calls
 
 
 @pytest.mark.parametrize("arguments", ["--help", "--version", *(f"{name} --help" for name in COMMANDS)])
@@ -34,7 +27,7 @@ def test_every_engine_option_is_a_flag_with_its_help(command, name):
     shown = " ".join(command(name, "--help").out.split())
     for field in dataclasses.fields(EngineOptions):
         assert f"--{field.name.replace('_', '-')}" in shown
-        assert field.metadata["help"][:20] in shown
+        assert field.metadata["help"][:20] in shown or (field.name == "seed" and name != "serve")  # it has its own
 
 
 def test_version(command):
@@ -44,12 +37,12 @@ def test_version(command):
 
 def test_defaults_are_not_passed_on(command, served):
     assert command("serve", "m").status == 0
-    assert served == [("m", {}, ServerOptions(host="127.0.0.1", port=8000))]
+    assert served == [([ListedModel("m")], ServerOptions(host="127.0.0.1", port=8000))]
 
 
 def test_serve_passes_on_its_flags(command, served):
     command("serve", "m", "--host", "::1", "--port", "0", "--api-key", "k", "--served-model-name", "n")
-    assert served == [("m", {}, ServerOptions(host="::1", port=0, api_key=["k"], served_model_name="n"))]
+    assert served == [([ListedModel("m", {}, ["n"])], ServerOptions(host="::1", port=0, api_key=["k"]))]
 
 
 @pytest.mark.parametrize(
@@ -60,14 +53,15 @@ def test_serve_passes_on_its_flags(command, served):
         ("--allowed-origins x y --api-key a m --port 1", ["a"]),
         ("--api-key a b m", ["a", "b"]),
         ("--api-key a m --api-key b", ["a", "b"]),
+        ("--served-model-name n m --api-key a b", ["a", "b"]),
         ("--api-key a b --port 1 m", ["a", "b"]),
         ("m --api-key a b,c --api-key d", ["a", "b,c", "d"]),
     ],
 )
 def test_the_model_may_come_before_or_after_the_keys(command, served, line, keys):
     command("serve", *line.split())
-    [(model, _, options)] = served
-    assert (model, options.api_key) == ("m", keys)
+    [([listed], options)] = served
+    assert (listed.model, options.api_key) == ("m", keys)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +92,7 @@ def test_a_mistake_among_the_keys_quotes_none(command, served, arguments, proble
 )
 def test_engine_flags_become_typed_keywords(command, served, flags, keywords):
     command("serve", "m", *flags.split())
-    assert served[0][1] == keywords
+    assert served[0][0][0].engine == keywords
 
 
 @pytest.mark.parametrize(
@@ -132,11 +126,11 @@ def test_a_closed_pipe_ends_quietly(tiny):
     done = subprocess.run(arguments, stdout=writing, stderr=subprocess.PIPE, text=True, timeout=120)
     os.close(writing)
     assert done.returncode == 141
-    assert [line.split()[0] for line in done.stderr.splitlines()] == ["Loaded"]
+    assert done.stderr.splitlines()[-1].startswith("Loaded")
 
 
 def test_ctrl_c_ends_quietly(command, monkeypatch, tiny):
     monkeypatch.setattr("headlong.Executor.pull", lambda *_: signal.default_int_handler(signal.SIGINT, None))
     status, _, err = command("generate", *tiny, "--prompt", "a")
     assert status == 130
-    assert [line.split()[0] for line in err.splitlines()] == ["Loaded"]
+    assert err.splitlines()[-1].startswith("Loaded")

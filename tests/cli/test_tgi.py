@@ -28,7 +28,8 @@ def launch(command, monkeypatch):
         monkeypatch.setattr(os, "environ", {"MODEL_ID": "org/model", **os.environ, **variables})
         status, _, err = command("tgi", *line.split())
         assert status == 0, err
-        return *calls[0], err
+        [([listed], server)] = calls
+        return listed.model, listed.engine, server, err
 
     return run
 
@@ -103,7 +104,7 @@ def test_the_older_name_of_the_hubs_token(launch):
 
 
 def test_adapters(launch, monkeypatch):
-    monkeypatch.setattr("headlong.loader.hub.fetch", lambda repo, revision, _: f"/cache/{repo}/{revision}")
+    monkeypatch.setattr("headlong.loader.hub.fetch", lambda repo, revision, *_: f"/cache/{repo}/{revision}")
     engine = launch("--lora-adapters a=/data/a,org/b@v2")[1]
     assert engine["lora_modules"] == {"a": "/data/a", "org/b": "/cache/org/b/v2"}
 

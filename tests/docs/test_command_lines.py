@@ -3,8 +3,7 @@ import shlex
 
 import pytest
 
-from headlong.cli.flags import given_options
-from headlong.cli.main import make_parser
+from headlong.cli.main import make_parser, read_command_line
 from headlong.server.options import ServerOptions
 from headlong.types.options import EngineOptions
 from tests.docs.pages import PAGES, prose, shell_lines
@@ -16,9 +15,11 @@ MENTIONS = sorted({line for page in PAGES for line in re.findall(r"`(headlong [a
 
 @pytest.mark.parametrize("line", [line for line in LINES if line not in SYNOPSES])
 def test_a_command_line_parses(line):
-    args = make_parser().parse_args(shlex.split(line)[1:])
-    for options in {"serve": [EngineOptions, ServerOptions]}.get(args.command, [EngineOptions]):
-        options.parse(given_options(args, options))
+    args = read_command_line(shlex.split(line)[1:])
+    if args.command == "serve":
+        ServerOptions.parse(args.server)
+    if args.command == "tgi":
+        EngineOptions.parse(args.options)
 
 
 @pytest.mark.parametrize("line", SYNOPSES + MENTIONS)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,8 +13,11 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from headlong.api.client import find_files
+from headlong.api.memory import Memory
 from headlong.loader.files import download_adapter, locate_model
-from headlong.types.errors import ModelError
+from headlong.types.errors import ModelError, OptionError
+from headlong.types.options import EngineOptions
 
 COMMIT, NEWER = "c" * 40, "d" * 40
 SMALL = {
@@ -38,11 +42,13 @@ TAGGED = [
     *("IQ4_XS/model.gguf", "3b-Q6_K.gguf", "7b-Q6_K.gguf", "torn-Q5_K_S-00002-of-00002.gguf", *PARTS),
     *("mmproj-F16.gguf", "m-mmproj-Q8_0.gguf", "imatrix-Q8_0.gguf", "mtp-m-Q8_0.gguf", "MTP/m-Q8_0.gguf"),
 ]
+SIZES = {"1.safetensors": 9 * 10**9, "2.safetensors": 7 * 10**9, "m-BF16.gguf": 16 * 10**9}  # as they are listed
 REPOS = {
     "org/tagged": dict.fromkeys(TAGGED, "weights"),
     "org/lone": dict.fromkeys(["m-Q5_K_M.gguf", "mmproj-Q8_0.gguf"], "weights"),
     "org/single": {**SMALL, **CLUTTER, "model.safetensors": "weights"},
     "org/sharded": SMALL | CLUTTER | SHARDS,
+    "org/large": SMALL | SHARDS | {"config.json": '{"dtype": "bfloat16", "num_experts": 8}'},
     "org/mtp": SMALL | MTP_APART,
     "org/kimi": dict.fromkeys(["config.json", "tiktoken.model"], "{}"),
     "org/bart": dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors"], "{}"),
@@ -75,7 +81,7 @@ class HubHandler(BaseHTTPRequestHandler):
         elif "/tree/" in path:
             self.reply(200, json.dumps([{"type": "file", "path": file, "size": 1, "oid": "0"} for file in REPOS[repo]]))
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": file} for file in REPOS[repo]]
+            siblings = [{"rfilename": file, "size": SIZES.get(file, 1)} for file in REPOS[repo]]
             self.reply(200, json.dumps({"id": repo, "sha": self.commit, "siblings": siblings}))
         elif repo == "org/gated":
             self.reply(403, error="GatedRepo")
@@ -135,6 +141,40 @@ def hub(monkeypatch, tmp_path):
 
 def said(caplog):
     return [record.getMessage() for record in caplog.records if record.name.startswith("headlong")]
+
+
+@pytest.mark.parametrize(
+    ("model", "memory", "problem"),
+    [
+        ("org/large", Memory(10**10, []), r"16.0 GB, and 10.0 GB of memory .* quantization=int8 \(8.5 GB\), or quant"),
+        (
+            "org/large",
+            Memory(10**11, [4 * 10**9] * 8),
+            "3.6 GB of GPU .* Try tensor_parallel_size=8, or cpu_experts, or d",
+        ),
+        ("org/tagged:BF16", Memory(10**10, []), "16.0 GB.* Try a smaller model"),
+    ],
+)
+def test_weights_that_cannot_fit_are_not_downloaded(hub, monkeypatch, tmp_path, model, memory, problem):
+    monkeypatch.setattr(Memory, "measure", lambda cards: memory)
+    with pytest.raises(OptionError, match=problem):
+        find_files(model, EngineOptions())
+    assert not [*tmp_path.rglob("*.safetensors"), *tmp_path.rglob("*.gguf")]
+    assert find_files(model, EngineOptions(quantization="int4", tensor_parallel_size=2))[0].exists()
+
+
+def test_all_that_the_options_name_goes_to_download_dir_and_is_logged(hub, tmp_path, caplog):
+    given = {"tokenizer": "org/pickled", "draft_model": "org/bart", "lora_modules": {"a": "org/lora"}}
+    with caplog.at_level(logging.INFO, "headlong"):
+        folder, options = find_files(
+            "org/single", EngineOptions(download_dir=str(tmp_path / "own"), hf_token="t", **given)
+        )
+    for path in (folder, options.tokenizer, options.draft_model, options.lora_modules["a"]):
+        assert Path(path).is_relative_to(tmp_path / "own") and any(Path(path).iterdir())
+    assert not (tmp_path / "cache").exists() and options.hf_token is None
+    assert sum(line.startswith("Downloading org/") for line in said(caplog)) == 4
+    hub.stop()
+    assert find_files("org/single", EngineOptions(download_dir=str(tmp_path / "own")))[0] == folder
 
 
 def test_code_is_downloaded_when_it_is_trusted(hub):

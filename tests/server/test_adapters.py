@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from headlong import OptionError
-from headlong.server.options import ServerOptions
+from headlong.server.options import ListedModel, ServerOptions
 from headlong.server.run import serve
 from tests.cli.adapters import save_adapter, save_virtual_tokens
 from tests.server.harness import CHAT, COMPLETIONS, MODEL, events, refusal, serve_in_thread
@@ -54,4 +54,4 @@ def test_a_lost_folder_is_the_servers_fault_and_its_path_stays_private(api, fold
 
 def test_an_adapter_cannot_have_the_models_name():
     with pytest.raises(OptionError, match="own name"):
-        serve("/absent", {"lora_modules": {"m": "x"}}, ServerOptions(port=0, served_model_name="m"))
+        serve([ListedModel("/absent", {"lora_modules": {"m": "x"}}, ["m"])], ServerOptions(port=0))

@@ -72,7 +72,7 @@ def test_logs_are_json_and_hold_no_text_of_the_callers(strict, caplog):
         responses = [
             strict.post(COMPLETIONS, prompt="a secret"),
             strict.post(COMPLETIONS, regex="(secret"),
-            strict.http.post("/secret?secret", json={}),
+            strict.http.post("/nothing?secret", json={}),
         ]
         ids = [response.headers["x-request-id"] for response in responses]
         wait_until(lambda: len(own()) >= 3)
@@ -80,6 +80,7 @@ def test_logs_are_json_and_hold_no_text_of_the_callers(strict, caplog):
     good, *_ = lines = sorted(own(), key=lambda line: line["status"])
     assert [(line["request_id"], line["status"]) for line in lines] == list(zip(ids, (200, 400, 404), strict=True))
     assert good["prompt_tokens"] == 3
+    assert (lines[1]["field"], lines[2]["method"], lines[2]["path"]) == ("regex", "POST", "/nothing")
 
 
 def test_cors_is_off_unless_origins_are_listed(strict, tiny_api):

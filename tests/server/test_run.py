@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from headlong import OptionError
-from headlong.server.options import ServerOptions
+from headlong.server.options import ListedModel, ServerOptions
 from headlong.server.port import Port
 from headlong.server.run import serve
 from tests.server.harness import COMPLETIONS, KEY, PATIENCE, Api, refusal, wait_until
@@ -21,10 +21,10 @@ from tests.server.sockets import connect, status, upload
 
 SCRIPT = """
 import sys
-from headlong.server.options import ServerOptions
+from headlong.server.options import ListedModel, ServerOptions
 from headlong.server.run import serve
 options = {"device": "cpu", "load_format": "dummy", "max_num_seqs": 1, "max_queued_requests": 1, "threads": 1}
-serve(sys.argv[1], options, ServerOptions(port=0, served_model_name="tiny", drain_seconds=5))
+serve([ListedModel(sys.argv[1], options, ["tiny"])], ServerOptions(port=0, drain_seconds=5))
 assert "torch" not in sys.modules
 """
 ENDLESS = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}}
@@ -107,7 +107,7 @@ def test_a_key_in_the_environment_protects_the_server(monkeypatch, request):
 
 def serve_nothing(**settings):
     """The model does not exist, so any other error shows that it came before loading."""
-    serve("./no-such-model", {}, ServerOptions.parse({"port": 0} | settings))
+    serve([ListedModel("./no-such-model")], ServerOptions.parse({"port": 0} | settings))
 
 
 def test_a_port_in_use_is_reported_before_loading():

@@ -48,6 +48,7 @@ from headlong.types.messages import (
     ProcessorCall,
     Shutdown,
     Started,
+    Starting,
     Stopped,
 )
 from headlong.types.options import EngineOptions
@@ -152,7 +153,7 @@ def run_engine(folder: Path, options: EngineOptions, commands: SimpleQueue[Comma
     """Emits `Started`, reports until shut down, and ends with `Stopped` whatever happens."""
     caller, stopped = services.caller, Stopped("the engine was closed")
     try:
-        with _start(folder, options, commands) as (runner, info, draft):
+        with _start(folder, options, commands, lambda stage: caller.emit(Starting(stage))) as (runner, info, draft):
             reuses = options.enable_prefix_caching
             drafter = ModelDrafter(draft, draft.limits.vocab_size, reuse_prefixes=reuses) if draft else None
             caller.emit(Started(info))
@@ -170,7 +171,7 @@ def run_engine(folder: Path, options: EngineOptions, commands: SimpleQueue[Comma
 
 @contextlib.contextmanager
 def _start(
-    folder: Path, options: EngineOptions, commands: SimpleQueue[Command]
+    folder: Path, options: EngineOptions, commands: SimpleQueue[Command], report: Callable[[str], None]
 ) -> Iterator[tuple[StepRunner, EngineInfo, PlainRunner | None]]:
     def wake() -> None:
         commands.put(Shutdown())
@@ -180,6 +181,7 @@ def _start(
             raise EngineError("the engine was closed")
 
     if options.num_ranks > 1:
+        report(f"Loading and warming up {options.num_ranks} ranks")
         with launch(folder, options, wake, still_wanted) as executor:
             yield executor, executor.info, executor.draft
             executor.check()
@@ -188,5 +190,5 @@ def _start(
             raise EngineError("the working directory has been deleted, and PyTorch cannot be imported without one")
         from headlong.runner import startup  # imports torch, which a server's own process never needs
 
-        yield startup.start_runner(folder, options)
+        yield startup.start_runner(folder, options, report=report)
         startup.release_memory()

@@ -1,17 +1,17 @@
 """The caller's side of an engine, shared by `Executor` and `AsyncLLM`."""
 
-import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import os
-import sys
+import random
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,16 +21,19 @@ from headlong.api.assembly import Caller
 from headlong.api.deadlines import Deadlines
 from headlong.api.grammars import GrammarCache, GrammarHandle
 from headlong.api.hosts import ProcessHost, ThreadHost
-from headlong.api.params import find_signature_problem
+from headlong.api.memory import check_fit
+from headlong.api.params import ParamsReader, find_signature_problem
 from headlong.api.processors import Processors
 from headlong.api.requests import InputProcessor, Prepared, ReaderCache
 from headlong.api.text_configs import TextConfigs
 from headlong.inputs.text.chat import read_given_template
 from headlong.inputs.text.tokenizer import Tokenizer
-from headlong.loader.files import locate_model
+from headlong.loader import progress
+from headlong.loader.generation import read_overrides
+from headlong.loader.resolve import resolve
 from headlong.types import errors
 from headlong.types.adapters import Adapter
-from headlong.types.errors import EngineError, ModelError, OptionError, QueueFullError, RequestError
+from headlong.types.errors import EngineError, OptionError, QueueFullError, RequestError
 from headlong.types.messages import (
     Cancel,
     EngineInfo,
@@ -46,6 +49,7 @@ from headlong.types.messages import (
     SetPriority,
     Snapshot,
     Started,
+    Starting,
     StepTiming,
     Stopped,
     Submit,
@@ -54,7 +58,7 @@ from headlong.types.messages import (
 )
 from headlong.types.options import EngineOptions
 from headlong.types.outputs import RequestMetrics, Stats
-from headlong.types.requests import LoRA, Request
+from headlong.types.requests import LoRA, Request, SamplingParams
 from headlong.workers.launch import follow_if_launched, take_followers
 
 logger = logging.getLogger(__name__)
@@ -81,15 +85,18 @@ class Client:
         if batched is not None and (problem := find_signature_problem(batched)):
             raise OptionError(f"batched_logits_processor {problem}")
         options = EngineOptions.parse(keywords)
-        template = None if options.chat_template is None else read_given_template(options.chat_template)
+        if idle := EngineOptions.translate(keywords).idle:
+            progress.announce(f"These options have no effect here: {', '.join(idle)}")
         follow_if_launched(model, options)
-        self.folder = locate_model(
-            model, options.revision, weights=options.load_format != "dummy", code=options.trust_remote_code
-        ).absolute()
-        self.tokenizer = Tokenizer.load(self.folder, chat_template=template)
+        self.folder, options = find_files(model, options)
+        texts = TextConfigs(self.folder, options)
+        self.tokenizer = texts.base.tokenizer
         if options.draft_model is not None:
-            options = dataclasses.replace(options, draft_model=str(self._locate_draft_model(options)))
-        texts = TextConfigs(self.folder, self.tokenizer, options.max_cpu_loras, template)
+            self._check_vocabulary(Path(options.draft_model))
+        self.template_defaults = options.default_chat_template_kwargs or {}
+        self._seeds = None if options.seed is None else random.Random(options.seed)
+        self._name, self._stage = os.fspath(model), "Starting the engine"
+        logger.info("%s: %s", self._name, self._stage)
 
         self.stats = Stats()
         self.failure: str | None = None  # why the engine no longer runs
@@ -121,6 +128,8 @@ class Client:
         try:
             if self.tokenizer and (warning := self.tokenizer.chat_template.find_warning()):  # while the engine starts
                 logger.warning("%s", warning)
+            while not wait([self._started], progress.REPORT_SECONDS).done:
+                progress.announce(f"{self._name}: {self._stage}, after {time.monotonic() - began:.0f} s")
             self.info = self._started.result()
             readers = ReaderCache(self.info, options, self.folder, texts.base)
             grammars = GrammarCache(self._host.grammars)
@@ -130,15 +139,16 @@ class Client:
             self.adapters = AdapterStore(self.info, checkpoint, texts, options.max_cpu_loras, self._host.send)
             for name, path in (options.lora_modules or {}).items():
                 self.adapters.register(f"lora_modules[{name!r}]", checks.text("lora_modules", name), path)
+            self.inputs = InputProcessor(self.info, readers, self.adapters, grammars, can_batch=batched is not None)
+            if options.override_generation_config:
+                _check_defaults(readers.base.params, self.inputs.default_params(None, {}))
         except BaseException as error:
             self._host.close()
             if isinstance(error, RequestError):
                 raise OptionError(str(error)) from None
             raise
         self.capacity = self.info.limits.max_num_seqs + options.max_queued_requests
-        self.inputs = InputProcessor(self.info, readers, self.adapters, grammars, can_batch=batched is not None)
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # the stream may be None, or closed
-            sys.stderr.write(f"{_describe(model, self.info, time.monotonic() - began)}\n")
+        progress.announce(_describe(model, self.info, time.monotonic() - began))
 
     def prepare_all(self, requests: Sequence[Request]) -> list[Prepared]:
         """The requests count as one tenant for fair scheduling. A `LoRA` that several of them carry is packed once."""
@@ -146,14 +156,14 @@ class Client:
         loras: dict[int, Adapter] = {}
         ids = [next(self._ids) for _ in requests]
         return [
-            self.accept(request, self.inputs.make(id, request, loras, ids[0]))
+            self.accept(request, self.inputs.make(id, self._seeded(request), loras, ids[0]))
             for id, request in zip(ids, requests, strict=True)
         ]
 
     def check(self, request: Request) -> Prepared:
         """Checks and tokenizes a request, and starts to compile its grammar. `accept` must follow."""
         self.check_process()
-        prepared = self.inputs.make(id := next(self._ids), request, {}, id)
+        prepared = self.inputs.make(id := next(self._ids), self._seeded(request), {}, id)
         if prepared.grammar and not prepared.grammar.compiled.done():
             with self._lock:  # a hung engine would never get this request, so ask it for a report
                 self._busy_since = self._busy_since or time.monotonic()
@@ -231,20 +241,22 @@ class Client:
         if not self._is_inherited:
             self._host.close()
 
-    def _locate_draft_model(self, options: EngineOptions) -> Path:
-        assert options.draft_model is not None
-        try:
-            has_weights, code = options.load_format != "dummy", options.trust_remote_code
-            folder = locate_model(options.draft_model, None, weights=has_weights, drafter=True, code=code)
-        except ModelError as error:
-            raise ModelError(f"draft_model: {error}") from None
-        if (ours := self.tokenizer) and (theirs := Tokenizer.load(folder)):
+    def _seeded(self, request: Request) -> Request:
+        """The request may be malformed, which is for `InputProcessor` to say."""
+        is_sound = isinstance(request, Request) and isinstance(request.params, SamplingParams)
+        if self._seeds is None or not is_sound or request.params.seed is not None:
+            return request
+        return dataclasses.replace(
+            request, params=dataclasses.replace(request.params, seed=self._seeds.getrandbits(64))
+        )
+
+    def _check_vocabulary(self, draft_model: Path) -> None:
+        if (ours := self.tokenizer) and (theirs := Tokenizer.load(draft_model)):
             # Fine-tuning renames special tokens, and a draft model that knows them by other names still guesses well.
             special = ours.special_ids | theirs.special_ids
             for id in range(0, 2**18, 97):
                 if id not in special and ours.token_bytes(id) != theirs.token_bytes(id):
                     raise OptionError(f"draft_model has another vocabulary than the model: they differ at the id {id}")
-        return folder.absolute()
 
     def _receive(self, event: Event) -> None:
         match event:
@@ -264,6 +276,9 @@ class Client:
                 self._deliver(updates)
                 for snapshot in snapshots:
                     self._inspections.popleft().set_result(snapshot)
+            case Starting(stage):
+                self._stage = stage
+                logger.info("%s: %s", self._name, stage)
             case Started(info):
                 self.stats = Stats(total_pages=info.limits.num_pages)
                 self._started.set_result(info)
@@ -297,6 +312,25 @@ class Client:
                         if adapter := self._open.pop(update.id).adapter:
                             self.adapters.release(adapter)
             self._on_updates(updates)
+
+
+def find_files(model: ModelName, options: EngineOptions) -> tuple[Path, EngineOptions]:
+    """As `resolve`, after the checks that can spare a download."""
+    if options.chat_template is not None:
+        read_given_template(options.chat_template)
+    read_overrides(options.override_generation_config or {})
+    return resolve(model, options, functools.partial(check_fit, options))
+
+
+def _check_defaults(reader: ParamsReader, params: SamplingParams) -> None:
+    """A default that is out of range would otherwise fail every request, as if by its own fault."""
+    try:
+        reader.sampling(params, reader.stops(params), beam_width=1, edited=False, masked=False)
+        for name, least in ("max_tokens", 1), ("thinking_token_budget", -1):
+            if (value := getattr(params, name)) is not None:
+                checks.integer(name, value, least)
+    except RequestError as error:
+        raise OptionError(f"override_generation_config: {error}") from None
 
 
 def _disown_engines() -> None:

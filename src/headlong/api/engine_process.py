@@ -73,7 +73,7 @@ def main(socket_fd: str, folder: str, options_json: str) -> None:
 
     threading.Thread(target=receive, daemon=True).start()
     options = msgspec.json.decode(options_json, type=EngineOptions)
-    services = EngineServices(Tokenizer.load(Path(folder)), Caller(emit, call_processors))
+    services = EngineServices(Tokenizer.load(Path(options.tokenizer or folder)), Caller(emit, call_processors))
     run_engine(Path(folder), options, commands, services)
 
 

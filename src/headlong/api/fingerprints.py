@@ -23,13 +23,13 @@ def identify_model(folder: Path, *, weights: bool = True) -> dict[str, str]:
     """A digest for each part of the model, keyed by the name that error messages use for the part."""
     if is_gguf(folder):
         return {"GGUF file": _digest_files(part.path for part in read_parts(folder))}
-    parts = {"config": digest(_read_settings(folder / "config.json")), **_identify_text(folder)}
+    parts = {"config": digest(_read_settings(folder / "config.json")), **identify_text(folder)}
     return parts | {"weights": _digest_files(weight_files(folder)) if weights else "dummy"}
 
 
 def identify_adapter(folder: Path) -> str:
     weights = sorted([*folder.glob("adapter_model.*"), *folder.glob("new_embeddings.*")])
-    return digest([_read_settings(folder / "adapter_config.json"), _digest_files(weights), _identify_text(folder)])
+    return digest([_read_settings(folder / "adapter_config.json"), _digest_files(weights), identify_text(folder)])
 
 
 def name_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -40,7 +40,7 @@ def digest(value: object) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=6).hexdigest()
 
 
-def _identify_text(folder: Path) -> dict[str, str]:
+def identify_text(folder: Path) -> dict[str, str]:
     tokenizer, template = dict[str, Any](), dict[str, Any]()
     for path in (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)):
         name = path.relative_to(folder).as_posix()

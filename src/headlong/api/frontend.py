@@ -106,6 +106,7 @@ class Frontend(ABC):
         require_text_input(model := self.info.model)
         tokenizer = self.get_tokenizer(lora)
         tokenizer = tokenizer if template is None else tokenizer.with_chat_template(template)
+        options = options.with_defaults(self._client.template_defaults)
         conversation = Conversation(tokenizer, messages, options, context_length(self.info))
         if conversation.continued and model.encoder is not None:
             raise RequestError("messages", "cannot be continued by an encoder-decoder; use a prompt's decoder_prompt")

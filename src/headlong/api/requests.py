@@ -25,7 +25,7 @@ from headlong.api.sources import SourceReader, refuse_encoder_fields
 from headlong.api.text_configs import TextConfig
 from headlong.api.thinking import read_thought_limit
 from headlong.inputs.text.tokenizer import Tokenizer
-from headlong.loader.generation import apply_defaults, read_conventions, read_sampling_defaults
+from headlong.loader.generation import apply_defaults, read_conventions
 from headlong.types.adapters import Adapter
 from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo, EngineRequest
@@ -106,7 +106,7 @@ class InputProcessor:
         """A copy of the fields that the model's or the adapter's generation_config.json sets."""
         text, has_encoder = self._adapters.text_config("lora", lora), self._model.encoder is not None
         if text not in self._defaults:
-            self._defaults[text] = read_sampling_defaults(text.generation_folder, encoder_decoder=has_encoder)
+            self._defaults[text] = text.sampling_defaults(encoder_decoder=has_encoder)
         return copy.deepcopy(self._defaults[text])
 
     def default_params(self, lora: AdapterSource | None, given: Mapping[str, Any]) -> SamplingParams:

@@ -94,7 +94,8 @@ def report_on_engine(
 ) -> BenchReport:
     """The engine must be closed, as the ceilings need its memory and its cores."""
     setting = {name: getattr(info, name) for name in ("hardware", "device", "weights_dtype", "cache_dtype", "limits")}
-    report = make_report(model, workload, measurement, options=dict(options), **setting)
+    shown = {name: value for name, value in options.items() if name != "hf_token"}
+    report = make_report(model, workload, measurement, options=shown, **setting)
     if info.sizes is None:
         return replace(
             report, notes=[f"Floors are not modelled for {_unmodelled(info, EngineOptions.parse(options))}."]

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from headlong.bench.workload import Workload
-from headlong.cli.flags import engine_keywords, given_options, integer, positive, refuse_flags
+from headlong.cli.flags import integer, positive, refuse_flags
 from headlong.types.errors import OptionError
-from headlong.types.options import EngineOptions
 
 if TYPE_CHECKING:
     from headlong.bench.report import BenchReport
@@ -65,14 +64,14 @@ def _on_engine(args: argparse.Namespace) -> "BenchReport":
     from headlong.bench.local import measure, report_on_engine
     from headlong.cli.progress import Progress
 
-    keywords, workload = engine_keywords(args), _workload(args, default_seed=0)
+    keywords, workload = args.engine, _workload(args, default_seed=0)
     with Executor(args.model, **keywords) as executor, Progress("Measuring", workload.num_prompts) as progress:
         measurement = measure(executor, workload, progress.advance)
     return report_on_engine(args.model, keywords, executor.info, workload, measurement)
 
 
 def _on_server(args: argparse.Namespace) -> "BenchReport":
-    refuse_flags(given_options(args, EngineOptions), "with --url: a server has its own engine options")
+    refuse_flags((name for name in args.options if name != "model"), "with --url: a server has its own engine options")
     from headlong.bench.endpoint import Endpoint
     from headlong.bench.remote import measure_server
     from headlong.bench.report import make_report

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, given_sampling
+from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, given_sampling
 from headlong.cli.generate import print_answer
 from headlong.types.errors import ContextLengthError, ModelError, RequestError
 from headlong.types.requests import SamplingParams
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from headlong.inputs.text.sources import require_text_input
 
     flags, lora = given_sampling(args), chosen_lora(args)
-    with Executor(args.model, **engine_keywords(args)) as executor:
+    with Executor(args.model, **args.engine) as executor:
         require_text_input(executor.info.model)
         session = Session(executor, executor.get_default_sampling_params(lora, **flags), lora, args.system)
         for text in _user_lines():

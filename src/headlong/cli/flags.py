@@ -2,16 +2,15 @@
 
 import argparse
 import contextlib
-import dataclasses
-from collections.abc import Callable, Container, Iterable
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from collections.abc import Callable, Iterable
+from typing import Any
 
+from headlong.cli.options import add_flags, flags_of, spell
 from headlong.types.errors import OptionError
-from headlong.types.options import EngineOptions, Options
+from headlong.types.options import Options
 from headlong.types.requests import SamplingParams
 
-_METAVARS = {int: "N", float: "X", str: "NAME"}
+_METAVARS = {int: "N", float: "X"}
 _SAMPLING_FLAGS = {
     "max_tokens": (int, "Most tokens to generate; by default the model's setting, or the rest of the context."),
     "temperature": (float, "0 is greedy. By default the model's setting, or 1."),
@@ -22,36 +21,21 @@ _SAMPLING_FLAGS = {
 }
 
 
-def add_option_flags(
-    parser: argparse.ArgumentParser,
-    title: str,
-    options: type[Options],
-    only: Container[str] | None = None,
-    **overrides: dict[str, Any],
-) -> None:
-    """`overrides` has keywords of `add_argument`, by option."""
-    group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
-    for field in (field for field in dataclasses.fields(options) if only is None or field.name in only):
-        default = {True: "on", False: "off"}[field.default] if isinstance(field.default, bool) else field.default
-        text = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
-        reading = _reading(field.type) | overrides.get(field.name, {})
-        group.add_argument(_flag(field.name), help=text.replace("%", "%%"), **reading)
+def add_option_flags(parser: argparse._ActionsContainer, title: str, options: type[Options]) -> None:
+    """For any parser or group: each option that is given becomes an attribute of the namespace."""
+    group = parser.add_argument_group(title) if isinstance(parser, argparse.ArgumentParser) else parser
+    add_flags(group, flags_of(options))
 
 
 def given_options(args: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
-    return {field.name: getattr(args, field.name) for field in dataclasses.fields(options) if field.name in args}
-
-
-def engine_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """The engine options that were given, already checked."""
-    EngineOptions.parse(given := given_options(args, EngineOptions))
-    return given
+    """The keywords among the flags of `add_option_flags`."""
+    return {flag.name: getattr(args, flag.name) for flag in flags_of(options) if flag.name in args}
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS)
     for name, (kind, text) in _SAMPLING_FLAGS.items():
-        group.add_argument(_flag(name), type=kind, metavar=_METAVARS[kind], help=text)
+        group.add_argument(spell(name), type=kind, metavar=_METAVARS[kind], help=text)
 
 
 def given_sampling(args: argparse.Namespace) -> dict[str, Any]:
@@ -75,7 +59,7 @@ def add_lora_flag(parser: argparse.ArgumentParser) -> None:
 
 def chosen_lora(args: argparse.Namespace) -> str | None:
     name: str | None = args.lora
-    if name is not None and name not in getattr(args, "lora_modules", {}):
+    if name is not None and name not in args.engine.get("lora_modules", {}):
         raise OptionError(f"--lora {name} is not one of the names in --lora-modules")
     return name
 
@@ -100,52 +84,5 @@ def positive(text: str) -> float:
 
 
 def refuse_flags(names: Iterable[str], reason: str) -> None:
-    if flags := ", ".join(map(_flag, names)):
+    if flags := ", ".join(map(spell, names)):
         raise OptionError(f"{flags} cannot be used {reason}")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _reading(annotation: Any) -> dict[str, Any]:
-    """How argparse reads a value of this type. Ranges are left to `Options.parse`."""
-    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-    if Literal["auto"] in members:
-        return {"type": lambda text: int(text) if text.isdecimal() else text, "metavar": "N"}
-    [kind] = [member for member in members if member is not NoneType]
-    if get_origin(kind) is Annotated:
-        kind = get_args(kind)[0]
-    if kind is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    if get_origin(kind) is tuple:
-        return {"type": int, "nargs": len(get_args(kind)), "metavar": "N"}
-    if get_origin(kind) is list:
-        return {"action": "extend", "nargs": "+", "metavar": "NAME"}
-    if get_origin(kind) is dict:
-        return {"action": _Pairs, "nargs": "+", "metavar": "NAME=PATH"}
-    if get_origin(kind) is Literal:
-        choices = ({"none": None} if NoneType in members else {}) | {value: value for value in get_args(kind)}
-        return {"type": _one_of(choices), "metavar": "{" + ",".join(choices) + "}"}
-    return {"type": kind, "metavar": _METAVARS[kind]}
-
-
-class _Pairs(argparse.Action):
-    def __call__(
-        self, parser: argparse.ArgumentParser, args: argparse.Namespace, values: Any, flag: str | None = None
-    ) -> None:
-        pairs = vars(args).setdefault(self.dest, {})
-        for text in values:
-            name, _, value = text.partition("=")
-            if not name or not value or name in pairs:
-                raise argparse.ArgumentError(self, f"takes NAME=PATH with distinct names, not {text!r}")
-            pairs[name] = value
-
-
-def _one_of(choices: dict[str, Any]) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
-        if text not in choices:
-            raise argparse.ArgumentTypeError(f"{text} is not supported; choose from {', '.join(choices)}")
-        return choices[text]
-
-    return read

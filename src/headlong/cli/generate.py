@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, engine_keywords, given_sampling
+from headlong.cli.flags import add_lora_flag, add_sampling_flags, chosen_lora, given_sampling
 from headlong.types.errors import EngineError, OptionError
 from headlong.types.outputs import FinishReason
 from headlong.types.requests import Request
@@ -54,7 +54,7 @@ def _run_prompt(args: argparse.Namespace) -> int:
     from headlong.inputs.text.sources import require_text_input
 
     flags, lora = given_sampling(args), chosen_lora(args)
-    with Executor(args.model, **engine_keywords(args)) as executor:
+    with Executor(args.model, **args.engine) as executor:
         require_text_input(executor.info.model)
         params = executor.get_default_sampling_params(lora, **flags)
         request = Request(args.prompt, params, streaming=True, lora=lora, decoder_prompt=args.decoder_prompt)
@@ -67,7 +67,7 @@ def _run_file(args: argparse.Namespace) -> int:
     from headlong.cli.batch.lines import open_prompts
     from headlong.cli.batch.records import Defaults
 
-    sampling, keywords = given_sampling(args), engine_keywords(args)
+    sampling, keywords = given_sampling(args), args.engine
     defaults = Defaults(args.served_model_name or args.model, chosen_lora(args), sampling)
     if defaults.model in keywords.get("lora_modules", {}):
         raise OptionError(f"--lora-modules names {defaults.model}, which is the model's own name")

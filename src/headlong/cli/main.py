@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from headlong.cli import bench, chat, generate, serve, tgi, train
-from headlong.cli.flags import add_option_flags, given_options
-from headlong.types.errors import HeadlongError
+from headlong.cli.options import Parser, flags_of
+from headlong.cli.settings import CONFIG, MODEL, settle
+from headlong.types.errors import HeadlongError, OptionError
 from headlong.types.options import EngineOptions
 from headlong.types.version import version
 from headlong.workers.launch import as_leader
@@ -20,12 +21,8 @@ _PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser()
-    args = parser.parse_args(argv)
-    if args.command == "serve" and args.model is None:
-        args.model = serve.take_model_from_keys(args) or parser.error("the following arguments are required: MODEL")
     try:
-        status = _run(args)
+        status = _run(read_command_line(argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -39,18 +36,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def read_command_line(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Adds the settled `model` and its `engine` keywords, and for `serve` all `models` and the `server` keywords."""
+    args = make_parser().parse_args(argv)
+    if args.command != "tgi":
+        args.models, args.server, idle = settle(args, args.parser.flags, os.environ)
+        if not args.models:
+            args.parser.error("the following arguments are required: MODEL")
+        if len(args.models) > 1 and args.command != "serve":
+            raise OptionError(f"{args.command} runs one model, and --config lists {len(args.models)}")
+        args.model, args.engine = args.models[0].model, args.models[0].engine
+        if idle:
+            print(f"headlong: these flags have no effect here: {', '.join(idle)}", file=sys.stderr)
+    return args
+
+
 def _run(args: argparse.Namespace) -> int:
     if args.command == "tgi":  # which has yet to find its model and options
         return tgi.run(args)
-    with as_leader(args.model, EngineOptions.parse(given_options(args, EngineOptions))):
+    with as_leader(args.model, EngineOptions.parse(args.engine)):
         status: int = COMMANDS[args.command].run(args)
     return status
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="headlong", description="Run language models on CPUs and NVIDIA GPUs.", allow_abbrev=False
-    )
+    parser = Parser(prog="headlong", description="Run language models on CPUs and NVIDIA GPUs.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"headlong {version()}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
     for name, module in COMMANDS.items():
@@ -61,13 +71,15 @@ def make_parser() -> argparse.ArgumentParser:
             description=module.__doc__,
             usage=f"%(prog)s {'' if is_launcher else 'MODEL '}{module.USAGE}",
             allow_abbrev=False,
-            conflict_handler="resolve" if is_launcher else "error",
         )
         module.add_flags(command)
         if not is_launcher:
-            model = command.add_argument("model", metavar="MODEL", help="A Hugging Face id, a folder or a GGUF file.")
-            model.required = module is not serve  # whose --api-key may take it
-            add_option_flags(command, "engine options", EngineOptions, getattr(module, "ENGINE_FLAGS", None))
+            help, count = "A Hugging Face id, a folder or a GGUF file.", "*" if module is serve else "?"
+            command.add_argument("model", metavar="MODEL", nargs=count, help=help)
+            command.add_options(
+                "engine options", [MODEL, CONFIG, *flags_of(EngineOptions, getattr(module, "ENGINE_FLAGS", None))]
+            )
+            command.set_defaults(parser=command)
     return parser
 
 

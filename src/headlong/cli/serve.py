@@ -1,37 +1,32 @@
-"""Serve a model over the APIs of OpenAI and TGI."""
+"""Serve one or more models over the APIs of OpenAI, Anthropic and TGI."""
 
 import argparse
-from typing import Any
 
-from headlong.cli.flags import add_option_flags, engine_keywords, given_options
+from headlong.cli import llama_cpp
+from headlong.cli.options import Parser, flags_for, flags_of
+from headlong.cli.settings import CONFIG, NAMES
 from headlong.server.options import ServerOptions
+from headlong.types.options import EngineOptions
 
-USAGE = "[options]"
+USAGE = "[MODEL ...] [options]"
+
+_COMMON = (
+    "host", "port", "api_key", "served_model_name", "max_model_len", "quantization", "tensor_parallel_size",
+    "gpu_memory_utilization", "lora_modules", "config",
+)  # fmt: skip
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_option_flags(parser, "server options", ServerOptions, api_key={"action": _Keys, "metavar": "KEY"})
-
-
-def take_model_from_keys(args: argparse.Namespace) -> str | None:
-    """In `--api-key KEY MODEL`, the flag has taken both words."""
-    return args.api_key.pop(args.model_index) if "model_index" in args else None
+def add_flags(parser: Parser) -> None:
+    server = flags_of(ServerOptions)
+    by_name = {flag.name: flag for flag in (NAMES, CONFIG, *server, *flags_of(EngineOptions))}
+    parser.add_options("common options", [by_name[name] for name in _COMMON])
+    parser.add_options("server options", server)
+    parser.add_options("options as in llama.cpp", flags_for(llama_cpp.CONVENTIONS))
+    parser.epilog = "The other flags of vLLM and llama.cpp are accepted too, or refused with advice; see docs/vllm.md."
 
 
 def run(args: argparse.Namespace) -> int:
     from headlong.server.run import serve
 
-    serve(args.model, engine_keywords(args), ServerOptions.parse(given_options(args, ServerOptions)))
+    serve(args.models, ServerOptions.parse(args.server))
     return 0
-
-
-class _Keys(argparse.Action):
-    def __call__(
-        self, parser: argparse.ArgumentParser, args: argparse.Namespace, values: Any, flag: str | None = None
-    ) -> None:
-        if not all(key.strip() for key in values):  # said here, since `Options.parse` would quote the other keys
-            raise argparse.ArgumentError(self, "a key cannot be empty")
-        keys = vars(args).setdefault(self.dest, [])
-        keys += values
-        if len(values) > 1:
-            args.model_index = len(keys) - 1

@@ -5,7 +5,6 @@ import math
 import sys
 from pathlib import Path
 
-from headlong.cli.flags import given_options
 from headlong.types.options import EngineOptions
 
 USAGE = "--kind KIND --output DIR [options]"
@@ -31,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from headlong.cli.progress import Progress
     from headlong.training.trainer import Trainer
 
-    options, seconds = EngineOptions.parse(given_options(args, EngineOptions)), 60 * args.minutes
+    options, seconds = EngineOptions.parse(args.engine), 60 * args.minutes
     trainer = Trainer(args.model, options, args.kind, args.output, args.data, seconds)
     if spent := int(trainer.spent):
         print(f"Resuming at second {spent:,} of {math.ceil(seconds):,}.", file=sys.stderr)

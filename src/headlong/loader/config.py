@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from headlong.loader.drafters import detect_draft_head
-from headlong.loader.files import is_gguf, parse_settings, read_json, source_of
+from headlong.loader.files import is_gguf, parse_settings, source_of
+from headlong.loader.overrides import read_raw_config
 from headlong.loader.quantized.settings import with_modelopt_settings
 from headlong.models.bart import Bart
 from headlong.models.base import Config, Model, text_config
@@ -126,7 +127,7 @@ def find_family(raw: dict[str, Any], default: str | None = None) -> tuple[str, t
 
 
 def read_config(folder: Path, options: EngineOptions = _DEFAULTS) -> tuple[type[Model], Config]:
-    raw, path = read_json(folder / "config.json"), source_of(folder / "config.json")
+    raw, path = read_raw_config(folder, options.hf_overrides), source_of(folder / "config.json")
     if head := detect_draft_head(raw, folder):
         raise ModelError(
             f"{folder} holds a learned drafter ({head.__name__}), which cannot run alone; "
@@ -138,6 +139,8 @@ def read_config(folder: Path, options: EngineOptions = _DEFAULTS) -> tuple[type[
     if options.model_impl == "transformers" or (family is None and options.model_impl == "auto"):
         if is_gguf(folder):
             raise ModelError(f"{folder} is a GGUF file, and a model that runs through transformers needs safetensors")
+        if "quantization_config" in (options.hf_overrides or ()):
+            raise ModelError("hf_overrides cannot set quantization_config for a model that runs through transformers")
         from headlong.loader.fallback.config import trace_config  # imports transformers
 
         return trace_config(folder, raw, name, options)

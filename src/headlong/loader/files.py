@@ -18,6 +18,7 @@ import msgspec
 from headlong.loader.gguf import files as gguf
 from headlong.loader.gguf.locate import find_file, has_magic, has_suffix, suggest_files
 from headlong.types.errors import ModelError
+from headlong.types.options import USUAL_ACCESS, HubAccess
 
 T = TypeVar("T")
 
@@ -54,7 +55,13 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def locate_model(
-    model: str | os.PathLike[str], revision: str | None, *, weights: bool, drafter: bool = False, code: bool = False
+    model: str | os.PathLike[str],
+    revision: str | None,
+    *,
+    weights: bool,
+    drafter: bool = False,
+    code: bool = False,
+    hub: HubAccess = USUAL_ACCESS,
 ) -> Path:
     """Returns the folder of a local model, or of a Hub model once the files that Headlong reads are downloaded.
 
@@ -66,22 +73,45 @@ def locate_model(
     path, others = os.path.expanduser(name), DRAFTER_WEIGHTS if drafter else ()
     if os.path.exists(path):
         return _check_local(name, path, revision, weights, others)
-    if isinstance(model, str) and (file := find_file(name, revision)):
+    if isinstance(model, str) and (file := find_file(name, revision, hub)):
         return file
     if has_suffix(name):
         raise ModelError(f"the file {name} does not exist; one on the Hugging Face Hub is named owner/repo/file.gguf")
     if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
         raise ModelError(f"the folder {name} does not exist")
 
-    from headlong.loader import hub  # slow to import
+    from headlong.loader.hub import fetch  # slow to import
 
     choose = functools.partial(_choose_files, name, weights, others, code)
-    return hub.fetch(name, revision, choose, usual=() if drafter else _USUAL_FILES)
+    return fetch(name, revision, choose, hub, usual=() if drafter else _USUAL_FILES)
 
 
-def download_adapter(repo: str, revision: str | None) -> Path:
+def locate_tokenizer(name: str, revision: str | None, hub: HubAccess) -> Path:
+    """Returns a folder or a GGUF file that holds a tokenizer. It needs no model beside it."""
+
+    def choose(listing: Collection[str], _: Path) -> list[str]:
+        if "tokenizer.json" not in listing and TIKTOKEN not in listing:
+            raise ModelError(f"{name} has no tokenizer.json")
+        return [*_optional_files(listing), *fnmatch.filter(listing, _CONFIG)]
+
+    if os.path.isdir(path := Path(name).expanduser()):
+        choose(os.listdir(path), path)
+        return path
+    if path.exists() or has_suffix(name) or not _HUB_ID.fullmatch(name):
+        return locate_model(name, revision, weights=False, hub=hub)
+    from headlong.loader.hub import fetch
+
+    return fetch(name, revision, choose, hub, usual=_USUAL_FILES)
+
+
+def is_hub_repo(name: str) -> bool:
+    """Whether a name has the form OWNER/REPO, and cannot be a path that was mistyped."""
+    return "/" in name and bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name.partition("/")[0])
+
+
+def download_adapter(repo: str, revision: str | None, hub: HubAccess = USUAL_ACCESS) -> Path:
     """Returns the folder of a PEFT adapter on the Hub, with its tokenizer and chat template if it has them."""
-    from headlong.loader import hub
+    from headlong.loader.hub import fetch
 
     def choose(listing: Collection[str], _: Path) -> list[str]:
         weights = next((name for name in ADAPTER_WEIGHTS if name in listing), ADAPTER_WEIGHTS[0])
@@ -90,7 +120,7 @@ def download_adapter(repo: str, revision: str | None) -> Path:
         embeddings = [name for name in NEW_EMBEDDINGS if name in listing][:1]
         return [ADAPTER_CONFIG, weights, *embeddings, *_optional_files(listing)]
 
-    return hub.fetch(repo, revision, choose)
+    return fetch(repo, revision, choose, hub)
 
 
 def is_gguf(model: Path) -> bool:

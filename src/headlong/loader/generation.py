@@ -1,5 +1,6 @@
 """The generation config: EOS tokens, sampling defaults, and how an encoder-decoder's output starts."""
 
+import difflib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 
 from headlong.loader.files import exists, parse_settings, read_json, read_optional_json, source_of
-from headlong.types.errors import ModelError
+from headlong.types.conventions import Json, merge
+from headlong.types.errors import ModelError, OptionError
 from headlong.types.sampling import MAX_FORCED
 
 logger = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "length_penalty"), _NUMBER),
     **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), _NUMBER),
     **dict.fromkeys(("max_new_tokens", "min_new_tokens", "max_length", "min_length"), _INTEGER),
-    **dict.fromkeys(("top_k", "no_repeat_ngram_size", "num_beams"), _INTEGER),
+    **dict.fromkeys(("top_k", "no_repeat_ngram_size", "num_beams", "thinking_token_budget"), _INTEGER),
     "early_stopping": (bool | Literal["never"], 'true, false or "never"'),
     "stop_strings": (str | list[str], "a list of strings"),
     "suppress_tokens": (list[int], "a list of token ids"),
@@ -63,11 +65,11 @@ class Conventions(msgspec.Struct, frozen=True, kw_only=True):
     task: str | None = None
 
 
-def read_eos_ids(folder: Path) -> frozenset[int]:
+def read_eos_ids(folder: Path, hf_overrides: Json | None = None, overrides: Json | None = None) -> frozenset[int]:
     """Every EOS id that either config names. Chat models often list their end-of-turn token in only one."""
     eos_ids: set[int] = set()
-    for path in (folder / _CONFIG, folder / _GENERATION_CONFIG):
-        config = read_optional_json(path)
+    for path, changes in (folder / _CONFIG, hf_overrides), (folder / _GENERATION_CONFIG, overrides):
+        config = merge(read_optional_json(path), changes or {})
         text = config.get("text_config") or config.get("llm_config")  # of a multimodal model
         value = ((text if isinstance(text, dict) else {}) | config).get("eos_token_id")
         ids = [id for id in (value if isinstance(value, list) else [value]) if id is not None]
@@ -77,10 +79,29 @@ def read_eos_ids(folder: Path) -> frozenset[int]:
     return frozenset(eos_ids)
 
 
-def read_sampling_defaults(folder: Path, *, encoder_decoder: bool = False) -> dict[str, Any]:
-    """What the model's makers recommend, as fields of `SamplingParams`."""
-    path = folder / _GENERATION_CONFIG
-    config = {name: value for name, value in read_optional_json(path).items() if value is not None}
+def read_overrides(given: Mapping[str, Any]) -> Json:
+    """Checks the option `override_generation_config`, which may also use the names of `SamplingParams`."""
+    theirs = {ours: name for name, ours in _RENAMED.items() if name != "bad_words_ids"}
+    overrides = {theirs.get(name, name): value for name, value in given.items()}
+    for name, value in overrides.items():
+        if name not in (*_SETTINGS, "do_sample", "eos_token_id", "pad_token_id", "bos_token_id"):
+            close = difflib.get_close_matches(name, _SETTINGS, n=1, cutoff=0.8)
+            advice = f"did you mean {close[0]}?" if close else "set it in each request"
+            raise OptionError(f"override_generation_config cannot set {name}; {advice}")
+        if name in _SETTINGS and value is not None:
+            _read_setting("override_generation_config", name, value)
+    if overrides.keys() & _FOR_SAMPLING:  # or the model's choice of a greedy or a beam search would undo them
+        overrides = {"do_sample": None, "num_beams": None} | overrides
+    return overrides
+
+
+def read_sampling_defaults(
+    folder: Path | None, overrides: Json | None = None, *, encoder_decoder: bool = False
+) -> dict[str, Any]:
+    """What the model's makers recommend, as fields of `SamplingParams`. Without a folder, only `overrides` count."""
+    path = (folder or Path()) / _GENERATION_CONFIG
+    config = (read_optional_json(path) if folder else {}) | (overrides or {})
+    config = {name: value for name, value in config.items() if value is not None}
     found = {_RENAMED.get(name, name): _read_setting(path, name, config[name]) for name in _SETTINGS if name in config}
     lengths = {f"{bound}_tokens": found.pop(f"{bound}_length", 0) for bound in ("min", "max")}
     suppressed, biases = found.pop("suppress_tokens", []), found.pop("sequence_bias", [])
@@ -122,7 +143,7 @@ def apply_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dic
     return fields
 
 
-def _read_setting(path: Path, name: str, value: Any) -> Any:
+def _read_setting(path: Path | str, name: str, value: Any) -> Any:
     kind, wording = _SETTINGS[name]
     try:
         return msgspec.convert(int(value) if isinstance(value, float) and value.is_integer() else value, kind)

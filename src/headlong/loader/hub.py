@@ -4,18 +4,22 @@ Files are fetched by commit, and the cache's branch moves there only once all ha
 branch at the older copy, for this program and for any other that shares the cache.
 """
 
+import contextlib
 import glob
 import itertools
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
-from headlong.types.errors import ModelError
+from headlong.loader.files import read_optional_json
+from headlong.loader.progress import format_bytes, reporting
+from headlong.types.errors import HeadlongError, ModelError
+from headlong.types.options import HubAccess
 
 logger = logging.getLogger(__name__)
 
@@ -23,26 +27,28 @@ logger = logging.getLogger(__name__)
 # an index may name more. It raises ModelError if the commit is unusable.
 Chooser: TypeAlias = Callable[[Collection[str], Path], list[str]]
 
+_CONFIG = "config.json"
+_WEIGHTS = (".safetensors", ".gguf")
 _TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 20
 _RETRY_SECONDS_WITH_COPY = 2
 _LONGEST_WAIT_SECONDS = 300  # the Hub counts requests in windows of this length
 
 
-def fetch(repo: str, revision: str | None, choose: Chooser, usual: Sequence[str] = ()) -> Path:
+def fetch(repo: str, revision: str | None, choose: Chooser, access: HubAccess, usual: Sequence[str] = ()) -> Path:
     """Returns a folder that has all the chosen files, of one commit.
 
     Some programs cache files without their commit's listing. Such a folder counts as whole only with the `usual` ones.
     """
-    began, listings = time.monotonic(), dict[str, Collection[str]]()
+    began, source = time.monotonic(), _Repo(repo, revision, access)
     for attempt in itertools.count():
         try:
-            return _download(repo, revision, choose, listings)
-        except ModelError:
+            return source.download(choose)
+        except HeadlongError:
             raise
         except Exception as error:  # The client lets through the errors of its HTTP library, which varies by version.
             cause = _cause(error)
-        copy = _find_copy(repo, revision, choose, usual, listings)
+        copy = source.find_copy(choose, usual)
         # The client retries some of its requests, but not a listing, nor a 5xx in answer to a file's GET.
         wait, waited = _retry_wait(cause, attempt), time.monotonic() - began
         if wait is None or (waited + wait > _RETRY_SECONDS_WITH_COPY if copy else waited > _RETRY_SECONDS):
@@ -51,80 +57,112 @@ def fetch(repo: str, revision: str | None, choose: Chooser, usual: Sequence[str]
         time.sleep(wait)
     if copy is None:
         raise ModelError(_explain(cause, repo, revision, ", and the cache has no whole copy")) from cause
-    if not isinstance(cause, errors.OfflineModeIsEnabled) or copy.name != _cached_commit(repo, revision):
+    if not isinstance(cause, errors.OfflineModeIsEnabled) or copy.name != source.cached_commit:
         logger.warning("%s; using the cached copy of commit %s", _explain(cause, repo, revision), copy.name[:12])
     return copy
 
 
-def _download(repo: str, revision: str | None, choose: Chooser, listings: dict[str, Collection[str]]) -> Path:
-    info = hf.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
-    commit = str(info.sha)
-    listing = listings[commit] = {file.rfilename for file in info.siblings or ()}
-    folder = _storage(repo) / "snapshots" / commit
-    # Only for what is missing, as `snapshot_download` draws progress bars even when it has nothing to fetch.
-    while missing := [name for name in choose(listing, folder) if not (folder / name).exists()]:
-        _try_snapshot(repo, commit, missing)
-        for name in missing:
-            hf.hf_hub_download(repo, name, revision=commit)
-    first = choose(listing, folder)[0]
-    if _cached_listing(repo, commit) is None:  # the listing later shows that the copy is whole
-        _try_snapshot(repo, commit, [first])
-    if _cached_commit(repo, revision) != commit:
-        hf.hf_hub_download(repo, first, revision=revision)  # moves the branch
-    return folder
+class _Repo:
+    """One revision of a repository, on the Hub and in the cache."""
 
+    def __init__(self, name: str, revision: str | None, access: HubAccess) -> None:
+        self._name, self._revision, self._access = name, revision, access
+        self._cache = Path(access.cache or constants.HF_HUB_CACHE).expanduser()
+        self._storage = self._cache / "--".join(["models", *name.split("/")])
+        self._listings: dict[str, Collection[str]] = {}  # by commit
 
-def _try_snapshot(repo: str, commit: str, names: list[str]) -> None:
-    """Fetches files in parallel, and caches the commit's listing. A mirror without listings gives no files."""
-    try:
-        hf.snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, names)))
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        if _cached_listing(repo, commit) is not None or _retry_wait(_cause(error), 0) is not None:
-            raise
+    @property
+    def cached_commit(self) -> str:
+        """Where the cache has this branch or tag; or else the revision itself, which may be a commit."""
+        revision = self._revision or constants.DEFAULT_REVISION
+        ref = self._storage / "refs" / revision
+        return ref.read_text() if ref.is_file() else revision
 
+    def download(self, choose: Chooser) -> Path:
+        api = hf.HfApi(token=self._access.token)
+        info = api.model_info(self._name, revision=self._revision, timeout=_TIMEOUT_SECONDS, files_metadata=True)
+        commit = str(info.sha)
+        sizes = self._listings[commit] = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        folder = self._storage / "snapshots" / commit
+        # Only for what is missing, as `snapshot_download` draws progress bars even when it has nothing to fetch.
+        while missing := [name for name in choose(sizes, folder) if not (folder / name).exists()]:
+            if self._access.check_size and any(name.lower().endswith(_WEIGHTS) for name in missing):
+                if _CONFIG in missing:
+                    self._get(_CONFIG, commit)
+                chosen = choose(sizes, folder)
+                size = sum(sizes[name] for name in chosen if name.lower().endswith(_WEIGHTS))
+                config = read_optional_json(folder / _CONFIG) if _CONFIG in chosen else {}
+                self._access.check_size(self._name, size, config)
+            with self._reporting(sum(sizes[name] for name in missing)):
+                self._try_snapshot(commit, missing)
+                for name in missing:
+                    self._get(name, commit)
+        first = choose(sizes, folder)[0]
+        if self._cached_listing(commit) is None:  # the listing later shows that the copy is whole
+            self._try_snapshot(commit, [first])
+        if self.cached_commit != commit:
+            self._get(first, self._revision)  # moves the branch
+        return folder
 
-def _find_copy(
-    repo: str, revision: str | None, choose: Chooser, usual: Sequence[str], listings: dict[str, Collection[str]]
-) -> Path | None:
-    storage = _storage(repo)
-    folders = [storage / "snapshots" / _cached_commit(repo, revision)]
-    if revision in (None, constants.DEFAULT_REVISION) and folders[0].is_dir():
-        # The branch may have moved for other files, or for a download that another program did not finish.
-        named = {path.read_text() for path in storage.glob("refs/**/*") if path.is_file()}
-        earlier = (folder for folder in storage.glob("snapshots/*") if folder.name not in named)
-        folders += sorted(earlier, key=lambda folder: folder.stat().st_mtime, reverse=True)
-    for folder in filter(Path.is_dir, folders):
-        listing = listings.get(folder.name) or _cached_listing(repo, folder.name) or _guess_listing(repo, folder, usual)
-        try:
-            if all((folder / name).exists() for name in choose(listing, folder)):
-                return folder
-        except ModelError:
-            continue
-    return None
-
-
-def _cached_listing(repo: str, commit: str) -> set[str] | None:
-    try:
-        return {file.path for file in hf.get_cached_repo_tree(repo, revision=commit)}
-    except errors.CachedRepoTreeNotFoundError:
+    def find_copy(self, choose: Chooser, usual: Sequence[str]) -> Path | None:
+        folders = [self._storage / "snapshots" / self.cached_commit]
+        if self._revision in (None, constants.DEFAULT_REVISION) and folders[0].is_dir():
+            # The branch may have moved for other files, or for a download that another program did not finish.
+            named = {path.read_text() for path in self._storage.glob("refs/**/*") if path.is_file()}
+            earlier = (folder for folder in self._storage.glob("snapshots/*") if folder.name not in named)
+            folders += sorted(earlier, key=lambda folder: folder.stat().st_mtime, reverse=True)
+        for folder in filter(Path.is_dir, folders):
+            known = self._listings.get(folder.name) or self._cached_listing(folder.name)
+            listing = known or self._guess_listing(folder, usual)
+            try:
+                if all((folder / name).exists() for name in choose(listing, folder)):
+                    return folder
+            except ModelError:
+                continue
         return None
 
+    def _get(self, file: str, revision: str | None) -> None:
+        hf.hf_hub_download(self._name, file, revision=revision, cache_dir=self._cache, token=self._access.token)
 
-def _guess_listing(repo: str, folder: Path, usual: Sequence[str]) -> set[str]:
-    """The files that are there, and those of the usual ones that are not known to be absent from the commit."""
-    unknown = {name for name in usual if hf.try_to_load_from_cache(repo, name, revision=folder.name) is None}
-    return unknown | {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+    def _try_snapshot(self, commit: str, names: list[str]) -> None:
+        """Fetches files in parallel, and caches the commit's listing. A mirror without listings gives no files."""
+        patterns, token = list(map(glob.escape, names)), self._access.token
+        try:
+            hf.snapshot_download(
+                self._name, revision=commit, allow_patterns=patterns, cache_dir=self._cache, token=token
+            )
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            if self._cached_listing(commit) is not None or _retry_wait(_cause(error), 0) is not None:
+                raise
 
+    @contextlib.contextmanager
+    def _reporting(self, total: int) -> Iterator[None]:
+        """The client's own bars show only in a terminal."""
+        before, of_total = self._count_bytes(), f" of {format_bytes(total)}" if total else ""
+        logger.info("Downloading %s%s", self._name, f" ({format_bytes(total)})" if total else "")
+        with reporting(lambda: f"Downloading {self._name}: {format_bytes(self._count_bytes() - before)}{of_total}"):
+            yield
 
-def _storage(repo: str) -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser() / "--".join(["models", *repo.split("/")])
+    def _count_bytes(self) -> int:
+        """In blocks, as a file that is still arriving may have holes."""
+        total = 0
+        for path in self._storage.glob("blobs/*"):
+            with contextlib.suppress(OSError):  # it has just been renamed
+                total += min((stat := path.stat()).st_size, stat.st_blocks * 512)
+        return total
 
+    def _cached_listing(self, commit: str) -> set[str] | None:
+        try:
+            return {file.path for file in hf.get_cached_repo_tree(self._name, revision=commit, cache_dir=self._cache)}
+        except errors.CachedRepoTreeNotFoundError:
+            return None
 
-def _cached_commit(repo: str, revision: str | None) -> str:
-    """Where the cache has this branch or tag; or else the revision itself, which may be a commit."""
-    revision = revision or constants.DEFAULT_REVISION
-    ref = _storage(repo) / "refs" / revision
-    return ref.read_text() if ref.is_file() else revision
+    def _guess_listing(self, folder: Path, usual: Sequence[str]) -> set[str]:
+        """The files that are there, and those of the usual ones that are not known to be absent from the commit."""
+        unknown = {
+            name for name in usual if hf.try_to_load_from_cache(self._name, name, self._cache, folder.name) is None
+        }
+        return unknown | {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
 
 
 def _cause(error: Exception) -> BaseException:

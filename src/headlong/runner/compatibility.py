@@ -13,7 +13,7 @@ from headlong.types.limits import Limits
 from headlong.types.options import EngineOptions
 from headlong.types.ranks import RankProfile
 
-_MAY_DIFFER = ("threads", "gpu_memory_utilization", "draft_model")
+_MAY_DIFFER = ("threads", "gpu_memory_utilization", "draft_model", "download_dir", "tokenizer", "generation_config")
 
 
 def choose_device(options: EngineOptions) -> torch.device:
@@ -28,8 +28,6 @@ def choose_device(options: EngineOptions) -> torch.device:
         raise OptionError(
             f"{torch.cuda.get_device_name()} is older than Ampere, which the kernels need; use device=cpu"
         )
-    if options.threads and not options.cpu_experts:
-        raise OptionError(f"threads={options.threads} is not supported on CUDA; it needs device=cpu")
     for name in ("quantization", "kv_cache_dtype"):
         if getattr(options, name) == "fp8" and torch.cuda.get_device_capability() < (8, 9):
             raise OptionError(f"{name}=fp8 needs an Ada or Hopper GPU or later, not {torch.cuda.get_device_name()}")

@@ -67,6 +67,8 @@ class Shard:
         chosen, stored = DTYPES.get(options.dtype), self._sources[0].dtype
         if device.type == "cuda":
             self.kernels, self._make_replayer = self._gpu_kernels(chosen, stored, threads, max_rows), CudaGraphs
+            if options.enforce_eager:
+                self._make_replayer = Eager
             self._matrix_dtype: torch.dtype | None = self.kernels.dtype
             cache_dtype = self.kernels.dtype
         else:

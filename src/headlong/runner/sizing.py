@@ -137,8 +137,12 @@ def fit_to_memory(
     drafter: DraftHead | None,
     cache_dtype: torch.dtype,
     num_sharing: int,
+    num_shards: int = 1,
 ) -> Limits:
-    """Shrinks the limits to fit. `models` is this shard and any draft model; `num_sharing` shards share the memory."""
+    """Shrinks the limits to fit. `models` is this shard and any draft model.
+
+    `num_sharing` shards share the memory, of which `num_shards` are this rank's.
+    """
     kernels = models[0].kernels
     limits = replace(limits, max_lora_rank=_largest_rank(options, models[0], kernels))
     limits = replace(limits, expansion_depth=drafter.max_depth) if drafter else limits
@@ -173,6 +177,8 @@ def fit_to_memory(
         spare = int(
             (available_memory() - host_bytes) * (1 if options.kv_cache_tokens else _CPU_CACHE_SHARE) / num_sharing
         )
+    if options.kv_cache_memory_bytes:
+        spare = min(spare, options.kv_cache_memory_bytes // num_shards)
     spare -= fixed_bytes
     tokens = max(0, min(spare // token_bytes, 2**31 - 1)) // limits.page_size * limits.page_size
     if tokens >= limits.cache_tokens:
@@ -184,6 +190,8 @@ def fit_to_memory(
     length = shortened.max_model_len if shortened else 0
     if options.max_model_len and options.max_model_len > length:
         raise OptionError(f"max_model_len={options.max_model_len} does not fit in memory; {length} tokens do")
+    if not shortened and options.kv_cache_memory_bytes:
+        raise OptionError(f"kv_cache_memory_bytes={options.kv_cache_memory_bytes} leaves no memory for one request")
     if not shortened:
         raise OptionError("the weights leave no memory for the KV cache; on a GPU, raise gpu_memory_utilization")
     return shortened

@@ -49,10 +49,11 @@ def start_runner(
     agree: Callable[[Limits], Limits] = lambda limits: limits,
     *,
     aux_layers: tuple[int, ...] = (),
+    report: Callable[[str], None] = lambda stage: None,
 ) -> Runners:
     """`options.draft_model` must be a folder. Several ranks find each other by a `store`, and `agree` on the limits.
 
-    With no learned drafter, `aux_layers` are layers whose states the caller will read.
+    With no learned drafter, `aux_layers` are layers whose states the caller will read. `report` is told each stage.
     """
     keep_denormals()
     device = compatibility.choose_device(options)
@@ -60,7 +61,7 @@ def start_runner(
     config, draft_folder = folders[0].config, Path(options.draft_model) if options.draft_model else None
     drafter = find_draft_head(draft_folder, config) if draft_folder else None
     if draft_folder and not drafter and rank_info.rank == 0:
-        own_options = dataclasses.replace(options, model_impl="auto")
+        own_options = dataclasses.replace(options, model_impl="auto", hf_overrides=None)
         folders.append(ModelFolder(*read_config(draft_folder, own_options), draft_folder))
     settings = compatibility.shared_settings(options, config, device, drafter)
     sharing_ranks = [0] if store is None else _find_ranks_sharing_cores(rank_info, store, settings)
@@ -93,19 +94,22 @@ def start_runner(
         return shard
 
     with _explain_out_of_memory(device, max_rows):
+        report("Loading the weights")
         shards = each(declare)
         limits = fit_to_layers(limits, options, shards[0].models[0], shards[0].drafter_kind, shards[0].cache_dtype)
         if len(folders) > 1:  # only now, as the KV cache may have shortened max_model_len
             compatibility.check_draft_length(folders[1].config, limits)
         each(lambda i: shards[i].load())
         trim_heap()
+        report("Sizing the KV cache" if device.type == "cpu" else "Compiling kernels and sizing the KV cache")
         sharing = groups.num_sharing * len(shares)
         proposals = each(
             lambda i: fit_to_memory(
-                limits, options, shards[i].models, shards[i].drafter, shards[i].cache_dtype, sharing
+                limits, options, shards[i].models, shards[i].drafter, shards[i].cache_dtype, sharing, len(shares)
             )
         )
         agreed = agree(least_of(proposals))
+        report("Warming up")
         stages = each(lambda i: shards[i].start(agreed, groups.link(i)))
         draft = shards[0].start_draft(agreed)
     info = _describe(shards, options, agreed, _hardware(shards, rank_info))

@@ -1,25 +1,32 @@
 """Builds the FastAPI app: the routes, behind the middleware. It serves only HTTP, with no WebSocket or lifespan."""
 
 import logging
+from collections.abc import Callable
+from typing import Any
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import Gauge
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from headlong.server import openapi, operations, playground
+from headlong.inputs.text.fitting import context_length
+from headlong.server import dispatch, openapi, operations, playground
 from headlong.server.anthropic import reply as anthropic_reply
 from headlong.server.anthropic import routes as anthropic_routes
+from headlong.server.body import Json
 from headlong.server.errors import SlowSenderError
-from headlong.server.guards import DropSlowReaders, Explain, ReadBody
+from headlong.server.guards import DropSlowReaders, Explain, ReadBody, StripPrefix
 from headlong.server.keys import RequireKey
+from headlong.server.openai import models
 from headlong.server.openai import reply as openai_reply
 from headlong.server.openai import routes as openai_routes
 from headlong.server.openai_responses import routes as responses_routes
+from headlong.server.pool import ModelPool
 from headlong.server.responses import JsonResponse
 from headlong.server.service import Service
 from headlong.server.sites import RefuseForeignSites, allowed_origins
+from headlong.server.state import ServerState
 from headlong.server.tgi import reply as tgi_reply
 from headlong.server.tgi import routes as tgi_routes
 from headlong.server.tgi.metrics import TgiMetrics
@@ -35,8 +42,29 @@ _PROTOCOLS = ((f"{anthropic_routes.PREFIX}/", anthropic_reply), ("/v1/", openai_
 
 
 def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
-    """`is_loopback` says that only this machine can connect."""
-    options = service.options
+    """For one model. `is_loopback` says that only this machine can connect."""
+
+    def list_cards() -> list[Json]:
+        return models.describe_model(
+            service.names, service.llm.list_loras(), service.root, context_length(service.llm.info)
+        )
+
+    app = _create_guarded(service.state, takes_audio=service.takes_audio, is_loopback=is_loopback)
+    app.include_router(create_model_routes(service))
+    app.include_router(_create_server_routes(service.state, service.llm.check_health, list_cards))
+    return app
+
+
+def create_pool_app(pool: ModelPool, *, is_loopback: bool = False) -> FastAPI:
+    """For several models. A route that is not the server's own goes on to one of theirs."""
+    app = _create_guarded(pool.state, takes_audio=any(each.is_speech for each in pool.models), is_loopback=is_loopback)
+    app.include_router(_create_server_routes(pool.state, pool.check_health, lambda: dispatch.list_cards(pool)))
+    app.include_router(dispatch.create_router(pool, openapi.OPERATIONS))
+    pool.state.registry.register(dispatch.PoolMetrics(pool))
+    return app
+
+
+def create_model_routes(service: Service) -> APIRouter:
     tgi_metrics = TgiMetrics(service)
     service.observers.append(tgi_metrics.observe)
     service.llm.watch_steps(tgi_metrics.observe_step)
@@ -45,25 +73,45 @@ def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
         if request.method == "POST":
             service.admit()
 
-    guards = [Middleware(Tracing, service.observers)]  # outermost first
+    router = APIRouter()
+    for routes in (openai_routes, responses_routes, anthropic_routes):
+        router.include_router(routes.create_router(service), dependencies=[Depends(admit_posts)])
+    router.include_router(tgi_routes.create_router(service))
+    router.include_router(operations.create_stats_router(service))
+    return router
+
+
+def _create_server_routes(
+    state: ServerState, check_health: Callable[[float], None], list_cards: Callable[[], list[Json]]
+) -> APIRouter:
+    router = APIRouter()
+    router.include_router(operations.create_router(state, check_health))
+    router.include_router(models.create_router(list_cards))
+    router.include_router(responses_routes.create_store_router(state.responses))
+    router.include_router(openapi.create_router(state.options, _OPEN_PAGES))
+    router.include_router(playground.create_router())
+    return router
+
+
+def _create_guarded(state: ServerState, *, takes_audio: bool, is_loopback: bool) -> FastAPI:
+    options = state.options
+    guards = [Middleware(Tracing, state.observers)]  # outermost first
+    if prefix := (options.root_path or "").strip("/"):
+        guards.insert(0, Middleware(StripPrefix, f"/{prefix}"))
     if origins := allowed_origins(options):
-        anything, methods = ["*"], ["GET", "POST", "DELETE"]
-        guards.append(
-            Middleware(CORSMiddleware, origins, allow_methods=methods, allow_headers=anything, expose_headers=anything)
-        )
+        allowed: dict[str, Any] = {
+            "allow_headers": ["*"],
+            "expose_headers": ["*"],
+            "allow_credentials": options.allow_credentials,
+        }
+        guards.append(Middleware(CORSMiddleware, origins, allow_methods=["GET", "POST", "DELETE"], **allowed))
     guards.append(Middleware(Explain, _explain))
     guards.append(Middleware(RefuseForeignSites, options, is_loopback=is_loopback))
     if options.api_key is not None:
         guards.append(Middleware(RequireKey, options.api_key, _OPEN_PAGES))
     guards.append(Middleware(DropSlowReaders, options.slow_reader_seconds))
-    guards.append(Middleware(ReadBody, _uploads(service)))
+    guards.append(Middleware(ReadBody, _uploads(state, takes_audio)))
     app = FastAPI(openapi_url=None, middleware=guards)  # FastAPI's own schema would lack the bodies
-    app.include_router(operations.create_router(service))
-    for routes in (openai_routes, responses_routes, anthropic_routes):
-        app.include_router(routes.create_router(service), dependencies=[Depends(admit_posts)])
-    app.include_router(tgi_routes.create_router(service))
-    app.include_router(openapi.create_router(service, _OPEN_PAGES))
-    app.include_router(playground.create_router())
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: Exception) -> Response:
@@ -72,10 +120,10 @@ def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
     return app
 
 
-def _uploads(service: Service) -> Uploads:
-    audio_routes = openai_routes.UPLOADS if service.takes_audio else ()
-    uploads = Uploads(service.options, dict.fromkeys(audio_routes, service.options.max_audio_bytes))
-    gauge = Gauge("headlong_pending_uploads", "Request bodies that are still arriving.", registry=service.registry)
+def _uploads(state: ServerState, takes_audio: bool) -> Uploads:
+    audio_routes = openai_routes.UPLOADS if takes_audio else ()
+    uploads = Uploads(state.options, dict.fromkeys(audio_routes, state.options.max_audio_bytes))
+    gauge = Gauge("headlong_pending_uploads", "Request bodies that are still arriving.", registry=state.registry)
     gauge.set_function(uploads.__len__)
     return uploads
 

@@ -7,6 +7,7 @@ import resource
 import select
 import selectors
 import socket
+import ssl
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -63,8 +64,11 @@ class Connections:
         Gauge("headlong_open_connections", "Open connections.", registry=registry).set_function(self._open.__len__)
         self._drops = Counter("headlong_dropped_connections", "Connections cut, by why.", ["reason"], registry=registry)
 
-    def start(self, listeners: list[socket.socket], create: Callable[[], "Connection"]) -> None:
-        self._listeners, self._create = listeners, create
+    def start(
+        self, listeners: list[socket.socket], create: Callable[[], "Connection"], tls: ssl.SSLContext | None = None
+    ) -> None:
+        """`tls` is for the first listener. A second one has only the metrics."""
+        self._listeners, self._create, self._tls = listeners, create, tls
         for listener in listeners:
             listener.setblocking(False)
             self._watch(listener)
@@ -114,7 +118,7 @@ class Connections:
         """Drops closed connections whose client reads nothing, which would keep their socket and buffer for ever."""
         now, earlier, self._unsent = time.monotonic(), self._unsent, {}
         for connection in list(self._open):
-            if connection.transport and (size := connection.transport.get_write_buffer_size()):
+            if size := connection.unsent_bytes:
                 last_size, since = earlier.get(connection, (size, now))
                 since = since if size == last_size else now
                 self._unsent[connection] = size, since
@@ -145,15 +149,20 @@ class Connections:
             if displaced:
                 self.drop(displaced, "displaced", HTTPStatus.SERVICE_UNAVAILABLE)
             self._open.add(connection := self._create())
-            task = loop.create_task(self._adopt(client, connection))
+            task = loop.create_task(
+                self._adopt(client, connection, self._tls if listener is self._listeners[0] else None)
+            )
             self._starting.add(task)
             task.add_done_callback(self._starting.discard)
         return None
 
-    async def _adopt(self, client: socket.socket, connection: "Connection") -> None:
+    async def _adopt(self, client: socket.socket, connection: "Connection", tls: ssl.SSLContext | None) -> None:
+        sending, reading = (self.options.slow_sender_seconds, self.options.slow_reader_seconds) if tls else (None, None)
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
-        except OSError:  # the client has already gone
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: connection, client, ssl=tls, ssl_handshake_timeout=sending, ssl_shutdown_timeout=reading
+            )
+        except OSError:  # the client has already gone, or its handshake has failed
             self.forget(connection)
             client.close()
 
@@ -200,8 +209,15 @@ class Connection(H11Protocol):
         super().connection_lost(exc)
 
     @property
+    def unsent_bytes(self) -> int:
+        # There is no transport before the handshake, and that of TLS drops its insides when it is closed twice.
+        with contextlib.suppress(AttributeError):
+            return self.transport.get_write_buffer_size()
+        return 0
+
+    @property
     def is_delivering(self) -> bool:
-        return self.transport.get_write_buffer_size() > 0
+        return self.unsent_bytes > 0
 
     def cut(self, status: HTTPStatus) -> None:
         """Aborts the connection. A request that has begun, and has no reply yet, gets this status first."""
@@ -209,7 +225,8 @@ class Connection(H11Protocol):
         if has_begun and self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE) and not self.transport.is_closing():
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
             self.transport.write(head.encode())
-        self.transport.abort()
+        with contextlib.suppress(AttributeError):  # likewise, and then its own timeout ends it
+            self.transport.abort()
 
     def _note_state(self, *, begins_head: bool = False, progressed: bool = False) -> None:
         in_request = self.cycle is not None and not self.cycle.response_complete

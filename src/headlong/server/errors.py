@@ -40,6 +40,10 @@ class UnknownModelError(HeadlongError):
     """The request names a model that is not served here."""
 
 
+class NotLoadedError(HeadlongError):
+    """One of a server's several models is not loaded, or cannot be."""
+
+
 class UnknownPreviousResponseError(RequestError):
     """The request goes on from a response that is not stored."""
 
@@ -64,6 +68,7 @@ _STATUSES: dict[type, tuple[int, str | None]] = {
     BodyTooLargeError: (413, "body_too_large"),
     QueueFullError: (429, "queue_full"),
     HeadlongError: (500, None),
+    NotLoadedError: (503, "model_not_loaded"),
     EngineError: (503, "engine_stopped"),
 }
 

@@ -13,6 +13,19 @@ from headlong.server.uploads import Uploads
 
 
 @dataclass(frozen=True)
+class StripPrefix:
+    """Lets the routes answer under a prefix too, whether or not a proxy has removed it."""
+
+    app: ASGIApp
+    prefix: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if f"{scope['path']}/".startswith(f"{self.prefix}/"):
+            scope = {**scope, "path": scope["path"].removeprefix(self.prefix) or "/"}
+        await self.app(scope, receive, send)
+
+
+@dataclass(frozen=True)
 class Explain:
     """Turns an error into a response, unless one has begun. `explain` takes the path and the error."""
 

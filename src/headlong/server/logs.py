@@ -10,11 +10,13 @@ from typing import Any
 import msgspec
 
 from headlong.server.tracing import Trace
+from headlong.types.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
 _PER_CONNECTION = ("uvicorn.error", "asyncio", "headlong.server.connections")  # loggers that any client can set off
 _REPEAT_SECONDS = 60
+_MAX_TEXT = 200  # characters
 
 
 class JsonFormatter(logging.Formatter):
@@ -64,7 +66,7 @@ def log_request(trace: Trace) -> None:
         return
     fields = {
         "request_id": trace.id,
-        "method": trace.method if trace.route else None,
+        "method": trace.method[:_MAX_TEXT],
         "route": trace.route,
         "status": trace.status,
         "key_id": trace.key_id,
@@ -75,4 +77,14 @@ def log_request(trace: Trace) -> None:
         "error": trace.error and type(trace.error).__name__,
         "delivered": trace.delivered,
     }
+    if trace.route is None and trace.status == 404:
+        fields["path"] = _as_short_text(trace.path)
+    if isinstance(trace.error, RequestError):
+        fields["field"] = _as_short_text(trace.error.field)
+    if trace.model is not None:
+        fields["model"] = trace.model
     logger.log(level, "request", extra={"fields": fields})
+
+
+def _as_short_text(text: str) -> str:
+    return text[:_MAX_TEXT].encode(errors="replace").decode()

@@ -15,17 +15,28 @@ _SECONDS = [round(0.001 * 2 ** (power / 2), 4) for power in range(39)]  # from 1
 _TOKENS = [2**power for power in range(19)]
 
 
-class Metrics(Collector):
-    def __init__(self, registry: CollectorRegistry, stats: Callable[[], Stats]) -> None:
+class HttpMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._requests = Counter("headlong_http_requests", "HTTP requests.", ["route", "status"], registry=registry)
+        self._abandoned = Counter("headlong_abandoned_requests", "Requests whose client left.", registry=registry)
+
+    def observe(self, trace: Trace) -> None:
+        self._requests.labels(trace.route or "other", trace.status or 499).inc()
+        if trace.generates and not trace.delivered:
+            self._abandoned.inc()
+
+
+class Metrics(Collector):
+    """Those of one model."""
+
+    def __init__(self, registry: CollectorRegistry, stats: Callable[[], Stats]) -> None:
         self._stats = stats
         registry.register(self)
 
         def histogram(name: str, help: str, buckets: list[float] | list[int] = _SECONDS) -> Histogram:
             return Histogram(f"headlong_{name}", help, buckets=buckets, registry=registry)
 
-        self._requests = Counter("headlong_http_requests", "HTTP requests.", ["route", "status"], registry=registry)
-        self._abandoned = Counter("headlong_abandoned_requests", "Requests whose client left.", registry=registry)
         self._queue = histogram("queue_seconds", "From a request's arrival to its first step.")
         self._first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self._per_token = histogram("time_per_output_token_seconds", "A request's mean time between tokens.")
@@ -35,9 +46,6 @@ class Metrics(Collector):
         self._step = histogram("step_seconds", "Time for one step of the engine.")
 
     def observe(self, trace: Trace) -> None:
-        self._requests.labels(trace.route or "other", trace.status or 499).inc()
-        if trace.generates and not trace.delivered:
-            self._abandoned.inc()
         for outcome in trace.outcomes:
             times = outcome.metrics
             self._prompt.observe(outcome.prompt_tokens)

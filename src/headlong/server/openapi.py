@@ -11,9 +11,9 @@ from headlong.server.body import Body, Json
 from headlong.server.openai import routes as openai
 from headlong.server.openai.shapes import OpenAiError
 from headlong.server.openai_responses import routes as responses
+from headlong.server.options import ServerOptions
 from headlong.server.responses import JsonResponse
 from headlong.server.schemas import COMPONENTS, JSON, Kinds, Operation, schema
-from headlong.server.service import Service
 from headlong.server.tgi import routes as tgi
 from headlong.server.tgi.shapes import TgiError
 from headlong.server.variants import Variant
@@ -22,7 +22,7 @@ from headlong.types.version import version
 
 PAGE = "/openapi.json"
 
-_OPERATIONS = {
+OPERATIONS = {
     **openai.OPERATIONS,
     **responses.OPERATIONS,
     **anthropic.OPERATIONS,
@@ -37,12 +37,12 @@ _OPERATIONS = {
 _ERRORS = ((anthropic.PREFIX, AnthropicError), ("/v1/", OpenAiError), ("", TgiError))
 
 
-def create_router(service: Service, open_pages: Collection[str]) -> APIRouter:
+def create_router(options: ServerOptions, open_pages: Collection[str]) -> APIRouter:
     router = APIRouter()
 
     @router.get(PAGE)
     def description() -> Response:  # not async, so that it runs in a thread
-        return JsonResponse(describe(open_pages, has_key=service.options.api_key is not None))
+        return JsonResponse(describe(open_pages, has_key=options.api_key is not None))
 
     return router
 
@@ -50,7 +50,7 @@ def create_router(service: Service, open_pages: Collection[str]) -> APIRouter:
 def describe(open_pages: Collection[str], *, has_key: bool) -> Json:
     """With a key, only a GET of `open_pages` goes without it."""
     paths: Json = {}
-    for route, (summary, takes, gives) in _OPERATIONS.items():
+    for route, (summary, takes, gives) in OPERATIONS.items():
         method, path = route.split()
         locked = has_key and not (method == "GET" and path in open_pages)
         error = _content({JSON: next(shape for prefix, shape in _ERRORS if path.startswith(prefix))})
@@ -120,6 +120,6 @@ def _failures(route: str, locked: bool) -> list[tuple[int, str]]:
         (424, "Generation failed", is_post and not is_openai),
         (429, "Too many requests are open", is_post),
         (500, "The server failed", True),
-        (503, "The engine has stopped or stalled", is_post or not _OPERATIONS[route].gives),
+        (503, "The engine has stopped or stalled", is_post or not OPERATIONS[route].gives),
     ]
     return [(status, text) for status, text, is_possible in failures if is_possible]

@@ -1,23 +1,25 @@
 """The routes for operators: health checks, Prometheus metrics and stats."""
 
 import dataclasses
+from collections.abc import Callable
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from headlong.server.responses import JsonResponse
 from headlong.server.service import Service
+from headlong.server.state import ServerState
 from headlong.types.errors import EngineError
 
 PROBES = ("/health", "/ping", "/")
 
 
-def create_router(service: Service) -> APIRouter:
+def create_router(state: ServerState, check_health: Callable[[float], None]) -> APIRouter:
     router = APIRouter()
 
     async def health() -> Response:
         try:
-            service.llm.check_health(stall_seconds=service.options.stall_seconds)
+            check_health(state.options.stall_seconds)
         except EngineError as error:
             return JsonResponse({"error": "unhealthy", "error_type": "healthcheck", "reason": str(error)}, 503)
         return Response()
@@ -27,7 +29,13 @@ def create_router(service: Service) -> APIRouter:
 
     @router.get("/metrics")
     def metrics() -> Response:  # not async, so that it runs in a thread
-        return Response(generate_latest(service.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(state.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+def create_stats_router(service: Service) -> APIRouter:
+    router = APIRouter()
 
     @router.get("/stats")
     async def stats() -> Response:

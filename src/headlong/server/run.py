@@ -9,22 +9,26 @@ import math
 import os
 import signal
 import socket
+import ssl
 import sys
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Sequence
 from types import FrameType
-from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headlong.api.async_llm import AsyncLLM
-from headlong.server.app import create_app
+from headlong.server.app import create_app, create_model_routes, create_pool_app
 from headlong.server.connections import Connection, Connections, max_open_requests, new_loop, raise_file_limit
 from headlong.server.keys import gather_keys
 from headlong.server.logs import log_as_json
-from headlong.server.options import ServerOptions
-from headlong.server.port import Port
+from headlong.server.options import ListedModel, ServerOptions
+from headlong.server.pool import ModelPool
+from headlong.server.port import Port, UnixSocket
 from headlong.server.service import Service
+from headlong.server.state import ServerState
+from headlong.server.tls import make_tls_context
 from headlong.types.errors import EngineError, OptionError
 from headlong.workers.processes import handling_signals
 
@@ -35,36 +39,74 @@ _TICKS_IN_A_SECOND = 10  # of uvicorn's main loop
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 
 
-def serve(model: str, engine_options: Mapping[str, Any], options: ServerOptions) -> None:
-    """Returns after SIGINT or SIGTERM, and raises EngineError if the engine dies. Call it from the main thread."""
-    name = options.served_model_name or model
-    if name in (engine_options.get("lora_modules") or {}):
-        raise OptionError(f"lora_modules names {name!r}, which is the model's own name; requests could not choose")
+def serve(models: Sequence[ListedModel], options: ServerOptions) -> None:
+    """Returns after SIGINT or SIGTERM. Raises EngineError if a lone model's engine dies. For the main thread."""
+    _check_names(models)
     log_as_json(options.log_level)
     raise_file_limit()
     options = _within_file_limit(gather_keys(options, os.environ))
+    tls = make_tls_context(options)
     with (
         # These two cover the time before uvicorn handles signals, which a download can make long.
         handling_signals(signal.default_int_handler, signal.SIGTERM),
         contextlib.suppress(KeyboardInterrupt),
-        contextlib.closing(Port(options.host, options.port)) as port,
-        AsyncLLM(model, **engine_options) as llm,
+        contextlib.closing(
+            UnixSocket(options.uds) if options.uds else Port(options.host, options.port, "https" if tls else "http")
+        ) as port,
         contextlib.ExitStack() as stack,
     ):
-        gc.freeze()  # or every full collection would go through all imported code, and stall every stream
+        served = _load(models, options, stack)
         sys.setswitchinterval(0.001)  # a thread at work on one large request hands the GIL to the event loop this soon
         listener = port.listen()
         extra = None if options.metrics_port is None else _listen_for_metrics(options.host, options.metrics_port, stack)
-        server = Server(Service(llm, options, name), port, extra)
+        server = Server(served, port, extra, tls)
         server.run([listener, extra] if extra else [listener])
         if server.failure:
             raise server.failure
 
 
+def _check_names(models: Sequence[ListedModel]) -> None:
+    for each in models:
+        if clashes := [name for name in each.adapters if name in each.all_names]:
+            raise OptionError(
+                f"lora_modules names {clashes[0]!r}, which is the model's own name; requests could not choose"
+            )
+    [(name, count)] = Counter(name for each in models for name in (*each.all_names, *each.adapters)).most_common(1)
+    if count > 1:
+        raise OptionError(f"the name {name!r} is given twice; each model and adapter needs one of its own")
+
+
+def _load(models: Sequence[ListedModel], options: ServerOptions, stack: contextlib.ExitStack) -> Service | ModelPool:
+    """Freezes what stays for good, or every full collection would go through all imported code and stall streams."""
+    if len(models) > 1:
+        gc.freeze()
+        return stack.enter_context(
+            contextlib.closing(ModelPool.start(models, ServerState(options), create_model_routes))
+        )
+    [listed] = models
+    llm = stack.enter_context(AsyncLLM(listed.model, **listed.engine))
+    gc.freeze()
+    return Service(llm, options, *listed.all_names, root=listed.model)
+
+
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, port: Port, metrics_listener: socket.socket | None = None) -> None:
-        self._connections = Connections(service.options, service.registry)
-        app = self._connections.closing_when_crowded(create_app(service, is_loopback=port.is_loopback))
+    def __init__(
+        self,
+        served: Service | ModelPool,
+        port: Port | UnixSocket,
+        metrics_listener: socket.socket | None = None,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self._options = served.state.options
+        self._connections = Connections(self._options, served.state.registry)
+        if isinstance(served, Service):
+            routes, self._names = create_app(served, is_loopback=port.is_loopback), [served.model_name]
+        else:
+            routes, self._names = (
+                create_pool_app(served, is_loopback=port.is_loopback),
+                [each.name for each in served.models],
+            )
+        app = self._connections.closing_when_crowded(routes)
         config = uvicorn.Config(
             _only_metrics_at(metrics_listener.getsockname()[1], app) if metrics_listener else app,
             lifespan="off",
@@ -76,7 +118,8 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._service = service
+        self._engines = served.llm if isinstance(served, Service) else served
+        self._tls = tls
         self._url = port.url
         self._is_stalled = False
         self.failure: EngineError | None = None
@@ -90,8 +133,9 @@ class Server(uvicorn.Server):
         self._connections.start(
             sockets or [],
             lambda: Connection(self._connections, config=self.config, server_state=self.server_state, app_state={}),
+            self._tls,
         )
-        logger.info("Serving %s at %s", self._service.model_name, self._url, extra={"fields": {"url": self._url}})
+        logger.info("Serving %s at %s", ", ".join(self._names), self._url, extra={"fields": {"url": self._url}})
 
     async def on_tick(self, counter: int) -> bool:
         self._check_engine()
@@ -102,14 +146,15 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._connections.stop()
-        drain_seconds = 0 if self.failure else self._service.options.drain_seconds
+        drain_seconds = 0 if self.failure else self._options.drain_seconds
         self.config.timeout_graceful_shutdown = math.ceil(drain_seconds) + _CLOSING_SECONDS
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=drain_seconds)
         self._check_engine()
         self._connections.drop_awaited()
         # Requests still open end with an error, not with a cut connection.
-        await asyncio.to_thread(self._service.llm.close)
+        engines = self._engines
+        await (engines.stop() if isinstance(engines, ModelPool) else asyncio.to_thread(engines.close))
         await draining
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -118,8 +163,11 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     def _check_engine(self) -> None:
+        if isinstance(self._engines, ModelPool):
+            self._engines.drop_dead()
+            return
         try:
-            self._service.llm.check_health()
+            self._engines.check_health()
         except EngineError as error:
             if self.failure is None:
                 logger.error("The engine has stopped, so the server exits: %s", error)
@@ -128,7 +176,7 @@ class Server(uvicorn.Server):
     def _report_stall(self) -> None:
         was_stalled, self._is_stalled = self._is_stalled, False
         try:
-            self._service.llm.check_health(self._service.options.stall_seconds)
+            self._engines.check_health(self._options.stall_seconds)
         except EngineError as error:
             self._is_stalled = True
             if not was_stalled and self.failure is None:

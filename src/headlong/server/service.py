@@ -1,4 +1,4 @@
-"""What every protocol's routes share: the engine, the model names, the limits and the metrics."""
+"""What every protocol's routes share for one model: the engine, its names, the limits and the metrics."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,11 +12,10 @@ from headlong.inputs.text.fitting import context_length
 from headlong.server.body import Json
 from headlong.server.errors import UnknownModelError
 from headlong.server.limits import check_prompt_ids, decode_body
-from headlong.server.logs import log_request
 from headlong.server.metrics import Metrics
 from headlong.server.options import ServerOptions
-from headlong.server.tracing import Observer, Trace, current_trace
-from headlong.types.errors import QueueFullError
+from headlong.server.state import ServerState
+from headlong.server.tracing import Observer, current_trace
 
 LARGE_BODY = 2**16  # bytes; checking a larger one would hold up the event loop
 _FEW_FIELDS = 16  # more may do so too, since each unknown name is compared with every known one
@@ -25,27 +24,22 @@ _T = TypeVar("_T")
 
 
 class Service:
-    def __init__(self, llm: AsyncLLM, options: ServerOptions, model_name: str) -> None:
+    def __init__(
+        self, llm: AsyncLLM, options: ServerOptions, *names: str, root: str = "", shared: ServerState | None = None
+    ) -> None:
+        """`root` is the model as it was given. One of several models has a `shared` state, and metrics of its own."""
         self.llm = llm
         self.options = options
-        self.model_name = model_name
-        self.registry = CollectorRegistry()
+        self.names, self.model_name, self.root = names, names[0], root or names[0]
+        self.state = shared or ServerState(options)
+        self.registry = CollectorRegistry() if shared else self.state.registry
+        self.observers: list[Observer] = [] if shared else self.state.observers
         metrics = Metrics(self.registry, llm.stats)
-        self.observers: list[Observer] = [log_request, metrics.observe, self._release]
-        self._open: dict[int, Trace] = {}  # requests that generate, by identity: callers choose their ids
+        self.observers.append(metrics.observe)
         llm.watch_steps(metrics.observe_step)
 
     def admit(self) -> None:
-        """Counts the current request against `max_concurrent_requests` until it is over."""
-        trace, limit = current_trace(), self.options.max_concurrent_requests
-        trace.generates = True
-        # A client that has its whole reply may be back before that request has been released.
-        if len(self._open) >= limit and sum(not each.delivered for each in self._open.values()) >= limit:
-            raise QueueFullError(f"{limit} requests are open (max_concurrent_requests)")
-        self._open[id(trace)] = trace
-
-    def _release(self, trace: Trace) -> None:
-        self._open.pop(id(trace), None)
+        self.state.admit()
 
     @property
     def takes_audio(self) -> bool:
@@ -54,7 +48,7 @@ class Service:
 
     def find_lora(self, model: str | None) -> str | None:
         """The registered adapter that a request names as its model, or None for the model itself."""
-        if model is None or model == self.model_name:
+        if model is None or model in self.names:
             return None
         if model in self.llm.list_loras():
             return model

@@ -1,4 +1,4 @@
-"""The record of each HTTP request, for its log line and for the metrics. None of it is a user's text."""
+"""The record of each HTTP request, for its log line and for the metrics. It holds no prompt and no output."""
 
 import re
 import secrets
@@ -31,7 +31,9 @@ class Outcome(NamedTuple):
 class Trace:
     id: str
     method: str = ""
-    route: str | None = None  # as it was declared, since the path itself is the caller's text
+    path: str = ""  # the caller's text, so it is logged only where no route has it
+    route: str | None = None  # as it was declared
+    model: str | None = None  # the one that it went to, if the server has several
     began: float = field(default_factory=time.monotonic)
     ended: float | None = None
     status: int | None = None
@@ -62,7 +64,7 @@ class Tracing:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         offered = Headers(scope=scope).get("x-request-id", "")
-        trace = Trace(offered if _ID.fullmatch(offered) else secrets.token_hex(16), scope["method"])
+        trace = Trace(offered if _ID.fullmatch(offered) else secrets.token_hex(16), scope["method"], scope["path"])
         _current.set(trace)
 
         async def send_traced(message: Message) -> None:

@@ -306,6 +306,10 @@ class DropGrammar(Struct, frozen=True, tag=True):
     key: str
 
 
+class Starting(Struct, frozen=True, tag=True):
+    stage: str  # what the engine has begun to do, as the start of a sentence
+
+
 class Started(Struct, frozen=True, tag=True):
     info: EngineInfo
 
@@ -317,7 +321,7 @@ class Stopped(Struct, frozen=True, tag=True):
     error_type: str = "EngineError"  # a class in types/errors.py
 
 
-Event: TypeAlias = Started | Report | Stopped
+Event: TypeAlias = Starting | Started | Report | Stopped
 
 # What crosses the socket to an engine in another process. A thread's engine gets the extra ones as calls.
 ToEngine: TypeAlias = Command | ProcessorReply | CompileGrammar | DropGrammar

@@ -5,12 +5,22 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, TypeVar, get_args, get_origin
 
 import msgspec
 
+from headlong.types.conventions import (
+    ENGINE_CONVENTIONS,
+    ENGINE_SYNONYMS,
+    NO_EFFECT,
+    Convention,
+    Json,
+    Translation,
+    read_size,
+    translate,
+)
 from headlong.types.errors import OptionError
 from headlong.types.lookahead import LookaheadConfig
 
@@ -28,16 +38,39 @@ def option(default: T, help: str) -> T:
     return dataclasses.field(default=default, metadata={"help": help})
 
 
+def _takes_integer(annotation: Any) -> bool:
+    return annotation is int or any(map(_takes_integer, get_args(annotation)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    conventions: ClassVar[Mapping[str, Convention]] = {}
+    synonyms: ClassVar[Mapping[str, Mapping[Any, Any]]] = {}
+
+    @classmethod
+    def translate(cls, keywords: Mapping[str, Any]) -> Translation:
+        """Rewrites the `conventions` and `synonyms` among a caller's keywords, and sizes such as "8k"."""
+        own, idle = translate(keywords, cls.conventions)
+        for field in (field for field in dataclasses.fields(cls) if field.name in own):
+            value, known = own[field.name], cls.synonyms.get(field.name, {})
+            if type(value).__module__ == "torch":  # a dtype or a device
+                value = str(value).removeprefix("torch.")
+            if isinstance(value, str) and _takes_integer(field.type):
+                value = read_size(value) or value
+            own[field.name] = known.get(value, value) if isinstance(value, str | int) else value
+            if own[field.name] is NO_EFFECT:
+                del own[field.name]
+                idle.append(f"{field.name}={value}")
+        return Translation(own, idle)
+
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> Self:
         """Checks a caller's keywords against the fields' annotations."""
         fields = {field.name: field for field in dataclasses.fields(cls)}
         checked = {}
-        for name, value in keywords.items():
+        for name, value in cls.translate(keywords).keywords.items():
             if name not in fields:
-                close = difflib.get_close_matches(name, fields, n=1, cutoff=0.8)
+                close = difflib.get_close_matches(name, [*fields, *cls.conventions], n=1, cutoff=0.8)
                 raise OptionError(
                     f"{name} is not a supported option" + (f"; did you mean {close[0]}?" if close else "")
                 )
@@ -56,6 +89,9 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(Options):
+    conventions: ClassVar = ENGINE_CONVENTIONS
+    synonyms: ClassVar = ENGINE_SYNONYMS
+
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where the model runs; auto takes a GPU if there is one.")
     dtype: DType = option(
         "auto",
@@ -75,7 +111,25 @@ class EngineOptions(Options):
         False, "Run the Python code that comes with a model, if it has no native family. That code can do anything."
     )
     revision: str | None = option(None, "Branch, tag or commit of a model on the Hugging Face Hub.")
+    download_dir: str | None = option(None, "Where downloads from the Hub are kept; by default the Hub's own cache.")
+    hf_token: str | bool | None = option(None, "The token for private and gated models; by default HF_TOKEN.")
+    hf_overrides: Json | None = option(None, "Settings that take the place of those in the model's config.json.")
+    tokenizer: str | None = option(
+        None, "A Hugging Face id, a folder or a GGUF file, whose tokenizer and chat template replace the model's."
+    )
+    tokenizer_revision: str | None = option(None, "Branch, tag or commit of the tokenizer.")
     chat_template: str | None = option(None, "A Jinja chat template, as a file or as text, in place of the model's.")
+    default_chat_template_kwargs: Json | None = option(
+        None, "Variables for the chat template, such as enable_thinking. A request's own outrank them."
+    )
+    generation_config: str = option(
+        "auto", "Where sampling defaults come from: auto is the model's generation_config.json; or none, or a folder."
+    )
+    override_generation_config: Json | None = option(None, "Sampling defaults that outrank those of generation_config.")
+    seed: Annotated[int, msgspec.Meta(ge=0)] | None = option(
+        None, "Requests without a seed get theirs from this one, in the order in which they arrive."
+    )
+    enforce_eager: bool = option(False, "On a GPU, capture no CUDA graphs: a quicker start, and slower steps.")
     threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
         None, "Threads for the CPU kernels, in each rank; by default its share of the physical cores."
     )
@@ -89,6 +143,9 @@ class EngineOptions(Options):
         None, "Most tokens in one step; by default 512 on CPU, and on CUDA 8192, or 2048 with cpu_experts."
     )
     kv_cache_tokens: Count | None = option(None, "Size of the KV cache in tokens; by default what fits.")
+    kv_cache_memory_bytes: Annotated[int, msgspec.Meta(gt=0)] | None = option(
+        None, "Most memory for the KV cache, in each rank; by default what is free."
+    )
     host_cache_tokens: Count | None = option(
         None, "Size of a pool in host memory, to which evicted prefix pages spill; by default there is none."
     )
@@ -123,7 +180,7 @@ class EngineOptions(Options):
         False,
         "Also draft from earlier outputs and their prompts' ends. A request's speed can then reveal something of them.",
     )
-    lora_modules: dict[str, str] | None = option(None, "PEFT folders to register, by the names that requests use.")
+    lora_modules: dict[str, str] | None = option(None, "PEFT folders or Hub ids, by the names that requests use.")
     max_loras: Annotated[int, msgspec.Meta(gt=0, le=1024)] = option(
         8, "Most adapters on the device, and so in one step; requests for others wait."
     )
@@ -149,9 +206,29 @@ class EngineOptions(Options):
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def __post_init__(self) -> None:
+        for name in ("hf_overrides", "default_chat_template_kwargs", "override_generation_config"):
+            try:
+                msgspec.json.encode(getattr(self, name))  # as for the engine's process
+            except TypeError as error:
+                raise OptionError(f"{name} must hold only what JSON can: {error}") from None
         if self.host_cache_tokens and not self.enable_prefix_caching:
             raise OptionError("host_cache_tokens needs enable_prefix_caching, or there is nothing to spill")
         if self.lookahead_config:
             config = LookaheadConfig(*self.lookahead_config)
             if problem := config.problem or (config.num_drafts > 1024 and "takes over 1024 tokens a step"):
                 raise OptionError(f"lookahead_config={self.lookahead_config} {problem}")
+
+
+# Given a model's name, the bytes in its weights' files and its config.json. It raises to prevent their download.
+SizeCheck: TypeAlias = Callable[[str, int, Json], None]
+
+
+class HubAccess(NamedTuple):
+    """How to download from the Hugging Face Hub."""
+
+    cache: str | None = None
+    token: str | bool | None = None
+    check_size: SizeCheck | None = None
+
+
+USUAL_ACCESS = HubAccess()

@@ -5,7 +5,6 @@ mpirun, which have started a process for each rank, the first is the *leader* an
 """
 
 import contextlib
-import dataclasses
 import os
 import signal
 import socket
@@ -19,7 +18,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from headlong.loader.files import locate_model
+from headlong.loader.resolve import resolve
 from headlong.threads import start_thread
 from headlong.types.errors import OptionError
 from headlong.types.options import EngineOptions
@@ -73,10 +72,7 @@ def follow_if_launched(model: str | os.PathLike[str], options: EngineOptions) ->
         os._exit(1 if failure else 0)
 
     def prepare() -> tuple[Path, EngineOptions, Any]:
-        has_weights = options.load_format != "dummy"
-        draft = options.draft_model and str(locate_model(options.draft_model, None, weights=has_weights, drafter=True))
-        folder = locate_model(model, options.revision, weights=has_weights)
-        return folder, dataclasses.replace(options, draft_model=draft), store
+        return *resolve(model, options), store
 
     # A launcher signals every rank at once. Once connected, the leader decides when this rank ends.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

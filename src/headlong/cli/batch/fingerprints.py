@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
-from headlong.api.fingerprints import digest, identify_adapter, identify_model, name_differences
+from headlong.api.fingerprints import digest, identify_adapter, identify_model, identify_text, name_differences
 from headlong.api.params import changed_fields
 from headlong.cli.batch.lines import Format, Line
 from headlong.cli.batch.records import Defaults
 from headlong.inputs.text.chat import read_given_template
+from headlong.loader.files import is_gguf
 from headlong.types.messages import EngineInfo
 from headlong.types.options import EngineOptions
 
@@ -20,10 +21,19 @@ _SPEED_OPTIONS = {
     "threads", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens",
     "host_cache_tokens", "max_queued_requests", "enable_prefix_caching", "scheduler_policy", "chunking_policy",
     "speculate", "draft_model", "num_speculative_tokens", "lookahead_config", "suffix_across_requests", "max_loras",
-    "max_lora_rank", "lora_extra_vocab_size", "max_cpu_loras", "pipeline_parallel_size",
+    "max_lora_rank", "lora_extra_vocab_size", "max_cpu_loras", "pipeline_parallel_size", "kv_cache_memory_bytes",
+    "enforce_eager", "download_dir", "hf_token",
 }  # fmt: skip
 # What these choose counts by content.
-_FILE_OPTIONS = {"revision", "load_format", "lora_modules", "chat_template", "trust_remote_code"}
+_FILE_OPTIONS = {
+    "revision",
+    "load_format",
+    "lora_modules",
+    "chat_template",
+    "trust_remote_code",
+    "tokenizer",
+    "tokenizer_revision",
+}
 # These count by the value that the engine settles on, which may follow from the checkpoint, the device or its memory.
 _SETTLED_AS_GIVEN = ("device", "kv_cache_dtype", "max_model_len", "numa_shards")
 _SETTLED = {*_SETTLED_AS_GIVEN, "dtype", "deterministic"}
@@ -73,6 +83,9 @@ def identify_setup(folder: Path, options: EngineOptions, defaults: Defaults, for
     model = identify_model(folder, weights=options.load_format != "dummy")
     if options.load_format == "dummy":
         model["weights"] = "dummy"  # a GGUF file has no such part of its own
+    if options.tokenizer is not None:
+        own = Path(options.tokenizer)
+        model["tokenizer"] = digest(identify_model(own) if is_gguf(own) else identify_text(own))
     if options.chat_template is not None:
         model["chat template"] = digest(read_given_template(options.chat_template))
     if options.trust_remote_code:
@@ -81,6 +94,11 @@ def identify_setup(folder: Path, options: EngineOptions, defaults: Defaults, for
         model[f"adapter {name}"] = identify_adapter(Path(path).expanduser())
     left_out = _SPEED_OPTIONS | _FILE_OPTIONS
     flags = {name: value for name, value in changed_fields(options).items() if name not in left_out}
+    if flags.get("generation_config", "none") != "none":
+        del flags["generation_config"]
+        model["generation config"] = digest(
+            [model.get("generation config"), identify_text(Path(options.generation_config))]
+        )
     flags |= defaults.sampling | {"lora": defaults.lora, "input_format": "text" if format == "text" else None}
     flags = msgspec.json.decode(msgspec.json.encode({name: v for name, v in flags.items() if v is not None}))
     engine = {name: flags[name] for name in _SETTLED_AS_GIVEN if name in flags}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from headlong.api.async_llm import AsyncLLM
+from headlong.api.client import find_files
 from headlong.cli.batch.answers import BatchRunner
 from headlong.cli.batch.fingerprints import Setup, describe_flag, identify_setup
 from headlong.cli.batch.lines import Line, PromptFile
@@ -19,7 +20,6 @@ from headlong.cli.batch.results import Json, encode, find_problem
 from headlong.cli.batch.resume import EarlierResults
 from headlong.cli.progress import Progress
 from headlong.inputs.text.sources import require_text_input
-from headlong.loader.files import locate_model
 from headlong.types.errors import OptionError
 from headlong.types.messages import EngineInfo
 from headlong.types.options import EngineOptions
@@ -34,8 +34,7 @@ def run_job(model: str, keywords: Mapping[str, Any], defaults: Defaults, prompts
         earlier = output.earlier
         earlier.check_input(prompts)
         defaults = defaults._replace(released=earlier.released_defaults)
-        has_weights = options.load_format != "dummy"
-        folder = locate_model(model, options.revision, weights=has_weights, code=options.trust_remote_code)
+        folder, options = find_files(model, options)
         if earlier.released_setups:
             earlier.check_setup(identify_released_setup(folder, options, defaults, prompts.format))
         earlier.check_setup(setup := identify_setup(folder, options, defaults, prompts.format))

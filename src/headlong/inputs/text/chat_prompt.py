@@ -36,6 +36,18 @@ class ChatOptions:
     continue_final_message: bool | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Adds template variables. A request that says anything of thinking is not overruled under another name."""
+        own = self.chat_template_kwargs or {}
+        if not defaults or not isinstance(own, Mapping):
+            return self
+        if self.reasoning_effort or "reasoning_effort" in own:
+            defaults = _without(defaults, *_THINKING_SWITCHES, "reasoning_effort")
+        elif switches := [own[name] for name in _THINKING_SWITCHES if name in own]:
+            keeps_effort = switches[0] and defaults.get("reasoning_effort") != "none"
+            defaults = _without(defaults, *_THINKING_SWITCHES, *(() if keeps_effort else ("reasoning_effort",)))
+        return dataclasses.replace(self, chat_template_kwargs={**defaults, **own})
+
     def settled(self) -> Self:
         """Checks the options, and moves those that came as template variables to their own fields."""
         if not isinstance(self.chat_template_kwargs or {}, Mapping):
@@ -168,6 +180,10 @@ def _read_variables(options: ChatOptions, known: frozenset[str], habits: probes.
     if switches or effort is not None:
         implied |= dict.fromkeys(_THINKING_SWITCHES, switches[0] if switches else effort != "none")
     return implied | given
+
+
+def _without(variables: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in variables.items() if name not in names}
 
 
 def _is_setting(name: str, value: object) -> bool:

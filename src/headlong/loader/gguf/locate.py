@@ -7,6 +7,7 @@ from pathlib import Path
 
 from headlong.loader.gguf.header import MAGIC, part_names
 from headlong.types.errors import ModelError
+from headlong.types.options import HubAccess
 
 _HOST, _REPO = r"(?:hf|huggingface)\.co/", r"(\w[\w.-]*/\w[\w.-]*)"
 _HUB_FILE = re.compile(rf"(?:{_HOST})?{_REPO}/((?:\w[^/]*/)*[^/]+\.gguf)", re.ASCII | re.IGNORECASE)
@@ -32,7 +33,7 @@ def has_magic(path: str) -> bool:
         return False
 
 
-def find_file(name: str, revision: str | None) -> Path | None:
+def find_file(name: str, revision: str | None, hub: HubAccess) -> Path | None:
     """The first part of the model, downloaded if need be. None if `name` has neither a tag nor a file on the Hub."""
     folder, _, tag = name.rpartition(":")
     if tag and os.path.isdir(path := os.path.expanduser(folder)):
@@ -42,15 +43,17 @@ def find_file(name: str, revision: str | None) -> Path | None:
     if not (match := _HUB_TAG.fullmatch(name) or _HUB_FILE.fullmatch(name)):
         return None
 
-    from headlong.loader import hub  # slow to import
+    from headlong.loader.hub import fetch  # slow to import
 
     if match.re is _HUB_TAG:
         repo, tag = match[1] or match[3], match[2] or _DEFAULT
-        snapshot = hub.fetch(repo, revision, lambda listing, _: _list_parts(repo, _choose(repo, tag, listing), listing))
+        snapshot = fetch(
+            repo, revision, lambda listing, _: _list_parts(repo, _choose(repo, tag, listing), listing), hub
+        )
         return _find_in_folder(repo, snapshot, tag)  # the best of all files is also the best of those that are here
     repo, file = match.groups()
     try:
-        return hub.fetch(repo, revision, lambda listing, _: _list_parts(repo, file, listing)) / part_names(file)[0]
+        return fetch(repo, revision, lambda listing, _: _list_parts(repo, file, listing), hub) / part_names(file)[0]
     except ModelError as error:
         raise ModelError(f"{name} is not a local file; {error}") from error
 

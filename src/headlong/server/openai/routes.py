@@ -1,16 +1,11 @@
 """The routes under /v1."""
 
-import time
-
 from fastapi import APIRouter, Request, Response
 
-from headlong.inputs.text.fitting import context_length
-from headlong.server.body import Json
 from headlong.server.openai import shapes
 from headlong.server.openai.audio_form import AudioForm
 from headlong.server.openai.chat import ChatBody, chat
 from headlong.server.openai.completions import CompletionBody, complete
-from headlong.server.responses import JsonResponse
 from headlong.server.schemas import EVENTS, JSON, Kinds, Operation, events
 from headlong.server.service import Service
 from headlong.types.errors import RequestError
@@ -33,26 +28,14 @@ OPERATIONS = {
     ),
     "POST /v1/audio/transcriptions": Operation("Transcribe speech", _FORM, _TRANSCRIPT),
     "POST /v1/audio/translations": Operation("Translate speech into English", _FORM, _TRANSCRIPT),
-    "GET /v1/models": Operation("List the model and its adapters", {}, {JSON: shapes.Models}),
-    "GET /v1/models/{name}": Operation("Describe the model or an adapter", {}, {JSON: shapes.Model}),
+    "GET /v1/models": Operation("List the models and their adapters", {}, {JSON: shapes.Models}),
+    "GET /v1/models/{name}": Operation("Describe a model or an adapter", {}, {JSON: shapes.Model}),
 }
 
 
 def create_router(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
-    created = int(time.time())
     service.llm.sampling_defaults()  # so that a damaged file stops the start, not each request
-
-    def card(name: str) -> Json:
-        parent = service.model_name if service.find_lora(name) else None
-        return {
-            "id": name,
-            "object": "model",
-            "created": created,
-            "owned_by": "headlong",
-            "parent": parent,
-            "max_model_len": context_length(service.llm.info),
-        }
 
     @router.post("/completions")
     async def completions(request: Request) -> Response:
@@ -71,15 +54,5 @@ def create_router(service: Service) -> APIRouter:
 
         translates = request.scope["path"].endswith("/translations")
         return await audio.transcribe(service, request, "translate" if translates else "transcribe")
-
-    @router.get("/models")
-    async def list_models() -> Response:
-        return JsonResponse(
-            {"object": "list", "data": [card(name) for name in (service.model_name, *service.llm.list_loras())]}
-        )
-
-    @router.get("/models/{name:path}")
-    async def describe_model(name: str) -> Response:
-        return JsonResponse(card(name))
 
     return router

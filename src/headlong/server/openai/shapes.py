@@ -116,7 +116,7 @@ TranscriptEvent: Any = shape(
 )
 Model: Any = shape(
     "Model",
-    {"id": str, "object": Literal["model"], "created": int, "owned_by": str, "parent": str | None},
+    {"id": str, "object": Literal["model"], "created": int, "owned_by": str, "root": str, "parent": str | None},
     {"max_model_len": int},
 )
 Models: Any = shape("Models", {"object": Literal["list"], "data": list[Model]})

@@ -31,7 +31,7 @@ OPERATIONS = {
 
 
 def create_router(service: Service) -> APIRouter:
-    router, store = APIRouter(prefix="/v1/responses"), ResponseStore(service.options.max_stored_bytes)
+    router, store = APIRouter(prefix="/v1/responses"), service.state.responses
 
     async def prepare(body: ResponsesBody, then: Callable[[Turn], int]) -> tuple[Turn, int]:
         previous = find_previous(body, store)
@@ -40,11 +40,6 @@ def create_router(service: Service) -> APIRouter:
             return (turn := Turn(service, body, store, previous)), then(turn)
 
         return await run_by_size(current_trace().body_size + (previous.size if previous else 0), work)
-
-    def find(id: str) -> StoredResponse:
-        if (stored := store.get(current_trace().key_id, id)) is None:
-            raise HTTPException(404, f"the response {NOT_STORED}")
-        return stored
 
     @router.post("")
     async def create_response(request: Request) -> Response:
@@ -55,6 +50,18 @@ def create_router(service: Service) -> APIRouter:
     async def count_input_tokens(request: Request) -> Response:
         _, count = await prepare(await service.read(request, ResponsesBody.read, generates=False), Turn.count_tokens)
         return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
+
+    return router
+
+
+def create_store_router(store: ResponseStore) -> APIRouter:
+    """The routes that need no model."""
+    router = APIRouter(prefix="/v1/responses")
+
+    def find(id: str) -> StoredResponse:
+        if (stored := store.get(current_trace().key_id, id)) is None:
+            raise HTTPException(404, f"the response {NOT_STORED}")
+        return stored
 
     @router.get("/{id}")
     async def retrieve_response(id: str, request: Request) -> Response:

@@ -188,7 +188,7 @@ class Launch:
                 case "launch":
                     vars(self).update(keywords)
                 case "refused":
-                    raise ValueError("it would change the answers; put the change in a copy of the model's folder")
+                    raise ValueError("it would change the answers; give the change as --hf-overrides or --tokenizer")
         except ValueError as error:
             raise OptionError(f"{source} {text} cannot be honoured: {error}") from None
 
