@@ -4,6 +4,7 @@ LLAMA_CPP_SOURCE must name a copy of llama.cpp's source.
 """
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,8 @@ THOUGHT, CONTENT = "Let me see: a < b.\n\nSo it is.", "It is <b>7</b>.\n\n[1] to
 TURN, CALL_END, CALLS_END = "<|CHATBOT_TOKEN|>", *(f"<\uff5ctool\u2581{s}\u2581end\uff5c>" for s in ("call", "calls"))
 # For templates that render a past turn otherwise than their model writes it: from the prompt and the one to the other.
 AS_WRITTEN = {
-    # An instruction precedes only a new turn.
-    "command-r-plus": lambda prompt, output: (prompt + TURN, output.removeprefix(TURN)),
+    # An instruction precedes a new turn, and follows a past one.
+    "command-r-plus": lambda prompt, output: (prompt + TURN, output.removeprefix(TURN).split("<|START_")[0]),
     # The last turn's content is put in an open thought.
     "Nemotron-Nano-v2": lambda prompt, output: (prompt, "</think>" * prompt.endswith("<think>\n") + output),
     # A list of one call is not closed.
@@ -73,7 +74,13 @@ def test_an_answer_is_read_back(path, tokenizer, render, parts):
 @pytest.mark.parametrize("choice", ["required", "auto"])
 def test_the_grammar_allows_what_the_template_writes(path, tokenizer, render, choice):
     rendered(render, path, calls=(calls := [("run_code", {"code": "a <b> c", "count": 7, "lines": [], "safe": True})]))
-    round_trips.check_grammar(tokenizer, choice, calls, render)
+
+    def on_one_line(*given, **parts):
+        """As a grammar writes the arguments, which Command R+'s template indents."""
+        found = render(*given, **parts)
+        return found and (found[0], re.sub(r"\n {12}|\n {8}(?=\})", "", found[1]))
+
+    round_trips.check_grammar(tokenizer, choice, calls, on_one_line if "command-r-plus" in path.stem else render)
 
 
 def test_forced_calls_fit_their_schema(tokenizer):

@@ -243,6 +243,7 @@ def check_histories(tokenizer):
     rule, reminder = ({"role": "system", "content": words} for words in ("Be kind", "Be quick"))
     agents = converse(tokenizer, [system, rule, *ASKED, reminder, *turn("first")]).text
     assert agents.index("Be brief") < agents.index("Be kind") < agents.index("Go ahead") < agents.index("Be quick")
+    assert "Be brief" in converse(tokenizer, [system]).text
     terse = {"name": "run_code", "parameters": {"type": "object", "properties": {"code": {"type": "string"}}}}
     for history in histories:
         for options in ({}, {"tools": [terse]}, {"tool_choice": "none"}):

@@ -342,6 +342,12 @@ def test_content_beside_a_call_is_not_taken_for_the_answer_to_its_result(thought
     assert f"<|assistant|>{kept}<tool_call>" in text and "<|result|>7<|stop|>" in text
 
 
+def test_a_template_that_insists_on_a_users_message_gets_a_blank_one():
+    source = templates.refuse("'user' not in messages | map(attribute='role')") + templates.PLAIN
+    chat = converse(make_tokenizer(source), [{"role": "system", "content": "Go"}], tools=None)
+    assert chat.text == "<|system|>Go<|stop|><|user|> <|stop|><|assistant|>"
+
+
 def test_parse_response_takes_prefills_ids_and_batches(using):
     tokenizer = using("xml")
     prompt = converse(tokenizer).text

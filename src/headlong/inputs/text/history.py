@@ -12,6 +12,7 @@ from headlong.inputs.text.answers.probes import without_content
 from headlong.inputs.text.answers.style import ChatStyle
 from headlong.inputs.text.answers.writing import write_calls
 from headlong.inputs.text.chat import Message, to_json
+from headlong.inputs.text.messages import count_leading_system
 
 _INTRODUCTION = """These tools are at your disposal, one on each line:
 {tools}
@@ -22,6 +23,7 @@ _EXAMPLE = {"name": "the tool's name", "arguments": {"a parameter": "its value"}
 # Small models copy any markup around a result, and without the last sentence they repeat the call.
 _RESULT = "The tool {name} returned: {text}"
 _AFTER_RESULTS = "\n\nIf that is all you need, answer in plain words."
+_BLANK_QUESTION = {"role": "user", "content": " "}
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
@@ -60,7 +62,10 @@ def shorten_id(call_id: str) -> str:
 
 
 def alternate_roles(messages: Sequence[Message]) -> list[Message]:
-    """For templates that insist on turns which alternate, and are not empty."""
+    """For templates that insist on turns which alternate, are not empty, and include a user's."""
+    if all(message["role"] != "user" for message in messages):
+        count = count_leading_system(messages)
+        messages = [*messages[:count], _BLANK_QUESTION, *messages[count:]]
     said = [each for each in messages[:-1] if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
     fitted: list[Message] = []
     for role, group in itertools.groupby([*said, messages[-1]], lambda message: message["role"]):
@@ -70,7 +75,7 @@ def alternate_roles(messages: Sequence[Message]) -> list[Message]:
         if fitted and role == "user" and fitted[-1]["role"] == "tool":
             fitted.append({"role": "assistant", "content": " "})
         if role == "assistant" and (not fitted or fitted[-1]["role"] == "system"):
-            fitted.append({"role": "user", "content": " "})
+            fitted.append(_BLANK_QUESTION)
         run = list(group)
         calls = [call for message in run for call in message.get("tool_calls", ())]
         merged = run[-1] | {"content": "\n\n".join(filter(None, (message["content"] for message in run)))}

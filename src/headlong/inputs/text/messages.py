@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -61,7 +61,7 @@ def read_messages(listed: object, template: str) -> list[Message]:
     return messages
 
 
-def count_leading_system(messages: list[Message]) -> int:
+def count_leading_system(messages: Sequence[Message]) -> int:
     return next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
 
