@@ -4,7 +4,8 @@
   agents     output tokens/s for 64 conversations that share 4,000 tokens, over 6 turns of 300 in and 100 out
   verify_8   the time of a step with a tree of 8 draft tokens, over that of a plain step; not for vLLM
 
-Prefix caching is on, which only `agents` gains from. The last line holds all figures as JSON.
+Requests sample at a temperature of 1. Prefix caching is on, which only `agents` gains from.
+The last line holds all figures as JSON.
 """
 
 import json
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from common import make_parser, model_folder, random_prompts
 from gpu_speculation import time_steps
-from gpu_throughput import WORKLOADS, Workload, tokens_per_s
+from gpu_throughput import Workload, sampled, tokens_per_s
 from timing import run_batch
 from vllm_peer import Vllm
 
@@ -53,7 +54,7 @@ CONFIG = {
     "text_config": TEXT_CONFIG,
     "vision_config": {"out_hidden_size": 4096},
 }
-OPTIONS = {"load_format": "dummy", "max_model_len": 8448, "enable_prefix_caching": True}
+OPTIONS = {"load_format": "dummy", "max_model_len": 8448, "max_num_seqs": 256, "enable_prefix_caching": True}
 WINDOW = (3, 4, 0)  # lookahead with no guesses: a tree of 8 nodes in every step, less those that coincide
 
 
@@ -62,7 +63,7 @@ def agents(llm: LLM | Vllm, draw: random.Random) -> float:
     histories, total = random_prompts(draw, 1, 4000) * 64, 0.0
     for _ in range(6):
         histories = [old + new for old, new in zip(histories, random_prompts(draw, 64, 300), strict=True)]
-        seconds, outputs = run(histories, [100] * 64)
+        seconds, outputs = run(histories, [100] * 64, temperature=1)
         histories, total = [old + new for old, new in zip(histories, outputs, strict=True)], total + seconds
     return 6 * 64 * 100 / total
 
@@ -81,9 +82,7 @@ def main() -> None:
             figures |= {"engine": llm.name} if args.vllm else {"engine": "Headlong", "hardware": llm.info.hardware}
             tokens_per_s(llm, Workload([(128, 1)], runs=1), draw)
             for name in ("batch_1", "batch_64", "prefill_8192", "mixed", "agents"):
-                figures[name] = round(
-                    agents(llm, draw) if name == "agents" else tokens_per_s(llm, WORKLOADS[name], draw)
-                )
+                figures[name] = round(agents(llm, draw) if name == "agents" else tokens_per_s(llm, sampled(name), draw))
                 print(f"{name:14}{figures[name]:>9,} tokens/s", flush=True)
         if not args.vllm:
             with LLM(folder, device="cuda", speculate="lookahead", num_speculative_tokens=8, **OPTIONS) as llm:

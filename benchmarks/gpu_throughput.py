@@ -50,6 +50,11 @@ WORKLOADS = {
 }
 
 
+def sampled(name: str) -> Workload:
+    """At a temperature of 1, so that requests differ."""
+    return WORKLOADS[name]._replace(sampling={"temperature": 1})
+
+
 def cache_adapter(llm: LLM, task_id: int) -> LoRA:
     """Runs a random adapter once, after which its task id is enough."""
     import torch  # not before the start is timed

@@ -26,7 +26,7 @@ class Fp8Cache(DynamicCache):
 
 
 def simulate(model: Any, option: str, kind: str) -> Any:
-    from headlong.kernels.cuda.weights import CudaWeightStorage, quantize
+    from headlong.kernels.cuda.weights.storage import CudaWeightStorage, quantize
 
     def rounded(x: Tensor) -> Tensor:
         format, values, scales, zeros = quantize(x.flatten(0, -2), CudaWeightStorage.quantizations[kind])

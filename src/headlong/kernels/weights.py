@@ -59,6 +59,7 @@ class Matrix(NamedTuple):
     group: int = 0
     scales: Tensor | None = None  # if the layout keeps them apart from the data
     factors: Tensor | None = None  # likewise
+    factor_group: int = 0  # the inputs that share a factor; 0 means all
     order: Tensor | None = None  # [inputs]; a CPU has one for each member of a stack
     header: SpanHeader | None = None
     scale_index: Tensor | None = None  # on a CPU, each input's scale, if its blocks of inputs do not share one
@@ -71,6 +72,10 @@ class Matrix(NamedTuple):
         runs = self.runs or (self,)
         ends = accumulate(run.out_features for run in runs)
         return [(slice(end - run.out_features, end), run) for end, run in zip(ends, runs, strict=True)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (self.data, self.scales, self.factors) if each is not None)
 
     def member(self, index: int) -> "Matrix":
         stacked = self.scales, self.factors, self.scale_index

@@ -162,8 +162,7 @@ class Weights:
     @property
     def fine(self) -> "Weights":
         """At the finest precision: for the embedding and head, whose errors reach the logits, and MLA's projections."""
-        finest = self.kernels.finest
-        return dataclasses.replace(self, quantization=self.quantization and finest, dequantizes=not finest)
+        return dataclasses.replace(self, quantization=self.quantization and self.kernels.finest)
 
     @property
     def of_experts(self) -> "Weights":

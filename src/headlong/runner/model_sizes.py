@@ -63,7 +63,7 @@ def _sum_up(uses: Iterable[_Use], dtype: torch.dtype) -> list[MatrixSizes]:
         for _, piece in matrix.pieces:
             kind = _format(piece, dtype), share
             values[kind] += members * piece.out_features * piece.in_features
-            held[kind] += piece.data.nbytes + (0 if piece.scales is None else piece.scales.nbytes)
+            held[kind] += piece.nbytes
     return [MatrixSizes(format, count, held[format, share], share) for (format, share), count in values.items()]
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong.kernels.cuda.common import Value
-from headlong.kernels.cuda.launching import varying
+from headlong.kernels.cuda.launching import chained, varying, wait_and_release
 from headlong.kernels.data import Routes
 
 _BLOCK = tl.constexpr(512)
@@ -34,13 +34,14 @@ class Listing(NamedTuple):
 def list_pairs(routes: Routes, num_experts: int) -> Listing:
     chosen, rows = routes.expert, len(routes.expert)
     listing = Listing(chosen.new_empty(num_experts, rows), chosen.new_empty(num_experts), chosen.shape[1])
-    _list_pairs[(num_experts,)](chosen, listing.members, listing.counts, rows, chosen.numel())
+    _list_pairs[(num_experts,)](chosen, listing.members, listing.counts, rows, chosen.numel(), **chained(chosen))
     return listing
 
 
 @varying("rows", "num_pairs")
 def _list_pairs(chosen: Value, members: Value, counts: Value, rows: Value, num_pairs: Value) -> None:
     expert, count = tl.program_id(0), 0
+    wait_and_release()
     for start in range(0, num_pairs, _BLOCK):
         pair = start + tl.arange(0, _BLOCK)
         mine = (tl.load(chosen + pair, pair < num_pairs, -1) == expert).to(tl.int32)

@@ -1,5 +1,6 @@
 """Fused mixture-of-experts (MoE) kernels, over the tiles of pairs that `expert_tiles` describes."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,39 +9,58 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headlong.kernels.cuda.card import card_of
 from headlong.kernels.cuda.common import INF, Value, capped, ceil_div, padded, sort_key
 from headlong.kernels.cuda.expert_adapters import changes_of_pairs
 from headlong.kernels.cuda.expert_tiles import Listing, find_tile, list_pairs
-from headlong.kernels.cuda.launching import Kernel, varying
+from headlong.kernels.cuda.launching import Kernel, chained, varying, wait_and_release
 from headlong.kernels.cuda.ops import CudaKernels, implements
 from headlong.kernels.cuda.rowwise import activated
-from headlong.kernels.cuda.weights import load_tile, operands
+from headlong.kernels.cuda.weights.reading import load_tile, operands, with_factors
 from headlong.kernels.data import ExpertAdapters, ExpertMLPs, Router, Routes, Rows
 from headlong.kernels.interface import Kernels
 from headlong.kernels.weights import Matrix
 
 _FEW_ROWS = 16  # up to this many, cuBLAS would leave a router's product to one multiprocessor
 _BLOCK = tl.constexpr(512)
-_FEW_PAIRS = 8  # up to this many pairs for each expert, reading its weights takes all the time
 
 
 class ExpertTiling(NamedTuple):
     pairs: int
-    outputs: int
+    outputs: int  # of the weight, so that a gated projection has half as many results
     inputs: int
     warps: int
     stages: int
 
 
-def tilings(num_pairs: int, num_experts: int, element_size: int) -> tuple[ExpertTiling, ExpertTiling]:
-    """The tilings of the gate and up projection, and of the down projection."""
-    if element_size > 2:
-        return ExpertTiling(16, 32, 64, 4, 2), ExpertTiling(16, 32, 64, 4, 2)
-    if num_pairs <= _FEW_PAIRS * num_experts:
-        return ExpertTiling(16, 32, 128, 4, 4), ExpertTiling(16, 32, 128, 4, 5)
-    if num_pairs <= 64 * num_experts:
-        return ExpertTiling(64, 64, 64, 4, 4), ExpertTiling(64, 128, 64, 4, 4)
-    return ExpertTiling(128, 128, 64, 8, 3), ExpertTiling(128, 256, 64, 8, 3)
+# Tuned on an H100, and listed by the most pairs for an average expert that each serves.
+_FOR_FLOATS = {
+    8: ExpertTiling(16, 64, 128, 4, 4),
+    20: ExpertTiling(32, 128, 64, 4, 4),
+    64: ExpertTiling(64, 128, 64, 4, 4),
+    math.inf: ExpertTiling(128, 256, 64, 8, 3),
+}
+_FOR_QUANTIZED = {
+    1: ExpertTiling(16, 64, 256, 4, 4),
+    8: ExpertTiling(16, 128, 128, 4, 4),
+    20: ExpertTiling(32, 128, 128, 4, 4),
+    64: ExpertTiling(64, 128, 128, 4, 3),
+    math.inf: ExpertTiling(128, 128, 128, 8, 3),
+}
+_FOR_FLOAT32 = ExpertTiling(16, 64, 32, 4, 2)
+
+
+def choose_tiling(pairs_per_expert: float, stack: Matrix, x: Tensor) -> ExpertTiling:
+    """Each output sums its inputs in one order, so all tilings give the same bits."""
+    if x.itemsize > 2:
+        return _FOR_FLOAT32
+    tiling = next(
+        own for most, own in (_FOR_QUANTIZED if stack.kind else _FOR_FLOATS).items() if pairs_per_expert <= most
+    )
+    inputs = min(tiling.inputs, padded(min(stack.in_features, 16 * stack.group or stack.in_features), 32))
+    row_bytes = stack.member(0).nbytes / stack.out_features / stack.in_features
+    room = (card_of(x.device).shared_bytes - 2048) / (inputs * (tiling.pairs * x.itemsize + tiling.outputs * row_bytes))
+    return tiling._replace(inputs=inputs, stages=min(tiling.stages, int(room)))
 
 
 @implements(Kernels.router_logits)
@@ -49,7 +69,7 @@ def router_logits(kernels: CudaKernels, x: Tensor, weight: Matrix) -> Tensor:
     if count > _FEW_ROWS or kernels.batch_invariant:
         return kernels.linear_wide(x, weight, None)
     logits = x.new_empty(count, weight.out_features, dtype=torch.float32)
-    _score[(weight.out_features, count)](x, weight.data, logits, x.stride(0), width, padded(width))
+    _score[(weight.out_features, count)](x, weight.data, logits, x.stride(0), width, padded(width), **chained(x))
     return logits
 
 
@@ -61,7 +81,10 @@ def route(logits: Tensor, router: Router, rows: Rows) -> Routes:
     weighting = router.normalize, router.eps, router.expert_scales, router.scale
     groups = router.num_groups, router.kept_groups, router.group_best, size
     blocks = padded(router.num_groups), padded(size), padded(router.top_k)
-    _choose[(count,)](logits, logits.stride(0), rows.slot, routes, *scoring, *weighting, *groups, *blocks, num_warps=1)
+    _choose[(count,)](
+        logits, logits.stride(0), rows.slot, routes, *scoring, *weighting, *groups, *blocks,
+        num_warps=1, **chained(logits),
+    )  # fmt: skip
     return routes
 
 
@@ -69,6 +92,7 @@ def route(logits: Tensor, router: Router, rows: Rows) -> Routes:
 def _score(x: Value, weight: Value, out: Value, stride: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     expert, row, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     own = tl.load(weight + expert * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    wait_and_release()
     tl.store(
         out + row * tl.num_programs(0) + expert, tl.sum(own * tl.load(x + row * stride + column, column < WIDTH, 0.0))
     )
@@ -83,6 +107,7 @@ def _choose(
 ) -> None:  # fmt: skip
     row, group, member = tl.program_id(0), tl.arange(0, BLOCK_GROUPS), tl.arange(0, BLOCK_SIZE)[None, :]
     expert, inside = group[:, None] * SIZE + member, (group < GROUPS)[:, None] & (member < SIZE)
+    wait_and_release()
     scores = tl.load(logits + row * stride + expert, inside, -INF)
     if logit_bias is not None:
         scores += tl.load(logit_bias + expert, inside, 0.0)
@@ -132,47 +157,33 @@ def apply_experts(
 ) -> Tensor:
     # The shared experts start only now: a small kernel is several times slower beside one that saturates memory.
     listing, join = list_pairs(routes, len(mlps.down.data)), kernels.start(shared)
-    outputs = run_listed(x, listing, mlps, adapters, batch_invariant=kernels.batch_invariant)
-    return kernels.mix_experts(outputs, routes, join())
+    return kernels.mix_experts(run_listed(x, listing, mlps, adapters), routes, join())
 
 
 @implements(Kernels.run_experts)
-def run_experts(
-    kernels: CudaKernels, x: Tensor, routes: Routes, mlps: ExpertMLPs, adapters: ExpertAdapters | None = None
-) -> Tensor:
-    return run_listed(
-        x, list_pairs(routes, len(mlps.down.data)), mlps, adapters, batch_invariant=kernels.batch_invariant
-    )
+def run_experts(x: Tensor, routes: Routes, mlps: ExpertMLPs, adapters: ExpertAdapters | None = None) -> Tensor:
+    return run_listed(x, list_pairs(routes, len(mlps.down.data)), mlps, adapters)
 
 
-def run_listed(
-    x: Tensor, listing: Listing, mlps: ExpertMLPs, adapters: ExpertAdapters | None, *, batch_invariant: bool
-) -> Tensor:
+def run_listed(x: Tensor, listing: Listing, mlps: ExpertMLPs, adapters: ExpertAdapters | None) -> Tensor:
     (members, counts, top_k), (experts, rows) = listing, listing.members.shape
-    num_pairs, gate_up, down = listing.num_pairs, mlps.gate_up, mlps.down
     alpha, limit = mlps.clamped or (0.0, 0.0)
 
-    def multiply(inputs: Tensor, stack: Matrix, tiling: ExpertTiling, *, is_up: bool) -> Tensor:
+    def multiply(inputs: Tensor, stack: Matrix, *, is_up: bool) -> Tensor:
         gated, bias = is_up and mlps.gated, mlps.gate_up_bias if is_up else mlps.down_bias
-        width = stack.out_features // (1 + gated)
-        if stack.kind:  # quantized tiles are dequantized in registers, in float32
-            tiling = tiling._replace(outputs=min(tiling.outputs, 64), stages=3)
+        width, tiling = stack.out_features // (1 + gated), choose_tiling(listing.num_pairs / experts, stack, x)
         changes = adapters and changes_of_pairs(inputs, listing, adapters, int(not is_up), stack.out_features)
         if stack.order is not None:
             inputs = inputs[:, stack.order]
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-        out, tiles = x.new_empty(num_pairs, width), listing.most_tiles(tiling.pairs)
-        _multiply[(tiles * ceil_div(width, tiling.outputs),)](
+        out, tiles = x.new_empty(listing.num_pairs, width), listing.most_tiles(tiling.pairs)
+        _multiply[(tiles * ceil_div(stack.out_features, tiling.outputs),)](
             inputs, *operands(stack), bias, changes, members, counts, out, rows, inputs.stride(0),
             top_k if is_up else 1, mlps.activation if is_up else None, alpha, limit, gated, width, stack.in_features,
-            experts, padded(experts), *tiling[:3], **options,
+            experts, padded(experts), *tiling[:3], num_warps=tiling.warps, num_stages=tiling.stages, **chained(x),
         )  # fmt: skip
         return out
 
-    # The smallest tiles would sum dequantized weights in another order than the rest.
-    least = (_FEW_PAIRS + 1) * experts if batch_invariant and (gate_up.kind or down.kind) else 0
-    first, second = tilings(max(num_pairs, least), experts, x.itemsize)
-    return multiply(multiply(x, gate_up, first, is_up=True), down, second, is_up=False).view(rows, -1)
+    return multiply(multiply(x, mlps.gate_up, is_up=True), mlps.down, is_up=False).view(rows, -1)
 
 
 @varying("rows")
@@ -182,33 +193,43 @@ def _multiply(
     LIMIT: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, EXPERTS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks = tl.cdiv(WIDTH, OUTPUTS)
+    """The weights are the left operand, as only that may come from registers and only the right may be narrow.
+
+    A gated tile alternates 8 outputs of the gate and 8 of the up projection, which leaves both in one thread.
+    """
+    COLUMNS: tl.constexpr = OUTPUTS // (1 + GATED)
+    blocks, place = tl.cdiv(WIDTH, COLUMNS), tl.arange(0, OUTPUTS)
+    first = tl.program_id(0) % blocks * COLUMNS
+    output = (
+        (first + place // 16 * 8 + place % 8) % WIDTH + place // 8 % 2 * WIDTH if GATED else (first + place) % WIDTH
+    )
+    if ACTIVATION is not None:  # otherwise the listing is complete, as the first projection has waited for it
+        wait_and_release()
     expert, pair, live = find_tile(members, counts, rows, tl.program_id(0) // blocks, EXPERTS, BLOCK_EXPERTS, PAIRS)
+    if ACTIVATION is None:
+        wait_and_release()
     if expert < EXPERTS:
-        column, k = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
+        k, own = tl.arange(0, INPUTS), expert.to(tl.int64) * (1 + GATED) * WIDTH + output
         inputs = x + (pair // PAIRS_PER_INPUT * stride)[:, None] + k[None, :]
-        own = expert.to(tl.int64) * (1 + GATED) * WIDTH + column % WIDTH
-        total, up = tl.zeros([PAIRS, OUTPUTS], tl.float32), tl.zeros([PAIRS, OUTPUTS], tl.float32)
+        total = tl.zeros([OUTPUTS, PAIRS], tl.float32)
         for start in range(0, DEPTH, INPUTS):
             inside = k < (DEPTH - start if DEPTH % INPUTS else INPUTS)
             block = tl.load(inputs + start, live[:, None] & inside[None, :], 0.0)
-            first = load_tile(weight, storage, own, start, DEPTH, INPUTS, block.dtype)
-            total = tl.dot(block, first.T, total, input_precision="ieee")
-            if GATED:
-                second = load_tile(weight, storage, own + WIDTH, start, DEPTH, INPUTS, block.dtype)
-                up = tl.dot(block, second.T, up, input_precision="ieee")
+            tile = load_tile(weight, storage, own, start, DEPTH, INPUTS, block.dtype)
+            total = tl.dot(tile, block.T, total, input_precision="ieee")
+        total = with_factors(total, weight, storage, own[:, None])
         if bias is not None:
-            total += tl.load(bias + own)[None, :]
-            if GATED:
-                up += tl.load(bias + own + WIDTH)[None, :]
+            total += tl.load(bias + own)[:, None]
         if changes is not None:
-            change = changes + pair[:, None] * (1 + GATED) * WIDTH + (column % WIDTH)[None, :]
-            total += tl.load(change, live[:, None], 0.0)
-            if GATED:
-                up += tl.load(change + WIDTH, live[:, None], 0.0)
+            total += tl.load(changes + pair[None, :] * (1 + GATED) * WIDTH + output[:, None], live[None, :], 0.0)
+        up = total
+        if GATED:
+            total, up = total.reshape(OUTPUTS // 16, 2, 8, PAIRS).permute(0, 2, 3, 1).reshape(COLUMNS, PAIRS, 2).split()
         if ACTIVATION is not None:
             total = _activate_pairs(total, up, ACTIVATION, ALPHA, LIMIT, GATED)
-        tl.store(out + pair[:, None] * WIDTH + column[None, :], total, live[:, None] & (column < WIDTH)[None, :])
+        column = first + tl.arange(0, COLUMNS)
+        result = total.to(out.dtype.element_ty).T
+        tl.store(out + pair[:, None] * WIDTH + column[None, :], result, live[:, None] & (column < WIDTH)[None, :])
 
 
 @triton.jit
@@ -231,7 +252,7 @@ def mix_experts(outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tenso
     rows, top_k = routes.weight.shape
     width = outputs.shape[1] // top_k
     out, strides = outputs.new_empty(rows, width), (outputs.stride(0), 0 if shared is None else shared.stride(0))
-    _mix[(rows, ceil_div(width, _BLOCK.value))](outputs, routes, shared, out, *strides, top_k, width)
+    _mix[(rows, ceil_div(width, _BLOCK.value))](outputs, routes, shared, out, *strides, top_k, width, **chained(out))
     return out
 
 
@@ -242,6 +263,7 @@ def _mix(
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
     total = tl.zeros([_BLOCK], tl.float32)
+    wait_and_release()
     for choice in tl.static_range(TOP_K):
         own = tl.load(outputs + row * stride + choice * WIDTH + column, column < WIDTH, 0.0)
         total += own * tl.load(routes.weight + row * TOP_K + choice)

@@ -18,12 +18,12 @@ from headlong.kernels.cuda.card import Card, card_of
 from headlong.kernels.cuda.common import FP8, FP8_MAX, Value, ceil_div, new_rows, padded
 from headlong.kernels.cuda.launching import Kernel, chained, varying, wait_and_release
 from headlong.kernels.cuda.ops import CudaKernels, implements
-from headlong.kernels.cuda.weights import dequantize, fetch, load_tile, operands
+from headlong.kernels.cuda.weights.reading import dequantize, fetch, load_tile, operands, with_factors
 from headlong.kernels.interface import Kernels
-from headlong.kernels.weights import Matrix
+from headlong.kernels.weights import FP4_GROUPS, Matrix
 
 _MOST_ROWS = 256  # for the Triton kernel, unless `batch_invariant`
-_MOST_DEQUANT_ROWS = 64  # beyond this many rows, dequantizing integer weights once is cheaper than in every tile
+_MOST_DEQUANT_ROWS = 64  # beyond this many rows, dequantizing the weight once is cheaper than in every tile
 _DEQUANT_PROGRAMS = 4  # for a multiprocessor, to hide the latency of dequantizing a tile
 _LEAST_SHARE = 512  # the fewest inputs that are worth a split of their own
 _CACHED_ROWS = tl.constexpr(2048)  # the tiles of this many rows run together, so their inputs stay in L2
@@ -90,18 +90,25 @@ def multiply(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, *, bat
     x_scales = None
     if weight.kind == "fp8" and not weight.group:
         x, x_scales = _to_fp8(x)
-    elif weight.kind and rows > _MOST_DEQUANT_ROWS and (not batch_invariant or card_of(x.device).generation == 9):
-        weight = dequantize(weight, x.dtype)  # only on Hopper does this keep the order of the sums
+    elif weight.kind and rows > _MOST_DEQUANT_ROWS and (not batch_invariant or _dequantizes_alike(weight)):
+        weight = dequantize(weight, x.dtype)
     tiling = choose_tiling(rows, weight.out_features, card_of(x.device))
     is_large = rows > _MOST_ROWS or (rows > 128 and tiling.outputs > 64)
     if batch_invariant or not is_large or _cublas_uses_tf32(x) or not _run_cublas(x, x_scales, weight, bias, out):
         _run_tiles(x[:, None], x_scales, weight, bias, out, tiling, may_split=not batch_invariant)
 
 
+def _dequantizes_alike(weight: Matrix) -> bool:
+    """Whether dequantizing it first gives the same bits as a tile. Only Hopper keeps the order of the sums."""
+    return card_of(weight.data.device).generation == 9 and weight.kind not in FP4_GROUPS  # their factors come last
+
+
 @implements(Kernels.linear_heads)
 def linear_heads(kernels: CudaKernels, x: Tensor, stack: Matrix) -> Tensor:
     out = x.new_empty(*x.shape[:2], stack.out_features)
-    if kernels.batch_invariant or _cublas_uses_tf32(x):
+    if stack.order is not None:
+        x = x[..., stack.order]
+    if stack.kind or kernels.batch_invariant or _cublas_uses_tf32(x):
         tiling = choose_tiling(len(x), out[0].numel(), card_of(x.device))
         _run_tiles(x, None, stack, None, out.flatten(1), tiling, may_split=False)
     else:
@@ -211,10 +218,11 @@ def _tiles(
             if x_scales is None:
                 tile = load_tile(weight, storage, output, start, depth, INPUTS, inputs.dtype)
             else:
-                tile = fetch(weight, storage, output, start, depth, INPUTS, "")
+                tile = fetch(weight, output, start, depth, INPUTS, "")
         total = tl.dot(tile, inputs.T, total, input_precision="ieee")
+    total = with_factors(total, weight, storage, output[:, None])
     if x_scales is not None:
-        total *= tl.load(weight[1] + output)[:, None] * tl.load(x_scales + row, row < rows, 0.0)[None, :]
+        total *= tl.load(weight.scales + output)[:, None] * tl.load(x_scales + row, row < rows, 0.0)[None, :]
     if bias is not None:
         total += tl.load(bias + output)[:, None]
     target = out + row[:, None] * out_stride + head * outputs + wanted[None, :]

@@ -6,27 +6,36 @@ from torch import Tensor
 
 from headlong.kernels.cuda.common import Value, ceil_div, padded
 from headlong.kernels.cuda.launching import Kernel, chained, wait_and_release
-from headlong.kernels.cuda.weights import dequantize_tile, fetch, operands, split_scale
+from headlong.kernels.cuda.weights.reading import (
+    decode,
+    fetch,
+    has_minimum,
+    load_scales,
+    load_units,
+    operands,
+    scale_tile,
+    with_factors,
+)
 from headlong.kernels.weights import Matrix
 
 _THREADS = tl.constexpr(128)
-_INTEGER_OUTPUTS = 4  # for one program
+_PACKED_OUTPUTS = 4  # for one program
 
 
 def takes(x: Tensor, weight: Matrix) -> bool:
-    """Whether these kernels can run it. Integer weights are read in 64-bit words, each within one group."""
+    """Whether these kernels can run it. Packed weights are read by half blocks, with a scale for at least 16 inputs."""
     if weight.kind in (None, "fp8"):
         return True
-    return x.itemsize == 2 and not any(size % 16 for size in (x.data_ptr(), weight.in_features, weight.group))
+    return x.itemsize == 2 and not (x.data_ptr() % 16 or weight.in_features % 32 or weight.group % 16)
 
 
 def multiply(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
     outputs, depth = weight.out_features, weight.in_features
     arguments = x, *operands(weight), bias, out, outputs, depth
-    if weight.kind in ("int8", "int4"):
-        _integer_row[(ceil_div(outputs, _INTEGER_OUTPUTS),)](*arguments, _INTEGER_OUTPUTS, **chained(x))
-    else:
+    if weight.kind in (None, "fp8"):
         _float_row[(ceil_div(outputs, 2),)](*arguments, 2, min(2048, padded(depth, 16)), **chained(x))
+    else:
+        _packed_row[(ceil_div(outputs, _PACKED_OUTPUTS),)](*arguments, _PACKED_OUTPUTS, **chained(x))
 
 
 @Kernel
@@ -36,16 +45,16 @@ def _float_row(
 ) -> None:  # fmt: skip
     wanted, k = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)[None, :]
     output = tl.minimum(wanted, outputs - 1).to(tl.int64)
-    coming = fetch(weight, storage, output, 0, DEPTH, INPUTS, "evict_first")
+    coming = fetch(weight, output, 0, DEPTH, INPUTS, "evict_first")
     one_scale: tl.constexpr = storage.kind == "fp8" and storage.group == 0
-    scale = tl.load(weight[1] + output) if one_scale else 1.0
+    scale = tl.load(weight.scales + output) if one_scale else 1.0
     wait_and_release()
     sums = tl.zeros([OUTPUTS, INPUTS], tl.float32)
     for start in tl.static_range(0, DEPTH, INPUTS):
         stored = coming
         if start + INPUTS < DEPTH:
-            coming = fetch(weight, storage, output, start + INPUTS, DEPTH, INPUTS, "evict_first")
-        tile = stored if one_scale else dequantize_tile(stored, weight, storage, output, start, DEPTH, INPUTS)
+            coming = fetch(weight, output, start + INPUTS, DEPTH, INPUTS, "evict_first")
+        tile = stored if one_scale else scale_tile(stored, weight, storage, output, start, INPUTS)
         sums += tile.to(tl.float32) * tl.load(x + start + k, start + k < DEPTH, 0.0).to(tl.float32)
     total = tl.sum(sums, 1) * scale
     if bias is not None:
@@ -54,64 +63,89 @@ def _float_row(
 
 
 @Kernel
-def _integer_row(
+def _packed_row(
     x: Value, weight: Value, storage: Value, bias: Value, out: Value, outputs: Value,
     DEPTH: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every tensor has one element for each thread, or Triton would move data between threads to unpack it.
 
-    OR-ing in an exponent turns a value q into the float 2^BITS + q. That offset and the zero come off a word's sum.
+    A thread takes two units at a time, which are half a block: four adjacent inputs for each q. Offsets and minimums
+    apply to the sum of a group's inputs.
     """
-    BITS: tl.constexpr = 4 if storage.kind == "int4" else 8
-    COUNT: tl.constexpr = 64 // BITS  # inputs in a word
+    GROUPS: tl.constexpr = 2 if storage.group == 16 else 1  # in a block
     first, thread = tl.program_id(0) * OUTPUTS, tl.arange(0, _THREADS)
-    coming = _fetch_words(weight, storage, first, outputs, thread, DEPTH, COUNT, OUTPUTS)
+    coming = _fetch_halves(weight, storage, first, outputs, thread, GROUPS, OUTPUTS)
     wait_and_release()
     totals = (tl.zeros([_THREADS], tl.float32),) * OUTPUTS
-    for start in range(0, DEPTH // COUNT, _THREADS):
-        stored, word = coming, start + thread
-        coming = _fetch_words(weight, storage, first, outputs, word + _THREADS, DEPTH, COUNT, OUTPUTS)
-        inputs: Value = ()
-        inputs_sum = 0.0
-        for k in tl.static_range(0, COUNT, 4):
-            four = tl.load(x.to(tl.pointer_type(tl.int64)) + word * (COUNT // 4) + k // 4, word < DEPTH // COUNT, 0)
-            for i in tl.static_range(4):
-                value = (four >> (16 * i)).to(tl.int16).to(x.dtype.element_ty, bitcast=True).to(tl.float32)
-                inputs, inputs_sum = inputs + (value,), inputs_sum + value  # noqa: RUF005 (Triton has no unpacking)
-        added: Value = ()
-        for o in tl.static_range(OUTPUTS):
-            scale, zero = split_scale(stored[o][1])
-            total = -(zero + (1 << BITS)).to(tl.float32) * inputs_sum
-            for k in tl.static_range(COUNT):
-                half = (stored[o][0] >> (k * BITS // 32 * 32)).to(tl.int32)
-                total += _raised(half, k * BITS % 32, BITS) * inputs[k]
-            added = added + (totals[o] + scale * total,)  # noqa: RUF005
-        totals = added
+    for start in range(0, DEPTH // 16, _THREADS):
+        stored, half = coming, start + thread
+        coming = _fetch_halves(weight, storage, first, outputs, half + _THREADS, GROUPS, OUTPUTS)
+        for group in tl.static_range(GROUPS):
+            inputs: Value = ()
+            inputs_sum = 0.0
+            for q in tl.static_range(4 // GROUPS * group, 4 // GROUPS * (group + 1)):
+                four = tl.load(
+                    x.to(tl.pointer_type(tl.int64)) + half // 2 * 8 + 2 * q + half % 2, half < DEPTH // 16, 0
+                )
+                for i in tl.static_range(4):
+                    value = (four >> (16 * i)).to(tl.int16).to(x.dtype.element_ty, bitcast=True).to(tl.float32)
+                    inputs += (value,)
+                    inputs_sum += value
+            added: Value = ()
+            for o in tl.static_range(OUTPUTS):
+                lows, highs, scales = stored[o]
+                offset, scale, minimum = scales[group]
+                total = -offset * inputs_sum
+                for k in tl.static_range(16 // GROUPS):  # in unit k // 2 % 2, with e = k % 2
+                    field = decode(
+                        lows[k // 2 % 2], highs[k // 2 % 2], storage, k % 2 * 4 + 4 // GROUPS * group + k // 4
+                    )
+                    total += field * inputs[k]
+                total = totals[o] + scale * total
+                if has_minimum(storage.kind):
+                    total += minimum * inputs_sum
+                added += (total,)
+            totals = added
     for o in tl.static_range(OUTPUTS):
-        result = tl.sum(totals[o])
+        output = tl.minimum(first + o, outputs - 1)
+        result = with_factors(tl.sum(totals[o]), weight, storage, output)
         if bias is not None:
-            result += tl.load(bias + tl.minimum(first + o, outputs - 1))
+            result += tl.load(bias + output)
         tl.store(out + first + o, result, first + o < outputs)
 
 
 @triton.jit
-def _fetch_words(
-    weight: Value, storage: Value, first: Value, outputs: Value, word: Value,
-    DEPTH: tl.constexpr, COUNT: tl.constexpr, OUTPUTS: tl.constexpr,
-) -> Value:  # fmt: skip
-    """For each output, its words and their scales."""
+def _fetch_halves(
+    weight: Value,
+    storage: Value,
+    first: Value,
+    outputs: Value,
+    half: Value,
+    GROUPS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> Value:
+    """For each output: two units of each plane, and their groups' scales."""
     fetched: Value = ()
-    inside = word < DEPTH // COUNT
     for o in tl.static_range(OUTPUTS):
         output = tl.minimum(first + o, outputs - 1).to(tl.int64)
-        words = weight[0].to(tl.pointer_type(tl.int64)) + output * (DEPTH // COUNT) + word
-        scales = tl.load(weight[1] + output * weight[3] + word // (storage.group // COUNT), inside, 0.0)
-        fetched = fetched + ((tl.load(words, inside, 0, eviction_policy="evict_first"), scales),)  # noqa: RUF005
+        lows = _fetch_two(weight, storage, output, half, 0, storage.low)
+        highs = _fetch_two(weight, storage, output, half, storage.low, storage.high) if storage.high else lows
+        scales: Value = ()
+        for group in tl.static_range(GROUPS):
+            run = half // 2 * GROUPS + group
+            scales += (load_scales(weight, storage, output, run, 32 // GROUPS),)
+        fetched += ((lows, highs, scales),)
     return fetched
 
 
 @triton.jit
-def _raised(bits: Value, LOWEST: tl.constexpr, BITS: tl.constexpr) -> Value:
-    TOP: tl.constexpr = 23 - BITS
-    moved = bits << (TOP - LOWEST) if LOWEST < TOP else bits >> (LOWEST - TOP)
-    return ((moved & (((1 << BITS) - 1) << TOP)) | ((127 + BITS) << 23)).to(tl.float32, bitcast=True)
+def _fetch_two(
+    weight: Value, storage: Value, output: Value, half: Value, BELOW: tl.constexpr, BITS: tl.constexpr
+) -> Value:
+    if BITS == 8:
+        first = load_units(weight, storage, output, 2 * half, BELOW, BITS, 1, "")
+        second = load_units(weight, storage, output, 2 * half + 1, BELOW, BITS, 1, "evict_first")
+    else:
+        first = load_units(weight, storage, output, half, BELOW, BITS, 2, "evict_first")
+        second = first >> 8 * BITS
+    return first, second

@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec
 
 import torch
 
-from headlong.kernels.cuda.weights import CudaWeightStorage
+from headlong.kernels.cuda.weights.storage import CudaWeightStorage
 from headlong.kernels.data import GPU_PAGE
 from headlong.kernels.interface import Kernels, T
 from headlong.kernels.ops import register

@@ -8,7 +8,7 @@ from torch import Tensor
 from headlong.kernels.cuda.common import Value, adapted_norms, capped, ceil_div, new_rows, norm_of_row, padded
 from headlong.kernels.cuda.launching import Kernel, chained, wait_and_release
 from headlong.kernels.cuda.ops import CudaKernels, implements
-from headlong.kernels.cuda.weights import dequantize
+from headlong.kernels.cuda.weights.reading import load_tile, operands, with_factors
 from headlong.kernels.data import Activation, GateActivation, Norm
 from headlong.kernels.interface import Kernels
 from headlong.kernels.weights import Matrix
@@ -25,26 +25,34 @@ def embed(
     scale: float = 1.0,
     part: tuple[int, int] | None = None,
 ) -> Tensor:
-    table = dequantize(table, kernels.dtype) if table.kind else table
-    out = table.data.new_empty(len(tokens), table.in_features)
-    first, vocab = part or (0, table.out_features)
-    sizes = first, vocab, *table.data.shape, padded(table.in_features)
-    _embed[(len(tokens),)](tokens, table.data, None if first else others, out, scale, *sizes)
+    width, (first, vocab) = table.in_features, part or (0, table.out_features)
+    out, block = table.data.new_empty(len(tokens), width, dtype=kernels.dtype), min(padded(width, 32), _BLOCK.value)
+    sizes = first, vocab, table.out_features, width, block
+    _embed[(len(tokens), ceil_div(width, block))](
+        tokens, *operands(table), table.order, None if first else others, out, scale, *sizes
+    )
     return out
 
 
 @Kernel
 def _embed(
-    tokens: Value, table: Value, others: Value, out: Value, scale: Value,
+    tokens: Value, table: Value, storage: Value, order: Value, others: Value, out: Value, scale: Value,
     FIRST: tl.constexpr, VOCAB: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    token = tl.load(tokens + row).to(tl.int64)
-    held = (token >= FIRST) & (token < FIRST + ROWS)
-    x = tl.load(table + (token - FIRST) * WIDTH + column, (column < WIDTH) & held, 0.0).to(tl.float32) * scale
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    token, column = tl.load(tokens + row + tl.arange(0, 1)).to(tl.int64), start + tl.arange(0, BLOCK)[None, :]
+    held, inside = (token >= FIRST) & (token < FIRST + ROWS), column < WIDTH
+    output = tl.where(held, token - FIRST, 0)
+    x = with_factors(
+        load_tile(table, storage, output, start, WIDTH, BLOCK, tl.float32), table, storage, output[:, None]
+    )
+    x = tl.where(held[:, None], x.to(out.dtype.element_ty).to(tl.float32) * scale, 0.0)
+    if order is not None:
+        column = tl.load(order + column, inside)
     if others is not None:
-        x = tl.where(token < VOCAB, x, tl.load(others + row * WIDTH + column, (column < WIDTH) & (token >= VOCAB)))
-    tl.store(out + row * WIDTH + column, x, column < WIDTH)
+        is_other = token[:, None] >= VOCAB
+        x = tl.where(is_other, tl.load(others + row * WIDTH + column, inside & is_other), x)
+    tl.store(out + row * WIDTH + column, x, inside)
 
 
 @implements(Kernels.normalize)

@@ -25,7 +25,7 @@ class Tuning(NamedTuple):
     stages: int
 
 
-def tunings(token_bytes: int, element_size: int, device: torch.device) -> tuple[Tuning, Tuning]:
+def tunings(token_bytes: int, element_size: int, num_queries: int, device: torch.device) -> tuple[Tuning, Tuning]:
     """The tunings for single rows and for tiles, by the bytes of one head's key and value."""
     roomy = card_of(device).shared_bytes >= H100.shared_bytes
     if element_size <= 2 and 1152 < token_bytes <= 2048 and roomy:
@@ -35,8 +35,9 @@ def tunings(token_bytes: int, element_size: int, device: torch.device) -> tuple[
         return Tuning(512, tokens, 4, 1), Tuning(32 if roomy else 16, tokens, 4, 1)
     if token_bytes > 512 and not roomy:
         return Tuning(264, 16, 4, 5), Tuning(32, 16, 4, 3)
-    if token_bytes > 512:
-        return Tuning(264, 32, 4, 5), Tuning(64, 64, 8, 3)
+    if token_bytes > 512:  # eight warps repeat work in a tile of 64, so a long prefill takes larger ones
+        is_long = token_bytes <= 1024 and num_queries >= 128 * card_of(device).multiprocessors
+        return Tuning(264, 32, 4, 5), Tuning(128 if is_long else 64, 64, 8, 3)
     return Tuning(512, 64, 4, 3), Tuning(64, 64, 4, 5)  # three stages hold pages, and two prefetch the page table
 
 
@@ -108,7 +109,8 @@ def attention(
     (rows, heads, key_dim), (_, kv_heads, _, value_dim) = queries.shape, cache.values.shape
     key_block, value_block, batch_invariant = padded(key_dim, 16), padded(value_dim, 16), kernels.batch_invariant
     element_size = max(queries.itemsize, cache.keys.itemsize)
-    for_singles, for_tiles = tunings((key_block + value_block) * element_size, element_size, queries.device)
+    token_bytes, num_queries = (key_block + value_block) * element_size, 0 if batch_invariant else rows * heads
+    for_singles, for_tiles = tunings(token_bytes, element_size, num_queries, queries.device)
     if batch_invariant:
         for_singles, for_tiles = for_singles._replace(size=1), for_tiles._replace(tokens=for_singles.tokens)
     words = batch.rows.ancestors.shape[1] * (batch.has_drafts and cache.lengths is None)
@@ -163,7 +165,8 @@ def attention(
             merge_tiles[(rows, heads)](tables, batch.rows, batch.entries, parts, out, splits, shape, **options)
     by_row = batch_invariant and words > 0
     if batch.has_singles or by_row:
-        group = group if group <= for_tiles.size else math.gcd(group, for_tiles.size)  # as many queries as fit
+        fitting = min(for_tiles.size, 64)
+        group = group if group <= fitting else math.gcd(group, fitting)
         shape, most = shape_for(group, for_singles), for_singles.size
         entries, groups = rows if by_row else min(rows, len(batch.entries.slot)), heads // group
         parts = _Parts.allocate(queries, most * group, value_dim)
