@@ -19,7 +19,7 @@ from headlong.kernels.cuda.rowwise import activated
 from headlong.kernels.cuda.weights.reading import load_tile, operands, with_factors
 from headlong.kernels.data import ExpertAdapters, ExpertMLPs, Router, Routes, Rows
 from headlong.kernels.interface import Kernels
-from headlong.kernels.weights import Matrix
+from headlong.kernels.weights import FP4_GROUPS, Matrix
 
 _FEW_ROWS = 16  # up to this many, cuBLAS would leave a router's product to one multiprocessor
 _BLOCK = tl.constexpr(512)
@@ -35,17 +35,17 @@ class ExpertTiling(NamedTuple):
 
 # Tuned on an H100, and listed by the most pairs for an average expert that each serves.
 _FOR_FLOATS = {
-    8: ExpertTiling(16, 64, 128, 4, 4),
-    20: ExpertTiling(32, 128, 64, 4, 4),
+    4: ExpertTiling(16, 64, 128, 4, 6),
+    20: ExpertTiling(32, 64, 128, 4, 4),
     64: ExpertTiling(64, 128, 64, 4, 4),
-    math.inf: ExpertTiling(128, 256, 64, 8, 3),
+    math.inf: ExpertTiling(128, 256, 64, 8, 4),
 }
 _FOR_QUANTIZED = {
-    1: ExpertTiling(16, 64, 256, 4, 4),
-    8: ExpertTiling(16, 128, 128, 4, 4),
-    20: ExpertTiling(32, 128, 128, 4, 4),
-    64: ExpertTiling(64, 128, 128, 4, 3),
-    math.inf: ExpertTiling(128, 128, 128, 8, 3),
+    8: ExpertTiling(16, 64, 256, 4, 4),
+    24: ExpertTiling(32, 128, 256, 4, 3),
+    48: ExpertTiling(64, 128, 64, 4, 4),
+    256: ExpertTiling(128, 256, 128, 8, 3),
+    math.inf: ExpertTiling(256, 128, 64, 8, 4),
 }
 _FOR_FLOAT32 = ExpertTiling(16, 64, 32, 4, 2)
 
@@ -54,13 +54,14 @@ def choose_tiling(pairs_per_expert: float, stack: Matrix, x: Tensor) -> ExpertTi
     """Each output sums its inputs in one order, so all tilings give the same bits."""
     if x.itemsize > 2:
         return _FOR_FLOAT32
-    tiling = next(
-        own for most, own in (_FOR_QUANTIZED if stack.kind else _FOR_FLOATS).items() if pairs_per_expert <= most
-    )
-    inputs = min(tiling.inputs, padded(min(stack.in_features, 16 * stack.group or stack.in_features), 32))
-    row_bytes = stack.member(0).nbytes / stack.out_features / stack.in_features
-    room = (card_of(x.device).shared_bytes - 2048) / (inputs * (tiling.pairs * x.itemsize + tiling.outputs * row_bytes))
-    return tiling._replace(inputs=inputs, stages=min(tiling.stages, int(room)))
+    table = _FOR_QUANTIZED if stack.kind else _FOR_FLOATS
+    pairs, outputs, inputs, warps, stages = next(own for most, own in table.items() if pairs_per_expert <= most)
+    if stack.kind and stack.kind not in FP4_GROUPS:  # decoding in float32 takes twice the registers
+        outputs = 16 * warps
+    inputs = min(inputs, padded(min(stack.in_features, 16 * stack.group or stack.in_features), 32))
+    weight_bytes = stack.member(0).nbytes / (stack.out_features * stack.in_features)
+    room = (card_of(x.device).shared_bytes - 4096) / (inputs * (pairs * x.itemsize + outputs * weight_bytes))
+    return ExpertTiling(pairs, outputs, inputs, warps, min(stages, int(room)))
 
 
 @implements(Kernels.router_logits)
@@ -200,9 +201,10 @@ def _multiply(
     COLUMNS: tl.constexpr = OUTPUTS // (1 + GATED)
     blocks, place = tl.cdiv(WIDTH, COLUMNS), tl.arange(0, OUTPUTS)
     first = tl.program_id(0) % blocks * COLUMNS
-    output = (
-        (first + place // 16 * 8 + place % 8) % WIDTH + place // 8 % 2 * WIDTH if GATED else (first + place) % WIDTH
-    )
+    if GATED:  # by bit operations: Triton 3.6 takes a remainder of short runs to be aligned, and would widen the loads
+        output = (first + (place >> 4 << 3 | place & 7)) % WIDTH + (place >> 3 & 1) * WIDTH
+    else:
+        output = (first + place) % WIDTH
     if ACTIVATION is not None:  # otherwise the listing is complete, as the first projection has waited for it
         wait_and_release()
     expert, pair, live = find_tile(members, counts, rows, tl.program_id(0) // blocks, EXPERTS, BLOCK_EXPERTS, PAIRS)
