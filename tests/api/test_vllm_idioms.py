@@ -1,6 +1,5 @@
 """Programs written for vLLM, with only the package's name changed in their imports."""
 
-import argparse
 import asyncio
 import json
 import re
@@ -14,6 +13,7 @@ from headlong.inputs import TextPrompt, TokensPrompt
 from headlong.lora.request import LoRARequest
 from headlong.outputs import RequestOutput
 from headlong.sampling_params import BeamSearchParams, RequestOutputKind, StructuredOutputsParams
+from headlong.utils.argparse_utils import FlexibleArgumentParser
 from headlong.v1.engine.async_llm import AsyncLLM
 from headlong.v1.metrics.reader import Counter, Gauge
 from tests.cli.adapters import save_adapter
@@ -183,8 +183,8 @@ def test_abort_ends_a_request_even_before_it_is_queued(engine):
 
 
 def test_an_engine_is_stepped_until_its_requests_are_done(tiny_model, llm):
-    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
-    args = parser.parse_args(["--model", str(tiny_model), "--device", "cpu", "--threads", "1"])
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    args = parser.parse_args(["--model", str(tiny_model), "--device", "cpu", "--threads", "1", "--max_model_len=64"])
     assert EngineArgs.from_cli_args(args) == AsyncEngineArgs(**vars(args))
     with LLMEngine.from_engine_args(EngineArgs.from_cli_args(args)) as engine:
         for name in "abc":

@@ -125,7 +125,7 @@ def events(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     *frames, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    frames = [frame for frame in frames if frame != ":"]  # on a busy machine, the first token may be late
+    frames = [frame for frame in frames if frame]  # on a busy machine, the first token may be late
     assert all(frame.startswith("data: ") for frame in frames)
     return [json.loads(frame.removeprefix("data: ")) for frame in frames]
 

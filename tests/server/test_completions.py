@@ -16,7 +16,7 @@ def test_a_completion_has_openais_shape(api):
     assert (body["object"], body["model"], body["id"][:5]) == ("text_completion", MODEL, "cmpl-")
     [choice] = body["choices"]
     assert choice.pop("text").startswith(" Paris")
-    assert choice == {"index": 0, "logprobs": None, "finish_reason": "length"}
+    assert choice == {"index": 0, "logprobs": None, "finish_reason": "length", "stop_reason": None}
     assert body["usage"] == {
         "prompt_tokens": 5,
         "completion_tokens": 4,

@@ -4,7 +4,7 @@ import httpx
 import jsonschema
 import pytest
 
-from headlong.server import playground
+from headlong.server import docs, playground
 from headlong.server.app import create_app
 from headlong.server.body import Body
 from headlong.server.options import ServerOptions
@@ -40,7 +40,8 @@ def body_schema(description, route):
         ("/v1/messages", {"messages": HELLO, "max_tokens": 1, "thinking": {"type": "disabled"}}),
         ("/v1/messages/count_tokens", {"messages": HELLO}),
         ("/chat_tokenize", {"messages": HELLO}),
-        ("/tokenize", {"inputs": "Hi"}),
+        ("/detokenize", {"tokens": [1]}),
+        ("/completion", PROMPT),
         ("/vertex", {"instances": [GENERATE]}),
         *((route, GENERATE) for route in ("/", "/generate", "/generate_stream")),
     ],
@@ -78,7 +79,8 @@ def test_every_route_is_described(api, description):
     app = create_app(Service(api.llm, ServerOptions(), api.model))
     served = {(path, method) for path, methods in app.openapi()["paths"].items() for method in methods}
     described = {(path, method) for path, methods in description["paths"].items() for method in methods}
-    assert described == {(path, method) for path, method in served if method != "head" and path not in playground.PAGES}
+    pages = (*playground.PAGES, *docs.PAGES)
+    assert described == {(path, method) for path, method in served if method != "head" and path not in pages}
 
 
 def test_the_key_is_described_where_it_is_needed(api, description):

@@ -216,3 +216,12 @@ def test_a_narrow_screen_holds_everything(page):
     expect(page.get_by_label("API key")).to_be_hidden()
     page.get_by_role("button", name="Settings").click()
     expect(page.get_by_label("API key")).to_be_visible()
+
+
+def test_the_docs_page_lists_the_routes_and_asks_no_other_host(blank, tiny_api):
+    asked = []
+    blank.on("request", lambda request: asked.append(request.url))
+    blank.goto(f"{tiny_api.url}/docs")
+    blank.get_by_text("Answer a conversation").click()
+    expect(blank.get_by_role("button", name="Try it out")).to_be_visible()
+    assert all(url.startswith((tiny_api.url, "data:")) for url in asked)

@@ -44,8 +44,11 @@ def test_lm_eval_scores_the_server_as_it_scores_transformers(smol_model, tmp_pat
     (tmp_path / "quiz.jsonl").write_text("\n".join(lines))
 
     with serve_in_thread(smol_model, dtype="float32", kv_cache_tokens=2048) as api:
-        server = {"model": MODEL, "base_url": f"{api.url}/v1/completions", "tokenizer": str(smol_model)}
-        accuracies, scores, greedy = evaluate(tmp_path, "local-completions", **server, tokenizer_backend="huggingface")
+        server = {"model": MODEL, "base_url": f"{api.url}/v1/completions"}
+        own = {"tokenizer_backend": "huggingface", "tokenizer": str(smol_model)}
+        accuracies, scores, greedy = evaluate(tmp_path, "local-completions", **server, **own)
+        remote = evaluate(tmp_path, "local-completions", **server, tokenizer_backend="remote", auth_token=KEY)
+    assert remote == (accuracies, scores, greedy)
     expected = evaluate(tmp_path, "hf", pretrained=str(smol_model), dtype="float32")
     assert (accuracies, scores, greedy) == (expected[0], pytest.approx(expected[1], abs=1e-3), expected[2])
     assert len(scores) == 18 and set(greedy) == {True, False}

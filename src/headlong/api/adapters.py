@@ -64,6 +64,12 @@ class AdapterStore:
         if self.names.pop(name, None) is None:
             raise RequestError("name", f"{checks.brief(name)} is not a registered adapter")
 
+    def names_in_use(self) -> list[str]:
+        """The registered names of the adapters that open requests hold, the longest held first."""
+        order = {key: index for index, key in enumerate(self._holders.copy())}
+        keys = {name: ref.key for name, (ref, _) in self.names.copy().items() if isinstance(ref, AdapterRef)}
+        return sorted((name for name, key in keys.items() if key in order), key=lambda name: order[keys[name]])
+
     def find(self, field: str, source: Any) -> AdapterRef | SoftPrompt:
         if not (isinstance(source, str) and (registered := self.names.get(source))):
             folder = _folder_of(field, source)

@@ -1,5 +1,6 @@
 """The methods that `LLM`, `AsyncLLM` and `Executor` share."""
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from headlong.api.params import priority_from_rank
 from headlong.inputs.text.chat_prompt import ChatOptions
 from headlong.inputs.text.conversation import Conversation
 from headlong.inputs.text.fitting import context_length
+from headlong.inputs.text.infill import Infill
 from headlong.inputs.text.sources import require_text_input
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ModelError, RequestError
@@ -88,12 +90,21 @@ class Frontend(ABC):
         """The request that the server would build for this chat. Keywords are its fields that shape the prompt."""
         return self._start_chat(messages, params, lora, options)[1]
 
+    def infill_request(
+        self, prefix: str, suffix: str, params: SamplingParams | None = None, *, lora: AdapterSource | None = None
+    ) -> Request:
+        """The request for the text between these two, in the model's fill-in-the-middle tokens."""
+        for field, text in (("prefix", prefix), ("suffix", suffix)):
+            if not isinstance(text, str):
+                raise RequestError(field, f"must be a string, not {type(text).__name__}")
+        infill = Infill(self.get_tokenizer(lora), "suffix")
+        infill.add_stops(params := copy.copy(_checked(params)) or self.get_default_sampling_params(lora))
+        return Request(infill.encode(prefix, suffix, context_length(self.info)), params, lora=lora)
+
     def _start_chat(
         self, messages: object, params: SamplingParams | None, lora: AdapterSource | None, options: Mapping[str, Any]
     ) -> tuple[Conversation, Request]:
-        if not isinstance(params, SamplingParams | None):
-            raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
-        options = dict(options)
+        params, options = _checked(params), dict(options)
         template = options.pop("chat_template", None)
         # Content is always text, so a template renders it alike as a string and as parts.
         checks.one_of(_CONTENT_FORMAT, options.pop(_CONTENT_FORMAT, "auto"), ("auto", "string", "openai"))
@@ -121,8 +132,9 @@ class Frontend(ABC):
         """Forgets a name. Open requests that use it still finish."""
         self._client.adapters.unregister(name)
 
-    def list_loras(self) -> list[str]:
-        return list(self._client.adapters.names)
+    def list_loras(self, *, in_use: bool = False) -> list[str]:
+        """The registered names; with `in_use`, those of open requests, the longest in use first."""
+        return self._client.adapters.names_in_use() if in_use else list(self._client.adapters.names)
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Open requests end with an error."""
@@ -142,8 +154,13 @@ def streamed_request(
     prompt: Prompt, params: SamplingParams | None, lora: AdapterSource | None, priority: int
 ) -> Request:
     """The request for a bare prompt. Unless `params` say otherwise, each update holds all of the output so far."""
-    if not isinstance(params := UnsetParams() if params is None else params, SamplingParams):
-        raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
+    params = _checked(params) or UnsetParams()
     if params.output_kind is None:
         params = dataclasses.replace(params, output_kind=RequestOutputKind.CUMULATIVE)
     return Request(prompt, params, streaming=True, lora=lora, priority=priority_from_rank(priority))
+
+
+def _checked(params: object) -> SamplingParams | None:
+    if not isinstance(params, SamplingParams | None):
+        raise RequestError("params", f"must be SamplingParams, not {type(params).__name__}")
+    return params

@@ -12,6 +12,7 @@ _NAMES = {
     "prompt_tokens": "prompt_tokens",
     "generated_tokens": "generation_tokens",
     "prefix_hit_tokens": "prefix_cache_hits",
+    "drafts": "spec_decode_num_drafts",
     "draft_tokens": "spec_decode_num_draft_tokens",
     "accepted_tokens": "spec_decode_num_accepted_tokens",
 }

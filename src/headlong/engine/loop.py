@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
@@ -153,8 +153,9 @@ class Engine:
     def _read_oldest(self) -> None:
         step, pending = self._in_flight.popleft()
         result, now = pending(), time.monotonic()
+        gaps: defaultdict[float, int] = defaultdict(int)
         self._timings.append(
-            StepTiming(now - self._oldest_since, len(step.sequences), len(step.plan.admissions), step.has_prompts)
+            StepTiming(now - self._oldest_since, len(step.sequences), len(step.plan.admissions), step.has_prompts, gaps)
         )
         if not (step.has_prompts or step.plan.adapter_loads or step.late):
             self._unobserved.append((step.plan, now - self._oldest_since))
@@ -162,6 +163,9 @@ class Engine:
         for group in self.scheduler.complete(step, result):
             if group.first_token_time is None:
                 group.first_token_time = now
+            else:
+                gaps[now - group.last_token_time] += 1
+            group.last_token_time = now
             if group.request.streaming or group.finished:
                 self._report(group, now)
 

@@ -235,6 +235,7 @@ class Scheduler:
         counters["generated_tokens"] += gained
         if entry.draft:
             self.speculation.observe_draft(entry.draft, len(tokens) - 1)
+            counters["drafts"] += 1
             counters["draft_tokens"] += entry.num_drafts
             counters["accepted_tokens"] += min(gained, len(tokens) - 1)
         return gained > 0 or group.finished

@@ -186,6 +186,7 @@ class Group(ABC):
         self.num_cached_tokens = 0
         self.first_scheduled_time: float | None = None
         self.first_token_time: float | None = None
+        self.last_token_time = 0.0
 
     @property
     def finished(self) -> bool:

@@ -11,13 +11,14 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from headlong.inputs.text.fitting import context_length
-from headlong.server import dispatch, openapi, operations, playground
+from headlong.server import dispatch, docs, openapi, operations, playground, tokenizing
 from headlong.server.anthropic import reply as anthropic_reply
 from headlong.server.anthropic import routes as anthropic_routes
 from headlong.server.body import Json
 from headlong.server.errors import SlowSenderError
 from headlong.server.guards import DropSlowReaders, Explain, ReadBody, StripPrefix
 from headlong.server.keys import RequireKey
+from headlong.server.llama_cpp import routes as llama_cpp_routes
 from headlong.server.openai import models
 from headlong.server.openai import reply as openai_reply
 from headlong.server.openai import routes as openai_routes
@@ -32,13 +33,26 @@ from headlong.server.tgi import routes as tgi_routes
 from headlong.server.tgi.metrics import TgiMetrics
 from headlong.server.tracing import Tracing, current_trace
 from headlong.server.uploads import Uploads
+from headlong.server.vllm_metrics import VllmMetrics
 from headlong.types.errors import HeadlongError
 
 logger = logging.getLogger(__name__)
 
 # Probes and scrapers seldom carry a key, and these say nothing of any request.
-_OPEN_PAGES = (*operations.PROBES, "/metrics", openapi.PAGE, *tgi_routes.PAGES, *playground.PAGES)
-_PROTOCOLS = ((f"{anthropic_routes.PREFIX}/", anthropic_reply), ("/v1/", openai_reply), ("", tgi_reply))
+_OPEN_PAGES = (
+    *operations.PROBES,
+    "/metrics",
+    "/version",
+    openapi.PAGE,
+    *docs.PAGES,
+    *tgi_routes.PAGES,
+    *playground.PAGES,
+)
+_PROTOCOLS = (
+    (f"{anthropic_routes.PREFIX}/", anthropic_reply),
+    *((f"{path}/", openai_reply) for path in ("/v1", *tokenizing.PATHS, *llama_cpp_routes.PATHS)),
+    ("", tgi_reply),
+)
 
 
 def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
@@ -65,18 +79,19 @@ def create_pool_app(pool: ModelPool, *, is_loopback: bool = False) -> FastAPI:
 
 
 def create_model_routes(service: Service) -> APIRouter:
-    tgi_metrics = TgiMetrics(service)
-    service.observers.append(tgi_metrics.observe)
-    service.llm.watch_steps(tgi_metrics.observe_step)
+    for metrics in (TgiMetrics(service), VllmMetrics(service)):
+        service.observers.append(metrics.observe)
+        service.llm.watch_steps(metrics.observe_step)
 
     async def admit_posts(request: Request) -> None:
         if request.method == "POST":
             service.admit()
 
     router = APIRouter()
-    for routes in (openai_routes, responses_routes, anthropic_routes):
+    for routes in (openai_routes, responses_routes, anthropic_routes, llama_cpp_routes):
         router.include_router(routes.create_router(service), dependencies=[Depends(admit_posts)])
     router.include_router(tgi_routes.create_router(service))
+    router.include_router(tokenizing.create_router(service))
     router.include_router(operations.create_stats_router(service))
     return router
 
@@ -89,6 +104,7 @@ def _create_server_routes(
     router.include_router(models.create_router(list_cards))
     router.include_router(responses_routes.create_store_router(state.responses))
     router.include_router(openapi.create_router(state.options, _OPEN_PAGES))
+    router.include_router(docs.create_router())
     router.include_router(playground.create_router())
     return router
 

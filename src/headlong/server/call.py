@@ -12,6 +12,7 @@ from typing import Any
 from headlong.inputs.text.chat_prompt import ChatOptions
 from headlong.inputs.text.conversation import Conversation
 from headlong.inputs.text.fitting import context_length, encode_prompt
+from headlong.inputs.text.infill import Infill
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.body import Json
 from headlong.server.errors import GenerationError
@@ -46,12 +47,18 @@ class Call:
     def tokenizer(self) -> Tokenizer:
         return self.service.llm.get_tokenizer(self.request.lora)
 
+    @property
+    def num_kept(self) -> int | None:
+        """The most tokens that truncation keeps, if there is any."""
+        if self.keep_last != -1:
+            return self.keep_last
+        engine = self.service.llm.info
+        output = max(self.request.params.max_tokens or 1, 1) if engine.model.encoder is None else 0
+        return max(context_length(engine) - output, 1)
+
     def fit(self, prompt: str | list[int], *, add_special_tokens: bool) -> list[int]:
         """The tokens that truncation keeps. A text that cannot fit is refused here, and a list of ids at submit."""
-        engine, keep_last = self.service.llm.info, self.keep_last
-        if keep_last == -1:
-            output = max(self.request.params.max_tokens or 1, 1) if engine.model.encoder is None else 0
-            keep_last = max(context_length(engine) - output, 1)
+        engine, keep_last = self.service.llm.info, self.num_kept
         if not isinstance(prompt, str):
             return prompt if keep_last is None else prompt[-keep_last:]
         if not prompt:
@@ -77,6 +84,12 @@ class Call:
         if self.service.options.share_system_prompts and self.service.llm.info.model.encoder is None:
             self.shared_prefix = chat.count_shared_tokens(prompt)
         return prompt
+
+    def set_infill(self, field: str) -> Infill:
+        """Makes the request end where a middle does, and returns what writes its prompt. `field` asks for it."""
+        infill = Infill(self.tokenizer, field)
+        infill.add_stops(self.request.params)
+        return infill
 
     def list_tools(self, by_path: Mapping[str, Json]) -> list[Json]:
         """For `ChatOptions`. An error in one then names its place in the body, which may have listed others too."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from typing import Self
 
@@ -12,7 +13,7 @@ from headlong.inputs.text.conversation import Conversation
 from headlong.inputs.text.sources import count_prompt_tokens
 from headlong.server.errors import DeadEndError, GenerationError
 from headlong.server.events import AnswerReader, Delta, Part, TokenUsage
-from headlong.server.responses import COMMENT, in_blocks
+from headlong.server.responses import BLANK, in_blocks
 from headlong.server.tracing import Outcome, current_trace
 from headlong.types.errors import EngineError
 from headlong.types.outputs import CompletionOutput, RequestOutput
@@ -37,7 +38,8 @@ class Generation:
         self._trace = current_trace()
         self._streams: list[OutputStream] = []
         self._num_open = len(requests)
-        self._num_tokens = [0] * len(requests)
+        self._lengths = [Counter[int]() for _ in requests]  # of each request's outputs, by index
+        self._reasons: list[dict[int, str | None]] = [{} for _ in requests]
         self._reads: dict[asyncio.Future[RequestOutput], int] = {}  # with several streams, at most one for each
         self._arrived: asyncio.Queue[asyncio.Future[RequestOutput]] = asyncio.Queue()
 
@@ -77,7 +79,7 @@ class Generation:
     ) -> AsyncGenerator[bytes, None]:
         """The server-sent events that `write` makes of each update, and a `ping` whenever the stream has been quiet.
 
-        Without one, a comment is sent. After the first token it then waits for an update, which spares each a timer.
+        Without one, a blank is sent. After the first token it then waits for an update, which spares each a timer.
         """
         now = asyncio.get_running_loop().time
         due = now() + quiet_seconds
@@ -93,7 +95,7 @@ class Generation:
                     due = now() + quiet_seconds
                 is_quiet = self._num_open > 0 and now() >= due  # the parser may hold back a long call
             if is_quiet:
-                yield ping() if ping else COMMENT
+                yield ping() if ping else BLANK
                 due = now() + quiet_seconds
 
     def __aiter__(self) -> Self:
@@ -111,14 +113,20 @@ class Generation:
             raise _ERRORS[output.fault](output.error)
         if self.firsts.setdefault(index, output) is output:
             self.usage.prompt += count_prompt_tokens(output)
-        num_tokens = sum(len(completion.token_ids) for completion in output.outputs)
-        self._num_tokens[index] += num_tokens
-        self.usage.completion += num_tokens
+        for completion in output.outputs:
+            self._lengths[index][completion.index] += len(completion.token_ids)
+            self._reasons[index][completion.index] = completion.finish_reason
+            self.usage.completion += len(completion.token_ids)
         if output.finished:
             self._finish(index, output)
         else:
             self._read_ahead(index)
         return index, output
+
+    def cancel(self) -> None:
+        """Ends the requests. Their last updates still come."""
+        for stream in self._streams:
+            stream.cancel()
 
     async def aclose(self) -> None:
         for read in self._reads:
@@ -153,8 +161,9 @@ class Generation:
                 output.metrics,
                 count_prompt_tokens(output, feature_rows),
                 output.num_cached_tokens,
-                self._num_tokens[index],
+                self._lengths[index].total(),
                 request.params.n,
                 request.params.max_tokens,
+                [(self._lengths[index][at], reason) for at, reason in self._reasons[index].items()],
             )
         )

@@ -29,6 +29,11 @@ class ReadBack(NamedTuple):
     field: str = "prompt"
     size: int = 0
 
+    @classmethod
+    def of(cls, num_tokens: int, **copies: int) -> "ReadBack":
+        """`copies` has each field's entries for one token. The one with the most is named."""
+        return cls(max(copies, key=copies.__getitem__), num_tokens * sum(copies.values()))
+
 
 def entries_per_token(alternatives: int | None) -> int:
     """The log-prob entries for one token. A count that is out of range is left for the engine to refuse."""

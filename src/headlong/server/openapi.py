@@ -5,15 +5,17 @@ from collections.abc import Collection, Iterator
 
 from fastapi import APIRouter, Response
 
+from headlong.server import tokenizing
 from headlong.server.anthropic import routes as anthropic
 from headlong.server.anthropic.shapes import AnthropicError
 from headlong.server.body import Body, Json
+from headlong.server.llama_cpp import routes as llama_cpp
 from headlong.server.openai import routes as openai
 from headlong.server.openai.shapes import OpenAiError
 from headlong.server.openai_responses import routes as responses
 from headlong.server.options import ServerOptions
 from headlong.server.responses import JsonResponse
-from headlong.server.schemas import COMPONENTS, JSON, Kinds, Operation, schema
+from headlong.server.schemas import COMPONENTS, JSON, Kinds, Operation, either, schema, shape
 from headlong.server.tgi import routes as tgi
 from headlong.server.tgi.shapes import TgiError
 from headlong.server.variants import Variant
@@ -27,14 +29,22 @@ OPERATIONS = {
     **responses.OPERATIONS,
     **anthropic.OPERATIONS,
     **tgi.OPERATIONS,
+    **llama_cpp.OPERATIONS,
+    **tokenizing.OPERATIONS,
     "GET /health": Operation("Whether the engine runs", {}, {}),
     "GET /ping": Operation("The same as /health", {}, {}),
     "GET /": Operation("The same as /health", {}, {}),
     "GET /metrics": Operation("Metrics for Prometheus", {}, {"text/plain": str}),
     "GET /stats": Operation("The engine's counters and gauges", {}, {JSON: Stats}),
+    "GET /version": Operation("Headlong's version", {}, {JSON: shape("Version", {"version": str})}),
     f"GET {PAGE}": Operation("This description", {}, {JSON: Json}),
 }
-_ERRORS = ((anthropic.PREFIX, AnthropicError), ("/v1/", OpenAiError), ("", TgiError))
+_ERRORS = (
+    (anthropic.PREFIX, AnthropicError),
+    (("/v1/", *tokenizing.PATHS, *llama_cpp.PATHS), OpenAiError),
+    (tokenizing.SHARED_PATH, either(OpenAiError, TgiError)),
+    ("", TgiError),
+)
 
 
 def create_router(options: ServerOptions, open_pages: Collection[str]) -> APIRouter:
@@ -53,7 +63,7 @@ def describe(open_pages: Collection[str], *, has_key: bool) -> Json:
     for route, (summary, takes, gives) in OPERATIONS.items():
         method, path = route.split()
         locked = has_key and not (method == "GET" and path in open_pages)
-        error = _content({JSON: next(shape for prefix, shape in _ERRORS if path.startswith(prefix))})
+        error = _content({JSON: _error_of(path)})
         operation = paths.setdefault(path, {})[method.lower()] = {
             "summary": summary,
             "security": [{"key": []}] if locked else [],
@@ -106,18 +116,23 @@ def _content(kinds: Kinds) -> Json:
     return {media_type: {"schema": schema(kind)} for media_type, kind in kinds.items()}
 
 
+def _error_of(path: str) -> object:
+    return next(kind for prefix, kind in _ERRORS if path.startswith(prefix))
+
+
 def _failures(route: str, locked: bool) -> list[tuple[int, str]]:
     """The statuses with which a route can fail, and what they mean."""
-    is_post, is_openai = route.startswith("POST"), " /v1/" in route
+    is_post, error = route.startswith("POST"), _error_of(route.split()[1])
+    is_tgi = error not in (OpenAiError, AnthropicError)
     failures = [
         (400, "The body is broken or cannot be served", is_post),
         (401, "The API key is missing or wrong", locked),
         (403, "The Host or the Origin is not allowed", True),
-        (404, "The model or the response is not here", is_openai and (is_post or "{" in route)),
+        (404, "The model or the response is not here", error is not TgiError and (is_post or "{" in route)),
         (408, "The upload stalled", is_post),
         (413, "The body is too large", is_post),
-        (422, "A value is refused", is_post and not is_openai),
-        (424, "Generation failed", is_post and not is_openai),
+        (422, "A value is refused", is_post and is_tgi),
+        (424, "Generation failed", is_post and is_tgi),
         (429, "Too many requests are open", is_post),
         (500, "The server failed", True),
         (503, "The engine has stopped or stalled", is_post or not OPERATIONS[route].gives),

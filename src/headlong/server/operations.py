@@ -10,6 +10,7 @@ from headlong.server.responses import JsonResponse
 from headlong.server.service import Service
 from headlong.server.state import ServerState
 from headlong.types.errors import EngineError
+from headlong.types.version import version
 
 PROBES = ("/health", "/ping", "/")
 
@@ -30,6 +31,10 @@ def create_router(state: ServerState, check_health: Callable[[float], None]) -> 
     @router.get("/metrics")
     def metrics() -> Response:  # not async, so that it runs in a thread
         return Response(generate_latest(state.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/version")
+    async def report_version() -> Response:
+        return JsonResponse({"version": version()})
 
     return router
 

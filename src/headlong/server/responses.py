@@ -21,6 +21,7 @@ from headlong.types.errors import HeadlongError
 WriteError: TypeAlias = Callable[[HeadlongError], bytes]  # as a protocol's event
 
 COMMENT = b":\n\n"  # which a reader of events skips
+BLANK = b"\n\n"  # likewise. `vllm bench serve` would take a comment and the event after it for one
 
 _MAX_WHOLE = 2**20  # bytes; a longer body is sent as it is made, without a Content-Length
 _HOLE = b"\0"  # JSON has this byte only as an escape

@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
     generated_tokens: int  # in all of its outputs
     num_outputs: int
     max_tokens: int | None
+    endings: list[tuple[int, str | None]]  # each output's length and finish reason
 
 
 @dataclass

@@ -253,6 +253,7 @@ class StepTiming(Struct, frozen=True, array_like=True):
     num_sequences: int
     num_started: int  # sequences that joined the batch
     has_prompts: bool
+    token_gaps: dict[float, int]  # how many requests had waited so many seconds since their previous tokens
 
 
 class Report(Struct, frozen=True, tag=True):

@@ -136,6 +136,7 @@ class Stats:
     prompt_tokens: int = _counter("Prompt tokens of the requests that have started.")
     prefix_hit_tokens: int = _counter("Of those, the ones that came from the prefix cache.")
     generated_tokens: int = _counter("Tokens generated. A step of a beam search counts as one.")
+    drafts: int = _counter("Drafts that were checked: at most one for a sequence in a step.")
     draft_tokens: int = _counter("Draft tokens that were checked.")
     accepted_tokens: int = _counter("Of those, the ones that were right.")
 

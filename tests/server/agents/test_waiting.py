@@ -12,7 +12,7 @@ from tests.server.harness import CHAT, HELLO, wait_until
 ROUTES = {
     "/v1/messages": ({"messages": HELLO}, b'event: ping\ndata: {"type":"ping"}'),
     "/v1/responses": ({"input": "Hi"}, b'"sequence_number":2}'),
-    CHAT: ({"messages": HELLO}, b"\n:\n\n"),
+    CHAT: ({"messages": HELLO}, b"\n\n\n\n"),
 }
 
 
@@ -59,7 +59,7 @@ def always_quiet(monkeypatch):
 def test_a_chat_is_kept_alive_while_a_call_is_held_back(agent, always_quiet):
     said = saying(agent, 'So<tool_call>{"arguments": {"a": 1}, "name": "f"}', speculate="off")
     text = agent.post(CHAT, **said, tools=[{"name": "f"}], max_tokens=99, stream=True, enable_thinking=False).text
-    assert "\n:\n\n" in text[text.index('"content":"S') : text.index('"name":"f"')]
+    assert "\n\n\n\n" in text[text.index('"content":"S') : text.index('"name":"f"')]
 
 
 def test_a_keep_alive_holds_all_that_a_response_has_sent(agent, always_quiet):

@@ -198,6 +198,10 @@ class Tokenizer(TransformersMethods):
         pairs = zip(responses, [prompts] * len(responses) if isinstance(prompts, str) else prompts, strict=True)
         return [as_transformers_message(style, text, prompt, functions) for text, prompt in pairs]
 
+    def find_token(self, name: str) -> int | None:
+        """The id of a token, as the vocabulary spells it."""
+        return self._backend.token_to_id(name)
+
     def find_added(self, text: str) -> dict[str, int]:
         """The added tokens that a short text spells, other than white space."""
         if (found := self._added_in.get(text)) is None:

@@ -191,3 +191,10 @@ class OpenAiBody(_Params):
         if len(found) > 1:
             raise RequestError(found[1][0], f"cannot be combined with the {found[0][1]} in {found[0][0]}")
         return found
+
+
+class ChoicesBody(OpenAiBody):
+    """The body of a route whose reply has choices."""
+
+    return_token_ids: Annotated[bool, doc("Adds prompt_token_ids, and token_ids to each choice")] = False
+    return_tokens_as_token_ids: Annotated[bool, doc("Log-probs name a token as token_id:N")] = False

@@ -17,7 +17,7 @@ from headlong.server.events import Delta, Part
 from headlong.server.generation import Generation
 from headlong.server.limits import ReadBack, entries_per_token
 from headlong.server.openai import logprobs, shapes
-from headlong.server.openai.body import OpenAiBody
+from headlong.server.openai.body import ChoicesBody
 from headlong.server.openai.reply import Reply
 from headlong.server.schemas import any_of
 from headlong.server.service import Service
@@ -46,7 +46,7 @@ class Thinking(Body):
         return self.effort or (self.type and self.type != "disabled" if self.enabled is None else self.enabled)
 
 
-class ChatBody(OpenAiBody, kw_only=True):
+class ChatBody(ChoicesBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(extra_json_schema={"minItems": 1})]
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0
@@ -61,8 +61,10 @@ class ChatBody(OpenAiBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Annotated[Json | None, doc("Variables for the chat template")] = None
+    documents: Annotated[list[Json] | None, doc("For a chat template that takes them")] = None
 
     reasoning_effort: Annotated[Effort | Literal["default"] | None, doc("default is Groq's word for none given")] = None
+    include_reasoning: Annotated[bool, doc("False leaves the thought out of the message")] = True
     enable_thinking: Annotated[bool | None, doc("Qwen's")] = None
     think: Annotated[bool | Effort | None, doc("Ollama's")] = None
     reasoning: Annotated[Thinking | None, doc("OpenRouter's")] = None
@@ -93,6 +95,9 @@ class ChatBody(OpenAiBody, kw_only=True):
                 options.setdefault("reasoning_effort", switch)
             elif switch is not None:
                 options["chat_template_kwargs"] = {"enable_thinking": switch} | options.get("chat_template_kwargs", {})
+        if self.documents:
+            options["chat_template_kwargs"] = variables = dict(options.get("chat_template_kwargs", {}))
+            put(variables, "documents", self.documents, "documents")
         if self.functions:
             options |= {"tools": self.functions, "parallel_tool_calls": False}
         if self.function_call is not None and (self.functions or self.tool_choice is None):
@@ -109,8 +114,8 @@ async def start_chat(service: Service, body: ChatBody) -> tuple[Reply, Generatio
     call, reply = await run_by_size(current_trace().body_size, _prepare, service, body)
     # Each choice may repeat the prompt's text, and the prompt's log-probs come once.
     copies, scores = call.request.params.n * body.echoes, entries_per_token(call.request.params.prompt_logprobs)
-    field = "echo" if copies > scores else "prompt_logprobs"
-    return reply, await call.start(ReadBack(field, len(call.request.prompt) * (copies + scores)))
+    size, listed = len(call.request.prompt), int(body.return_token_ids)
+    return reply, await call.start(ReadBack.of(size, prompt_logprobs=scores, echo=copies, return_token_ids=listed))
 
 
 def _prepare(service: Service, body: ChatBody) -> tuple[Call, Reply]:
@@ -133,6 +138,8 @@ class _ChatReply(Reply):
         self._tokenizer = call.tokenizer
         self._top_logprobs = body.top_logprobs
         self._prompt_logprobs = call.request.params.prompt_logprobs
+        self._returns_ids, self._as_ids = body.return_token_ids, body.return_tokens_as_token_ids
+        self._includes_reasoning = body.include_reasoning
         self._has_functions = bool(body.functions)
         self._echoed = echoed
         # TGI's clients expect these in every delta. OpenAI's would join the repeated role into one long string.
@@ -140,9 +147,10 @@ class _ChatReply(Reply):
         self._begun: set[int] = set()
 
     def preface(self, output: RequestOutput) -> Json:
-        if self._prompt_logprobs is None:
-            return {}
-        return {"prompt_logprobs": logprobs.for_prompt(self._tokenizer, output, self._prompt_logprobs)}
+        fields: Json = {"prompt_token_ids": output.prompt_token_ids} if self._returns_ids else {}
+        if self._prompt_logprobs is not None:
+            fields["prompt_logprobs"] = logprobs.for_prompt(self._tokenizer, output, self._prompt_logprobs)
+        return fields
 
     def choice(self, delta: Delta) -> Json:
         message = self._message(delta.parts)
@@ -153,8 +161,8 @@ class _ChatReply(Reply):
         return {
             "index": delta.index,
             "message": {"role": "assistant", "content": content, "refusal": None, **message},
-            "logprobs": logprobs.for_chat(self._tokenizer, delta.completion, self._top_logprobs),
-            "finish_reason": self._finish_reason(delta),
+            **self._tokens(delta),
+            **self._ending(delta),
         }
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
@@ -162,14 +170,17 @@ class _ChatReply(Reply):
         if index not in self._begun:
             self._begun.add(index)
             yield self._chunk(index, {"role": "assistant", "content": self._echoed, "refusal": None})
-        if (message := self._message(delta.parts)) or completion.logprobs:
-            scores = logprobs.for_chat(self._tokenizer, completion, self._top_logprobs)
-            yield self._chunk(index, message or {"content": ""}, scores)
+        if (message := self._message(delta.parts)) or completion.logprobs or self._returns_ids:
+            yield self._chunk(index, message or {"content": ""}) | self._tokens(delta)
         if delta.finish_reason:
-            yield self._chunk(index, {}, finish_reason=self._finish_reason(delta))
+            yield self._chunk(index, {}) | self._ending(delta)
 
-    def _chunk(self, index: int, message: Json, scores: Json | None = None, finish_reason: str | None = None) -> Json:
-        return {"index": index, "delta": self._blank | message, "logprobs": scores, "finish_reason": finish_reason}
+    def _chunk(self, index: int, message: Json) -> Json:
+        return {"index": index, "delta": self._blank | message, "logprobs": None, "finish_reason": None}
+
+    def _tokens(self, delta: Delta) -> Json:
+        scores = logprobs.for_chat(self._tokenizer, delta.completion, self._top_logprobs, self._as_ids)
+        return {"logprobs": scores} | ({"token_ids": delta.completion.token_ids} if self._returns_ids else {})
 
     def _message(self, parts: list[Part]) -> Json:
         """What the parts add to a message. Only a call's first fragment has its id and name."""
@@ -183,7 +194,7 @@ class _ChatReply(Reply):
             if kind == "name":
                 calls[index] = {"index": index, "id": part.call_id, "type": "function", "function": {"name": text}}
                 arguments[index] = []
-            else:
+            elif kind != "reasoning" or self._includes_reasoning:
                 (arguments[index] if kind == "arguments" else texts[kind]).append(text)
         for index, pieces in arguments.items():
             calls.setdefault(index, {"index": index, "function": {}})["function"]["arguments"] = "".join(pieces)
@@ -194,5 +205,6 @@ class _ChatReply(Reply):
             return message | ({"function_call": calls[0]["function"]} if 0 in calls else {})
         return message | ({"tool_calls": [calls[index] for index in arguments]} if calls else {})
 
-    def _finish_reason(self, delta: Delta) -> str | None:
-        return "function_call" if self._has_functions and delta.finish_reason == "tool_calls" else delta.finish_reason
+    def _ending(self, delta: Delta) -> Json:
+        reason = "function_call" if self._has_functions and delta.finish_reason == "tool_calls" else delta.finish_reason
+        return {"finish_reason": reason, "stop_reason": delta.completion.stop_reason}

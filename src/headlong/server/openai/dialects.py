@@ -81,7 +81,7 @@ UNSUPPORTED = {
     "return_generation_logits": _OFF,
     "return_encoder_output": _OFF,
     # OpenAI
-    "suffix": Unsupported([""], "write the model's fill-in-the-middle tokens into the prompt"),
+    "suffix": Unsupported([""], "use /v1/completions"),
     "modalities": Unsupported([["text"]]),
     "audio": _NEVER,
     "moderation": _NEVER,

@@ -1,5 +1,6 @@
 """Log-probs in their three shapes: chat's, completions', and vLLM's for a prompt. Each is built lazily."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -27,19 +28,22 @@ def prompt_steps(output: RequestOutput, count: int) -> Iterator[Step]:
         yield token, entries and {id: e for id, e in entries.items() if id == token or e.rank <= count}
 
 
-def for_chat(tokenizer: Tokenizer, completion: CompletionOutput, count: int) -> dict[str, Any] | None:
+def for_chat(tokenizer: Tokenizer, completion: CompletionOutput, count: int, as_ids: bool) -> dict[str, Any] | None:
     if completion.logprobs is None:
         return None
     steps = zip(completion.token_ids, completion.logprobs, strict=True)
-    return {"content": LazyArray(describe_step(tokenizer, *step, count) for step in steps), "refusal": None}
+    return {"content": LazyArray(describe_step(tokenizer, *step, count, as_ids) for step in steps), "refusal": None}
 
 
-def describe_step(tokenizer: Tokenizer, token: int, entries: Entries, count: int) -> dict[str, Any]:
+def describe_step(
+    tokenizer: Tokenizer, token: int, entries: Entries, count: int, as_ids: bool = False
+) -> dict[str, Any]:
     """In chat's shape, with the `count` likeliest."""
 
     def describe(token: int, entry: Logprob) -> dict[str, Any]:
         spelling = tokenizer.token_bytes(token)
-        return {"token": spelling.decode(errors="backslashreplace"), "logprob": _finite(entry), "bytes": list(spelling)}
+        name = _name_by_id(token) if as_ids else spelling.decode(errors="backslashreplace")
+        return {"token": name, "logprob": _finite(entry), "bytes": list(spelling)}
 
     likeliest = sorted(entries.items(), key=lambda item: item[1].rank)[:count]
     chosen = describe(token, entries[token]) | {"top_logprobs": [describe(*item) for item in likeliest]}
@@ -52,16 +56,16 @@ def for_completion(
     steps: Callable[[], Iterator[Step]],
     offsets: Iterable[int],
     *,
+    as_ids: bool,
     start: Mapping[str, LazyArray] | None = None,
     shared: bool = False,
 ) -> dict[str, LazyArray]:
     """Each list begins with the one in `start`, which is an echoed prompt's."""
+    name_of = _name_by_id if as_ids else functools.partial(_name, tokenizer)
     columns: dict[str, Iterable[object]] = {
-        "tokens": (_name(tokenizer, token) for token in tokens),
+        "tokens": map(name_of, tokens),
         "token_logprobs": (entries and _finite(entries[token]) for token, entries in steps()),
-        "top_logprobs": (
-            entries and {_name(tokenizer, t): _finite(e) for t, e in entries.items()} for _, entries in steps()
-        ),
+        "top_logprobs": (entries and {name_of(t): _finite(e) for t, e in entries.items()} for _, entries in steps()),
         "text_offset": offsets,
     }
     return {
@@ -97,6 +101,10 @@ def _name(tokenizer: Tokenizer, token: int) -> str:
         return spelling.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def _name_by_id(token: int) -> str:
+    return f"token_id:{token}"
 
 
 def _finite(entry: Logprob) -> float:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from headlong.inputs.audio.transcriber import Segment
 from headlong.server.body import Json, doc, plain_fields
 from headlong.server.schemas import Kinds, either, shape
+from headlong.types.outputs import StopReason
 
 
 def _sent(name: str, required: Kinds, optional: Kinds) -> Any:
@@ -48,7 +49,7 @@ _Usage: Any = shape(
     | {"prompt_tokens_details": shape("PromptTokensDetails", {"cached_tokens": int})},
 )
 _PromptLogprob: Any = shape("PromptLogprob", {"logprob": float, "rank": int, "decoded_token": str})
-_PROMPT_LOGPROBS = {"prompt_logprobs": list[dict[int, _PromptLogprob] | None]}
+_OF_PROMPT = {"prompt_logprobs": list[dict[int, _PromptLogprob] | None], "prompt_token_ids": list[int]}
 _CompletionLogprobs: Any = shape(
     "CompletionLogprobs",
     {
@@ -78,6 +79,7 @@ _ANSWER_EXTRAS = {
 
 
 def _envelope(name: str, object: str, choice: Kinds, choice_extras: Kinds, extras: Kinds) -> Any:
+    choice_extras = {"stop_reason": StopReason, "token_ids": list[int], **choice_extras}
     one: Any = shape(f"{name}Choice", {"index": int, "finish_reason": str | None, **choice}, choice_extras)
     tag: Any = Literal[object]
     head = {"id": str, "object": tag, "created": int, "model": str, "system_fingerprint": str}
@@ -89,21 +91,21 @@ def _envelope(name: str, object: str, choice: Kinds, choice_extras: Kinds, extra
 
 
 Completion: Any = _envelope(
-    "Completion", "text_completion", {"text": str, "logprobs": _CompletionLogprobs | None}, _PROMPT_LOGPROBS, {}
+    "Completion", "text_completion", {"text": str, "logprobs": _CompletionLogprobs | None}, _OF_PROMPT, {}
 )
 Chat: Any = _envelope(
     "Chat",
     "chat.completion",
     {"message": shape("Answer", _ANSWER, _ANSWER_EXTRAS), "logprobs": _ChatLogprobs | None},
     {},
-    _PROMPT_LOGPROBS,
+    _OF_PROMPT,
 )
 ChatChunk: Any = _envelope(
     "ChatChunk",
     "chat.completion.chunk",
     {"delta": shape("Delta", {}, _ANSWER | _ANSWER_EXTRAS), "logprobs": _ChatLogprobs | None},
     {},
-    _PROMPT_LOGPROBS,
+    _OF_PROMPT,
 )
 _Segment: Any = shape("Segment", {"id": int} | plain_fields(Segment))
 Transcript: Any = shape(

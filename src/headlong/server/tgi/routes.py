@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from fastapi import APIRouter, Request, Response
 
 from headlong.api.threads import run_by_size
-from headlong.inputs.text.offsets import TokenSpan, read_spans
+from headlong.inputs.text.offsets import read_spans
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.body import Json
 from headlong.server.call import naming_as_sent
@@ -48,7 +48,6 @@ OPERATIONS = {
         },
     ),
     "POST /vertex": Operation("Vertex AI's route, for several bodies", {JSON: VertexBody}, {JSON: shapes.Predictions}),
-    "POST /tokenize": Operation("Tokenize a text", {JSON: TokenizeBody}, {JSON: list[TokenSpan]}),
     "POST /chat_tokenize": Operation("Tokenize a conversation", {JSON: ChatTokenizeBody}, {JSON: shapes.ChatTokens}),
     "GET /info": Operation("The model and the limits", {}, {JSON: shapes.Info}),
 }
@@ -114,11 +113,6 @@ def create_router(service: Service) -> APIRouter:
             raise failures.exceptions[0] from None
         return await respond_in_pieces({"predictions": LazyArray((task.result() for task in tasks), batch=1)})
 
-    @router.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        body = await service.read(request, TokenizeBody.read, generates=False)
-        return await _respond_as_read(_spans(service.llm.get_tokenizer(), body.inputs, add_special_tokens=True))
-
     @router.post("/chat_tokenize")
     async def chat_tokenize(request: Request) -> Response:
         body, llm = await service.read(request, ChatTokenizeBody.read, generates=False), service.llm
@@ -133,6 +127,11 @@ def create_router(service: Service) -> APIRouter:
         return JsonResponse(_describe(service) | dataclasses.asdict(limits))
 
     return router
+
+
+async def tokenize(service: Service, body: TokenizeBody) -> Response:
+    """TGI's form of /tokenize."""
+    return await _respond_as_read(_spans(service.llm.get_tokenizer(), body.inputs, add_special_tokens=True))
 
 
 def _read_invocation(sent: Json) -> GenerateBody | ChatBody | CompletionBody:

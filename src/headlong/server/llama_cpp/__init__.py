@@ -1,0 +1,1 @@
+"""llama.cpp's own routes, which editors use to complete code."""

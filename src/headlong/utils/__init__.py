@@ -1,0 +1,1 @@
+"""A parser of flags, where vLLM's programs look for it."""
