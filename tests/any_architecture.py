@@ -1,11 +1,22 @@
 """A tiny random model of any type that transformers has, made by shrinking that type's default config."""
 
 import copy
+from unittest import mock
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from headlong.layers.rotary import Lengths
+from headlong.layers.weights import Weights
+from headlong.loader.checkpoint import open_checkpoint
+from headlong.loader.config import read_config
+from headlong.runner.model_runner import ModelRunner
+from headlong.runner.replay import Eager
+from headlong.runner.sizing import fit_to_layers, wanted_limits
+from headlong.types.options import EngineOptions
 from tests.families import CONV, FULL, LINEAR, SLIDING, WINDOW
 from tests.models.oracle import TOLERANCE, compare_logits, generate
 from tests.tiny import LLAMA, random_prompt, save_byte_tokenizer
@@ -91,6 +102,27 @@ def assert_matches(folder, model, prompts=_PROMPTS, **options):
     same_tokens, gaps = compare_logits(lambda x: model(x, attention_mask=torch.ones_like(x), use_cache=False), outputs)
     assert gaps.max() < TOLERANCE
     assert same_tokens
+
+
+class _OnlyOnDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        on_host = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim and not x.is_meta]
+        assert not on_host, f"{function} reads the host's memory"
+        return function(*args, **kwargs or {})
+
+
+def assert_can_be_captured(folder):
+    """Runs a GPU's step in bfloat16 on tensors without values, where whatever would break a CUDA graph fails."""
+    from headlong.kernels.cuda import CudaKernels
+    from headlong.kernels.cuda.launching import Kernel
+
+    options = EngineOptions(model_impl="transformers", max_model_len=64, max_num_seqs=2)
+    (family, config), kernels = read_config(folder, options), CudaKernels(torch.bfloat16, "meta")
+    model = family(config, Weights(open_checkpoint(folder, family, config, None), kernels), Lengths(64, 64))
+    limits = fit_to_layers(wanted_limits(options, config, torch.device("cuda")), options, model, None, kernels.dtype)
+    runner = ModelRunner(model, Eager(), limits, kernels.dtype)
+    with mock.patch.object(Kernel, "__getitem__", lambda *_: lambda *_, **__: None), _OnlyOnDevice():
+        runner.run_largest_step()
 
 
 def randomize(model):

@@ -14,6 +14,10 @@ def test_logits_and_greedy_tokens(tmp_path, model_type):
     assert_matches(tmp_path, save_architecture(tmp_path, model_type), **SMALL)
 
 
+def test_experts_with_biases_on_the_cpu(tmp_path):
+    assert_matches(tmp_path, save_architecture(tmp_path, "gpt_oss"), cpu_experts=True, **SMALL)
+
+
 @pytest.mark.parametrize(
     ("model_type", "options", "tolerance"),
     [("cohere2", {}, 0.05), ("dots1", {}, 0.5), ("arcee", {"quantization": "int8", "kv_cache_dtype": "fp8"}, 1.0)],

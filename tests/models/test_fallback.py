@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from headlong import LLM, ModelError, OptionError, Request, RequestError, SamplingParams
 from headlong.api.assembly import build_engine
@@ -14,7 +15,7 @@ from headlong.kernels.reference import ReferenceKernels
 from headlong.types.messages import EngineRequest, Submit
 from headlong.types.options import EngineOptions
 from headlong.types.sampling import Sampling
-from tests.any_architecture import assert_matches, save_architecture, save_moe
+from tests.any_architecture import assert_can_be_captured, assert_matches, save_architecture, save_moe
 from tests.every_kind import digest, every_kind, lora_targets, negate
 from tests.families import YARN, longrope_factors, rope
 from tests.learned import VOCAB, save_pair
@@ -123,6 +124,11 @@ def test_without_recordings_as_on_a_gpu(moe, batch_invariant):
     assert (last_logits(moe, kernels) - last_logits(moe, CpuKernels(1))).abs().max() < 1e-4
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux alone")
+def test_a_gpus_step_never_waits_for_the_device(moe):
+    assert_can_be_captured(moe)
+
+
 def test_yarn_extends_the_context(tmp_path):
     settings = {"max_position_embeddings": 64} | rope("yarn", **YARN)
     assert_matches(tmp_path, save_architecture(tmp_path, "arcee", **settings), [random_prompt(300)])
@@ -148,6 +154,27 @@ def test_adapters_go_by_pefts_names_where_the_checkpoint_has_others(tmp_path):
             same_tokens, gaps = compare_logits(reference, llm.generate(Request(PROMPTS[1], GREEDY, lora=name)))
             assert gaps.max() < TOLERANCE, name
             assert same_tokens
+
+
+@pytest.mark.parametrize(("model_type", "router"), [("olmoe", "gate"), ("gpt_oss", "router"), ("aria_text", "router")])
+def test_adapters_on_routed_experts_and_routers(tmp_path, model_type, router):
+    """The second's gates and ups are interleaved, and the last two have their experts transposed."""
+    model = save_architecture(tmp_path, model_type, num_hidden_layers=2, layer_types=None)
+    parameters = ["experts.gate_up_proj", "1.mlp.experts.down_proj", f"{router}.weight"]
+    tuned = save_lora(model, tmp_path / "lora", target_modules=[], target_parameters=parameters)
+    with LLM(tmp_path, **OPTIONS | FORCED) as llm:
+        outputs = llm.generate([Request(PROMPTS[1], GREEDY, lora=lora) for lora in (tmp_path / "lora", None)])
+    assert compare_logits(tuned, outputs[:1])[1].max() < TOLERANCE < compare_logits(tuned, outputs[1:])[1].max() / 30
+    assert compare_logits(model, outputs[1:])[1].max() < TOLERANCE
+
+
+def test_an_adapters_part_for_the_vision_tower_is_ignored(tmp_path):
+    model = save_architecture(tmp_path, "LlavaForConditionalGeneration")
+    tuned = save_lora(model, tmp_path / "lora", target_modules=["q_proj", "linear_1"])
+    assert any("vision_tower" in name and "lora_A" in name for name in tuned.state_dict())
+    with LLM(tmp_path, **OPTIONS) as llm:
+        outputs = llm.generate(Request(PROMPTS[1], GREEDY, lora=tmp_path / "lora"))
+    assert compare_logits(tuned, outputs)[1].max() < TOLERANCE < compare_logits(model, outputs)[1].max() / 30
 
 
 @pytest.mark.parametrize("model_type", ["gemma", "hyperclovax"])
@@ -182,6 +209,24 @@ def test_a_quantized_checkpoint(tmp_path):
     outputs = generate(quantized, PROMPTS[1:2], 1, logits=True)
     near, far = (compare_logits(load(folder), outputs)[1].median() for folder in (dequantized, plain))
     assert near < 0.2 < far
+
+
+def test_gpt_osss_mxfp4_stays_at_its_size(tmp_path):
+    model, generator = save_architecture(tmp_path, "gpt_oss"), torch.Generator().manual_seed(0)
+    with edited_weights(tmp_path) as tensors:
+        for name, stack in model.state_dict().items():
+            if stack.ndim == 3:
+                shape = len(stack), stack.shape[2], stack.shape[1] // 32
+                blocks = torch.randint(256, (*shape, 16), generator=generator).byte()
+                scales = torch.randint(120, 124, shape, generator=generator).byte()
+                stack.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+                del tensors[name]
+                tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert_matches(tmp_path, model, PROMPTS[1:2])
+    with live(tmp_path, **FORCED) as (_, runner):
+        experts = [each for each in runner.model.parameters.matrices if ".experts." in each.parts[0].name]
+    assert [each.matrix.kind for each in experts] == ["mxfp4"] * 2 * 8 * 4
 
 
 def test_an_fp8_cache_holds_values_far_beyond_the_formats_range(tmp_path):
@@ -269,3 +314,16 @@ def test_a_folders_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert not marker.exists()
     [output] = generate(folder, [[1, 2]], 1, logits=True, trust_remote_code=True)
     assert torch.allclose(output.context_logits, 2 * plain.context_logits, atol=1e-4)
+
+
+def test_trusted_code_that_no_longer_runs_gives_way_to_transformers_own(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    model = save_architecture(folder := tmp_path / "old", "stablelm", num_hidden_layers=1)
+    (folder / "modeling_old.py").write_text("from transformers.utils import a_name_that_was_removed")
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_old.StableLmForCausalLM"})
+    assert_matches(folder, model, PROMPTS[1:2], trust_remote_code=True)
+    assert "a_name_that_was_removed" in caplog.text
+    edit_json(folder / "config.json", architectures=["StableLMEpochForCausalLM"])
+    with pytest.raises(ModelError, match="a_name_that_was_removed"):
+        LLM(folder, trust_remote_code=True, **OPTIONS)

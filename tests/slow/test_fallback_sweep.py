@@ -10,7 +10,7 @@ import transformers
 from headlong import ModelError
 from headlong.loader.config import read_config
 from headlong.types.options import EngineOptions
-from tests.any_architecture import CAUSAL_TYPES, assert_matches, save_architecture
+from tests.any_architecture import CAUSAL_TYPES, assert_can_be_captured, assert_matches, save_architecture
 
 PAGE = " ".join((Path(__file__).parents[2] / "docs/fallback.md").read_text().split())
 VERSION, TOTAL, RUNNING, REFUSED = re.search(
@@ -32,6 +32,7 @@ def try_type(folder, model_type):
         read_config(folder, EngineOptions(model_impl="transformers", load_format="dummy"))
         pytest.fail("it is accepted, so it needs a tiny model to be compared with")
     assert_matches(folder, save_architecture(folder, model_type))
+    assert_can_be_captured(folder)
 
 
 @pytest.mark.parametrize("model_type", CAUSAL_TYPES)

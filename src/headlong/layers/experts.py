@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headlong.kernels.data import Batch, ClampedSwiGLU, ExpertMLPs, Router, Routes
+from headlong.kernels.data import Batch, ClampedSwiGLU, ExpertAdapters, ExpertMLPs, Router, Routes
 from headlong.layers.linear import Linear
 from headlong.layers.mlp import ACTIVATIONS, MLP, ActivationName
 from headlong.layers.weights import ExpertsPart, Projection, WeightPart, Weights
@@ -20,6 +20,12 @@ def load_router(weights: Weights, num_experts: int, hidden_size: int, top_k: int
     held = Projection(target, [range(num_experts)], range(hidden_size), matrix)
     weights.projections.append(held if weights.held else Projection(target))
     return Router(matrix, None, top_k, target=len(weights.projections) - 1)
+
+
+def adapters_for(batch: Batch, number: int) -> ExpertAdapters | None:
+    """For the layer with this number among `Weights.experts`."""
+    adapters = batch.adapters.experts if batch.adapters else None
+    return adapters._replace(first_stack=2 * number) if adapters else None
 
 
 class Experts:
@@ -50,7 +56,7 @@ class Experts:
         down = home.stack([[WeightPart(f"{e}.{names[-1]}.weight", (hidden, width), None, own)] for e in experts])
         self.mlps = ExpertMLPs(gate_up, down, ACTIVATIONS[activation], clamped)
         target = ExpertsTarget(home.prefix[:-1], len(experts), hidden, width, names, home.kernels is not self.kernels)
-        self._first_stack = 2 * len(weights.experts)
+        self._number = len(weights.experts)
         weights.experts.append(ExpertsPart(target, own if weights.held else range(0), router.target))
         if bias:
             gate_up_bias = _load_biases(home, experts, names[:-1], width, own)
@@ -73,9 +79,7 @@ class Experts:
         self, x: Tensor, routes: Routes, batch: Batch, shared: Callable[[], Tensor | None] = lambda: None
     ) -> Tensor:
         """This shard's result, before the all-reduce."""
-        adapters = batch.adapters.experts if batch.adapters else None
-        own = adapters._replace(first_stack=self._first_stack) if adapters else None
-        return self.kernels.apply_experts(x, routes, self.mlps, shared, own)
+        return self.kernels.apply_experts(x, routes, self.mlps, shared, adapters_for(batch, self._number))
 
     def _run_shared(self, x: Tensor, batch: Batch) -> Tensor | None:
         if not self.shared:

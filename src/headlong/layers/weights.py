@@ -115,7 +115,7 @@ class ExpertsPart(NamedTuple):
 
     target: ExpertsTarget
     columns: range  # empty if another stage holds them
-    router: int  # its number among the projections
+    router: int | None  # its number among the projections; None if it is a linear layer, which adapters reach anyway
 
 
 class NamedNorm(NamedTuple):

@@ -130,7 +130,8 @@ class AdapterPool:
         self._with_experts.discard(slot)
         if self._experts:
             self._experts.load(slot, adapter.experts if adapter else {})
-        if adapter and (adapter.experts or any(adapter.table[part.router][1] for part in self._model.experts)):
+        routers = [part.router for part in self._model.experts if part.router is not None]
+        if adapter and (adapter.experts or any(adapter.table[router][1] for router in routers)):
             self._with_experts.add(slot)
 
     def _load_projections(self, slot: int, adapter: Adapter) -> None:

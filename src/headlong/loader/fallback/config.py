@@ -12,15 +12,16 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from headlong.layers.rotary import Context
-from headlong.loader.fallback.names import match_names, usual_origins
+from headlong.loader.fallback.names import idle_modules, match_names, usual_origins
 from headlong.loader.fallback.stored import open_as_stored, storage_settings
 from headlong.loader.files import parse_settings
 from headlong.models.base import Config, Model
 from headlong.models.fallback.embedding import find_embedding
-from headlong.models.fallback.graph import Untraceable
-from headlong.models.fallback.model import ModelTrace, TracedConfig, TracedModel, refusing
+from headlong.models.fallback.graph import ExpertsOp, Untraceable
+from headlong.models.fallback.model import InterleavedTracedModel, ModelTrace, TracedConfig, TracedModel, refusing
 from headlong.models.fallback.patterns import split_head
 from headlong.models.fallback.skeleton import Skeleton
+from headlong.types.errors import ModelError
 from headlong.types.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -31,10 +32,26 @@ _CONTEXTS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "
 
 
 def trace_config(folder: Path, raw: dict[str, Any], name: str, options: EngineOptions) -> tuple[type[Model], Config]:
-    """`raw` is the folder's config.json, and `name` its architecture."""
+    """`raw` is the folder's config.json, and `name` its architecture.
+
+    Many folders still have code for transformers 4, for a model that transformers has since taken in.
+    """
+    if options.trust_remote_code and "AutoModelForCausalLM" in _auto_map(raw):
+        try:
+            return _trace(folder, raw, name, options, own_code=True)
+        except ModelError as refusal:
+            if not hasattr(transformers, name):
+                raise
+            logger.warning("%s. So transformers' own %s is tried instead", refusal, name)
+    return _trace(folder, raw, name, options, own_code=False)
+
+
+def _trace(
+    folder: Path, raw: dict[str, Any], name: str, options: EngineOptions, *, own_code: bool
+) -> tuple[type[Model], Config]:
     refusal = f"{folder / 'config.json'}: the architecture {name} is not supported"
     with refusing(refusal):
-        kind, own, code = _find_code(folder, raw, options.trust_remote_code)
+        kind, own, code = _find_code(folder, raw, own_code)
         refusal += f" through {code}"
     with refusing(refusal):
         skeleton, context = Skeleton(kind, own), _context_of(own.get_text_config())
@@ -55,20 +72,27 @@ def trace_config(folder: Path, raw: dict[str, Any], name: str, options: EngineOp
     }
     config = parse_settings(settings, TracedConfig, folder / "config.json")
     origins, unused = usual_origins(skeleton), list[str]()
+    interleaved = any(isinstance(node.op, ExpertsOp) and node.op.interleaved for node in graph.nodes)
     if options.load_format != "dummy":
         with refusing(refusal):
-            origins, unused = match_names(skeleton, open_as_stored(folder).shapes, used)
+            stored = open_as_stored(folder, interleaved=interleaved).shapes
+            origins, unused = match_names(skeleton, stored, used, interleaved=interleaved)
+    unused += idle_modules(skeleton, used)
     parts = skeleton, tracer.calls, graph, head, embedding, origins, unused, context, traced_context
-    return TracedModel, replace(config, trace=ModelTrace(refusal, *parts, code))
+    family = InterleavedTracedModel if interleaved else TracedModel
+    return family, replace(config, trace=ModelTrace(refusal, *parts, code))
 
 
-def _find_code(folder: Path, raw: dict[str, Any], trusts_code: bool) -> tuple[Any, Any, str]:
+def _auto_map(raw: dict[str, Any]) -> dict[str, Any]:
+    return own if isinstance(own := raw.get("auto_map"), dict) else {}
+
+
+def _find_code(folder: Path, raw: dict[str, Any], own_code: bool) -> tuple[Any, Any, str]:
     """The model's class, transformers' config for it, and whose code it is."""
-    own = raw["auto_map"] if isinstance(raw.get("auto_map"), dict) else {}
-    model_type, library = str(raw.get("model_type")), f"transformers {transformers.__version__}"
-    dropped = {"quantization_config", *(() if trusts_code else _CODE_KEYS)}
+    own, model_type, library = _auto_map(raw), str(raw.get("model_type")), f"transformers {transformers.__version__}"
+    dropped = {"quantization_config", *(() if own_code else _CODE_KEYS)}
     try:
-        if trusts_code and "AutoModelForCausalLM" in own:
+        if own_code:
             kind: Any = get_class_from_dynamic_module(own["AutoModelForCausalLM"], folder)
             config_kind: Any = get_class_from_dynamic_module(own["AutoConfig"], folder) if "AutoConfig" in own else None
             code = f"the {kind.__name__} in its folder"

@@ -6,6 +6,7 @@ import glob
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from headlong.models.fallback.graph import Untraceable
 from headlong.models.fallback.skeleton import Skeleton
 from headlong.models.fallback.storage import TensorOrigin
 
-_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight")  # as a `Checkpoint` shows fused experts
+_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.(weight|bias)")  # as a `Checkpoint` shows fused experts
 # Buffers that older releases saved, and layers for multi-token prediction.
 _LEFTOVERS = (r"\.(inv_freq|position_ids|masked_bias|causal_mask|embed_positions|att(n|ention)\.bias)$", r"(^|\.)mtp")
 
@@ -43,8 +44,13 @@ def usual_origins(skeleton: Skeleton) -> dict[str, TensorOrigin]:
     return origins
 
 
-def match_names(skeleton: Skeleton, stored: Shapes, used: Collection[str]) -> tuple[dict[str, TensorOrigin], list[str]]:
-    """The origins of the model's tensors, and patterns for the stored ones that may go unread."""
+def match_names(
+    skeleton: Skeleton, stored: Shapes, used: Collection[str], *, interleaved: bool
+) -> tuple[dict[str, TensorOrigin], list[str]]:
+    """The origins of the model's tensors, and patterns for the stored ones that may go unread.
+
+    If the model's experts are `interleaved`, `stored` shows each as [out, in], which is the transpose of the model's.
+    """
     module, shapes = skeleton.module, skeleton.shapes
     transforms = get_model_conversion_mapping(module)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -70,7 +76,8 @@ def match_names(skeleton: Skeleton, stored: Shapes, used: Collection[str]) -> tu
             strays.append((name, target))
     for (target, pattern), parts in fused.items():
         origin = _stacked([parts[part] for part in sorted(parts)], stored)  # gates come before ups
-        is_turned = pattern is not None and _transposes(by_pattern[pattern], origin, shapes[target])
+        is_turned = interleaved and len(shapes[target]) == 3
+        is_turned ^= pattern is not None and _transposes(by_pattern[pattern], origin, shapes[target])
         origins[target] = origin._replace(transposed=is_turned)
     for target, sources in converted.items():
         origins |= _convert(module, by_pattern[next(iter(sources))], target, sources, stored, shapes)
@@ -84,10 +91,22 @@ def match_names(skeleton: Skeleton, stored: Shapes, used: Collection[str]) -> tu
     return origins, sorted(map(glob.escape, idle))
 
 
+def idle_modules(skeleton: Skeleton, used: Collection[str]) -> list[str]:
+    """Patterns for all that lies in a module that never runs, such as a vision tower. An adapter may have some too."""
+
+    def modules_of(name: str) -> list[str]:
+        return list(accumulate(f"{part}." for part in name.split(".")[:-1]))
+
+    running = {module for name in used for module in modules_of(name)}
+    outermost = (next((own for own in modules_of(name) if own not in running), None) for name in skeleton.shapes)
+    return sorted({f"{glob.escape(module)}*" for module in outermost if module})
+
+
 def _stack_of(expert: re.Match[str], shapes: Shapes, rename: Any) -> tuple[str, str | None] | None:
-    """What `rename` gives for the fused tensor that holds this matrix."""
+    """What `rename` gives for the fused tensor that holds this matrix or bias."""
     leaves = ["down_proj"] if expert[2] == "down" else ["gate_up_proj", "up_proj"]
-    return next((found for leaf in leaves if (found := rename(f"{expert[1]}.{leaf}"))[0] in shapes), None)
+    names = (f"{expert[1]}.{leaf}{'_bias' * (expert[3] == 'bias')}" for leaf in leaves)
+    return next((found for name in names if (found := rename(name))[0] in shapes), None)
 
 
 def _transposes(converter: Any, origin: TensorOrigin, shape: tuple[int, ...]) -> bool:

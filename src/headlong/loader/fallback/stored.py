@@ -17,7 +17,7 @@ def storage_settings(folder: Path) -> dict[str, Any]:
     return {key: (raw | text_config(raw)).get(key) for key in ("dtype", "torch_dtype", "quantization_config")}
 
 
-def open_as_stored(folder: Path) -> Checkpoint:
+def open_as_stored(folder: Path, *, interleaved: bool = False) -> Checkpoint:
     sizes = dict.fromkeys(("vocab_size", "hidden_size", "num_hidden_layers"), 1)  # which only a trace can tell
     config = parse_settings(storage_settings(folder) | sizes, Config, folder / "config.json")
-    return SafetensorsCheckpoint(folder, {}, config.quantization_config, torch.float32, spare=["*"])
+    return SafetensorsCheckpoint(folder, {}, config.quantization_config, torch.float32, ["*"], interleaved)

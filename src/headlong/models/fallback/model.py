@@ -141,6 +141,10 @@ class TracedModel(Model):
         self.logits_bias = storage.tensor(bias, width, dtype=self.kernels.dtype) if bias else None
 
 
+class InterleavedTracedModel(TracedModel):
+    interleaves_experts = True
+
+
 @contextlib.contextmanager
 def refusing(start: str) -> Iterator[None]:
     try:

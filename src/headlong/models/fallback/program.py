@@ -211,7 +211,7 @@ class RowProgram:
 
     def _experts(self, op: ExpertsOp, node: RowNode) -> Step:
         kernels, (columns, experts, shares) = self._kernels, node.inputs
-        mlps = self._storage.experts(op)
+        layer = self._storage.experts(op)
         x, weights = self._input(columns), self._in_torch(lambda x: x, [shares], shares.size, torch.float32)
         chosen, top_k = self._reader(experts), experts.size
 
@@ -221,7 +221,7 @@ class RowProgram:
         def run(results: Results, batch: Batch) -> Tensor:
             inputs = [batch.rows.slot[:, None], *(results[owner][:, own] for owner, own in chosen.slices)]
             routes = Routes(compute(kernels, choose, top_k, inputs, torch.int32), weights(results, batch))
-            return kernels.apply_experts(x(results, batch), routes, mlps, lambda: None)
+            return layer(x(results, batch), routes, batch)
 
         return run
 

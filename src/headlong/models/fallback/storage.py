@@ -1,18 +1,20 @@
 """Declares the weights of a traced graph, under the names that the checkpoint has for them."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from headlong.kernels.data import Batch, ExpertMLPs
+from headlong.kernels.data import Batch, ExpertMLPs, Routes
 from headlong.kernels.weights import Matrix
 from headlong.layers.block import Layer
+from headlong.layers.experts import adapters_for
 from headlong.layers.linear import Embedding, Linear
-from headlong.layers.weights import Shapes, WeightPart, Weights
+from headlong.layers.weights import ExpertsPart, Shapes, WeightPart, Weights
 from headlong.models.fallback.graph import (
     Columns,
     ConstantOp,
@@ -23,7 +25,12 @@ from headlong.models.fallback.graph import (
     RowGraph,
     Untraceable,
 )
+from headlong.types.adapters import ExpertsTarget
 from headlong.types.errors import ModelError
+
+logger = logging.getLogger(__name__)
+
+RoutedLayer: TypeAlias = Callable[[Tensor, Routes, Batch], Tensor]
 
 
 class TensorOrigin(NamedTuple):
@@ -42,7 +49,7 @@ class TracedWeights:
         self._weights, self._shapes, self._origins = weights, shapes, origins
         self._linears: dict[object, Layer] = {}
         self._embeddings: dict[tuple[str, float], Embedding] = {}
-        self._experts: dict[ExpertsOp, ExpertMLPs] = {}
+        self._experts: dict[ExpertsOp, RoutedLayer] = {}
 
     def stored_name(self, name: str) -> str | None:
         """None if the tensor has to be converted."""
@@ -88,24 +95,37 @@ class TracedWeights:
             self._embeddings[stored, scale] = Embedding(weights, rows, width, scale)
         return self._embeddings[stored, scale]
 
-    def experts(self, op: ExpertsOp) -> ExpertMLPs:
+    def experts(self, op: ExpertsOp) -> RoutedLayer:
         if op not in self._experts:
-            orders = _gates_first if op.interleaved else None, None
-            gate_up, down = map(functools.partial(self._stack, transposed=op.transposed), op[:2], orders)
-            biases = map(self._expert_biases, op.biases, orders)
-            self._experts[op] = ExpertMLPs(gate_up, down, op.activation, op.clamped, *biases)
+            self._experts[op] = self._load_experts(op)
         return self._experts[op]
 
-    def _expert_biases(self, name: str, order: Callable[[Tensor], Tensor] | None) -> Tensor:
-        return self.tensor(Formula("", lambda x: order(x.T).T if order else x, (Formula(name),)), *self._shapes[name])
+    def _load_experts(self, op: ExpertsOp) -> RoutedLayer:
+        """A `Checkpoint` that is told of interleaved gates and ups shows them apart, and the gates then come first."""
+        if op.interleaved and not (op.transposed and self._origin(op.gate_up).experts):
+            raise Untraceable(f"{op.gate_up} interleaves gates and ups, and is not stored as gpt-oss's is")
+        kernels, registered = self._weights.kernels, self._weights.experts
+        gate_up, down = (self._stack(name, transposed=op.transposed) for name in (op.gate_up, op.down))
+        home = kernels.expert_kernels.device
+        biases = [torch.empty(self._shapes[name], dtype=torch.float32, device=home) for name in op.biases]
+        for name, out in zip(op.biases, biases, strict=True):
+            self._declare(self._weights, out, Formula(name))
+        mlps, number = ExpertMLPs(gate_up, down, op.activation, op.clamped, *biases), len(registered)
+        names = ("gate_proj",) * mlps.gated + ("up_proj", "down_proj")
+        sizes = len(down.data), down.out_features, down.in_features
+        target = ExpertsTarget(op.down.rpartition(".")[0], *sizes, names, kernels.expert_kernels is not kernels)
+        registered.append(ExpertsPart(target, range(down.in_features), router=None))
+        return lambda x, routes, batch: kernels.apply_experts(
+            x, routes, mlps, lambda: None, adapters_for(batch, number)
+        )
 
-    def _stack(self, name: str, order: Callable[[Tensor], Tensor] | None, *, transposed: bool) -> Matrix:
+    def _stack(self, name: str, *, transposed: bool) -> Matrix:
         origin, weights, (count, *shape) = self._origin(name), self._weights.of_experts, self._shapes[name]
         width, depth = shape[::-1] if transposed else shape
         transposed ^= origin.transposed
         if origin.experts and len(origin.experts) != count:
             raise Untraceable(f"the checkpoint has {len(origin.experts)} experts for {name}, and config.json {count}")
-        if origin.experts and not transposed and not order:
+        if origin.experts and not transposed:
             return weights.stack([[WeightPart(own, (width // len(x), depth)) for own in x] for x in origin.experts])
         stack, prepare = _allocate(weights, origin.shapes, width, depth, count)
 
@@ -114,7 +134,7 @@ class TracedWeights:
             x = x.T if transposed else x
             if x.shape != (width, depth):
                 raise ModelError(f"the checkpoint's experts for {name} do not have the shape that config.json implies")
-            return prepare(order(x) if order else x)
+            return prepare(x)
 
         for expert in range(count):
             shapes = {own: origin.shapes[own] for own in origin.experts[expert]} if origin.experts else origin.shapes
@@ -175,12 +195,11 @@ def _allocate(
 ) -> tuple[Matrix, Callable[[Tensor], Tensor]]:
     """A stack that will be computed from these tensors, and the function that readies a result for it."""
     kernels, dtype = weights.kernels, weights.dtype_for(sources) if sources else weights.dtype or torch.float32
+    quantized = (name for name in sources if weights.source.format_of(name, transposed=False))
+    if not weights.quantization and not weights.dequantizes and (name := next(quantized, None)):
+        logger.warning("%s is dequantized, as transformers converts it while loading", name)
     format = kernels.quantizations[weights.quantization] if weights.quantization else dtype
     return kernels.allocate_matrix(width, range(depth), format, (count,)), lambda x: x.to(kernels.device, dtype)
-
-
-def _gates_first(x: Tensor) -> Tensor:
-    return torch.cat([x[0::2], x[1::2]])
 
 
 def _convert(origin: TensorOrigin, stored: Mapping[str, Tensor]) -> Tensor:
