@@ -53,10 +53,12 @@ def opened(folder):
 def live(model, request=REQUEST, **options):
     """Yields a function that runs the request, and the engine's runner."""
     started, start = [], startup.start_runner
-    with (
-        mock.patch.object(startup, "start_runner", lambda *given: started.append(start(*given)) or started[0]),
-        LLM(model, **OPTIONS | options) as llm,
-    ):
+
+    def start_and_keep(*given, **named):
+        started.append(start(*given, **named))
+        return started[0]
+
+    with mock.patch.object(startup, "start_runner", start_and_keep), LLM(model, **OPTIONS | options) as llm:
         yield lambda: llm.generate(request)[0].outputs, started[0].target
 
 
