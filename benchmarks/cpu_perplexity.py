@@ -36,9 +36,8 @@ def ours(folder: Path, format: Format, text: str, chunks: int) -> float:
 def theirs(folder: Path, format: Format, text: str, chunks: int) -> float:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         print(text, file=file, flush=True)
-        lines = run_tool(
-            folder, "llama-perplexity", format, "-f", file.name, "-c", CHUNK, "--chunks", chunks, "--no-escape"
-        )
+        arguments = "-f", file.name, "-c", CHUNK, "--chunks", chunks, "--no-escape"
+        lines = run_tool("llama-perplexity", format.file(folder), *arguments)
     return float(re.findall(r"Final estimate: PPL = ([\d.]+)", "\n".join(lines))[0])
 
 

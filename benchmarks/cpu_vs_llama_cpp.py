@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 
 from common import interleave, make_parser, spread
-from llama_cpp import FOLDER_HELP, FORMATS, Format, figures, run_tool
+from llama_cpp import FOLDER_HELP, FORMATS, figures, run_tool
 from timing import decoding_speed, time_batch
 
 from headlong import LLM
@@ -25,31 +25,43 @@ from headlong.runner.machine import usable_cores
 
 DECODE_TOKENS, PROMPT_TOKENS, LONG_CONTEXT = 64, 512, 4096
 BATCH_REQUESTS, BATCH_TOKENS = 16, 16
+TOKENS = range(100, 30_000)
 WORKLOADS = ["decode", "prompt", "batch", "long"]
 
 
-def measure_llama_cpp(folder: Path, format: Format, workload: str, threads: int) -> float:
+def measure_llama_cpp(file: Path, workload: str, threads: int) -> float:
     if workload == "batch":
         sizes = "-c", 4096, "-npp", 4, "-ntg", BATCH_TOKENS, "-npl", BATCH_REQUESTS, "--output-format", "jsonl"
-        return figures(
-            run_tool(folder, "llama-batched-bench", format, "-t", threads, "-tb", threads, *sizes), "speed_tg"
-        )[0]
+        return figures(run_tool("llama-batched-bench", file, "-t", threads, "-tb", threads, *sizes), "speed_tg")[0]
     counts = ("-p", PROMPT_TOKENS, "-n", 0) if workload == "prompt" else ("-p", 0, "-n", DECODE_TOKENS)
     depth = ("-d", LONG_CONTEXT, "-fa", 0) if workload == "long" else ()  # its flash attention is slower only there
     rest = *depth, "-t", threads, "-r", 1, "-o", "jsonl"
-    return figures(run_tool(folder, "llama-bench", format, *counts, *rest), "avg_ts")[0]
+    return figures(run_tool("llama-bench", file, *counts, *rest), "avg_ts")[0]
 
 
 def measure_headlong(llm: LLM, workload: str) -> float:
     if workload == "long":  # the same context each time, so that it is computed once
-        return decoding_speed(llm, [random.Random(0).choices(range(100, 40_000), k=LONG_CONTEXT)], DECODE_TOKENS + 1)
+        return decoding_speed(llm, [random.Random(0).choices(TOKENS, k=LONG_CONTEXT)], DECODE_TOKENS + 1)
     requests, input_len, output_len = {
         "decode": (1, 1, DECODE_TOKENS),
         "prompt": (1, PROMPT_TOKENS, 1),
         "batch": (BATCH_REQUESTS, 1, BATCH_TOKENS),
     }[workload]
-    prompts = [random.choices(range(100, 40_000), k=input_len) for _ in range(requests)]
+    prompts = [random.choices(TOKENS, k=input_len) for _ in range(requests)]
     return requests * max(input_len, output_len) / time_batch(llm, prompts, [output_len] * requests)
+
+
+def compare(llm: LLM, file: Path, workloads: list[str], rounds: int, threads: int) -> dict[str, list[float]]:
+    """For each workload, the medians of llama.cpp's speeds on `file`, of ours, and of the ratios."""
+    summary = {}
+    print(f"{'':10}{'llama.cpp':26}{'Headlong':26}ratio")
+    for workload in workloads:
+        measure_headlong(llm, workload)  # a warm-up, as llama.cpp's tools have theirs
+        measure_peer = partial(measure_llama_cpp, file, workload, threads)
+        peer, ours, ratios = interleave(measure_peer, partial(measure_headlong, llm, workload), rounds)
+        summary[workload] = [round(median(values), 2) for values in (peer, ours, ratios)]
+        print(f"  {workload:8}{spread(peer, 1):26}{spread(ours, 1):26}{spread(ratios, 2)}", flush=True)
+    return summary
 
 
 def main() -> None:
@@ -63,14 +75,10 @@ def main() -> None:
 
     summary = {}
     for name in args.formats:
-        print(f"{name:10}{'llama.cpp':26}{'Headlong':26}ratio")
+        print(name)
         with FORMATS[name].start(args.folder, threads=args.threads) as llm:
-            for workload in args.workloads:
-                measure_headlong(llm, workload)  # a warm-up, as llama.cpp's tools have theirs
-                measure_peer = partial(measure_llama_cpp, args.folder, FORMATS[name], workload, args.threads)
-                peer, ours, ratios = interleave(measure_peer, partial(measure_headlong, llm, workload), args.rounds)
-                summary[f"{name} {workload}"] = [round(median(values), 2) for values in (peer, ours, ratios)]
-                print(f"  {workload:8}{spread(peer, 1):26}{spread(ours, 1):26}{spread(ratios, 2)}", flush=True)
+            medians = compare(llm, FORMATS[name].file(args.folder), args.workloads, args.rounds, args.threads)
+        summary |= {f"{name} {workload}": values for workload, values in medians.items()}
     print(json.dumps(summary))
 
 

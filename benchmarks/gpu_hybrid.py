@@ -15,7 +15,7 @@ from pathlib import Path
 
 from common import make_parser, model_folder, random_prompts
 from gpu_speculation import time_steps
-from gpu_throughput import Workload, sampled, tokens_per_s
+from gpu_throughput import sampled, tokens_per_s, warm_up
 from timing import run_batch
 from vllm_peer import Vllm
 
@@ -80,7 +80,7 @@ def main() -> None:
             else LLM(folder, device="cuda", speculate="off", **OPTIONS)
         ) as llm:
             figures |= {"engine": llm.name} if args.vllm else {"engine": "Headlong", "hardware": llm.info.hardware}
-            tokens_per_s(llm, Workload([(128, 1)], runs=1), draw)
+            warm_up(llm, draw)
             for name in ("batch_1", "batch_64", "prefill_8192", "mixed", "agents"):
                 figures[name] = round(agents(llm, draw) if name == "agents" else tokens_per_s(llm, sampled(name), draw))
                 print(f"{name:14}{figures[name]:>9,} tokens/s", flush=True)

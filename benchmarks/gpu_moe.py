@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from common import make_parser, write_config
-from gpu_throughput import Workload, sampled, tokens_per_s
+from gpu_throughput import sampled, tokens_per_s, warm_up
 from safetensors.torch import save_file
 from vllm_peer import Vllm
 
@@ -176,7 +176,7 @@ def main() -> None:
         else LLM(args.folder, device="cuda", speculate="off", **OPTIONS)
     ) as llm:
         figures = {"engine": llm.name} if args.vllm else {"engine": "Headlong", "hardware": llm.info.hardware}
-        tokens_per_s(llm, Workload([(128, 1)], runs=1), draw)
+        warm_up(llm, draw)
         for name in ("batch_1", "prefill_8192", "mixed"):
             figures[name] = round(tokens_per_s(llm, sampled(name), draw))
             print(f"{name:14}{figures[name]:>9,} tokens/s", flush=True)

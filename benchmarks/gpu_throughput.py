@@ -80,6 +80,12 @@ def tokens_per_s(llm: LLM | Vllm, workload: Workload, draw: random.Random) -> fl
     return sum(input_lens if workload.counts_prompts else output_lens) / seconds
 
 
+def warm_up(llm: LLM | Vllm, draw: random.Random) -> None:
+    """Runs steps of every size at a temperature of 1, as an engine may compile a kernel when it first needs it."""
+    lengths = [(prompt, output // 8) for prompt, output in mixed_lengths()]
+    tokens_per_s(llm, sampled("mixed")._replace(lengths=lengths), draw)
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("shape", choices=CONFIGS)

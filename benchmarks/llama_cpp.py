@@ -41,11 +41,11 @@ FORMATS = {
 }
 
 
-def run_tool(folder: Path, tool: str, format: Format, *arguments: Any) -> list[str]:
-    """The lines that it prints, on either stream."""
-    if not (program := folder / "bin" / tool).exists():
+def run_tool(tool: str, file: Path, *arguments: Any) -> list[str]:
+    """The lines that it prints, on either stream, for a model that lies in the build folder."""
+    if not (program := file.parent / "bin" / tool).exists():
         sys.exit(f"{program} is missing; --help says what the folder must hold")
-    command = [program, "-m", format.file(folder), *map(str, arguments)]
+    command = [program, "-m", file, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     lines = [*done.stdout.splitlines(), *done.stderr.splitlines()]
     if done.returncode:
