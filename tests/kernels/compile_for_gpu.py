@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from headlong.kernels.cuda import CudaKernels, card
+from headlong.kernels.data import ExpertMLPs, Routes
+from headlong.kernels.weights import QuantFormat
 from headlong.layers.weights import Weights
 from headlong.loader.checkpoint import DummyWeights
 from headlong.models.base import FINAL, Lengths
@@ -103,6 +105,15 @@ def compile_options(plain, source, limits):
         matrix = plain.pack(torch.empty(4096, 4096, device="meta"), quantization)
         for rows in (1, 16, 64, 128):
             plain.linear(plain.allocate(rows, 4096), matrix)
+    for kind in ("nvfp4", "Q5_K"):  # between them a table, a second plane, minimums and both kinds of factor
+        matrix = plain.allocate_matrix(4096, range(4096), QuantFormat(kind))
+        for rows in (1, 16, 128):
+            plain.linear(plain.allocate(rows, 4096), matrix)
+    stacks = (plain.allocate_matrix(size, range(2880), QuantFormat("mxfp4"), (32,)) for size in (5760, 2880))
+    experts = ExpertMLPs(*stacks)
+    for rows in (1, 512):
+        routes = Routes(plain.allocate(rows, 4, torch.int32), plain.allocate(rows, 4, torch.float32))
+        plain.run_experts(plain.allocate(rows, 2880), routes, experts)
     kernels = CudaKernels(plain.dtype, "meta", batch_invariant=True)
     raw = {"vocab_size": 32_000, "num_hidden_layers": 1}
     config = msgspec.convert(EagleConfig.normalize(raw | MODELS[Llama]), EagleConfig)

@@ -74,4 +74,4 @@ def _scales(kind: str, part: dict[str, Tensor]) -> Tensor:
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` of bytes gives the lowest field of all its bytes, then the next field of all, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return (data.unflatten(2, (-1, 1, run)) >> shifts & (1 << bits) - 1).flatten(2)
+    return torch.flatten(data.unflatten(2, (-1, 1, run)) >> shifts & (1 << bits) - 1, 2)

@@ -83,7 +83,8 @@ def load_tile(
         if storage.high:
             high = load_units(weight, storage, output[:, None], unit, storage.low, storage.high, 1, "")
         SPAN: tl.constexpr = storage.group if storage.group < INPUTS else INPUTS
-        run, pairs = start // INPUTS * (INPUTS // SPAN) + tl.arange(0, INPUTS // SPAN)[None, :], ()
+        run = start // INPUTS * (INPUTS // SPAN) + tl.arange(0, INPUTS // SPAN)[None, :]
+        pairs = ()  # type: Value
         if SPAN < 16:
             for q in tl.static_range(4):
                 pairs += (tl.join(decode(low, high, storage, q), decode(low, high, storage, 4 + q)),)

@@ -55,7 +55,7 @@ class CudaWeightStorage(WeightStorage):
             kind,
             group=group,
             scales=by_group(group, packing.scales),
-            factors=packing.factors and by_group(factor_group, packing.factors),
+            factors=by_group(factor_group, packing.factors) if packing.factors else None,
             factor_group=factor_group,
             order=torch.tensor(format.order, device=self.device) if format.order else None,
         )
