@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from headlong.types.limits import FullCache, RecurrentCache
 from headlong.types.options import ChunkingPolicy
+from headlong.types.steps import Draft
 from tests.drafts import always_draft, random_tree
 from tests.engine.fake_model import VOCAB, tokens_alone
 from tests.engine.rig import Rig
@@ -74,6 +75,14 @@ def test_a_draft_takes_pages_only_for_its_nodes(nodes):
     sequence = rig.sequence(rig.submit(TEXT, 40))
     rig.step(), rig.step()
     assert len(sequence.tables[1].held) == STATES.state_pages + 1 + nodes // 2
+
+
+def test_a_request_is_admitted_only_with_the_log_pages_for_its_own_draft():
+    rig = make_rig(num_pages=25, max_model_len=48, enable_prefix_caching=False)
+    rig.submit([1] * 9, 6)
+    rig.submit([2] * 9, 20, draft=Draft([0] * 16, list(range(-1, 15))))
+    rig.finish()
+    assert (rig.stats.preemptions, rig.stats.draft_tokens) == (0, 16)
 
 
 @pytest.mark.parametrize("max_steps_in_flight", [1, 2])
