@@ -50,6 +50,8 @@ CHANGES_NO_ANSWER = {
     "max_num_seqs": 3,
     "max_num_batched_tokens": 7,
     "host_cache_tokens": 64,
+    "kv_cache_dir": "pages",
+    "kv_cache_dir_bytes": 2**20,
     "max_queued_requests": 1,
     "enable_prefix_caching": False,
     "scheduler_policy": "static_batch",

@@ -5,7 +5,7 @@ Each entry is stored with those it attended to, so all window sizes give one res
 
 import pickle
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -43,7 +43,8 @@ class FakeRunner:
         self._check_write = check_write
         self._slots = {}
         self._pages = [[None] * limits.page_size for _ in range(limits.num_pages)]
-        self._host = [None] * limits.num_host_pages
+        self.tiers = dict.fromkeys(range(limits.num_host_pages))  # the host's pages by number, and the disk's by name
+        self.loaded = Counter()  # pages from disk, by whether they were there
         self._adapters = {-1: None}
         self._windows = {table: kind.window for table, kind in enumerate(limits.tables) if kind.follows_tokens}
         self._source_tables = [table for table in range(len(limits.tables)) if limits.tables[table] == CrossCache()]
@@ -71,11 +72,7 @@ class FakeRunner:
             self._slots[write.slot].pages[write.table].update(enumerate(write.pages, write.start))
         for write in plan.state_writes:
             self._states.apply(write)
-        for transfer in plan.transfers:
-            if transfer.to_host:
-                self._host[transfer.host_page] = list(self._pages[transfer.page])
-            else:
-                self._pages[transfer.page] = list(self._host[transfer.host_page])
+        assert not self.transfer_pages(plan.transfers)
         for source, target in plan.page_copies:
             self._check_write(target)
             self._pages[target] = list(self._pages[source])
@@ -87,6 +84,19 @@ class FakeRunner:
                     self._store(slot, table, index, (table, cell))
         for index, entry in enumerate(plan.entries):
             self._run(index, entry)
+
+    def transfer_pages(self, transfers):
+        missing = []
+        for transfer in transfers:
+            if transfer.saves:
+                self.tiers[transfer.place] = list(self._pages[transfer.page])
+                continue
+            self.loaded[transfer.place in self.tiers] += isinstance(transfer.place, bytes)
+            if transfer.place in self.tiers:
+                self._pages[transfer.page] = list(self.tiers[transfer.place])
+            else:
+                missing.append(transfer.page)
+        return missing
 
     def read_logits(self, nodes):
         return [pickle.dumps(logits_of(self._cells(node))) for node in nodes]

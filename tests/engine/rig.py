@@ -5,13 +5,14 @@ from collections import Counter, defaultdict
 from msgspec.structs import replace
 
 from headlong.api.assembly import build_engine
+from headlong.engine.cache.disk import DiskPool
 from headlong.speculation.model import ModelDrafter
 from headlong.types.adapters import Adapter
 from headlong.types.limits import CrossCache, FullCache, Limits, WindowCache
 from headlong.types.messages import AddAdapter, BeamOptions, Cancel, EngineRequest, Submit
 from headlong.types.options import EngineOptions
 from headlong.types.sampling import Rules, Sampling
-from headlong.types.steps import PromptInputs, Source
+from headlong.types.steps import DiskContents, PromptInputs, Source
 from tests.engine.fake_model import VOCAB, Services, parts_alone, scores_alone, tokens_alone
 from tests.engine.fake_runner import FakeRunner
 
@@ -30,7 +31,7 @@ def tables_of(windows, num_cross):
 
 
 class Rig:
-    def __init__(self, draft_limits=(), **settings):
+    def __init__(self, draft_limits=(), disk_pages=0, **settings):
         """Takes limits and engine options, `windows` for the page tables, and the draft model's limits that differ."""
         settings.setdefault(
             "tables", tables_of(settings.pop("windows", (0,)), int(bool(settings.get("max_source_len"))))
@@ -42,7 +43,10 @@ class Rig:
         own_limits = replace(self.runner.limits, num_host_pages=0, **dict(draft_limits))
         twin = FakeRunner(own_limits, lambda plan: None, self._check_draft_write)
         self.drafter = ModelDrafter(twin, VOCAB, reuse_prefixes=True)
-        self.engine = build_engine(self.runner, EngineOptions(**settings), self.services, self.drafter)
+        page_bytes = 2**25  # so that two make a batch
+        disk = DiskPool([DiskContents(page_bytes, [])], disk_pages * page_bytes, self.runner.transfer_pages)
+        options = EngineOptions(**settings)
+        self.engine = build_engine(self.runner, options, self.services, self.drafter, disk=disk if disk_pages else None)
         self.threads = self.engine._structured_output.threads = self.services.threads
         self.engine._structured_output._wait = lambda *_: None
         self.pool = self.engine.scheduler.cache.pool

@@ -131,6 +131,9 @@ def run_random_load(seed, features, recurrent=False, **settings):
                     request.id, Draft(rng.choices(range(VOCAB), k=size), list(range(-1, size - 1))) if size else None
                 )
             )
+        if rig.pool.has_unsaved and rng.random() < 0.1:
+            rig.pool.save_batch()
+            del rig.runner.tiers[rng.choice([name for name in rig.runner.tiers if isinstance(name, bytes)])]
         rig.step()
     for request in rig.requests:
         rig.engine.handle(Resume(request.id))
@@ -141,6 +144,8 @@ def run_random_load(seed, features, recurrent=False, **settings):
     return Counter(update.parts[0].finish_reason for update in rig.endings.values()) + Counter(
         preemptions=stats.preemptions,
         hits=stats.prefix_hit_tokens,
+        from_disk=rig.runner.loaded[True],
+        lost_on_disk=rig.runner.loaded[False],
         copies=sum(len(plan.page_copies) for plan in rig.runner.plans),
         expanded=sum(plan.expansion is not None for plan in rig.runner.plans),
         accepted=stats.accepted_tokens,
@@ -193,3 +198,15 @@ def test_with_recurrent_layers(policy, max_steps_in_flight, features):
         met += run_random_load(f"{seed} {settings}", features, recurrent=True, **settings)
     assert met["accepted"] and met["rejected"] and met["hits"]
     assert features or bool(met["preemptions"]) <= (policy == "max_utilization")
+
+
+@pytest.mark.parametrize("recurrent", [False, True], ids=["attention", "recurrent"])
+@pytest.mark.parametrize("max_steps_in_flight", [1, 2, 3])
+@pytest.mark.parametrize("policy", get_args(SchedulerPolicy))
+def test_with_a_disk_that_loses_pages(policy, max_steps_in_flight, recurrent):
+    settings, met = {"scheduler_policy": policy, "max_steps_in_flight": max_steps_in_flight}, Counter()
+    for seed in range(12):
+        met += run_random_load(
+            f"{seed} {settings}", seed % 2, recurrent, **settings, disk_pages=[20, 200][seed % 3 > 0]
+        )
+    assert met["from_disk"] > met["lost_on_disk"] > 0

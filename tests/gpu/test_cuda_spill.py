@@ -4,6 +4,7 @@ import pytest
 
 from headlong import LLM
 from tests import mixed_caches
+from tests.families import save_case
 from tests.features.oracle import greedy
 from tests.tiny import random_prompt
 
@@ -24,3 +25,15 @@ def test_layers_with_unlike_caches_share_the_pool(tmp_path, monkeypatch, room):
     options = {"device": "cuda", "dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 64}
     with LLM(folder, draft_model=folder, num_speculative_tokens=30, **options, **room) as llm:
         mixed_caches.check_against_pytorch(llm, folder)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5"])
+def test_evicted_pages_and_checkpoints_come_back_from_disk_after_a_restart(tmp_path, family):
+    folder, prompts = save_case(tmp_path / "model", family), [random_prompt(200), random_prompt(245, seed=1)]
+    options = OPTIONS | {"kv_cache_dir": tmp_path / "pages", "host_cache_tokens": 128, "speculate": "off"}
+    runs = []
+    for _ in range(2):
+        with LLM(folder, **options) as llm:
+            runs.append([llm.generate([prompt], greedy(max_tokens=8, logprobs=2))[0] for prompt in prompts])
+    for before, after in zip(*runs, strict=True):
+        assert after.outputs == before.outputs and after.num_cached_tokens >= 128

@@ -6,9 +6,10 @@ from headlong import LLM
 from tests import encoder_decoders
 from tests.every_kind import digest, every_encoder_kind, every_kind, lora_targets, negate
 from tests.families import MAIN_CASES, save_case
+from tests.features.oracle import greedy
 from tests.models.oracle import assert_same_logits
 from tests.parallel.harness import LAYOUTS, NUMA, PIPELINE, TENSOR
-from tests.tiny import save_byte_tokenizer
+from tests.tiny import random_prompt, save_byte_tokenizer
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "threads": 1, "batched_logits_processor": negate}
 DRAFTING = {"speculate": "lookahead", "num_speculative_tokens": 12, "max_num_batched_tokens": 150}
@@ -49,6 +50,19 @@ def test_all_at_once_with_preemption_and_a_draft_model_changes_no_bit(case):
     assert_same_but_for_rounding(actual, expected)
     assert actual == run(folder, requests, speculate="off", **TENSOR | NUMA)[0]
     assert stats.accepted_tokens > 0 and stats.preemptions > 0
+
+
+def test_every_rank_keeps_its_own_pages_on_disk_and_one_ranks_loss_is_a_miss(tiny_model, tmp_path):
+    def cached_and_answer():
+        with LLM(tiny_model, **OPTIONS | TENSOR | PIPELINE, kv_cache_dir=tmp_path) as llm:
+            [output] = llm.generate([random_prompt(100)], greedy(max_tokens=8, logprobs=2))
+        return output.num_cached_tokens, output.outputs
+
+    _, answer = cached_and_answer()
+    ranks = list(tmp_path.glob("*/*/"))
+    assert len(ranks) == 4
+    min(ranks[0].iterdir(), key=lambda path: path.stat().st_mtime_ns).unlink()  # the prefix's last page
+    assert cached_and_answer() == (80, answer)
 
 
 @pytest.mark.parametrize("name", MAIN_CASES)

@@ -67,7 +67,7 @@ def test_no_route_shares_a_page_between_senders(api, route):
 
 def test_values_cannot_be_cut_differently_to_give_one_salt():
     pairs = [("ab", "c"), ("a", "bc"), ("abc", ""), ("abc", None), (None, "abc"), (None, None), ("None", None)]
-    salts = [Sender(cache_salt=salt, user=user).salts(key, 0) for salt, user in pairs for key in (None, 0, 1)]
+    salts = [Sender(cache_salt=salt, user=user).salts(key, 0) for salt, user in pairs for key in (None, b"0", b"1")]
     assert len(set(salts)) == len(salts)
 
 
@@ -123,3 +123,12 @@ def test_a_lower_priority_goes_first(api):
             assert api.post(COMPLETIONS, priority=4).status_code == 200
             assert api.llm.stats().preemptions > before
     api.wait_for(running=0)
+
+
+def test_pages_on_disk_stay_with_their_key_when_the_keys_change_places(tiny_folder, tmp_path):
+    options, body = {"load_format": "dummy", "kv_cache_tokens": 1024, "kv_cache_dir": tmp_path}, chat(secret(4821, ""))
+    with serve_in_thread(tiny_folder, api_key=[KEY, OTHER_KEY], **options) as api:
+        assert hits(api, CHAT, body) == 0
+    with serve_in_thread(tiny_folder, api_key=[OTHER_KEY, KEY], **options) as api:
+        assert hits(api, CHAT, body, OTHER_KEY) == 0
+        assert hits(api, CHAT, body) >= 96

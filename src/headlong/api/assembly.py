@@ -14,8 +14,10 @@ from queue import SimpleQueue
 
 import msgspec
 
+from headlong.api.disk_cache import ModelFiles, open_disk_cache
 from headlong.api.outputs import make_text_stream
 from headlong.api.watermark import add_watermark
+from headlong.engine.cache.disk import DiskPool
 from headlong.engine.cache.manager import KVCacheManager
 from headlong.engine.loop import Engine, Services
 from headlong.engine.queues import RequestQueues
@@ -131,6 +133,7 @@ def build_engine(
     services: Services,
     draft_model: Drafter | None = None,
     adapters: dict[bytes, Adapter] | None = None,
+    disk: DiskPool | None = None,
 ) -> Engine:
     limits = runner.limits
     drafters = {
@@ -142,7 +145,7 @@ def build_engine(
     governor = Governor(
         drafters | ({"draft": draft_model} if draft_model else {}), limits, options.num_speculative_tokens
     )
-    cache = KVCacheManager(limits, reuse_prefixes=options.enable_prefix_caching)
+    cache = KVCacheManager(limits, reuse_prefixes=options.enable_prefix_caching, disk=disk)
     chunking = EqualProgress(limits.page_size) if options.chunking_policy == "equal_progress" else Chunking()
     planner = DraftPlanner(governor, cache)
     queues = RequestQueues(cache, options.scheduler_policy, planner.release, adapters)
@@ -153,12 +156,16 @@ def run_engine(folder: Path, options: EngineOptions, commands: SimpleQueue[Comma
     """Emits `Started`, reports until shut down, and ends with `Stopped` whatever happens."""
     caller, stopped = services.caller, Stopped("the engine was closed")
     try:
+        files = ModelFiles(folder, options) if options.kv_cache_dir else None
         with _start(folder, options, commands, lambda stage: caller.emit(Starting(stage))) as (runner, info, draft):
             reuses = options.enable_prefix_caching
             drafter = ModelDrafter(draft, draft.limits.vocab_size, reuse_prefixes=reuses) if draft else None
+            if files:
+                caller.emit(Starting("Hashing the weights, and opening kv_cache_dir"))
+            disk = open_disk_cache(runner, files, options) if files else None
             caller.emit(Started(info))
-            build_engine(runner, options, services, drafter, services.adapters).run(commands, caller.emit)
-            del runner, draft, drafter
+            build_engine(runner, options, services, drafter, services.adapters, disk).run(commands, caller.emit)
+            del runner, draft, drafter, disk
     except HeadlongError as error:
         stopped = Stopped(str(error), type(error).__name__)
     except Exception as error:

@@ -40,6 +40,15 @@ def digest(value: object) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=6).hexdigest()
 
 
+def hash_files(paths: Iterable[Path]) -> list[str]:
+    """Hashes every byte. Hashing releases the GIL, so the files are read in parallel."""
+    pool = ThreadPoolExecutor()
+    try:
+        return list(pool.map(_sha256, paths))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 def identify_text(folder: Path) -> dict[str, str]:
     tokenizer, template = dict[str, Any](), dict[str, Any]()
     for path in (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)):
@@ -61,12 +70,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 
 def _digest_files(paths: Iterable[Path]) -> str:
-    """Hashes every byte. Hashing releases the GIL, so the files are read in parallel."""
-    pool = ThreadPoolExecutor()
-    try:
-        return digest(list(pool.map(_sha256, paths)))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return digest(hash_files(paths))
 
 
 def _sha256(path: Path) -> str:

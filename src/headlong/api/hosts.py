@@ -24,6 +24,7 @@ from headlong.workers.processes import Channel, describe_exit, start_child
 logger = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 10  # how long a closed engine process may take before it is killed
+_SLOW_DISK = 20e6  # bytes a second, for the further time that it gets to write kv_cache_dir
 _GRAMMAR_ERRORS = {kind.__name__: kind for kind in (PrefixError, LeadInError, KeyError)}
 
 
@@ -62,6 +63,7 @@ class ProcessHost:
         self._compiling: dict[str, SimpleQueue[messages.GrammarCompiled | Stopped]] = {}  # where each answer goes
         self._stopped: Stopped | None = None
         self._abort_reason: str | None = None
+        self._exit_seconds = _EXIT_SECONDS + (options.kv_cache_dir_bytes / _SLOW_DISK if options.kv_cache_dir else 0)
         try:
             self._writer = start_thread("commands", self._write)
             self._reader = start_thread("events", lambda: self._read(caller))
@@ -90,7 +92,7 @@ class ProcessHost:
     def close(self) -> None:
         self.send(Shutdown())
         try:
-            self._process.wait(_EXIT_SECONDS)
+            self._process.wait(self._exit_seconds)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

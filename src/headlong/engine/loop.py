@@ -20,6 +20,8 @@ from headlong.types import messages
 from headlong.types.messages import Command, Edits, EngineRequest, ProcessorCall, Report, Snapshot, StepTiming, Update
 from headlong.types.steps import PendingStep, StepPlan, StepRunner
 
+_QUIET_SECONDS = 1.0  # after so long with no command, the engine is taken to have time for the disk
+
 
 class Services(Protocol):
     """Injected into the engine, so that it needs to know nothing about text or about its callers."""
@@ -61,18 +63,29 @@ class Engine:
         return not (has_work or self._in_flight or self._owes_report)
 
     def run(self, commands: SimpleQueue[Command], report: Callable[[Report], None]) -> None:
-        """Serves until told to shut down. An idle engine sleeps on the queue."""
+        """Serves until told to shut down."""
         self._commands = commands
         while True:
-            while self.idle or not commands.empty():
-                try:
-                    command = commands.get(timeout=self._idle_timeout())
-                except Empty:
-                    break
+            while (self.idle or not commands.empty()) and (command := self._next_command()):
                 if isinstance(command, messages.Shutdown):
+                    self.scheduler.cache.pool.save_all()
                     return
                 self.handle(command)
             report(self.step())
+
+    def _next_command(self) -> Command | None:
+        """Sleeps on the queue until a request's deadline, and in a pause writes the prefix cache to any disk."""
+        pool, pause = self.scheduler.cache.pool, _QUIET_SECONDS
+        while True:
+            timeout = self._idle_timeout()
+            saves = pool.has_unsaved and (timeout is None or timeout > pause)
+            try:
+                return self._commands.get(timeout=pause if saves else timeout)
+            except Empty:
+                if not saves:
+                    return None
+            pool.save_batch()
+            pause = 0.0
 
     def handle(self, command: Command) -> None:
         self._owes_report = True

@@ -189,6 +189,10 @@ class RequestQueues:
                 continue
             if not self._room(reserved).holds(self._to_start(sequence, hit)):
                 break
+            if self.cache.fetch(hit):
+                if self.running and not static:  # they get a step between two batches of pages
+                    break
+                continue
             self._start(sequence, hit)
             admitted.append(sequence)
             more = self._capacity.reserved([sequence])

@@ -88,6 +88,11 @@ class PageLayout:
         page_bytes = max(page_bytes, width * torch.float32.itemsize)
         self.page_bytes = -(-page_bytes // _ALIGNMENT) * _ALIGNMENT
 
+    def describe(self) -> str:
+        """Equal for two layouts only if their pages can be exchanged."""
+        runs = [(run.table, len(run.specs), run.specs[0].shape, run.offset) for run in self.runs]
+        return repr((self.dtype, self.page_bytes, runs, list(self.state_offsets.values())))
+
     @classmethod
     def of_stage(cls, model: Model, tables: Sequence[CacheKind], dtype: torch.dtype) -> "PageLayout":
         return cls(model.caches(model.own_layers), tables, model.kernels, dtype, model.states(model.own_layers))

@@ -13,7 +13,10 @@ from headlong.types.limits import Limits
 from headlong.types.options import EngineOptions
 from headlong.types.ranks import RankProfile
 
-_MAY_DIFFER = ("threads", "gpu_memory_utilization", "draft_model", "download_dir", "tokenizer", "generation_config")
+_MAY_DIFFER = (
+    "threads", "gpu_memory_utilization", "draft_model", "download_dir", "tokenizer", "generation_config",
+    "kv_cache_dir",
+)  # fmt: skip
 
 
 def choose_device(options: EngineOptions) -> torch.device:

@@ -47,7 +47,7 @@ class Drafting:
         self._parents, self._carries = (kernels.allocate(self._expander.capacity, head.carry_width) for _ in range(2))
         # A draft skips the rest of its sequence's last page, which a GPU still reads, so it relies on zeroed pages.
         layout = PageLayout(head.caches, limits.tables[:1], kernels, cache_dtype)
-        self._cache = PagedCache(layout, kernels, state, replace(limits, num_pages=self._expander.num_pages))
+        self.cache = PagedCache(layout, kernels, state, replace(limits, num_pages=self._expander.num_pages))
         # The last token is not cached yet, and a window counts it.
         self._target_caches = {
             spec: cache._replace(window=max(1, cache.window - 1) if cache.window else 0)
@@ -57,7 +57,7 @@ class Drafting:
     def prepare(self, plan: StepPlan) -> None:
         """Applies the plan's page transfers, page copies and draft expansion, before the step's forward pass."""
         if self._head.caches:
-            self._cache.prepare(plan)
+            self.cache.prepare(plan)
         if plan.expansion:
             self.expand_drafts(plan.expansion)
 
@@ -94,13 +94,13 @@ class Drafting:
         rows, following, ends = state.rows.first(num_rows), self._following[:num_rows], self._ends[:num_rows]
         kernels.follow(state.slots, rows, self._accepted, self._limits.vocab_size, following, ends)
         batch = Batch(
-            rows._replace(token=following), state.entries, self._cache.layers, chunks, drafts, has_singles=singles
+            rows._replace(token=following), state.entries, self.cache.layers, chunks, drafts, has_singles=singles
         )
         carries = self._head.observe(self._aux_states[:num_rows], batch)
         kernels.scatter_rows(carries, ends, self._roots[:, : carries.shape[1]])
 
     def _move_cells(self, _: int) -> None:
-        self._cache.compact()
+        self.cache.compact()
 
     def _expand_level(self, rows: int, level: int, width: int, is_last: bool) -> None:
         kernels, expander, carries = self._kernels, self._expander, self._carries[:rows]
@@ -121,5 +121,5 @@ class Drafting:
         if self._head.reads_target_cache:
             return Batch(*expander.anchor(rows, level, width), self._target_caches, True, False, has_singles=False)
         table = expander.tree_state.page_table
-        caches = {spec: cache._replace(page_table=table) for spec, cache in self._cache.layers.items()}
+        caches = {spec: cache._replace(page_table=table) for spec, cache in self.cache.layers.items()}
         return Batch(expander.branch(rows, level, width), expander.entries, caches, True, True, has_singles=False)

@@ -1,6 +1,8 @@
-"""The paged KV cache (PagedAttention) on a rank: one pool of pages, and offloading them to host memory."""
+"""The paged KV cache (PagedAttention) on a rank: one pool of pages, and offloading them to host memory and to disk."""
 
+import functools
 import itertools
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -8,9 +10,10 @@ from torch import Tensor
 from headlong.kernels.data import LayerState, PageCopies, Rows
 from headlong.kernels.interface import Kernels
 from headlong.runner.cache_layout import PageLayout
+from headlong.runner.page_files import PageFiles
 from headlong.runner.state import DeviceState
 from headlong.types.limits import Limits
-from headlong.types.steps import StepPlan
+from headlong.types.steps import DiskContents, StepPlan, Transfer
 
 _CHUNK_BYTES = 1 << 28  # PyTorch rounds pinned memory up to a power of two, so it is allocated in such chunks
 _STAGING_BYTES = 1 << 27  # taken from the slack that sizing leaves beside the KV cache
@@ -18,7 +21,8 @@ _STAGING_BYTES = 1 << 27  # taken from the slack that sizing leaves beside the K
 
 class PagedCache:
     def __init__(self, layout: PageLayout, kernels: Kernels, state: DeviceState, limits: Limits) -> None:
-        self._kernels, self._state = kernels, state
+        self._kernels, self._state, self._layout = kernels, state, layout
+        self._files: PageFiles | None = None
         self.pages = kernels.allocate(limits.num_pages, layout.page_bytes, torch.uint8)
         self.layers = {}
         self._movable = []  # the caches that hold drafts, with their page tables
@@ -40,16 +44,34 @@ class PagedCache:
         self._host_pages = _allocate_host_pages(self.pages[0], limits.num_host_pages)
         self._ring = _StagingRing(self.pages[0]) if self._host_pages and self.pages.is_cuda else None
 
+    def open_files(self, folder: Path, max_bytes: int, identity: str) -> DiskContents:
+        self._files = PageFiles(folder, max_bytes, f"{identity} {self._layout.describe()}", self._layout.page_bytes)
+        return DiskContents(self._files.file_bytes, self._files.names())
+
+    def transfer(self, transfers: list[Transfer], *, waits: bool = False) -> list[int]:
+        """Returns the pages that were not found on disk. No transfer reads a page that another loads from there."""
+        files, loads = self._files, {}
+        for transfer in transfers:
+            page = self.pages[transfer.page]
+            if isinstance(transfer.place, int):
+                self._transfer_with_host(page, self._host_pages[transfer.place], saves=transfer.saves)
+                continue
+            assert files is not None
+            if transfer.saves:
+                files.save(transfer.place, functools.partial(page.to, "cpu", copy=True))
+            else:
+                loads[transfer.page] = files.load(transfer.place)
+        for number, load in loads.items():
+            if (stored := load.result()) is not None:
+                self.pages[number].copy_(stored)
+        if files and waits:
+            files.flush()
+        return [number for number, load in loads.items() if load.result() is None]
+
     def prepare(self, plan: StepPlan) -> None:
         """Transfers and copies pages, after a plan's writes and before its forward pass."""
-        for transfer in plan.transfers:
-            page, host_page = self.pages[transfer.page], self._host_pages[transfer.host_page]
-            if self._ring:
-                (self._ring.save if transfer.to_host else self._ring.load)(page, host_page)
-            elif transfer.to_host:
-                host_page.copy_(page)
-            else:
-                page.copy_(host_page)
+        if plan.transfers:
+            self.transfer(plan.transfers)
         if count := len(plan.page_copies):
             size, source, target = self._state.copies
             self._kernels.copy_pages(self.pages, PageCopies(size, source[:count], target[:count]))
@@ -66,6 +88,14 @@ class PagedCache:
             self._kernels.move_cells(cache, table, self._state.entries, self._state.moves)
         if first := next(iter(self.states.values()), None):
             self._kernels.move_log(first, self._state.entries, self._state.moves)
+
+    def _transfer_with_host(self, page: Tensor, host_page: Tensor, *, saves: bool) -> None:
+        if self._ring:
+            (self._ring.save if saves else self._ring.load)(page, host_page)
+        elif saves:
+            host_page.copy_(page)
+        else:
+            page.copy_(host_page)
 
 
 class _StagingRing:

@@ -39,6 +39,7 @@ class ModelRunner(Stage):
             self._drafting = Drafting(
                 drafter, replayer, self._state, limits, self.aux_states, self._sampler, self.cache, cache_dtype
             )
+            self._pools += [self._drafting.cache] if drafter.caches else []
 
     def forward(self, plan: StepPlan) -> None:
         super().forward(plan)

@@ -19,7 +19,7 @@ from headlong.runner.machine import Core, count_nodes, split_cores
 from headlong.runner.stage import Stage
 from headlong.threads import stack_size
 from headlong.types.options import EngineOptions
-from headlong.types.steps import COLLECTIVE_METHODS
+from headlong.types.steps import COLLECTIVE_METHODS, GATHERED_METHODS
 
 T = TypeVar("T")
 
@@ -89,9 +89,15 @@ class ShardedRunner:
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         first = getattr(self._stages[0], method)
-        if method not in COLLECTIVE_METHODS:
-            return lambda *arguments: self._workers.first(lambda: first(*arguments))
-        return lambda *arguments: self._workers.each(lambda shard: getattr(self._stages[shard], method)(*arguments))[0]
+
+        def on_each(*arguments: Any) -> list[Any]:
+            return self._workers.each(lambda shard: getattr(self._stages[shard], method)(*arguments))
+
+        if method in GATHERED_METHODS:
+            return lambda *arguments: [item for own in on_each(*arguments) for item in own]
+        if method in COLLECTIVE_METHODS:
+            return lambda *arguments: on_each(*arguments)[0]
+        return lambda *arguments: self._workers.first(lambda: first(*arguments))
 
 
 def _prepare_thread(cpus: Sequence[int]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,13 +21,14 @@ from headlong.runner.arena import Arena, floats, ints
 from headlong.runner.cache_layout import PageLayout
 from headlong.runner.encoding import EncoderPass
 from headlong.runner.kv_cache import PagedCache
+from headlong.runner.numeric_build import describe_build
 from headlong.runner.prompts import PromptFeed
 from headlong.runner.replay import Replayer
 from headlong.runner.state import DeviceState, StepShape
 from headlong.runner.transfers import upload
 from headlong.types.errors import ModelError
 from headlong.types.limits import Limits
-from headlong.types.steps import Entry, Guidance, PendingStep, StepPlan, StepResult
+from headlong.types.steps import DiskContents, Entry, Guidance, PendingStep, StepPlan, StepResult, Transfer
 
 COMMON_DRAFT_ROWS = 128  # warm-up captures steps with drafts up to this size
 
@@ -77,6 +79,7 @@ class Stage:
         self._state = DeviceState(limits, kernels.device)
         layout = PageLayout.of_stage(model, limits.tables, cache_dtype)
         self.cache = PagedCache(layout, kernels, self._state, limits)
+        self._pools = [self.cache]  # whose pages have the same numbers
         self._prompts = PromptFeed(kernels, config, limits.max_num_batched_tokens)
         self._adapters = AdapterPool(model, limits)
         [self._received_samples] = Arena(
@@ -143,6 +146,18 @@ class Stage:
         if draws:
             upload(self._received_samples.token[: len(draws)], np.array(draws, np.int32))
             self._commit_received(self._state.restage(entries))
+
+    def open_disk_cache(self, folder: str, max_bytes: int, identity: str) -> list[DiskContents]:
+        model, group = self.model, self.model.tp_group
+        tables = [(type(kind).__name__, kind.window) for kind in self.limits.tables]
+        shard = describe_build(model), self._kernels.dtype, model.own_layers, group.index, group.count, tables
+        return [
+            pool.open_files(Path(folder), max_bytes, f"{identity} {shard} {number}")
+            for number, pool in enumerate(self._pools)
+        ]
+
+    def transfer_pages(self, transfers: list[Transfer]) -> list[int]:
+        return [page for pool in self._pools for page in pool.transfer(transfers, waits=True)]
 
     def plan_refill(self, source: Checkpoint, partial: bool) -> Callable[[], None]:
         """Checks new weights, and returns the function that writes them. No step may be in flight while that runs."""

@@ -113,7 +113,7 @@ class Call:
             max_tokens = fit_reply(request.params, len(prompts), read_back, room, options.max_reply_tokens)
             shared: dict[str, Any] = {
                 "params": dataclasses.replace(request.params, max_tokens=max_tokens),
-                "cache_salt": self.sender.salts(trace.key_id, self.shared_prefix),
+                "cache_salt": self.sender.salts(trace.key_digest, self.shared_prefix),
                 "priority": self.sender.engine_priority(allowed=options.scheduling_policy == "priority"),
                 "fairness_key": f"{id(trace)}-{trace.began}",  # a caller may choose `trace.id`
             }

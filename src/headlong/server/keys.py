@@ -72,7 +72,8 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not (scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_pages):
-            current_trace().key_id = self._identify(Headers(scope=scope))
+            trace, index = current_trace(), self._identify(Headers(scope=scope))
+            trace.key_id, trace.key_digest = index, self._digests[index]
         await self._app(scope, receive, send)
 
     def _identify(self, headers: Headers) -> int:

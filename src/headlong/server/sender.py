@@ -19,9 +19,9 @@ class Sender(Body):
     safety_identifier: str | None = None
     priority: Annotated[float | None, doc("As in vLLM: a whole number, and lower goes first")] = None
 
-    def salts(self, key_id: int | None, shared_prefix: int) -> str | dict[int, str]:
+    def salts(self, key_digest: bytes | None, shared_prefix: int) -> str | dict[int, str]:
         """For `Request.cache_salt`. Users with one key and salt may share this many tokens at the prompt's start."""
-        tenant = [key_id, self.cache_salt, self.extra_key]
+        tenant = [key_digest, self.cache_salt, self.extra_key]
         own = _digest([*tenant, self.user, self.safety_identifier])
         return {0: _digest(tenant), shared_prefix: own} if shared_prefix else own
 

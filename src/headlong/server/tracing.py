@@ -39,6 +39,7 @@ class Trace:
     ended: float | None = None
     status: int | None = None
     key_id: int | None = None  # which of the server's API keys it came with
+    key_digest: bytes | None = None  # of that key, which unlike its number means the same after a restart
     generates: bool = False
     body_size: int = 0  # bytes; it decides which threads may work on the request
     queued: float | None = None  # when the last of its prompts had been checked

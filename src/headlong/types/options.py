@@ -133,7 +133,7 @@ class EngineOptions(Options):
     threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = option(
         None, "Threads for the CPU kernels, in each rank; by default its share of the physical cores."
     )
-    gpu_memory_utilization: Share = option(0.9, "Share of the GPU's memory that weights, steps and KV cache may fill.")
+    gpu_memory_utilization: Share = option(0.92, "Share of the GPU's memory that weights, steps and KV cache may fill.")
     kv_cache_dtype: CacheDType = option("auto", "Precision of the KV cache; auto follows dtype, and fp8 is E4M3.")
     max_model_len: Count | None = option(
         None, "Most tokens in a prompt and its output together; by default the model's context, or what fits."
@@ -148,6 +148,12 @@ class EngineOptions(Options):
     )
     host_cache_tokens: Count | None = option(
         None, "Size of a pool in host memory, to which evicted prefix pages spill; by default there is none."
+    )
+    kv_cache_dir: str | None = option(
+        None, "A folder in which prefix pages are kept, so that they outlast eviction and restarts; by default none."
+    )
+    kv_cache_dir_bytes: Annotated[int, msgspec.Meta(gt=0, le=2**62)] = option(
+        16 << 30, "Most bytes in kv_cache_dir, for all the models that use it."
     )
     max_queued_requests: Annotated[int, msgspec.Meta(ge=0)] = option(
         16384, "Most requests open beyond max_num_seqs; further ones are refused until some finish."
@@ -211,13 +217,23 @@ class EngineOptions(Options):
                 msgspec.json.encode(getattr(self, name))  # as for the engine's process
             except TypeError as error:
                 raise OptionError(f"{name} must hold only what JSON can: {error}") from None
-        if self.host_cache_tokens and not self.enable_prefix_caching:
-            raise OptionError("host_cache_tokens needs enable_prefix_caching, or there is nothing to spill")
+        for name in ("host_cache_tokens", "kv_cache_dir"):
+            if getattr(self, name) and not self.enable_prefix_caching:
+                raise OptionError(f"{name} needs enable_prefix_caching, or there is nothing to keep")
         if self.lookahead_config:
             config = LookaheadConfig(*self.lookahead_config)
             if problem := config.problem or (config.num_drafts > 1024 and "takes over 1024 tokens a step"):
                 raise OptionError(f"lookahead_config={self.lookahead_config} {problem}")
 
+
+# Every engine option but these is taken to change answers.
+SPEED_OPTIONS = {
+    "threads", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens",
+    "host_cache_tokens", "max_queued_requests", "enable_prefix_caching", "scheduler_policy", "chunking_policy",
+    "speculate", "draft_model", "num_speculative_tokens", "lookahead_config", "suffix_across_requests", "max_loras",
+    "max_lora_rank", "lora_extra_vocab_size", "max_cpu_loras", "pipeline_parallel_size", "kv_cache_memory_bytes",
+    "enforce_eager", "download_dir", "hf_token", "kv_cache_dir", "kv_cache_dir_bytes",
+}  # fmt: skip
 
 # Given a model's name, the bytes in its weights' files and its config.json. It raises to prevent their download.
 SizeCheck: TypeAlias = Callable[[str, int, Json], None]

@@ -172,11 +172,18 @@ class Entry(Struct, frozen=True, gc=False):
 
 
 class Transfer(Struct, frozen=True, array_like=True):
-    """Copies a KV cache page to or from host memory."""
+    """Copies a KV cache page to or from a slower tier."""
 
     page: int
-    host_page: int
-    to_host: bool
+    place: int | bytes  # a page in host memory, or a name on disk
+    saves: bool
+
+
+class DiskContents(Struct, frozen=True):
+    """What one of a shard's pools of pages has on disk."""
+
+    page_bytes: int
+    names: list[bytes]  # least recently used first
 
 
 class StepPlan(Struct, frozen=True, kw_only=True):
@@ -261,12 +268,19 @@ class StepRunner(PlainRunner, Protocol):
     def peek(self, guidance: Guidance, nodes: list[Node]) -> list[int | None]:
         """Waits for what these nodes would sample, or None where they cannot, and commits nothing."""
 
+    def open_disk_cache(self, folder: str, max_bytes: int, identity: str) -> list[DiskContents]:
+        """`identity` stands for the weights and the options. Each shard adds its layout and its numeric build."""
+
+    def transfer_pages(self, transfers: list[Transfer]) -> list[int]:
+        """Makes these transfers between two plans, and waits for the disk. Returns the pages that it could not load."""
+
 
 class RankRunner(StepRunner, Protocol):
-    """What a rank offers. Every shard runs the `COLLECTIVE_METHODS`, and only the one that samples runs the others."""
+    """What a rank offers. Only the shard that samples runs a method, unless it is collective or gathered."""
 
     def commit(self, draws: list[int]) -> None:
         """Tells an earlier pipeline stage what each logit row of its oldest step sampled."""
 
 
 COLLECTIVE_METHODS = ("forward", "sample", "commit")
+GATHERED_METHODS = ("open_disk_cache", "transfer_pages")  # the result joins the lists of all shards

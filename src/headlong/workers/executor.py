@@ -1,6 +1,7 @@
 """The distributed executor, which presents several ranks to the engine as one runner."""
 
 import contextlib
+import functools
 import subprocess
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,7 @@ import msgspec
 from headlong.types import errors
 from headlong.types.limits import Limits, least_of
 from headlong.types.messages import EngineInfo, Stopped
-from headlong.types.steps import Guidance, PendingStep, StepPlan, StepResult
+from headlong.types.steps import GATHERED_METHODS, Guidance, PendingStep, StepPlan, StepResult
 from headlong.workers.processes import describe_exit, encode
 from headlong.workers.rpc import METHODS, Begin, Loaded, MethodCall, MethodResult, Ready, ToWorker, WorkerChannel
 
@@ -22,7 +23,7 @@ _EXIT_SECONDS = 0.2  # from a hangup to the exit status; less than other ranks w
 
 
 class DistributedExecutor:
-    """A `StepRunner`. Every rank gets every plan; the last stage's first rank samples and answers all other calls.
+    """A `StepRunner`. Every rank gets every plan; the last stage's first rank samples and answers most other calls.
 
     Once any rank fails, every call raises.
     """
@@ -82,11 +83,17 @@ class DistributedExecutor:
     def __getattr__(self, method: str) -> Callable[..., Any]:
         if method not in METHODS:
             raise AttributeError(method)
+        if method in GATHERED_METHODS:
+            return functools.partial(self._gather, method)
         return lambda *arguments: self.collective_rpc([self._sampler], method, *arguments, wants_result=True)()
 
     def check(self) -> None:
         if self._failure:
             raise getattr(errors, self._failure.error_type)(self._failure.reason)
+
+    def _gather(self, method: str, *arguments: Any) -> list[Any]:
+        take = self.collective_rpc(self._ranks, method, *arguments, wants_result=True)
+        return [item for _ in self._ranks for item in take()]
 
     def _take(self, kind: object, timeout: float | None = None) -> Any:
         self.check()

@@ -14,17 +14,9 @@ from headlong.cli.batch.records import Defaults
 from headlong.inputs.text.chat import read_given_template
 from headlong.loader.files import is_gguf
 from headlong.types.messages import EngineInfo
-from headlong.types.options import EngineOptions
+from headlong.types.options import SPEED_OPTIONS, EngineOptions
 
-# Every engine option but these is taken to change answers, and has to be the same when a job resumes.
-_SPEED_OPTIONS = {
-    "threads", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens",
-    "host_cache_tokens", "max_queued_requests", "enable_prefix_caching", "scheduler_policy", "chunking_policy",
-    "speculate", "draft_model", "num_speculative_tokens", "lookahead_config", "suffix_across_requests", "max_loras",
-    "max_lora_rank", "lora_extra_vocab_size", "max_cpu_loras", "pipeline_parallel_size", "kv_cache_memory_bytes",
-    "enforce_eager", "download_dir", "hf_token",
-}  # fmt: skip
-# What these choose counts by content.
+# All but the speed options must be the same when a job resumes. What these choose counts by content.
 _FILE_OPTIONS = {
     "revision",
     "load_format",
@@ -92,7 +84,7 @@ def identify_setup(folder: Path, options: EngineOptions, defaults: Defaults, for
         model["model code"] = digest({path.name: path.read_bytes().hex() for path in folder.glob("*.py")})
     for name, path in (options.lora_modules or {}).items():
         model[f"adapter {name}"] = identify_adapter(Path(path).expanduser())
-    left_out = _SPEED_OPTIONS | _FILE_OPTIONS
+    left_out = SPEED_OPTIONS | _FILE_OPTIONS
     flags = {name: value for name, value in changed_fields(options).items() if name not in left_out}
     if flags.get("generation_config", "none") != "none":
         del flags["generation_config"]

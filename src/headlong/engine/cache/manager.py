@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
+from headlong.engine.cache.disk import DiskPool
 from headlong.engine.cache.keys import PageKeys
 from headlong.engine.cache.kinds import CrossManager, FullManager, KindManager, WindowManager
 from headlong.engine.cache.page_table import PageTable
@@ -33,9 +34,9 @@ class Hit(NamedTuple):
 class KVCacheManager:
     """Each of `limits.tables` has a manager of its kind, and all take their pages from one pool."""
 
-    def __init__(self, limits: Limits, *, reuse_prefixes: bool) -> None:
+    def __init__(self, limits: Limits, *, reuse_prefixes: bool, disk: DiskPool | None = None) -> None:
         self.limits, self.page_size = limits, limits.page_size
-        self.pool = PagePool(limits.num_pages, limits.num_host_pages)
+        self.pool = PagePool(limits.num_pages, limits.num_host_pages, disk)
         self._keys = keys = PageKeys(limits, reuse_prefixes)
         self.managers = [_MANAGERS[type(kind)](i, self.pool, keys, limits) for i, kind in enumerate(limits.tables)]
         self._advancing = [manager for manager in self.managers if manager.advances]
@@ -68,6 +69,10 @@ class KVCacheManager:
             len(found) - sum(map(self.pool.is_held, found)) + manager.num_to_allocate(sequence, found, hit.num_tokens)
             for manager, found in zip(self.managers, hit.found, strict=True)
         )
+
+    def fetch(self, hit: Hit) -> bool:
+        """Loads some of a hit's pages from disk, and returns False once it can be attached. Look it up again if not."""
+        return self.pool.fetch([key for found in hit.found for key in found])
 
     def attach(self, sequence: Sequence, hit: Hit) -> None:
         """Gives a sequence pages for its known tokens."""
@@ -111,7 +116,7 @@ class KVCacheManager:
         """Adds the work on pages that goes with a step, given the sequence of each entry."""
         for manager in self._planning:
             manager.finish_plan(plan, sequences)
-        plan.transfers.extend(self.pool.host_pool.take_transfers())
+        plan.transfers.extend(self.pool.take_transfers())
 
     def advance(self, sequence: Sequence) -> None:
         """Called as one of its steps is read, before it gets that step's tokens."""
