@@ -244,4 +244,7 @@ def test_a_json_answer_may_stand_in_for_a_call_unless_the_two_look_alike(using):
     api, fields = using("hermes"), {"tools": [F], "guided_json": {"const": [7]}}
     assert answer(api, **fields, logit_bias=favour(api, "[")) == (None, "[7]", [], "stop")
     assert answer(api, **fields, logit_bias=favour(api, "<tool_call>"), parallel_tool_calls=False)[3] == "tool_calls"
-    assert refusal(using("llama").post(CHAT, **fields))["param"] == "guided_json"
+    api = using("llama")
+    assert answer(api, **fields, logit_bias=favour(api, "[")) == (None, "[7]", [], "stop")
+    assert answer(api, **fields, logit_bias=favour(api, "{"))[3] == "tool_calls"
+    assert refusal(api.post(CHAT, tools=[F], guided_regex=".+"))["param"] == "guided_regex"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.text import round_trips
-from tests.text.round_trips import ARGUMENTS, check_parsing, make_tokenizer, render_answer
+from tests.text.round_trips import ARGUMENTS, ASKED, check_parsing, converse, make_tokenizer, render_answer
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 pytestmark = pytest.mark.skipif(not SOURCE, reason="needs LLAMA_CPP_SOURCE")
@@ -68,7 +68,8 @@ def rendered(render, path, **parts):
 def test_an_answer_is_read_back(path, tokenizer, render, parts):
     if "calls" in parts and any(word in path.stem for word in CALLS_ALONE):
         parts = parts | {"content": ""}
-    check_parsing(tokenizer, rendered(render, path, **parts), **parts)
+    check_parsing(tokenizer, answer := rendered(render, path, **parts), **parts)
+    round_trips.check_markup(tokenizer, answer, parts.get("content", ""))
 
 
 @pytest.mark.parametrize("choice", ["required", "auto"])
@@ -89,3 +90,14 @@ def test_forced_calls_fit_their_schema(tokenizer):
 
 def test_histories_render(tokenizer):
     round_trips.check_histories(tokenizer)
+
+
+def test_ordinary_schemas_are_listed(tokenizer):
+    round_trips.check_schemas(tokenizer)
+
+
+def test_a_prefilled_answer_goes_on_outside_any_thought(tokenizer):
+    chat = converse(tokenizer, [*ASKED, {"role": "assistant", "content": "It is"}])
+    opener, closer = (marker.strip() for marker in chat.style.described.thought)
+    turn = chat.text.rpartition(ASKED[0]["content"])[2]
+    assert turn.endswith("It is") and turn.rfind(opener) <= turn.rfind(closer)

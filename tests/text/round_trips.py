@@ -14,6 +14,7 @@ from headlong.inputs.text.answers.parser import join_pieces
 from headlong.inputs.text.chat import ChatTemplate
 from headlong.inputs.text.chat_prompt import ChatOptions, count_common
 from headlong.inputs.text.conversation import Conversation
+from headlong.inputs.text.markup import MarkupTracker
 from headlong.inputs.text.tokenizer import Tokenizer
 from tests.text.grammars import Grammars
 
@@ -148,6 +149,16 @@ def check_parsing(tokenizer, rendered, calls=(), content="", thought="", every=1
     assert [(name, json.loads(arguments)) for name, arguments in first[2]] == list(calls)
 
 
+def check_markup(tokenizer, rendered, content):
+    """Stop strings count in the content, and nowhere else."""
+    chat, (prompt, output) = converse(tokenizer), rendered
+    chat.opening = chat.style.find_opening(prompt)
+    chat.thinking = chat.opening.thinking
+    tracker = MarkupTracker(chat.markup)
+    runs = [run for char in without_ending(output, chat.style.described) for run in tracker.push(char)]
+    assert "".join(text for text, is_content in [*runs, tracker.flush()] if is_content).strip() == content
+
+
 def allows(tokenizer, grammar, text, prefix=""):
     state = tokenizer.grammars.start("grammar", grammar, prefix)
     for token in tokenizer.encode(text):
@@ -250,3 +261,20 @@ def check_histories(tokenizer):
             text = converse(tokenizer, [*ASKED, *history], **options).text
             assert text.count("first went well") == text.count("second went well") == 1, text
             assert text.count("first") >= 2 and text.count("second") >= 2, text
+
+
+def check_schemas(tokenizer):
+    """Those that Pydantic, Zod and OpenAI's strict mode write are all listed."""
+    schemas = [
+        {"type": ["string", "null"]},
+        {"type": ["string", "integer", "null"]},
+        {"type": "integer", "enum": [1, 2], "default": 1},
+        {"type": "string", "enum": ["a"], "default": None},
+        {"oneOf": [{"type": "string"}, {"type": "integer"}], "default": 3},
+        {"type": "object"},
+        {"type": "object", "additionalProperties": {"type": ["number", "null"]}},
+    ]
+    for properties in [*({"wanted": each} for each in schemas), {"wanted": {"type": "string"}, "other": True}]:
+        asked = {"name": "ask", "parameters": {"type": "object", "properties": properties}}
+        assert "wanted" in converse(tokenizer, tools=[asked]).text
+    assert "idle" in converse(tokenizer, tools=[{"name": "idle", "parameters": {"type": "object"}}]).text

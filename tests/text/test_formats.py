@@ -358,3 +358,72 @@ def test_parse_response_takes_prefills_ids_and_batches(using):
     assert tokenizer.parse_response("a</think>b", prefix="") == {"role": "assistant", "content": "a</think>b"}
     with pytest.raises(ValueError, match="not JSON"):
         using("hermes").parse_response('<tool_call>{"name": "f", "arguments": {"a": }}', prefix="")
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "{{ 'is ' + p.type if p.type }}",
+        "{{ 'is ' + p.default if p.default is defined }}",
+        "{{ p.additionalProperties.title if p.type == 'object' }}",
+        "{{ 'title' in p }}",
+    ],
+)
+def test_a_schema_that_the_template_fails_on_is_simplified(listing):
+    each = "{% for k, p in t.function.parameters.properties.items() %}{{ k }}{{ p | tojson }}" + listing
+    tools = "{% for t in tools or [] %}{{ t.function.name }}" + each + "{% endfor %}{% endfor %}"
+    tokenizer = make_tokenizer(templates.chat(templates.TEXT + templates.HERMES, tools=tools))
+    round_trips.check_schemas(tokenizer)
+    picky = {"a": {"type": ["integer", "null"], "default": 1}, "b": {"type": "object"}, "c": True}
+    chat = converse(tokenizer, tools=[{"name": "f", "parameters": {"properties": picky}}])
+    assert 'a{"type": "integer", "nullable": true, "description": "(default: 1)"' in chat.text
+    assert chat.tools.functions["f"]["parameters"] == {"properties": picky}  # which the grammar and the parser follow
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        templates.chat(  # one marker opens both content and calls, and another ends each part of a call
+            "{% if m.content %}<|open|>say<|sep|>{{ m.content }}<|close|>say<|sep|>{% endif %}"
+            + templates.calls(f"<|open|>call {templates.NAME}<|sep|>{templates.JSON}<|close|>call<|sep|>")
+        ),
+        templates.chat(  # only the first call has the trigger, and nothing closes the list
+            templates.TEXT + templates.calls(f"<|call|>{templates.NAME}<|with|>{templates.JSON}<|done|>", "<|calls|>")
+        ),
+        templates.chat(  # without a thought, the model writes its closer
+            "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}{% endif %}</think>"
+            + templates.TEXT
+            + templates.HERMES
+        ),
+    ],
+    ids=["shared markers", "open list", "lone closer"],
+)
+def test_stop_strings_count_only_in_the_content_whatever_the_markers(source):
+    for parts in ({"content": CONTENT}, {"calls": CALLS}, {"calls": CALLS, "content": CONTENT}):
+        round_trips.check_markup(make_tokenizer(source), render_answer(source, **parts), parts.get("content", ""))
+
+
+@pytest.mark.parametrize(
+    ("given", "written"), [("It is", "<think>\n\n</think>\n\nIt is"), ("Hm</think>It is", "<think>\nHm</think>It is")]
+)
+def test_a_prefilled_answer_is_not_left_in_a_thought_that_the_template_opens(given, written):
+    source = templates.chat("{{ '<think>' if loop.last }}\n{# </think> #}" + templates.TEXT, prompt="<think>\n")
+    chat = converse(make_tokenizer(source), [*ASKED, {"role": "assistant", "content": given}], tools=None)
+    assert chat.text.endswith(written) and chat.answer_prefix == "It is" and not chat.thinking
+
+
+def test_a_schema_for_the_content_leaves_room_for_a_call_without_a_marker(using):
+    person = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
+    closed = person | {"required": ["name", "age"], "additionalProperties": False}
+    tools = [tool("find", {"id": {"type": "integer"}}, strict=True)]
+    chat, call = converse(using("llama"), tools=tools), '{"name": "find", "parameters": {"id": 7}}'
+    grammar = chat.grammar(("json_schema", closed))
+    for text in (call, '{"name": "finder", "age": 7}', '{"name": "find", "age": 7}'):
+        assert allows(using("llama"), grammar, text)
+        assert (chat.read_message(text)["content"] or call) == text
+    for text in ("Hello", call.replace("7", '"a"'), call.replace("find", "finder")):
+        assert not allows(using("llama"), grammar, text)
+    with pytest.raises(RequestError, match=r"^json_schema .*drop strict"):  # its content could spell any call
+        chat.grammar(("json_schema", person))
+    lenient = converse(using("llama"), tools=[tool("find", {"id": {"type": "integer"}})])
+    assert allows(using("llama"), lenient.grammar(("json_schema", person)), call)

@@ -5,8 +5,8 @@ import contextlib
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from typing import Self
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Self, TypeVar
 
 from headlong.api.async_llm import AsyncLLM, OutputStream
 from headlong.inputs.text.conversation import Conversation
@@ -20,6 +20,42 @@ from headlong.types.outputs import CompletionOutput, RequestOutput
 from headlong.types.requests import Request
 
 _ERRORS = {"request": DeadEndError, "processor": GenerationError, "model": GenerationError, "engine": EngineError}
+_T = TypeVar("_T")
+
+
+class _QuietTimer:
+    """A deadline that moves with each event. It sets one timer a period, where a timeout would set one a token."""
+
+    def __init__(self, seconds: float) -> None:
+        self._loop, self._seconds = asyncio.get_running_loop(), seconds
+        self._is_set = False
+        self._waiting: asyncio.Timeout | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        self._due = self._loop.time() + self._seconds
+
+    @property
+    def is_over(self) -> bool:
+        return self._loop.time() >= self._due
+
+    async def wait_for(self, read: Awaitable[_T]) -> _T | None:
+        """None if the deadline comes first."""
+        if not self._is_set:
+            self._is_set = True
+            self._loop.call_at(self._due, self._ring)
+        try:
+            async with asyncio.timeout(None) as self._waiting:
+                return await read
+        except TimeoutError:
+            return None
+        finally:
+            self._waiting = None
+
+    def _ring(self) -> None:
+        self._is_set = False
+        if self._waiting:
+            self._waiting.reschedule(self._due)
 
 
 class Generation:
@@ -75,28 +111,23 @@ class Generation:
         self,
         write: Callable[[Iterator[Delta]], Iterable[bytes]],
         quiet_seconds: float,
-        ping: Callable[[], bytes] | None = None,
+        ping: Callable[[], bytes] = lambda: BLANK,
     ) -> AsyncGenerator[bytes, None]:
         """The server-sent events that `write` makes of each update, and a `ping` whenever the stream has been quiet.
 
-        Without one, a blank is sent. After the first token it then waits for an update, which spares each a timer.
+        That may also be after its first token: a preempted request is prefilled again.
         """
-        now = asyncio.get_running_loop().time
-        due = now() + quiet_seconds
+        quiet = _QuietTimer(quiet_seconds)
         while self._num_open:
-            try:
-                async with asyncio.timeout_at(due) if ping or not self.firsts else contextlib.nullcontext():
-                    position, output = await anext(self)
-            except TimeoutError:
-                is_quiet = True
-            else:
+            update = await quiet.wait_for(self.__anext__())
+            if update:
+                position, output = update
                 async for block in in_blocks(write(self._delta(position, each) for each in output.outputs)):
                     yield block
-                    due = now() + quiet_seconds
-                is_quiet = self._num_open > 0 and now() >= due  # the parser may hold back a long call
-            if is_quiet:
-                yield ping() if ping else BLANK
-                due = now() + quiet_seconds
+                    quiet.restart()
+            if not update or (self._num_open and quiet.is_over):  # the parser may hold back a long call
+                yield ping()
+                quiet.restart()
 
     def __aiter__(self) -> Self:
         return self

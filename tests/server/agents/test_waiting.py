@@ -5,10 +5,12 @@ import json
 import pytest
 
 from headlong import AsyncLLM
+from headlong.api.async_llm import OutputStream
 from headlong.server.generation import Generation
 from tests.server.agents.model import call, named_events, saying
 from tests.server.harness import CHAT, HELLO, wait_until
 
+RECEIVE = OutputStream.receive
 ROUTES = {
     "/v1/messages": ({"messages": HELLO}, b'event: ping\ndata: {"type":"ping"}'),
     "/v1/responses": ({"input": "Hi"}, b'"sequence_number":2}'),
@@ -44,13 +46,26 @@ def test_a_stream_is_kept_alive_until_its_first_token(agent, held, monkeypatch, 
     assert [each.get("sequence_number", at) for at, each in enumerate(events)] == list(range(len(events)))
 
 
+def test_a_chat_is_kept_alive_after_its_first_token(agent, held):
+    """As when it has been preempted."""
+    body = {"messages": HELLO, "max_tokens": 9, "ignore_eos": True, "stream": True, "speculate": "off"}
+    with agent.http.stream("POST", CHAT, json=body) as response:
+        wait_until(lambda: held)
+        stream, first = held[0]
+        stream.loop.call_soon_threadsafe(RECEIVE, stream, first)
+        blocks, text = response.iter_bytes(), b""
+        while ROUTES[CHAT][1] not in text.partition(b"delta")[2]:
+            text += next(blocks)
+    assert b"[DONE]" not in text
+
+
 @pytest.fixture
 def always_quiet(monkeypatch):
     """A keep-alive follows each update, and each token is an update."""
     submit, start = AsyncLLM.submit, Generation.stream
 
-    def stream(self, write, _, ping=None):
-        return start(self, write, 0, ping)
+    def stream(self, write, _, **ping):
+        return start(self, write, 0, **ping)
 
     monkeypatch.setattr(AsyncLLM, "submit", lambda llm, sent, **_: submit(llm, sent, coalesce=False, packed=True))
     monkeypatch.setattr(Generation, "stream", stream)

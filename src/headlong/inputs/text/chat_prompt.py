@@ -10,7 +10,7 @@ from headlong.inputs.text.answers import probes
 from headlong.inputs.text.answers.description import Opening
 from headlong.inputs.text.chat import ChatTemplate, Message
 from headlong.inputs.text.fields import UnknownNames
-from headlong.inputs.text.history import alternate_roles, fit_history, fit_tools
+from headlong.inputs.text.history import alternate_roles, fit_history, fit_tools, simplify_tool
 from headlong.inputs.text.messages import count_leading_system, fold_system_messages, read_messages
 from headlong.inputs.text.tools import Tools
 from headlong.types.errors import RequestError
@@ -97,13 +97,13 @@ class ChatPrompt:
         answer = self.continued if is_answer else ""
         described = self.style.described
         opener, closer = (marker.strip() for marker in described.thought)
-        if (
-            self._variables.get("enable_thinking") is False
-            and not self.continued
-            and self.text.rstrip().endswith(opener)
-        ):
-            # The template always opens a thought.
-            self.text = self.text.rstrip() + described.thought.opener.partition(opener)[2] + described.thought.closer
+        # Some templates always open a thought, and Nemotron Nano 2's even puts a continued answer in it.
+        is_switched_off = self._variables.get("enable_thinking") is False and not self.continued
+        is_plain_answer = answer.strip() and opener not in answer and closer not in answer
+        before = self.text.rstrip().removesuffix(answer.strip()).rstrip()
+        if (is_switched_off or is_plain_answer) and before.endswith(opener):
+            empty = described.thought.opener.partition(opener)[2] + described.thought.closer
+            self.text = before + empty + self.text[len(before) :].lstrip()
         self.thinking = self.style.find_opening(self.text).thinking or answer.rfind(opener) > answer.rfind(closer)
         """Whether the text ends inside a thought."""
         self.answer_prefix = "" if self.thinking else _after_thought(answer, closer)
@@ -141,12 +141,19 @@ class ChatPrompt:
         if self._tool_prompt:
             last_user = next((message for message in reversed(messages) if message["role"] == "user"), messages[0])
             last_user["content"] += f"\n\n{self._tool_prompt}"
-        if offered and self.style.habits.lists_tools:
-            variables["tools"] = fit_tools(offered, self.style)
-        messages = fold_system_messages(messages, self._template, tools="tools" in variables)
+        lists_tools = bool(offered) and self.style.habits.lists_tools
+        messages = fold_system_messages(messages, self._template, tools=lists_tools)
+        if not lists_tools:
+            return self._render_history(messages, variables)
+        try:
+            return self._render_history(messages, variables | {"tools": fit_tools(offered, self.style)})
+        except RequestError:
+            simple = [simplify_tool(tool) for tool in offered]
+            return self._render_history(messages, variables | {"tools": fit_tools(simple, self.style)})
 
+    def _render_history(self, messages: list[Message], variables: dict[str, Any]) -> str:
         def render(messages: list[Message]) -> str:
-            fitted = fit_history(messages, offered, self.style)
+            fitted = fit_history(messages, self.tools.offered, self.style)
             return self._template.render(fitted, self._variables | variables, self.style.habits.fit)
 
         try:

@@ -61,6 +61,8 @@ class Conversation(ChatPrompt):
             opener, closer = (marker.strip() for marker in described.thought)
             opener = opener.removeprefix(written).lstrip()
             markup.append(Markup(opener, closer, leading=True, opened=self.thinking, ending=closer))
+            if described.thinks and not self.thinking:  # a model with nothing to think may write only the closer
+                markup.append(Markup(closer[:-1], closer[-1], leading=True))
         # Framing has nothing inside it, so its last character stands for a closer.
         framing = [text.strip() for text in (*described.openers, described.closer, described.epilogue)]
         spans = {text[:-1]: text[-1] for text in framing if len(text) > 1}
@@ -100,8 +102,6 @@ class Conversation(ChatPrompt):
             return None
         if tools.functions and not self._calls:
             raise RequestError("tools", f"cannot be forced or held to a schema: {self.style.problem}")
-        if asked and not tools.required and self._calls and self._calls.is_leading:
-            raise RequestError(asked[0], "cannot be combined with optional tools, as this model's calls are bare JSON")
         short_ids = self.style.habits.ids == "short"
         grammar = AnswerGrammar(self.tokenizer, described, tools, self.answer_prefix, short_ids=short_ids)
         return grammar.write(self.opening, asked, may_think=self.may_think)
@@ -113,8 +113,10 @@ class Conversation(ChatPrompt):
     def _call_starts(self, calls: CallFormat) -> list[str]:
         """The texts by which a call is told from content."""
         described = self.style.described
-        if not (described.header or calls.is_leading):
-            return [trigger(head) for head in calls.heads]
+        triggers = [trigger(head) for head in calls.heads]
+        opens_content = any(opener.lstrip().startswith(triggers[0]) for opener in described.openers)
+        if not (described.header or calls.is_leading or opens_content):
+            return triggers
         starts = [SLOT.split(head)[0].strip().removesuffix(' "') for head in calls.heads]
         is_ambiguous = len(starts[0]) < 2 or any(opener.startswith(starts[0]) for opener in described.openers)
         if is_ambiguous:  # only the name tells
@@ -136,4 +138,9 @@ class Conversation(ChatPrompt):
 
 def _closing_marker(calls: CallFormat) -> str:
     """What ends the markup that a call's trigger began. Empty if only the end of the output does."""
-    return next(reversed(MARKER.findall(SLOT.split(calls.tail + calls.closer)[-1])), "")
+    marker = next(reversed(MARKER.findall(SLOT.split(calls.tail + calls.closer)[-1])), "")
+    frames = calls.pairs.frames if calls.pairs else ()
+    inside = [calls.heads[0], *(frame.before + frame.after for frame in frames)]
+    if any(trigger(head) != trigger(calls.heads[0]) for head in calls.next_heads[:1]):  # a later call opens nothing
+        inside += [calls.tail]
+    return "" if any(marker in text for text in inside) else marker

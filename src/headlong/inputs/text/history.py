@@ -24,6 +24,7 @@ _EXAMPLE = {"name": "the tool's name", "arguments": {"a parameter": "its value"}
 _RESULT = "The tool {name} returned: {text}"
 _AFTER_RESULTS = "\n\nIf that is all you need, answer in plain words."
 _BLANK_QUESTION = {"role": "user", "content": " "}
+_MAX_DEPTH = 16  # of the schemas that are simplified
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
@@ -55,6 +56,40 @@ def fit_tools(tools: Sequence[Mapping[str, Any]], style: ChatStyle) -> Sequence[
             function["parameters"] = parameters | {"properties": listed | filled}
         fitted.append({**tool, "function": function})
     return fitted
+
+
+def simplify_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """The same tool, for a template that rewrites schemas as Python's or TypeScript's types and fails on some."""
+    parameters = {"properties": {}} | tool["function"]["parameters"]
+    return {**tool, "function": tool["function"] | {"parameters": _simplify_members(parameters, _MAX_DEPTH)}}
+
+
+def _simplify_members(schema: dict[str, Any], depth: int) -> dict[str, Any]:
+    if not depth:
+        return schema
+    inner = {key: _simplify(schema[key], depth - 1) for key in ("items", "additionalProperties") if schema.get(key)}
+    if isinstance(listed := schema.get("properties"), dict):
+        inner["properties"] = {key: _simplify(each, depth - 1) for key, each in listed.items()}
+    return schema | inner
+
+
+def _simplify(schema: object, depth: int) -> object:
+    """It is an object with at most one type, and its default is in its description."""
+    if not isinstance(schema, dict):
+        return {"not": {}} if schema is False else {} if schema is True else schema
+    plain = _simplify_members(dict(schema), depth)
+    if isinstance(types := plain.get("type"), list) or types == "null":
+        types = [types] if types == "null" else types
+        if len(others := [each for each in types if each != "null"]) == 1:
+            plain |= {"type": others[0]} | ({"nullable": True} if "null" in types else {})
+        else:
+            del plain["type"]
+            plain.setdefault("anyOf", [{"type": each} for each in types])
+    if plain.get("type") == "object":
+        plain.setdefault("additionalProperties", {})
+    if "default" in plain:
+        plain["description"] = f"{plain.get('description') or ''} (default: {to_json(plain.pop('default'))})".lstrip()
+    return plain
 
 
 def shorten_id(call_id: str) -> str:

@@ -60,10 +60,13 @@ class Tools:
         )
 
     @property
+    def has_strict(self) -> bool:
+        return any(function.get("strict") or name in self.grammars for name, function in self.functions.items())
+
+    @property
     def need_grammar(self) -> bool:
-        strict = any(function.get("strict") or name in self.grammars for name, function in self.functions.items())
         narrowed = len(self.functions) < len(self.offered)
-        return bool(self.functions) and (self.required or strict or narrowed or not self.several)
+        return bool(self.functions) and (self.required or self.has_strict or narrowed or not self.several)
 
 
 def _read_allowed(values: object, functions: dict[str, Json]) -> tuple[str, dict[str, Json]]:

@@ -36,7 +36,7 @@ from headlong.inputs.text.schemas.logic import spell
 
 _NEXT_OBJECT = regex.compile(rf"{GAP}[,;]?{GAP}(?P<body>)\{{")
 _LABELS = ("id", "type")
-_ARGUMENTS = ("arguments", "parameters")
+ARGUMENTS_KEYS = ("arguments", "parameters")
 
 
 class CallPatterns:
@@ -150,7 +150,7 @@ class CallReader:
     def _object_call(self, keys: CallObject) -> Wait[bool]:
         """Returns whether it was a call, and nothing of it is left over."""
         scanner = self._scanner
-        known = dict.fromkeys((*_ARGUMENTS, keys.arguments_key), "arguments") | {keys.name_key: "name"}
+        known = dict.fromkeys((*ARGUMENTS_KEYS, keys.arguments_key), "arguments") | {keys.name_key: "name"}
         members: dict[str, str] = {}
         streamed = closed = False
         more = yield from scanner.accept("{")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from headlong.inputs.text.answers.argument_grammar import write_arguments
+from headlong.inputs.text.answers.calls import ARGUMENTS_KEYS
 from headlong.inputs.text.answers.description import (
     ID,
     INDEX,
@@ -15,11 +16,12 @@ from headlong.inputs.text.answers.description import (
     trigger,
 )
 from headlong.inputs.text.answers.rules import LarkRules, escape, spell_out
-from headlong.inputs.text.definitions import load_schema, read_source, to_lark
+from headlong.inputs.text.definitions import literal, load_schema, read_source, to_lark
 from headlong.inputs.text.grammar import refusing
 from headlong.inputs.text.structural_tags import lower_structural_tag
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.inputs.text.tools import Tools
+from headlong.types.errors import RequestError
 
 
 class AnswerGrammar:
@@ -49,6 +51,8 @@ class AnswerGrammar:
         """`asked` is one of `GRAMMAR_FIELDS` with its value, and holds for the content."""
         rules, (opener, closer) = self._rules, self._format.thought
         content = self._constrained(*asked) if asked and not self._tools.required else None
+        if asked and content and self._calls and self._calls.is_leading:
+            self._check_apart(self._calls, *asked)
         header = "" if opening.answering else opening.begun
         options = [] if opening.thinking else [self._answer(content, header, inside=opening.answering)]
         if opening.thinking or may_think:
@@ -72,7 +76,9 @@ class AnswerGrammar:
         rules, described, calls = self._rules, self._format, self._calls
         is_framed = bool(described.openers) and not inside
         options = []
-        if calls:
+        if calls and content and calls.is_leading:
+            options.append(self._bare_call(calls))
+        elif calls:
             first = self._turn(calls, written)
             if described.closer.strip():  # some templates write empty content first
                 opener = self._start(described.openers[0], written) if is_framed else ""
@@ -87,6 +93,34 @@ class AnswerGrammar:
             openers = rules.choice(self._start(each, written) for each in described.openers) if is_framed else ""
             options.append(f"{openers} {self._prose(calls)}")
         return rules.choice(options)
+
+    def _check_apart(self, calls: CallFormat, field: str, value: Any) -> None:
+        """Where a call has no marker, content could spell one, and so escape a strict tool's schema."""
+        keys = calls.call_object(calls.heads[0])
+        problem = "cannot be combined with optional tools, as this model's calls have no marker"
+        if field != "json_schema" or keys is None or keys.lead.strip():
+            raise RequestError(field, f"{problem}; require a call, or leave the tools out")
+        schema = load_schema(read_source(field, value))
+        is_closed = isinstance(schema, dict) and schema.get("additionalProperties") is False
+        listed = schema.get("properties") if is_closed and "patternProperties" not in schema else None
+        is_apart = isinstance(listed, dict) and listed.keys().isdisjoint((keys.arguments_key, *ARGUMENTS_KEYS))
+        if self._tools.has_strict and not is_apart:
+            advice = f"set additionalProperties to false and have no property {keys.arguments_key}, or drop strict"
+            raise RequestError(field, f"{problem}; {advice}")
+
+    def _bare_call(self, calls: CallFormat) -> str:
+        """A call that begins as JSON content may. The lexer follows both only if they have the same lexemes."""
+        keys = calls.call_object(calls.heads[0])
+        assert keys is not None
+
+        def key(text: str) -> str:
+            return f"{literal(literal(text))} /: ?/"
+
+        functions = self._rules.choice(
+            f"{literal(literal(name))} /, ?/ {key(keys.arguments_key)} {arguments}"
+            for name, arguments in self._arguments.items()
+        )
+        return f'"{{" {key(keys.name_key)} {functions} "}}"'
 
     def _preamble(self, calls: CallFormat) -> str:
         """The text of the prefix that comes before a required call."""
