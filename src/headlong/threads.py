@@ -1,13 +1,16 @@
-"""Threads whose stacks do not depend on the size that the process has set, and an elastic pool of them."""
+"""Threads whose stacks do not depend on the size that the process has set, and pools of them."""
 
 import contextlib
+import functools
 import math
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -40,18 +43,52 @@ def start_thread(name: str, target: Callable[[], object], stack: int = _USUAL_ST
     return thread
 
 
+def join_thread(thread: threading.Thread) -> None:
+    if thread is not threading.current_thread():  # the garbage collector may run a finalizer in any thread
+        thread.join()
+
+
 def run_in_thread(name: str, work: Callable[[], T], stack: int = _USUAL_STACK) -> T:
     """Runs `work` and waits for it. Unlike a `ThreadPoolExecutor`, this works after the main thread has returned."""
     outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    start_thread(name, run, stack).join()
+    start_thread(name, functools.partial(_settle, outcome, work), stack).join()
     return outcome.result()
+
+
+class FixedPool:
+    """Its threads end when it is dropped. Unlike a `ThreadPoolExecutor`, it can serve an engine that closes at exit.
+
+    Finalizers run at exit from the newest on: an engine closes, then its pools' threads are stopped, and then joined.
+    One that freed a tensor any later would abort the process.
+    """
+
+    def __init__(self, name: str, width: int) -> None:
+        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        for _ in range(width):
+            thread = start_thread(name, functools.partial(self._work, self._tasks))
+            weakref.finalize(self._tasks, join_thread, thread)
+            self._stop = weakref.finalize(self, self._tasks.put, None)  # each time, as the next may fail to start
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        if not self._stop.alive:
+            raise RuntimeError("the interpreter is exiting")
+        self._tasks.put((future := Future[T](), task))
+        return future
+
+    @staticmethod
+    def _work(tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]) -> None:
+        while queued := tasks.get():
+            _settle(*queued)
+            del queued  # it may refer to the pool
+        tasks.put(None)  # for the other threads
+
+
+def _settle(future: Future[T], task: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
 
 
 class ElasticPool:
@@ -114,11 +151,7 @@ class ElasticPool:
                 return False
             future, task = self._tasks.popleft()
             self._num_started += 1
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(task())
-            except BaseException as error:
-                future.set_exception(error)
+        _settle(future, task)
         return True
 
     def _watch(self) -> None:

@@ -1,15 +1,22 @@
 """With kv_cache_dir, pages outlast eviction and restarts. Whatever the folder holds, the answer keeps its bits."""
 
 import asyncio
+import fcntl
 import os
 import shutil
+import subprocess
+import sys
 import time
 
 import pytest
+import torch
 
 from headlong import LLM, AsyncLLM, OptionError, Request
 from headlong.engine import loop
+from headlong.engine.cache import disk
 from headlong.runner import stage
+from headlong.runner.page_files import PageFiles
+from headlong.types.steps import DiskContents
 from tests import encoder_decoders
 from tests.families import save_case
 from tests.features.oracle import EXACT, greedy
@@ -92,6 +99,18 @@ def test_another_process_with_other_speed_settings_and_a_moved_model_gets_the_hi
     assert len(pages(stored)) == len(pages(first_run[1])) + 2
 
 
+def test_a_script_that_leaves_its_engine_open_keeps_its_pages_and_an_adapters_key(tiny_copy, tmp_path):
+    request, options = add_adapter(tiny_copy)["request"], OPTIONS | {"numa_shards": 2, "threads": 2}
+    script = f"""
+from headlong import LLM, Request, SamplingParams
+llm = LLM({str(tiny_copy)!r}, **{options}, kv_cache_dir="~/pages")
+llm.generate(Request({PROMPT}, SamplingParams(max_tokens=1), lora={str(request.lora)!r}))
+"""
+    ended = subprocess.run([sys.executable, "-c", script], env=os.environ | {"HOME": tmp_path}, capture_output=True)
+    assert ended.returncode == 0 and b"Traceback" not in ended.stderr
+    assert run(tiny_copy, tmp_path / "pages", request, **options).num_cached_tokens == 192
+
+
 def test_evicted_pages_come_back_and_an_idle_engine_writes_the_rest(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_QUIET_SECONDS", 0.01)
     with LLM(tiny_model, **OPTIONS | {"max_num_seqs": 1}, kv_cache_dir=tmp_path) as llm:
@@ -161,6 +180,31 @@ def test_a_damaged_page_ends_the_hit_and_is_written_again(tiny_model, first_run,
         assert (output.num_cached_tokens, output.outputs) == (cached, first_run[0].outputs)
 
 
+def test_so_are_damaged_pages_beyond_those_that_were_read(tiny_model, stored, monkeypatch):
+    monkeypatch.setattr(disk, "_BATCH_BYTES", 1)
+    for path in pages(stored):
+        path.write_bytes(b"")
+    assert [run(tiny_model, stored).num_cached_tokens for _ in range(2)] == [0, 192]
+
+
+def test_pages_that_would_only_be_pushed_out_are_not_written():
+    pool = disk.DiskPool([DiskContents(page_bytes=10, names=[])], 30, lambda transfers: [])
+    pool.unsaved |= dict.fromkeys(range(8))
+    assert pool.next_to_save() == [5, 6, 7]
+
+
+def test_a_process_that_forks_during_a_write_does_not_leave_the_folder_locked(tmp_path, monkeypatch):
+    files, inherited, flock = PageFiles(tmp_path, 1 << 20, "model", 8), [], fcntl.flock
+    monkeypatch.setattr(fcntl, "flock", lambda usage, how: (inherited.append(os.dup(usage)), flock(usage, how)))
+    files.save(b"name", lambda: torch.zeros(8, dtype=torch.uint8))
+    files.flush()
+    with (tmp_path / "headlong-pages" / "usage").open() as usage:
+        flock(usage, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises if the copy of the descriptor still holds the lock
+    assert inherited and len(pages(tmp_path)) == 1
+    for descriptor in inherited:
+        os.close(descriptor)
+
+
 def test_the_folder_is_private_and_bounded_for_all_models_and_keeps_the_newest_prefixes_start(tiny_model, stored):
     (notes := stored / "notes.txt").write_text("not ours")
     (stored / "headlong-pages").chmod(0o755)
@@ -188,7 +232,8 @@ def test_a_folder_that_fails_or_goes_away_costs_no_request(tiny_model, first_run
         ("file", {}, "kv_cache_dir=.* cannot be used"),
     ],
 )
-def test_a_folder_that_cannot_serve_is_refused(tiny_model, tmp_path, name, options, message):
-    (tmp_path / "file").touch()
+def test_a_folder_that_cannot_serve_is_refused_and_keeps_its_pages(tiny_model, stored, name, options, message):
+    stored.with_name("file").touch()
     with pytest.raises(OptionError, match=message):
-        run(tiny_model, tmp_path / name, **options)
+        run(tiny_model, stored.with_name(name), **options)
+    assert len(pages(stored)) == 12

@@ -3,7 +3,6 @@
 import functools
 import logging
 import subprocess
-import threading
 from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
@@ -14,7 +13,7 @@ from headlong.api.assembly import Caller, EngineServices, run_engine
 from headlong.api.grammars import GrammarStore
 from headlong.inputs.text.grammar import LeadInError, PrefixError
 from headlong.inputs.text.tokenizer import Tokenizer
-from headlong.threads import start_thread
+from headlong.threads import join_thread, start_thread
 from headlong.types import messages
 from headlong.types.errors import EngineError
 from headlong.types.messages import Command, Edits, FromEngine, ProcessorCalls, Shutdown, Stopped, ToEngine
@@ -44,7 +43,7 @@ class ThreadHost:
     def close(self) -> None:
         """Stops the engine and waits for it."""
         self.send(Shutdown())
-        _join(self._thread)
+        join_thread(self._thread)
 
     def disown(self) -> None:
         """In a forked child, closes whatever would keep the parent's engine alive."""
@@ -96,8 +95,8 @@ class ProcessHost:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        _join(self._writer)
-        _join(self._reader)
+        join_thread(self._writer)
+        join_thread(self._reader)
         self._channel.close()
 
     def disown(self) -> None:
@@ -144,8 +143,3 @@ class ProcessHost:
         for answers in list(self._compiling.values()):
             answers.put(event)
         caller.emit(event)
-
-
-def _join(thread: threading.Thread) -> None:
-    if thread is not threading.current_thread():  # the garbage collector may close a host from any thread
-        thread.join()

@@ -1,8 +1,8 @@
 """Tensor parallelism across a rank's NUMA nodes: a pinned thread for each shard, behind one runner."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from headlong.runner.compatibility import check_shards, divides
 from headlong.runner.isolation import keep_denormals
 from headlong.runner.machine import Core, count_nodes, split_cores
 from headlong.runner.stage import Stage
-from headlong.threads import stack_size
+from headlong.threads import FixedPool
 from headlong.types.options import EngineOptions
 from headlong.types.steps import COLLECTIVE_METHODS, GATHERED_METHODS
 
@@ -38,9 +38,8 @@ class ShardWorkers:
 
     def __init__(self, cpu_sets: Sequence[Sequence[int]]) -> None:
         self.barrier = ShardBarrier(len(cpu_sets))
-        self._threads = [ThreadPoolExecutor(1, "headlong-shard") for _ in cpu_sets]
-        with stack_size():
-            self.each(lambda shard: _prepare_thread(cpu_sets[shard]))
+        self._threads = [FixedPool("shard", 1) for _ in cpu_sets]
+        self.each(lambda shard: _prepare_thread(cpu_sets[shard]))
 
     def each(self, work: Callable[[int], T]) -> list[T]:
         """Runs work(shard) on every shard at once."""
@@ -55,7 +54,7 @@ class ShardWorkers:
                 raise
 
         try:
-            tasks = [thread.submit(guarded, shard) for shard, thread in enumerate(self._threads)]
+            tasks = [thread.submit(functools.partial(guarded, shard)) for shard, thread in enumerate(self._threads)]
         except BaseException:  # as when the interpreter is exiting
             self.barrier.abandon()
             raise

@@ -10,6 +10,7 @@ write needs to be synced. When the folder is full, the files of any scope that w
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import logging
 import os
@@ -18,12 +19,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from headlong.threads import FixedPool
 from headlong.types.errors import OptionError
 
 logger = logging.getLogger(__name__)
@@ -45,13 +47,15 @@ class PageFiles:
         self._scope = hashlib.sha256(_MAGIC + identity.encode()).digest()
         self._root = folder / "headlong-pages"
         self._own = self._root / self._scope.hex()[:32]
-        self._threads = ThreadPoolExecutor(4, "headlong-disk")
+        self._threads = FixedPool("disk", 4)
         self._room = threading.Semaphore(max(2, _QUEUED_BYTES // page_bytes))
         self._writing: dict[bytes, Future[None]] = {}
         self._has_failed = False
         try:
             with self._lock() as usage:
-                os.pwrite(usage, self._trim(max_bytes).to_bytes(8), 0)
+                if self.file_bytes <= max_bytes:  # or else the start is refused, and a typo must not empty the folder
+                    os.pwrite(usage, self._trim(max_bytes).to_bytes(8), 0)
+            self._unread = set(self.names())
         except OSError as error:
             raise OptionError(f"kv_cache_dir={str(folder)!r} cannot be used: {error}") from None
 
@@ -60,18 +64,24 @@ class PageFiles:
         return [bytes.fromhex(path.name) for _, _, path in sorted(_list_files(self._own)) if _NAME.fullmatch(path.name)]
 
     def save(self, name: bytes, copy: Callable[[], Tensor]) -> None:
-        """`copy` gives the page's bytes, and is called only if they have no file yet."""
+        """`copy` gives the page's bytes, unless they have a file. One that was never read is replaced.
+
+        A hit ends at the first damaged page, so after a power cut the files beyond it may be damaged too.
+        """
         now = time.time_ns()
-        with contextlib.suppress(OSError):
-            os.utime(self._own / name.hex(), ns=(now, now))
-            return
+        if name not in self._unread:
+            with contextlib.suppress(OSError):
+                os.utime(self._own / name.hex(), ns=(now, now))
+                return
+        self._unread.discard(name)
         self._room.acquire()
         self._writing = {other: task for other, task in self._writing.items() if not task.done()}
-        self._writing[name] = self._threads.submit(self._write, name, copy(), now)
+        self._writing[name] = self._threads.submit(functools.partial(self._write, name, copy(), now))
         self._writing[name].add_done_callback(lambda _: self._room.release())
 
     def load(self, name: bytes) -> Future[Tensor | None]:
-        return self._threads.submit(self._read, name, self._writing.get(name))
+        self._unread.discard(name)
+        return self._threads.submit(functools.partial(self._read, name, self._writing.get(name)))
 
     def flush(self) -> None:
         wait(self._writing.values())
@@ -88,10 +98,14 @@ class PageFiles:
         return None
 
     def _write(self, name: bytes, data: Tensor, used: int) -> None:
-        header = self._header(name, data)
+        path, header = self._own / name.hex(), self._header(name, data)
         try:
             with self._lock() as usage:
-                if (total := int.from_bytes(os.pread(usage, 8, 0))) + self.file_bytes > self._max_bytes:
+                total = int.from_bytes(os.pread(usage, 8, 0))
+                with contextlib.suppress(FileNotFoundError):
+                    total = max(0, total - _on_disk(path.stat().st_size))
+                    path.unlink()
+                if total + self.file_bytes > self._max_bytes:
                     total = self._trim(self._max_bytes - max(self.file_bytes, int(self._max_bytes * _TRIMMED_SHARE)))
                 os.pwrite(usage, (total + self.file_bytes).to_bytes(8), 0)
                 self._own.mkdir(0o700, exist_ok=True)
@@ -100,7 +114,7 @@ class PageFiles:
                     with open(descriptor, "wb") as file:
                         file.writelines([header, data.numpy().data])
                     os.utime(partial, ns=(used, used))
-                    os.replace(partial, self._own / name.hex())
+                    os.replace(partial, path)
                 finally:
                     Path(partial).unlink(missing_ok=True)
         except OSError as error:
@@ -127,6 +141,7 @@ class PageFiles:
             fcntl.flock(usage, fcntl.LOCK_EX)
             yield usage
         finally:
+            fcntl.flock(usage, fcntl.LOCK_UN)  # closing would not unlock it if the process has forked meanwhile
             os.close(usage)
 
     def _trim(self, most: int) -> int:

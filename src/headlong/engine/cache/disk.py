@@ -6,6 +6,7 @@ the files, which may turn out to be damaged or gone. So pages are loaded before 
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from headlong.types.steps import DiskContents, Transfer
 
@@ -25,6 +26,12 @@ class DiskPool:
 
     def __contains__(self, key: tuple[int, bytes]) -> bool:
         return _name(key) in self._names
+
+    def next_to_save(self) -> list[int]:
+        """A batch of the oldest unsaved pages. It drops any that the newer ones would push out of the folder."""
+        while len(self.unsaved) > self._capacity:
+            self.unsaved.popitem(last=False)
+        return list(islice(self.unsaved, self.batch_size))
 
     def save(self, page: int, key: tuple[int, bytes]) -> Transfer:
         """If the file is there already, the transfer only marks it as recently used."""

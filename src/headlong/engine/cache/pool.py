@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Hashable
-from itertools import islice
 from typing import TypeAlias
 
 from headlong.engine.cache.disk import DiskPool
@@ -90,8 +89,7 @@ class PagePool:
     def save_batch(self) -> None:
         """Writes the oldest of the idle pages that the disk may lack."""
         assert self._disk is not None
-        pages = list(islice(self._disk.unsaved, self._disk.batch_size))
-        self._transfers += [self._disk.save(page, self._key_of[page]) for page in pages]
+        self._transfers += [self._disk.save(page, self._key_of[page]) for page in self._disk.next_to_save()]
         self._disk.transfer_now(self.take_transfers())
 
     def save_all(self) -> None:
