@@ -68,7 +68,7 @@ def main(client, programs, folder, scratch, model, answers):
     home, traces = Path(scratch) / "home", []
     with (
         mock.patch.object(harness, "MODEL", model),
-        mock.patch("headlong.server.service.log_request", traces.append),
+        mock.patch("headlong.server.state.log_request", traces.append),
         harness.serve_in_thread(folder, load_format="dummy", threads=1, max_model_len=65536) as api,
         scripted(api, json.loads(answers)) as prompts,
     ):

@@ -42,6 +42,7 @@ def turn(programs, tiny_folder, tmp_path):  # noqa: F811
             ["unshare", "--map-root-user", "--net", *inside], cwd=ROOT, stdout=subprocess.PIPE, check=True
         ).stdout
         seen = json.loads(printed)
+        print(f"The share of each of {client}'s prompts that was cached: {seen['hits']}")
         assert (seen["exit"], seen["printed"].strip()) == (0, LAST_WORDS)
         return seen
 
@@ -68,6 +69,11 @@ def test_claude_code_reads_a_file(turn, tmp_path):
     assert seen["statuses"] == [200] * 2 and seen["hits"][1] >= 0.9
     assert NOTE in seen["prompts"][1].rpartition("[tool]")[2]
     assert "[assistant]<think>tttt</think>Looking." in seen["prompts"][1]  # which only its signature held
+
+
+def test_claude_code_gives_a_subagent_our_model_whichever_it_asks_for(turn):
+    task = {"description": "Look", "prompt": "Look", "model": "fable", "run_in_background": False}
+    assert turn("claude", call("Agent", task))["statuses"] == [200] * 3
 
 
 def test_claude_code_loads_a_deferred_tool(turn):
