@@ -15,6 +15,7 @@ from headlong.types.errors import (
 from headlong.types.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, RequestState, Stats
 from headlong.types.requests import (
     BeamSearchParams,
+    EmbedsPrompt,
     LoRA,
     LoRARequest,
     Request,
@@ -24,9 +25,10 @@ from headlong.types.requests import (
     TextPrompt,
     TokensPrompt,
 )
+from headlong.types.requests import Prompt as PromptType
 
 if TYPE_CHECKING:
-    from headlong.api.async_llm import AsyncLLM
+    from headlong.api.async_llm import AsyncLLM, AsyncLLMEngine
     from headlong.api.audio_features import audio_features
     from headlong.api.executor import Executor
     from headlong.api.latent.layer import ShardedLatentAttention
@@ -38,9 +40,11 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "BeamSearchParams",
     "CompletionOutput",
     "ContextLengthError",
+    "EmbedsPrompt",
     "EngineArgs",
     "EngineError",
     "Executor",
@@ -51,6 +55,7 @@ __all__ = [
     "Logprob",
     "ModelError",
     "OptionError",
+    "PromptType",
     "QueueFullError",
     "Request",
     "RequestError",
@@ -71,6 +76,7 @@ __all__ = [
 _LAZY = {
     "LLM": "api.llm",
     "AsyncLLM": "api.async_llm",
+    "AsyncLLMEngine": "api.async_llm",
     "Executor": "api.executor",
     "LLMEngine": "api.llm_engine",
     "EngineArgs": "cli.engine_args",

@@ -8,14 +8,19 @@ import pytest
 import torch
 
 from headlong import LLM, AsyncEngineArgs, EngineArgs, LLMEngine, Request, RequestError, SamplingParams
+from headlong.distributed import cleanup_dist_env_and_memory
 from headlong.engine import arg_utils
-from headlong.inputs import TextPrompt, TokensPrompt
+from headlong.engine.async_llm_engine import AsyncLLMEngine
+from headlong.entrypoints.chat_utils import load_chat_template
+from headlong.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
+from headlong.logprobs import Logprob
 from headlong.lora.request import LoRARequest
 from headlong.outputs import RequestOutput
 from headlong.sampling_params import BeamSearchParams, RequestOutputKind, StructuredOutputsParams
+from headlong.utils import random_uuid
 from headlong.utils.argparse_utils import FlexibleArgumentParser
 from headlong.v1.engine.async_llm import AsyncLLM
-from headlong.v1.metrics.reader import Counter, Gauge
+from headlong.v1.metrics.reader import Counter, Gauge, Vector
 from tests.cli.adapters import save_adapter
 from tests.features.oracle import generate, greedy, load
 from tests.tiny import LLAMA
@@ -26,6 +31,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module")
 def engine(tiny_model):
+    assert AsyncLLMEngine is AsyncLLM
     engine = AsyncLLM.from_engine_args(arg_utils.AsyncEngineArgs(model=tiny_model, **OPTIONS))
     yield engine
     engine.shutdown()
@@ -60,6 +66,76 @@ def test_a_prompts_salt_keeps_it_apart(llm):
     assert [llm.generate(prompt, greedy(1))[0].num_cached_tokens for prompt in prompts] == [0, 0, 32]
     with pytest.raises(RequestError, match="multi_modal_data"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}})
+
+
+def test_a_reset_forgets_every_prefix(engine, llm):
+    prompts = [TokensPrompt(prompt_token_ids=[8] * 40, cache_salt=salt) for salt in (None, None, "a", "a")]
+    for _ in range(2):
+        assert [llm.generate(prompt, greedy(1))[0].num_cached_tokens for prompt in prompts] == [0, 32, 0, 32]
+        assert llm.reset_prefix_cache()
+    for _ in range(2):
+        outputs = [collect(engine.generate(prompt, greedy(1), random_uuid()))[-1] for prompt in prompts[:2]]
+        assert [output.num_cached_tokens for output in outputs] == [0, 32]
+        assert asyncio.run(engine.reset_prefix_cache())
+
+
+def test_embeddings_stand_for_their_tokens(llm, oracle):
+    ids, others = [5, 6, 7, 8], [5, 60, 7, 80]
+    rows = oracle.get_input_embeddings()(torch.tensor(ids))
+    mixed = {"prompt_embeds": rows, "prompt_token_ids": others}
+    prompts = [EmbedsPrompt(prompt_embeds=rows)]
+    prompts += [mixed | {"prompt_is_token_ids": keeps} for keeps in ([True, True, True, False], [True] * 4)]
+    for output, same in zip(llm.generate(prompts, greedy(6)), [ids, [5, 60, 7, 8], others], strict=True):
+        assert [output.outputs[0].token_ids] == generate(oracle, same, 6)
+    with pytest.raises(RequestError, match="every row"):
+        llm.generate(mixed | {"prompt_is_token_ids": [True]})
+    with pytest.raises(RequestError, match="prompt_embeds must have the shape"):
+        llm.generate({"prompt_embeds": rows.T})
+
+
+def test_tokenization_kwargs_truncate(llm):
+    ids, context = llm.get_tokenizer().encode("abcd"), llm.info.limits.max_model_len
+    outputs = llm.generate(["abcd", ids], greedy(1), tokenization_kwargs={"truncate_prompt_tokens": 3})
+    assert [(output.prompt, output.prompt_token_ids) for output in outputs] == [("abcd", ids[1:]), (None, ids[1:])]
+    [output] = llm.generate("a" * 2 * context, greedy(4), tokenization_kwargs={"truncate_prompt_tokens": -1})
+    assert (len(output.prompt_token_ids), len(output.outputs[0].token_ids)) == (context - 4, 4)
+    for bad in ({"truncate_prompt_tokens": 0}, {"padding": True}, {"add_special_tokens": "no"}):
+        with pytest.raises(RequestError):
+            llm.generate("a", tokenization_kwargs=bad)
+
+
+def test_minus_one_is_no_seed_and_true_is_one_alternative(llm):
+    first, second = llm.generate(["a"] * 2, SamplingParams(seed=-1, temperature=50, logprobs=True, max_tokens=12))
+    assert first.outputs[0].token_ids != second.outputs[0].token_ids
+    assert {len(entries) for entries in first.outputs[0].logprobs} - {1} == {2}
+    assert isinstance(next(iter(first.outputs[0].logprobs[0].values())), Logprob)
+
+
+def test_a_seed_may_be_signed(llm):
+    signed, unsigned = (llm.generate("a", SamplingParams(seed=seed, max_tokens=8))[0] for seed in (-5, 2**64 - 5))
+    assert signed.outputs == unsigned.outputs
+
+
+def test_a_chat_template_comes_from_a_file(llm, tmp_path):
+    (path := tmp_path / "own.jinja").write_text("<{{ messages[0].content }}>", encoding="utf-8-sig")
+    assert llm.chat(HELLO, greedy(1), chat_template=load_chat_template(chat_template=path))[0].prompt == "<Hi>"
+
+
+def test_drafts_are_counted_by_position_and_a_dropped_engine_is_closed(tiny_model):
+    drafts = {"method": "draft_model", "model": str(tiny_model), "num_speculative_tokens": 3}
+    llm = LLM(tiny_model, device="cpu", threads=1, speculative_config=drafts, enable_prompt_embeds=True)
+    llm.generate("abc", greedy(12))
+    metrics, client = (
+        {metric.name.removeprefix("vllm:spec_decode_"): metric for metric in llm.get_metrics()},
+        llm._client,
+    )
+    assert isinstance(vector := metrics["num_accepted_tokens_per_pos"], Vector) and len(vector.values) == 3
+    assert sum(vector.values) == metrics["num_accepted_tokens"].value > vector.values[0] > 0
+    assert vector.values == sorted(vector.values, reverse=True)
+    llm.itself = llm  # so that only a collection frees it
+    del llm
+    cleanup_dist_env_and_memory()
+    assert client.failure
 
 
 def test_logprobs_name_their_tokens(llm):

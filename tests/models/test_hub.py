@@ -13,6 +13,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from headlong import LLM, LoRARequest, RequestError
 from headlong.api.client import find_files
 from headlong.api.memory import Memory
 from headlong.loader.files import download_adapter, locate_model
@@ -30,6 +31,7 @@ SMALL = {
 }
 CLUTTER = dict.fromkeys(["onnx/model.safetensors", "consolidated.safetensors", "pytorch_model.bin"], "clutter")
 CLUTTER |= {"tiktoken.model": "clutter beside a tokenizer.json", "modeling_own.py": "code"}
+CLUTTER |= dict.fromkeys(["vocab.json", "merges.txt"], "clutter beside a tokenizer.json")
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})}
 SHARDS = {**INDEX, "1.safetensors": "one", "2.safetensors": "two"}
 MTP_APART = {"model.safetensors": "weights", "model_mtp.safetensors": "layer"}
@@ -54,6 +56,7 @@ REPOS = {
     "org/bart": dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors"], "{}"),
     "org/torn": SMALL | INDEX,
     "org/pickled": SMALL | CLUTTER,
+    "org/opt": dict.fromkeys(["config.json", "vocab.json", "merges.txt", "pytorch_model.bin", "tf_model.h5"], "{}"),
     "org/quantized": {"model.gguf": "weights"} | dict.fromkeys(PARTS, "part"),
     "org/described": SMALL | {"model.gguf": "weights", PARTS[0]: "part"},
     "org/gated": SMALL | SHARDS,
@@ -139,6 +142,21 @@ def hub(monkeypatch, tmp_path):
     server.stop()
 
 
+def test_older_files_are_fetched_where_there_are_no_newer(hub):
+    folder = locate_model("org/opt", None, weights=True)
+    assert {path.name for path in folder.iterdir()} == REPOS["org/opt"].keys() - {"tf_model.h5"}
+
+
+def test_only_a_lora_request_may_name_an_adapter_on_the_hub(hub, tiny_model, tmp_path):
+    with LLM(tiny_model, device="cpu", threads=1, download_dir=str(tmp_path / "mine")) as llm:
+        with pytest.raises(RequestError, match="neither a registered adapter nor a folder"):
+            llm.get_tokenizer("org/lora")
+        assert llm.get_tokenizer(LoRARequest("a", 1, "org/lora")).chat_template.source(tools=False) == "{}"
+        with pytest.raises(RequestError, match=r"org/adapter has no adapter_model\.safetensors"):
+            llm.generate("a", lora_request=LoRARequest("b", 2, "org/adapter"))
+    assert list(tmp_path.glob("mine/**/adapter_model.bin"))
+
+
 def said(caplog):
     return [record.getMessage() for record in caplog.records if record.name.startswith("headlong")]
 
@@ -150,7 +168,7 @@ def said(caplog):
         (
             "org/large",
             Memory(10**11, [4 * 10**9] * 8),
-            "3.6 GB of GPU .* Try tensor_parallel_size=8, or cpu_experts, or d",
+            "3.7 GB of GPU .* Try tensor_parallel_size=8, or cpu_experts, or d",
         ),
         ("org/tagged:BF16", Memory(10**10, []), "16.0 GB.* Try a smaller model"),
     ],
@@ -309,7 +327,7 @@ def test_offline_mode_is_quiet_with_a_copy_and_named_without(hub, monkeypatch, c
         ("org/quantized/other.gguf", None, "has no other.gguf.*model.gguf"),
         (f"org/described/{PARTS[0]}", None, f"has no {PARTS[1]}"),
         ("org/unknown/model.gguf", None, "not a local file; org/unknown is neither"),
-        ("org/pickled", None, "has no model.safetensors"),
+        ("org/kimi", None, "has no model.safetensors.*nor a pytorch_model.bin"),
         ("org/torn", None, "lacks 1.safetensors"),
     ],
 )

@@ -12,7 +12,9 @@ import pytest
 import safetensors.numpy
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from headlong import LLM, Request, SamplingParams, audio_features
+from headlong import LLM, Request, RequestError, SamplingParams, audio_features
+from headlong.inputs.audio.decoding import decode
+from headlong.inputs.audio.samples import concatenate
 from tests.audio.files import KINDS, Track, convert, mux, read_wav, wav
 from tests.faults.harness import engine_in_a_thread
 from tests.server.harness import MODEL, PATIENCE, events, refusal, serve_in_thread, wait_until
@@ -326,4 +328,15 @@ def test_features_from_python(say):
         prompt = llm.get_tokenizer().encode(markers, add_special_tokens=False)
         features = audio_features(say(STORY["thank"]), llm.folder)
         [out] = llm.generate(Request(prompt, SamplingParams(temperature=0), encoder_features=features))
+        samples = concatenate(list(decode(say(STORY["thank"]).read_bytes(), 16000, 30, "audio")))
+        audio = {"multi_modal_data": {"audio": (samples, 16000)}}
+        in_vllms_forms = [
+            {"prompt": markers} | audio,
+            {"encoder_prompt": {"prompt": ""} | audio, "decoder_prompt": markers},
+        ]
+        assert [each.outputs for each in llm.generate(in_vllms_forms, SamplingParams(temperature=0))] == [
+            out.outputs
+        ] * 2
+        with pytest.raises(RequestError, match="sample_rate"):
+            llm.generate({"prompt": markers, "multi_modal_data": {"image": b""}})
     assert words(out.outputs[0].text) == words(STORY["thank"])

@@ -1,6 +1,7 @@
 """The registry of LoRA adapters, and the bounded host cache from which the device's adapter slots are filled."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections import Counter, OrderedDict
@@ -11,9 +12,11 @@ from typing import Any, NamedTuple
 from headlong.api import checks
 from headlong.api.prompts import SoftPrompt
 from headlong.api.text_configs import TextConfig, TextConfigs
+from headlong.loader.files import download_adapter, is_hub_repo
 from headlong.types.adapters import Adapter
 from headlong.types.errors import ModelError, QueueFullError, RequestError
 from headlong.types.messages import AddAdapter, Command, DropAdapter, EngineInfo
+from headlong.types.options import HubAccess
 from headlong.types.requests import LoRA, LoRARequest
 
 _UNREAD_VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.json")
@@ -38,6 +41,7 @@ class AdapterStore:
         texts: TextConfigs,
         capacity: int,
         send: Callable[[Command], None],
+        hub: HubAccess,
     ) -> None:
         """`checkpoint` is the model's, unless it has dummy weights."""
         self._checkpoint = checkpoint
@@ -46,6 +50,7 @@ class AdapterStore:
         self._info = info
         self._capacity = capacity
         self._send = send
+        self._download = functools.cache(functools.partial(download_adapter, revision=None, hub=hub))
         self._lock = threading.Lock()  # guards the rest, and is never held while reading
         self._cache: OrderedDict[bytes, Adapter] = OrderedDict()  # least recently used first
         self._aliases: dict[Hashable, bytes] = {}  # task ids and folders' stamps, for what is in the cache
@@ -72,7 +77,7 @@ class AdapterStore:
 
     def find(self, field: str, source: Any) -> AdapterRef | SoftPrompt:
         if not (isinstance(source, str) and (registered := self.names.get(source))):
-            folder = _folder_of(field, source)
+            folder = self._folder_of(field, source)
             return self._open_folder(field, folder, self._read_text_config(field, folder))
         if isinstance(found := registered[0], AdapterRef) and found.key not in self._cache:
             self._cache_if_room(found.load(), found.key)
@@ -84,7 +89,7 @@ class AdapterStore:
             return self._texts.base
         if isinstance(source, str) and (registered := self.names.get(source)):
             return registered[1]
-        return self._read_text_config(field, _folder_of(field, source))
+        return self._read_text_config(field, self._folder_of(field, source))
 
     def vocab_size(self, field: str, source: Any) -> int:
         """For any value of `Request.lora`."""
@@ -150,6 +155,17 @@ class AdapterStore:
     def _vocab_size(self, adapter: Adapter) -> int:
         return adapter.tables.vocab_size if adapter.tables else self._info.vocab_size
 
+    def _folder_of(self, field: str, source: Any) -> Path:
+        """Only a `LoRARequest` may name the Hub: a bare string that is mistyped must not start a download."""
+        if isinstance(source, LoRARequest) and isinstance(source := source.lora_path, str) and is_hub_repo(source):
+            with as_request_error(field):
+                return self._download(source)
+        if not isinstance(source, str | os.PathLike):
+            raise RequestError(field, f"must be a registered name, a folder or a LoRA, not {checks.brief(source)}")
+        if not os.path.isdir(os.path.expanduser(source)):
+            raise RequestError(field, f"{os.fspath(source)[:200]!r} is neither a registered adapter nor a folder")
+        return Path(source)
+
     def _read_text_config(self, field: str, folder: Path) -> TextConfig:
         with as_request_error(field):
             return self._texts.of(folder.expanduser().absolute())
@@ -214,13 +230,3 @@ def _check_added_tokens(folder: Path, text: TextConfig, first: int) -> None:
     unread = next((name for name in _UNREAD_VOCABULARIES if (folder / name).exists()), None)
     if unread and not (folder / "tokenizer.json").exists() and text.tokenizer and not text.tokenizer.token_bytes(first):
         raise ModelError(f"it adds tokens that only {unread} names; save its tokenizer there with a tokenizer.json")
-
-
-def _folder_of(field: str, source: Any) -> Path:
-    if isinstance(source, LoRARequest):
-        source = source.lora_path
-    if not isinstance(source, str | os.PathLike):
-        raise RequestError(field, f"must be a registered name, a folder or a LoRA, not {checks.brief(source)}")
-    if not os.path.isdir(os.path.expanduser(source)):
-        raise RequestError(field, f"{os.fspath(source)[:200]!r} is neither a registered adapter nor a folder")
-    return Path(source)

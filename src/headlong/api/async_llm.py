@@ -69,6 +69,11 @@ class AsyncLLM(Frontend):
         for submitted in self._names.find(request_id):
             submitted.add_done_callback(lambda stream: stream.result().cancel())
 
+    async def reset_prefix_cache(self) -> bool:
+        """No later request reuses what an earlier one has cached. This always succeeds."""
+        self._client.inputs.reset_prefix_cache()
+        return True
+
     async def submit(self, request: Request, *, coalesce: bool = False, packed: bool = False) -> "OutputStream":
         """Like `generate`, but returns once the request is queued, so that a refusal comes before any waiting.
 
@@ -106,6 +111,9 @@ class AsyncLLM(Frontend):
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+
+AsyncLLMEngine = AsyncLLM
 
 
 def _is_quick_to_check(request: Request) -> bool:

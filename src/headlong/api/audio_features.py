@@ -1,6 +1,8 @@
 """Computes a request's `encoder_features` (a log-mel spectrogram) from audio, for Python callers."""
 
+import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from headlong.inputs.audio.mel import Features, LogMel, to_features
 from headlong.inputs.audio.samples import Samples, concatenate, scale_for_mix
 from headlong.loader.files import locate_model
 from headlong.types.errors import RequestError
+from headlong.types.requests import Request
 
 
 def audio_features(
@@ -30,6 +33,25 @@ def audio_features(
     else:
         samples = _from_file(audio if isinstance(audio, bytes) else Path(audio).read_bytes(), mel)
     return to_features(mel.power(samples[: mel.window]))
+
+
+def unpack_audio(request: Request, folder: Path) -> Request:
+    """Turns a prompt's `multi_modal_data` into `encoder_features`. The prompt that is left is the decoder's."""
+    field = "multi_modal_data"
+    if not isinstance(request.prompt, Mapping) or field not in request.prompt:
+        return request
+    if request.encoder_features is not None:
+        raise RequestError(field, "cannot be combined with encoder_features")
+    rest = dict(request.prompt)
+    match rest.pop(field):
+        case {"audio": (samples, int(rate)) | [(samples, int(rate))], **others} if not others:
+            features = audio_features(samples, folder, sample_rate=rate)
+        case _:
+            raise RequestError(field, 'must be {"audio": (samples, sample_rate)}')
+    if (has_text := any(rest.values())) and request.decoder_prompt is not None:
+        raise RequestError("decoder_prompt", "needs an empty encoder_prompt, as a speech model's encoder takes no text")
+    prompt = rest if has_text else request.decoder_prompt or []
+    return dataclasses.replace(request, prompt=prompt, decoder_prompt=None, encoder_features=features)
 
 
 def _from_file(data: bytes, mel: LogMel) -> Samples:

@@ -18,6 +18,7 @@ def integer(field: str, value: Any, low: int, high: float = math.inf) -> int:
 
 
 def number(field: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    value = float(value) if isinstance(value, np.floating) else value  # or the bounds would round to its precision
     is_number: bool = isinstance(value, numbers.Real) and not isinstance(value, bool)
     # Comparisons reject NaN, and unlike float() they cannot overflow on a huge integer.
     if not is_number or not max(low, -1e308) <= value <= min(high, 1e308):

@@ -22,7 +22,7 @@ from headlong.api.deadlines import Deadlines
 from headlong.api.grammars import GrammarCache, GrammarHandle
 from headlong.api.hosts import ProcessHost, ThreadHost
 from headlong.api.memory import check_fit
-from headlong.api.params import ParamsReader, find_signature_problem
+from headlong.api.params import ParamsReader, find_signature_problem, has_seed
 from headlong.api.processors import Processors
 from headlong.api.requests import InputProcessor, Prepared, ReaderCache
 from headlong.api.text_configs import TextConfigs
@@ -30,7 +30,7 @@ from headlong.inputs.text.chat import read_given_template
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader import progress
 from headlong.loader.generation import read_overrides
-from headlong.loader.resolve import resolve
+from headlong.loader.resolve import hub_access, resolve
 from headlong.types import errors
 from headlong.types.adapters import Adapter
 from headlong.types.errors import EngineError, OptionError, QueueFullError, RequestError
@@ -88,12 +88,14 @@ class Client:
         if idle := EngineOptions.translate(keywords).idle:
             progress.announce(f"These options have no effect here: {', '.join(idle)}")
         follow_if_launched(model, options)
+        hub = hub_access(options)
         self.folder, options = find_files(model, options)
         texts = TextConfigs(self.folder, options)
         self.tokenizer = texts.base.tokenizer
         if options.draft_model is not None:
             self._check_vocabulary(Path(options.draft_model))
         self.template_defaults = options.default_chat_template_kwargs or {}
+        self.num_speculative_tokens = options.num_speculative_tokens or 0
         self._seeds = None if options.seed is None else random.Random(options.seed)
         self._name, self._stage = os.fspath(model), "Starting the engine"
         logger.info("%s: %s", self._name, self._stage)
@@ -136,7 +138,7 @@ class Client:
             if own_process and self.tokenizer:
                 grammars.warm_up(self.info.vocab_size)
             checkpoint = None if options.load_format == "dummy" else self.folder
-            self.adapters = AdapterStore(self.info, checkpoint, texts, options.max_cpu_loras, self._host.send)
+            self.adapters = AdapterStore(self.info, checkpoint, texts, options.max_cpu_loras, self._host.send, hub)
             for name, path in (options.lora_modules or {}).items():
                 self.adapters.register(f"lora_modules[{name!r}]", checks.text("lora_modules", name), path)
             self.inputs = InputProcessor(self.info, readers, self.adapters, grammars, can_batch=batched is not None)
@@ -244,7 +246,7 @@ class Client:
     def _seeded(self, request: Request) -> Request:
         """The request may be malformed, which is for `InputProcessor` to say."""
         is_sound = isinstance(request, Request) and isinstance(request.params, SamplingParams)
-        if self._seeds is None or not is_sound or request.params.seed is not None:
+        if self._seeds is None or not is_sound or has_seed(request.params):
             return request
         return dataclasses.replace(
             request, params=dataclasses.replace(request.params, seed=self._seeds.getrandbits(64))

@@ -89,6 +89,11 @@ class ThreadedEngine(Frontend):
         self._client = Client(model, options, self._collector.deliver, own_process=False)
         weakref.finalize(self, self._client.close)
 
+    def reset_prefix_cache(self) -> bool:
+        """No later request reuses what an earlier one has cached. This always succeeds."""
+        self._client.inputs.reset_prefix_cache()
+        return True
+
     def _submit(self, prepared: Sequence[Prepared]) -> None:
         for each in prepared:
             self._collector.open(each.builder)

@@ -5,6 +5,7 @@ Batch results and unfinished training runs store them, and cannot be resumed if 
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from headlong.inputs.text.tokenizer import TOKENIZER_FILES
-from headlong.loader.files import is_gguf, read_json, weight_files
+from headlong.loader.files import BPE_FILES, is_gguf, read_json, uses_bpe_files, weight_files
 from headlong.loader.gguf.header import read_parts
 
 _PROVENANCE = ("transformers_version", "_name_or_path", "_from_model_config", "name_or_path", "peft_version")
@@ -24,6 +25,8 @@ def identify_model(folder: Path, *, weights: bool = True) -> dict[str, str]:
     if is_gguf(folder):
         return {"GGUF file": _digest_files(part.path for part in read_parts(folder))}
     parts = {"config": digest(_read_settings(folder / "config.json")), **identify_text(folder)}
+    if uses_bpe_files(os.listdir(folder)):
+        parts["vocabulary"] = _digest_files(folder / name for name in BPE_FILES)
     return parts | {"weights": _digest_files(weight_files(folder)) if weights else "dummy"}
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from headlong.api import checks
 from headlong.api.client import Client, ModelName
-from headlong.api.metrics import Counter, Gauge, list_metrics
+from headlong.api.metrics import Counter, Gauge, Vector, list_metrics
 from headlong.api.params import priority_from_rank
 from headlong.inputs.text.chat_prompt import ChatOptions
 from headlong.inputs.text.conversation import Conversation
@@ -57,9 +57,9 @@ class Frontend(ABC):
     def stats(self) -> Stats:
         return self._client.stats
 
-    def get_metrics(self) -> list[Counter | Gauge]:
+    def get_metrics(self) -> list[Counter | Gauge | Vector]:
         """The same, under the names that they have in vLLM."""
-        return list_metrics(self.stats())
+        return list_metrics(self.stats(), self._client.num_speculative_tokens)
 
     def get_tokenizer(self, lora: AdapterSource | None = None) -> Tokenizer:
         """For requests with this adapter: its folder's tokenizer and chat template, or else the model's."""

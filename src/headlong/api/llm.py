@@ -10,12 +10,14 @@ from typing import Any, TypeAlias
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from headlong.api import checks
 from headlong.api.executor import ThreadedEngine
 from headlong.api.params import changed_fields, priority_from_rank
 from headlong.api.requests import Prepared
+from headlong.inputs.text.fitting import count_kept, encode_prompt
 from headlong.types.errors import EngineError, QueueFullError, RequestError
 from headlong.types.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
-from headlong.types.requests import AdapterSource, BeamSearchParams, Prompt, Request, SamplingParams
+from headlong.types.requests import AdapterSource, BeamSearchParams, Prompt, Request, SamplingParams, TokensPrompt
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Adapters: TypeAlias = AdapterSource | Sequence[AdapterSource | None] | None
@@ -31,18 +33,22 @@ class LLM(ThreadedEngine):
         use_tqdm: bool = True,
         lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Returns one output for each prompt, in order. A bad prompt raises ValueError before any has run.
 
         `sampling_params` and `lora_request` are one for all or one for each. A `Request` keeps its own, and takes these
         only where it has none. Without any, the model's own settings apply.
         `priority` has an integer for each, and lower goes first. `use_tqdm` shows progress on a terminal.
+        `tokenization_kwargs` may set `add_special_tokens` and `truncate_prompt_tokens`.
         """
         items = _as_list(prompts)
         params = _one_each("sampling_params", sampling_params, items)
         loras = _one_each("lora_request", lora_request, items)
         ranks = _one_each("priority", priority, items)
         requests = [_as_request(*each) for each in zip(items, params, loras, ranks, strict=True)]
+        if tokenization_kwargs:
+            requests = [self._tokenized(request, **tokenization_kwargs) for request in requests]
         prepared = self._client.prepare_all(requests)
         outputs = {}
         with _progress(use_tqdm) as progress:
@@ -109,6 +115,28 @@ class LLM(ThreadedEngine):
         if failed := next((result for result in results if result.error), None):  # a beam has no field for it
             raise EngineError(failed.error)
         return [BeamSearchOutput([_as_beam(output) for output in result.outputs]) for result in results]
+
+    def _tokenized(
+        self, request: Request, add_special_tokens: bool = True, truncate_prompt_tokens: int | None = None, **other: Any
+    ) -> Request:
+        """The request with its prompt as ids. The keywords mean what the server's fields do."""
+        if other:
+            raise RequestError("tokenization_kwargs", "takes only add_special_tokens and truncate_prompt_tokens")
+        if (count := truncate_prompt_tokens) is not None:
+            max_tokens = checks.integer("max_tokens", request.params.max_tokens or 1, 1)
+            count = count_kept(checks.integer("truncate_prompt_tokens", count, -1), max_tokens, self.info)
+        prompt = request.prompt
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        if prompt.keys() - TokensPrompt.__annotations__.keys():
+            raise RequestError("tokenization_kwargs", "applies only to a prompt of text or token ids")
+        if (ids := prompt.get("prompt_token_ids")) is not None:
+            ids = checks.items("prompt", ids, "token ids")[-(count or 0) :]
+        else:
+            text, tokenizer = checks.text("prompt", prompt.get("prompt")), self.get_tokenizer(request.lora)
+            adds = checks.flag("add_special_tokens", add_special_tokens)
+            ids = encode_prompt(tokenizer, text, self.info, keep_last=count, add_special_tokens=adds)
+        return dataclasses.replace(request, prompt={**prompt, "prompt_token_ids": ids})
 
     def _run(self, prepared: list[Prepared]) -> Iterator[RequestOutput]:
         """Yields outputs as they finish, keeping the queue as full as it may be."""

@@ -35,9 +35,6 @@ class Gauge(Metric):
     value: float
 
 
-# No metric of an engine is of these two kinds. Programs import them to tell the kinds apart.
-
-
 @dataclass(kw_only=True)
 class Vector(Metric):
     values: list[int]
@@ -45,12 +42,14 @@ class Vector(Metric):
 
 @dataclass(kw_only=True)
 class Histogram(Metric):
+    """Only the server keeps histograms. Programs import this to tell the kinds apart."""
+
     count: int
     sum: float
     buckets: dict[str, int]
 
 
-def list_metrics(stats: Stats) -> list[Counter | Gauge]:
+def list_metrics(stats: Stats, max_depth: int) -> list[Counter | Gauge | Vector]:
     metrics = [
         (Counter if each.metadata["kind"] == "counter" else Gauge)(
             name=f"vllm:{_NAMES[each.name]}", help=each.metadata["help"], value=getattr(stats, each.name)
@@ -63,4 +62,9 @@ def list_metrics(stats: Stats) -> list[Counter | Gauge]:
         *metrics,
         Counter(name="vllm:prefix_cache_queries", help="Prompt tokens that were looked up.", value=stats.prompt_tokens),
         Gauge(name="vllm:kv_cache_usage_perc", help="The share of the KV cache that is held, up to 1.", value=usage),
+        Vector(
+            name="vllm:spec_decode_num_accepted_tokens_per_pos",
+            help="Draft tokens that were right, by their position in the draft.",
+            values=list(stats.accepted_by_depth) + [0] * (max_depth - len(stats.accepted_by_depth)),
+        ),
     ]

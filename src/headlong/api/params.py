@@ -73,6 +73,7 @@ class ParamsReader:
         if beam_width > 1:  # the temperature is applied to the beams' scores, so the filters must not apply it again
             beam_temperature, temperature = temperature or 1.0, 1.0
             num_candidates = min(beam_width + max(beam_width, len(stop_tokens)), MAX_CANDIDATES, self._vocab_size)
+        seed = checks.integer("seed", params.seed, -(2**63), 2**64 - 1) if has_seed(params) else secrets.randbits(64)
         rules = self._rules(params, stops, beam_temperature, edited=edited, masked=masked)
         return Sampling(
             rules=None if rules == Rules() else rules,
@@ -81,7 +82,7 @@ class ParamsReader:
             top_p=checks.positive("top_p", params.top_p, 1),
             min_p=checks.number("min_p", params.min_p, 0, 1),
             typical_p=checks.positive("typical_p", params.typical_p, 1),
-            seed=secrets.randbits(64) if params.seed is None else checks.integer("seed", params.seed, 0, 2**64 - 1),
+            seed=seed % 2**64,
             num_candidates=num_candidates,
             logprobs=self._logprobs("logprobs", params.logprobs),
             prompt_logprobs=self._logprobs("prompt_logprobs", params.prompt_logprobs),
@@ -183,7 +184,12 @@ class ParamsReader:
         return None if value is None else checks.integer(field, value, 0, self._vocab_size - 1)
 
     def _logprobs(self, field: str, value: Any) -> int | None:
+        value = 1 if value is True else value
         return None if value is None else checks.integer(field, value, 0, min(MAX_LOGPROBS, self._vocab_size))
+
+
+def has_seed(params: SamplingParams) -> bool:
+    return params.seed is not None and not (isinstance(params.seed, int | np.integer) and params.seed == -1)
 
 
 def read_widths(params: SamplingParams) -> tuple[int, int, BeamOptions | None]:

@@ -52,6 +52,24 @@ class PromptReader:
         self._max_model_len = max_model_len
         self._require_tokenizer = require_tokenizer
 
+    def unpack_embeds(self, request: Request, soft: SoftPrompt | None) -> tuple[Request, SoftPrompt | None]:
+        """Turns an `EmbedsPrompt` into a soft prompt, and the ids that select its rows."""
+        if not isinstance(request.prompt, Mapping) or "prompt_embeds" not in request.prompt:
+            return request, soft
+        if soft:
+            raise RequestError("prompt_embeds", "cannot be combined with another soft prompt")
+        rest, field = dict(request.prompt), "prompt_is_token_ids"
+        rows = self.read_table("prompt_embeds", rest.pop("prompt_embeds"))
+        ids = list(range(self._first_soft_id, self._first_soft_id + len(rows)))
+        if field in rest:
+            keeps = [checks.flag(field, each) for each in checks.items(field, rest.pop(field), "booleans")]
+            given = checks.token_ids("prompt_token_ids", rest.get("prompt_token_ids"), self._vocab_size)
+            if not len(keeps) == len(given) == len(rows):
+                raise RequestError(field, "and prompt_token_ids must each have an entry for every row of prompt_embeds")
+            ids = [token if is_kept else id for is_kept, token, id in zip(keeps, given, ids, strict=True)]
+        soft = SoftPrompt(rows, leads=False) if max(ids) >= self._first_soft_id else None
+        return dataclasses.replace(request, prompt=rest | {"prompt_token_ids": ids}), soft
+
     def read(self, request: Request, soft: SoftPrompt | None) -> CheckedPrompt:
         tokens = self.prepend_soft_ids(self.tokenize("prompt", request.prompt, soft), soft)
         return self.check("prompt", tokens, request, soft)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import os
+import secrets
 import time
 import weakref
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 
 from headlong.api import checks
 from headlong.api.adapters import AdapterRef, AdapterStore, as_request_error
+from headlong.api.audio_features import unpack_audio
 from headlong.api.drafts import DraftReader
 from headlong.api.grammars import GrammarCache, GrammarHandle
 from headlong.api.outputs import OutputBuilder
@@ -52,7 +54,7 @@ class ReaderCache:
     """Adapters that agree on their tokens share readers."""
 
     def __init__(self, info: EngineInfo, options: EngineOptions, folder: Path, text: TextConfig) -> None:
-        self._info, self._options, self._folder = info, options, folder
+        self._info, self._options, self.folder = info, options, folder
         self._cached = functools.lru_cache(options.max_cpu_loras)(self._make)
         self._base_key = self._key(text, info.vocab_size)
         self.base = self._make(*self._base_key)
@@ -64,7 +66,7 @@ class ReaderCache:
     def _key(
         self, text: TextConfig, vocab_size: int
     ) -> tuple[Tokenizer | None, frozenset[int], TextConfig | None, int]:
-        has_conventions = self._info.model.encoder and text.generation_folder != self._folder
+        has_conventions = self._info.model.encoder and text.generation_folder != self.folder
         return text.tokenizer, text.eos_ids, text if has_conventions else None, vocab_size
 
     def _make(
@@ -73,7 +75,7 @@ class ReaderCache:
         info, params, sources = self._info, ParamsReader(tokenizer, vocab_size, eos_ids), None
         prompts = PromptReader(info.model, vocab_size, info.limits.max_model_len, params.require_tokenizer)
         if info.model.encoder:
-            conventions = read_conventions(self._folder, vocab_size, own.generation_folder if own else None)
+            conventions = read_conventions(self.folder, vocab_size, own.generation_folder if own else None)
             sources = SourceReader(info, vocab_size, conventions, prompts, eos_ids)
         drafts = DraftReader(self._options, vocab_size, info.limits)
         return Readers(tokenizer, vocab_size, params, prompts, sources, drafts)
@@ -101,6 +103,11 @@ class InputProcessor:
         self._adapters = adapters
         self._grammars = grammars
         self._can_batch = can_batch
+        self._epoch = b""  # a salt of every request
+
+    def reset_prefix_cache(self) -> None:
+        """Later requests get other keys, so the pages that are cached age out unused."""
+        self._epoch = secrets.token_bytes(16)
 
     def sampling_defaults(self, lora: AdapterSource | None) -> dict[str, Any]:
         """A copy of the fields that the model's or the adapter's generation_config.json sets."""
@@ -126,6 +133,9 @@ class InputProcessor:
         text = self._adapters.text_config("lora", request.lora)
         with as_request_error("lora"):
             readers = self._readers.of(text, adapter.vocab_size if adapter else self._vocab_size)
+        request, soft = readers.prompts.unpack_embeds(request, soft)
+        if self._model.encoder and self._model.encoder.feature_shape:
+            request = unpack_audio(request, self._readers.folder)
         stops, constraint = readers.params.stops(params), readers.params.constraint(params)
         processors = self._chain(request, call_id)
         watermark = _read_watermark(request.watermark)
@@ -176,7 +186,7 @@ class InputProcessor:
             source=source,
             returns_encoder_output=returns_encoder_output,
             extra_keys=prompt.extra_keys,
-            salts=_read_salts(request.cache_salt),
+            salts=_read_salts(request.cache_salt, self._epoch),
             drafters=() if beams else drafters,
             prediction=prediction,
             lookahead=lookahead,
@@ -250,14 +260,15 @@ def _short_length(prompt: CheckedPrompt, short_context: int) -> int:
     return len(positions) + short_context - 1 - positions[-1] if max(positions) < short_context else 0
 
 
-def _read_salts(value: Any) -> dict[int, bytes]:
+def _read_salts(value: Any, epoch: bytes) -> dict[int, bytes]:
     salts = {} if value is None else value if isinstance(value, Mapping) else {0: value}
     if not all(isinstance(salt, str) for salt in salts.values()):
         raise RequestError("cache_salt", "must be a string, or map prompt indices to strings")
-    return {
+    digests = {
         checks.integer("cache_salt", index, 0, 2**31 - 1): hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
         for index, salt in salts.items()
     }
+    return digests | {0: epoch + digests.get(0, b"")} if epoch else digests
 
 
 def _read_markup(value: Any) -> tuple[Markup, ...]:

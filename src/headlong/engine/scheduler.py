@@ -1,6 +1,7 @@
 """The continuous batching scheduler: plans each step's decodes, prefill chunks and drafts, and applies its result."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Scheduler:
         self.cache = queues.cache
         self.speculation = speculation
         self._chunking = chunking
+        self._accepted_by_depth = Counter[int]()  # its keys come in order
         self._steps_in_flight = 0
         self._lockstep_in_flight = 0
         self._encoded_alone = False  # the last step was given to one source's encoder
@@ -109,6 +111,7 @@ class Scheduler:
     def stats(self, *, num_withdrawn: int = 0) -> Stats:
         return Stats(
             **self.queues.counters,
+            accepted_by_depth=tuple(self._accepted_by_depth.values()),
             running=len(self.queues.running),
             waiting=len(self.queues.waiting) + num_withdrawn,
             used_pages=self.cache.num_held_without(self.queues.retiring),
@@ -237,5 +240,6 @@ class Scheduler:
             self.speculation.observe_draft(entry.draft, len(tokens) - 1)
             counters["drafts"] += 1
             counters["draft_tokens"] += entry.num_drafts
-            counters["accepted_tokens"] += min(gained, len(tokens) - 1)
+            counters["accepted_tokens"] += (accepted := min(gained, len(tokens) - 1))
+            self._accepted_by_depth.update(range(accepted))
         return gained > 0 or group.finished

@@ -26,12 +26,17 @@ _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _MTP_WEIGHTS = "model_mtp.safetensors"
-DRAFTER_WEIGHTS = (_WEIGHTS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
+_PICKLE = "pytorch_model.bin"
+_PICKLE_INDEX = "pytorch_model.bin.index.json"
+_SHARD_SUFFIXES = {_WEIGHTS_INDEX: ".safetensors", _PICKLE_INDEX: ".bin"}
+DRAFTER_WEIGHTS = (_WEIGHTS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", _PICKLE)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 NEW_EMBEDDINGS = ("new_embeddings.safetensors", "new_embeddings.bin")  # the rows of added tokens, as vLLM had them
 NAMED_TEMPLATES = "additional_chat_templates"
 TIKTOKEN = "tiktoken.model"
+BPE_FILES = ("vocab.json", "merges.txt")  # from before tokenizer.json
+ADDED_TOKENS = "added_tokens.json"
 _OPTIONAL_FILES = (
     "generation_config.json",
     "hf_quant_config.json",
@@ -90,7 +95,7 @@ def locate_tokenizer(name: str, revision: str | None, hub: HubAccess) -> Path:
     """Returns a folder or a GGUF file that holds a tokenizer. It needs no model beside it."""
 
     def choose(listing: Collection[str], _: Path) -> list[str]:
-        if "tokenizer.json" not in listing and TIKTOKEN not in listing:
+        if "tokenizer.json" not in listing and TIKTOKEN not in listing and not uses_bpe_files(listing):
             raise ModelError(f"{name} has no tokenizer.json")
         return [*_optional_files(listing), *fnmatch.filter(listing, _CONFIG)]
 
@@ -173,13 +178,19 @@ def parse_settings(raw: Mapping[str, Any], kind: type[T], place: object) -> T:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    names = _read_shards(folder / _WEIGHTS_INDEX, "") if _uses_index(glob.glob("*", root_dir=folder)) else [_WEIGHTS]
-    return [folder / name for name in names]
+    name = _choose_weights(glob.glob("*", root_dir=folder)) or _WEIGHTS
+    return [folder / each for each in (_read_shards(folder / name, "") if name in _SHARD_SUFFIXES else [name])]
 
 
-def _uses_index(listing: Container[str]) -> bool:
-    """An index beside a single file is stale, unless it came with the MTP layer that llm-compressor saves apart."""
-    return _WEIGHTS_INDEX in listing and (_WEIGHTS not in listing or _MTP_WEIGHTS in listing)
+def uses_bpe_files(listing: Container[str]) -> bool:
+    return "tokenizer.json" not in listing and all(name in listing for name in BPE_FILES)
+
+
+def _choose_weights(listing: Container[str], others: tuple[str, ...] = ()) -> str | None:
+    """The file that holds the weights or lists their shards. A pickle is the last resort."""
+    # An index beside a single file is stale, unless it came with the MTP layer that llm-compressor saves apart.
+    safe = (_WEIGHTS_INDEX, _WEIGHTS) if _MTP_WEIGHTS in listing else (_WEIGHTS, _WEIGHTS_INDEX)
+    return next((name for name in (*safe, *others, _PICKLE, _PICKLE_INDEX) if name in listing), None)
 
 
 def _check_local(name: str, path: str, revision: str | None, weights: bool, others: tuple[str, ...]) -> Path:
@@ -190,7 +201,7 @@ def _check_local(name: str, path: str, revision: str | None, weights: bool, othe
         advice = suggest_files(name, listing := set(glob.glob("*", root_dir=path)))
         if not os.path.isfile(os.path.join(path, _CONFIG)):
             raise ModelError(f"{name} has no {_CONFIG}{advice or _explain_mistake(listing)}")
-        if advice and weights and listing.isdisjoint((_WEIGHTS, _WEIGHTS_INDEX, *others)):
+        if advice and weights and not _choose_weights(listing, others):
             raise ModelError(f"{name} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
     elif not os.path.isfile(path) or not (has_suffix(name) or has_magic(path)):
         raise ModelError(f"{name} is a file, but not in GGUF; give the folder that holds {_CONFIG}")
@@ -205,26 +216,27 @@ def _choose_files(
     names = [_CONFIG, *_optional_files(listing), *fnmatch.filter(listing if code else (), "*.py")]
     if not weights:
         return names
-    if _uses_index(listing):
-        shards = _read_shards(folder / _WEIGHTS_INDEX) if (folder / _WEIGHTS_INDEX).exists() else []
-        if absent := [name for name in shards if name not in listing]:
-            raise ModelError(f"{repo} lacks {absent[0]}, which its {_WEIGHTS_INDEX} names")
-        return [*names, _WEIGHTS_INDEX, *shards]
-    if found := [name for name in (_WEIGHTS, *others) if name in listing]:
-        return [*names, found[0]]
-    advice = suggest_files(repo, listing) or "; other weight formats are not supported"
-    raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
+    if (found := _choose_weights(listing, others)) is None:
+        advice = suggest_files(repo, listing) or f", nor a {_PICKLE}"
+        raise ModelError(f"{repo} has no {_WEIGHTS} or {_WEIGHTS_INDEX}{advice}")
+    is_listed = found in _SHARD_SUFFIXES and (folder / found).exists()
+    shards = _read_shards(folder / found, _SHARD_SUFFIXES[found]) if is_listed else []
+    if absent := [name for name in shards if name not in listing]:
+        raise ModelError(f"{repo} lacks {absent[0]}, which its {found} names")
+    return [*names, found, *shards]
 
 
 def _optional_files(listing: Collection[str]) -> list[str]:
     names = [name for pattern in _OPTIONAL_FILES for name in fnmatch.filter(listing, pattern)]
+    if uses_bpe_files(listing):
+        names += [*BPE_FILES, *fnmatch.filter(listing, ADDED_TOKENS)]
     return [name for name in names if name != TIKTOKEN or "tokenizer.json" not in names]
 
 
-def _read_shards(index: Path, suffix: str = ".safetensors") -> list[str]:
+def _read_shards(index: Path, suffix: str) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(type(name) is str and name.endswith(suffix) for name in shards.values()):
-        raise ModelError(f"{index} has no weight_map from tensors to safetensors files")
+        raise ModelError(f"{index} has no weight_map from tensors to their files")
     return sorted(set(shards.values()))
 
 

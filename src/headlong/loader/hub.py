@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 Chooser: TypeAlias = Callable[[Collection[str], Path], list[str]]
 
 _CONFIG = "config.json"
-_WEIGHTS = (".safetensors", ".gguf")
+_WEIGHTS = (".safetensors", ".gguf", ".bin")
 _TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = 20
 _RETRY_SECONDS_WITH_COPY = 2

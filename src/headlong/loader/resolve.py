@@ -17,7 +17,7 @@ def resolve(
     model: str | os.PathLike[str], options: EngineOptions, check_size: SizeCheck | None = None
 ) -> tuple[Path, EngineOptions]:
     """The model's folder, and options that name only local paths. They hold no token, so any process may see them."""
-    hub = HubAccess(options.download_dir and os.path.expanduser(options.download_dir), options.hf_token)
+    hub = hub_access(options)
     needs = {"weights": options.load_format != "dummy", "code": options.trust_remote_code}
     changes: dict[str, Any] = {"hf_token": None}
     # The small things come first, so that a mistake in one shows before the weights are downloaded.
@@ -45,6 +45,10 @@ def resolve(
     if options.quantization == "fp8" and _is_fp8(read_raw_config(folder, options.hf_overrides)):
         changes["quantization"] = None  # it names the checkpoint's format, and must not round it again
     return folder, dataclasses.replace(options, tokenizer_revision=None, **changes)
+
+
+def hub_access(options: EngineOptions) -> HubAccess:
+    return HubAccess(options.download_dir and os.path.expanduser(options.download_dir), options.hf_token)
 
 
 def _find_generation_config(name: str) -> Path:

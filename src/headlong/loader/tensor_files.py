@@ -1,8 +1,9 @@
-"""A folder's safetensors files, as one set of named tensors."""
+"""A folder's safetensors files, or else its pickles, as one set of named tensors."""
 
 import json
 import mmap
 import re
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +23,7 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
 }  # fmt: skip
+_KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
 
 
 class TensorHeader(NamedTuple):
@@ -39,18 +41,25 @@ class TensorFiles:
         self.folder, self.rename = folder, rename
         self.headers: dict[str, TensorHeader] = {}
         self._spans: dict[str, range] = {}  # of each tensor's bytes in its file
+        self._unpickled: dict[str, Tensor] = {}
         for path in weight_files(folder):
-            for header, span in _read_headers(path):
+            for header, place in _read_pickle(path) if path.suffix == ".bin" else _read_headers(path):
                 if (name := rename(header.name)) in self.headers:
                     raise header.error(f"repeats a tensor of {self.headers[name].path.name}")
-                self.headers[name], self._spans[name] = header, span
+                self.headers[name] = header
+                if isinstance(place, range):
+                    self._spans[name] = place
+                else:
+                    self._unpickled[name] = place
 
     def view(self, name: str) -> Tensor:
         """Each view gets its own mmap, whose pages are released with it, so only the packed copy stays resident."""
-        header, span = self.headers[name], self._spans[name]
+        header = self.headers[name]
         if (dtype := _DTYPES.get(header.kind)) is None:
             raise header.error(f"is stored as {header.kind}, which is not supported")
-        if not span:
+        if name in self._unpickled:
+            return self._unpickled[name]
+        if not (span := self._spans[name]):
             return torch.empty(header.shape, dtype=dtype)
         lead = span.start % mmap.ALLOCATIONGRANULARITY
         try:
@@ -62,16 +71,27 @@ class TensorFiles:
 
 
 def load_whole(path: Path, *, mapped: bool = False) -> dict[str, Any]:
-    """An adapter's or a drafter's tensors, which may be pickled. Unless `mapped`, the file may be rewritten later."""
+    """A pickle may hold only tensors, so it runs no code. Unless `mapped`, the file may be rewritten later."""
     if not path.exists():
         raise ModelError(f"{path} is missing")
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path) if mapped else safetensors.torch.load(path.read_bytes())
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipfile.is_zipfile(path)))
     except Exception as error:  # the unpickler raises whatever it runs into
         cause = re.split(r"\n|\. ", str(error))[0][:200]  # PyTorch goes on to advise loading it unsafely
         raise ModelError(f"{path} is damaged, or holds more than tensors ({cause})") from None
+
+
+def _read_pickle(path: Path) -> list[tuple[TensorHeader, Tensor]]:
+    tensors = load_whole(path, mapped=True)
+    for name, x in tensors.items():
+        if not (isinstance(name, str) and isinstance(x, Tensor) and x.layout == torch.strided and not x.is_meta):
+            raise ModelError(f"{path}: {name} is not a dense tensor with values")
+    return [
+        (TensorHeader(path, name, tuple(x.shape), _KINDS.get(x.dtype, str(x.dtype))), x.detach().contiguous())
+        for name, x in tensors.items()
+    ]
 
 
 def _read_headers(path: Path) -> list[tuple[TensorHeader, range]]:

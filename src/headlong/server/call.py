@@ -11,7 +11,7 @@ from typing import Any
 
 from headlong.inputs.text.chat_prompt import ChatOptions
 from headlong.inputs.text.conversation import Conversation
-from headlong.inputs.text.fitting import context_length, encode_prompt
+from headlong.inputs.text.fitting import count_kept, encode_prompt
 from headlong.inputs.text.infill import Infill
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.server.body import Json
@@ -50,11 +50,7 @@ class Call:
     @property
     def num_kept(self) -> int | None:
         """The most tokens that truncation keeps, if there is any."""
-        if self.keep_last != -1:
-            return self.keep_last
-        engine = self.service.llm.info
-        output = max(self.request.params.max_tokens or 1, 1) if engine.model.encoder is None else 0
-        return max(context_length(engine) - output, 1)
+        return self.keep_last and count_kept(self.keep_last, self.request.params.max_tokens or 1, self.service.llm.info)
 
     def fit(self, prompt: str | list[int], *, add_special_tokens: bool) -> list[int]:
         """The tokens that truncation keeps. A text that cannot fit is refused here, and a list of ids at submit."""

@@ -13,6 +13,7 @@ from headlong.types.outputs import Stats
 
 _SECONDS = [round(0.001 * 2 ** (power / 2), 4) for power in range(39)]  # from 1 ms to 9 minutes
 _TOKENS = [2**power for power in range(19)]
+_FAMILIES = {"counter": CounterMetricFamily, "gauge": GaugeMetricFamily}
 
 
 class HttpMetrics:
@@ -64,5 +65,5 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
         for field in dataclasses.fields(stats):
-            family = CounterMetricFamily if field.metadata["kind"] == "counter" else GaugeMetricFamily
-            yield family(f"headlong_{field.name}", field.metadata["help"], value=getattr(stats, field.name))
+            if family := _FAMILIES.get(field.metadata["kind"]):
+                yield family(f"headlong_{field.name}", field.metadata["help"], value=getattr(stats, field.name))

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from headlong.api.metrics import Counter
+from headlong.api.metrics import Gauge, Vector
 from headlong.server.service import Service
 from headlong.server.tracing import Outcome, Trace
 from headlong.types.messages import StepTiming
@@ -86,8 +86,13 @@ class VllmMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         names, values = list(self._labels), list(self._labels.values())
         for metric in self._llm.get_metrics():
-            kind = CounterMetricFamily if isinstance(metric, Counter) else GaugeMetricFamily
-            (family := kind(metric.name, metric.help, labels=names)).add_metric(values, metric.value)
+            kind = GaugeMetricFamily if isinstance(metric, Gauge) else CounterMetricFamily
+            if isinstance(metric, Vector):
+                family = kind(metric.name, metric.help, labels=[*names, "position"])
+                for position, count in enumerate(metric.values):
+                    family.add_metric([*values, str(position)], count)
+            else:
+                (family := kind(metric.name, metric.help, labels=names)).add_metric(values, metric.value)
             yield family
         finished = CounterMetricFamily(
             "vllm:request_success", "Outputs that ended.", labels=[*names, "finished_reason"]

@@ -131,7 +131,8 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
     **idle(
         bool,
         """enable_lora enable_chunked_prefill async_scheduling language_model_only enable_reasoning calculate_kv_scales
-        skip_tokenizer_init allow_deprecated_quantization disable_sliding_window enable_prompt_adapter""",
+        skip_tokenizer_init allow_deprecated_quantization disable_sliding_window enable_prompt_adapter
+        enable_prompt_embeds""",
     ),
     **idle(
         str,
@@ -184,7 +185,6 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
     **refused(str, "logprobs_mode", "set logprobs_mode in each request, to raw or processed", "raw_logprobs"),
     **refused(list[str], "logits_processors", "in Python, give a request's logits_processor as a callable", []),
     **refused(str, "hf_config_path", "give the settings that differ as hf_overrides"),
-    **refused(bool, "enable_prompt_embeds", "send embeddings as a request's prompt_embedding_table"),
 }
 
 NO_EFFECT = object()

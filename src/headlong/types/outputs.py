@@ -139,6 +139,9 @@ class Stats:
     drafts: int = _counter("Drafts that were checked: at most one for a sequence in a step.")
     draft_tokens: int = _counter("Draft tokens that were checked.")
     accepted_tokens: int = _counter("Of those, the ones that were right.")
+    accepted_by_depth: tuple[int, ...] = field(
+        default=(), metadata={"kind": "vector", "help": "The same, by their depth in the draft, from the first."}
+    )
 
     running: int = _gauge("Sequences in the batch.")
     waiting: int = _gauge("Sequences outside it: queued or paused.")

@@ -10,7 +10,7 @@ from typing import Any, Literal, NotRequired, Protocol, Self, TypeAlias, TypedDi
 from headlong.types.outputs import Tensor
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, a `TextPrompt`, a `TokensPrompt` or an `ExplicitEncoderDecoderPrompt`."""
+"""Text, token ids, a `TextPrompt`, a `TokensPrompt`, an `EmbedsPrompt` or an `ExplicitEncoderDecoderPrompt`."""
 Folder: TypeAlias = str | os.PathLike[str]
 
 # Of `SamplingParams`; at most one may be set.
@@ -26,6 +26,16 @@ class TokensPrompt(TypedDict):
     prompt_token_ids: Sequence[int]
     prompt: NotRequired[str]
     """The text of those ids, which is only repeated in the output."""
+    cache_salt: NotRequired[str]
+
+
+class EmbedsPrompt(TypedDict):
+    prompt_embeds: Tensor
+    """[length, hidden], in place of the tokens' embeddings."""
+    prompt_token_ids: NotRequired[Sequence[int]]
+    prompt_is_token_ids: NotRequired[Sequence[bool]]
+    """True where the token of `prompt_token_ids` counts, and not the row."""
+    prompt: NotRequired[str]
     cache_salt: NotRequired[str]
 
 
@@ -134,7 +144,7 @@ class SamplingParams:
     typical_p: float = 1.0
     """Keep the tokens whose surprise is nearest to the entropy, until their probabilities reach this sum."""
     seed: int | None = None
-    """A uint64. Unset, one is drawn at submit."""
+    """A signed or unsigned 64-bit integer. Unset or -1, one is drawn at submit."""
 
     # Several outputs
     n: int = 1
@@ -236,6 +246,10 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: Folder
+    """Or the id of one on the Hugging Face Hub."""
+    base_model_name: str | None = None
+    load_inplace: bool = False
+    """Has no effect: a folder whose files have changed is always read again."""
 
 
 AdapterSource: TypeAlias = Folder | LoRA | LoRARequest

@@ -2,12 +2,21 @@
 
 from headlong.inputs.text.segments import SEGMENT
 from headlong.inputs.text.tokenizer import Tokenizer
+from headlong.types.errors import RequestError
 from headlong.types.messages import EngineInfo
 
 
 def context_length(engine: EngineInfo) -> int:
     """The most tokens that a prompt may have. For an encoder-decoder, that is the limit on its source."""
     return engine.limits.max_model_len if engine.model.encoder is None else engine.limits.max_source_len
+
+
+def count_kept(keep_last: int, max_tokens: int, engine: EngineInfo) -> int:
+    """The most tokens that truncation keeps. -1 keeps as many as leave room for the output."""
+    if not keep_last:
+        raise RequestError("truncate_prompt_tokens", "must be above 0, or -1 for as many as fit")
+    output = max(max_tokens, 1) if engine.model.encoder is None else 0
+    return max(context_length(engine) - output, 1) if keep_last == -1 else keep_last
 
 
 def encode_prompt(

@@ -18,7 +18,7 @@ _SPACE = "▁"
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _ALIASES = {"Bart": "Roberta"}
 # By model_type, the class of a checkpoint that names none.
-_USUAL_CLASSES = {"bart": "Roberta", "gpt2": "GPT2", "t5": "T5", "whisper": "Whisper"}
+_USUAL_CLASSES = {"bart": "Roberta", "gpt2": "GPT2", "opt": "GPT2", "t5": "T5", "whisper": "Whisper"}
 _USUAL_CLASSES |= dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "Gemma")
 _USUAL_CLASSES |= dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2")
 
@@ -47,7 +47,7 @@ class Pipeline:
         self._parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])  # the vocabulary stays unparsed
         self._steps = {name: msgspec.json.decode(self._parts.get(name, b"null")) for name in _STEPS}
         self._config = config
-        self._class = _choose_class(config, model_config)
+        self._class = choose_class(config, model_config)
         # Some checkpoints name a class of another kind, which would garble their text.
         is_byte_level = any(_find(self._steps[name], "ByteLevel") for name in ("pre_tokenizer", "decoder"))
         if is_byte_level == (self._class in ("Llama", "CodeLlama", "Gemma", "T5")):
@@ -122,7 +122,7 @@ class Pipeline:
         return {}
 
 
-def _choose_class(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str | None:
+def choose_class(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str | None:
     """The tokenizer class's name without "Tokenizer", or None to read tokenizer.json as it is."""
     model_type = str(model_config.get("model_type"))
     if model_type == "phi3" or (model_type in ("mistral", "mixtral") and "auto_map" not in config):

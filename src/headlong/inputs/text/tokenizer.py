@@ -1,4 +1,4 @@
-"""A model's tokenizer, from its tokenizer.json or tiktoken.model, and its config."""
+"""A model's tokenizer, from its tokenizer.json or the files that stand for one, and its config."""
 
 import copy
 import dataclasses
@@ -12,6 +12,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from headlong.inputs.text.answers.messages import as_transformers_message
 from headlong.inputs.text.answers.response_template import read_response_template
+from headlong.inputs.text.bpe_files import convert_bpe_files, has_bpe_files
 from headlong.inputs.text.chat import ChatTemplate
 from headlong.inputs.text.chat_prompt import ChatOptions, ChatPrompt
 from headlong.inputs.text.pipelines import Pipeline
@@ -21,18 +22,18 @@ from headlong.inputs.text.tiktoken import KIMI_CLASS, convert_tiktoken
 from headlong.inputs.text.tools import Tools
 from headlong.inputs.text.transformers_methods import TransformersMethods, as_ids
 from headlong.loader.files import (
+    ADDED_TOKENS,
+    BPE_FILES,
     NAMED_TEMPLATES,
     TIKTOKEN,
     exists,
     is_gguf,
-    read_json,
     read_optional_json,
     read_text,
     source_of,
 )
 from headlong.types.errors import ContextLengthError, ModelError, RequestError
 
-_ADDED_TOKENS = "added_tokens.json"
 _MAX_SEARCHES = 1024  # whose results are kept
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{NAMED_TEMPLATES}/*.jinja")
 TOKENIZER_FILES = (
@@ -40,7 +41,7 @@ TOKENIZER_FILES = (
     TIKTOKEN,
     "tokenizer_config.json",
     "special_tokens_map.json",
-    _ADDED_TOKENS,
+    ADDED_TOKENS,
     *_TEMPLATE_FILES,
 )
 
@@ -80,14 +81,20 @@ class Tokenizer(TransformersMethods):
         `chat_template` is the text of one that takes the place of the model's own.
         """
         path = (adapter if adapter and exists(adapter / "tokenizer.json") else folder) / "tokenizer.json"
-        if exists(path):
-            text, config = read_text(path), _read_config(folder)
-        elif exists(path := folder / TIKTOKEN) and _read_config(folder).get("tokenizer_class") == KIMI_CLASS:
-            text = convert_tiktoken(path, config := _read_config(folder))
-        else:
+        if not any(map(exists, (path, folder / TIKTOKEN, folder / BPE_FILES[0]))):
             return None
         # A GGUF file's tokenizer.json is made as it should be read.
         model_config = {} if is_gguf(folder) else read_optional_json(folder / "config.json")
+        config = _read_config(folder)
+        if exists(path):
+            text = read_text(path)
+        elif exists(path := folder / TIKTOKEN) and config.get("tokenizer_class") == KIMI_CLASS:
+            text = convert_tiktoken(path, config)
+        elif has_bpe_files(folder, config, model_config):
+            path, text = folder / BPE_FILES[0], convert_bpe_files(folder)
+            config.setdefault("added_tokens_decoder", _read_added_tokens(folder))
+        else:
+            return None
         if adapter:
             folder, config = _overlay(folder, config, adapter)
             chat_template = None if folder == adapter else chat_template
@@ -131,9 +138,21 @@ class Tokenizer(TransformersMethods):
         return twin
 
     def encode(
-        self, text: str, *, add_special_tokens: bool = True, field: str = "prompt", limit: int | None = None
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        truncation: bool | None = None,
+        max_length: int | None = None,
+        field: str = "prompt",
+        limit: int | None = None,
     ) -> list[int]:
-        """Raises ContextLengthError for more tokens than `limit`, and reads little beyond it."""
+        """Raises ContextLengthError for more tokens than `limit`, and reads little beyond it.
+
+        As in transformers, `max_length` keeps the start of the text, unless `truncation` is False.
+        """
+        if truncation and max_length is None:
+            raise TypeError("truncation needs a max_length")
         _require_unicode(text, field)
         if len(text) <= SEGMENT:
             # Unlike `encode`, the batch call releases the GIL and skips the offsets.
@@ -144,6 +163,8 @@ class Tokenizer(TransformersMethods):
             except TooManyTokensError:
                 assert limit is not None
                 raise ContextLengthError.of(field, f"has more than {limit} tokens", limit) from None
+        if max_length is not None and truncation is not False:
+            ids = ids[: max(max_length - add_special_tokens * (len(self._opening(ids)) + len(self._after)), 0)]
         ids = self._framed(ids) if add_special_tokens else ids
         if limit is not None and len(ids) > limit:
             raise ContextLengthError.of(field, f"has {len(ids)} tokens", limit)
@@ -217,9 +238,16 @@ class Tokenizer(TransformersMethods):
         pattern = "|".join(map(re.escape, sorted(added, key=len, reverse=True)))
         return ((piece, added.get(piece)) for piece in (re.split(f"({pattern})", text) if added else [text]) if piece)
 
-    def decode(self, ids: Iterable[int] | int, skip_special_tokens: bool = True) -> str:
+    def decode(
+        self,
+        token_ids: Iterable[int] | int,
+        skip_special_tokens: bool = True,
+        clean_up_tokenization_spaces: bool | None = None,
+    ) -> str:
         """Bytes that are not valid UTF-8 become U+FFFD, and leave the characters around them intact."""
-        shown = (id for id in as_ids(ids) if self.is_shown(id, skip_special_tokens=skip_special_tokens))
+        if clean_up_tokenization_spaces:
+            raise TypeError("clean_up_tokenization_spaces cannot be true: the text is always what its tokens spell")
+        shown = (id for id in as_ids(token_ids) if self.is_shown(id, skip_special_tokens=skip_special_tokens))
         return b"".join(self.token_bytes(id, first=index == 0) for index, id in enumerate(shown)).decode(
             errors="replace"
         )
@@ -303,12 +331,16 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return token_map | config if "added_tokens_decoder" in config else config | token_map
 
 
+def _read_added_tokens(folder: Path) -> dict[str, Any]:
+    """In the form of `added_tokens_decoder`."""
+    return {str(id): {"content": text} for text, id in read_optional_json(folder / ADDED_TOKENS).items()}
+
+
 def _overlay(folder: Path, config: dict[str, Any], adapter: Path) -> tuple[Path, dict[str, Any]]:
     """The folder whose chat template an adapter uses, and its config. A whole tokenizer inherits only the template."""
     own = _read_config(adapter)
-    if "added_tokens_decoder" not in own and not exists(adapter / "tokenizer.json") and exists(adapter / _ADDED_TOKENS):
-        added = {str(id): {"content": text} for text, id in read_json(adapter / _ADDED_TOKENS).items()}
-        own["added_tokens_decoder"] = added | (config.get("added_tokens_decoder") or {})
+    if "added_tokens_decoder" not in own and not exists(adapter / "tokenizer.json") and exists(adapter / ADDED_TOKENS):
+        own["added_tokens_decoder"] = _read_added_tokens(adapter) | (config.get("added_tokens_decoder") or {})
     merged = own if own and exists(adapter / "tokenizer.json") else config | own
     if own.get("chat_template") or any(any(adapter.glob(pattern)) for pattern in _TEMPLATE_FILES):
         return adapter, merged

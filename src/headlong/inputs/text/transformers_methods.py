@@ -27,12 +27,22 @@ def _named(role: str) -> tuple[property, property]:
     def text(tokenizer: "TransformersMethods") -> str | None:
         return tokenizer.special_tokens_map.get(role)
 
-    return property(text), property(lambda self: (token := text(self)) and self.convert_tokens_to_ids(token))
+    def set_text(tokenizer: "TransformersMethods", token: str | None) -> None:
+        others = {name: each for name, each in tokenizer.special_tokens_map.items() if name != role}
+        tokenizer.special_tokens_map = others | ({} if token is None else {role: token})
+
+    def id(tokenizer: "TransformersMethods") -> Any:
+        return (token := text(tokenizer)) and tokenizer.convert_tokens_to_ids(token)
+
+    def set_id(tokenizer: "TransformersMethods", id: int | None) -> None:
+        set_text(tokenizer, None if id is None else tokenizer.convert_ids_to_tokens(id))
+
+    return property(text, set_text), property(id, set_id)
 
 
 class TransformersMethods(ABC):
     _backend: tokenizers.Tokenizer
-    chat_template: ChatTemplate
+    _chat_template: ChatTemplate
     special_ids: frozenset[int]
     special_tokens_map: Mapping[str, str] = {}
 
@@ -41,20 +51,36 @@ class TransformersMethods(ABC):
     pad_token, pad_token_id = _named("pad_token")
     unk_token, unk_token_id = _named("unk_token")
 
-    @abstractmethod
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]: ...
+    @property
+    def chat_template(self) -> ChatTemplate:
+        return self._chat_template
+
+    @chat_template.setter
+    def chat_template(self, given: ChatTemplate | str) -> None:
+        self._chat_template = given if isinstance(given, ChatTemplate) else self.with_chat_template(given).chat_template
 
     @abstractmethod
-    def decode(self, ids: Iterable[int] | int, skip_special_tokens: bool = True) -> str: ...
+    def encode(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        truncation: bool | None = None,
+        max_length: int | None = None,
+    ) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, token_ids: Iterable[int] | int, skip_special_tokens: bool = True) -> str: ...
 
     @abstractmethod
     def with_chat_template(self, source: str) -> Self: ...
 
-    def __call__(self, text: str | Sequence[str], *, add_special_tokens: bool = True) -> BatchEncoding:
+    def __call__(self, text: str | Sequence[str], **options: Any) -> BatchEncoding:
+        """The keywords are those of `encode`."""
         if isinstance(text, str):
-            ids = self.encode(text, add_special_tokens=add_special_tokens)
+            ids = self.encode(text, **options)
             return BatchEncoding(input_ids=ids, attention_mask=[1] * len(ids))
-        rows = [self.encode(each, add_special_tokens=add_special_tokens) for each in text]
+        rows = [self.encode(each, **options) for each in text]
         return BatchEncoding(input_ids=rows, attention_mask=[[1] * len(ids) for ids in rows])
 
     def apply_chat_template(
@@ -84,8 +110,10 @@ class TransformersMethods(ABC):
         encoded = self(text, add_special_tokens=False)  # the template writes them
         return encoded if return_dict else encoded.input_ids
 
-    def batch_decode(self, sequences: Iterable[Iterable[int] | int], skip_special_tokens: bool = True) -> list[str]:
-        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+    def batch_decode(
+        self, sequences: Iterable[Iterable[int] | int], skip_special_tokens: bool = True, **options: Any
+    ) -> list[str]:
+        return [self.decode(ids, skip_special_tokens, **options) for ids in sequences]
 
     def tokenize(self, text: str, *, add_special_tokens: bool = False) -> Any:
         return self.convert_ids_to_tokens(self.encode(text, add_special_tokens=add_special_tokens))
@@ -108,6 +136,10 @@ class TransformersMethods(ABC):
     @property
     def all_special_ids(self) -> list[int]:
         return sorted(self.special_ids)
+
+    @property
+    def all_special_tokens(self) -> Any:
+        return self.convert_ids_to_tokens(self.all_special_ids)
 
     @property
     def vocab_size(self) -> int:

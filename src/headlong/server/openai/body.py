@@ -162,10 +162,6 @@ class OpenAiBody(_Params):
         params = self.given(_PASSED_ON)
         if limits := self.given(TOKEN_LIMITS).values():  # the smallest holds, and -1 overrides the default too
             params["max_tokens"] = min((limit for limit in limits if limit != -1), default=None)
-        if params.get("seed") == -1:  # llama.cpp's way to ask for a random one
-            del params["seed"]
-        if -(2**63) <= params.get("seed", 0) < 0:  # OpenAI's seed is signed
-            params["seed"] += 2**64
         if (stops := params.pop("stop", "")) != "":  # "" counts as absent; [] clears the model's defaults
             params["stop"] = [stops] if isinstance(stops, str) else [stop for stop in stops if stop]
         if isinstance(pairs := params.get("logit_bias"), list):

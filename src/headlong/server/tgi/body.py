@@ -115,6 +115,7 @@ class GenerateBody(Sender, kw_only=True):
             ("typical_p", p.typical_p is not None and not 0 < p.typical_p < 1, "must be above 0 and below 1"),
             ("best_of", p.best_of > 1 and not p.samples and p.temperature is None, "above 1 needs sampling"),
             ("best_of", p.best_of > 1 and self.stream, "must be 1 in a stream"),
+            ("seed", (p.seed or 0) < 0, "must be at least 0"),
             ("seed", p.best_of > 1 and p.seed is not None, "cannot be set when `best_of` is above 1"),
             ("decoder_input_details", p.decoder_input_details and self.stream, "is not available in a stream"),
         ]

@@ -1,0 +1,1 @@
+"""Helpers for chats, where vLLM's programs look for them."""
