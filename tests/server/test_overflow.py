@@ -14,7 +14,7 @@ from headlong.server.openai.body import OpenAiBody
 from headlong.types.sampling import MAX_WORD_TOKENS
 
 HUGE = "The cat sat on the mat. " * 50_000
-SENTENCE = "This model's maximum context length is 256 tokens"  # what LiteLLM looks for; LangChain reads the code
+SENTENCE = "This model's maximum context length is 256 tokens"  # what LiteLLM looks for
 
 
 def chat(text):
@@ -53,6 +53,7 @@ def test_overflow_has_openais_code_and_words(tiny_api, read, path, body, field):
     error = response.json()["error"]
     assert (response.status_code, error["code"], error["param"]) == (400, "context_length_exceeded", field)
     assert SENTENCE in error["message"] and sum(read) <= SEGMENT
+    assert error["code"] in error["message"]  # where LangChain looks for it
 
 
 @pytest.mark.parametrize("prompt", [[5] * 100_000, [[5] * 256] * 200 + [[5] * 257]], ids=["one", "many"])

@@ -65,6 +65,20 @@ def test_an_editors_request_is_the_greedy_completion_of_its_prompt(coder):
     assert chosen == {"content": expected["text"], "timings/predicted_n": 6}
 
 
+def test_several_suggestions_come_as_a_list_and_end_apart(coder):
+    lines = 'start: ("a" | "b\\n") "cccccc"'
+    even = {coder.llm.get_tokenizer().convert_tokens_to_ids(letter): 1e6 for letter in "ab"}
+    fields = EDITOR | {"n_cmpl": 8, "seed": 0, "n_predict": 20, "n_indent": 1, "grammar": lines, "logit_bias": even}
+    results = infill(coder, **fields)
+    assert [result["index"] for result in results] == list(range(8))
+    assert {(result["content"], result["stop_type"]) for result in results} == {("acccccc", "eos"), ("b\n", "limit")}
+    chunks = infill(coder, **fields | {"stream": True})
+    for result in results:
+        own = [chunk for chunk in chunks if chunk["index"] == result["index"]]
+        assert "".join(chunk["content"] for chunk in own) == result["content"]
+        assert [chunk.get("stop_type") for chunk in own if chunk["stop"]] == [result["stop_type"]]
+
+
 def test_no_tokens_only_caches_the_prompt(coder):
     fields = {"input_extra": [{"text": "warm " * 20}], "samplers": []}
     assert infill(coder, n_predict=0, response_fields=[""], **fields) == {}
@@ -113,7 +127,7 @@ def test_completion_continues_a_plain_prompt(coder):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"input_suffix": None}, {"samplers": ["top_p", "top_k"]}, {"n": 2}, {"n_probs": 3}, {"input_extra": [{}]}],
+    [{"input_suffix": None}, {"samplers": ["top_p", "top_k"]}, {"echo": True}, {"n_probs": 3}, {"input_extra": [{}]}],
 )
 def test_what_infill_cannot_do_is_refused_by_name(coder, fields):
     assert [refusal(coder.http.post("/infill", json=HOLE | fields))["param"]] == list(fields)

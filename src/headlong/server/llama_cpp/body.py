@@ -14,7 +14,8 @@ from headlong.server.service import Service
 from headlong.types.errors import RequestError
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # llama.cpp's
-_NEEDS_CHOICES = {"n": 1, "logprobs": None, "prompt_logprobs": None, "echo": False, "exclude_input_from_output": True}
+_INFILL_MIN_P = 0.2
+_NEEDS_CHOICES = {"logprobs": None, "prompt_logprobs": None, "echo": False, "exclude_input_from_output": True}
 
 
 class NativeBody(OpenAiBody):
@@ -22,7 +23,7 @@ class NativeBody(OpenAiBody):
 
     n_indent: Annotated[int, Meta(ge=0), doc("Stop at a new line that is indented by less")] = 0
     t_max_predict_ms: Annotated[float, doc("Stop at a line's end once this long has passed since the first token")] = 0
-    samplers: Annotated[tuple[str, ...], doc("Only with infill among them, which takes the likeliest token")] = ()
+    samplers: Annotated[tuple[str, ...], doc("Only with infill among them, which keeps to likely tokens")] = ()
     return_tokens: bool = False
     response_fields: Annotated[tuple[str, ...], Meta(max_length=64), doc("Keep only these paths")] = ()
 
@@ -49,8 +50,10 @@ class NativeBody(OpenAiBody):
         call.request.streaming = True  # the limits on lines need the text as it comes
         if self.only_reads:
             params.max_tokens, params.min_tokens = 1, 0
-        if self.samplers:
+        if self.samplers and params.n == 1:
             params.temperature = 0
+        elif self.samplers:  # several suggestions must be able to differ
+            params.temperature, params.min_p = 1, _INFILL_MIN_P
         return call, self._set_prompt(call)
 
     def _set_prompt(self, call: Call) -> bool:

@@ -9,7 +9,7 @@ from headlong.inputs.text.sources import require_text_input
 from headlong.server.llama_cpp.body import InfillBody, NativeBody, NativeCompletionBody
 from headlong.server.llama_cpp.reply import NativeReply
 from headlong.server.openai.shapes import OpenAiError
-from headlong.server.schemas import EVENTS, JSON, Operation, events, shape
+from headlong.server.schemas import EVENTS, JSON, Operation, either, events, shape
 from headlong.server.service import Service
 from headlong.server.tracing import current_trace
 
@@ -23,7 +23,7 @@ _Result: Any = shape(
     | {"tokens": list[int], "stop": bool, "truncated": bool, "timings": dict[str, float]}
     | {"stop_type": Literal["eos", "word", "limit"]},
 )
-_GIVES = {JSON: _Result, EVENTS: events(_Result, OpenAiError, ends_in_done=False)}
+_GIVES = {JSON: either(_Result, list[_Result]), EVENTS: events(_Result, OpenAiError, ends_in_done=False)}
 OPERATIONS = {
     "POST /completion": Operation("Continue a prompt, as llama.cpp does", {JSON: NativeCompletionBody}, _GIVES),
     "POST /infill": Operation("Fill in the text between a prefix and a suffix", {JSON: InfillBody}, _GIVES),

@@ -15,7 +15,7 @@ from headlong.server.generation import Generation
 from headlong.server.openai.body import OpenAiBody, StreamOptions
 from headlong.server.responses import EventStream, LazyArray, event, event_pieces, respond_in_pieces
 from headlong.server.tracing import current_trace
-from headlong.types.errors import HeadlongError, RequestError
+from headlong.types.errors import ContextLengthError, HeadlongError, RequestError
 from headlong.types.outputs import RequestOutput
 from headlong.types.version import version
 
@@ -87,6 +87,8 @@ def write_error(error: HeadlongError) -> bytes:
 
 def describe_error(error: Exception) -> tuple[int, Json]:
     status, code, message = classify(error)
+    if isinstance(error, ContextLengthError):  # LangChain looks for the code, and OpenAI's client shows it only this
+        message += f" [{code}]"
     param = error.field if isinstance(error, RequestError) else "model" if code == "model_not_found" else None
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
