@@ -40,10 +40,12 @@ def api(smol_model):
 def test_litellm_and_langchain_get_what_openais_client_does(api, tmp_path):
     script = Path(__file__).with_name("client_libraries.py")
     printed = run("CLIENT_TOOLS_PYTHON", script, f"{api.url}/v1", KEY, MODEL, FRANCE, cwd=tmp_path)
-    answer = api.chat([{"role": "user", "content": FRANCE}], max_tokens=6).choices[0].message.content
+    reply = api.chat([{"role": "user", "content": FRANCE}], max_tokens=6)
+    answer = reply.choices[0].message.content
     expected = {"chat": answer, "stream": answer, "completion": api.complete(max_tokens=6).choices[0].text}
-    expected |= {"call": {"name": "Oslo"}, "schema": {"name": "Oslo"}, "overflow": True}
-    assert json.loads(printed.splitlines()[-1]) == {"LiteLLM": expected, "LangChain": expected}
+    expected |= {"calls": [{"name": "Oslo"}] * 2, "schema": {"name": "Oslo"}, "overflow": True}
+    expected |= {"usage": [reply.usage.prompt_tokens, reply.usage.completion_tokens]}
+    assert json.loads(printed.splitlines()[-1]) == [expected] * 3
 
 
 @needs("CLIENT_TOOLS_PYTHON")
