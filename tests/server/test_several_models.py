@@ -159,6 +159,12 @@ def test_a_name_for_two_models_is_refused():
         serve([ListedModel("a"), ListedModel("b", {"lora_modules": {"a": "x"}})], ServerOptions(port=0))
 
 
+def test_a_model_that_could_never_load_stops_the_start(tiny_model):
+    listed = [ListedModel(str(tiny_model), SMALL), ListedModel(str(tiny_model), {"max_model_len": 2**30}, ["long"])]
+    with pytest.raises(OptionError, match=f"cannot be served: max_model_len={2**30} exceeds the model's context"):
+        ModelPool.start(listed, ServerState(ServerOptions()), create_model_routes)
+
+
 @contextlib.contextmanager
 def serve_pool(listed, **options):
     pool = ModelPool.start(listed, ServerState(ServerOptions(**options)), create_model_routes)

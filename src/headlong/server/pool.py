@@ -16,6 +16,7 @@ from fastapi import APIRouter
 from headlong.api.async_llm import AsyncLLM
 from headlong.api.client import find_files
 from headlong.api.memory import Memory
+from headlong.api.preflight import find_problems
 from headlong.inputs.text.fitting import context_length
 from headlong.loader.overrides import read_raw_config
 from headlong.server.budget import Claim, divide, weigh
@@ -75,11 +76,15 @@ class ModelPool:
     def start(
         cls, listed: Sequence[ListedModel], state: ServerState, create_routes: Callable[[Service], APIRouter]
     ) -> Self:
-        """Downloads all the models, so that a wrong name shows now and no request waits for that. Loads the first."""
+        """Downloads and checks all the models, so that a mistake shows now and not in a request. Loads the first."""
         parsed = [EngineOptions.parse(each.engine) for each in listed]
         if any(map(launched_rank, parsed)):
             raise OptionError("under torchrun or mpirun a server has one model")
         found = [find_files(each.model, options) for each, options in zip(listed, parsed, strict=True)]
+        logger.info("Checking the %d models", len(listed))
+        for each, problem in zip(listed, find_problems(found), strict=True):
+            if problem:
+                raise OptionError(f"{each.model} cannot be served: {problem}")
         memory = Memory.measure(cards=any(options.device != "cpu" for options in parsed))
         claims = divide(memory, [(weigh(folder, options), options) for folder, options in found])
         models = []
@@ -219,6 +224,7 @@ class ModelPool:
 
     def _open(self, model: PooledModel) -> Loaded:
         listed = model.listed
+        logger.info("Loading %s", model.name)  # the engine's own lines name its folder
         llm = AsyncLLM(listed.folder or listed.model, **listed.engine)
         try:
             service = Service(llm, self.state.options, *listed.all_names, root=listed.model, shared=self.state)
