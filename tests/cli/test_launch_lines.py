@@ -2,8 +2,10 @@
 
 # ruff: noqa: E501 (a command line is not wrapped)
 
+import json
 import shlex
 
+import httpx
 import pytest
 
 from headlong.api.params import changed_fields
@@ -11,6 +13,8 @@ from headlong.cli import llama_cpp
 from headlong.cli.main import make_parser
 from headlong.server.options import ServerOptions
 from headlong.types.options import EngineOptions
+from tests.docs import running
+from tests.models.gguf_files import BYTE_VOCABULARY, convert, write
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 YARN_JSON = """{"rope_type":"yarn","factor":4.0,"original_max_position_embeddings":32768}"""
@@ -39,7 +43,7 @@ VLLM = [
     ("m --tokenizer Qwen/Qwen3-0.6B --download-dir /data", {"tokenizer": "Qwen/Qwen3-0.6B", "download_dir": "/data"}, ""),
     ("m --tokenizer_mode mistral --config_format mistral --load_format mistral", {}, "--tokenizer-mode --config-format --load-format=mistral"),
     ("m -q awq_marlin --dtype float", {"dtype": "float32"}, "--quantization=awq_marlin"),
-    ("m --quantization fp8 --kv-cache-dtype fp8_e4m3 -dcp 8", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, "--decode-context-parallel-size"),
+    ("m --quantization fp8 --kv-cache-dtype fp8_e4m3 -dcp 8", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, "-dcp"),
     ("""m --speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'""", {"num_speculative_tokens": 2}, ""),
     ("m --speculative-config.method mtp --speculative-config.num_speculative_tokens 3", {"num_speculative_tokens": 3}, ""),
     ("""m --speculative_config '{"method": "ernie_mtp", "model": "m", "num_speculative_tokens": 1}'""", {"num_speculative_tokens": 1}, ""),
@@ -54,34 +58,37 @@ VLLM = [
     ("m --uds /run/llm.sock --root-path /llm", {"uds": "/run/llm.sock", "root_path": "/llm"}, ""),
     ("m --enforce-eager --gpu-memory-utilization=0.95 --swap-space 32", {"enforce_eager": True, "gpu_memory_utilization": 0.95}, "--swap-space"),
     ("m --no-enable-prefix-caching --disable-log-requests --async-scheduling", {"enable_prefix_caching": False}, "--disable-log-requests --async-scheduling"),
-    ("--enable-chunked-prefill False --enable-prefix-caching=false m", {"enable_prefix_caching": False}, "--enable-chunked-prefill"),
-    ("m -O3 -cc.pass_config.fuse_rope_kvcache=True --block-size=64", {}, "--optimization-level --compilation-config --block-size"),
+    ("--enable-chunked-prefill False --enable-prefix-caching=false m", {"enable_prefix_caching": False}, "--no-enable-chunked-prefill"),
+    ("m -O3 -cc.pass_config.fuse_rope_kvcache=True --block-size=64", {}, "-O -cc --block-size"),
     ("""m --limit-mm-per-prompt '{"image": 4}' --limit-mm-per-prompt.video 0 --language-model-only""", {}, "--limit-mm-per-prompt --language-model-only"),
-    ("m -dp 1 --enable-expert-parallel --distributed-executor-backend mp", {}, "--data-parallel-size --enable-expert-parallel --distributed-executor-backend"),
+    ("m -dp 1 --enable-expert-parallel --distributed-executor-backend mp", {}, "-dp --enable-expert-parallel --distributed-executor-backend"),
     ("m --kv-cache-memory-bytes 4G --scheduling-policy priority", {"kv_cache_memory_bytes": 2**32, "scheduling_policy": "priority"}, ""),
 ]  # fmt: skip
 LLAMA_CPP = [
     ("-m m -c 2048 --port 8080", {"kv_cache_tokens": 2048, "port": 8080}, ""),
     ("-m m -c 16384 -np 4 -t 8 -ngl 0", {"kv_cache_tokens": 16384, "max_num_seqs": 4, "threads": 8, "device": "cpu"}, ""),
     ("-hf org/m-GGUF", {"model": "org/m-GGUF:latest"}, ""),
-    ("-hf org/m:UD-Q4_K_XL --ctx-size 0 --jinja -ub 2048 -b 2048", {"model": "org/m:UD-Q4_K_XL"}, "--jinja --ubatch-size --batch-size"),
+    ("-hf org/m:UD-Q4_K_XL --ctx-size 0 --jinja -ub 2048 -b 2048", {"model": "org/m:UD-Q4_K_XL"}, "--jinja -ub -b"),
     ("--hf-repo org/m --hf-file m-q4_k_m.gguf -c 2048", {"model": "org/m/m-q4_k_m.gguf", "kv_cache_tokens": 2048}, ""),
-    ("-m m --alias a,b -fa on --cache-type-k q8_0 --cache-type-v q8_0", {"names": ["a", "b"]}, "--flash-attn --cache-type-k --cache-type-v"),
-    ("-m m -ngl 99 --threads -1 -fa -ctk bf16 -ctv bf16", {"kv_cache_dtype": "bfloat16"}, "--n-gpu-layers --flash-attn"),
+    ("-m m --alias a,b -fa on --cache-type-k q8_0 --cache-type-v q8_0", {"names": ["a", "b"]}, "-fa --cache-type-k --cache-type-v"),
+    ("-m m -ngl 99 --threads -1 -fa -ctk bf16 -ctv bf16", {"kv_cache_dtype": "bfloat16"}, "-ngl -fa"),
     (
         "-m m --temp 0.6 --top-k 20 --top-p 0.95 --min-p 0 --presence-penalty 1.5 -n 32768 --no-context-shift -sm row",
         sampling(temperature=0.6, top_k=20, top_p=0.95, min_p=0, presence_penalty=1.5, max_new_tokens=32768),
-        "--context-shift --split-mode",
+        "--no-context-shift -sm",
     ),
     ("-m m --repeat-penalty 1.05 --repeat-last-n -1 -s -1 --dry-multiplier 0", sampling(repetition_penalty=1.05), "--repeat-last-n --dry-multiplier"),
-    ("-m m --reasoning-budget 0 --reasoning-format deepseek --no-mmproj", sampling(thinking_token_budget=0), "--reasoning-format --mmproj-auto"),
+    ("-m m --reasoning-budget 0 --reasoning-format deepseek --no-mmproj", sampling(thinking_token_budget=0), "--reasoning-format --no-mmproj"),
     ("""-m m --chat-template-kwargs '{"a": 1}' --reasoning off""", {"default_chat_template_kwargs": {"a": 1, "enable_thinking": False}}, ""),
     ("-m m --rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 32768", {"hf_overrides": {"rope_scaling": YARN}}, ""),
     ("-m m --rope-freq-scale 0.5", {"hf_overrides": {"rope_scaling": {"rope_type": "linear", "factor": 2}}}, ""),
-    ("-m m -ot '.ffn_.*_exps.=CPU' --no-mmap --mlock", {"cpu_experts": True}, "--mmap --mlock"),
+    ("-m m -ot '.ffn_.*_exps.=CPU' --no-mmap --mlock", {"cpu_experts": True}, "--no-mmap --mlock"),
     ("-m m --n-cpu-moe 30 --metrics --cache-reuse 256", {"cpu_experts": True}, "--metrics --cache-reuse"),
-    ("-m m -md d.gguf --draft-max 16 -ngld 99", {"draft_model": "d.gguf"}, "--spec-draft-n-max --spec-draft-ngl"),
+    ("-m m -md d.gguf --draft-max 16 -ngld 99", {"draft_model": "d.gguf"}, "--draft-max -ngld"),
     ("-m m --host /tmp/llm.sock --chat-template-file t.jinja -v", {"uds": "/tmp/llm.sock", "chat_template": "t.jinja", "log_level": "debug"}, ""),
+    ("-mu https://huggingface.co/org/m/resolve/v1/a%20b.gguf?download=true", {"model": "org/m/a b.gguf", "revision": "v1"}, ""),
+    ("--fim-qwen-1.5b-default", {"model": "ggml-org/Qwen2.5-Coder-1.5B-Q8_0-GGUF:Q8_0", "port": 8012}, ""),
+    ("-m m -no-kvu --spec-type ngram-map-k --spec-ngram-map-k-size-n 24 -tbd 4", {}, "-no-kvu --spec-type --spec-ngram-map-k-size-n -tbd"),
 ]  # fmt: skip
 REFUSED = [
     ("m -dp 8 --enable-expert-parallel", "tensor_parallel_size"),
@@ -99,6 +106,9 @@ REFUSED = [
     ("-m m -tbb 4", "unrecognized arguments: -tbb"),
     ("-m m --dry-multiplier 0.8", "no DRY sampler"),
     ("-m m --repeat-penalty 1.1 --repeat-last-n 64", "no window"),
+    ("-m m --context-shift", "truncate_prompt_tokens"),
+    ("-m m --no-jinja", "--chat-template"),
+    ("-mu https://example.com/m.gguf", "give its path"),
     ("-m m --lora a.gguf", "--lora-modules"),
     ("-m m --grammar-file json.gbnf", "each request"),
     ("a b --revision v1", "--config"),
@@ -133,6 +143,25 @@ def test_a_line_that_cannot_be_honoured_says_why(command, served, line, advice):
     assert advice in err
 
 
+def test_a_line_of_llama_cpp_serves_its_clients(tiny_model, tmp_path):
+    values, tensors = convert(tiny_model)
+    model, log = write(tmp_path / "m.gguf", values | BYTE_VOCABULARY, tensors), tmp_path / "log"
+    line = f"serve -m {model} -c 64 -np 2 -t 1 -ngl 0 --jinja --temp 0 -n 3 --log-file {log}"
+    with running.served(line.split()) as url, httpx.Client(base_url=url, trust_env=False) as http:
+        chat = {"model": "gpt-3.5-turbo", "messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}
+        first, second = (http.post("/v1/chat/completions", json=chat).raise_for_status().json() for _ in range(2))
+        assert first["choices"] == second["choices"] and first["usage"]["completion_tokens"] == 3
+        assert http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
+        http.post("/v1/chat/completions", json=chat | {"top_p": 2})
+        http.post("/v1/embed?key=secret")
+        http.put("/v1/models")
+    *_, refused, missing, wrong_method = map(json.loads, log.read_text().splitlines())
+    assert (refused["status"], refused["field"]) == (400, "top_p")
+    assert (missing["status"], missing["method"], missing["path"]) == (404, "POST", "/v1/embed")
+    assert (wrong_method["status"], wrong_method["method"]) == (405, "PUT")
+    assert "/v1/models" in (wrong_method["route"], wrong_method.get("path"))
+
+
 def test_no_spelling_is_lost_to_another_flag():
     parser = make_parser().parse_args(["serve"]).parser
     for name, convention in (llama_cpp.CONVENTIONS | ServerOptions.conventions).items():
@@ -163,6 +192,13 @@ def test_variables_are_read_as_their_flags(command, served, monkeypatch):
     assert what_it_sets(served) == [expected | {"hf_overrides": {"a": 1}} | sampling(temperature=0.5)]
     monkeypatch.setenv("HEADLONG_THREADS", "many")
     assert "HEADLONG_THREADS: must be an integer" in command("serve").err
+
+
+def test_variables_that_are_not_read_are_listed(command, served, monkeypatch):
+    unread = ["HEADLONG_API_KEYS", "LLAMA_ARG_CTX_SIZE", "VLLM_BATCH_INVARIANT"]
+    for name in (*unread, "VLLM_API_KEY", "HEADLONG_API_KEY", "HEADLONG_SEED", "HEADLONG_SERVICE_HOST"):
+        monkeypatch.setenv(name, "1")
+    assert command("serve", "m").err == f"headlong: these have no effect here: {', '.join(unread)}\n"
 
 
 CONFIG = """

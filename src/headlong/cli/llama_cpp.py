@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from headlong.types.conventions import Convention, Json, idle, refused, renamed
 from headlong.types.errors import OptionError
 
 _CACHE_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_HUB_URL = re.compile(r"https://(?:huggingface|hf)\.co/([^/]+/[^/]+)/resolve/([^/]+)/([^?]+)(?:\?.*)?")
 _PENALTIES = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # with their neutral values
 
 
@@ -33,6 +35,20 @@ def combine(given: Mapping[str, Any]) -> Json:
 def _on_hub(repo: str) -> str:
     """Without a tag, the name would mean the repository's safetensors."""
     return repo if ":" in repo else f"{repo}:latest"
+
+
+def _at_url(url: str) -> Json:
+    if not (match := _HUB_URL.fullmatch(url)):
+        raise ValueError("only the Hugging Face Hub is downloaded from; download the file and give its path")
+    repo, revision, file = map(unquote, match.groups())
+    return {"model": f"{repo}/{file}"} | ({} if revision == "main" else {"revision": revision})
+
+
+def _coder(name: str, draft: str | None = None) -> Convention:
+    """The model, and the port, that llama.cpp's plug-ins for editors expect."""
+    on_hub = "ggml-org/{}-Q8_0-GGUF:Q8_0".format
+    options = {"model": on_hub(name), "port": 8012} | ({"draft_model": on_hub(draft)} if draft else {})
+    return Convention(bool, lambda on: options if on else {})
 
 
 def _default(name: str, kind: type, flags: str = "", help: str | None = None) -> Convention:
@@ -61,6 +77,12 @@ def _reasoning(text: str) -> Json:
     return {} if text == "auto" else _variables(enable_thinking=text == "on")
 
 
+def _preserve_thoughts(on: bool) -> Json:
+    """Templates have several names for this."""
+    dropping = dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), not on)
+    return _variables(preserve_thinking=on, **dropping)
+
+
 def _cache_type(text: str) -> Json:
     """A quantized type only approximates the 16 bits that the cache then keeps."""
     return {"kv_cache_dtype": _CACHE_TYPES[text]} if text in _CACHE_TYPES else {}
@@ -78,6 +100,10 @@ CONVENTIONS: dict[str, Convention] = {
     "hf_repo": Convention(
         str, lambda repo: {"model": _on_hub(repo)}, "-hf -hfr", "A GGUF model on the Hub, as OWNER/REPO[:QUANT]."
     ),
+    "model_url": Convention(str, _at_url, "-mu"),
+    **{f"fim_qwen_{size}b_default": _coder(f"Qwen2.5-Coder-{size}B") for size in (1.5, 3, 7)},
+    **{f"fim_qwen_{size}b_spec": _coder(f"Qwen2.5-Coder-{size}B", "Qwen2.5-Coder-0.5B") for size in (7, 14)},
+    "fim_qwen_30b_default": _coder("Qwen3-Coder-30B-A3B-Instruct"),
     **idle(str, "hf_file -hff"),  # `combine` has read these two
     **idle(int, "repeat_last_n"),
     "alias": Convention(str, _commas("served_model_name"), "-a", "The model's names in the API, with commas between."),
@@ -116,6 +142,7 @@ CONVENTIONS: dict[str, Convention] = {
     "n_predict": Convention(int, _max_tokens, "-n --predict", "Their max_tokens; -1 is the rest of the context."),
     "reasoning_budget": _default("thinking_token_budget", int, help="Their thinking_token_budget."),
     "reasoning": Convention(str, _reasoning, "-rea"),
+    "reasoning_preserve": Convention(bool, _preserve_thoughts),
     "reasoning_effort": Convention(str, lambda level: {} if level == "default" else _variables(reasoning_effort=level)),
     # RoPE.
     "rope_scale": _rope("factor", float, 0),
@@ -129,10 +156,11 @@ CONVENTIONS: dict[str, Convention] = {
     # What is always so here, and how llama.cpp places, batches, caches, drafts and logs.
     **idle(
         bool,
-        """jinja flash_attn -fa cont_batching -cb -nocb kv_unified -kvu swa_full mmap mlock direct_io -dio repack
-        warmup fit -fit kv_offload -kvo -nkvo op_offload context_shift cache_idle_slots backend_sampling -bs
-        check_tensors perf escape metrics slots props webui ui mmproj_offload mmproj_auto --no-mmproj log_prefix
-        log_timestamps log_jsonl log_colors models_autoload spec_default reuse_port no_host""",
+        """flash_attn -fa cont_batching -cb -nocb kv_unified -kvu -no-kvu swa_full mmap mlock direct_io -dio repack -nr
+        warmup fit -fit kv_offload -kvo -nkvo op_offload cache_idle_slots backend_sampling -bs check_tensors perf
+        escape -e metrics slots props webui ui mmproj_offload mmproj_auto --no-mmproj log_prefix log_timestamps
+        log_jsonl log_colors models_autoload spec_default reuse_port no_host spec_draft_backend_sampling
+        spec_draft_cpu_moe -cmoed --cpu-moe-draft""",
     ),
     **idle(
         str,
@@ -140,11 +168,25 @@ CONVENTIONS: dict[str, Convention] = {
         cpu_strict numa load_mode -lm split_mode -sm tensor_split -ts fit_target -fitt fit_ctx -fitc keep defrag_thold
         -dt cache_ram -cram cache_reuse ctx_checkpoints -ctxcp --swa-checkpoints checkpoint_min_step -cms
         slot_prompt_similarity -sps slot_save_path timeout -to sse_ping_interval sleep_idle_seconds tags mmproj -mm
-        mmproj_url image_min_tokens image_max_tokens media_path verbosity -lv --log-verbosity log_format spec_type
+        mmproj_url -mmu image_min_tokens image_max_tokens media_path verbosity -lv --log-verbosity log_format spec_type
         spec_draft_n_max --draft --draft-n --draft-max spec_draft_n_min --draft-min --draft-n-min spec_draft_p_min
         --draft-p-min spec_draft_ngl -ngld --gpu-layers-draft --n-gpu-layers-draft spec_draft_device -devd
-        --device-draft ctx_size_draft -cd threads_draft -td cache_type_k_draft -ctkd cache_type_v_draft -ctvd
-        spec_ngram_mod_n_min spec_ngram_mod_n_max spec_ngram_mod_n_match""",
+        --device-draft ctx_size_draft -cd threads_draft -td --spec-draft-threads threads_batch_draft -tbd
+        --spec-draft-threads-batch cache_type_k_draft -ctkd --spec-draft-type-k cache_type_v_draft -ctvd
+        --spec-draft-type-v override_tensor_draft -otd --spec-draft-override-tensor n_cpu_moe_draft -ncmoed
+        --spec-draft-n-cpu-moe spec_draft_p_split --draft-p-split spec_draft_n_ubatch spec_draft_sampling
+        spec_ngram_mod_n_min spec_ngram_mod_n_max spec_ngram_mod_n_match lookup_cache_static -lcs lookup_cache_dynamic
+        -lcd cpu_mask_batch -Cb cpu_range_batch -Crb cpu_strict_batch poll_batch lazy_mode -lzm moe_cache_mib
+        moe_cache_cpu_share n_cpu_ffn -ncffn models_memory_margin mtmd_batch_max_tokens video_fps ui_config
+        --webui-config ui_config_file --webui-config-file""",
+    ),
+    **idle(
+        str,
+        " ".join(
+            f"spec_ngram_{kind}{setting}"
+            for kind in ("", "simple_", "map_k_", "map_k4v_")
+            for setting in ("size_n", "size_m", "min_hits")
+        ),
     ),
     # These tune samplers that are refused below, unless they are off.
     **idle(
@@ -157,6 +199,12 @@ CONVENTIONS: dict[str, Convention] = {
     **refused(float, "top_nsigma --top-n-sigma adaptive_target", "there is no such sampler; try --min-p", -1),
     **refused(str, "samplers sampler_seq --sampling-seq", "the order is temperature, top_k, top_p, min_p, typical_p"),
     **refused(str, "logit_bias -l grammar grammar_file json_schema -j json_schema_file -jf", "set it in each request"),
+    **refused(bool, "jinja", "prompts always come from a Jinja template; leave it out, or give --chat-template", True),
+    **refused(bool, "context_shift", "a reply ends where the context does; requests may set truncate_prompt_tokens"),
+    **refused(bool, "spm_infill", "the model's own tokens decide the order; leave it out"),
+    **refused(bool, "skip_chat_parsing", "for the text as it was written, use /v1/completions"),
+    **refused(str, "reasoning_budget_message", "a thought that reaches its budget is only closed; leave it out"),
+    **refused(str, "reverse_prompt", """give --override-generation-config '{"stop": ["TEXT"]}'"""),
     **refused(bool, "ignore_eos", "set it in each request"),
     **refused(bool, "special -sp", "set skip_special_tokens to false in each request"),
     **refused(bool, "prefill_assistant", "set add_generation_prompt in each request", True),
@@ -164,14 +212,16 @@ CONVENTIONS: dict[str, Convention] = {
     **refused(str, "lora lora_scaled", "adapters in GGUF are not read; give the PEFT folder to --lora-modules"),
     **refused(str, "control_vector control_vector_scaled", "control vectors are not supported"),
     **refused(str, "override_kv", "give the settings of config.json that differ as --hf-overrides"),
-    **refused(str, "model_url -mu docker_repo -dr", "download the file and give its path, or name it on the Hub"),
+    **refused(str, "docker_repo -dr", "download the file and give its path, or name it on the Hub"),
+    **refused(bool, "gpt_oss_20b_default gpt_oss_120b_default", "name the model, as in -hf ggml-org/gpt-oss-20b-GGUF"),
     **refused(str, "models_dir models_preset", "list the models after serve, or under models in a --config file"),
     **refused(int, "main_gpu -mg", "choose the cards with the variable CUDA_VISIBLE_DEVICES", 0),
     **refused(str, "rpc", "for several hosts, start the same command on each with torchrun or mpirun"),
     **refused(bool, "embedding --embeddings rerank --reranking", "only models that generate are served"),
     **refused(str, "pooling", "only models that generate are served"),
     **refused(bool, "offline", "set the variable HF_HUB_OFFLINE=1"),
-    **refused(str, "log_file", "the log goes to standard error; redirect that"),
+    **refused(str, "cors_methods cors_headers", "an allowed origin may use any; leave it out", "*"),
     **refused(str, "path", "no files are served; put a web server in front"),
     **refused(str, "tools mcp_servers_config mcp_servers_json", "the server runs no tools; the client must"),
+    **refused(bool, "agent -ag ui_mcp_proxy --webui-mcp-proxy", "the server runs no tools; the client must"),
 }

@@ -47,7 +47,7 @@ def read_command_line(argv: Sequence[str] | None) -> argparse.Namespace:
             raise OptionError(f"{args.command} runs one model, and --config lists {len(args.models)}")
         args.model, args.engine = args.models[0].model, args.models[0].engine
         if idle:
-            print(f"headlong: these flags have no effect here: {', '.join(idle)}", file=sys.stderr)
+            print(f"headlong: these have no effect here: {', '.join(idle)}", file=sys.stderr)
     return args
 
 

@@ -34,6 +34,7 @@ _OTHER_FLAGS = {
     "ssl_keyfile": "--ssl-key-file",
     "root_path": "--api-prefix",
     "drain_seconds": "--shutdown-timeout",
+    "allow_credentials": "--cors-credentials",
     "max_loaded_models": "--models-max",
 }
 _METAVARS = {int: "N", float: "X", str: "TEXT", Json: "JSON", dict[str, str]: "NAME=PATH", list[str]: "NAME"}
@@ -154,14 +155,16 @@ class Parser(argparse.ArgumentParser):
             end = words.index("--") if "--" in words else len(words)
             words = self._respell(words[:end]) + words[end:]
         if self.flags:
-            namespace = argparse.Namespace(**vars(namespace or argparse.Namespace()), options={}, last_words={})
+            given = vars(namespace or argparse.Namespace())
+            namespace = argparse.Namespace(**given, options={}, spellings={}, last_words={})
         return super().parse_known_args(words, namespace)
 
     def _respell(self, words: list[str]) -> list[str]:
         respelled, known = [], self._option_string_actions
         while words:
             word = re.sub(r"^(-[A-Za-z])(\d+)$", r"\1=\2", words.pop(0))
-            if not (match := _WORD.fullmatch(word)) or (" " in word and match[1].replace("_", "-") not in known):
+            match = None if "." in word and word in known else _WORD.fullmatch(word)
+            if not match or (" " in word and match[1].replace("_", "-") not in known):
                 respelled.append(word)
                 continue
             name = match[1] if match[1] in known else match[1].replace("_", "-")
@@ -174,8 +177,8 @@ class Parser(argparse.ArgumentParser):
             if path:
                 value = _nest(path, value or "")
             elif isinstance(action, _Store) and is_switch and value is not None and value.lower() in _SWITCHES:
-                is_on = _SWITCHES[value.lower()] != action.negates(name)
-                name, value = spell(action.flag.name if is_on else f"no_{action.flag.name}"), None
+                opposite = spell(action.flag.name if action.negates(name) else f"no_{action.flag.name}")
+                name, value = name if _SWITCHES[value.lower()] else opposite, None
             respelled.append(name if value is None else f"{name}={value}")
         return respelled
 
@@ -204,8 +207,10 @@ class _Store(argparse.Action):
             given[name] = value = self.flag.read(words, given.get(name))
         except ValueError as error:
             raise argparse.ArgumentError(self, str(error)) from None
-        if self._is_apart and self.flag.kind == list[str] and len(words) > 1:
-            args.last_words[name] = len(value) - 1  # it may be MODEL
+        if self._is_apart:
+            args.spellings[name] = spelling
+            if self.flag.kind == list[str] and len(words) > 1:
+                args.last_words[name] = len(value) - 1  # it may be MODEL
 
 
 def _bare(kind: Any) -> Any:

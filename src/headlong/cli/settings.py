@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from headlong.cli import llama_cpp
 from headlong.cli.options import Flag, spell
-from headlong.cli.sources import ConfigFile, read_config_file, read_variables
+from headlong.cli.sources import ConfigFile, find_unread_variables, read_config_file, read_variables
 from headlong.server.options import ListedModel, ServerOptions
 from headlong.types.conventions import Json, merge, translate
 from headlong.types.errors import OptionError
@@ -27,7 +27,7 @@ _OF_ONE_MODEL = ("revision", "tokenizer", "chat_template", "hf_overrides", "draf
 class Settings(NamedTuple):
     models: list[ListedModel]  # none if the command line lacks them
     server: Json
-    idle: list[str]  # the flags that have no effect
+    idle: list[str]  # the flags and variables that have no effect
 
 
 class _Layer(NamedTuple):
@@ -45,9 +45,7 @@ def settle(args: argparse.Namespace, flags: Mapping[str, Flag], environment: Map
     path = typed.pop("config", variables.pop("config", None))
     file = read_config_file(flags, path) if path else ConfigFile({}, [])
     models = [args.model] if isinstance(args.model, str) else list(args.model or ())
-    if not (
-        models or file.models or any(each.keys() & {"model", "hf_repo"} for each in (typed, variables, file.options))
-    ):
+    if not (models or file.models or any(_translate(each).model for each in (file.options, variables, typed))):
         # In `--api-key KEY MODEL`, the flag has taken both words.
         name = next((name for name in (NAMES.name, "api_key") if name in args.last_words), None)
         models = [typed[name].pop(args.last_words[name])] if name else []
@@ -62,8 +60,10 @@ def settle(args: argparse.Namespace, flags: Mapping[str, Flag], environment: Map
         raise OptionError(f"{path} has both model and models; list that one with the others")
     else:
         entries = [_translate(each) for each in file.models]
-    idle = dict.fromkeys(spell(name) for layer in (shared, *entries) for name in layer.idle)
-    return Settings(_list_models(entries, shared), shared.server, list(idle))
+    idle = [args.spellings.get(name, spell(name)) for layer in (shared, *entries) for name in layer.idle]
+    if args.command == "serve":
+        idle += find_unread_variables(flags, environment)
+    return Settings(_list_models(entries, shared), shared.server, list(dict.fromkeys(idle)))
 
 
 def _list_models(entries: Sequence[_Layer], shared: _Layer) -> list[ListedModel]:

@@ -27,6 +27,17 @@ def read_variables(flags: Mapping[str, Flag], environment: Mapping[str, str]) ->
     return options
 
 
+def find_unread_variables(flags: Mapping[str, Flag], environment: Mapping[str, str]) -> list[str]:
+    """vLLM's and llama.cpp's, except for their keys, and misspellings of ours. Kubernetes sets other HEADLONG_*."""
+    unread = []
+    for variable in sorted(name for name, text in environment.items() if text):
+        name = variable.removeprefix("HEADLONG_").lower()
+        is_misspelled = variable.startswith("HEADLONG_") and name not in flags and suggest(name, flags)
+        if is_misspelled or (variable.startswith(("VLLM_", "LLAMA_ARG_")) and "_API_KEY" not in variable):
+            unread.append(variable)
+    return unread
+
+
 def read_config_file(flags: Mapping[str, Flag], path: str) -> ConfigFile:
     import yaml  # which most command lines need not wait for
 

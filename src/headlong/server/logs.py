@@ -1,10 +1,12 @@
 """Logs, as one JSON object a line on standard error. They never hold a prompt, an output or an error's wording."""
 
 import logging
+import os
 import sys
 import time
 import traceback
 from datetime import UTC, datetime
+from logging.handlers import WatchedFileHandler
 from typing import Any
 
 import msgspec
@@ -50,11 +52,14 @@ class SkipRepeats(logging.Filter):
         return is_new
 
 
-def log_as_json(level: str) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(JsonFormatter())
-    handler.addFilter(SkipRepeats())
-    logging.basicConfig(level=max(logging.WARNING, getattr(logging, level.upper())), handlers=[handler], force=True)
+def log_as_json(level: str, file: str | None = None) -> None:
+    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)]
+    if file is not None:
+        handlers.append(WatchedFileHandler(os.path.expanduser(file), encoding="utf-8"))  # which follows logrotate
+    for handler in handlers:
+        handler.setFormatter(JsonFormatter())
+        handler.addFilter(SkipRepeats())
+    logging.basicConfig(level=max(logging.WARNING, getattr(logging, level.upper())), handlers=handlers, force=True)
     logging.getLogger("headlong").setLevel(level.upper())
     logging.captureWarnings(True)
 
@@ -77,7 +82,7 @@ def log_request(trace: Trace) -> None:
         "error": trace.error and type(trace.error).__name__,
         "delivered": trace.delivered,
     }
-    if trace.route is None and trace.status == 404:
+    if trace.route is None and trace.status in (404, 405):
         fields["path"] = _as_short_text(trace.path)
     if isinstance(trace.error, RequestError):
         fields["field"] = _as_short_text(trace.error.field)

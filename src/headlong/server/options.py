@@ -43,19 +43,20 @@ _CONVENTIONS = {
         """enable_auto_tool_choice enable_prompt_tokens_details enable_request_id_headers enable_log_requests
         disable_log_requests enable_log_outputs disable_uvicorn_access_log enable_server_load_tracking log_error_stack
         enable_tokenizer_info_endpoint enable_offline_docs disable_fastapi_docs disable_frontend_multiprocessing
-        trust_request_chat_template""",
+        trust_request_chat_template enable_log_deltas enable_per_request_metrics enable_flash_late_interaction""",
     ),
     **idle(
         str,
         """tool_call_parser tool_parser_plugin chat_template_content_format api_server_count -asc uvicorn_log_level
         max_log_len log_config_file disable_access_log_for_endpoints h11_max_incomplete_event_size
-        h11_max_header_count""",
+        h11_max_header_count fingerprint_mode fingerprint_value""",
     ),
     **refused(bool, "return_tokens_as_token_ids", "set it in each request"),
     **refused(bool, "enable_force_include_usage", "set include_usage in each request's stream_options"),
     **refused(bool, "exclude_tools_when_tool_choice_none", "leave the tools out of such a request"),
     **refused(bool, "enable_ssl_refresh", "restart the server when its certificate changes"),
     **refused(bool, "headless", "for several hosts, start the same command on each with torchrun or mpirun"),
+    **refused(bool, "grpc tokens_only", "use the HTTP routes; /v1/completions takes token ids"),
     **refused(bool, "omni", "only models that generate text are served"),
     **refused(str, "response_role", "a reply's role is always assistant", "assistant"),
     **refused(str, "tool_server", "the server runs no tools; the client must"),
@@ -91,6 +92,7 @@ class ServerOptions(Options):
     log_level: Literal["debug", "info", "warning", "error"] = option(
         "info", "info logs each request, without its text."
     )
+    log_file: str | None = option(None, "A file to which the log is appended, besides standard error.")
     drain_seconds: Seconds = option(30, "How long open requests may take to finish after Ctrl-C or SIGTERM.")
     stall_seconds: Seconds = option(60, "/health fails once the engine has had work for this long without a step.")
     slow_reader_seconds: Annotated[float, Meta(gt=0, le=86400)] = option(

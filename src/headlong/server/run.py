@@ -19,6 +19,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headlong.api.async_llm import AsyncLLM
+from headlong.loader.files import is_gguf
 from headlong.server.app import create_app, create_model_routes, create_pool_app
 from headlong.server.connections import Connection, Connections, max_open_requests, new_loop, raise_file_limit
 from headlong.server.keys import gather_keys
@@ -42,7 +43,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connect
 def serve(models: Sequence[ListedModel], options: ServerOptions) -> None:
     """Returns after SIGINT or SIGTERM. Raises EngineError if a lone model's engine dies. For the main thread."""
     _check_names(models)
-    log_as_json(options.log_level)
+    log_as_json(options.log_level, options.log_file)
     raise_file_limit()
     options = _within_file_limit(gather_keys(options, os.environ))
     tls = make_tls_context(options)
@@ -86,7 +87,9 @@ def _load(models: Sequence[ListedModel], options: ServerOptions, stack: contextl
     [listed] = models
     llm = stack.enter_context(AsyncLLM(listed.model, **listed.engine))
     gc.freeze()
-    return Service(llm, options, *listed.all_names, root=listed.model)
+    # llama.cpp ignores the name in a request, so its users' programs send any.
+    takes_any_name = is_gguf(llm.folder) and not (listed.names or listed.adapters)
+    return Service(llm, options, *listed.all_names, root=listed.model, takes_any_name=takes_any_name)
 
 
 class Server(uvicorn.Server):

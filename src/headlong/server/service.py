@@ -25,12 +25,19 @@ _T = TypeVar("_T")
 
 class Service:
     def __init__(
-        self, llm: AsyncLLM, options: ServerOptions, *names: str, root: str = "", shared: ServerState | None = None
+        self,
+        llm: AsyncLLM,
+        options: ServerOptions,
+        *names: str,
+        root: str = "",
+        shared: ServerState | None = None,
+        takes_any_name: bool = False,
     ) -> None:
         """`root` is the model as it was given. One of several models has a `shared` state, and metrics of its own."""
         self.llm = llm
         self.options = options
         self.names, self.model_name, self.root = names, names[0], root or names[0]
+        self._takes_any_name = takes_any_name
         self.state = shared or ServerState(options)
         self.registry = CollectorRegistry() if shared else self.state.registry
         self.observers: list[Observer] = [] if shared else self.state.observers
@@ -48,7 +55,7 @@ class Service:
 
     def find_lora(self, model: str | None) -> str | None:
         """The registered adapter that a request names as its model, or None for the model itself."""
-        if model is None or model in self.names:
+        if model is None or model in self.names or self._takes_any_name:
             return None
         if model in self.llm.list_loras():
             return model
