@@ -18,7 +18,11 @@ set(AVX2 -mavx2 -mfma -mf16c)
 set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
 file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cpp)
-nanobind_add_module(_native NOMINSIZE ${SOURCES})
+# A wheel targets the stable ABI, and leaves all that depends on Python's version to the package nanobind-backend.
+if(SKBUILD_SABI_VERSION)
+  set(BACKEND BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(_native NOMINSIZE ${BACKEND} ${SOURCES})
 target_compile_options(_native PRIVATE ${FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -4,6 +4,7 @@
 #   make test [ARGS='-k chat']
 #   make test-models | test-triton | test-ranks | test-matrix | test-docs | test-slow
 #   make test-native [ARGS='-k neon']
+#   make wheel | test-wheel
 #   make install | lint | format
 
 PYTHON ?= python3
@@ -26,7 +27,7 @@ CHECKED := build/checked
 SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 
-.PHONY: install serve test test-models test-triton test-ranks test-matrix test-docs test-slow test-native lint format
+.PHONY: install serve test test-models test-triton test-ranks test-matrix test-docs test-slow test-native wheel test-wheel lint format
 
 install: $(VENV)/.headlong
 
@@ -64,6 +65,16 @@ test-native: $(VENV)/.headlong $(VENV)/.dev
 	$(SANITIZED) HEADLONG_CHECKED=$(CHECKED) \
 		$(BIN)/python -m pytest -p tests.native.plugin --capture=sys tests/kernels $(ARGS)
 
+# One wheel in dist/ for every supported Python. auditwheel tags it with the oldest glibc that it runs on.
+wheel: $(VENV)/.wheel-tools
+	rm -rf build/wheel dist/headlong-*.whl
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir build/wheel .
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	$(BIN)/abi3audit --strict dist/headlong-*.whl
+
+test-wheel: wheel $(VENV)/.dev
+	$(BIN)/python -m pytest tests/wheel $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -84,6 +95,10 @@ $(VENV)/.torch:
 
 $(VENV)/.build-tools: pyproject.toml $(VENV)/.torch
 	$(BIN)/python -c '$(BUILD_REQUIRES)' | $(PIP) --quiet cmake ninja --requirement /dev/stdin
+	@touch $@
+
+$(VENV)/.wheel-tools: $(VENV)/.build-tools
+	$(PIP) --quiet abi3audit auditwheel patchelf
 	@touch $@
 
 # csrc's folders are prerequisites too, so that removing a file also rebuilds.

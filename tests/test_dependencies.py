@@ -21,4 +21,5 @@ def test_the_dependencies_are_what_the_source_imports():
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in required}
     used = {name.partition(".")[0] for path in (ROOT / "src").rglob("*.py") for name in imported(path)}
     used = {{"yaml": "pyyaml"}.get(name, name) for name in used}
-    assert used - sys.stdlib_module_names - {"headlong", "triton"} == declared  # torch brings Triton
+    # torch brings Triton, and the native module imports nanobind's back end.
+    assert used - sys.stdlib_module_names - {"headlong", "triton"} == declared - {"nanobind_backend"}
