@@ -84,7 +84,7 @@ class HubHandler(BaseHTTPRequestHandler):
         elif "/tree/" in path:
             self.reply(200, json.dumps([{"type": "file", "path": file, "size": 1, "oid": "0"} for file in REPOS[repo]]))
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": file, "size": SIZES.get(file, 1)} for file in REPOS[repo]]
+            siblings = [{"rfilename": file, "size": self.server.list_size(file)} for file in REPOS[repo]]
             self.reply(200, json.dumps({"id": repo, "sha": self.commit, "siblings": siblings}))
         elif repo == "org/gated":
             self.reply(403, error="GatedRepo")
@@ -115,6 +115,7 @@ class Hub(ThreadingHTTPServer):
         self.main = COMMIT
         self.faults = {}  # by the end of "METHOD path", the statuses to answer with first
         self.waits = []
+        self.list_size = lambda file: SIZES.get(file, 1)
 
     def stop(self):
         self.shutdown()
@@ -181,7 +182,15 @@ def test_weights_that_cannot_fit_are_not_downloaded(hub, monkeypatch, tmp_path, 
     assert find_files(model, EngineOptions(quantization="int4", tensor_parallel_size=2))[0].exists()
 
 
-def test_all_that_the_options_name_goes_to_download_dir_and_is_logged(hub, tmp_path, caplog):
+def test_sizes_that_a_mirror_does_not_list_are_asked_for(hub, monkeypatch, tmp_path):
+    hub.list_size = lambda file: None
+    monkeypatch.setattr(Memory, "measure", lambda cards: Memory(5, []))  # the two shards have three bytes each
+    with pytest.raises(OptionError, match="does not fit"):
+        find_files("org/large", EngineOptions())
+    assert not [*tmp_path.rglob("*.safetensors")]
+
+
+def test_all_that_the_options_name_goes_to_download_dir_and_is_logged(hub, tmp_path, caplog, capfd):
     given = {"tokenizer": "org/pickled", "draft_model": "org/bart", "lora_modules": {"a": "org/lora"}}
     with caplog.at_level(logging.INFO, "headlong"):
         folder, options = find_files(
@@ -191,6 +200,7 @@ def test_all_that_the_options_name_goes_to_download_dir_and_is_logged(hub, tmp_p
         assert Path(path).is_relative_to(tmp_path / "own") and any(Path(path).iterdir())
     assert not (tmp_path / "cache").exists() and options.hf_token is None
     assert sum(line.startswith("Downloading org/") for line in said(caplog)) == 4
+    assert "\r" not in capfd.readouterr().err  # no progress bar, as this is no terminal
     hub.stop()
     assert find_files("org/single", EngineOptions(download_dir=str(tmp_path / "own")))[0] == folder
 

@@ -11,10 +11,11 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from headlong.loader.files import read_optional_json
 from headlong.loader.progress import format_bytes, reporting
@@ -62,6 +63,13 @@ def fetch(repo: str, revision: str | None, choose: Chooser, access: HubAccess, u
     return copy
 
 
+class _TerminalBar(tqdm):
+    """The client would draw its bar of files into a log, too."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **{"disable": None} | keywords)
+
+
 class _Repo:
     """One revision of a repository, on the Hub and in the cache."""
 
@@ -90,9 +98,10 @@ class _Repo:
                 if _CONFIG in missing:
                     self._get(_CONFIG, commit)
                 chosen = choose(sizes, folder)
-                size = sum(sizes[name] for name in chosen if name.lower().endswith(_WEIGHTS))
+                weights = [name for name in chosen if name.lower().endswith(_WEIGHTS)]
+                sizes |= {name: self._ask_size(name, commit) for name in weights if not sizes[name]}
                 config = read_optional_json(folder / _CONFIG) if _CONFIG in chosen else {}
-                self._access.check_size(self._name, size, config)
+                self._access.check_size(self._name, sum(sizes[name] for name in weights), config)
             with self._reporting(sum(sizes[name] for name in missing)):
                 self._try_snapshot(commit, missing)
                 for name in missing:
@@ -121,6 +130,11 @@ class _Repo:
                 continue
         return None
 
+    def _ask_size(self, file: str, commit: str) -> int:
+        """A mirror may list files without their sizes."""
+        url = hf.hf_hub_url(self._name, file, revision=commit)
+        return hf.get_hf_file_metadata(url, token=self._access.token, timeout=_TIMEOUT_SECONDS).size or 0
+
     def _get(self, file: str, revision: str | None) -> None:
         hf.hf_hub_download(self._name, file, revision=revision, cache_dir=self._cache, token=self._access.token)
 
@@ -129,7 +143,12 @@ class _Repo:
         patterns, token = list(map(glob.escape, names)), self._access.token
         try:
             hf.snapshot_download(
-                self._name, revision=commit, allow_patterns=patterns, cache_dir=self._cache, token=token
+                self._name,
+                revision=commit,
+                allow_patterns=patterns,
+                cache_dir=self._cache,
+                token=token,
+                tqdm_class=_TerminalBar,
             )
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             if self._cached_listing(commit) is not None or _retry_wait(_cause(error), 0) is not None:
