@@ -20,7 +20,10 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 def test_vllms_keywords_are_honoured_or_listed(tiny_model, capsys):
     keywords = {"max_model_len": "0.1k", "dtype": torch.float16, "enforce_eager": True, "kv_cache_memory_bytes": "1M"}
+    keywords |= {"chat_template": "chatml", "enable_prefix_caching": None}
     with LLM(tiny_model, **SMALL, **keywords, swap_space=4, quantization="gptq", enable_lora=None) as llm:
+        prompt = llm.get_tokenizer().decode(llm.chat_request([{"role": "user", "content": "a"}]).prompt)
+        assert prompt == "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n"
         assert (llm.info.limits.max_model_len, llm.info.weights_dtype) == (100, "float16")
         assert 100 <= llm.info.limits.cache_tokens < 64 * 100
     assert "no effect here: swap_space, quantization=gptq\n" in capsys.readouterr().err

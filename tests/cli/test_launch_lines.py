@@ -63,6 +63,8 @@ VLLM = [
     ("""m --limit-mm-per-prompt '{"image": 4}' --limit-mm-per-prompt.video 0 --language-model-only""", {}, "--limit-mm-per-prompt --language-model-only"),
     ("m -dp 1 --enable-expert-parallel --distributed-executor-backend mp", {}, "-dp --enable-expert-parallel --distributed-executor-backend"),
     ("m --kv-cache-memory-bytes 4G --scheduling-policy priority", {"kv_cache_memory_bytes": 2**32, "scheduling_policy": "priority"}, ""),
+    ("m --structured-outputs-config.backend xgrammar --additional-config '{}' --cpu-offload-params experts w13", {}, "--structured-outputs-config --additional-config --cpu-offload-params"),
+    ("""m --reasoning-config '{"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}'""", {}, "--reasoning-config"),
 ]  # fmt: skip
 LLAMA_CPP = [
     ("-m m -c 2048 --port 8080", {"kv_cache_tokens": 2048, "port": 8080}, ""),
@@ -87,6 +89,7 @@ LLAMA_CPP = [
     ("-m m -md d.gguf --draft-max 16 -ngld 99", {"draft_model": "d.gguf"}, "--draft-max -ngld"),
     ("-m m --host /tmp/llm.sock --chat-template-file t.jinja -v", {"uds": "/tmp/llm.sock", "chat_template": "t.jinja", "log_level": "debug"}, ""),
     ("-mu https://huggingface.co/org/m/resolve/v1/a%20b.gguf?download=true", {"model": "org/m/a b.gguf", "revision": "v1"}, ""),
+    ("-m m --slot-save-path slots --cors-credentials", {"kv_cache_dir": "slots", "allow_credentials": True}, ""),
     ("--fim-qwen-1.5b-default", {"model": "ggml-org/Qwen2.5-Coder-1.5B-Q8_0-GGUF:Q8_0", "port": 8012}, ""),
     ("-m m -no-kvu --spec-type ngram-map-k --spec-ngram-map-k-size-n 24 -tbd 4", {}, "-no-kvu --spec-type --spec-ngram-map-k-size-n -tbd"),
 ]  # fmt: skip
@@ -94,6 +97,9 @@ REFUSED = [
     ("m -dp 8 --enable-expert-parallel", "tensor_parallel_size"),
     ("m --headless --data-parallel-start-rank 8", "torchrun"),
     ("""m --kv-transfer-config '{"kv_connector": "NixlConnector"}'""", "pass no KV cache"),
+    ("m --trust-remote-code --code-revision v1", "give revision"),
+    ("m --structured-outputs-config.disable_any_whitespace true", "no disable_any_whitespace"),
+    ("m --reasoning-config.reasoning_end_str 'Time is up.</think>'", "only closed"),
     ("m --tool-server demo", "runs no tools"),
     ("m --middleware auth.check", "proxy"),
     ("m --logits-processors package:Class", "logits_processor"),

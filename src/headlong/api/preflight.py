@@ -1,4 +1,4 @@
-"""Finds what would stop models from loading, from their configs alone. That takes PyTorch, so a child process does it."""
+"""Finds what would stop models from loading, from their configs. That takes PyTorch, so a child process does it."""
 
 import contextlib
 import sys

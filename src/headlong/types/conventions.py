@@ -106,6 +106,21 @@ def _speculation(config: Any) -> Json:
     return {}
 
 
+def _structured_outputs(config: Any) -> Json:
+    for name in ("disable_any_whitespace", "disable_additional_properties", "enable_in_reasoning"):
+        if isinstance(config, Mapping) and config.get(name):
+            raise ValueError(f"there is no {name}; leave it out, or give each request a grammar that says so")
+    return {}
+
+
+def _reasoning(config: Any) -> Json:
+    """vLLM forces `reasoning_end_str` on a thought that has used up its budget, and it may hold words."""
+    end = config.get("reasoning_end_str") if isinstance(config, Mapping) else None
+    if " " in str(end or "").strip():
+        raise ValueError("a thought that reaches its budget is only closed, as the chat template does it; leave it out")
+    return {}
+
+
 def _override(name: str, kind: Any, help: str | None = None) -> Convention:
     return Convention(kind, lambda value: {"hf_overrides": {name: value}}, help=help)
 
@@ -127,6 +142,8 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
     "spec_method": Convention(str, lambda method: _speculation({"method": method})),
     "spec_tokens": renamed("num_speculative_tokens", int),
     "max_num_queued_reqs": renamed("max_queued_requests", int),
+    "structured_outputs_config": Convention(Json, _structured_outputs),
+    "reasoning_config": Convention(Json, _reasoning),
     # What is always so here, or follows from the model.
     **idle(
         bool,
@@ -136,8 +153,8 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
     ),
     **idle(
         str,
-        """tokenizer_mode config_format reasoning_parser reasoning_parser_plugin guided_decoding_backend code_revision
-        max_logprobs scheduling_policy structured_outputs_config reasoning_config""",
+        """tokenizer_mode config_format reasoning_parser reasoning_parser_plugin guided_decoding_backend max_logprobs
+        scheduling_policy""",
     ),
     # How vLLM schedules, compiles, caches and communicates.
     **idle(
@@ -145,7 +162,10 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
         """enable_expert_parallel -ep enable_eplb enable_dbo enable_ep_weight_filter disable_custom_all_reduce
         disable_cascade_attn disable_hybrid_kv_cache_manager fully_sharded_loras specialize_active_lora numa_bind
         enable_sleep_mode enable_flashinfer_autotune use_tqdm_on_load use_v2_block_manager kv_sharing_fast_prefill
-        disable_log_stats aggregate_engine_logging kv_cache_metrics enable_mfu_metrics""",
+        disable_log_stats aggregate_engine_logging kv_cache_metrics enable_mfu_metrics cudagraph_metrics
+        enable_logging_iteration_details enable_layerwise_nvtx_tracing enable_cumem_allocator use_fp64_gumbel
+        enable_bf16x3_router_gemm enable_mamba_cache_stochastic_rounding scheduler_reserve_full_isl
+        disable_nccl_for_dp_synchronization fail_on_environ_validation enable_mixed_moe_lora_format""",
     ),
     **idle(
         str,
@@ -158,15 +178,27 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
         decode_context_parallel_size -dcp prefill_context_parallel_size -pcp max_parallel_loading_workers
         safetensors_load_strategy model_loader_extra_config data_parallel_backend -dpb data_parallel_size_local -dpl
         data_parallel_address -dpa data_parallel_rpc_port -dpp master_addr master_port profiler_config
-        otlp_traces_endpoint ngram_prompt_lookup_max ngram_prompt_lookup_min speculative_draft_tensor_parallel_size""",
+        otlp_traces_endpoint ngram_prompt_lookup_max ngram_prompt_lookup_min speculative_draft_tensor_parallel_size
+        additional_config max_num_scheduled_tokens prefill_schedule_interval watermark prefix_match_unit ir_op_priority
+        override_attention_dtype expert_placement_strategy dbo_decode_token_threshold dbo_prefill_token_threshold
+        dcp_comm_backend cp_kv_cache_interleave_size dcp_kv_cache_interleave_size distributed_timeout_seconds
+        cpu_distributed_timeout_seconds mamba_cache_philox_rounds offload_backend offload_group_size
+        offload_num_in_group offload_prefetch_step pt_load_map_location safetensors_prefetch_block_size
+        safetensors_prefetch_num_threads renderer_num_workers kv_cache_metrics_sample kv_events_config
+        show_hidden_metrics_for_version jit_monitor_mode""",
     ),
-    **idle(list[str], "cudagraph_capture_sizes cuda_graph_sizes ignore_patterns collect_detailed_traces"),
+    **idle(
+        list[str],
+        """cudagraph_capture_sizes cuda_graph_sizes ignore_patterns collect_detailed_traces cpu_offload_params
+        offload_params numa_bind_cpus numa_bind_nodes""",
+    ),
     # Images and video. A request that has any is refused.
-    **idle(bool, "skip_mm_profiling disable_mm_preprocessor_cache disable_chunked_mm_input"),
+    **idle(bool, "skip_mm_profiling disable_mm_preprocessor_cache disable_chunked_mm_input interleave_mm_strings"),
     **idle(
         str,
         """limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode
-        mm_encoder_attn_backend media_io_kwargs allowed_local_media_path video_pruning_rate""",
+        mm_encoder_attn_backend media_io_kwargs allowed_local_media_path video_pruning_rate mm_encoder_attn_dtype
+        mm_shm_cache_max_object_size_mb mm_tensor_ipc""",
     ),
     **idle(list[str], "allowed_media_domains"),
     **refused(
@@ -176,6 +208,11 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
         1,
     ),
     **refused(int, "data_parallel_rank -dpn data_parallel_start_rank -dpr", "an engine has no replicas", 0),
+    **refused(
+        bool,
+        "data_parallel_external_lb -dpe data_parallel_hybrid_lb -dph enable_elastic_ep",
+        "an engine has no replicas",
+    ),
     **refused(int, "nnodes", "for several hosts, start the same command on each with torchrun or mpirun", 1),
     **refused(int, "node_rank -r", "for several hosts, start the same command on each with torchrun or mpirun", 0),
     **refused(str, "device_ids", "choose the cards with the variable CUDA_VISIBLE_DEVICES"),
@@ -184,8 +221,18 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
     **refused(str, "pooler_config override_pooler_config", "only models that generate are served"),
     **refused(str, "logprobs_mode", "set logprobs_mode in each request, to raw or processed", "raw_logprobs"),
     **refused(list[str], "logits_processors", "in Python, give a request's logits_processor as a callable", []),
+    **refused(str, "code_revision", "a model's code comes from the same commit as its weights; give revision"),
+    **refused(str, "quantization_config", "give quantization, which applies to all layers"),
+    **refused(list[str], "kv_cache_dtype_skip_layers", "kv_cache_dtype applies to all layers; leave one out", []),
+    **refused(list[str], "lora_target_modules", "an adapter applies to all the modules that it has; leave it out", []),
+    **refused(str, "worker_cls worker_extension_cls scheduler_cls", "the engine takes no plug-ins", "auto", ""),
     **refused(str, "hf_config_path", "give the settings that differ as hf_overrides"),
 }
+
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 NO_EFFECT = object()
 # Other spellings of values, by option.
@@ -193,6 +240,7 @@ ENGINE_SYNONYMS: dict[str, dict[Any, Any]] = {
     "device": {"gpu": "cuda", "CUDA0": "cuda", "none": "cpu"},
     "dtype": {"half": "float16", "float": "float32", "fp16": "float16", "bf16": "bfloat16", "fp32": "float32"},
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "chat_template": {"chatml": _CHATML},
     "model_impl": {"vllm": "native"},
     "generation_config": {"vllm": "none"},
     "max_model_len": {-1: None, "auto": None},

@@ -74,6 +74,8 @@ class Options:
                 raise OptionError(
                     f"{name} is not a supported option" + (f"; did you mean {close[0]}?" if close else "")
                 )
+            if value is None:  # which asks for the default
+                continue
             if isinstance(value, os.PathLike):
                 value = os.fspath(value)
             if isinstance(value, Mapping):

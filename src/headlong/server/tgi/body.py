@@ -78,7 +78,7 @@ class GenerateBody(Sender, kw_only=True):
     )
     stream: Annotated[bool, doc("Only on / and /invocations; the other routes decide it")] = False
 
-    hints: ClassVar = dialects.HINTS
+    hints: ClassVar = (*dialects.HINTS, "model")  # which has already chosen among several models
     unsupported: ClassVar = _UNSUPPORTED | dict.fromkeys(
         [*GenerateParameters.__struct_fields__, *_ALIASES], Unsupported(advice="put it in parameters")
     )
@@ -164,7 +164,7 @@ class GenerateBody(Sender, kw_only=True):
 class TokenizeBody(Body):
     inputs: str
 
-    hints: ClassVar = ("parameters",)
+    hints: ClassVar = ("parameters", "model")
 
 
 class ChatTokenizeBody(ChatBody):
