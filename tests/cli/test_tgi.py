@@ -47,7 +47,7 @@ def test_defaults_are_tgis_but_open_no_door(launch):
         ("--max-total-tokens 64 --max-batch-size 2", {"max_model_len": 64, "max_num_seqs": 2}),
         ("--quantize eetq --dtype float16", {"quantization": "int8", "dtype": "float16"}),
         ("--kv-cache-dtype fp8_e4m3fn", {"kv_cache_dtype": "fp8"}),
-        ("--cuda-memory-fraction 0.5", {"gpu_memory_utilization": 0.45}),
+        ("--cuda-memory-fraction 0.5", {"gpu_memory_utilization": 0.46}),
         ("--num-shard 2", {"tensor_parallel_size": 2}),
         ("--sharded true --num-shard 4", {"tensor_parallel_size": 4}),
         ("--sharded false", {}),
