@@ -27,6 +27,10 @@ def of(kind, *elements):
     return {"type": kind, "elements": list(elements)}
 
 
+def repeat(content, least, most):
+    return {"type": "repeat", "content": content, "min": least, "max": most}
+
+
 def triggered(trigger, *tags, **options):
     return {"type": "triggered_tags", "triggers": [trigger], "tags": list(tags), **options}
 
@@ -39,12 +43,26 @@ CASES = {
     "free text": (ANY, "[ab1]*"),
     "free text without a word": (ANY | {"excludes": ["ab"]}, "(?!.*ab)[ab1]*"),
     "free text in a tag": (tag("1", ANY, "aa"), "1((?!aa)[ab1])*aa"),
+    "a literal after a tag": (of("sequence", tag("", ANY, "a"), const("b")), "[b1]*ab"),
+    "an end that is excluded": (of("sequence", tag("", ANY | {"excludes": ["a", "1"]}, "a"), const("b")), "b*ab"),
+    "a literal that holds what is excluded": (of("sequence", ANY | {"excludes": ["a"]}, const("1ab")), "[b1]*1ab"),
     "two ends": (of("sequence", tag("", ANY, ["a", "b"]), ONE), "1*[ab]1"),
     "an end that is a token": (of("sequence", tag("", ANY, "a<t>"), const("b")), "[ab1]*aTb"),
     "a regex before a literal": (tag("", {"type": "regex", "pattern": ".+"}, "b"), "[ab1][a1]*b"),
     "a grammar": (tag("a", {"type": "grammar", "grammar": 'root ::= "1" | "b" root'}, "a"), "ab*1a"),
     "an option": (of("sequence", {"type": "optional", "content": const("a")}, ONE), "a?1"),
     "repeats": (of("sequence", {"type": "plus", "content": const("a")}, {"type": "star", "content": ONE}), "a+1*"),
+    "a counted repeat": (of("sequence", repeat(const("a"), 2, 3), repeat(ONE, 1, -1)), "a{2,3}1+"),
+    "no repeat": (of("sequence", repeat(const("a"), 0, 0), repeat(const("b"), 0, 1)), "b?"),
+    "every field, as XGrammar writes them": (
+        of(
+            "sequence",
+            ONE | {"style": "json", "any_order": False, "max_whitespace_cnt": None, "excludes": []},
+            {"type": "grammar", "grammar": 'root ::= "a"', "syntax": "ebnf"},
+            ANY | {"excludes": [], "max_tokens": None, "max_chars": None},
+        ),
+        "1a[ab1]*",
+    ),
     "triggers": (triggered("a", CALL, tag("a1", ONE, "")), "([b1]|ab1b|a11)*"),
     "a longer trigger": (triggered("ab", CALL), "((?!ab)[ab1]|ab1b)*"),
     "a token as trigger": (triggered("<t>", tag("<t>", ONE, "<t>")), "([ab1]|T1T)*"),
@@ -102,6 +120,9 @@ def test_the_older_form_means_triggered_tags(tokenizer):
         ({"format": of("sequence", ANY, ONE)}, "free text must come last"),
         ({"format": {"type": "qwen_xml_parameter"}}, "qwen_xml_parameter"),
         ({"format": ONE | {"style": "qwen_xml"}}, "qwen_xml"),
+        ({"format": ANY | {"max_chars": 5}}, "max_chars"),
+        ({"format": ONE | {"excludes": ["a"]}}, "excludes"),
+        ({"format": repeat(ONE, 2, 1)}, "below its min"),
         ({"format": ANY | {"exclude": ["a"]}}, "unknown field `exclude`"),
     ],
 )

@@ -7,7 +7,7 @@ is therefore lowered together with the literal that follows it, and the two beco
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,11 +18,24 @@ from headlong.inputs.text.definitions import literal, load_schema, read_source, 
 from headlong.inputs.text.tokenizer import Tokenizer
 
 _Text: TypeAlias = Annotated[str, Meta(min_length=1)]
+_Nothing: TypeAlias = Annotated[list[str], Meta(max_length=0)]  # XGrammar's classes write out even an unused field
 _Ends: TypeAlias = tuple[str, ...]  # the literals of which one comes next
 
 _LAST: _Ends = ("",)  # the output ends
 _UNKNOWN: _Ends = ()  # no literal comes next
+_MAX_REPEATS = 2**16
 _MAX_TRIGGERS = 64  # each has a lexeme that names all the others
+
+
+class _Closers(tuple[str, ...]):
+    """A tag's ends. Free text stops at one, whatever literal comes after it."""
+
+
+class _Barred(NamedTuple):
+    """Terminals for what free text cannot hold."""
+
+    markers: str | None  # each ends the text
+    excluded: str | None  # the marker that follows may hold these
 
 
 class _Format(Struct, tag_field="type", forbid_unknown_fields=True, frozen=True):
@@ -36,6 +49,9 @@ class _Const(_Format, tag="const_string", frozen=True):
 class _Json(_Format, tag="json_schema", frozen=True):
     json_schema: bool | dict[str, Any]
     style: Literal["json"] = "json"
+    any_order: bool = False  # only a permission: the schema's own order is always one of those allowed
+    max_whitespace_cnt: Annotated[int, Meta(ge=1)] | None = None  # no run of white space is longer than 1
+    excludes: _Nothing = []
 
 
 class _Regex(_Format, tag="regex", frozen=True):
@@ -44,10 +60,13 @@ class _Regex(_Format, tag="regex", frozen=True):
 
 class _Grammar(_Format, tag="grammar", frozen=True):
     grammar: str
+    syntax: Literal["ebnf", "lark"] = "ebnf"  # which the text itself shows
 
 
 class _AnyText(_Format, tag="any_text", frozen=True):
     excludes: list[_Text] = []
+    max_tokens: None = None
+    max_chars: None = None
 
 
 class _Sequence(_Format, tag="sequence", frozen=True):
@@ -68,6 +87,12 @@ class _Star(_Format, tag="star", frozen=True):
 
 class _Plus(_Format, tag="plus", frozen=True):
     content: "Format"
+
+
+class _Repeat(_Format, tag="repeat", frozen=True):
+    content: "Format"
+    min: Annotated[int, Meta(ge=0, le=_MAX_REPEATS)]
+    max: Annotated[int, Meta(ge=-1, le=_MAX_REPEATS)]  # -1 sets no limit
 
 
 class _Tag(_Format, tag="tag", frozen=True):
@@ -93,7 +118,7 @@ class _Separated(_Format, tag="tags_with_separator", frozen=True):
 
 Format: TypeAlias = (
     _Const | _Json | _Regex | _Grammar | _AnyText | _Sequence | _Or | _Optional | _Star | _Plus | _Tag
-) | (_Triggered | _Separated)
+) | (_Repeat | _Triggered | _Separated)
 
 
 class _Structure(Struct, forbid_unknown_fields=True):
@@ -147,6 +172,11 @@ class _Lowering:
             case _Star(content) | _Plus(content):
                 times = "*" if isinstance(format, _Star) else "+"
                 return f"{rules.rule(self.lower(content, _UNKNOWN))}{times} {self._one_of(ends)}"
+            case _Repeat(content, least, most):
+                if 0 <= most < least:
+                    raise ValueError(f"a repeat's max is {most}, below its min")
+                repeated = f"{rules.rule(self.lower(content, _UNKNOWN))}{{{least},{most if most > 0 else ''}}}"
+                return f"{repeated if most else ''} {self._one_of(ends)}"
             case _Json(schema):
                 value = rules.json(schema if isinstance(schema, dict) else {"allOf": [schema]}, lenient=False)
                 return f"{value} {self._one_of(ends)}"
@@ -155,7 +185,7 @@ class _Lowering:
             case _Regex(pattern):
                 return self._regex(read_source("regex", pattern), ends)
             case _AnyText(excludes):
-                return self._free_text(ends, self._barred([*excludes, *ends]))
+                return self._free_text(ends, self._barred(ends, excludes))
             case _Triggered():
                 return self._triggered(format, ends)
             case _Separated():
@@ -169,7 +199,7 @@ class _Lowering:
             if not isinstance(part, tuple):
                 lowered.append(self.lower(part, ends))
                 ends = _UNKNOWN
-            elif len(part) == len(ends) == 1:
+            elif len(part) == len(ends) == 1 and not isinstance(part, _Closers):
                 ends = (part[0] + ends[0],)
             else:
                 lowered.append(self._one_of(ends))
@@ -177,7 +207,7 @@ class _Lowering:
         return self.rules.rule(" ".join([self._one_of(ends), *reversed(lowered)]))
 
     def _triggered(self, format: _Triggered, ends: _Ends) -> str:
-        rules, barred = self.rules, self._barred([*format.triggers, *format.excludes, *ends])
+        rules, barred = self.rules, self._barred([*format.triggers, *ends], format.excludes)
         rests: dict[str, list[str]] = {}  # by trigger, what may follow it
         for tag in format.tags:
             fitting = {trigger for trigger in format.triggers if tag.begin.startswith(trigger)}
@@ -205,23 +235,23 @@ class _Lowering:
                 return trigger if token is None else begin[:length]
         return trigger
 
-    def _barred(self, markers: Sequence[str]) -> str | None:
-        """A terminal for what free text cannot hold."""
-        found = "|".join(map(escape, dict.fromkeys(filter(None, markers))))
-        return self.rules.rule(f"/{found}/", terminal=True) if found else None
+    def _barred(self, markers: Sequence[str], excluded: Sequence[str]) -> _Barred:
+        patterns = ("|".join(map(escape, dict.fromkeys(filter(None, texts)))) for texts in (markers, excluded))
+        return _Barred(*(self.rules.rule(f"/{each}/", terminal=True) if each else None for each in patterns))
 
-    def _free_text(self, ends: _Ends, barred: str | None) -> str:
+    def _free_text(self, ends: _Ends, barred: _Barred) -> str:
         if ends == _UNKNOWN:
             raise ValueError("free text must come last, or be followed by a tag's end or a const_string")
         return self.rules.choice(self._through(end, barred) for end in ends)
 
-    def _through(self, marker: str, barred: str | None) -> str:
+    def _through(self, marker: str, barred: _Barred) -> str:
         """Free text, and then the marker, unless that is empty."""
         head, rest = self._head(marker)
-        text = f"{ANY_TEXT} {literal(head)}"
-        if barred:  # a marker that is all text may itself be the first barred string
+        free = f"({ANY_TEXT} & ~({ANY_TEXT} {barred.excluded} {ANY_TEXT}))" if barred.excluded else ANY_TEXT
+        text = f"{free} {literal(head)}"
+        if barred.markers:  # a marker that is all text may itself be the first barred string
             after = "/(?s:.+)/" if head and not rest else ANY_TEXT
-            text = f"({text}) & ~({ANY_TEXT} {barred} {after})"
+            text = f"({text}) & ~({ANY_TEXT} {barred.markers} {after})"
         return f"{self.rules.rule(text, terminal=True)} {self._spell(rest)}"
 
     def _regex(self, pattern: str, ends: _Ends) -> str:
@@ -256,6 +286,6 @@ def _flatten(format: Format) -> Iterator[Format | _Ends]:
                 yield from _flatten(each)
         case _Tag(begin, content, end):
             yield from _flatten(_Sequence([_Const(begin), content]))
-            yield from _flatten(_Const(end)) if isinstance(end, str) else [tuple(end)]
+            yield from [_Closers([end] if isinstance(end, str) else end)] if end else []
         case _:
             yield format
