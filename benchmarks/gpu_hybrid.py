@@ -55,6 +55,7 @@ CONFIG = {
     "vision_config": {"out_hidden_size": 4096},
 }
 OPTIONS = {"load_format": "dummy", "max_model_len": 8448, "max_num_seqs": 256, "enable_prefix_caching": True}
+OPTIONS |= {"language_model_only": True}
 WINDOW = (3, 4, 0)  # lookahead with no guesses: a tree of 8 nodes in every step, less those that coincide
 
 
@@ -75,7 +76,7 @@ def main() -> None:
 
     with model_folder(CONFIG) as folder:
         with (
-            Vllm(args.vllm, str(folder), language_model_only=True, gdn_prefill_backend="triton", **OPTIONS)
+            Vllm(args.vllm, str(folder), gdn_prefill_backend="triton", **OPTIONS)
             if args.vllm
             else LLM(folder, device="cuda", speculate="off", **OPTIONS)
         ) as llm:

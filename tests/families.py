@@ -163,6 +163,7 @@ _NEMOTRON = {key: value for key, value in LLAMA.items() if key != "num_hidden_la
     "routed_scaling_factor": 1.5,
 }
 _VISION = {"num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
 _MULTIPLIERS = {key: value for key, value in _GRANITE.items() if key.endswith(("_multiplier", "_scaling"))}
 _GRANITE_MOE = LLAMA | _MULTIPLIERS | {"architecture": "GraniteMoeForCausalLM", "num_local_experts": 5}
 _GLM = {key: value for key, value in _V3.items() if not key.endswith(("_rank", "_dim"))} | {
@@ -400,6 +401,11 @@ CASES = MAIN_CASES | {
     | {"head_dim": 10, "attention_bias": True, "attn_logit_softcapping": None, "final_logit_softcapping": None},
     "gemma3 untied, with a cap": _GEMMA3 | {"tie_word_embeddings": False, "final_logit_softcapping": 4.0},
     "gemma3 multimodal": with_vision(_GEMMA3),
+    "qwen3_vl": within("Qwen3VLForConditionalGeneration", _QWEN3, "qwen3_vl_text", _QWEN_TOWER),
+    "qwen3_vl_moe": within(
+        "Qwen3VLMoeForConditionalGeneration", _QWEN3_MOE | {"norm_topk_prob": True}, "qwen3_vl_moe_text", _QWEN_TOWER
+    ),
+    "idefics3": within("Idefics3ForConditionalGeneration", LLAMA, "llama", _VISION | {"image_size": 8}),
     "phi3 of odd sizes": _PHI3 | ODD_SIZES,
     "phi3 rotating half of each head": _PHI3 | rope(partial_rotary_factor=0.5) | {"tie_word_embeddings": True},
     "gpt2 scaled by layer": _GPT2 | {"n_layer": 3, "scale_attn_by_inverse_layer_idx": True},

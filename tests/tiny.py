@@ -21,8 +21,14 @@ LLAMA = {
     "eos_token_id": None,
 }
 _ADDS_ONE = ("Gemma2", "Gemma3", "MuseGlimmerTextCentered", "Qwen3_5", "Qwen3Next")  # to their norms' gains
-_BUFFERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")  # which are trained, though not as parameters
-_GAINS = ("layer_scalar", "router.scale", "per_expert_scale")
+_BUFFERS = (
+    "e_score_correction_bias",
+    "expert_bias",
+    "layer_scalar",
+    "std_bias",
+    "std_scale",
+)  # which are trained, though not as parameters
+_GAINS = ("layer_scalar", "std_scale", "router.scale", "per_expert_scale")
 _TO_THE_LIMIT = {"gate_up_proj": 7, "down_proj": 1 / 25}  # so that a quarter of gpt-oss's gates and ups exceed ±7
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
 
@@ -49,10 +55,15 @@ def save_model(folder, architecture, *, dtype=torch.float32, max_shard_size="1GB
             deviation /= 2  # or a tied head would only echo its input
         if owner == "Conv1d" and leaf == "weight":
             deviation /= weight.shape[1] ** 0.5
+        if owner in ("Conv2d", "Conv3d") and leaf == "weight":
+            deviation = 1.5 * weight[0].numel() ** -0.5
         if owner == "GptOssExperts":
             deviation *= _TO_THE_LIMIT.get(leaf, 1)
         mean = -3.0 if leaf == "A_log" else float(is_gain)  # a state then lasts for dozens of tokens
         weight.data.normal_(mean, deviation, generator=generator)
+    for name, bound in model.named_buffers():  # Gemma 4's clipped projections, which these bounds cut into
+        if name.endswith(("put_min", "put_max")):
+            bound.uniform_(1, 2, generator=generator).mul_(-1 if name.endswith("min") else 1)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
 

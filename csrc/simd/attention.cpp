@@ -37,8 +37,10 @@ struct Tile {
   int spans() const { return ceil_div(end, kSpan) - first_span(); }
 };
 
-// The first index that a row sees, if it sees those below `end`.
-int window_start(const LayerCache& cache, int end) { return cache.window ? std::max(0, end - cache.window) : 0; }
+// The first index that a row sees.
+int window_start(const Attention& op, int row) {
+  return op.cache.window ? std::max(0, op.rows.place[row] + 1 - op.cache.window) : 0;
+}
 
 // A row sees the indices below this, and its ancestors.
 int visible_to(const Attention& op, int row) {
@@ -69,9 +71,10 @@ std::vector<Tile> make_tiles(const Attention& op, int rows, int tile_rows) {
       if (bits) reach = visible + 32 * word + std::bit_width(bits);
     }
     require(visible > 0 && ceil_div(reach, kPanel) <= cache.page_table.width, "a row sees beyond the page table");
+    require(!cache.window || within(op.rows.place[row], visible + depth), "a row does not see its own place");
     Tile* last = tiles.empty() ? nullptr : &tiles.back();
     if (!last || depth || last->rows == tile_rows || !continues(op, *last, row)) {
-      const int before = last ? last->spans_before + last->spans() : 0, start = window_start(cache, visible + depth);
+      const int before = last ? last->spans_before + last->spans() : 0, start = window_start(op, row);
       last = &tiles.emplace_back(Tile{row, 0, cache.page_table[slot], depth, start, std::min(start, visible), before});
     }
     for (int page = last->end / kPanel; page * kPanel < reach; ++page) {
@@ -186,7 +189,7 @@ class HeadAttention {
         add_bias(scores, length, start - op_.rows.place[row],
                  {op_.bias[head_ * group_ + query % group_], op_.bias.width});
       }
-      softmax_span(scores, window_start(op_.cache, end) - start, end - start, pages * kPanel, out.peak(query),
+      softmax_span(scores, window_start(op_, row) - start, end - start, pages * kPanel, out.peak(query),
                    out.weight(query));
     }
     for (int page = 0; page < pages; ++page) {

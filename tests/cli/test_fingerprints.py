@@ -35,6 +35,8 @@ CHANGES_ANSWERS = {
     "generation_config": ("none", "--generation-config none (now not given)"),
     "override_generation_config": ({"top_k": 1}, "--override-generation-config {'top_k': 1} (now not given)"),
     "seed": (1, "--seed 1 (now not given)"),
+    "language_model_only": (True, "--language-model-only"),
+    "max_image_tokens": (64, "--max-image-tokens 64 (now not given)"),
     "cpu_experts": (True, "--cpu-experts"),
 }
 CHANGES_NO_ANSWER = {

@@ -15,7 +15,7 @@ VOCAB = 6  # small, so that blind drafts are accepted and stop tokens come up
 
 
 def encode(cells, token, adapter, inputs, source, offset):
-    positions = inputs.positions if inputs else [0]
+    positions = (inputs and inputs.positions) or [0]
     position = positions[len(cells)] if len(cells) < len(positions) else positions[-1] + len(cells) + 1 - len(positions)
     return hash((*cells, token, adapter[0] if adapter else -5, position + offset, *source))
 

@@ -40,7 +40,7 @@ class Rig:
         self.runner = FakeRunner(Limits(**LIMITS | limits), self._note_rows, self._check_write)
         self.services = Services()
         # The draft model is the model itself, so only grammars, processors, adapters and positions make it wrong.
-        own_limits = replace(self.runner.limits, num_host_pages=0, **dict(draft_limits))
+        own_limits = replace(self.runner.limits, num_host_pages=0, vision=None, **dict(draft_limits))
         twin = FakeRunner(own_limits, lambda plan: None, self._check_draft_write)
         self.drafter = ModelDrafter(twin, VOCAB, reuse_prefixes=True)
         page_bytes = 2**25  # so that two make a batch

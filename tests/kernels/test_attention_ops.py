@@ -135,6 +135,18 @@ def test_attention(kernels, reference, entries, heads, kv_heads, dim, window, so
     assert_close(actual, expected, kernels.dtype)
 
 
+@pytest.mark.parametrize("window", [0, 9])
+def test_rows_may_see_ahead_while_their_windows_stay(kernels, reference, window):
+    """As an image's tokens do. This one spans tiles and pages, and has text on both sides."""
+    batch, *caches = random_layers(kernels, [(150, 120, 120, 0)], (1, 16, 16), kernels.dtype, window=window)
+    batch.rows.visible[5:110] = batch.rows.visible[109].item()
+    actual, expected = (
+        ops.attention(queries, cache, copy_to(batch, ops.device), 0.3)[:-3]
+        for ops, queries, cache in zip((kernels, reference), by_head(kernels, batch, 2, 16), caches, strict=True)
+    )
+    assert_close(actual, expected, kernels.dtype)
+
+
 @pytest.mark.parametrize(("window", "across"), [(0, False), (290, False), (0, True)])
 def test_attention_of_a_few_rows_after_long_contexts(kernels, reference, window, across):
     """On a GPU, each of these is split between a different number of programs."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from headlong.api import checks
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.types.errors import ContextLengthError, RequestError
+from headlong.types.images import Pixels
 from headlong.types.messages import ModelInfo
 from headlong.types.requests import Request
 from headlong.types.steps import PromptInputs
@@ -21,6 +22,7 @@ class CheckedPrompt(NamedTuple):
     room: int  # the most output tokens that fit
     inputs: PromptInputs | None
     extra_keys: dict[int, bytes]
+    pixels: Mapping[bytes, Pixels] = {}
 
 
 class SoftPrompt(NamedTuple):

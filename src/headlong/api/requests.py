@@ -181,6 +181,7 @@ class InputProcessor:
             watermark=watermark,
             adapter=adapter.key if adapter else None,
             inputs=prompt.inputs,
+            pixels=dict(prompt.pixels),
             short_length=_short_length(prompt, self._model.short_context),
             short_offset=self._model.num_positions,
             source=source,

@@ -31,7 +31,7 @@ def prefill_rows(most: int, prompts: list[Sequence], limits: Limits) -> int:
     """Lowers `pace`'s limit on prefill rows, as rows cost more at these prompts' longest context."""
     if most >= limits.max_num_batched_tokens:
         return most
-    return _discount(most, max((len(s.tokens) - s.backlog for s in prompts), default=0), 1, limits)
+    return _discount(most, max((s.first_unscheduled for s in prompts), default=0), 1, limits)
 
 
 def _take_turns(decoding: list[Sequence], allowance: int, limits: Limits) -> list[Sequence]:

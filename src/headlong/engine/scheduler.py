@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from headlong.engine.images import ImageScheduler
 from headlong.engine.pacing import pace, prefill_rows
 from headlong.engine.queues import RequestQueues
 from headlong.engine.sequence import NOT_A_NUMBER, Group, Sequence
@@ -46,6 +47,7 @@ class Scheduler:
         self.speculation = speculation
         self._chunking = chunking
         self._accepted_by_depth = Counter[int]()  # its keys come in order
+        self._images = ImageScheduler(self.limits.vision, self.limits) if self.limits.vision else None
         self._steps_in_flight = 0
         self._lockstep_in_flight = 0
         self._encoded_alone = False  # the last step was given to one source's encoder
@@ -166,6 +168,8 @@ class Scheduler:
             decoding, prompts, rows = self._schedule_encoder(decoding, prompts, rows)
         most = prefill_rows(most, prompts, self.limits)
         budget = TokenBudget.share(decoding, prompts, rows, most, self._chunking, self.limits)
+        if self._images:
+            self._images.fit(budget, prompts, min(rows, most))
         has_prompts = sum(budget.rows.values()) > len(decoding)
         self.speculation.plan(budget, runs_ahead=self._runs_ahead, is_alone=len(running) == 1)
         step = Step(StepPlan(expansion=budget.expansion), has_prompts)
@@ -198,6 +202,8 @@ class Scheduler:
             -1 if sequence.admitted else self.queues.adapters.send(sequence.request.adapter, step.plan.adapter_loads)
         )
         slot = sequence.update_slot(step.plan, self.limits.page_size, adapter)
+        if self._images and sequence.backlog > 1:
+            self._images.add_chunk(step.plan, sequence, count)
         entry = Entry(slot, sequence.backlog, count, draft, sequence.scoring)
         step.plan.entries.append(entry)
         step.sequences.append(sequence)

@@ -69,6 +69,7 @@ class Sequence:
         self.has_sampled = False  # in this slot, so a learned drafter has state for it
         self.turn = 0  # when it got its slot; prompts of one priority are prefilled in this order
         self.tables: list[PageTable] = []
+        self.images = request.inputs.images if request.inputs else []
         self.source_length = request.source.length if request.source else 0
         self.num_to_encode = 0  # `source_length`, until the step that encodes it has been launched
         self.capacity: float = 0  # how many tokens every one of `tables` has pages for
@@ -82,9 +83,14 @@ class Sequence:
         self.tables_changed = False
 
     @property
+    def first_unscheduled(self) -> int:
+        """The index at which its next prefill chunk begins."""
+        return len(self.tokens) - self.backlog
+
+    @property
     def next_chunk(self) -> int:
         """The most tokens that its next step may prefill."""
-        first = len(self.tokens) - self.backlog
+        first = self.first_unscheduled
         return self.chunk_end - first if first < self.chunk_end else self.backlog
 
     @property

@@ -123,7 +123,7 @@ class LayerCache(NamedTuple):
     keys: Tensor
     values: Tensor
     page_table: Tensor  # [S, L / page_size] the block table; stale behind the window
-    window: int = 0  # if set, a sliding window: a row sees only this many tokens, ending with its own
+    window: int = 0  # if set, a sliding window: a row sees only this many tokens up to its own place
     lengths: Tensor | None = None  # [S] for cross-attention: a row sees this many cells, whatever its position
     # An FP8 cache stores keys and values divided by these, which are equal for MLA. Other caches have 1.
     scales: tuple[float, float] = (1.0, 1.0)
@@ -263,7 +263,8 @@ class Entries(NamedTuple):
 class Rows(NamedTuple):
     """A flat batch of tokens. Where a token is, where it is cached and what it sees are separate inputs.
 
-    A row sees the indices below `visible`, and index `visible + j` for each bit j set in `ancestors`.
+    A row sees the indices below `visible`, and index `visible + j` for each bit j set in `ancestors`. In an entry of
+    several rows, `visible` may reach beyond a row's own cell, up to the entry's end, and never falls from row to row.
     Padding rows have -1 for `slot`, `entry` and `logit_row`, and their results mean nothing.
     """
 
@@ -330,6 +331,12 @@ class Batch(NamedTuple):
     adapters: Adapters | None = None
     has_singles: bool = True  # a hint: False means that each entry has several rows
     states: Mapping[StateSpec, LayerState] = {}
+    # The rest are for images.
+    rotations: Tensor | None = (
+        None  # [T, n] each row's own, in place of a layer's table; a row's position is its number
+    )
+    visible_in_windows: Tensor | None = None  # [T] in place of `rows.visible`, for layers with a sliding window
+    additions: Sequence[Tensor] = ()  # each [T, hidden], for the residual stream after one of the first layers
 
 
 class Draws(NamedTuple):

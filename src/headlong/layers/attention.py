@@ -67,7 +67,7 @@ class Attention:
         out = kernels.attention(
             queries,
             cache,
-            batch,
+            _as_seen_by(self.cache, batch),
             self.scale,
             soft_cap=self.soft_cap,
             bias=self.bias,
@@ -84,7 +84,8 @@ class Attention:
             self.wide_norms(qkv, batch)
         cache = self.cache_in(batch)
         norms = self.norms and (self.norms[0].for_batch(batch), self.norms[1].for_batch(batch))
-        self.qkv_proj.kernels.rotate_and_cache(qkv, self.rotations, batch.rows, cache, norms, self.value_rule)
+        rotations = self.rotations if batch.rotations is None else batch.rotations
+        self.qkv_proj.kernels.rotate_and_cache(qkv, rotations, batch.rows, cache, norms, self.value_rule)
         return cache
 
     def cache_in(self, batch: Batch) -> LayerCache:
@@ -127,7 +128,8 @@ class SharedAttention:
         queries = self.q_proj(x, batch).unflatten(1, (-1, self.cache.shape.key_dim))
         assert writer.rotations is not None
         kernels.rotate_queries(queries, writer.rotations, batch.rows, self.q_norm.for_batch(batch))
-        return self.o_proj(kernels.attention(queries, writer.cache_in(batch), batch, writer.scale), batch)
+        out = kernels.attention(queries, writer.cache_in(batch), _as_seen_by(self.cache, batch), writer.scale)
+        return self.o_proj(out, batch)
 
 
 @dataclass
@@ -154,3 +156,9 @@ class CrossAttention:
     def cache_bounds(self, norm: RMSNorm) -> tuple[float, float]:
         keys, values = projection_bounds(norm, self.kv_proj).chunk(2)
         return float(keys.max()), float(values.max())
+
+
+def _as_seen_by(cache: CacheSpec, batch: Batch) -> Batch:
+    if batch.visible_in_windows is None or not cache.kind.window:
+        return batch
+    return batch._replace(rows=batch.rows._replace(visible=batch.visible_in_windows))

@@ -21,6 +21,7 @@ from headlong.models.gpt_oss import GptOss
 from headlong.models.granite import Granite
 from headlong.models.granite_hybrid import GraniteHybrid
 from headlong.models.granite_moe import GraniteMoe
+from headlong.models.idefics3 import Idefics3
 from headlong.models.kimi_k25 import KimiK25
 from headlong.models.kimi_linear import KimiLinear
 from headlong.models.laguna import Laguna
@@ -44,6 +45,7 @@ from headlong.models.qwen3_5 import Qwen35
 from headlong.models.qwen3_5_moe import Qwen35Moe
 from headlong.models.qwen3_moe import Qwen3Moe
 from headlong.models.qwen3_next import Qwen3Next
+from headlong.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from headlong.models.smollm3 import SmolLM3
 from headlong.models.t5 import T5
 from headlong.models.whisper import Whisper
@@ -74,6 +76,7 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("GraniteMoeForCausalLM", "granitemoe", GraniteMoe),
     ("GraniteMoeHybridForCausalLM", "granitemoehybrid", GraniteHybrid),
     ("GraniteMoeSharedForCausalLM", "granitemoeshared", GraniteMoe),
+    ("Idefics3ForConditionalGeneration", "idefics3", Idefics3),
     ("Kimi_K25ForConditionalGeneration", "kimi_k25", KimiK25),
     ("KimiK25ForConditionalGeneration", "kimi_k25", KimiK25),
     ("KimiLinearForCausalLM", "kimi_linear", KimiLinear),
@@ -106,7 +109,10 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
     ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", Qwen35Moe),
     ("Qwen3NextForCausalLM", "qwen3_next", Qwen3Next),
     ("Qwen3MoeForCausalLM", "qwen3_moe", Qwen3Moe),
+    ("Qwen3VLForConditionalGeneration", "qwen3_vl", Qwen3VL),
+    ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", Qwen3VLMoe),
     ("SmolLM3ForCausalLM", "smollm3", SmolLM3),
+    ("SmolVLMForConditionalGeneration", "smolvlm", Idefics3),
     ("T5ForConditionalGeneration", "t5", T5),
     ("T5WithLMHeadModel", "t5", T5),
     ("WhisperForConditionalGeneration", "whisper", Whisper),

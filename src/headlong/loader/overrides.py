@@ -20,7 +20,7 @@ def read_raw_config(folder: Path, overrides: Mapping[str, Any] | None) -> Json:
 
 
 def _override(raw: Json, overrides: Mapping[str, Any]) -> Json:
-    if isinstance(text := raw.get("text_config"), dict):  # a multimodal model, of which only the text model runs
+    if isinstance(text := raw.get("text_config"), dict):  # a multimodal model, whose text model takes flat keys
         if not isinstance(nested := overrides.get("text_config", {}), Mapping):
             raise OptionError("text_config in hf_overrides must be an object")
         flat = {key: value for key, value in overrides.items() if key not in _OUTER}

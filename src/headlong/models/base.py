@@ -18,6 +18,7 @@ from headlong.layers.norm import RMSNorm
 from headlong.layers.rotary import Context
 from headlong.layers.rotary import Lengths as Lengths
 from headlong.layers.weights import Weights
+from headlong.models.vision.base import VisionTower
 from headlong.types.adapters import TableTargets
 from headlong.types.messages import EncoderInfo, FallbackInfo
 from headlong.types.options import Count
@@ -26,11 +27,13 @@ from headlong.types.quantization import Quantization
 FINAL = -1  # in `aux_layers`: the final hidden states, from which logits are computed
 UNNORMALIZED = -2  # and the last layer's output, before the final norm
 _OUTER = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")  # of a multimodal config
-# Renames that take the text model out of a multimodal checkpoint, in the layouts of transformers 4 and 5.
+# Renames that part the text model and the vision tower of a multimodal checkpoint, as transformers 4 and 5 save it.
 # Early releases of 5 repeated the prefix when they saved a fine-tuned Qwen3.5.
 LANGUAGE_MODEL = {
     r"^(model\.)?(language_model\.)+(model\.)?(?!lm_head)": "model.",
     r"^language_model\.lm_head": "lm_head",
+    r"^model\.(?=(visual|vision_tower|multi_modal_projector|embed_vision)\.)": "",
+    r"^vision_tower\.vision_model\.": "vision_tower.",
 }
 
 
@@ -137,6 +140,7 @@ class Model(ABC):
     norm: RMSNorm
     embed_tokens: Embedding
     lm_head: Embedding
+    tower: VisionTower | None = None
     fallback: FallbackInfo | None = None
     logits_bias: Tensor | None = None
     logit_cap = 0.0  # if set, the soft cap to apply to the output of `logits`
@@ -168,7 +172,14 @@ class Model(ABC):
         for layer in self._running:
             self.capture_aux(layer, stream, update, aux_states)
             stream, update = self.layers[layer](stream, update, batch)
+            if layer < len(batch.additions):
+                update = self.kernels.add(batch.additions[layer], update, batch.additions[layer])
         return stream[:, : -self.extra_width] if self.extra_width and self.is_last else stream, update
+
+    @property
+    def mrope_table(self) -> Tensor:
+        """For a model with multimodal RoPE, the rotations that all its layers use."""
+        raise NotImplementedError
 
     def caches(self, layers: Iterable[int]) -> list[CacheSpec]:
         """The KV caches that these layers write or read, each once."""

@@ -28,7 +28,7 @@ class GlmConfig(DeepseekV3Config, frozen=True, kw_only=True):
     @property
     def unused(self) -> list[str]:
         """As in transformers, an MTP layer may be stored even if the config counts none."""
-        return [*super().unused, f"model.layers.{self.num_hidden_layers}.*", "model.visual.*"]
+        return [*super().unused, f"model.layers.{self.num_hidden_layers}.*", "visual.*"]
 
 
 class Glm4MoeConfig(GlmConfig, frozen=True, kw_only=True):

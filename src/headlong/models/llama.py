@@ -175,6 +175,10 @@ class Llama(Model):
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         return self.embed_tokens.look_up(batch), None
 
+    @property
+    def mrope_table(self) -> Tensor:
+        return self.rotations_for(self.config.rope_parameters, self.config.heads.dim)
+
     def rotations_of(self, layer: int) -> Tensor | None:
         rope = self.config.rope_of(layer)
         return None if rope is None else self.rotations_for(rope, self.config.heads_of(layer).dim)

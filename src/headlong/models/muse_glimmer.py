@@ -47,7 +47,7 @@ class MuseGlimmerConfig(WindowedConfig, frozen=True, kw_only=True):
 
     @property
     def unused(self) -> list[str]:
-        return [*super().unused, "model.vision_*"]
+        return [*super().unused, "*vision_*"]
 
 
 class MuseGlimmer(Llama):

@@ -65,7 +65,7 @@ class Qwen35Config(LlamaConfig, frozen=True, kw_only=True):
 
     @property
     def unused(self) -> list[str]:
-        return [*super().unused, "model.visual.*", "visual.*", "mtp.*"]
+        return [*super().unused, "visual.*", "mtp.*"]
 
 
 class Qwen35(Llama):

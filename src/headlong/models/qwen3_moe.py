@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 from headlong.layers.block import Layer
 from headlong.layers.experts import Experts, load_router
 from headlong.layers.weights import Weights
+from headlong.models.base import Config
 from headlong.models.qwen2 import Qwen2Config
 from headlong.models.qwen3 import Qwen3
 from headlong.types.options import Count
@@ -38,7 +39,7 @@ class Qwen3MoeConfig(Qwen2Config, frozen=True, kw_only=True):
 
 
 class Qwen3Moe(Qwen3):
-    config_type = Qwen3MoeConfig
+    config_type: ClassVar[type[Config]] = Qwen3MoeConfig
     config: Qwen3MoeConfig
 
     def load_mlp(self, block: Weights, layer: int) -> Layer:

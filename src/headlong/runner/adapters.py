@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -101,6 +101,23 @@ class AdapterPool:
         return (
             self.tensors._replace(experts=self._experts.tensors) if changes_experts and self._experts else self.tensors
         )
+
+    def for_all_rows(self, seq_slot: int | None, count: int) -> Adapters | None:
+        """For an eager pass of any size, whose rows all have the adapter of one sequence."""
+        if seq_slot is None or (slot := self.slot_of(seq_slot)) is None:
+            return None
+        tiles, rows = whole_panels(count) // PANEL, np.arange(whole_panels(count))
+        tables = {
+            "num_tiles": [tiles],
+            "tile_adapter": [slot] * tiles,
+            "tile_rows": np.where(rows < count, rows, -1).reshape(tiles, PANEL),
+            "norm_slots": np.full(count, slot if slot in self._with_norms else -1),
+        }
+        own: Any = {name: to_device(np.array(x, np.int32), self._model.kernels.device) for name, x in tables.items()}
+        return self.tensors._replace(**own, embedded=None)
+
+    def slot_of(self, seq_slot: int) -> int | None:
+        return self._slot_of.get(seq_slot)
 
     def changes_experts(self, rows_of: RowsByAdapter) -> bool:
         return not self._with_experts.isdisjoint(rows_of)

@@ -47,7 +47,8 @@ def _attention_sizes(model: Model, cache_dtype: torch.dtype) -> Iterator[Attenti
 
 
 def _layer_matrices(model: Model) -> Iterator[_Use]:
-    joined = {id(each.matrix): each.matrix for each in model.projections if each.matrix}  # several may share one
+    projections = model.projections[: model.tower.first_projection if model.tower else None]
+    joined = {id(each.matrix): each.matrix for each in projections if each.matrix}  # several may share one
     yield from map(_Use, joined.values())
     for _, layer in (each for block in model.layers for each in block.sublayers):
         if isinstance(layer, Experts):

@@ -15,6 +15,7 @@ from headlong.loader.cache_scales import scale_caches
 from headlong.loader.checkpoint import Checkpoint, DummyWeights, open_checkpoint
 from headlong.loader.drafters import DraftHeadSpec, blaming_draft_model, find_mtp, read_draft_head
 from headlong.loader.filling import fill
+from headlong.loader.towers import TowerSpec
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.learned.base import DraftHead
 from headlong.parallel.collectives import PipelineLink
@@ -42,6 +43,7 @@ class ModelFolder(NamedTuple):
     family: type[Model]
     config: Config
     folder: Path
+    tower: TowerSpec | None = None
 
     def open(self, options: EngineOptions, device: torch.device) -> Checkpoint:
         if options.load_format == "dummy":
@@ -88,7 +90,10 @@ class Shard:
             self._folders, self._sources, [(tp_group, stage), (TensorParallelGroup(), (0, 1))], strict=False
         ):
             weights = dataclasses.replace(self._weights(source), tp_group=share[0], stage=share[1])
-            self.models.append(each.family(each.config, weights, lengths))
+            self.models.append(model := each.family(each.config, weights, lengths))
+            if tower := each.tower:  # held by every pipeline stage that takes one of its outputs
+                own = dataclasses.replace(weights, held=model.own_layers.start < max(1, tower.config.num_additions))
+                model.tower = tower.kind(tower.config, own, each.config.hidden_size)
             source.check_all_used(weights.parameters, each.config.unused)
 
     def find_mtp(self) -> DraftHeadSpec | None:

@@ -10,6 +10,7 @@ from headlong.kernels.interface import Kernels
 from headlong.layers.adapters import packed_size
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.learned.base import DraftHead
+from headlong.models.vision.base import TowerConfig
 from headlong.runner.cache_layout import PageLayout, choose_tables, state_table
 from headlong.runner.cuda_graphs import CompileOnly
 from headlong.runner.machine import available_memory
@@ -29,7 +30,9 @@ _CUDA_ADAPTER_SHARE = 0.01
 _CUDA_SLACK = 1 << 30  # bytes, for the CUDA graphs themselves and for libraries' workspaces
 
 
-def wanted_limits(options: EngineOptions, config: Config, device: torch.device) -> Limits:
+def wanted_limits(
+    options: EngineOptions, config: Config, device: torch.device, tower: TowerConfig | None = None
+) -> Limits:
     """The limits that the options ask for, before they are fitted to the layers and to the memory."""
     context, on_gpu, stages = config.context.usual, device.type == "cuda", options.pipeline_parallel_size
     page_size = GPU_PAGE if on_gpu else PANEL
@@ -49,7 +52,10 @@ def wanted_limits(options: EngineOptions, config: Config, device: torch.device) 
         length = min(length, (2**30 - 1) // seqs)
     if seqs * length >= 2**30:
         raise OptionError(f"max_num_seqs={seqs} times max_model_len={length} is too large; lower one of them")
-    tokens = min(tokens, seqs * (length + source), pages * page_size)
+    sizes = config.hidden_size, config.num_hidden_layers
+    vision = tower.describe(*sizes, options.max_image_tokens, length) if tower else None
+    whole = vision.max_tokens if vision and vision.is_bidirectional else 0  # rows that must share a step
+    tokens = min(max(tokens, seqs + whole), seqs * (length + source), pages * page_size)
     lookahead = LookaheadConfig(*options.lookahead_config or LARGEST_LOOKAHEAD)
     nodes = max(_DRAFT_NODES, options.num_speculative_tokens or 0, lookahead.num_drafts)
     extra_vocab_size = options.lora_extra_vocab_size
@@ -59,7 +65,7 @@ def wanted_limits(options: EngineOptions, config: Config, device: torch.device) 
         max_model_len=length,
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,
-        max_logit_rows=min(tokens, seqs + max(nodes, _SPARE_LOGIT_ROWS)),
+        max_logit_rows=min(tokens, seqs + max(nodes, whole, _SPARE_LOGIT_ROWS)),
         vocab_size=config.vocab_size,
         max_draft_nodes=min(nodes, tokens - 1),
         max_rows_beside_streams=options.max_num_batched_tokens or (1024 if on_gpu else 24),
@@ -73,6 +79,7 @@ def wanted_limits(options: EngineOptions, config: Config, device: torch.device) 
         max_loras=options.max_loras,
         extra_vocab_size=whole_panels(extra_vocab_size),  # which keeps the rows of logits aligned
         max_source_len=config.source_length(length),
+        vision=vision,
     )
 
 
@@ -127,6 +134,7 @@ def limits_for_drafting(limits: Limits, model: Model, cache_dtype: torch.dtype) 
         max_lora_rank=1,
         extra_vocab_size=0,
         num_host_pages=0,
+        vision=None,
     )
 
 
@@ -171,6 +179,8 @@ def fit_to_memory(
         if not options.cpu_experts:  # the CPU kernels would really run, on routes that were never written
             _compile(probes, options)
         spare, unclaimed = _spare_gpu_memory(probes, options.gpu_memory_utilization, num_sharing)
+        if (tower := models[0].tower) and tower.held:
+            spare -= limits.image_cache_tokens * tower.width * kernels.dtype.itemsize
         unclaimed += max(0, spare - fixed_bytes - limits.cache_tokens * token_bytes)
         limits = replace(limits, max_table_values=unclaimed // kernels.dtype.itemsize)
     else:

@@ -1,7 +1,7 @@
 """One shard's part of a step: gather the batch from the slots, run its layers, and commit the sampled tokens."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,12 +20,14 @@ from headlong.runner.adapters import AdapterPool
 from headlong.runner.arena import Arena, floats, ints
 from headlong.runner.cache_layout import PageLayout
 from headlong.runner.encoding import EncoderPass
+from headlong.runner.images import ImageRows, add_images, find_image_rows
 from headlong.runner.kv_cache import PagedCache
 from headlong.runner.numeric_build import describe_build
 from headlong.runner.prompts import PromptFeed
 from headlong.runner.replay import Replayer
 from headlong.runner.state import DeviceState, StepShape
 from headlong.runner.transfers import upload
+from headlong.runner.vision import TowerPass
 from headlong.types.errors import ModelError
 from headlong.types.limits import Limits
 from headlong.types.steps import DiskContents, Entry, Guidance, PendingStep, StepPlan, StepResult, Transfer
@@ -103,13 +105,18 @@ class Stage:
         self._encoded: Callable[[], dict[int, bytes]] | None = None
         if isinstance(model, EncoderDecoder):
             self._encoder = EncoderPass(model, replayer, self._adapters, self.cache.layers, limits)
+        self._tower: TowerPass | None = None
+        if model.tower and model.tower.held and limits.vision:
+            self._tower = TowerPass(model.tower, limits.vision, self._adapters, limits)
 
     def forward(self, plan: StepPlan) -> None:
         model, state, limits, run = self.model, self._state, self.limits, self._replayer.run
         shape = self._shape = state.apply(plan)
         self._adapters.admit(plan)
-        self._prompts.apply(plan, shape.first_rows, self._adapters.first_soft_id)
+        chunks = self._prompts.apply(plan, shape.first_rows, self._adapters.first_soft_id)
         self._prepare(plan)
+        if self._tower and plan.images:
+            self._tower.run(plan)
         self._encoded = self._encoder.run(plan.encodings) if self._encoder and plan.encodings else None
         adapted = self._arrange_adapters(plan.entries)
         features = _Features(True, True, False, *adapted)
@@ -120,7 +127,10 @@ class Stage:
         if self._link and not model.is_first:
             for x in self._pipeline_tensors:
                 self._link.receive(x[: shape.num_rows])
-        run(self._run_model, shape.num_rows, limits.max_num_batched_tokens, features)
+        if images := find_image_rows(chunks):
+            self._run_model(shape.num_rows, features, images)
+        else:
+            run(self._run_model, shape.num_rows, limits.max_num_batched_tokens, features)
         if self._link and not model.is_last:
             for x in self._pipeline_tensors:
                 self._link.send(x[: shape.num_rows])
@@ -189,6 +199,8 @@ class Stage:
         """Runs the largest step eagerly on padding, to measure its peak memory and compile every kernel."""
         if self._encoder:
             self._encoder.run_largest()
+        if self._tower:
+            self._tower.run_largest()
         # The fewest features as well as the most: with fewer temporaries, the allocator may split its blocks worse.
         most = _Features(True, self.limits.max_draft_nodes > 0, adapters=True, expert_adapters=True)
         for features in (_Features(chunks=True), most):
@@ -242,7 +254,7 @@ class Stage:
             width = model.config.vocab_size + self._added_columns
             tables.finish_logits(changed, self._states, self._logits[:count, :width])
 
-    def _run_model(self, num_rows: int, features: _Features) -> None:
+    def _run_model(self, num_rows: int, features: _Features, images: Sequence[ImageRows] = ()) -> None:
         model, state, prompts = self.model, self._state, self._prompts
         rows, embeddings = state.rows.first(num_rows), prompts.embeddings[:num_rows]
         self._kernels.gather(state.slots, state.entries, prompts.positions, rows, state.draws)
@@ -252,6 +264,8 @@ class Stage:
         batch = Batch(
             rows, state.entries, self.cache.layers, chunks, drafts, embeddings, adapters, singles, self.cache.states
         )
+        if images and self.limits.vision:
+            batch = add_images(batch, images, model, self.limits.vision, self._tower)
         aux_states = None if self.aux_states is None else self.aux_states[:num_rows]
         stream, update = model(batch, None if model.is_first else self._stream[:num_rows], aux_states)
         if model.is_last:

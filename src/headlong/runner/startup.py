@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from headlong.kernels.cpu import CpuKernels
 from headlong.loader.config import read_config
 from headlong.loader.drafters import find_draft_head
+from headlong.loader.towers import find_tower
 from headlong.parallel.collectives import NO_GROUPS, connect, exchange_profiles
 from headlong.runner import compatibility
 from headlong.runner.isolation import keep_denormals
@@ -57,15 +58,16 @@ def start_runner(
     """
     keep_denormals()
     device = compatibility.choose_device(options)
-    folders = [ModelFolder(*read_config(folder, options), folder)]
-    config, draft_folder = folders[0].config, Path(options.draft_model) if options.draft_model else None
+    family, config = read_config(folder, options)
+    folders = [ModelFolder(family, config, folder, tower := find_tower(folder, family, config, options))]
+    draft_folder = Path(options.draft_model) if options.draft_model else None
     drafter = find_draft_head(draft_folder, config) if draft_folder else None
     if draft_folder and not drafter and rank_info.rank == 0:
         own_options = dataclasses.replace(options, model_impl="auto", hf_overrides=None)
         folders.append(ModelFolder(*read_config(draft_folder, own_options), draft_folder))
     settings = compatibility.shared_settings(options, config, device, drafter)
     sharing_ranks = [0] if store is None else _find_ranks_sharing_cores(rank_info, store, settings)
-    limits = wanted_limits(options, config, device)
+    limits = wanted_limits(options, config, device, tower.config if tower else None)
     cores = split_cores(read_cores(), len(sharing_ranks))[sharing_ranks.index(rank_info.rank)]
     shares = plan_shards(options, config, device, cores)
     if len(folders) > 1:

@@ -157,7 +157,7 @@ class ModelDrafter(Drafter):
         if source := target.request.source:
             source = replace(source, tokens=self._clamp_ids(source.tokens), embeddings=None)
         plain = {"adapter": None, "inputs": None, "draft": None, "streaming": False, "returns_encoder_output": False}
-        return replace(target.request, sampling=sampling, source=source, extra_keys={}, **plain)
+        return replace(target.request, sampling=sampling, source=source, extra_keys={}, pixels={}, **plain)
 
     def _own_rules(self, rules: Rules) -> Rules:
         """The two vocabularies may differ in their padding."""

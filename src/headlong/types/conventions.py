@@ -147,7 +147,7 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
     # What is always so here, or follows from the model.
     **idle(
         bool,
-        """enable_lora enable_chunked_prefill async_scheduling language_model_only enable_reasoning calculate_kv_scales
+        """enable_lora enable_chunked_prefill async_scheduling enable_reasoning calculate_kv_scales
         skip_tokenizer_init allow_deprecated_quantization disable_sliding_window enable_prompt_adapter
         enable_prompt_embeds""",
     ),

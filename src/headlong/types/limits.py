@@ -6,6 +6,8 @@ from typing import ClassVar, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
+from headlong.types.images import VisionInfo
+
 _MOST_STATE_PAGES = 4096  # the host's work grows with a state's pages, so a model with little attention has larger ones
 
 
@@ -133,6 +135,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
     tables: tuple[CacheKind, ...] = (FullCache(),)  # each sequence's page tables, all on one pool of pages
     max_source_len: int = 0  # of an encoder's output
+    vision: VisionInfo | None = None
     expansion_depth: int = 0  # the most levels that a learned drafter expands; 0 if there is none
     keys_cover_next: bool = False  # page keys also cover the next token, for that drafter's KV cache
     device_drafts: bool = False  # its drafts can be verified on the device, without the host seeing them
@@ -140,6 +143,11 @@ class Limits(Struct, frozen=True, kw_only=True):
     @property
     def max_expansion_rows(self) -> int:
         return max(self.max_num_seqs, 64)
+
+    @property
+    def image_cache_tokens(self) -> int:
+        """The size of the cache of the vision tower's outputs: for the largest image, and a step's worth of others."""
+        return self.vision.max_tokens + max(self.max_num_batched_tokens, 4096) if self.vision else 0
 
     @property
     def tables_per_token(self) -> int:

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from headlong.types.adapters import Adapter, ExpertsTarget, NormTarget, TableTargets, Target
+from headlong.types.images import Pixels
 from headlong.types.limits import Limits
 from headlong.types.lookahead import DEFAULT_LOOKAHEAD, LookaheadConfig
 from headlong.types.outputs import Fault, FinishReason, Phase, RequestMetrics, Stats, StopReason
@@ -128,6 +129,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     watermark: tuple[float, float] | None = None  # gamma and delta
     adapter: bytes | None = None  # its key
     inputs: PromptInputs | None = None
+    pixels: dict[bytes, Pixels] = {}  # by the keys of its images
     short_length: int = 0  # a sequence of at most this many tokens uses the short-context RoPE frequencies
     short_offset: int = 0  # where those frequencies start in the RoPE table
     source: Source | None = None

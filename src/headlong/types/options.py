@@ -112,6 +112,10 @@ class EngineOptions(Options):
     trust_remote_code: bool = option(
         False, "Run the Python code that comes with a model, if it has no native family. That code can do anything."
     )
+    language_model_only: bool = option(False, "Leave out a multimodal model's vision tower, and refuse images.")
+    max_image_tokens: Count | None = option(
+        None, "Most tokens for an image, or for a tile of one; a larger one is scaled down. By default the model's own."
+    )
     revision: str | None = option(None, "Branch, tag or commit of a model on the Hugging Face Hub.")
     download_dir: str | None = option(None, "Where downloads from the Hub are kept; by default the Hub's own cache.")
     hf_token: str | bool | None = option(None, "The token for private and gated models; by default HF_TOKEN.")

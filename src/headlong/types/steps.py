@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headlong.types.adapters import Adapter
+from headlong.types.images import ImageEncoding, ImageSpan
 from headlong.types.limits import Limits
 from headlong.types.sampling import Sampling
 
@@ -83,6 +84,7 @@ class PromptInputs(Struct, frozen=True, kw_only=True):
 
     embeddings: bytes | None = None  # [rows, hidden]; the ids after the model's and the adapter's stand for these
     positions: list[int] | None = None
+    images: list[ImageSpan] = []  # in order; the prompt's last token is in none
 
 
 class Source(Struct, frozen=True, kw_only=True):
@@ -198,6 +200,8 @@ class StepPlan(Struct, frozen=True, kw_only=True):
     page_copies: list[tuple[int, int]] = []  # (source, target)
     expansion: DraftExpansion | None = None
     encodings: list[Encoding] = []
+    evicted_images: list[bytes] = []
+    images: list[ImageEncoding] = []
     entries: list[Entry] = []
 
     @property

@@ -49,11 +49,15 @@ class KVCacheManager:
         usable = len(sequence.group.prompt_scores) // self.page_size if sequence.scoring else None
         keys = self._keys.extend(sequence)[:usable]
         first, *unsure = self.managers
-        count = most = first.longest_hit(sequence, len(keys))
+        most = first.longest_hit(sequence, len(keys))
+        count = self._before_images(sequence, most)
         while unsure:
             asked, longer = unsure.pop(0), count
-            if (count := asked.longest_hit(sequence, count)) < longer:  # a window may lack the shorter hit's pages
-                unsure = [m for m in self.managers if m in unsure or not (m.serves_shorter or m is asked)]
+            own = asked.longest_hit(sequence, count)
+            if (count := self._before_images(sequence, own)) < longer:  # a window may lack the shorter hit's pages
+                unsure = [
+                    m for m in self.managers if m in unsure or not (m.serves_shorter or (m is asked and count == own))
+                ]
         num_tokens = min(count * self.page_size, len(sequence.tokens) - 1)  # the last token runs, for its logits
         found = [manager.find(sequence, count, num_tokens) for manager in self.managers]
         # A hit that another table has cut short may grow once the first table's next page is computed.
@@ -150,6 +154,13 @@ class KVCacheManager:
             return self.pool.num_held
         holds = Counter(page for sequence in sequences for table in sequence.tables for page in table.held)
         return self.pool.num_held - sum(self.pool.counts[page] == count for page, count in holds.items())
+
+    def _before_images(self, sequence: Sequence, count: int) -> int:
+        """Shortens a hit of so many pages, so that it does not end inside an image whose tokens see each other."""
+        for span in reversed(sequence.images) if self.limits.vision and self.limits.vision.is_bidirectional else ():
+            if span.start < count * self.page_size < span.end:
+                count = span.start // self.page_size
+        return count
 
     def _note_change(self, sequence: Sequence) -> None:
         sequence.capacity = min(manager.capacity(sequence) for manager in self.managers)

@@ -101,7 +101,8 @@ class AttentionOps(Ops):
             words = rows.ancestors[row].tolist()
             path = [visible + j for j in range(32 * len(words)) if words[j // 32] >> j % 32 & 1]
             seen = [*range(visible), *path] if cache.lengths is None else list(range(cache.lengths[slot]))
-            index, places = torch.tensor(seen[-cache.window :]), torch.arange(len(seen))[-cache.window :]
+            start = max(0, int(rows.place[row]) + 1 - cache.window) if cache.window else 0
+            index, places = torch.tensor(seen[start:]), torch.arange(start, len(seen))
             page = cache.page_table[slot, index // size]
             stored = zip((cache.keys, cache.values), cache.scales, strict=True)
             keys, values = (x[page, :, index % size].float() * own for x, own in stored)  # [seen, kv_heads, dim]

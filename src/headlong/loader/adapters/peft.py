@@ -71,10 +71,14 @@ class AdapterTensors:
         stored = {str(name).removeprefix("base_model.model."): x for name, x in tensors.items()}
         self.settings, self._model = settings, model
         self._stored_names = {rename(name, model.renames): name for name in stored}
+        # A vision tower's tensors are among the `unused` even if it is loaded.
+        modules = {target.name for target in model.targets} | {norm.name for norm in model.norms}
         self.unread = {
             name: stored[own]
             for name, own in self._stored_names.items()
-            if not any(fnmatch(name, pattern) for pattern in model.unused)
+            if name.partition(".lora_")[0] in modules
+            or name.rpartition(".")[0] in modules
+            or not any(fnmatch(name, pattern) for pattern in model.unused)
         }
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -47,7 +47,7 @@ def attend_tiles(
         if (split < splits) & ~is_single_row(entries, entry):
             mine = owner == entry
             table = cache.page_table + tl.load(entries.slot + entry) * shape.table_stride
-            reach = tl.max(tl.where(mine, visible if shape.has_lengths else cell + 1, 0))
+            reach = tl.max(tl.where(mine, visible if shape.has_lengths else tl.maximum(visible, cell + 1), 0))
             first_masked = tl.min(tl.where(mine, visible, reach)) // shape.tokens
             sight = row, head, place, mine, tl.where(mine, visible, reach), start, reach
 

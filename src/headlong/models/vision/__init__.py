@@ -1,0 +1,1 @@
+"""Vision towers: each turns images into embeddings for its language model."""
