@@ -1,6 +1,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -161,13 +162,16 @@ def test_every_shard_counts_whatever_its_name(folder):
     assert identify_model(folder)["weights"] != before["weights"]
 
 
-def test_a_hub_blob_counts_as_its_content_without_being_read(folder, tmp_path):
+def test_a_hub_blob_counts_as_its_content_without_being_read_unless_it_was_saved_over(folder, tmp_path):
     snapshot = shutil.copytree(folder, tmp_path / "hub" / "snapshots" / "commit")
     name = hashlib.sha256((weights := snapshot / "model.safetensors").read_bytes()).hexdigest()
     write(tmp_path / "hub" / "blobs" / name, "not read")
     weights.unlink()
     weights.symlink_to(f"../../blobs/{name}")
     assert identify_model(snapshot) == identify_model(folder)
+    os.utime(weights, (1e9, 1e9), follow_symlinks=False)  # as if it were downloaded long ago
+    weights.write_text("fine-tuned")
+    assert identify_model(snapshot) != identify_model(folder)
 
 
 def test_fingerprints_stay_what_kept_results_have(folder):

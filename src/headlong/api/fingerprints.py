@@ -3,18 +3,19 @@
 Batch results and unfinished training runs store them, and cannot be resumed if the digests here change.
 """
 
+import functools
 import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from headlong.inputs.text.tokenizer import TOKENIZER_FILES
 from headlong.loader.files import BPE_FILES, is_gguf, read_json, uses_bpe_files, weight_files
 from headlong.loader.gguf.header import read_parts
+from headlong.threads import ElasticPool
 
 _PROVENANCE = ("transformers_version", "_name_or_path", "_from_model_config", "name_or_path", "peft_version")
 _HUB_BLOB = re.compile(r"(?:\.\./)+blobs/([0-9a-f]{64})")
@@ -45,11 +46,13 @@ def digest(value: object) -> str:
 
 def hash_files(paths: Iterable[Path]) -> list[str]:
     """Hashes every byte. Hashing releases the GIL, so the files are read in parallel."""
-    pool = ThreadPoolExecutor()
+    pool = ElasticPool("hashes", 8, limit=8)
+    tasks = [pool.submit(functools.partial(_sha256, path)) for path in paths]
     try:
-        return list(pool.map(_sha256, paths))
+        return [task.result() for task in tasks]
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for task in tasks:
+            task.cancel()
 
 
 def identify_text(folder: Path) -> dict[str, str]:
@@ -77,10 +80,14 @@ def _digest_files(paths: Iterable[Path]) -> str:
 
 
 def _sha256(path: Path) -> str:
-    """The Hub's cache links a large file to a blob that is named by its SHA-256, so that one need not be read."""
+    """The Hub's cache links a large file to a blob that is named by its SHA-256, so that one need not be read.
+
+    But the link is made last. A blob that has changed since was saved over, through the link.
+    """
     if not path.exists():
         return ""  # the loader says what is missing
-    if path.is_symlink() and (blob := _HUB_BLOB.fullmatch(path.readlink().as_posix())):
+    blob = path.is_symlink() and _HUB_BLOB.fullmatch(path.readlink().as_posix())
+    if blob and path.stat().st_ctime_ns <= path.lstat().st_mtime_ns:
         return blob[1]
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
