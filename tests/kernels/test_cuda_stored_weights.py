@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -14,6 +15,7 @@ from headlong.loader.checkpoint import open_checkpoint
 from headlong.loader.config import read_config
 from headlong.loader.filling import fill
 from tests.kernels import test_cpu_stored_weights, test_quantized
+from tests.kernels.conftest import ON_GPU
 from tests.kernels.steps import copy_to
 from tests.kernels.test_cuda_products import DEVICE, DTYPE, ROUNDING, eighths, error, keep, triton_kernels
 from tests.models.quantized_files import METHODS, SIZES, save_quantized
@@ -21,7 +23,11 @@ from tests.tiny import save_llama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux alone")
 MLP = "model.layers.0.mlp."
-JOINED = [WeightPart(f"{MLP}{name}_proj.weight", (176, 96), range(85, 133)) for name in ("gate", "up")]
+# The interpreter's time goes by the number of programs, so it gets few outputs. They still end in a partial tile.
+OUTPUTS = 37 if ON_GPU else 5
+JOINED = [
+    WeightPart(f"{MLP}{name}_proj.weight", (176, 96), range(85 if ON_GPU else 117, 133)) for name in ("gate", "up")
+]
 CUT = [WeightPart(f"{MLP}down_proj.weight", (96, 176), None, range(88, 176))]
 KINDS = ["mxfp4", "nvfp4", *GGUF_KINDS]
 
@@ -35,8 +41,25 @@ def random_rows(kind, outputs, inputs=400):
     return (rows._replace(factors=rows.factors / 64), weight / 64) if kind == "nvfp4" else (rows, weight)
 
 
-def widened(kernels, matrix):
-    return kernels.embed(torch.arange(matrix.out_features, device=DEVICE).int(), matrix)
+def stored(kernels, rows, inputs):
+    matrix = kernels.allocate_matrix(len(rows.values), inputs, rows.format)
+    kernels.fill_matrix(matrix, 0, rows, inputs.start)
+    return matrix
+
+
+@pytest.fixture
+def ordered_sums(monkeypatch):
+    """A tensor core adds 16 inputs at a time to its sums. The interpreter would leave a whole tile's order to BLAS."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(_, left, right, sums, *options):
+        total = sums.data
+        for k in range(0, len(right.data), 16):
+            products = left.data[:, k : k + 16].astype(np.float64) @ right.data[k : k + 16].astype(np.float64)
+            total = (total + products).astype(np.float32)
+        return TensorHandle(total, sums.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -45,14 +68,16 @@ def test_triton_keeps_each_value_however_it_is_cut(kind, inputs):
     from headlong.kernels.cuda import CudaKernels
 
     (rows, weight), kernels = random_rows(kind, 21), CudaKernels(torch.float32, DEVICE)
-    assert torch.equal(widened(kernels, keep(kernels, rows.format, rows, inputs)).cpu(), weight[:, inputs])
+    outputs = torch.arange(21) if ON_GPU else torch.tensor([15, 16, 20])  # `keep` fills them in two calls
+    actual = kernels.embed(outputs.int().to(DEVICE), keep(kernels, rows.format, rows, inputs))
+    assert torch.equal(actual.cpu(), weight[outputs][:, inputs])
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_triton_products_with_any_number_of_rows(kind):
     kernels, inputs = triton_kernels(), range(32, 384)
-    (rows, weight), bias = random_rows(kind, 37), torch.randn(37).to(DTYPE)
-    matrix = keep(kernels, rows.format, rows, inputs)
+    (rows, weight), bias = random_rows(kind, OUTPUTS), torch.randn(OUTPUTS).to(DTYPE)
+    matrix = stored(kernels, rows, inputs)
     for x in eighths(1, len(inputs)), eighths(5, len(inputs)), eighths(70, len(inputs)):
         actual = kernels.linear(x.to(DEVICE, DTYPE), matrix, bias.to(DEVICE))
         assert error(actual, x.double() @ weight[:, inputs].double().T + bias) < ROUNDING
@@ -66,17 +91,17 @@ def test_triton_weights_take_about_the_room_that_they_do_in_the_file(kind):
 
 
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "Q4_K", "Q6_K"])
-def test_triton_a_row_has_the_same_bits_in_any_batch(kind):
-    kernels, (rows, _) = triton_kernels(batch_invariant=True), random_rows(kind, 37)
-    matrix, x = keep(kernels, rows.format, rows, range(384)), torch.randn(300, 384).to(DEVICE, DTYPE) / 8
+def test_triton_a_row_has_the_same_bits_in_any_batch(kind, ordered_sums):
+    kernels, (rows, _) = triton_kernels(batch_invariant=True), random_rows(kind, 37 if ON_GPU else 13)
+    matrix, x = stored(kernels, rows, range(384)), torch.randn(300 if ON_GPU else 70, 384).to(DEVICE, DTYPE) / 8
     whole = kernels.linear(x, matrix)
     assert all(torch.equal(kernels.linear(x[:count], matrix), whole[:count]) for count in (1, 20, 40))
 
 
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "Q4_K", "Q5_0"])
-def test_triton_experts(kind):
+def test_triton_experts(kind, ordered_sums):
     kernels, stacks, wide = triton_kernels(), [], []
-    for outputs, inputs in (192, range(160)), (160, range(96)):
+    for outputs, inputs in (192, range(160)), (160 if ON_GPU else 40, range(96)):
         members = [random_rows(kind, outputs) for _ in range(3)]
         stacks.append(kernels.allocate_matrix(outputs, inputs, members[0][0].format, (3,)))
         for index, (rows, _) in enumerate(members):
