@@ -49,8 +49,13 @@ _NEEDED = (  # where a default of None gives no model, or a simpler one
     *("num_experts", "n_routed_experts", "moe_intermediate_size"),
 )
 _DERIVED = ("qk_head_dim", "per_layer_config")
+_PARTS = ("text_config", "vision_config", "audio_config")  # whose changes are merged
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8}
 _SHARED_KV = {"num_kv_shared_layers": 2, "layer_types": [SLIDING, FULL, SLIDING, FULL]}
+_MROPE = {
+    "text_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 3, 3]}},
+    "vision_config": {"embed_dim": 64, "out_hidden_size": 64},
+}
 # Where shrinking alone gives no model, or one without the layers that its checkpoints have.
 _CHANGES = {
     "axk2": {"topk_group": 1},
@@ -67,12 +72,14 @@ _CHANGES = {
     "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_shape": [16, 16]},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
-}
+} | {f"{name}ForConditionalGeneration": _MROPE for name in ("Glm4v", "Qwen2VL", "Qwen2_5_VL")}
 
 
 def tiny_config(model_type, **changes):
     kind = getattr(transformers, CAUSAL_TYPES.get(model_type, model_type))
-    settings = _shrink(kind.config_class().to_dict()) | _CHANGES.get(model_type, {}) | changes
+    settings = _shrink(kind.config_class().to_dict())
+    for name, value in (_CHANGES.get(model_type, {}) | changes).items():
+        settings[name] = settings[name] | value if name in _PARTS else value
     config = kind.config_class.from_dict(copy.deepcopy(settings))
     config.architectures = [kind.__name__]
     return kind, config

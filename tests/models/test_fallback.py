@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from headlong import LLM, ModelError, OptionError, Request, RequestError, SamplingParams
@@ -177,6 +178,34 @@ def test_an_adapters_part_for_the_vision_tower_is_ignored(tmp_path):
     assert compare_logits(tuned, outputs)[1].max() < TOLERANCE < compare_logits(model, outputs)[1].max() / 30
 
 
+@pytest.mark.parametrize(
+    ("model_type", "tied", "old_names"),
+    [
+        (
+            "LlavaForConditionalGeneration",
+            False,
+            {"model.language_model": "language_model.model", "lm_head": "language_model.lm_head", "model.": ""},
+        ),
+        ("Qwen2_5_VLForConditionalGeneration", True, {"model.language_model": "model", "model.visual": "visual"}),
+        ("gpt_neox", False, {"lm_head": "embed_out"}),
+    ],
+    ids=["llava", "qwen2_5_vl", "gpt_neox"],
+)
+def test_adapters_from_transformers_4_go_by_the_checkpoints_names(tmp_path, model_type, tied, old_names):
+    model = save_architecture(tmp_path, model_type, tie_word_embeddings=tied)
+    modules = "q_proj|up_proj|linear_1|dense" + "|embed_tokens|lm_head|embed_out" * (not tied)
+    tuned = save_tuned(model, tmp_path / "lora", target_modules=f".*({modules})", modules_to_save=["input_layernorm"])
+    tensors, start = {}, "base_model.model."
+    for name, x in load_file(path := tmp_path / "lora/adapter_model.safetensors").items():
+        new = next((new for new in old_names if name.startswith(start + new)), "")
+        tensors[name.replace(start + new, start + old_names.get(new, ""), 1)] = x
+    assert tensors.keys() != load_file(path).keys()
+    save_file(tensors, path)
+    with LLM(tmp_path, **OPTIONS) as llm:
+        outputs = llm.generate(Request(PROMPTS[1], GREEDY, lora=tmp_path / "lora"))
+    assert compare_logits(tuned, outputs)[1].max() < TOLERANCE < compare_logits(model, outputs)[1].max() / 30
+
+
 @pytest.mark.parametrize("model_type", ["gemma", "hyperclovax"])
 def test_a_soft_prompt_is_scaled_only_if_inputs_embeds_is(tmp_path, model_type):
     model = save_architecture(tmp_path, model_type, num_hidden_layers=1, embedding_multiplier=3.0)
@@ -202,13 +231,18 @@ def test_quantization_is_the_native_familys(tiny_model, quantization):
     assert (forced - native).abs().median() < 1e-4 < 1e-3 < (forced - plain).abs().median()
 
 
-def test_a_quantized_checkpoint(tmp_path):
-    plain = tmp_path / "plain"
-    save_architecture(plain, "helium", num_hidden_layers=2)
-    quantized, dequantized = quantized_files.save_quantized(plain, tmp_path, *quantized_files.awq(32))
-    outputs = generate(quantized, PROMPTS[1:2], 1, logits=True)
-    near, far = (compare_logits(load(folder), outputs)[1].median() for folder in (dequantized, plain))
-    assert near < 0.2 < far
+@pytest.mark.parametrize(("method", "kind"), [("awq", "int4"), ("modelopt nvfp4", "nvfp4")])
+def test_a_quantized_checkpoint_stays_at_its_size_and_takes_adapters(moe, tmp_path, method, kind):
+    quantized, dequantized = quantized_files.save_quantized(moe, tmp_path, *quantized_files.METHODS[method])
+    tuned = save_lora(load(dequantized), tmp_path / "lora")
+    with live(quantized, dtype="float32") as (_, runner):
+        assert {each.matrix.kind for each in runner.model.parameters.matrices if "_proj" in each.parts[0].name} == {
+            kind
+        }
+    with LLM(quantized, **OPTIONS) as llm:
+        outputs = llm.generate([Request(PROMPTS[1], GREEDY, lora=lora) for lora in (tmp_path / "lora", None)])
+    assert compare_logits(tuned, outputs[:1])[1].max() < TOLERANCE
+    assert compare_logits(load(dequantized), outputs[1:])[1].max() < TOLERANCE
 
 
 def test_gpt_osss_mxfp4_stays_at_its_size(tmp_path):

@@ -4,6 +4,9 @@ import json
 import math
 import struct
 
+import pytest
+import torch
+
 from headlong.kernels.cpu import CpuKernels
 from tests.models.test_published_qwen import declare
 
@@ -67,11 +70,19 @@ def save_hollow(folder, config):
     return size
 
 
-def test_a_cpu_holds_it_in_under_14_gb(tmp_path):
+def gpu_kernels():
+    pytest.importorskip("triton")
+    from headlong.kernels.cuda import CudaKernels
+
+    return CudaKernels(torch.bfloat16, "meta")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_it_is_held_in_under_14_gb(tmp_path, device):
     assert save_hollow(tmp_path, CONFIG) == PUBLISHED_BYTES
-    model, source = declare(tmp_path, CpuKernels(1))
+    model, source = declare(tmp_path, CpuKernels(1) if device == "cpu" else gpu_kernels())
     source.check_all_used(parameters := model.parameters, model.config.unused)
-    matrices = sum(each.matrix.data.nbytes for each in parameters.matrices)
+    matrices = sum(each.matrix.nbytes for each in parameters.matrices)
     others = sum(4 * math.prod(shape) for each in parameters.tensors for shape in each.shapes.values())
     print(f"gpt-oss-20b takes {matrices + others:,} bytes")
     assert PUBLISHED_BYTES < matrices + others < 14e9

@@ -24,6 +24,7 @@ class FallbackInfo(Struct, frozen=True):
     code: str  # such as "transformers 5.27.1"
     torch_ops: dict[str, int]  # how often a step runs each op for which the engine has no kernel
     takes_soft_prompts: bool
+    renames: dict[str, str]  # for adapters whose tensors have the checkpoint's names, and not the model's
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):

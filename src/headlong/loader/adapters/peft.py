@@ -70,7 +70,8 @@ class AdapterTensors:
     def __init__(self, settings: PeftSettings, tensors: Mapping[str, Any], model: ModelInfo) -> None:
         stored = {str(name).removeprefix("base_model.model."): x for name, x in tensors.items()}
         self.settings, self._model = settings, model
-        self._stored_names = {rename(name, model.renames): name for name in stored}
+        renames = model.fallback.renames if model.fallback else model.renames
+        self._stored_names = {rename(name, renames): name for name in stored}
         # A vision tower's tensors are among the `unused` even if it is loaded.
         modules = {target.name for target in model.targets} | {norm.name for norm in model.norms}
         self.unread = {

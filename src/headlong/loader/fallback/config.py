@@ -12,7 +12,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from headlong.layers.rotary import Context
-from headlong.loader.fallback.names import idle_modules, match_names, usual_origins
+from headlong.loader.fallback.names import idle_modules, match_names, moved_modules, usual_origins
 from headlong.loader.fallback.stored import open_as_stored, storage_settings
 from headlong.loader.files import parse_settings
 from headlong.models.base import Config, Model
@@ -78,7 +78,8 @@ def _trace(
             stored = open_as_stored(folder, interleaved=interleaved).shapes
             origins, unused = match_names(skeleton, stored, used, interleaved=interleaved)
     unused += idle_modules(skeleton, used)
-    parts = skeleton, tracer.calls, graph, head, embedding, origins, unused, context, traced_context
+    names = origins, unused, moved_modules(skeleton, origins)
+    parts = skeleton, tracer.calls, graph, head, embedding, *names, context, traced_context
     family = InterleavedTracedModel if interleaved else TracedModel
     return family, replace(config, trace=ModelTrace(refusal, *parts, code))
 

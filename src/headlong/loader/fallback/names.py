@@ -5,7 +5,7 @@ import functools
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -93,13 +93,27 @@ def match_names(
 
 def idle_modules(skeleton: Skeleton, used: Collection[str]) -> list[str]:
     """Patterns for all that lies in a module that never runs, such as a vision tower. An adapter may have some too."""
-
-    def modules_of(name: str) -> list[str]:
-        return list(accumulate(f"{part}." for part in name.split(".")[:-1]))
-
-    running = {module for name in used for module in modules_of(name)}
-    outermost = (next((own for own in modules_of(name) if own not in running), None) for name in skeleton.shapes)
+    running = {module for name in used for module in _modules_of(name)}
+    outermost = (next((own for own in _modules_of(name) if own not in running), None) for name in skeleton.shapes)
     return sorted({f"{glob.escape(module)}*" for module in outermost if module})
+
+
+def moved_modules(skeleton: Skeleton, origins: Mapping[str, TensorOrigin]) -> dict[str, str]:
+    """Regexes from the checkpoint's names of modules to the model's. Adapters from transformers 4 have the former."""
+    current, moves = {module for name in skeleton.shapes for module in _modules_of(name)}, defaultdict(set)
+    plain = {name: origin for name, origin in origins.items() if not origin.convert and not origin.experts}
+    # In reverse, so that a tied tensor goes by the name that it matched, and not by a twin's.
+    for names in {own: name for name, origin in reversed(plain.items()) for own in origin.shapes}.items():
+        old, new = (name.split(".")[:-1] for name in names)
+        while old[1:] and old[-2:] == new[-2:]:  # one shared part stays, which tells `model.layers` from `model.visual`
+            del old[-1], new[-1]
+        moves[".".join([*old, ""])].add(".".join([*new, ""]))
+    certain = [old for old, new in moves.items() if old and old not in current and len(new) == 1]
+    return {f"^{re.escape(old)}": moves[old].pop() for old in sorted(certain, key=len, reverse=True)}
+
+
+def _modules_of(name: str) -> list[str]:
+    return list(accumulate(f"{part}." for part in name.split(".")[:-1]))
 
 
 def _stack_of(expert: re.Match[str], shapes: Shapes, rename: Any) -> tuple[str, str | None] | None:

@@ -40,6 +40,7 @@ class ModelTrace(NamedTuple):
     embedding: LookupOp
     origins: Mapping[str, TensorOrigin]
     unused: list[str]
+    renames: dict[str, str]  # from the checkpoint's names of modules to the model's
     context: Context
     traced_context: int  # over which its masks were measured
     code: str  # whose it is
@@ -90,7 +91,8 @@ class TracedModel(Model):
             Block(*((norm, attention) for attention in self._program.attentions if attention.layer == layer))
             for layer in range(config.num_hidden_layers)
         ]
-        self.fallback = FallbackInfo(trace.code, dict(self._program.torch_ops), trace.embedding.embeds_tokens)
+        torch_ops = dict(self._program.torch_ops)
+        self.fallback = FallbackInfo(trace.code, torch_ops, trace.embedding.embeds_tokens, trace.renames)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         return self.embed_tokens.look_up(batch), None
