@@ -24,7 +24,7 @@ from tests.tiny import edit_json, save_llama
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 FAMILIES = {"qwen3": SIZES, "qwen3_moe": SIZES | {"moe_intermediate_size": 128}, "gpt_oss": SIZES}
-ROUNDING = {"fp8": 0.04, "nvfp4": 0.12, "mxfp4": 0.15}  # a misplaced value or scale errs by about 1
+ROUNDING = {"fp8": 0.04, "nvfp4": 0.12, "mxfp4": 0.15, "int4": 0.15}  # a misplaced value or scale errs by about 1
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -99,7 +99,10 @@ def test_nvfp4_has_the_values_of_modelopts_dequantizer(tmp_path):
     torch.testing.assert_close(ours, theirs, rtol=3e-7, atol=0)
 
 
-@pytest.mark.parametrize(("scheme", "kind"), [("NVFP4", "nvfp4"), ("MXFP4", "mxfp4"), ("MXFP8", "fp8")])
+@pytest.mark.parametrize(
+    ("scheme", "kind"),
+    [("NVFP4", "nvfp4"), ("MXFP4", "mxfp4"), ("MXFP8", "fp8"), ("W4A16", "int4"), ("W4A16_ASYM", "int4")],
+)
 def test_compressed_tensors(tmp_path, scheme, kind):
     quantization = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors.compressors import ModelCompressor
@@ -115,6 +118,8 @@ def test_compressed_tensors(tmp_path, scheme, kind):
                 whole = layer.weight_global_scale.copy_(generate_gparam(groups.min(), groups.max()))
             scales, zeros = calculate_qparams(groups.amin(2), groups.amax(2), own.weights, whole)
             layer.weight_scale.copy_(scales)
+            if not own.weights.symmetric:
+                layer.weight_zero_point.copy_(zeros)
             expected[name] = quantization.fake_quantize(layer.weight, scales, zeros, own.weights, global_scale=whole)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
