@@ -222,6 +222,6 @@ def test_the_docs_page_lists_the_routes_and_asks_no_other_host(blank, tiny_api):
     asked = []
     blank.on("request", lambda request: asked.append(request.url))
     blank.goto(f"{tiny_api.url}/docs")
-    blank.get_by_text("Answer a conversation").click()
+    blank.get_by_text("Answer a conversation", exact=True).click()
     expect(blank.get_by_role("button", name="Try it out")).to_be_visible()
     assert all(url.startswith((tiny_api.url, "data:")) for url in asked)

@@ -55,7 +55,7 @@ class Service:
 
     def find_lora(self, model: str | None) -> str | None:
         """The registered adapter that a request names as its model, or None for the model itself."""
-        if model is None or model in self.names or self._takes_any_name:
+        if not model or model in self.names or self._takes_any_name:
             return None
         if model in self.llm.list_loras():
             return model

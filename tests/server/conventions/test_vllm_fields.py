@@ -74,6 +74,10 @@ def test_a_structural_tag_holds_what_follows_its_trigger(coder, route):
     assert error["param"] == "response_format" and "triggers" in error["message"]
 
 
+def test_an_empty_model_is_the_served_one(coder):
+    assert coder.post(COMPLETIONS, model="").json()["model"] == coder.model
+
+
 def test_a_thought_can_be_left_out(coder):
     thinks = {"messages": [*HELLO, {"role": "assistant", "content": "<think>"}], "thinking_token_budget": 3}
     thinks |= {"regex": "ok", "max_tokens": 30}
