@@ -67,7 +67,7 @@ class _TerminalBar(tqdm):
     """The client would draw its bar of files into a log, too."""
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        super().__init__(*args, **{"disable": None} | keywords)
+        super().__init__(*args, **{"disable": None} | keywords)  # type: ignore[no-untyped-call]
 
 
 class _Repo:

@@ -47,9 +47,9 @@ _CONVENTIONS = {
     ),
     **idle(
         str,
-        """tool_call_parser tool_parser_plugin chat_template_content_format api_server_count -asc uvicorn_log_level
-        max_log_len log_config_file disable_access_log_for_endpoints h11_max_incomplete_event_size
-        h11_max_header_count fingerprint_mode fingerprint_value""",
+        """tool_call_parser tool_parser_plugin --tool-call-parser-plugin chat_template_content_format api_server_count
+        -asc uvicorn_log_level max_log_len log_config_file disable_access_log_for_endpoints
+        h11_max_incomplete_event_size h11_max_header_count fingerprint_mode fingerprint_value""",
     ),
     **refused(bool, "return_tokens_as_token_ids", "set it in each request"),
     **refused(bool, "enable_force_include_usage", "set include_usage in each request's stream_options"),
