@@ -87,11 +87,12 @@ def make_call(spans: list[SequenceSpan], masks: Any, positions: object, num_posi
     for row, span in zip(page_table, spans, strict=True):
         row[: len(span.pages)] = span.pages
     cells = np.concatenate([np.arange(span.cached, span.cached + span.new) for span in spans])
-    columns = np.array([chosen, cells, slots, np.concatenate([each.visible for each in seen])], np.int32)
-    position, cell, slot, visible = torch.from_numpy(columns)
+    by_mask = np.concatenate([[each.places, each.visible] for each in seen], axis=1)
+    columns = np.array([chosen, cells, slots, *by_mask], np.int32)
+    position, cell, slot, place, visible = torch.from_numpy(columns)
     unused = torch.full_like(slot, -1)
     return LayerCall(
-        Rows(unused, position, cell, cell, slot, slot, visible, _join_ancestors(seen), unused),
+        Rows(unused, position, cell, place, slot, slot, visible, _join_ancestors(seen), unused),
         torch.from_numpy(page_table),
         np.concatenate([each.windows for each in seen]).tolist(),
         sum(each.num_pairs for each in seen),

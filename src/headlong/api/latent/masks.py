@@ -21,6 +21,7 @@ class Visibility(NamedTuple):
     visible: Integers
     ancestors: dict[int, NDArray[np.uint8]]  # of the rows that have any
     windows: Integers  # 0 for a row that sees index 0
+    places: Integers  # where each window would end if the row's mask had no gaps
     positions: Integers  # used if the caller gives none
     num_pairs: int  # (query, key) pairs
     num_seen: int  # KV cache entries that any row attends to
@@ -45,7 +46,7 @@ class WindowingKernels(CpuKernels):
 
 def causal_visibility(cached: int, new: int) -> Visibility:
     indices = np.arange(cached, cached + new)
-    return Visibility(indices + 1, {}, np.zeros_like(indices), indices, int(indices.sum()) + new, cached + new)
+    return Visibility(indices + 1, {}, np.zeros_like(indices), indices, indices, int(indices.sum()) + new, cached + new)
 
 
 def masked_visibility(field: str, mask: object, cached: int, new: int) -> Visibility:
@@ -63,7 +64,8 @@ def masked_visibility(field: str, mask: object, cached: int, new: int) -> Visibi
     for row in range(new):
         if len(earlier := np.flatnonzero(sees[row, cached : cached + row])):
             positions[row] = positions[earlier[-1]] + 1
-    return Visibility(visible, ancestors, counts * (first > 0), positions, int(counts.sum()), int(sees.any(0).sum()))
+    windows, places = counts * (first > 0), first + counts - 1
+    return Visibility(visible, ancestors, windows, places, positions, int(counts.sum()), int(sees.any(0).sum()))
 
 
 def _read_mask(field: str, mask: object, cached: int, new: int) -> NDArray[np.bool_]:
