@@ -24,7 +24,7 @@ from headlong.engine.queues import RequestQueues
 from headlong.engine.scheduler import Scheduler
 from headlong.engine.stop_checker import Grammar, StopMatcher
 from headlong.engine.thinking import ThoughtWatcher
-from headlong.engine.token_budget import Chunking, EqualProgress
+from headlong.engine.token_budget import Chunking, EqualProgress, WholePrompts
 from headlong.inputs.text.definitions import Definition
 from headlong.inputs.text.grammar import GrammarCompiler
 from headlong.inputs.text.grammar_state import GrammarState
@@ -147,6 +147,8 @@ def build_engine(
     )
     cache = KVCacheManager(limits, reuse_prefixes=options.enable_prefix_caching, disk=disk)
     chunking = EqualProgress(limits.page_size) if options.chunking_policy == "equal_progress" else Chunking()
+    if limits.max_packed_tokens:
+        chunking = WholePrompts(limits.max_packed_tokens)
     planner = DraftPlanner(governor, cache)
     queues = RequestQueues(cache, options.scheduler_policy, planner.release, adapters)
     return Engine(Scheduler(queues, chunking, planner), runner, services)

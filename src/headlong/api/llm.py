@@ -5,7 +5,7 @@ import itertools
 import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -13,13 +13,33 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from headlong.api import checks
 from headlong.api.executor import ThreadedEngine
 from headlong.api.params import changed_fields, priority_from_rank
+from headlong.api.pooling import ScoreBatch, best_label, require_pooler, with_tokenization
 from headlong.api.requests import Prepared
 from headlong.inputs.text.fitting import count_kept, encode_prompt
 from headlong.types.errors import EngineError, QueueFullError, RequestError
-from headlong.types.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
-from headlong.types.requests import AdapterSource, BeamSearchParams, Prompt, Request, SamplingParams, TokensPrompt
+from headlong.types.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from headlong.types.requests import (
+    AdapterSource,
+    BeamSearchParams,
+    PoolingParams,
+    Prompt,
+    Request,
+    SamplingParams,
+    TokensPrompt,
+)
 
+T = TypeVar("T")
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Poolings: TypeAlias = PoolingParams | Sequence[PoolingParams] | None
 Adapters: TypeAlias = AdapterSource | Sequence[AdapterSource | None] | None
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
@@ -49,14 +69,7 @@ class LLM(ThreadedEngine):
         requests = [_as_request(*each) for each in zip(items, params, loras, ranks, strict=True)]
         if tokenization_kwargs:
             requests = [self._tokenized(request, **tokenization_kwargs) for request in requests]
-        prepared = self._client.prepare_all(requests)
-        outputs = {}
-        with _progress(use_tqdm) as progress:
-            task = progress.add_task("Generating", total=len(prepared))
-            for output in self._run(prepared):
-                outputs[output.request_id] = output
-                progress.advance(task)
-        return [outputs[each.engine_request.id] for each in prepared]
+        return self._run_all(requests, "Generating", use_tqdm)
 
     def chat(
         self,
@@ -115,6 +128,73 @@ class LLM(ThreadedEngine):
         if failed := next((result for result in results if result.error), None):  # a beam has no field for it
             raise EngineError(failed.error)
         return [BeamSearchOutput([_as_beam(output) for output in result.outputs]) for result in results]
+
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: Poolings = None,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **fields: Any,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Returns an embedding for each prompt, in order. Other keywords are fields of `PoolingParams`."""
+        require_pooler(self.info, "embed")
+        requests = _as_pooling(prompts, pooling_params, lora_request, {**(tokenization_kwargs or {}), **fields})
+        return [_pooled(each, EmbeddingOutput(each.pooled or [])) for each in self._pool(requests, use_tqdm)]
+
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: Poolings = None,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **fields: Any,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Like `embed`, for the probability of each class."""
+        pooler = require_pooler(self.info, "classify")
+        requests = _as_pooling(prompts, pooling_params, lora_request, {**(tokenization_kwargs or {}), **fields})
+        return [
+            _pooled(each, ClassificationOutput(each.pooled or [], best_label(pooler, each.pooled or [])))
+            for each in self._pool(requests, use_tqdm)
+        ]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        lora_request: AdapterSource | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        **fields: Any,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Scores each document against the one query, or against its own. An embedder gives their cosine."""
+        fields = {**(tokenization_kwargs or {}), **fields} | ({"chat_template": chat_template} if chat_template else {})
+        like = Request("", pooling=with_tokenization(pooling_params, fields), lora=lora_request)
+        batch = ScoreBatch(require_pooler(self.info, "score"), queries, documents, like)
+        return batch.read(self._pool(batch.requests, use_tqdm))
+
+    def _pool(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        outputs = self._run_all(requests, "Pooling", use_tqdm)
+        if failed := next((output for output in outputs if output.error), None):
+            raise EngineError(failed.error)
+        return outputs
+
+    def _run_all(self, requests: list[Request], activity: str, use_tqdm: bool) -> list[RequestOutput]:
+        prepared, outputs = self._client.prepare_all(requests), {}
+        with _progress(use_tqdm) as progress:
+            task = progress.add_task(activity, total=len(prepared))
+            for output in self._run(prepared):
+                outputs[output.request_id] = output
+                progress.advance(task)
+        return [outputs[each.engine_request.id] for each in prepared]
 
     def _tokenized(
         self, request: Request, add_special_tokens: bool = True, truncate_prompt_tokens: int | None = None, **other: Any
@@ -195,6 +275,16 @@ def _as_request(
     if rank is not None:
         request.priority = priority_from_rank(rank)
     return request
+
+
+def _as_pooling(prompts: Any, params: Poolings, loras: Adapters, fields: Mapping[str, Any]) -> list[Request]:
+    items: list[Any] = _as_list(prompts)
+    each = zip(items, _one_each("pooling_params", params, items), _one_each("lora_request", loras, items), strict=True)
+    return [Request(item, pooling=with_tokenization(own, fields), lora=lora) for item, own, lora in each]
+
+
+def _pooled(output: RequestOutput, result: T) -> PoolingRequestOutput[T]:
+    return PoolingRequestOutput(output.request_id, result, output.prompt_token_ids, output.num_cached_tokens)
 
 
 def _as_beam(output: CompletionOutput) -> BeamSearchSequence:

@@ -70,9 +70,14 @@ class OutputBuilder:
     """Holds what one request's outputs carry over from each update to the next."""
 
     def __init__(
-        self, engine_request: EngineRequest, request: Request, tokenizer: Tokenizer | None, vocab_size: int
+        self,
+        engine_request: EngineRequest,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        finish_pooled: Callable[[bytes], list[float]] | None = None,
     ) -> None:
-        self.engine_request = engine_request
+        self.engine_request, self._finish_pooled = engine_request, finish_pooled
         source, stops = engine_request.source, engine_request.stops
         # Copied, because the caller may change them while an engine in a thread reads the request's own lists.
         self._prompt = list(source.tokens if source and source.tokens else engine_request.prompt)
@@ -112,6 +117,8 @@ class OutputBuilder:
             decoder_prompt_token_ids=self._decoder_prompt,
             lora_request=self._lora,
         )
+        if update.pooled and self._finish_pooled:
+            output.pooled = self._finish_pooled(update.pooled)
         if update.encoder_output and self.engine_request.source:
             output.encoder_output = _as_tensor([update.encoder_output], self.engine_request.source.length, -1)
         if scores := update.prompt_scores:

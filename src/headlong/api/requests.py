@@ -21,11 +21,13 @@ from headlong.api.drafts import DraftReader
 from headlong.api.grammars import GrammarCache, GrammarHandle
 from headlong.api.outputs import OutputBuilder
 from headlong.api.params import ParamsReader, changed_fields, read_output_kind, read_processors, read_widths
+from headlong.api.pooling import read_pooled
 from headlong.api.processors import ProcessorChain
 from headlong.api.prompts import CheckedPrompt, PromptReader, SoftPrompt, unpack_prompt
 from headlong.api.sources import SourceReader, refuse_encoder_fields
 from headlong.api.text_configs import TextConfig
 from headlong.api.thinking import read_thought_limit
+from headlong.inputs.text.sources import require_generation
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader.generation import apply_defaults, read_conventions
 from headlong.types.adapters import Adapter
@@ -37,6 +39,8 @@ from headlong.types.sampling import Rules
 from headlong.types.steps import Draft
 
 _CHARACTERS_IN_A_TOKEN = 6  # above the average of ordinary text
+# These would change a prompt's hidden states.
+_GENERATION_FIELDS = ("prompt_embedding_table", "position_ids", "decoder_prompt", "encoder_features")
 
 
 class Readers(NamedTuple):
@@ -98,7 +102,7 @@ class InputProcessor:
         self._defaults: weakref.WeakKeyDictionary[TextConfig, dict[str, Any]] = weakref.WeakKeyDictionary()
         self._readers = readers
         self._vocab_size = info.vocab_size
-        self._model = info.model
+        self._info, self._model = info, info.model
         self._max_model_len = info.limits.max_model_len
         self._adapters = adapters
         self._grammars = grammars
@@ -123,6 +127,11 @@ class InputProcessor:
         arrival_time = time.monotonic()
         if not isinstance(request, Request):
             raise RequestError("request", f"must be a Request, not {type(request).__name__}")
+        if request.pooling is not None:
+            return self._make_pooling(request_id, unpack_prompt(request), loras, call_id, arrival_time)
+        require_generation(self._model)
+        if request.pair is not None:
+            raise RequestError("pair", "is for a reranker, and needs pooling")
         if isinstance(unset := request.params, UnsetParams):
             request = dataclasses.replace(request, params=self.default_params(request.lora, changed_fields(unset)))
         request, params = unpack_prompt(request), request.params
@@ -187,17 +196,13 @@ class InputProcessor:
             source=source,
             returns_encoder_output=returns_encoder_output,
             extra_keys=prompt.extra_keys,
-            salts=_read_salts(request.cache_salt, self._epoch),
             drafters=() if beams else drafters,
             prediction=prediction,
             lookahead=lookahead,
             draft=draft,
             acceptance_threshold=None if threshold is None else float(threshold),
-            priority=checks.number("priority", request.priority, 0, 1),
-            fairness_key=call_id if request.fairness_key is None else checks.text("fairness_key", request.fairness_key),
             streaming=read_output_kind(params, request.streaming) is not RequestOutputKind.FINAL_ONLY,
-            arrival_time=arrival_time,
-            deadline=None if request.timeout is None else arrival_time + checks.positive("timeout", request.timeout),
+            **self._read_scheduling(request, call_id, arrival_time),
         )
         if limit := read_thought_limit(request, engine_request, readers.tokenizer):
             sampling = replace(sampling, rules=replace(sampling.rules or Rules(), budgeted=True))
@@ -208,6 +213,42 @@ class InputProcessor:
             engine_request = replace(engine_request, grammar=grammar.key)
         builder = OutputBuilder(engine_request, request, readers.tokenizer, readers.vocab_size)
         return Prepared(engine_request, builder, adapter, processors, grammar)
+
+    def _make_pooling(
+        self, request_id: int, request: Request, loras: dict[int, Adapter], call_id: int, arrival_time: float
+    ) -> Prepared:
+        """A pooling request is one with no tokens to generate."""
+        for field in _GENERATION_FIELDS:
+            if getattr(request, field) is not None:
+                raise RequestError(field, "cannot be combined with pooling")
+        adapter, soft = self._find_adapters(request, loras)
+        if soft:
+            raise RequestError("lora", "is a soft prompt, which cannot be combined with pooling")
+        with as_request_error("lora"):
+            readers = self._readers.of(self._adapters.text_config("lora", request.lora), self._vocab_size)
+        prompt = read_pooled(request, self._info, readers.params.require_tokenizer)
+        engine_request = EngineRequest(
+            id=request_id,
+            prompt=prompt.tokens,
+            max_tokens=0,
+            adapter=adapter.key if adapter else None,
+            inputs=prompt.inputs,
+            short_length=self._model.short_context,
+            short_offset=self._model.num_positions,
+            **self._read_scheduling(request, call_id, arrival_time),
+        )
+        builder = OutputBuilder(engine_request, request, None, self._vocab_size, prompt.finish)
+        return Prepared(engine_request, builder, adapter, None, None)
+
+    def _read_scheduling(self, request: Request, call_id: int, arrival_time: float) -> dict[str, Any]:
+        key, timeout = request.fairness_key, request.timeout
+        return {
+            "salts": _read_salts(request.cache_salt, self._epoch),
+            "priority": checks.number("priority", request.priority, 0, 1),
+            "fairness_key": call_id if key is None else checks.text("fairness_key", key),
+            "arrival_time": arrival_time,
+            "deadline": None if timeout is None else arrival_time + checks.positive("timeout", timeout),
+        }
 
     def later_draft(self, request: EngineRequest | None, tokens: Any, logits: Any) -> Draft | None:
         """Checks a draft for a request that is already submitted. `request` is None if it has since ended."""

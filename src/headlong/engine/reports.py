@@ -22,6 +22,7 @@ def make_update(group: Group, now: float) -> Update | None:
         num_cached_tokens=group.num_cached_tokens,
         prompt_scores=scores,
         encoder_output=encoded,
+        pooled=None if group.error else group.pooled,
         error=group.error,
     )
 

@@ -101,6 +101,8 @@ class Scheduler:
             if index in step.late:
                 self._discard_sample(sequence, entry.draft)
                 continue
+            if result.pooled:
+                sequence.group.pooled = result.pooled[index]
             sequence.probe_samples = result.samples.get(index)
             if self._append(sequence, entry, result.tokens[index], step.failures.get(index)):
                 advanced[sequence.group] = None
@@ -235,7 +237,7 @@ class Scheduler:
             return True
         self.cache.advance(sequence)
         if not group.request.max_tokens:
-            group.close(Ending("length"), self.queues)
+            group.close(Ending("stop" if group.pooled else "length"), self.queues)
             return True
         valid = tokens[: failure.num_tokens] if failure else tokens
         gained = group.take(sequence, valid, self.queues) if valid or not failure else 0

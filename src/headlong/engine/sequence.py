@@ -188,6 +188,7 @@ class Group(ABC):
         self.prompt_scores: list[Token] = []
         self.owes_encoder_output = request.returns_encoder_output
         self.encoder_output: bytes | None = None  # until it is reported
+        self.pooled: bytes | None = None
         self.error: RequestFailure | None = None
         self.num_cached_tokens = 0
         self.first_scheduled_time: float | None = None

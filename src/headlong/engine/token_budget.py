@@ -39,6 +39,23 @@ class EqualProgress(Chunking):
         return counts
 
 
+class WholePrompts(Chunking):
+    """For a pooling model that cannot take chunks. Each prompt in turn is packed if it fits, and the first always is.
+
+    A step has rows enough for the longest prompt, so one that exceeds `max_packed_tokens` is its only prefill.
+    """
+
+    def __init__(self, max_packed_tokens: int) -> None:
+        self._most = max_packed_tokens
+
+    def share(self, backlogs: list[int], budget: int) -> list[int]:
+        counts, room = [], min(budget, max([self._most, *backlogs[:1]]))
+        for backlog in backlogs:
+            counts.append(backlog if backlog <= room else 0)
+            room -= counts[-1]
+        return counts
+
+
 @dataclass
 class TokenBudget:
     decoding: list[Sequence]

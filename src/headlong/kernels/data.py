@@ -331,7 +331,8 @@ class Batch(NamedTuple):
     adapters: Adapters | None = None
     has_singles: bool = True  # a hint: False means that each entry has several rows
     states: Mapping[StateSpec, LayerState] = {}
-    # The rest are for images.
+    token_types: Tensor | None = None  # [T] for BERT: 1 in the second text of a pair
+    # The rest are for images, and `visible_in_windows` also for bidirectional models.
     rotations: Tensor | None = (
         None  # [T, n] each row's own, in place of a layer's table; a row's position is its number
     )

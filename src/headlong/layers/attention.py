@@ -41,6 +41,19 @@ def load_sinks(weights: Weights, name: str, heads: int) -> Tensor:
     return weights.tensor(name, heads, dtype=torch.float32)[own.start : own.stop]
 
 
+def load_relative_bias(weights: Weights, heads: int, buckets: int, reach: int, *, both_ways: bool) -> Tensor:
+    """[heads, distances]. Near distances have a bucket each, and far ones share them on a logarithmic scale."""
+    shapes = {"relative_attention_bias.weight": (buckets, heads)}
+    ahead, buckets = torch.arange(-reach, reach + 1), buckets // (1 + both_ways)
+    distance, near = ahead.abs(), buckets // 2
+    far = near + ((distance.clamp(min=1).float() / near).log() / math.log(reach / near) * (buckets - near)).long()
+    bucket = torch.where(distance < near, distance, far.clamp(max=buckets - 1)) + (ahead > 0) * buckets * both_ways
+    own = weights.tp_group.cut_heads(heads).own
+    bias = torch.empty(len(own), len(bucket), dtype=torch.float32, device=weights.kernels.device)
+    weights.declare(bias, shapes, lambda table: table[bucket, own.start : own.stop].T)
+    return bias
+
+
 @dataclass
 class Attention:
     cache: CacheSpec
@@ -58,6 +71,7 @@ class Attention:
     query_gains: Tensor | None = None  # by position
     value_rule: ValueRule | None = None
     wide_norms: WideNorms | None = None  # in place of `norms`
+    radius: int | None = None  # in a bidirectional model, a row may see only this far to each side
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, projected = self.qkv_proj.kernels, self.qkv_proj(x, batch)
@@ -67,7 +81,7 @@ class Attention:
         out = kernels.attention(
             queries,
             cache,
-            _as_seen_by(self.cache, batch),
+            _as_seen_by(cache, batch),
             self.scale,
             soft_cap=self.soft_cap,
             bias=self.bias,
@@ -89,7 +103,8 @@ class Attention:
         return cache
 
     def cache_in(self, batch: Batch) -> LayerCache:
-        return batch.caches[self.cache]._replace(scales=self.cache_scales)
+        cache = batch.caches[self.cache]._replace(scales=self.cache_scales)
+        return cache if self.radius is None else cache._replace(window=self.radius + 1)
 
     def cache_bounds(self, norm: RMSNorm) -> tuple[float, float]:
         (heads, key_dim, value_dim), rule = self.cache.shape, self.value_rule or ValueRule()
@@ -128,7 +143,8 @@ class SharedAttention:
         queries = self.q_proj(x, batch).unflatten(1, (-1, self.cache.shape.key_dim))
         assert writer.rotations is not None
         kernels.rotate_queries(queries, writer.rotations, batch.rows, self.q_norm.for_batch(batch))
-        out = kernels.attention(queries, writer.cache_in(batch), _as_seen_by(self.cache, batch), writer.scale)
+        cache = writer.cache_in(batch)
+        out = kernels.attention(queries, cache, _as_seen_by(cache, batch), writer.scale)
         return self.o_proj(out, batch)
 
 
@@ -158,7 +174,7 @@ class CrossAttention:
         return float(keys.max()), float(values.max())
 
 
-def _as_seen_by(cache: CacheSpec, batch: Batch) -> Batch:
-    if batch.visible_in_windows is None or not cache.kind.window:
+def _as_seen_by(cache: LayerCache, batch: Batch) -> Batch:
+    if batch.visible_in_windows is None or not cache.window:
         return batch
     return batch._replace(rows=batch.rows._replace(visible=batch.visible_in_windows))

@@ -26,14 +26,16 @@ def adapted_norm(norm: Norm, columns: slice, batch: Batch) -> Norm:
 
 
 class RMSNorm:
-    centered = False  # a centered norm also has a bias
+    centered = False
 
-    def __init__(self, weights: Weights, size: int, eps: float, *, offset: float = 0.0, scale: float = 1.0) -> None:
-        """`offset` is added to the stored weight, and `scale` multiplies their sum."""
+    def __init__(
+        self, weights: Weights, size: int, eps: float, *, offset: float = 0.0, scale: float = 1.0, bias: bool = True
+    ) -> None:
+        """`offset` is added to the stored weight, and `scale` multiplies their sum. `bias` is for a centered one."""
         self.kernels = weights.kernels
         weight = weights.tensor("weight", size, dtype=torch.float32, transform=lambda x: (x.float() + offset) * scale)
-        bias = weights.tensor("bias", size, dtype=torch.float32) if self.centered else None
-        self.norm = Norm(weight, bias, eps, self.centered)
+        shift = weights.tensor("bias", size, dtype=torch.float32) if self.centered and bias else None
+        self.norm = Norm(weight, shift, eps, self.centered)
         self._columns = register_norm(weights, weights.prefix[:-1], self.norm, offset, scale)
 
     def __call__(self, stream: Tensor, update: Tensor | None = None, batch: Batch | None = None) -> Tensor:

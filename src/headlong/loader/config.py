@@ -3,12 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from headlong.loader.drafters import detect_draft_head
 from headlong.loader.files import is_gguf, parse_settings, source_of
 from headlong.loader.overrides import read_raw_config
+from headlong.loader.pooler import asks_for_pooling, read_pooler
 from headlong.loader.quantized.settings import with_modelopt_settings
 from headlong.models.bart import Bart
 from headlong.models.base import Config, Model, text_config
+from headlong.models.bert import Bert, DistilBert, MPNet, Roberta
 from headlong.models.deepseek_v2 import DeepseekV2
 from headlong.models.deepseek_v3 import DeepseekV3
 from headlong.models.gemma2 import Gemma2
@@ -35,6 +39,7 @@ from headlong.models.ministral3 import Ministral3
 from headlong.models.mistral import Mistral
 from headlong.models.mistral4 import Mistral4
 from headlong.models.mixtral import Mixtral
+from headlong.models.modernbert import ModernBert
 from headlong.models.muse_glimmer import MuseGlimmer
 from headlong.models.nemotron_h import NemotronH
 from headlong.models.olmo3 import Olmo3
@@ -49,7 +54,7 @@ from headlong.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from headlong.models.smollm3 import SmolLM3
 from headlong.models.t5 import T5
 from headlong.models.whisper import Whisper
-from headlong.types.errors import ModelError
+from headlong.types.errors import ModelError, OptionError
 from headlong.types.options import EngineOptions
 
 _DEFAULTS = EngineOptions()
@@ -120,6 +125,26 @@ FAMILIES: list[tuple[str, str, type[Model]]] = [
 # Mistral's multimodal checkpoints have one name for several text models, which go by their own model_type.
 MISTRAL3 = ("Mistral3ForConditionalGeneration", "mistral3")
 _IN_MISTRAL3: dict[str, type[Model]] = {"mistral": Mistral, "ministral3": Ministral3, "mistral4": Mistral4}
+# By model_type, the families that can only pool, and the decoders that can too.
+ENCODERS: dict[str, type[Model]] = {
+    "bert": Bert,
+    "camembert": Roberta,
+    "distilbert": DistilBert,
+    "modernbert": ModernBert,
+    "mpnet": MPNet,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+}
+POOLING_DECODERS: dict[str, type[Model]] = {
+    "gemma2": Gemma2,
+    "gemma3_text": Gemma3,
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}
+# What follows a family's name in the architectures that pool. Any other class has other code, or another head.
+_POOLING_CLASSES = ("", "Model", "ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 
 
 def find_family(raw: dict[str, Any], default: str | None = None) -> tuple[str, type[Model] | None]:
@@ -142,6 +167,11 @@ def read_config(folder: Path, options: EngineOptions = _DEFAULTS) -> tuple[type[
     if raw.get("transformers_weights") not in (None, "model.safetensors", "model.safetensors.index.json"):
         raise ModelError(f"{path} names its weights' file in transformers_weights, which is not supported")
     name, family = find_family(raw)
+    kind = str(raw.get("model_type"))
+    is_encoder = kind in ENCODERS and not raw.get("is_decoder") and not name.endswith(("LMHeadModel", "ForCausalLM"))
+    is_backbone = kind in POOLING_DECODERS and family is None and _class_of(name, kind) == "Model"
+    if is_encoder or (is_backbone and options.runner == "auto") or asks_for_pooling(folder, name, options):
+        return _read_pooling_config(folder, raw, name, options)
     if options.model_impl == "transformers" or (family is None and options.model_impl == "auto"):
         if is_gguf(folder):
             raise ModelError(f"{folder} is a GGUF file, and a model that runs through transformers needs safetensors")
@@ -154,4 +184,32 @@ def read_config(folder: Path, options: EngineOptions = _DEFAULTS) -> tuple[type[
         raise ModelError(f"{path}: the architecture {name} is not supported with model_impl=native")
     if any(raw.get("model_type") == kind and other is not family for _, kind, other in FAMILIES):
         raise ModelError(f"{path}: the architecture {name} and the model_type {raw['model_type']} are of two families")
-    return family, parse_settings(with_modelopt_settings(raw, folder), family.config_type, path)
+    config = parse_settings(with_modelopt_settings(raw, folder), family.config_type, path)
+    if config.is_bidirectional:
+        raise ModelError(f"{path} has use_bidirectional_attention, with which {name} can only run with runner=pooling")
+    return family, config
+
+
+def _read_pooling_config(
+    folder: Path, raw: dict[str, Any], name: str, options: EngineOptions
+) -> tuple[type[Model], Config]:
+    kind, path, families = str(raw.get("model_type")), source_of(folder / "config.json"), ENCODERS | POOLING_DECODERS
+    if options.runner == "generate":
+        raise OptionError(f"runner=generate cannot be honoured: {name} is an encoder, which embeds or classifies")
+    if kind not in families or _class_of(name, kind) not in _POOLING_CLASSES:
+        raise ModelError(
+            f"{path}: the architecture {name} is not supported as an embedder, a reranker or a classifier of whole "
+            f"texts. Those have the model_type {', '.join(families)}"
+        )
+    if options.model_impl == "transformers" or options.draft_model:
+        raise OptionError("model_impl=transformers and draft_model are for models that generate, and this one pools")
+    config = parse_settings(with_modelopt_settings(raw, folder), families[kind].config_type, path)
+    return families[kind], replace(config, pooler=read_pooler(folder, raw, name, config, options))
+
+
+def _class_of(architecture: str, model_type: str) -> str:
+    """What follows the family's name, such as ForMaskedLM."""
+    family = model_type.removesuffix("_text").replace("-", "")
+    if architecture == model_type or not architecture.lower().startswith(family):
+        return "" if architecture == model_type else architecture
+    return architecture[len(family) :].removeprefix("Text")

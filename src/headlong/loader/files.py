@@ -37,6 +37,7 @@ NAMED_TEMPLATES = "additional_chat_templates"
 TIKTOKEN = "tiktoken.model"
 BPE_FILES = ("vocab.json", "merges.txt")  # from before tokenizer.json
 ADDED_TOKENS = "added_tokens.json"
+MODULES = "modules.json"  # sentence-transformers' list of a model's parts
 _OPTIONAL_FILES = (
     "generation_config.json",
     "hf_quant_config.json",
@@ -214,6 +215,8 @@ def _choose_files(
     if _CONFIG not in listing:
         raise ModelError(f"{repo} has no {_CONFIG}{suggest_files(repo, listing) or _explain_mistake(listing)}")
     names = [_CONFIG, *_optional_files(listing), *fnmatch.filter(listing if code else (), "*.py")]
+    if MODULES in listing:
+        names += _module_files(listing, weights)
     if not weights:
         return names
     if (found := _choose_weights(listing, others)) is None:
@@ -231,6 +234,17 @@ def _optional_files(listing: Collection[str]) -> list[str]:
     if uses_bpe_files(listing):
         names += [*BPE_FILES, *fnmatch.filter(listing, ADDED_TOKENS)]
     return [name for name in names if name != TIKTOKEN or "tokenizer.json" not in names]
+
+
+def _module_files(listing: Collection[str], weights: bool) -> list[str]:
+    """sentence-transformers' settings, and its modules' folders, which have names such as 2_Dense."""
+    names = [
+        name for name in (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json") if name in listing
+    ]
+    for path in fnmatch.filter(listing, f"[0-9]*_*/{_CONFIG}"):
+        files = (path.removesuffix(_CONFIG) + name for name in (_WEIGHTS, _PICKLE) if weights)
+        names += [path, *[name for name in files if name in listing][:1]]
+    return names
 
 
 def _read_shards(index: Path, suffix: str) -> list[str]:

@@ -36,7 +36,7 @@ class TowerSpec(NamedTuple):
 
 def find_tower(folder: Path, family: type[Model], config: Config, options: EngineOptions) -> TowerSpec | None:
     """None also if the checkpoint was saved without the tower that its config describes, as some fine-tunes are."""
-    if options.language_model_only or config.is_traced or is_gguf(folder):
+    if options.language_model_only or config.pooler or config.is_traced or is_gguf(folder):
         return None
     raw = read_raw_config(folder, options.hf_overrides)
     if not (kind := TOWERS.get(str(raw.get("model_type")))) or not isinstance(raw.get("vision_config"), dict):

@@ -6,13 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import fields
 from torch import Tensor
 
 from headlong.kernels.data import Batch, CacheSpec, StateSpec
 from headlong.layers.attention import Heads
 from headlong.layers.block import Block
+from headlong.layers.dense import Dense
 from headlong.layers.linear import Embedding
 from headlong.layers.norm import RMSNorm
 from headlong.layers.rotary import Context
@@ -20,8 +21,10 @@ from headlong.layers.rotary import Lengths as Lengths
 from headlong.layers.weights import Weights
 from headlong.models.vision.base import VisionTower
 from headlong.types.adapters import TableTargets
+from headlong.types.limits import FullCache
 from headlong.types.messages import EncoderInfo, FallbackInfo
 from headlong.types.options import Count
+from headlong.types.pooling import Pooler, PoolingMode
 from headlong.types.quantization import Quantization
 
 FINAL = -1  # in `aux_layers`: the final hidden states, from which logits are computed
@@ -35,6 +38,8 @@ LANGUAGE_MODEL = {
     r"^model\.(?=(visual|vision_tower|multi_modal_projector|embed_vision)\.)": "",
     r"^vision_tower\.vision_model\.": "vision_tower.",
 }
+# For a checkpoint that was saved without its LM head, as embedders are.
+BACKBONE = {r"^(?=(embed_tokens|layers|norm)\.)": "model."}
 
 
 def text_config(raw: dict[str, Any]) -> dict[str, Any]:
@@ -67,6 +72,7 @@ class Config(Struct, frozen=True, kw_only=True):
     quantization_config: Quantization | None = None
     is_causal: Literal[True] = True
     per_layer_config: None = None
+    pooler: Pooler | None = field(default=None, name="(pooler)")  # set by the loader, and not by config.json
 
     @classmethod
     def normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +81,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def default(cls, name: str) -> Any:
-        return next(field.default for field in fields(cls) if field.name == name)
+        return next(each.default for each in fields(cls) if each.name == name)
 
     def check_by_layer(self, *names: str) -> None:
         """For settings that are lists, if they are given."""
@@ -113,6 +119,30 @@ class Config(Struct, frozen=True, kw_only=True):
         return False
 
     @property
+    def is_bidirectional(self) -> bool:
+        """Whether a token also sees those after it. Such a model can only pool."""
+        return False
+
+    @property
+    def window_radius(self) -> int:
+        """How far to each side the sliding layers of a bidirectional model see."""
+        return 0
+
+    @property
+    def padding_position(self) -> int | None:
+        """For RoBERTa, the id of its padding token. That token has this position, and the others count on from it."""
+        return None
+
+    @property
+    def classifier_mode(self) -> PoolingMode:
+        return "cls" if self.is_bidirectional else "lasttoken"
+
+    @property
+    def takes_whole_texts(self) -> bool:
+        """Whether it pools in a way that allows neither chunks nor prefix cache hits."""
+        return self.pooler is not None and (self.is_bidirectional or self.pooler.modes != ("lasttoken",))
+
+    @property
     def encoder(self) -> EncoderInfo | None:
         return None
 
@@ -140,6 +170,7 @@ class Model(ABC):
     norm: RMSNorm
     embed_tokens: Embedding
     lm_head: Embedding
+    pooling_head: Sequence[Dense] = ()  # a pooling model has this in place of `lm_head`
     tower: VisionTower | None = None
     fallback: FallbackInfo | None = None
     logits_bias: Tensor | None = None
@@ -156,6 +187,7 @@ class Model(ABC):
         self.own_layers = config.stage_layers(stage, stages)
         self._running: Sequence[int] = self.own_layers
         self.is_first, self.is_last = stage == 0, stage == stages - 1
+        self._shared_caches: dict[bool, CacheSpec] = {}
 
     @abstractmethod
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
@@ -215,6 +247,8 @@ class Model(ABC):
 
     @property
     def tables(self) -> TableTargets | None:
+        if self.config.pooler:
+            return None
         name = self.embed_tokens.name
         return TableTargets(
             modules={"embedding": name, "head": "lm_head"},
@@ -227,8 +261,19 @@ class Model(ABC):
         """Marks `weights` as held only by the pipeline stage that owns `layer`."""
         return dataclasses.replace(weights, held=layer % self.config.num_hidden_layers in self.own_layers)
 
+    def shared_cache(self, layer: int) -> CacheSpec:
+        """For a bidirectional model. Its keys and values are spent within a layer, so a stage's layers take turns."""
+        own = self.config.heads.cache(self.tp_group, FullCache())
+        return self._shared_caches.setdefault(layer in self.own_layers, own)
+
+    def load_classifier(self, weights: Weights, num_labels: int) -> list[Dense]:
+        """The head of transformers' class for sequence classification."""
+        return [Dense(weights / "score", self.config.hidden_size, num_labels, bias=False)]
+
     def load_head(self, weights: Weights, embedding: Embedding, name: str) -> Embedding:
         """The LM head. As in transformers, a distinct `lm_head.weight` overrides tying to the embedding `name`."""
+        if self.config.pooler:  # which has no use for one
+            return embedding
         if self.config.tie_word_embeddings and weights.tie("lm_head.weight", f"{name}.weight"):
             if embedding.held or not self.is_last:
                 return embedding

@@ -34,7 +34,7 @@ class Gemma2Config(WindowedConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.use_bidirectional_attention:
+        if self.use_bidirectional_attention and not self.is_bidirectional:
             raise ValueError("use_bidirectional_attention must be false")
 
     def slides_by_default(self, layer: int) -> bool:
@@ -63,5 +63,8 @@ class Gemma2(Llama):
         )
         attention = self.load_grouped_attention(weights / "self_attn", layer)
         attention.scale, attention.soft_cap = config.query_pre_attn_scalar**-0.5, config.attn_logit_softcapping or 0.0
+        if config.is_bidirectional:
+            attention.cache = self.shared_cache(layer)
+            attention.radius = config.window_radius if config.slides(layer) else None
         mlp = MLP.load(weights / "mlp", config.hidden_size, config.intermediate_size, config.hidden_activation)
         return Block((before, Normalized(attention, after)), (before_mlp, Normalized(mlp, after_mlp)))

@@ -1,5 +1,6 @@
 """Llama 1 to 3, and the models that share their architecture. Most other families override a part or two."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from msgspec import Meta
@@ -13,7 +14,7 @@ from headlong.layers.mlp import MLP, ActivationName
 from headlong.layers.norm import RMSNorm, WideNorms
 from headlong.layers.rotary import ROPE_TYPES, Context, Rope
 from headlong.layers.weights import Weights
-from headlong.models.base import Config, Lengths, Model
+from headlong.models.base import BACKBONE, Config, Lengths, Model
 from headlong.parallel.tensor_parallel import Cut
 from headlong.types.limits import CacheKind, FullCache, WindowCache
 from headlong.types.options import Count
@@ -121,7 +122,9 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
 
     @property
     def unused(self) -> list[str]:
-        return ["*.rotary_emb.inv_freq"]
+        if not self.pooler:
+            return ["*.rotary_emb.inv_freq"]
+        return ["*.rotary_emb.inv_freq", "lm_head.*", *(() if self.pooler.has_classifier else ["score.*"])]
 
 
 class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
@@ -152,6 +155,10 @@ class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
     def slides_by_default(self, layer: int) -> bool:
         return True
 
+    @property
+    def window_radius(self) -> int:
+        return (self.sliding_window or 0) // 2
+
     def cache_kind(self, layer: int) -> CacheKind:
         return WindowCache(self.sliding_window) if self.sliding_window and self.slides(layer) else FullCache()
 
@@ -159,6 +166,7 @@ class WindowedConfig(LlamaConfig, frozen=True, kw_only=True):
 class Llama(Model):
     config_type: ClassVar[type[Config]] = LlamaConfig
     config: LlamaConfig
+    renames: ClassVar[Mapping[str, str]] = BACKBONE
     qkv_bias = False  # whatever attention_bias says
     qk_norm = False  # a norm on each query and key
     wide_qk_norm = False  # a norm across all queries, and one across all keys

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from headlong.models.base import LANGUAGE_MODEL, Config, text_config
+from headlong.models.base import BACKBONE, LANGUAGE_MODEL, Config, text_config
 from headlong.models.llama import Llama, WindowedConfig
 from headlong.types.options import Count
 
@@ -26,4 +26,4 @@ class MistralConfig(WindowedConfig, frozen=True, kw_only=True):
 
 class Mistral(Llama):
     config_type: ClassVar[type[Config]] = MistralConfig
-    renames: ClassVar[Mapping[str, str]] = LANGUAGE_MODEL
+    renames: ClassVar[Mapping[str, str]] = LANGUAGE_MODEL | BACKBONE

@@ -3,16 +3,14 @@
 The residual stream overflows float16, so it and the projections that add to it are float32.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-import torch
 from msgspec import Meta
 from torch import Tensor
 
 from headlong.kernels.data import Batch, CacheSpec
-from headlong.layers.attention import Attention, CrossAttention, Heads
+from headlong.layers.attention import Attention, CrossAttention, Heads, load_relative_bias
 from headlong.layers.block import Block, Layer
 from headlong.layers.linear import Linear
 from headlong.layers.mlp import MLP, ActivationName
@@ -120,14 +118,5 @@ class T5(EncoderDecoder):
         return MLP(up, Linear(weights, width, {"wo": hidden}, wide=True), _ACTIVATIONS[kind])
 
     def load_bias(self, weights: Weights, *, both_ways: bool) -> Tensor:
-        """[heads, distances]. Near distances have a bucket each, and far ones share them on a logarithmic scale."""
         buckets, reach = self.config.relative_attention_num_buckets, self.config.relative_attention_max_distance
-        shapes = {"relative_attention_bias.weight": (buckets, self.config.num_heads)}
-        ahead, buckets = torch.arange(-reach, reach + 1), buckets // (1 + both_ways)
-        distance, near = ahead.abs(), buckets // 2
-        far = near + ((distance.clamp(min=1).float() / near).log() / math.log(reach / near) * (buckets - near)).long()
-        bucket = torch.where(distance < near, distance, far.clamp(max=buckets - 1)) + (ahead > 0) * buckets * both_ways
-        own = self.tp_group.cut_heads(self.config.num_heads).own
-        bias = torch.empty(len(own), len(bucket), dtype=torch.float32, device=self.kernels.device)
-        weights.declare(bias, shapes, lambda table: table[bucket, own.start : own.stop].T)
-        return bias
+        return load_relative_bias(weights, self.config.num_heads, buckets, reach, both_ways=both_ways)

@@ -7,6 +7,7 @@ from headlong.models.base import Model
 from headlong.models.learned.base import DraftHead
 from headlong.parallel.collectives import PipelineLink
 from headlong.runner.drafting import Drafting
+from headlong.runner.pooling import PoolingStage
 from headlong.runner.replay import Replayer
 from headlong.runner.sampling.sampler import Needs, Sampler
 from headlong.runner.stage import COMMON_DRAFT_ROWS, Stage
@@ -116,6 +117,8 @@ def make_stage(
     link: PipelineLink | None = None,
     drafter: DraftHead | None = None,
 ) -> Stage:
+    if model.config.pooler:
+        return PoolingStage(model, replayer, limits, cache_dtype, link)
     if model.is_last and model.tp_group.index == 0:
         return ModelRunner(model, replayer, limits, cache_dtype, link, drafter)
     return Stage(model, replayer, limits, cache_dtype, link)

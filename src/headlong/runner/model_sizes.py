@@ -24,7 +24,7 @@ class _Use(NamedTuple):
 def count_sizes(model: Model, cache_dtype: torch.dtype) -> Sizes | None:
     config, kernels = model.config, model.kernels
     is_whole = model.tp_group.alone and model.is_first and model.is_last and kernels.expert_kernels is kernels
-    if not is_whole or config.encoder is not None or config.is_traced:
+    if not is_whole or config.encoder is not None or config.pooler or config.is_traced:
         return None
     return Sizes(
         layers=_sum_up(_layer_matrices(model), kernels.dtype),

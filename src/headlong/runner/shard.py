@@ -15,6 +15,7 @@ from headlong.loader.cache_scales import scale_caches
 from headlong.loader.checkpoint import Checkpoint, DummyWeights, open_checkpoint
 from headlong.loader.drafters import DraftHeadSpec, blaming_draft_model, find_mtp, read_draft_head
 from headlong.loader.filling import fill
+from headlong.loader.pooling_head import attach_pooling_head
 from headlong.loader.towers import TowerSpec
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.learned.base import DraftHead
@@ -78,7 +79,7 @@ class Shard:
             self._make_replayer = functools.partial(Recordings, kernels)
             # Widening to float32 is exact, so the kernels do it as they read and the weights stay small.
             self._matrix_dtype = None if chosen is torch.float32 else chosen
-            cache_dtype = chosen or torch.float16
+            cache_dtype = chosen or (torch.float32 if folders[0].config.is_bidirectional else torch.float16)
         source = self._sources[0]
         kept = source.format and self.kernels.accepts(source.format) and source.kind
         self.weights_kind = options.quantization or kept or dtype_name(self._matrix_dtype or stored)
@@ -94,6 +95,7 @@ class Shard:
             if tower := each.tower:  # held by every pipeline stage that takes one of its outputs
                 own = dataclasses.replace(weights, held=model.own_layers.start < max(1, tower.config.num_additions))
                 model.tower = tower.kind(tower.config, own, each.config.hidden_size)
+            attach_pooling_head(model, weights, each.folder)
             source.check_all_used(weights.parameters, each.config.unused)
 
     def find_mtp(self) -> DraftHeadSpec | None:
@@ -173,7 +175,8 @@ class Shard:
                     "dtype=float16 is not supported for this model on CUDA, where it overflows; use bfloat16"
                 )
             dtype = torch.bfloat16
-        batch_invariant = bool(self._options.deterministic)
+        if (batch_invariant := self._options.deterministic) is None:  # an index must not depend on how it was built
+            batch_invariant = self._folders[0].config.pooler is not None
         if self._options.cpu_experts:
             host = CpuKernels(threads, exact=chosen is torch.float32)
             return OffloadingKernels(dtype, host, max_rows, batch_invariant=batch_invariant)

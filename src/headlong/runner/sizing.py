@@ -35,6 +35,8 @@ def wanted_limits(
 ) -> Limits:
     """The limits that the options ask for, before they are fitted to the layers and to the memory."""
     context, on_gpu, stages = config.context.usual, device.type == "cuda", options.pipeline_parallel_size
+    if config.pooler:
+        context = min(context, config.pooler.max_length or context)
     page_size = GPU_PAGE if on_gpu else PANEL
     length = options.max_model_len or min(context, options.kv_cache_tokens or context)
     if length > config.context.longest:
@@ -47,6 +49,9 @@ def wanted_limits(
     each = -(-length // page_size) + -(-source // page_size)
     pages = -(-options.kv_cache_tokens // page_size) if options.kv_cache_tokens else seqs * each
     tokens = options.max_num_batched_tokens or max(default_tokens, seqs)
+    packed = tokens if config.takes_whole_texts else 0
+    if packed and not options.kv_cache_tokens:  # for the steps in flight and the next, as no page outlasts its step
+        pages = min(pages, (stages + 2) * -(-max(tokens, length) // page_size) + seqs)
     seqs = min(seqs, pages, tokens)  # more could never run
     if not options.max_model_len:
         length = min(length, (2**30 - 1) // seqs)
@@ -55,13 +60,14 @@ def wanted_limits(
     sizes = config.hidden_size, config.num_hidden_layers
     vision = tower.describe(*sizes, options.max_image_tokens, length) if tower else None
     whole = vision.max_tokens if vision and vision.is_bidirectional else 0  # rows that must share a step
+    whole = length if packed else whole
     tokens = min(max(tokens, seqs + whole), seqs * (length + source), pages * page_size)
     lookahead = LookaheadConfig(*options.lookahead_config or LARGEST_LOOKAHEAD)
     nodes = max(_DRAFT_NODES, options.num_speculative_tokens or 0, lookahead.num_drafts)
     extra_vocab_size = options.lora_extra_vocab_size
     if extra_vocab_size is None:  # on a CPU, the extra columns cost no memory until they are used
         extra_vocab_size = 4096 if on_gpu else 32768
-    return Limits(
+    limits = Limits(
         max_model_len=length,
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,
@@ -80,7 +86,9 @@ def wanted_limits(
         extra_vocab_size=whole_panels(extra_vocab_size),  # which keeps the rows of logits aligned
         max_source_len=config.source_length(length),
         vision=vision,
+        max_packed_tokens=packed,
     )
+    return replace(limits, max_logit_rows=seqs, max_draft_nodes=0, extra_vocab_size=0) if config.pooler else limits
 
 
 def fit_to_layers(

@@ -88,7 +88,8 @@ class Stage:
             kernels.device, Samples(ints(logit_rows), floats(logit_rows), floats(logit_rows), ints(logit_rows))
         ).groups
         self._uncommitted: deque[list[Entry]] = deque()
-        if model.is_last:
+        self._makes_logits = model.is_last and not config.pooler
+        if self._makes_logits:
             self._states = kernels.allocate(logit_rows, config.hidden_size)  # of the rows that need logits
             self._logits = kernels.allocate(logit_rows, config.vocab_size + limits.extra_vocab_size, torch.float32)
         if limits.num_stages > 1:  # the residual stream, as received from the previous stage and then as sent on
@@ -136,7 +137,7 @@ class Stage:
                 self._link.send(x[: shape.num_rows])
             self._uncommitted.append(plan.entries)
         elif shape.num_logits:
-            self._make_logits(plan.entries)
+            self._make_outputs(plan.entries)
 
     def read_aux_states(self) -> tuple[Tensor, Tensor, Tensor]:
         """The slot, the index in its sequence and the auxiliary hidden states of each of the step's rows."""
@@ -192,7 +193,7 @@ class Stage:
         for rows, features in self._common_steps(adapters, drafts):
             replayer.prepare(self._run_model, rows, max_rows, features)
         for rows in replayer.sizes(max(limits.max_num_seqs, COMMON_DRAFT_ROWS * drafts), max_logits):
-            if self.model.is_last:
+            if self._makes_logits:
                 replayer.prepare(self._project, rows, max_logits, self.model.logit_cap)
 
     def run_largest_step(self) -> None:
@@ -205,7 +206,7 @@ class Stage:
         most = _Features(True, self.limits.max_draft_nodes > 0, adapters=True, expert_adapters=True)
         for features in (_Features(chunks=True), most):
             self._run_model(self.limits.max_num_batched_tokens, features)
-        if self.model.is_last:
+        if self._makes_logits:
             self._project(self.limits.max_logit_rows, self.model.logit_cap)
 
     @property
@@ -243,7 +244,7 @@ class Stage:
             pool.tables.embed("embedding", embedded, live.token, prompts.embeddings)
         return True, pool.changes_experts(rows)
 
-    def _make_logits(self, entries: list[Entry]) -> None:
+    def _make_outputs(self, entries: list[Entry]) -> None:
         model, tables, count = self.model, self._adapters.tables, self._shape.num_logits
         runs = ((entry.slot, entry.num_logits) for entry in entries)
         changed = tables.changing("head", self._adapters.group(runs)) if tables else {}
@@ -264,6 +265,7 @@ class Stage:
         batch = Batch(
             rows, state.entries, self.cache.layers, chunks, drafts, embeddings, adapters, singles, self.cache.states
         )
+        batch = self._complete_batch(batch)
         if images and self.limits.vision:
             batch = add_images(batch, images, model, self.limits.vision, self._tower)
         aux_states = None if self.aux_states is None else self.aux_states[:num_rows]
@@ -271,9 +273,16 @@ class Stage:
         if model.is_last:
             model.capture_aux(UNNORMALIZED, stream, update, aux_states)
             model.capture_aux(FINAL, states := model.norm(stream, update, batch), None, aux_states)
-            self._kernels.scatter_rows(states, rows.logit_row, self._states)
+            self._keep(states, batch)
         else:
             self._kernels.add(stream, update, self._stream[:num_rows])
+
+    def _complete_batch(self, batch: Batch) -> Batch:
+        return batch
+
+    def _keep(self, states: Tensor, batch: Batch) -> None:
+        """Takes from the final hidden states what `_make_outputs` will need."""
+        self._kernels.scatter_rows(states, batch.rows.logit_row, self._states)
 
     def _project(self, num_logits: int, cap: float) -> None:
         logits = self._logits[:num_logits, : self.model.config.vocab_size]

@@ -63,7 +63,7 @@ def start_runner(
     draft_folder = Path(options.draft_model) if options.draft_model else None
     drafter = find_draft_head(draft_folder, config) if draft_folder else None
     if draft_folder and not drafter and rank_info.rank == 0:
-        own_options = dataclasses.replace(options, model_impl="auto", hf_overrides=None)
+        own_options = dataclasses.replace(options, model_impl="auto", runner="generate", hf_overrides=None)
         folders.append(ModelFolder(*read_config(draft_folder, own_options), draft_folder))
     settings = compatibility.shared_settings(options, config, device, drafter)
     sharing_ranks = [0] if store is None else _find_ranks_sharing_cores(rank_info, store, settings)
@@ -179,6 +179,8 @@ def _describe(shards: list[Shard], options: EngineOptions, limits: Limits, hardw
             unused=config.unused,
             encoder=config.encoder,
             fallback=model.fallback,
+            pooler=config.pooler,
+            has_token_types=getattr(config, "type_vocab_size", 0) > 1,
         ),
         limits=limits,
         threads=shard.kernels.threads if isinstance(shard.kernels, CpuKernels) else 0,

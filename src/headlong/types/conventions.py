@@ -121,6 +121,15 @@ def _reasoning(config: Any) -> Json:
     return {}
 
 
+def _task(task: Any) -> Json:
+    """vLLM's older name for `runner` and `convert` together."""
+    if task in ("auto", "generate", "transcription"):
+        return {"runner": "auto" if task == "auto" else "generate"}
+    if task not in ("embed", "embedding", "classify", "score"):
+        raise ValueError("choose from generate, embed, classify and score")
+    return {"runner": "pooling", "convert": {"embedding": "embed", "score": "auto"}.get(task, task)}
+
+
 def _override(name: str, kind: Any, help: str | None = None) -> Convention:
     return Convention(kind, lambda value: {"hf_overrides": {name: value}}, help=help)
 
@@ -142,6 +151,8 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
     "spec_method": Convention(str, lambda method: _speculation({"method": method})),
     "spec_tokens": renamed("num_speculative_tokens", int),
     "max_num_queued_reqs": renamed("max_queued_requests", int),
+    "task": Convention(str, _task),
+    "override_pooler_config": renamed("pooler_config", Json),
     "structured_outputs_config": Convention(Json, _structured_outputs),
     "reasoning_config": Convention(Json, _reasoning),
     # What is always so here, or follows from the model.
@@ -217,8 +228,6 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
     **refused(int, "node_rank -r", "for several hosts, start the same command on each with torchrun or mpirun", 0),
     **refused(str, "device_ids", "choose the cards with the variable CUDA_VISIBLE_DEVICES"),
     **refused(str, "kv_transfer_config", "engines pass no KV cache to each other; serve prefill and decoding in one"),
-    **refused(str, "runner task convert", "only models that generate are served", "auto", "generate", "none"),
-    **refused(str, "pooler_config override_pooler_config", "only models that generate are served"),
     **refused(str, "logprobs_mode", "set logprobs_mode in each request, to raw or processed", "raw_logprobs"),
     **refused(list[str], "logits_processors", "in Python, give a request's logits_processor as a callable", []),
     **refused(str, "code_revision", "a model's code comes from the same commit as its weights; give revision"),

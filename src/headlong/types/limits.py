@@ -134,6 +134,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     doubling_context: int = 2**62  # the context length at which attention doubles a row's cost
     balance_rows: int = 4  # a first guess at how many rows take as long to compute as the weights take to read
     tables: tuple[CacheKind, ...] = (FullCache(),)  # each sequence's page tables, all on one pool of pages
+    max_packed_tokens: int = 0  # if set, prompts run whole, and several share a step only within this many rows
     max_source_len: int = 0  # of an encoder's output
     vision: VisionInfo | None = None
     expansion_depth: int = 0  # the most levels that a learned drafter expands; 0 if there is none

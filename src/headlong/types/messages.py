@@ -9,6 +9,7 @@ from headlong.types.images import Pixels
 from headlong.types.limits import Limits
 from headlong.types.lookahead import DEFAULT_LOOKAHEAD, LookaheadConfig
 from headlong.types.outputs import Fault, FinishReason, Phase, RequestMetrics, Stats, StopReason
+from headlong.types.pooling import Pooler
 from headlong.types.requests import Markup
 from headlong.types.sampling import Sampling
 from headlong.types.steps import Draft, PromptInputs, Source, Token
@@ -43,6 +44,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     unused: list[str] = []
     encoder: EncoderInfo | None = None
     fallback: FallbackInfo | None = None
+    pooler: Pooler | None = None
+    has_token_types: bool = False  # it tells the second text of a pair from the first
 
 
 class MatrixSizes(Struct, frozen=True):
@@ -240,6 +243,7 @@ class Update(Struct, frozen=True, kw_only=True):
     num_cached_tokens: int = 0
     prompt_scores: list[Token] | None = None  # sent once: for each prompt token, the one that follows it
     encoder_output: bytes | None = None  # sent once
+    pooled: bytes | None = None  # a pooling model's vector, in the last update
     error: RequestFailure | None = None
 
 

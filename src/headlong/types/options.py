@@ -98,7 +98,7 @@ class EngineOptions(Options):
     dtype: DType = option(
         "auto",
         "Precision of weights and KV cache; auto follows the checkpoint. A CPU always computes in float32, "
-        "and with auto it caches in float16.",
+        "and with auto a model that generates caches in float16.",
     )
     quantization: Literal["int8", "int4", "fp8"] | None = option(
         None, "Quantize the weights while loading; with cpu_experts, only those. fp8 needs CUDA."
@@ -108,6 +108,16 @@ class EngineOptions(Options):
     )
     model_impl: Literal["auto", "native", "transformers"] = option(
         "auto", "Whose code defines the model; auto takes transformers' for an architecture that has no native family."
+    )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "Whether the model generates, or embeds, reranks and classifies; auto follows its files."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = option(
+        "auto", "Run the model as an embedder or a classifier, though it was not saved as one."
+    )
+    pooler_config: Json | None = option(
+        None,
+        "A pooling model's pooling_type, use_activation, dimensions, logit_mean or logit_sigma, in place of its own.",
     )
     trust_remote_code: bool = option(
         False, "Run the Python code that comes with a model, if it has no native family. That code can do anything."
@@ -174,7 +184,9 @@ class EngineOptions(Options):
         "first_come_first_served", "Whether prompts take a step's tokens in turn or share them equally."
     )
     deterministic: bool | None = option(
-        None, "Require the same bits whatever the batch, chunking or cache state. CPUs always give this."
+        None,
+        "Require the same bits whatever the batch, chunking or cache state. CPUs always give this, and pooling models "
+        "do by default.",
     )
     speculate: Literal["auto", "off", "suffix", "lookahead", "draft"] = option(
         "auto", "Source of draft tokens; auto uses all that are at hand. They never change the answer."
@@ -218,7 +230,9 @@ class EngineOptions(Options):
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def __post_init__(self) -> None:
-        for name in ("hf_overrides", "default_chat_template_kwargs", "override_generation_config"):
+        if self.runner == "generate" and (self.convert in ("embed", "classify") or self.pooler_config is not None):
+            raise OptionError("convert and pooler_config are for pooling, and cannot go with runner=generate")
+        for name in ("hf_overrides", "pooler_config", "default_chat_template_kwargs", "override_generation_config"):
             try:
                 msgspec.json.encode(getattr(self, name))  # as for the engine's process
             except TypeError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "timeout", "error"]
 StopReason: TypeAlias = str | int | list[int] | None
@@ -11,6 +11,7 @@ Fault: TypeAlias = Literal["request", "processor", "model", "engine"]
 Phase: TypeAlias = Literal["waiting", "prefill", "decoding", "paused", "finished"]
 Tensor: TypeAlias = Any
 """A `torch.Tensor` in host memory. Naming the class would import torch."""
+_Pooled = TypeVar("_Pooled")
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,44 @@ class RequestOutput:
     """An encoder-decoder's decoder prompt, to which `prompt_logprobs` and `context_logits` then refer."""
     lora_request: Any = None
     """The request's adapter, as it was given."""
+    pooled: list[float] | None = None
+    """For a request with `pooling`: its embedding, its probabilities or its one score."""
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+    label: str
+    """The name of the likeliest class."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput(Generic[_Pooled]):
+    """What `LLM.embed`, `LLM.classify` and `LLM.score` return for each text or pair."""
+
+    request_id: Any
+    outputs: _Pooled
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
 
 
 @dataclass(kw_only=True, slots=True)

@@ -207,6 +207,31 @@ class BeamSearchParams:
     structured_outputs: StructuredOutputsParams | None = None
 
 
+@dataclass(kw_only=True, slots=True)
+class PoolingParams:
+    """How to embed, score or classify a text."""
+
+    dimensions: int | None = None
+    """Keep this many of an embedding's first values, before it is normalized. It suits Matryoshka models."""
+    use_activation: bool | None = None
+    """Whether to normalize an embedding, or turn logits into probabilities. Unset, the model's files decide."""
+    prompt_name: str | None = None
+    """One of the model's prompts, such as query, which then goes before the text."""
+    instruction: str | None = None
+    """The text of such a prompt. A reranker's chat template gets it as the system message."""
+    truncate_prompt_tokens: int | None = None
+    """Cut a longer text to this many tokens, or with -1 to as many as fit. Unset, it is refused."""
+    truncation_side: Literal["left", "right"] = "right"
+    """The end that is cut."""
+    max_tokens_per_query: int | None = None
+    """Cut the first text of a pair to this many tokens."""
+    max_tokens_per_doc: int | None = None
+    """The same for the second."""
+    add_special_tokens: bool = True
+    chat_template: str | None = None
+    """For a pair: a Jinja template of two messages, with the roles query and document, in place of the model's."""
+
+
 class UnsetParams(SamplingParams):
     """Marks a request that was given no parameters. The model's defaults apply, except to fields that are changed."""
 
@@ -290,6 +315,10 @@ class Request:
     """The end of the prompt that is already part of the answer. A grammar goes on from this text."""
     markup: Sequence[Markup] = ()
     """Where `stop` and `stop_words` do not count. Markers stay in the text even if they are special tokens."""
+    pooling: PoolingParams | None = None
+    """Asks an embedder, a reranker or a classifier for the prompt's vector, in place of `params`."""
+    pair: str | None = None
+    """With `pooling`: the document that a reranker scores against the prompt."""
     encoder_features: Tensor | None = None
     """[frames, bins], for a speech model. `prompt` is then the decoder's, and may be empty."""
     encoder_output_length: int | None = None

@@ -85,6 +85,8 @@ class PromptInputs(Struct, frozen=True, kw_only=True):
     embeddings: bytes | None = None  # [rows, hidden]; the ids after the model's and the adapter's stand for these
     positions: list[int] | None = None
     images: list[ImageSpan] = []  # in order; the prompt's last token is in none
+    second_segment: int = 0  # of a pair of texts, the index from which tokens have the type 1
+    num_unpooled: int = 0  # how many of its first tokens pooling leaves out
 
 
 class Source(Struct, frozen=True, kw_only=True):
@@ -241,6 +243,7 @@ class StepResult(Struct, frozen=True):
     samples: dict[int, list[int]] = {}
     # By slot, the outputs of encodings that were to be returned: [length, hidden].
     encoded: dict[int, bytes] = {}
+    pooled: dict[int, bytes] = {}  # by entry, the vector of a text that has ended
     draws: list[int] = []  # in a pipeline, what each logit row sampled
 
 

@@ -10,7 +10,7 @@ from headlong.types.messages import EngineRequest
 
 class PageKeys:
     def __init__(self, limits: Limits, reuse_prefixes: bool) -> None:
-        self._limits, self._reuse_prefixes = limits, reuse_prefixes
+        self._limits, self._reuse_prefixes = limits, reuse_prefixes and not limits.max_packed_tokens
 
     def has_keys(self, sequence: Sequence) -> bool:
         """Samples and beams share pages even without prefix caching."""

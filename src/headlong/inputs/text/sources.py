@@ -1,11 +1,17 @@
 """Helpers for encoder-decoders, whose prompt is a source that the output does not continue."""
 
-from headlong.types.errors import ModelError
+from headlong.types.errors import ModelError, RequestError
 from headlong.types.messages import ModelInfo
 from headlong.types.outputs import RequestOutput
 
 
+def require_generation(model: ModelInfo) -> None:
+    if model.pooler:
+        raise RequestError("model", f"is {model.pooler.kind}, and cannot generate text")
+
+
 def require_text_input(model: ModelInfo) -> None:
+    require_generation(model)
     if model.encoder is not None and model.encoder.feature_shape is not None:
         raise ModelError("the model takes audio, not text; serve it, and send files to /v1/audio/transcriptions")
 

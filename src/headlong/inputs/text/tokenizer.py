@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -169,6 +170,19 @@ class Tokenizer(TransformersMethods):
         if limit is not None and len(ids) > limit:
             raise ContextLengthError.of(field, f"has {len(ids)} tokens", limit)
         return ids
+
+    def frame_of(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before and after these."""
+        return self._opening(ids), self._after
+
+    @functools.cached_property
+    def pair_frame(self) -> tuple[list[int], list[int], list[int], list[int]]:
+        """The special tokens before, between and after two texts; and the token types from the first text's end on."""
+        probe = "a" + (self._backend.id_to_token(0) or "")
+        encoding, count = self._backend.encode(probe, probe), len(self._backend.encode(probe, add_special_tokens=False))
+        inner = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+        ids, end = encoding.ids, inner[count - 1] + 1
+        return ids[: inner[0]], ids[end : inner[count]], ids[inner[-1] + 1 :], encoding.type_ids[end:]
 
     def encode_last(self, text: str, count: int, *, add_special_tokens: bool = True) -> list[int]:
         """The last `count` ids of `encode`. Usually only the end of the text is read."""
