@@ -99,6 +99,17 @@ def test_a_unix_socket_and_a_prefix(tiny_api, socket_path):
     assert not Path(socket_path).exists()
 
 
+def test_llama_cpps_other_paths_answer_behind_the_same_key(tiny_api):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "temperature": 0}
+    short, usual = (tiny_api.http.post(f"{prefix}/chat/completions", json=chat).json() for prefix in ("", "/v1"))
+    assert short["choices"] == usual["choices"]
+    assert tiny_api.http.get("/models").json()["data"][0]["id"] == usual["model"]
+    assert tiny_api.http.post("/completions", json={"prompt": "a", "n_predict": 1}).json()["tokens_predicted"] == 1
+    with httpx.Client(base_url=tiny_api.url, trust_env=False) as keyless:
+        assert [keyless.get(path).status_code for path in ("/v1/health", "/models")] == [200, 401]
+        assert "API key" in keyless.post("/chat/completions", json=chat).json()["error"]["message"]
+
+
 def test_a_file_in_the_sockets_place_is_kept(socket_path):
     Path(socket_path).write_text("data")
     with pytest.raises(OptionError, match="already in use"):

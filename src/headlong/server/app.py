@@ -16,7 +16,7 @@ from headlong.server.anthropic import reply as anthropic_reply
 from headlong.server.anthropic import routes as anthropic_routes
 from headlong.server.body import Json
 from headlong.server.errors import SlowSenderError
-from headlong.server.guards import DropSlowReaders, Explain, ReadBody, StripPrefix
+from headlong.server.guards import DropSlowReaders, Explain, ReadBody, RenamePaths, StripPrefix
 from headlong.server.keys import RequireKey
 from headlong.server.llama_cpp import routes as llama_cpp_routes
 from headlong.server.openai import models
@@ -111,7 +111,8 @@ def _create_server_routes(
 
 def _create_guarded(state: ServerState, *, takes_audio: bool, is_loopback: bool) -> FastAPI:
     options = state.options
-    guards = [Middleware(Tracing, state.observers)]  # outermost first
+    # Outermost first.
+    guards = [Middleware(RenamePaths, llama_cpp_routes.ALIASES), Middleware(Tracing, state.observers)]
     if prefix := (options.root_path or "").strip("/"):
         guards.insert(0, Middleware(StripPrefix, f"/{prefix}"))
     if origins := allowed_origins(options):

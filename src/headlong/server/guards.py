@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,6 +22,19 @@ class StripPrefix:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if f"{scope['path']}/".startswith(f"{self.prefix}/"):
             scope = {**scope, "path": scope["path"].removeprefix(self.prefix) or "/"}
+        await self.app(scope, receive, send)
+
+
+@dataclass(frozen=True)
+class RenamePaths:
+    """Lets a route answer at another path. The guards, the log and the metrics see only its own."""
+
+    app: ASGIApp
+    aliases: Mapping[str, str]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if path := self.aliases.get(scope["path"]):
+            scope = {**scope, "path": path}
         await self.app(scope, receive, send)
 
 

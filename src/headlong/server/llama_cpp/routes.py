@@ -14,6 +14,11 @@ from headlong.server.service import Service
 from headlong.server.tracing import current_trace
 
 PATHS = ("/completion", "/infill")
+# llama.cpp has these paths too, so its clients' base URL often lacks /v1.
+ALIASES = {"/completions": "/completion", "/v1/health": "/health"} | {
+    path: f"/v1{path}"
+    for path in ("/models", "/chat/completions", "/responses", "/responses/input_tokens", "/audio/transcriptions")
+}
 
 _Result: Any = shape(
     "NativeResult",
