@@ -215,6 +215,15 @@ def test_the_folder_is_private_and_bounded_for_all_models_and_keeps_the_newest_p
     assert not any(path.stat().st_mode & 0o077 for path in stored.rglob("*") if path != notes)
 
 
+def test_a_reset_also_forgets_the_pages_in_host_memory_and_on_disk(tiny_model, first_run, stored):
+    with LLM(tiny_model, **OPTIONS, kv_cache_dir=stored, host_cache_tokens=512) as llm:
+        assert llm.generate([PROMPT], PARAMS)[0].num_cached_tokens == 192
+        llm.generate([PROMPT[::-1]], PARAMS)  # which evicts it
+        llm.reset_prefix_cache()
+        outputs = [llm.generate([PROMPT], PARAMS)[0] for _ in range(2)]
+    assert [(each.num_cached_tokens, each.outputs) for each in outputs] == [(n, first_run[0].outputs) for n in (0, 192)]
+
+
 def test_a_folder_that_fails_or_goes_away_costs_no_request(tiny_model, first_run, stored, caplog):
     with LLM(tiny_model, **OPTIONS, kv_cache_dir=stored) as llm:
         shutil.rmtree(stored)
