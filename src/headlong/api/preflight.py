@@ -1,6 +1,7 @@
 """Finds what would stop models from loading, from their configs. That takes PyTorch, so a child process does it."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,6 +43,7 @@ def _find_problem(folder: Path, options: EngineOptions) -> str | None:
 
 
 def _main(socket_fd: str) -> None:
+    logging.disable(logging.WARNING)  # an engine gives these as it loads
     channel = Channel[_Answer, _Question](int(socket_fd), _Question)
     channel.send([_find_problem(Path(folder), options) for folder, options in channel.receive()])
 

@@ -1,5 +1,6 @@
 """Logs, as one JSON object a line on standard error. They never hold a prompt, an output or an error's wording."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -52,10 +53,18 @@ class SkipRepeats(logging.Filter):
         return is_new
 
 
+class _LogFile(WatchedFileHandler):
+    """Follows logrotate. Its base class would raise into the caller if the file cannot be opened again."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # standard error has the line too, and the next line tries again
+            super().emit(record)
+
+
 def log_as_json(level: str, file: str | None = None) -> None:
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)]
     if file is not None:
-        handlers.append(WatchedFileHandler(os.path.expanduser(file), encoding="utf-8"))  # which follows logrotate
+        handlers.append(_LogFile(os.path.expanduser(file), encoding="utf-8"))
     for handler in handlers:
         handler.setFormatter(JsonFormatter())
         handler.addFilter(SkipRepeats())

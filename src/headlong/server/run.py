@@ -30,7 +30,7 @@ from headlong.server.port import Port, UnixSocket
 from headlong.server.service import Service
 from headlong.server.state import ServerState
 from headlong.server.tls import make_tls_context
-from headlong.types.errors import EngineError, OptionError
+from headlong.types.errors import EngineError, HeadlongError, OptionError
 from headlong.workers.processes import handling_signals
 
 logger = logging.getLogger(__name__)
@@ -42,8 +42,17 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connect
 
 def serve(models: Sequence[ListedModel], options: ServerOptions) -> None:
     """Returns after SIGINT or SIGTERM. Raises EngineError if a lone model's engine dies. For the main thread."""
-    _check_names(models)
     log_as_json(options.log_level, options.log_file)
+    try:
+        _serve(models, options)
+    except (HeadlongError, OSError) as error:
+        if options.log_file:  # the caller explains it only on standard error
+            logger.error("The server cannot run: %s", error)
+        raise
+
+
+def _serve(models: Sequence[ListedModel], options: ServerOptions) -> None:
+    _check_names(models)
     raise_file_limit()
     options = _within_file_limit(gather_keys(options, os.environ))
     tls = make_tls_context(options)
