@@ -233,6 +233,18 @@ def test_a_folder_that_fails_or_goes_away_costs_no_request(tiny_model, first_run
     assert caplog.text.count("cannot be written to kv_cache_dir") == 1
 
 
+def test_the_warning_of_an_engines_own_process_reaches_the_callers_log(tiny_model, stored, caplog):
+    async def ask(llm):
+        return [output async for output in llm.generate(Request(PROMPT, PARAMS))]
+
+    with AsyncLLM(tiny_model, **OPTIONS, kv_cache_dir=stored) as llm:
+        shutil.rmtree(stored)
+        stored.write_text("a file in its place")
+        asyncio.run(ask(llm))
+    [record] = [each for each in caplog.records if "cannot be written to kv_cache_dir" in each.message]
+    assert (record.name, record.levelname) == ("headlong.runner.page_files", "WARNING")
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [

@@ -4,10 +4,12 @@ import contextlib
 import functools
 import gc
 import itertools
+import logging
 import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
@@ -21,6 +23,15 @@ from headlong.types import messages
 from headlong.types.messages import Command, Edits, FromEngine, ProcessorCall, ToEngine
 from headlong.types.options import EngineOptions
 from headlong.workers.processes import Channel, set_child_signals
+
+
+class _Forwarding(logging.Handler):
+    def __init__(self, send: Callable[[FromEngine], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(messages.Logged(record.name, record.levelno, self.format(record).encode(errors="replace").decode()))
 
 
 def main(socket_fd: str, folder: str, options_json: str) -> None:
@@ -71,6 +82,9 @@ def main(socket_fd: str, folder: str, options_json: str) -> None:
         emit(messages.ProcessorCalls(numbered))
         return tasks
 
+    logger = logging.getLogger("headlong")
+    logger.addHandler(_Forwarding(emit))
+    logger.propagate = False
     threading.Thread(target=receive, daemon=True).start()
     options = msgspec.json.decode(options_json, type=EngineOptions)
     services = EngineServices(Tokenizer.load(Path(options.tokenizer or folder)), Caller(emit, call_processors))

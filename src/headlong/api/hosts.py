@@ -132,6 +132,8 @@ class ProcessHost:
                         task.add_done_callback(functools.partial(self._reply, ticket))
                 elif isinstance(event, messages.GrammarCompiled):
                     self._compiling[event.key].put(event)
+                elif isinstance(event, messages.Logged):
+                    logging.getLogger(event.logger).log(event.level, "%s", event.message)
                 else:
                     caller.emit(event)
         except Exception as error:

@@ -310,6 +310,14 @@ class GrammarCompiled(Struct, frozen=True, tag=True):
     message: str = ""
 
 
+class Logged(Struct, frozen=True, tag=True):
+    """A warning or an error of the engine's process, for the caller's own log."""
+
+    logger: str
+    level: int
+    message: str
+
+
 class DropGrammar(Struct, frozen=True, tag=True):
     key: str
 
@@ -333,4 +341,4 @@ Event: TypeAlias = Starting | Started | Report | Stopped
 
 # What crosses the socket to an engine in another process. A thread's engine gets the extra ones as calls.
 ToEngine: TypeAlias = Command | ProcessorReply | CompileGrammar | DropGrammar
-FromEngine: TypeAlias = Event | ProcessorCalls | GrammarCompiled
+FromEngine: TypeAlias = Event | ProcessorCalls | GrammarCompiled | Logged
