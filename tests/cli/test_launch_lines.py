@@ -89,7 +89,7 @@ LLAMA_CPP = [
     ("-m m -md d.gguf --draft-max 16 -ngld 99", {"draft_model": "d.gguf"}, "--draft-max -ngld"),
     ("-m m --host /tmp/llm.sock --chat-template-file t.jinja -v", {"uds": "/tmp/llm.sock", "chat_template": "t.jinja", "log_level": "debug"}, ""),
     ("-mu https://huggingface.co/org/m/resolve/v1/a%20b.gguf?download=true", {"model": "org/m/a b.gguf", "revision": "v1"}, ""),
-    ("-m m --slot-save-path slots --cors-credentials", {"kv_cache_dir": "slots", "allow_credentials": True}, ""),
+    ("-m m --slot-save-path slots --cors-credentials", {"allow_credentials": True}, "--slot-save-path"),
     ("--fim-qwen-1.5b-default", {"model": "ggml-org/Qwen2.5-Coder-1.5B-Q8_0-GGUF:Q8_0", "port": 8012}, ""),
     ("-m m -no-kvu --spec-type ngram-map-k --spec-ngram-map-k-size-n 24 -tbd 4", {}, "-no-kvu --spec-type --spec-ngram-map-k-size-n -tbd"),
 ]  # fmt: skip
@@ -158,6 +158,8 @@ def test_a_line_of_llama_cpp_serves_its_clients(tiny_model, tmp_path):
         first, second = (http.post("/v1/chat/completions", json=chat).raise_for_status().json() for _ in range(2))
         assert first["choices"] == second["choices"] and first["usage"]["completion_tokens"] == 3
         assert http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
+        tuned = http.post("/generate", json={"inputs": "Hi", "parameters": {"adapter_id": "poems"}})
+        assert tuned.status_code == 422 and "adapter_id" in tuned.text
         http.post("/v1/chat/completions", json=chat | {"top_p": 2})
         http.post("/v1/embed?key=secret")
         http.put("/v1/models")

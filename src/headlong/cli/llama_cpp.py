@@ -167,7 +167,7 @@ CONVENTIONS: dict[str, Convention] = {
         """threads_batch -tb threads_http batch_size -b ubatch_size -ub prio prio_batch poll cpu_mask -C cpu_range -Cr
         cpu_strict numa load_mode -lm split_mode -sm tensor_split -ts fit_target -fitt fit_ctx -fitc keep defrag_thold
         -dt cache_ram -cram cache_reuse ctx_checkpoints -ctxcp --swa-checkpoints checkpoint_min_step -cms
-        slot_prompt_similarity -sps timeout -to sse_ping_interval sleep_idle_seconds tags mmproj -mm
+        slot_prompt_similarity -sps slot_save_path timeout -to sse_ping_interval sleep_idle_seconds tags mmproj -mm
         mmproj_url -mmu image_min_tokens image_max_tokens media_path verbosity -lv --log-verbosity log_format spec_type
         spec_draft_n_max --draft --draft-n --draft-max spec_draft_n_min --draft-min --draft-n-min spec_draft_p_min
         --draft-p-min spec_draft_ngl -ngld --gpu-layers-draft --n-gpu-layers-draft spec_draft_device -devd

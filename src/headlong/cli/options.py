@@ -27,7 +27,6 @@ _OTHER_FLAGS = {
     "hf_token": "-hft",
     "max_num_seqs": "-np --parallel",
     "kv_cache_memory_bytes": "--kv-cache-memory",
-    "kv_cache_dir": "--slot-save-path",
     "draft_model": "-md --model-draft --spec-draft-model",
     "chat_template": "--chat-template-file",
     "default_chat_template_kwargs": "--chat-template-kwargs",

@@ -53,9 +53,12 @@ class Service:
         encoder = self.llm.info.model.encoder
         return encoder is not None and encoder.feature_shape is not None
 
-    def find_lora(self, model: str | None) -> str | None:
-        """The registered adapter that a request names as its model, or None for the model itself."""
-        if not model or model in self.names or self._takes_any_name:
+    def find_lora(self, model: str | None, *, exact: bool = False) -> str | None:
+        """The registered adapter that a request names as its model, or None for the model itself.
+
+        With `exact`, an unknown name is refused even where any name would do for the model.
+        """
+        if not model or model in self.names or (self._takes_any_name and not exact):
             return None
         if model in self.llm.list_loras():
             return model

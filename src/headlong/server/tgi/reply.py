@@ -62,7 +62,7 @@ class TgiReply:
         require_text_input(service.llm.info.model)
         body.check(limits)
         try:
-            lora = service.find_lora(body.parameters.adapter_id or None)
+            lora = service.find_lora(body.parameters.adapter_id, exact=True)
         except UnknownModelError as error:
             raise RequestError("adapter_id", f"is unknown: {error}") from None
         options, size = service.options, len(body.inputs)
