@@ -103,7 +103,7 @@ $(VENV)/.wheel-tools: $(VENV)/.build-tools
 
 # csrc's folders are prerequisites too, so that removing a file also rebuilds.
 $(VENV)/.headlong: $(VENV)/.build-tools CMakeLists.txt $(shell find csrc)
-	$(INSTALL) '.[audio]'
+	$(INSTALL) '.[audio,images]'
 	@touch $@
 
 # CUDA builds of PyTorch bring their own Triton. Elsewhere the tests run the GPU kernels in Triton's interpreter.

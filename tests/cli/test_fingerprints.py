@@ -38,12 +38,16 @@ CHANGES_ANSWERS = {
     "seed": (1, "--seed 1 (now not given)"),
     "language_model_only": (True, "--language-model-only"),
     "max_image_tokens": (64, "--max-image-tokens 64 (now not given)"),
+    "mm_processor_kwargs": ({"a": 1}, "--mm-processor-kwargs {'a': 1} (now not given)"),
     "cpu_experts": (True, "--cpu-experts"),
 }
 CHANGES_NO_ANSWER = {
     "revision": "main",  # but for the files that it chooses
     "tokenizer_revision": "main",
     "download_dir": "cache",
+    "limit_mm_per_prompt": {"image": 1},
+    "allowed_media_domains": ["example.com"],
+    "allowed_local_media_path": "pictures",
     "hf_token": "secret",
     "enforce_eager": True,
     "kv_cache_memory_bytes": 2**20,

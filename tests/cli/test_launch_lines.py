@@ -60,7 +60,7 @@ VLLM = [
     ("m --no-enable-prefix-caching --disable-log-requests --async-scheduling", {"enable_prefix_caching": False}, "--disable-log-requests --async-scheduling"),
     ("--enable-chunked-prefill False --enable-prefix-caching=false m", {"enable_prefix_caching": False}, "--no-enable-chunked-prefill"),
     ("m -O3 -cc.pass_config.fuse_rope_kvcache=True --block-size=64", {}, "-O -cc --block-size"),
-    ("""m --limit-mm-per-prompt '{"image": 4}' --limit-mm-per-prompt.video 0 --language-model-only""", {"language_model_only": True}, "--limit-mm-per-prompt"),
+    ("""m --limit-mm-per-prompt '{"image": 4}' --limit-mm-per-prompt.video 0 --language-model-only""", {"language_model_only": True, "limit_mm_per_prompt": {"image": 4, "video": 0}}, ""),
     ("m -dp 1 --enable-expert-parallel --distributed-executor-backend mp", {}, "-dp --enable-expert-parallel --distributed-executor-backend"),
     ("m --kv-cache-memory-bytes 4G --scheduling-policy priority", {"kv_cache_memory_bytes": 2**32, "scheduling_policy": "priority"}, ""),
     ("m --structured-outputs-config.backend xgrammar --additional-config '{}' --cpu-offload-params experts w13", {}, "--structured-outputs-config --additional-config --cpu-offload-params"),

@@ -35,6 +35,14 @@ def test_in_a_checkpoint(tmp_path, name, options):
     assert_same_logits(tmp_path, model=fuse_experts(save_case(tmp_path, name)), **options)
 
 
+@pytest.mark.parametrize("width", [24, 32, 64])  # at the last two, one of the stacks is square
+def test_turned_as_qwen3_vl_was_published(tmp_path, width):
+    model = fuse_experts(save_case(tmp_path, "qwen3_moe", moe_intermediate_size=width))
+    with edited_weights(tmp_path) as tensors:
+        tensors |= {name: tensor.mT.contiguous() for name, tensor in tensors.items() if tensor.ndim == 3}
+    assert_same_logits(tmp_path, model=model)
+
+
 def test_in_a_trainers_state_dict(tmp_path):
     second = retrained(first := save_case(tmp_path / "model", "qwen3_moe"))
     assert_refills(first, second, StateDict(load(second).state_dict()))

@@ -29,6 +29,7 @@ class AdapterRef(NamedTuple):
     load: Callable[[], Adapter]
     vocab_size: int
     task_id: int | None = None  # the task id sent with its weights; cached again along with them
+    unapplied: str = ""  # as the adapter's
 
 
 class AdapterStore:
@@ -146,7 +147,7 @@ class AdapterStore:
                 adapter = run_isolated(lambda: read_tensors(lora.weights, lora.config, self._info, self._checkpoint))
             read[id(lora)] = adapter
         new_task_id = None if lora.weights is None else task_id
-        return AdapterRef(adapter.key, lambda: adapter, self._vocab_size(adapter), new_task_id)
+        return AdapterRef(adapter.key, lambda: adapter, self._vocab_size(adapter), new_task_id, adapter.unapplied)
 
     def keep_task(self, ref: AdapterRef) -> None:
         """Caches the adapter under its task id. Call it once the request has been accepted."""
@@ -194,7 +195,7 @@ class AdapterStore:
                 raise RequestError(field, f"has changed in {folder} since it was loaded; load it again")
             return again
 
-        return AdapterRef(key, reload, self._vocab_size(found))
+        return AdapterRef(key, reload, self._vocab_size(found), unapplied=found.unapplied)
 
     def _cache_if_room(self, adapter: Adapter, alias: Hashable) -> None:
         """Caches an adapter, unless the cache is full of adapters that open requests hold."""

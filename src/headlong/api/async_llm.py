@@ -124,6 +124,7 @@ def _is_quick_to_check(request: Request) -> bool:
         request.prompt_embedding_table,
         request.draft_logits,
         request.encoder_features,
+        request.multi_modal_data,
         request.decoder_prompt,
         *(getattr(request.params, name, None) for name in _SLOW_PARAMS),
     ]

@@ -38,12 +38,12 @@ def audio_features(
 def unpack_audio(request: Request, folder: Path) -> Request:
     """Turns a prompt's `multi_modal_data` into `encoder_features`. The prompt that is left is the decoder's."""
     field = "multi_modal_data"
-    if not isinstance(request.prompt, Mapping) or field not in request.prompt:
+    if request.multi_modal_data is None:
         return request
     if request.encoder_features is not None:
         raise RequestError(field, "cannot be combined with encoder_features")
-    rest = dict(request.prompt)
-    match rest.pop(field):
+    rest = request.prompt if isinstance(request.prompt, Mapping) else {"prompt": request.prompt}
+    match request.multi_modal_data:
         case {"audio": (samples, int(rate)) | [(samples, int(rate))], **others} if not others:
             features = audio_features(samples, folder, sample_rate=rate)
         case _:
@@ -51,7 +51,9 @@ def unpack_audio(request: Request, folder: Path) -> Request:
     if (has_text := any(rest.values())) and request.decoder_prompt is not None:
         raise RequestError("decoder_prompt", "needs an empty encoder_prompt, as a speech model's encoder takes no text")
     prompt = rest if has_text else request.decoder_prompt or []
-    return dataclasses.replace(request, prompt=prompt, decoder_prompt=None, encoder_features=features)
+    return dataclasses.replace(
+        request, prompt=prompt, decoder_prompt=None, encoder_features=features, multi_modal_data=None
+    )
 
 
 def _from_file(data: bytes, mel: LogMel) -> Samples:

@@ -106,7 +106,7 @@ class Frontend(ABC):
     ) -> tuple[Conversation, Request]:
         params, options = _checked(params), dict(options)
         template = options.pop("chat_template", None)
-        # Content is always text, so a template renders it alike as a string and as parts.
+        # Text goes to a template as a string, and images as it takes them.
         checks.one_of(_CONTENT_FORMAT, options.pop(_CONTENT_FORMAT, "auto"), ("auto", "string", "openai"))
         conversation = self.read_chat(messages, ChatOptions(**options), lora, template)
         return conversation, conversation.request(params or self.get_default_sampling_params(lora), lora)
@@ -118,7 +118,7 @@ class Frontend(ABC):
         tokenizer = self.get_tokenizer(lora)
         tokenizer = tokenizer if template is None else tokenizer.with_chat_template(template)
         options = options.with_defaults(self._client.template_defaults)
-        conversation = Conversation(tokenizer, messages, options, context_length(self.info))
+        conversation = Conversation(tokenizer, messages, options, context_length(self.info), self._client.inputs.images)
         if conversation.continued and model.encoder is not None:
             raise RequestError("messages", "cannot be continued by an encoder-decoder; use a prompt's decoder_prompt")
         return conversation

@@ -2,21 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from headlong.api.prompts import CheckedPrompt
 from headlong.types.errors import RequestError
-from headlong.types.images import ImageSpan, Pixels, VisionInfo
+from headlong.types.images import ImageSpan, PlacedImage, VisionInfo
 from headlong.types.steps import PromptInputs
-
-
-class PlacedImage(NamedTuple):
-    pixels: Pixels
-    start: int  # the index of its first token
-    gap: int = 0  # other tokens between its rows
 
 
 def with_images(

@@ -210,6 +210,15 @@ class LLM(ThreadedEngine):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if prompt.keys() - TokensPrompt.__annotations__.keys():
             raise RequestError("tokenization_kwargs", "applies only to a prompt of text or token ids")
+        if data := prompt.get("multi_modal_data", request.multi_modal_data):
+            if count:
+                raise RequestError("truncate_prompt_tokens", "cannot be combined with multi_modal_data")
+            if "prompt_token_ids" not in prompt:
+                images = self._client.inputs.images
+                media = images.read(data, prompt.get("mm_processor_kwargs", request.mm_processor_kwargs))
+                text = images.expand_text(checks.text("prompt", prompt.get("prompt")), media)
+                prompt = {**prompt, "prompt": text, "multi_modal_data": media}
+                request = dataclasses.replace(request, multi_modal_data=None)
         if (ids := prompt.get("prompt_token_ids")) is not None:
             ids = checks.items("prompt", ids, "token ids")[-(count or 0) :]
         else:

@@ -35,7 +35,9 @@ def unpack_prompt(request: Request) -> Request:
     if not isinstance(request.prompt, Mapping):
         return request
     rest = {key: value for key, value in request.prompt.items() if value is not None}
-    moved = {key: rest.pop(key) for key in ("cache_salt", "decoder_prompt") if key in rest}
+    rest.pop("multi_modal_uuids", None)  # a hint for caches, which here go by content
+    fields = ("cache_salt", "decoder_prompt", "multi_modal_data", "mm_processor_kwargs")
+    moved = {key: rest.pop(key) for key in fields if key in rest}
     for field in moved:
         if getattr(request, field) is not None:
             raise RequestError(field, "is given both in the prompt and in the request")

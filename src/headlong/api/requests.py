@@ -19,6 +19,7 @@ from headlong.api.adapters import AdapterRef, AdapterStore, as_request_error
 from headlong.api.audio_features import unpack_audio
 from headlong.api.drafts import DraftReader
 from headlong.api.grammars import GrammarCache, GrammarHandle
+from headlong.api.images import with_images
 from headlong.api.outputs import OutputBuilder
 from headlong.api.params import ParamsReader, changed_fields, read_output_kind, read_processors, read_widths
 from headlong.api.pooling import read_pooled
@@ -27,6 +28,7 @@ from headlong.api.prompts import CheckedPrompt, PromptReader, SoftPrompt, unpack
 from headlong.api.sources import SourceReader, refuse_encoder_fields
 from headlong.api.text_configs import TextConfig
 from headlong.api.thinking import read_thought_limit
+from headlong.inputs.images.reader import ImageReader, Media
 from headlong.inputs.text.sources import require_generation
 from headlong.inputs.text.tokenizer import Tokenizer
 from headlong.loader.generation import apply_defaults, read_conventions
@@ -62,6 +64,7 @@ class ReaderCache:
         self._cached = functools.lru_cache(options.max_cpu_loras)(self._make)
         self._base_key = self._key(text, info.vocab_size)
         self.base = self._make(*self._base_key)
+        self.images = ImageReader(info.limits.vision, folder, options, info.limits.max_model_len)
 
     def of(self, text: TextConfig, vocab_size: int) -> Readers:
         key = self._key(text, vocab_size)
@@ -104,6 +107,8 @@ class InputProcessor:
         self._vocab_size = info.vocab_size
         self._info, self._model = info, info.model
         self._max_model_len = info.limits.max_model_len
+        self._vision = info.limits.vision
+        self.images = readers.images
         self._adapters = adapters
         self._grammars = grammars
         self._can_batch = can_batch
@@ -155,11 +160,18 @@ class InputProcessor:
         if readers.vocab_size != self._vocab_size:
             sampling = replace(sampling, vocab_size=readers.vocab_size)
         returns_encoder_output = checks.flag("return_encoder_output", params.return_encoder_output)
+        salts = _read_salts(request.cache_salt, self._epoch)
+        data = request.multi_modal_data
+        media = None if data is None else self.images.read(data, request.mm_processor_kwargs)
         if readers.sources:
             source, prompt = readers.sources.read(request, soft, has_grammar=constraint is not None)
         else:
             refuse_encoder_fields(request)
-            source, prompt = None, readers.prompts.read(request, soft)
+            source = None
+            if media:
+                prompt = self._read_with_images(request, media, readers, soft, adapter, salts)
+            else:
+                prompt = readers.prompts.read(request, soft)
         max_tokens = prompt.room
         if params.max_tokens is not None:  # 0 only scores the prompt
             wanted = checks.integer("max_tokens", params.max_tokens, 0 if sampling.scores_prompt else 1)
@@ -256,6 +268,28 @@ class InputProcessor:
         drafts = self._readers.of(self._adapters.text_config("lora", None), vocab_size).drafts
         threshold, beams = (request.acceptance_threshold, request.beams) if request else (None, None)
         return drafts.read(tokens, logits, threshold, beams=beams is not None)
+
+    def _read_with_images(
+        self,
+        request: Request,
+        media: Media,
+        readers: Readers,
+        soft: SoftPrompt | None,
+        adapter: AdapterRef | None,
+        salts: dict[int, bytes],
+    ) -> CheckedPrompt:
+        """No image is decoded until the prompt is known to fit."""
+        assert self._vision is not None
+        tokenizer, given = readers.params.require_tokenizer(media.field), request.prompt
+        if isinstance(given, Mapping) and given.keys() == {"prompt"}:
+            given = given["prompt"]
+        if isinstance(given, str):
+            tokens = readers.prompts.tokenize("prompt", self.images.expand_text(given, media), soft)
+        else:
+            tokens = self.images.expand_tokens(readers.prompts.tokenize("prompt", given, soft), media, tokenizer)
+        prompt = readers.prompts.check("prompt", readers.prompts.prepend_soft_ids(tokens, soft), request, soft)
+        placed = self.images.place(prompt.tokens, media, tokenizer, scope=tuple(salts.values()))
+        return with_images(prompt, placed, self._vision, adapter.key if adapter else None, salts)
 
     def _prediction(self, value: Any, readers: Readers) -> list[int]:
         """A prediction is only a hint, so it is truncated to the context length rather than refused."""

@@ -153,6 +153,8 @@ CONVENTIONS: dict[str, Convention] = {
     "yarn_beta_fast": _rope("beta_fast", float, -1),
     "yarn_beta_slow": _rope("beta_slow", float, -1),
     **refused(float, "yarn_ext_factor", "YaRN always extrapolates fully here; leave it out", -1, 1),
+    "image_max_tokens": Convention(int, lambda count: {"max_image_tokens": count} if count > 0 else {}),
+    "media_path": Convention(str, lambda folder: {"allowed_local_media_path": folder}),
     # What is always so here, and how llama.cpp places, batches, caches, drafts and logs.
     **idle(
         bool,
@@ -168,7 +170,7 @@ CONVENTIONS: dict[str, Convention] = {
         cpu_strict numa load_mode -lm split_mode -sm tensor_split -ts fit_target -fitt fit_ctx -fitc keep defrag_thold
         -dt cache_ram -cram cache_reuse ctx_checkpoints -ctxcp --swa-checkpoints checkpoint_min_step -cms
         slot_prompt_similarity -sps slot_save_path timeout -to sse_ping_interval sleep_idle_seconds tags mmproj -mm
-        mmproj_url -mmu image_min_tokens image_max_tokens media_path verbosity -lv --log-verbosity log_format spec_type
+        mmproj_url -mmu image_min_tokens verbosity -lv --log-verbosity log_format spec_type
         spec_draft_n_max --draft --draft-n --draft-max spec_draft_n_min --draft-min --draft-n-min spec_draft_p_min
         --draft-p-min spec_draft_ngl -ngld --gpu-layers-draft --n-gpu-layers-draft spec_draft_device -devd
         --device-draft ctx_size_draft -cd threads_draft -td --spec-draft-threads threads_batch_draft -tbd

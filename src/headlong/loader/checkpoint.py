@@ -16,7 +16,7 @@ from headlong.kernels.weights import QuantFormat, QuantizedRows
 from headlong.layers.weights import Parameters
 from headlong.loader.cache_scales import STORED_SCALE, StoredScales, read_stored_scales
 from headlong.loader.files import is_gguf
-from headlong.loader.fused_experts import ExpertPart, split_experts
+from headlong.loader.fused_experts import ExpertPart, are_turned, split_experts
 from headlong.loader.gguf.header import read_header
 from headlong.loader.gguf.tensors import view_tensors
 from headlong.loader.gguf.views import FLOAT_TYPES, Joined, View, format_of_type
@@ -45,6 +45,7 @@ class Checkpoint:
         encoded: Mapping[str, View | QuantizedWeight] = {},
         renames: Mapping[str, str] = {},
         interleaved: bool = False,
+        turned: bool = False,
     ) -> None:
         """`encoded` tensors have readers of their own, which can dequantize them.
 
@@ -55,7 +56,7 @@ class Checkpoint:
         self._headers = headers = dict(plain)
         self._fused: dict[str, tuple[str, ExpertPart]] = {}  # the tensor that holds a matrix, and where
         for fused, whole in plain.items():
-            for usual, header, part in split_experts(fused, whole, interleaved):
+            for usual, header, part in split_experts(fused, whole, interleaved, turned):
                 if (name := rename(usual, renames)) in headers or name in encoded:
                     raise whole.error(f"repeats {name}")
                 headers.pop(fused, None)
@@ -127,19 +128,21 @@ class SafetensorsCheckpoint(Checkpoint):
         widened: torch.dtype | None = None,
         spare: Sequence[str] = (),
         interleaved: bool = False,
+        may_be_turned: bool = False,
     ) -> None:
         """Quantized weights need `scales`. They dequantize to `widened`, by default the others' 16-bit dtype.
 
         A weight that matches a pattern in `spare` may be quantized in any way, unless it is read.
         """
         files = TensorFiles(folder, lambda name: rename(name, renames))
-        quantized = find_weights(files, scales, spare, interleaved)
+        turned = may_be_turned and are_turned(files.headers)
+        quantized = find_weights(files, scales, spare, interleaved, turned)
         unused, cache_scales = set(find_unused(files) if scales else ()), read_stored_scales(files)
         taken = {name for weight in quantized.values() for name in weight.tensors}
         plain = {name: header for name, header in files.headers.items() if name not in taken}
         if repeated := plain.keys() & quantized.keys():
             raise plain[min(repeated)].error("repeats a weight that is stored quantized too")
-        super().__init__(folder, plain, quantized, renames, interleaved)
+        super().__init__(folder, plain, quantized, renames, interleaved, turned)
         self._view = files.view
         self.cache_scales = {} if isinstance(scales, ModelOpt) and scales.has_fp4_cache else cache_scales
         self._optional = unused.union(filter(STORED_SCALE.fullmatch, files.headers))
@@ -204,7 +207,13 @@ def open_checkpoint(folder: Path, family: type[Model], config: Config, widened: 
     if is_gguf(folder):
         return GgufCheckpoint(folder)
     return SafetensorsCheckpoint(
-        folder, family.renames, config.quantization_config, widened, config.unused, family.interleaves_experts
+        folder,
+        family.renames,
+        config.quantization_config,
+        widened,
+        config.unused,
+        family.interleaves_experts,
+        may_be_turned=not config.is_traced,
     )
 
 

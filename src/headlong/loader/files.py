@@ -49,6 +49,7 @@ _OPTIONAL_FILES = (
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "video_preprocessor_config.json",
     f"{NAMED_TEMPLATES}/*.jinja",
 )
 _USUAL_FILES = ("tokenizer.json",)  # not tokenizer_config.json, which BART lacks

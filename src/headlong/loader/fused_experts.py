@@ -1,11 +1,12 @@
 """Experts that are fused in 3-D tensors, as transformers holds them, seen as the matrices of single experts.
 
 A stack is [experts, out, in], with the gates before the ups. In gpt-oss's *interleaved* layout it is
-[experts, in, out], gates and ups alternate, and there are biases [experts, out].
+[experts, in, out], gates and ups alternate, and there are biases [experts, out]. Qwen3-VL-MoE was published with
+*turned* stacks, which are [experts, in, out] and otherwise as usual.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,6 +28,15 @@ class ExpertPart(NamedTuple):
         return (stack[self.expert].T if self.transposed else stack[self.expert])[self.outputs]
 
 
+def are_turned(headers: Mapping[str, TensorHeader]) -> bool:
+    """One layer's two stacks tell, since no sizes give a turned pair the shapes of a usual one."""
+    gate_up = next((name for name in headers if name.endswith(".experts.gate_up_proj")), "")
+    if not (down := headers.get(gate_up.removesuffix("gate_up_proj") + "down_proj")) or len(down.shape) != 3:
+        return False
+    count, width, hidden = down.shape
+    return headers[gate_up].shape == (count, hidden, 2 * width)
+
+
 def split_outputs(match: re.Match[str], expert: int, outputs: int, interleaved: bool) -> dict[str, range]:
     """The names of the layers that a stack fuses for one expert, each with its own of the outputs."""
     parts = match["projections"].split("_")
@@ -45,14 +55,16 @@ def check_stack(match: re.Match[str], header: TensorHeader, rank: int, outputs_a
         raise header.error(f"has the shape {list(shape)}, which is not that of fused experts")
 
 
-def split_experts(name: str, header: TensorHeader, interleaved: bool) -> Iterator[tuple[str, TensorHeader, ExpertPart]]:
+def split_experts(
+    name: str, header: TensorHeader, interleaved: bool, turned: bool
+) -> Iterator[tuple[str, TensorHeader, ExpertPart]]:
     """Yields the name, header and place of each matrix or bias in a stack of floats, and nothing for another tensor."""
     if not (match := STACKED.fullmatch(name)) or not (
         match["suffix"] is None or (interleaved and match["suffix"] == "bias")
     ):
         return
     leaf = match["suffix"] or "weight"
-    transposed = interleaved and leaf == "weight"
+    transposed = (interleaved or turned) and leaf == "weight"
     check_stack(match, header, 3 if leaf == "weight" else 2, 1 + transposed)
     outputs, *inputs = header.shape[:0:-1] if transposed else header.shape[1:]
     for expert in range(header.shape[0]):

@@ -76,7 +76,9 @@ class Call:
         asked = [name for name in GRAMMAR_FIELDS if getattr(params, name) is not None and not chat.tools.required]
         source = asked[0] if asked else "tools"
         names["grammar"] = names.get(source, source)
-        self.request.prompt = prompt = self.fit(chat.text, add_special_tokens=add_special_tokens)
+        if chat.media and self.keep_last is not None:
+            raise RequestError("truncate_prompt_tokens", "cannot be combined with images, which it might cut")
+        self.request.prompt = prompt = self.fit(chat.expanded_text, add_special_tokens=add_special_tokens)
         if self.service.options.share_system_prompts and self.service.llm.info.model.encoder is None:
             self.shared_prefix = chat.count_shared_tokens(prompt)
         return prompt
@@ -95,7 +97,7 @@ class Call:
     def count_chat(self, messages: object, options: ChatOptions) -> int:
         """The tokens of the prompt that `set_chat` would make, even if they would not fit."""
         with naming_as_sent(self.names):
-            text = self.service.llm.read_chat(messages, options, self.request.lora).text
+            text = self.service.llm.read_chat(messages, options, self.request.lora).expanded_text
             return len(self.tokenizer.encode(text, add_special_tokens=False, field="messages"))
 
     async def start(self, read_back: ReadBack = _NOTHING, prompts: Sequence[Prompt] = ()) -> Generation:

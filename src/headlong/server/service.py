@@ -53,6 +53,10 @@ class Service:
         encoder = self.llm.info.model.encoder
         return encoder is not None and encoder.feature_shape is not None
 
+    @property
+    def takes_images(self) -> bool:
+        return self.llm.info.limits.vision is not None
+
     def find_lora(self, model: str | None, *, exact: bool = False) -> str | None:
         """The registered adapter that a request names as its model, or None for the model itself.
 

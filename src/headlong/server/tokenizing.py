@@ -132,7 +132,7 @@ def _tokenize(service: Service, body: Any) -> Json:
         return {"tokens": _listed((_piece(tokenizer, id) for id in ids) if body.with_pieces else ids)}
     if isinstance(body, TokenizeMessagesBody):
         with naming_as_sent(body.older_names):
-            text = service.llm.read_chat(body.messages, body.chat_options(), lora).text
+            text = service.llm.read_chat(body.messages, body.chat_options(), lora).expanded_text
     else:
         text = body.prompt
     ids = _encode(tokenizer, text, body.add_special_tokens)

@@ -61,3 +61,14 @@ class VariantReader:
 @functools.cache
 def _fields_by_name(kind: type[Variant]) -> dict[str, msgspec.structs.FieldInfo]:
     return {field.name: field for field in msgspec.structs.fields(kind)}
+
+
+def as_result(parts: list[str | Json], opening: str = "") -> str | list[Json]:
+    """A tool's texts and images as a chat message's content. A list of bare strings there would be read as JSON."""
+    if opening and parts and isinstance(parts[0], str):
+        opening, parts = "", [opening + parts[0], *parts[1:]]
+    parts = [opening, *parts] if opening else parts
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return "\n".join(texts)
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]

@@ -133,6 +133,7 @@ class Adapter(Struct, frozen=True, kw_only=True):
     experts: dict[int, StackChange] = {}  # by stack, of which each of the model's `ExpertsTarget`s has two
     expert_values: int = 0  # how many of their values the model's device must hold
     tokenizer: bytes | None = None  # for stop strings and grammars, if its tokens differ from the model's
+    unapplied: str = ""  # one of its tensors for the vision tower that cannot be applied, so that it serves only text
 
     @property
     def extra_values(self) -> int:

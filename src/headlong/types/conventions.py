@@ -130,6 +130,14 @@ def _task(task: Any) -> Json:
     return {"runner": "pooling", "convert": {"embedding": "embed", "score": "auto"}.get(task, task)}
 
 
+def _media_io(config: Any) -> Json:
+    """Its other settings are for video and audio files, which a chat cannot hold."""
+    image = config.get("image") if isinstance(config, Mapping) else None
+    if image and image not in ({"rgba_background_color": white} for white in ([255] * 3, (255,) * 3)):
+        raise ValueError("an image is always read as RGB, with white behind what is transparent; leave it out")
+    return {}
+
+
 def _override(name: str, kind: Any, help: str | None = None) -> Convention:
     return Convention(kind, lambda value: {"hf_overrides": {name: value}}, help=help)
 
@@ -203,15 +211,16 @@ ENGINE_CONVENTIONS: dict[str, Convention] = {
         """cudagraph_capture_sizes cuda_graph_sizes ignore_patterns collect_detailed_traces cpu_offload_params
         offload_params numa_bind_cpus numa_bind_nodes""",
     ),
-    # Images and video. A request that has any is refused.
+    # Images and video.
+    "media_io_kwargs": Convention(Json, _media_io),
+    **refused(float, "video_pruning_rate", "a video keeps all of its tokens; send fewer frames", 0),
     **idle(bool, "skip_mm_profiling disable_mm_preprocessor_cache disable_chunked_mm_input interleave_mm_strings"),
     **idle(
         str,
-        """limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode
-        mm_encoder_attn_backend media_io_kwargs allowed_local_media_path video_pruning_rate mm_encoder_attn_dtype
-        mm_shm_cache_max_object_size_mb mm_tensor_ipc""",
+        """mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode
+        mm_encoder_attn_backend
+        mm_encoder_attn_dtype mm_shm_cache_max_object_size_mb mm_tensor_ipc""",
     ),
-    **idle(list[str], "allowed_media_domains"),
     **refused(
         int,
         "data_parallel_size -dp",

@@ -1,7 +1,7 @@
 """Images, as the engine sees them. An *image* here is what a vision tower attends within: a picture, one of its tiles,
 or the frames of a video that share their patches."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -16,6 +16,12 @@ class Pixels(Struct, frozen=True, kw_only=True):
     width: int
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
+
+
+class PlacedImage(NamedTuple):
+    pixels: Pixels
+    start: int  # the index of its first token in a prompt
+    gap: int = 0  # other tokens between its rows
 
 
 class ImageSpan(Struct, frozen=True, kw_only=True):
@@ -51,13 +57,18 @@ class VisionInfo(Struct, frozen=True, kw_only=True):
     patch_size: int
     merge_size: int
     image_size: int = 0  # if set, every image is a square of so many pixels a side
+    max_side: int = 2**31  # in pixels
     frames: int = 1  # in a patch
     max_tokens: int  # of one image
     token_cost: float  # about how many rows of the language model take as long as the tower does for one token
     is_bidirectional: bool = False  # in the language model, an image's tokens see each other
     has_mrope: bool = False  # there, an image takes as many positions as its longer side has tokens
 
+    @property
+    def side(self) -> int:
+        """Of one token, in pixels."""
+        return self.patch_size * self.merge_size
+
     def grid(self, pixels: Pixels) -> tuple[int, int]:
         """The rows and columns of its tokens. Pixels beyond the last whole ones are left out."""
-        side = self.patch_size * self.merge_size
-        return pixels.height // side, pixels.width // side
+        return pixels.height // self.side, pixels.width // self.side

@@ -126,6 +126,12 @@ class EngineOptions(Options):
     max_image_tokens: Count | None = option(
         None, "Most tokens for an image, or for a tile of one; a larger one is scaled down. By default the model's own."
     )
+    limit_mm_per_prompt: Json | None = option(
+        None, 'Most images and videos in a prompt; by default {"image": 256, "video": 4}.'
+    )
+    mm_processor_kwargs: Json | None = option(None, "Settings of the model's image processor, such as max_pixels.")
+    allowed_media_domains: list[str] | None = option(None, "Hosts from which images may be fetched; by default none.")
+    allowed_local_media_path: str | None = option(None, "A folder from which images may be read; by default none.")
     revision: str | None = option(None, "Branch, tag or commit of a model on the Hugging Face Hub.")
     download_dir: str | None = option(None, "Where downloads from the Hub are kept; by default the Hub's own cache.")
     hf_token: str | bool | None = option(None, "The token for private and gated models; by default HF_TOKEN.")
@@ -253,6 +259,7 @@ SPEED_OPTIONS = {
     "speculate", "draft_model", "num_speculative_tokens", "lookahead_config", "suffix_across_requests", "max_loras",
     "max_lora_rank", "lora_extra_vocab_size", "max_cpu_loras", "pipeline_parallel_size", "kv_cache_memory_bytes",
     "enforce_eager", "download_dir", "hf_token", "kv_cache_dir", "kv_cache_dir_bytes",
+    "limit_mm_per_prompt", "allowed_media_domains", "allowed_local_media_path",
 }  # fmt: skip
 
 # Given a model's name, the bytes in its weights' files and its config.json. It raises to prevent their download.

@@ -20,6 +20,8 @@ GRAMMAR_FIELDS = ("json_schema", "regex", "grammar", "choices", "structural_tag"
 class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any]]
 
 
 class TokensPrompt(TypedDict):
@@ -27,6 +29,8 @@ class TokensPrompt(TypedDict):
     prompt: NotRequired[str]
     """The text of those ids, which is only repeated in the output."""
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any]]
 
 
 class EmbedsPrompt(TypedDict):
@@ -319,6 +323,10 @@ class Request:
     """Asks an embedder, a reranker or a classifier for the prompt's vector, in place of `params`."""
     pair: str | None = None
     """With `pooling`: the document that a reranker scores against the prompt."""
+    multi_modal_data: Mapping[str, Any] | None = None
+    """`{"image": ...}` with one image or a list, for the placeholders in the prompt; or `video`, or `audio`."""
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    """Settings of the model's image processor, such as `max_pixels`."""
     encoder_features: Tensor | None = None
     """[frames, bins], for a speech model. `prompt` is then the decoder's, and may be empty."""
     encoder_output_length: int | None = None

@@ -20,6 +20,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from headlong.inputs.text.answers.probes import TEXT
 from headlong.inputs.text.answers.response_template import ResponseTemplate, read_response_template
 from headlong.inputs.text.answers.style import ChatStyle, learn_style
+from headlong.inputs.text.attachments import IMAGE_PARTS, Attachments, join_parts
 from headlong.inputs.text.tiktoken import KIMI_CLASS
 from headlong.loader.files import NAMED_TEMPLATES, read_json
 from headlong.types.errors import ModelError, OptionError, RequestError
@@ -30,7 +31,7 @@ Message: TypeAlias = dict[str, Any]
 _CUT = "\ue000cut here\ue000 "
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "audio_url", "video_url")
+_MEDIA_PARTS = (*IMAGE_PARTS, "input_audio", "audio_url", "video_url")
 _SOME_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}},
@@ -128,6 +129,7 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any],
         fit: Callable[[Message], Message] | None = None,
+        attachments: Attachments | None = None,
     ) -> str:
         """As in transformers, `continue_final_message` among the variables leaves the last message open.
 
@@ -137,7 +139,8 @@ class ChatTemplate:
 
         def run() -> str:
             fitted = [fit(each) if fit and each["role"] == "assistant" else each for each in checked]
-            return self._run(fitted, variables)
+            write = functools.partial(self._run, variables=variables)
+            return attachments.render(fitted, write) if attachments else write(fitted)
 
         if not variables.get("continue_final_message"):
             return run()
@@ -238,8 +241,8 @@ def _read_source(path: Path) -> str:
         raise ModelError(f"{path.name} cannot be read: {error}") from None
 
 
-def check_messages(messages: object) -> list[Message]:
-    """Returns copies, each with a string as its content."""
+def check_messages(messages: object, attachments: Attachments | None = None) -> list[Message]:
+    """Returns copies, each with a string as its content. Images move to `attachments`, if it takes them."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages", "must be a non-empty list")
     checked = []
@@ -250,7 +253,7 @@ def check_messages(messages: object) -> list[Message]:
             raise RequestError("messages", f"must each be an object with a string role, and message {index} is not")
         # Templates ask `"tool_calls" in message`, so a null field must look like an absent one.
         fields = {name: value for name, value in message.items() if value is not None}
-        text, thought = _read_content(fields.get("content"), fields["role"], index)
+        text, thought = _read_content(fields.get("content"), fields["role"], index, attachments)
         if thought and not any(name in fields for name in _REASONING_FIELDS):
             fields["reasoning_content"] = thought
         checked.append(_name_reasoning(fields) | {"content": text})
@@ -263,7 +266,7 @@ def _name_reasoning(message: Message) -> Message:
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
 
-def _read_content(content: object, role: str, index: int) -> tuple[str, str]:
+def _read_content(content: object, role: str, index: int, attachments: Attachments | None) -> tuple[str, str]:
     """The text, and the reasoning that came as parts."""
     if isinstance(content, str):
         return content, ""
@@ -288,13 +291,16 @@ def _read_content(content: object, role: str, index: int) -> tuple[str, str]:
                 thoughts.append(text)
             case {"type": "redacted_thinking"}:  # only the server that encrypted it can read it
                 pass
+            case {"type": str(kind)} if attachments and attachments.takes(kind):
+                texts.append(attachments.add(part, index))
             case {"type": str(kind)} if kind not in (*_TEXT_PARTS, "refusal"):
+                takes = "text and images" if attachments and attachments.takes("image") else "text"
                 raise RequestError(
-                    "messages", f"can hold only text, and message {index} has a part of type {kind[:64]!r}"
+                    "messages", f"can hold only {takes}, and message {index} has a part of type {kind[:64]!r}"
                 )
             case _:
                 raise RequestError("messages", f'need parts like {{"type": "text", "text": "..."}} in message {index}')
-    return "\n".join(texts), "\n".join(thoughts)
+    return join_parts(texts), "\n".join(thoughts)
 
 
 def _is_part(value: object) -> bool:

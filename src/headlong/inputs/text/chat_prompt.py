@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias, get_args
 
 from headlong.inputs.text.answers import probes
 from headlong.inputs.text.answers.description import Opening
+from headlong.inputs.text.attachments import Attachments
 from headlong.inputs.text.chat import ChatTemplate, Message
 from headlong.inputs.text.fields import UnknownNames
 from headlong.inputs.text.history import alternate_roles, fit_history, fit_tools, simplify_tool
@@ -35,6 +36,7 @@ class ChatOptions:
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Adds template variables. A request that says anything of thinking is not overruled under another name."""
@@ -69,11 +71,19 @@ class ChatOptions:
 
 
 class ChatPrompt:
-    def __init__(self, template: ChatTemplate, messages: object, options: ChatOptions) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        messages: object,
+        options: ChatOptions,
+        placeholders: Mapping[str, str] | None = None,
+    ) -> None:
+        """`placeholders` has the text that stands for an image, and for a video, if the model takes any."""
         self._template, options = template, options.settled()
+        self._attachments = Attachments(placeholders or {})
         self.tools = Tools.read(options.tools, options.tool_choice, several=options.parallel_tool_calls)
         offers = bool(self.tools.offered)
-        self._messages = read_messages(messages, template.source(tools=offers))
+        self._messages = read_messages(messages, template.source(tools=offers), self._attachments)
         self._tool_prompt = options.tool_prompt if offers else ""
         habits = template.style(tools=offers).habits
         # A template that is not given the tools is the default one.
@@ -92,6 +102,8 @@ class ChatPrompt:
             raise RequestError("continue_final_message", "cannot continue a message that has tool_calls")
 
         self.text = self._render(self._messages, continue_final_message=continues, add_generation_prompt=opens)
+        self.attached = self._attachments.shown
+        """The images and the videos, in the order of their placeholders."""
         self.continued: str = last["content"] if continues else ""
         """The last message, if it is left open."""
         answer = self.continued if is_answer else ""
@@ -154,7 +166,7 @@ class ChatPrompt:
     def _render_history(self, messages: list[Message], variables: dict[str, Any]) -> str:
         def render(messages: list[Message]) -> str:
             fitted = fit_history(messages, self.tools.offered, self.style)
-            return self._template.render(fitted, self._variables | variables, self.style.habits.fit)
+            return self._template.render(fitted, self._variables | variables, self.style.habits.fit, self._attachments)
 
         try:
             return render(messages)

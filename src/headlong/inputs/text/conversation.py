@@ -10,6 +10,7 @@ from headlong.inputs.text.answers.description import MARKER, NAME, SLOT, CallFor
 from headlong.inputs.text.answers.grammar import AnswerGrammar
 from headlong.inputs.text.answers.messages import as_openai_message
 from headlong.inputs.text.answers.parser import Parser
+from headlong.inputs.text.attachments import MediaReader
 from headlong.inputs.text.chat_prompt import ChatOptions, ChatPrompt, count_common
 from headlong.inputs.text.constraints import find_constraint
 from headlong.inputs.text.history import shorten_id
@@ -19,16 +20,28 @@ from headlong.types.requests import GRAMMAR_FIELDS, AdapterSource, Markup, Reque
 
 
 class Conversation(ChatPrompt):
-    def __init__(self, tokenizer: Tokenizer, messages: object, options: ChatOptions, limit: int | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        messages: object,
+        options: ChatOptions,
+        limit: int | None = None,
+        images: MediaReader | None = None,
+    ) -> None:
         """`limit` is the most tokens that the model takes."""
-        super().__init__(tokenizer.chat_template, messages, options)
+        super().__init__(tokenizer.chat_template, messages, options, images.placeholders if images else {})
         self.tokenizer = tokenizer
         self._limit = limit
+        self.media, self.expanded_text = None, self.text
+        """The `multi_modal_data`, and the text with all of its tokens in the place of each placeholder."""
+        if images and self.attached:
+            self.media = images.read(self.attached, options.mm_processor_kwargs, "messages")
+            self.expanded_text = images.expand_text(self.text, self.media)
 
     @functools.cached_property
     def tokens(self) -> list[int]:
         """The template writes every special token that the model expects, BOS included."""
-        return self.tokenizer.encode(self.text, add_special_tokens=False, field="messages", limit=self._limit)
+        return self.tokenizer.encode(self.expanded_text, add_special_tokens=False, field="messages", limit=self._limit)
 
     def count_shared_tokens(self, prompt: Sequence[int]) -> int:
         """How many leading tokens of `prompt` hold only the system prompt and the tools, and no user's text."""
@@ -42,7 +55,7 @@ class Conversation(ChatPrompt):
         return self.apply(Request(self.tokens, params, lora=lora))
 
     def apply(self, request: Request) -> Request:
-        """Gives a request this chat's grammar, answer prefix and markup. Its prompt is left as it is."""
+        """Gives a request this chat's images, grammar, answer prefix and markup. Its prompt is left as it is."""
         params = request.params
         if (grammar := self.grammar(find_constraint(params))) is not None:
             fields: dict[str, Any] = dict.fromkeys((*GRAMMAR_FIELDS, "structured_outputs")) | {"grammar": grammar}
@@ -52,7 +65,9 @@ class Conversation(ChatPrompt):
         markers = self.tokenizer.find_added("\0".join(self.style.described.texts(calls=bool(self.tools.functions))))
         if self.style.response_template or not self.tokenizer.special_ids.isdisjoint(markers.values()):
             params = dataclasses.replace(params, skip_special_tokens=False)  # or the parser would not see them
-        return dataclasses.replace(request, params=params, answer_prefix=self.answer_prefix, markup=self.markup)
+        return dataclasses.replace(
+            request, params=params, answer_prefix=self.answer_prefix, markup=self.markup, multi_modal_data=self.media
+        )
 
     @property
     def markup(self) -> list[Markup]:

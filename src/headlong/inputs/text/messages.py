@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from headlong.inputs.text.attachments import Attachments
 from headlong.inputs.text.chat import ChatTemplate, Message, check_messages, to_json
 from headlong.inputs.text.fields import UnknownNames
 from headlong.types.errors import RequestError
@@ -30,9 +31,9 @@ class _ToolCall(msgspec.Struct):
     id: str | int | None = None
 
 
-def read_messages(listed: object, template: str) -> list[Message]:
+def read_messages(listed: object, template: str, attachments: Attachments | None = None) -> list[Message]:
     """Besides the usual roles, a message may have one that the template names, such as Llama's `ipython`."""
-    messages, last_call_id, unknown = check_messages(listed), "", UnknownNames()
+    messages, last_call_id, unknown = check_messages(listed, attachments), "", UnknownNames()
     named = _find_words(template)
     for index, message in enumerate(messages):
         role: str = message["role"]

@@ -58,6 +58,7 @@ def _read_peft(
     norms, tables = peft.read_norms(state, info.model.norms), read_tables(state, info.model, checkpoint)
     dtype, targets = getattr(torch, info.model.adapter_dtype), info.model.experts
     experts = read_experts(state, targets, info.limits.max_lora_rank, dtype)
+    adapter = replace(adapter, unapplied=state.drop_tower())
     state.check_all_read()
     held = sum(len(own.a) + len(own.b) for stack, own in experts.items() if not targets[stack // 2].offloaded)
     adapter = replace(

@@ -25,6 +25,7 @@ TokenIds: TypeAlias = list[Annotated[int, msgspec.Meta(ge=0, lt=2**30)]]
 SAVED_WEIGHTS = ("weight", "modules_to_save.weight", "modules_to_save.default.weight")
 _CHECKED_ROWS = 4096
 
+_TOWER = re.compile(r"(model\.)?(visual|vision_tower|vision_model|embed_vision|multi_modal_projector|connector)\.")
 # Settings that bear only on training, or whose effect shows in the tensors' names. Any other must be unset.
 _HARMLESS = {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"}
 _HARMLESS_IN_LORA = (
@@ -74,13 +75,22 @@ class AdapterTensors:
         self._stored_names = {rename(name, renames): name for name in stored}
         # A vision tower's tensors are among the `unused` even if it is loaded.
         modules = {target.name for target in model.targets} | {norm.name for norm in model.norms}
+        self._of_tower = {name for name in self._stored_names if _TOWER.match(name) and self._is_unused(name)}
         self.unread = {
             name: stored[own]
             for name, own in self._stored_names.items()
-            if name.partition(".lora_")[0] in modules
-            or name.rpartition(".")[0] in modules
-            or not any(fnmatch(name, pattern) for pattern in model.unused)
+            if name.partition(".lora_")[0] in modules or name.rpartition(".")[0] in modules or not self._is_unused(name)
         }
+        self._skipped = self._of_tower - self.unread.keys()
+
+    def _is_unused(self, name: str) -> bool:
+        return any(fnmatch(name, pattern) for pattern in self._model.unused)
+
+    def drop_tower(self) -> str:
+        """Gives up on the vision tower's tensors that are still unread, and names one of them, if there are any."""
+        left = self._skipped | (self._of_tower & self.unread.keys())
+        self.unread = {name: tensor for name, tensor in self.unread.items() if name not in left}
+        return self._stored_names[min(left)] if left else ""
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Removes and returns a tensor. A 16-bit float keeps its dtype, and anything else becomes float32."""

@@ -196,7 +196,7 @@ class GptqV1(GptqV2):
 
 
 def find_weights(
-    files: TensorFiles, config: Quantization | None, spare: Sequence[str], interleaved: bool
+    files: TensorFiles, config: Quantization | None, spare: Sequence[str], interleaved: bool, turned: bool
 ) -> dict[str, QuantizedWeight]:
     """The quantized weights, as `LAYER.weight`, and fused experts one by one. All but their values is checked here.
 
@@ -208,7 +208,7 @@ def find_weights(
     for name, header in files.headers.items():
         if (leaf := _leaf(name)) in _PACKED or (leaf in ("weight", "blocks") and header.kind in _BYTES):
             try:
-                for usual, weight in _open_weights(files, name, config, rules, interleaved):
+                for usual, weight in _open_weights(files, name, config, rules, interleaved, turned):
                     if weights.setdefault(usual, weight) is not weight:
                         raise header.error(f"repeats {usual}")
             except ModelError:
@@ -236,7 +236,7 @@ def _leaf(name: str) -> str:
 
 
 def _open_weights(
-    files: TensorFiles, name: str, config: Quantization | None, rules: Sequence[Rule], interleaved: bool
+    files: TensorFiles, name: str, config: Quantization | None, rules: Sequence[Rule], interleaved: bool, turned: bool
 ) -> Iterator[tuple[str, QuantizedWeight]]:
     """Yields the weights whose values are in the tensor `name`, with their own names."""
     leaf, header = _leaf(name), files.headers[name]
@@ -256,7 +256,7 @@ def _open_weights(
         else:
             yield f"{layer}.weight", _fit(layout, StoredLayer(files, layer), rules)
         return
-    transposed = interleaved and leaf != "blocks"
+    transposed = (interleaved or turned) and leaf != "blocks"
     check_stack(match, header, 4 if leaf == "blocks" else 3, 1 + transposed)
     for expert in range(header.shape[0]):
         whole = _fit(layout, StackedLayer(files, match["stack"], expert, transposed), rules)

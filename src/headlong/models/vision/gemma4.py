@@ -58,7 +58,8 @@ class Gemma4TowerConfig(TowerConfig, frozen=True, kw_only=True):
 
     @property
     def traits(self) -> dict[str, Any]:
-        return {"max_tokens": 280, "is_bidirectional": self.is_bidirectional}
+        max_side = self.position_embedding_size * self.patch_size
+        return {"max_tokens": 1120, "max_side": max_side, "is_bidirectional": self.is_bidirectional}
 
 
 class _HeadNorm(UnitNorm):

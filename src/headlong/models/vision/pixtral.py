@@ -47,7 +47,8 @@ class PixtralConfig(TowerConfig, frozen=True, kw_only=True):
 
     @property
     def traits(self) -> dict[str, Any]:
-        return {"max_tokens": (-(-self.image_size // (self.patch_size * self.merge_size))) ** 2}
+        tokens = -(-self.image_size // (self.patch_size * self.merge_size))
+        return {"max_tokens": tokens**2, "max_side": self.image_size}
 
 
 class Pixtral(VisionTower):

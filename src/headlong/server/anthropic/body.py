@@ -102,7 +102,7 @@ class CountTokensBody(OneAnswerBody, kw_only=True):
 
     def to_chat(self, call: Call) -> tuple[list[Json], ChatOptions]:
         """This may be slow, so it belongs in a thread."""
-        history = MessageHistory(self.system, self.messages, self.tools or [])
+        history = MessageHistory(self.system, self.messages, self.tools or [], takes_images=call.service.takes_images)
         choice = self.tool_choice or ToolChoice("auto")
         thinks = self.thinking is not None and self.thinking.is_on
         effort = history.effort or (self.output_config.effort if self.output_config else None)

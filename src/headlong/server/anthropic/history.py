@@ -8,7 +8,7 @@ from headlong.inputs.text.chat_prompt import Effort
 from headlong.inputs.text.fields import MAX_NAME, convert
 from headlong.server.blocks import unseal
 from headlong.server.body import Json, doc
-from headlong.server.variants import Variant, VariantReader, described
+from headlong.server.variants import Variant, VariantReader, as_result, described
 from headlong.types.errors import RequestError
 
 _BILLING_HEADER = (
@@ -33,6 +33,18 @@ class DocumentBlock(Variant, tag="document"):
     source: Annotated[Json, doc("Of the type text or content")]
     title: str | None = None
     context: str | None = None
+
+
+class Base64Source(Variant, tag="base64"):
+    data: str
+
+
+class UrlSource(Variant, tag="url"):
+    url: str
+
+
+class ImageBlock(Variant, tag="image"):
+    source: Annotated[Json, doc("Of the type base64 or url")]
 
 
 class SearchResultBlock(Variant, tag="search_result"):
@@ -66,7 +78,7 @@ class ToolUseBlock(Variant, tag="tool_use"):
 
 class ToolResultBlock(Variant, tag="tool_result"):
     tool_use_id: str
-    content: Annotated[str | list[Json], doc("Text, documents, search results and tool references")] = ""
+    content: Annotated[str | list[Json], doc("Text, images, documents, search results and tool references")] = ""
     is_error: bool = False
 
 
@@ -97,7 +109,7 @@ class ClientTool(Variant, tag="custom"):
     is_default: ClassVar = True
 
 
-_READABLE = (TextBlock, DocumentBlock, SearchResultBlock)
+_READABLE = (TextBlock, ImageBlock, DocumentBlock, SearchResultBlock)
 _BLOCKS: dict[str, tuple[type[Variant], ...]] = {
     "user": (*_READABLE, ToolResultBlock),
     "assistant": (TextBlock, ThinkingBlock, RedactedThinkingBlock, ToolUseBlock),
@@ -121,7 +133,10 @@ class InputMessage(Variant, tag="message"):
 class MessageHistory:
     """Its `messages` and `tools` are in OpenAI's shapes."""
 
-    def __init__(self, system: str | list[Json], messages: list[Json], tools: list[Json]) -> None:
+    def __init__(
+        self, system: str | list[Json], messages: list[Json], tools: list[Json], *, takes_images: bool
+    ) -> None:
+        self._takes_images = takes_images
         self.messages: list[Json] = []
         self.effort: Effort | None = None
         self._reader = VariantReader(_HINTS)
@@ -173,12 +188,12 @@ class MessageHistory:
                     self._is_loaded.setdefault(block.name, True)
                 case ToolResultBlock():
                     parts = self._read_blocks(f"{where}.content", block.content, (*_READABLE, ToolReference))
-                    text = ("Error: " if block.is_error else "") + "\n".join(self._as_text(*each) for each in parts)
-                    self.messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
+                    content = as_result([self._as_part(*each) for each in parts], "Error: " * block.is_error)
+                    self.messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
                 case ToolAddition() | ToolRemoval():
                     self._is_loaded[self._name_tool(f"{where}.tool", block.tool)] = isinstance(block, ToolAddition)
                 case _ if not is_cleared and not isinstance(block, RedactedThinkingBlock):
-                    self._message(turn.role)["content"].append(self._as_text(where, block))
+                    self._message(turn.role)["content"].append(self._as_part(where, block))
 
     def _message(self, role: str) -> Json:
         """Neighbours with one role are one turn."""
@@ -194,14 +209,19 @@ class MessageHistory:
             return
         for index, block in enumerate(content):
             where = f"{path}[{index}]"
-            if block.get("type") == "image":  # Claude Code knows these words, and sends the history again without it
+            if block.get("type") == "image" and not self._takes_images:
+                # Claude Code knows these words, and sends the history again without it.
                 raise RequestError(where, "is an image. Could not process image: the model reads only text")
             if isinstance(citations := block.get("citations"), dict) and citations.get("enabled"):
                 raise RequestError(f"{where}.citations", "are not supported; ask for quotations in the prompt")
             yield where, self._reader.read(where, block, *kinds)
 
-    def _as_text(self, path: str, block: Variant) -> str:
+    def _as_part(self, path: str, block: Variant) -> str | Json:
         match block:
+            case ImageBlock():
+                image = self._reader.read(f"{path}.source", block.source, Base64Source, UrlSource)
+                url = image.url if isinstance(image, UrlSource) else f"data:;base64,{image.data}"
+                return {"type": "image_url", "image_url": url}
             case DocumentBlock():
                 source: Any = self._reader.read(f"{path}.source", block.source, PlainSource, BlockSource)
                 body = source.data if isinstance(source, PlainSource) else source.content

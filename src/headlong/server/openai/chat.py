@@ -61,6 +61,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Annotated[Json | None, doc("Variables for the chat template")] = None
+    mm_processor_kwargs: Annotated[Json | None, doc("Settings of the image processor, such as max_pixels")] = None
     documents: Annotated[list[Json] | None, doc("For a chat template that takes them")] = None
 
     reasoning_effort: Annotated[Effort | Literal["default"] | None, doc("default is Groq's word for none given")] = None

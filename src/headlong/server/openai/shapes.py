@@ -21,8 +21,21 @@ _PastFunction: Any = _sent("PastFunction", {"name": str}, {"arguments": str | Js
 _PastCall: Any = _sent("PastCall", {"function": _PastFunction}, {"id": str | int})
 _Part: Any = _sent(
     "Part",
-    {"type": Literal["text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking"]},
-    dict.fromkeys(("text", "refusal", "thinking"), str),
+    {
+        "type": Literal[
+            "text",
+            "image_url",
+            "video_url",
+            "input_text",
+            "output_text",
+            "refusal",
+            "thinking",
+            "reasoning",
+            "redacted_thinking",
+        ]
+    },
+    dict.fromkeys(("text", "refusal", "thinking"), str)
+    | dict.fromkeys(("image_url", "video_url"), str | shape("Url", {"url": str})),
 )
 Message: Any = _sent(
     "Message",

@@ -6,11 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from headlong.server.blocks import unseal
 from headlong.server.body import Json, doc
 from headlong.server.openai_responses.tools import SEARCH, Toolbox, full_name
-from headlong.server.variants import Variant, VariantReader
+from headlong.server.variants import Variant, VariantReader, as_result
 
 HINTS = (
     *("id", "status", "phase", "annotations", "logprobs", "parsed", "parsed_arguments", "prompt_cache_breakpoint"),
     *("caller", "allowed_callers", "async", "output_schema", "execution", "role", "name", "namespace", "created_by"),
+    "detail",
 )
 
 
@@ -38,9 +39,13 @@ class RefusalPart(Variant, tag="refusal"):
     refusal: str
 
 
+class InputImage(Variant, tag="input_image"):
+    image_url: Annotated[str, doc("A data: URL, unless the server allows others")]
+
+
 class MessageItem(Variant, tag="message"):
     role: Literal["user", "assistant", "system", "developer"]
-    content: Annotated[str | list[Json], doc("Parts of the types input_text, output_text and refusal")]
+    content: Annotated[str | list[Json], doc("Parts of the types input_text, input_image, output_text and refusal")]
 
     is_default: ClassVar = True
 
@@ -116,7 +121,9 @@ ITEMS = (
 )
 
 
-def read_items(reader: VariantReader, items: Iterable[tuple[str, Json]], toolbox: Toolbox) -> list[Json]:
+def read_items(
+    reader: VariantReader, items: Iterable[tuple[str, Json]], toolbox: Toolbox, *, takes_images: bool
+) -> list[Json]:
     """Takes each item with its path. The tools that items bring are added to `toolbox`."""
     messages: list[Json] = []
 
@@ -129,18 +136,21 @@ def read_items(reader: VariantReader, items: Iterable[tuple[str, Json]], toolbox
     def add_call(id: str | None, name: str, arguments: str | Json) -> None:
         answer().setdefault("tool_calls", []).append({"id": id, "function": {"name": name, "arguments": arguments}})
 
-    def texts(path: str, parts: str | list[Json] | None, *kinds: type[Variant]) -> list[str]:
+    def texts(path: str, parts: str | list[Json] | None, *kinds: type[Variant]) -> list[Any]:
+        """An image, if that is among the `kinds`, comes as a chat's part."""
         if isinstance(parts, str):
             return [parts]
         found: list[Any] = [
             reader.read(f"{path}[{at}]", part, *kinds, PlainText) for at, part in enumerate(parts or ())
         ]
-        return [part.refusal if isinstance(part, RefusalPart) else part.text for part in found]
+        return [_as_part(part) for part in found]
 
+    images = (InputImage,) if takes_images else ()
     for path, sent in items:
         match item := reader.read(path, sent, *ITEMS):
             case MessageItem():
-                content = texts(f"{path}.content", item.content, InputText, OutputText, RefusalPart)
+                kinds = (InputText, OutputText, RefusalPart, *(() if item.role == "assistant" else images))
+                content = texts(f"{path}.content", item.content, *kinds)
                 if item.role == "assistant":
                     answer()["content"] += content
                 else:
@@ -160,7 +170,7 @@ def read_items(reader: VariantReader, items: Iterable[tuple[str, Json]], toolbox
             case SearchCallItem():
                 add_call(item.call_id, SEARCH, item.arguments)
             case FunctionOutputItem():
-                output = "\n".join(texts(f"{path}.output", item.output, InputText, OutputText))
+                output = as_result(texts(f"{path}.output", item.output, InputText, OutputText, *images))
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
             case SearchOutputItem() | AdditionalToolsItem():
                 names = [
@@ -170,3 +180,9 @@ def read_items(reader: VariantReader, items: Iterable[tuple[str, Json]], toolbox
                     result = f"These tools can now be called: {', '.join(names)}" if names else "No tool was found."
                     messages.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
     return messages
+
+
+def _as_part(part: InputText | RefusalPart | InputImage) -> str | Json:
+    if isinstance(part, InputImage):
+        return {"type": "image_url", "image_url": part.image_url}
+    return part.refusal if isinstance(part, RefusalPart) else part.text

@@ -42,7 +42,9 @@ class Turn:
         self.items: list[bytes] = []
         """The whole history, as it is stored."""
         self.toolbox = Toolbox(self._reader, body.tools or [])
-        self._messages = read_items(self._reader, self._gather(previous), self.toolbox)
+        self._messages = read_items(
+            self._reader, self._gather(previous), self.toolbox, takes_images=service.takes_images
+        )
         if body.instructions:
             self._messages.insert(0, {"role": "system", "content": body.instructions})
         reasoning = body.reasoning or ReasoningOptions()

@@ -119,8 +119,8 @@ def create_router(service: Service) -> APIRouter:
         size, lora = current_trace().body_size, body.model if body.model in llm.list_loras() else None
         with naming_as_sent(body.older_names):
             prompt = await run_by_size(size, llm.read_chat, body.messages, body.chat_options(), lora)
-        spans = _spans(prompt.tokenizer, prompt.text, add_special_tokens=body.add_special_tokens)
-        return await _respond_as_read({"tokenize_response": spans, "templated_text": prompt.text})
+        spans = _spans(prompt.tokenizer, prompt.expanded_text, add_special_tokens=body.add_special_tokens)
+        return await _respond_as_read({"tokenize_response": spans, "templated_text": prompt.expanded_text})
 
     @router.get("/info")
     async def info() -> Response:
