@@ -15,7 +15,7 @@ RUN python -m venv /opt/headlong
 ARG TORCH_BUILD
 RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/$TORCH_BUILD torch==2.13.0
 COPY . /source
-RUN pip install --no-cache-dir '/source[audio]'
+RUN pip install --no-cache-dir '/source[audio,images]'
 
 FROM base
 ARG TORCH_BUILD

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from headlong import LLM, RequestError, SamplingParams
+from tests.learned import QwenMTP
 from tests.models.oracle import TOLERANCE
-from tests.models.test_images import CHATS, GREEDY, SCORED, SMALL, TALL, WIDE, answers, gaps_to_transformers
-from tests.tiny import save_llama, save_lora, save_tuned
-from tests.vision import ask, load, logits_of, reference_logits, save_vision_model
+from tests.models.test_images import CHATS, GREEDY, SCORED, SMALL, TALL, WIDE, answers
+from tests.tiny import edited_weights, save_llama, save_lora, save_tuned
+from tests.vision import ask, load, logits_of, noise, reference_logits, save_vision_model
 
 LISTED = SamplingParams(**GREEDY | {"max_tokens": 40}, logprobs=3)
 
@@ -59,6 +60,18 @@ def test_a_draft_model_changes_no_bit(folder, alone, tmp_path):
             assert llm.stats().draft_tokens
 
 
+def test_an_mtp_layer_changes_no_bit(tmp_path):
+    alone = bits(answers(own := save_vision_model(tmp_path, "qwen3_5"), LISTED, speculate="off"))
+    with edited_weights(own) as tensors:
+        layer = next(name for name in tensors if name.endswith("self_attn.q_proj.weight")).partition("self_attn")[0]
+        tensors |= {name.replace(layer, "mtp.layers.0."): x.clone() for name, x in tensors.items() if layer in name}
+        tensors |= {f"mtp.{name}.weight": torch.zeros(64) for name in ("norm", *QwenMTP.NORMS)}
+        tensors["mtp.fc.weight"] = torch.eye(64).repeat(1, 2)
+    with LLM(own, **SMALL, speculate="draft", num_speculative_tokens=3, max_num_batched_tokens=37) as llm:
+        assert bits(llm.chat([messages for messages, _ in CHATS], LISTED)) == alone
+        assert llm.stats().draft_tokens
+
+
 def test_preemption_changes_no_bit(folder):
     params = dataclasses.replace(LISTED, max_tokens=200)
     with LLM(folder, **SMALL | {"kv_cache_tokens": 512}, enable_prefix_caching=False) as llm:
@@ -99,7 +112,12 @@ def test_samples_beams_and_grammars_get_transformers_log_probs(folder, name, llm
 
 
 def test_quantized_weights_stay_close_and_keep_their_bits(folder, name):
-    assert 1e-4 < gaps_to_transformers(folder, name, quantization="int8").median() < 0.3
+    """Close means far closer than the model's own logits for images of the same sizes."""
+    (_, images), model = CHATS[0], load(folder)
+    [output] = answers(folder, chats=CHATS[:1], quantization="int8")
+    others = [noise(image.height, image.width, seed=9) for image in images]
+    own, other = (logits_of(output) - reference_logits(model, name, output, each) for each in (images, others))
+    assert 0 < own.abs().median() < other.abs().median() / 4
     whole, chunked = (answers(folder, LISTED, quantization="int8", max_num_batched_tokens=n) for n in (512, 21))
     assert bits(whole) == bits(chunked)
 

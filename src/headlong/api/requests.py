@@ -42,7 +42,13 @@ from headlong.types.steps import Draft
 
 _CHARACTERS_IN_A_TOKEN = 6  # above the average of ordinary text
 # These would change a prompt's hidden states.
-_GENERATION_FIELDS = ("prompt_embedding_table", "position_ids", "decoder_prompt", "encoder_features")
+_GENERATION_FIELDS = (
+    "multi_modal_data",
+    "prompt_embedding_table",
+    "position_ids",
+    "decoder_prompt",
+    "encoder_features",
+)
 
 
 class Readers(NamedTuple):
@@ -160,7 +166,6 @@ class InputProcessor:
         if readers.vocab_size != self._vocab_size:
             sampling = replace(sampling, vocab_size=readers.vocab_size)
         returns_encoder_output = checks.flag("return_encoder_output", params.return_encoder_output)
-        salts = _read_salts(request.cache_salt, self._epoch)
         data = request.multi_modal_data
         media = None if data is None else self.images.read(data, request.mm_processor_kwargs)
         if readers.sources:
@@ -169,7 +174,7 @@ class InputProcessor:
             refuse_encoder_fields(request)
             source = None
             if media:
-                prompt = self._read_with_images(request, media, readers, soft, adapter, salts)
+                prompt = self._read_with_images(request, media, readers, soft, adapter)
             else:
                 prompt = readers.prompts.read(request, soft)
         max_tokens = prompt.room
@@ -276,10 +281,13 @@ class InputProcessor:
         readers: Readers,
         soft: SoftPrompt | None,
         adapter: AdapterRef | None,
-        salts: dict[int, bytes],
     ) -> CheckedPrompt:
         """No image is decoded until the prompt is known to fit."""
         assert self._vision is not None
+        if adapter and adapter.unapplied:
+            problem = f"its tensor {adapter.unapplied} changes the vision tower in a way that is not supported"
+            raise RequestError(media.field, f"cannot be used with this adapter: {problem}; merge it into the model")
+        salts = _read_salts(request.cache_salt, self._epoch)
         tokenizer, given = readers.params.require_tokenizer(media.field), request.prompt
         if isinstance(given, Mapping) and given.keys() == {"prompt"}:
             given = given["prompt"]

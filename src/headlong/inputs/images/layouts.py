@@ -74,7 +74,7 @@ class Processor(Struct, frozen=True, kw_only=True):
 class Qwen(Processor, frozen=True):
     placeholder = token = "<|image_pad|>"
     frame = "<|vision_start|>{}<|vision_end|>"
-    adjustable = ("min_pixels", "max_pixels", "size", "do_resize")
+    adjustable: ClassVar[tuple[str, ...]] = ("min_pixels", "max_pixels", "size", "do_resize")
 
     do_resize: bool = True  # without it, the sides are only rounded to whole tokens
     min_pixels: Count = 2**16

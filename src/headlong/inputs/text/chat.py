@@ -281,6 +281,7 @@ def _read_content(content: object, role: str, index: int, attachments: Attachmen
     if not isinstance(content, list | tuple | Mapping):
         raise RequestError("messages", f"must each have a string or a list as content, and message {index} does not")
     texts, thoughts = [], []
+    part: Any
     for part in parts:
         match part:
             case str(text) | {"type": "refusal", "refusal": str(text)}:

@@ -219,7 +219,7 @@ class MessageHistory:
     def _as_part(self, path: str, block: Variant) -> str | Json:
         match block:
             case ImageBlock():
-                image = self._reader.read(f"{path}.source", block.source, Base64Source, UrlSource)
+                image: Any = self._reader.read(f"{path}.source", block.source, Base64Source, UrlSource)
                 url = image.url if isinstance(image, UrlSource) else f"data:;base64,{image.data}"
                 return {"type": "image_url", "image_url": url}
             case DocumentBlock():
