@@ -26,8 +26,12 @@ FAMILIES = {
     "gemma": ("Gemma3Text", _DECODER | _GEMMA | {"layer_types": _LAYERS}),
     "qwen3": ("Qwen3", _DECODER),
 }
-# Some have the id 1, which to RoBERTa is padding. None ends in 300, which a decoder's classifier would skip.
-TEXTS = [[min(id, 299) for id in random_prompt(n, n)] for n in (1, 2, 17, 64, 65, 150, 320, 31, 5)] + [[7, 1, 1, 9]]
+# The last has padding tokens: RoBERTa's, which take no position, and a decoder's, which its classifier skips.
+TEXTS = [random_prompt(length, length) for length in (1, 2, 17, 64, 65, 150, 320, 31, 5)] + [[7, 1, 1, 9, 300]]
+PAIR_TEMPLATE = (
+    "{% for role in ['system', 'query', 'document'] %}{% for m in messages if m.role == role %}"
+    "{{ role }}: {{ m.content }}\n{% endfor %}{% endfor %}answer:"
+)
 
 
 def save_pooler(folder, family, head="Model", **settings):
@@ -43,7 +47,8 @@ def save_tokenizer(folder):
     tokenizer.add_special_tokens(["[CLS]", "[SEP]"])
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 257), ("[CLS]", 256))
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[SEP]"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
 
 

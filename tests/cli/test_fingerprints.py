@@ -23,6 +23,9 @@ CHANGES_ANSWERS = {
     "quantization": ("int8", "--quantization int8 (now not given)"),
     "load_format": ("dummy", "other weights"),
     "model_impl": ("transformers", "--model-impl transformers (now not given)"),
+    "runner": ("pooling", "--runner pooling (now not given)"),
+    "convert": ("embed", "--convert embed (now not given)"),
+    "pooler_config": ({"dimensions": 1}, "--pooler-config {'dimensions': 1} (now not given)"),
     "trust_remote_code": (True, "the model code (now missing)"),
     "kv_cache_dtype": ("fp8", "--kv-cache-dtype fp8 (now bfloat16)"),
     "max_model_len": (16, "--max-model-len 16 (now 32)"),
@@ -88,6 +91,7 @@ def identify(folder, **given):
     info = SimpleNamespace(
         device=given.get("device", "cuda"),
         numa_shards=given.get("numa_shards", 1),
+        model=SimpleNamespace(pooler=None),
         weights_dtype="int4",
         cache_dtype=given.get("kv_cache_dtype", "bfloat16"),
         limits=SimpleNamespace(max_model_len=given.get("max_model_len", 32)),

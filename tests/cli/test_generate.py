@@ -235,7 +235,7 @@ def test_bad_openai_lines_keep_their_form(run_file):
         ('{"custom_id": "a", ', None, "not a JSON object"),
         (good | {"custom_id": None}, None, "custom_id is required"),
         (good | {"method": "GET"}, None, "method must be POST"),
-        (good | {"url": "/v1/embeddings"}, None, "url must be"),
+        (good | {"url": "/v1/moderations"}, None, "url must be"),
         (good | {"body": []}, None, "body must be"),
         (good | {"max_tokens": 1}, None, "'max_tokens' is not a field"),
         (openai_line("a", prompt="Hi", stream=True), None, "stream is not supported"),

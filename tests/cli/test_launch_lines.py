@@ -36,6 +36,8 @@ VLLM = [
     ("m --enable-reasoning --reasoning-parser deepseek_r1", {}, "--enable-reasoning --reasoning-parser"),
     (f"m --rope-scaling '{YARN_JSON}' --max-model-len 131072", {"hf_overrides": {"rope_scaling": YARN}, "max_model_len": 131072}, ""),
     (f"""m --hf-overrides '{{"text_config": {{"rope_parameters": {YARN_JSON}}}}}'""", {"hf_overrides": {"text_config": {"rope_parameters": YARN}}}, ""),
+    ("m --task embed --override-pooler-config.pooling_type MEAN", {"runner": "pooling", "convert": "embed", "pooler_config": {"pooling_type": "MEAN"}}, ""),
+    ("m --embeddings --pooling cls", {"runner": "pooling", "pooler_config": {"pooling_type": "CLS"}}, ""),
     ("m --hf-overrides.max_position_embeddings 1010000 --rope-theta 1e6", {"hf_overrides": {"max_position_embeddings": 1010000, "rope_theta": 1e6}}, ""),
     ("m --trust-remote-code --generation-config vllm", {"trust_remote_code": True, "generation_config": "none"}, ""),
     ("""m --override-generation-config '{"temperature": 0.5}' --seed 1024""", sampling(temperature=0.5) | {"seed": 1024}, ""),

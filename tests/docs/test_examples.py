@@ -57,6 +57,10 @@ def test_lora(example, adapters):
     assert len(set(answers.values())) == 3
 
 
+def test_retrieval(example):
+    assert re.fullmatch(r"How does a hive.*\n  Bees keep warm.*\nDoes the boat.*\n  The ferry.*\n", example())
+
+
 def test_speculation(example):
     printed = example()
     plain, drafted = map(int, re.findall(r"(\d+) steps", printed))

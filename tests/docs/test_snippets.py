@@ -18,6 +18,7 @@ PRELUDES = {"docs/scaling.md": "from headlong import LLM; MODEL = 'distilbert/di
 PRINTED = {
     "README.md": [" Paris", '"role":"assistant"'],
     "docs/audio.md": ["00:00:00,000 --> ", "weather"],
+    "docs/embeddings.md": ["384 dimensions", '"embedding":[', '"results":[{"index":0'],
     "docs/encoder-decoders.md": ["Das Haus ist schön."],
     "docs/speculation.md": [" four, five, six"],
     "docs/tgi.md": [" Paris"],

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from headlong import LLM
-from tests.poolers import FAMILIES, TEXTS, classify, embed, load, logits, save_pooler, usual_embeddings
+from tests.poolers import FAMILIES, TEXTS, classify, embed, hidden_states, load, logits, save_pooler, usual_embeddings
+from tests.tiny import LLAMA, save_model
 
 EXACT = {"dtype": "float32", "max_num_batched_tokens": 100}  # so that some texts exceed a step's budget
 
@@ -31,3 +32,12 @@ def test_classifiers_equal_transformers_and_have_the_same_bits_in_any_batch(tmp_
         torch.testing.assert_close(classify(llm, TEXTS), raw.softmax(1))
         assert [each.outputs.label for each in llm.classify(TEXTS)] == [f"LABEL_{i}" for i in expected.argmax(1)]
     torch.testing.assert_close(raw, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["Gemma2Model", "Gemma3TextModel", "MistralModel", "Qwen2Model"])
+def test_the_mean_of_a_causal_model_with_windows_equals_transformers(tmp_path, name):
+    model = load(save_model(tmp_path, name, **LLAMA, head_dim=16, sliding_window=24, attn_logit_softcapping=None))
+    with LLM(tmp_path, pooler_config={"pooling_type": "MEAN", "use_activation": False}, **EXACT) as llm:
+        found = embed(llm, TEXTS * 2)
+    expected = torch.stack([hidden_states(model, text).mean(0) for text in TEXTS])
+    torch.testing.assert_close(found, expected.repeat(2, 1), atol=1e-4, rtol=0)

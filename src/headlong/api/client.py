@@ -157,10 +157,14 @@ class Client:
         self.check_process()
         loras: dict[int, Adapter] = {}
         ids = [next(self._ids) for _ in requests]
-        return [
-            self.accept(request, self.inputs.make(id, self._seeded(request), loras, ids[0]))
-            for id, request in zip(ids, requests, strict=True)
-        ]
+        prepared: list[Prepared] = []
+        try:
+            for id, request in zip(ids, requests, strict=True):
+                prepared.append(self.accept(request, self.inputs.make(id, self._seeded(request), loras, ids[0])))
+        except RequestError as error:
+            error.position = len(prepared)
+            raise
+        return prepared
 
     def check(self, request: Request) -> Prepared:
         """Checks and tokenizes a request, and starts to compile its grammar. `accept` must follow."""

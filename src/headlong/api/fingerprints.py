@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from headlong.inputs.text.tokenizer import TOKENIZER_FILES
-from headlong.loader.files import BPE_FILES, is_gguf, read_json, uses_bpe_files, weight_files
+from headlong.loader.files import BPE_FILES, MODULES, WORDPIECE_FILE, is_gguf, read_json, uses_bpe_files, weight_files
 from headlong.loader.gguf.header import read_parts
 from headlong.threads import ElasticPool
 
@@ -28,6 +28,13 @@ def identify_model(folder: Path, *, weights: bool = True) -> dict[str, str]:
     parts = {"config": digest(_read_settings(folder / "config.json")), **identify_text(folder)}
     if uses_bpe_files(os.listdir(folder)):
         parts["vocabulary"] = _digest_files(folder / name for name in BPE_FILES)
+    elif "tokenizer.json" not in os.listdir(folder) and (folder / WORDPIECE_FILE).exists():
+        parts["vocabulary"] = _digest_files([folder / WORDPIECE_FILE])
+    if (folder / MODULES).exists():
+        patterns = MODULES, "*sentence*.json", "[0-9]*_*/*"
+        parts["pooling"] = _digest_files(
+            path for each in patterns for path in sorted(folder.glob(each)) if path.is_file()
+        )
     return parts | {"weights": _digest_files(weight_files(folder)) if weights else "dummy"}
 
 

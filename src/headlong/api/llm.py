@@ -182,7 +182,12 @@ class LLM(ThreadedEngine):
         return batch.read(self._pool(batch.requests, use_tqdm))
 
     def _pool(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
-        outputs = self._run_all(requests, "Pooling", use_tqdm)
+        try:
+            outputs = self._run_all(requests, "Pooling", use_tqdm)
+        except RequestError as error:
+            if error.field == "prompt" and requests[1:]:
+                error.add_note(f"This is the text or pair at index {error.position}.")
+            raise
         if failed := next((output for output in outputs if output.error), None):
             raise EngineError(failed.error)
         return outputs

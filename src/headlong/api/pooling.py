@@ -28,13 +28,13 @@ class PooledPrompt(NamedTuple):
     finish: Callable[[bytes], list[float]]
 
 
-def require_pooler(info: EngineInfo, task: str) -> Pooler:
-    """`task` is embed, classify or score."""
-    pooler = info.model.pooler
+def require_pooler(info: EngineInfo, task: str, name: str | None = None) -> Pooler:
+    """`task` is embed, classify or score. `name` is the model's, for the message."""
+    pooler, named = info.model.pooler, f"{name!r} " if name else ""
     if pooler is None:
-        raise RequestError("model", f"generates text, and cannot {task}; load it with runner=pooling, or use another")
+        raise RequestError("model", f"{named}generates text, and cannot {task} unless it is loaded with runner=pooling")
     if not {"embed": not pooler.labels, "classify": bool(pooler.labels), "score": len(pooler.labels) < 2}[task]:
-        raise RequestError("model", f"is {pooler.kind}, and cannot {task}")
+        raise RequestError("model", f"{named}is {pooler.kind}, and cannot {task}")
     return pooler
 
 
@@ -57,7 +57,7 @@ def read_pooled(request: Request, info: EngineInfo, get_tokenizer: Callable[[str
         adds = checks.flag("add_special_tokens", params.add_special_tokens)
         fitter = TextFitter(get_tokenizer("prompt"), limit, count is not None, keeps_end, adds)
         text = _encode(fitter, prefix, prompt, request.pair, params, pooler)
-        if prefix and not pooler.pools_prompt:
+        if prefix and not pooler.pools_prompt and not pooler.templates_texts:
             own = _encode(fitter, prefix, "", None, params, pooler).tokens
             num_unpooled = len(own) - (own[-1] in fitter.tokenizer.special_ids) if own else 0
     else:
@@ -69,6 +69,8 @@ def read_pooled(request: Request, info: EngineInfo, get_tokenizer: Callable[[str
         text = PooledText(ids[-limit:] if keeps_end else ids[:limit])
     if not (tokens := checks.token_ids("prompt", text.tokens, info.vocab_size)):
         raise RequestError("prompt", "is empty")
+    while tokens[-1] == pooler.padding_id and len(tokens) > 1:
+        tokens.pop()
     second_segment = text.second_segment if info.model.has_token_types else 0
     inputs = PromptInputs(second_segment=second_segment, num_unpooled=num_unpooled)
     return PooledPrompt(tokens, inputs if second_segment or num_unpooled else None, finish)
@@ -162,19 +164,17 @@ def _encode(fitter: TextFitter, prefix: str, text: str, pair: Any, params: Pooli
     case: Callable[[str], str] = str.lower if pooler.lower_case else str
     if params.max_tokens_per_query is not None:
         text = fitter.shorten(text, checks.integer("max_tokens_per_query", params.max_tokens_per_query, 1))
-    if pair is None:
-        if params.chat_template is not None:
-            raise RequestError("chat_template", "applies only to a pair of texts")
-        return fitter.encode(case(prefix + text))
-    if not isinstance(pair, str):
+    if not isinstance(pair, str | None):
         raise RequestError("pair", f"must be text, not {type(pair).__name__}")
-    if params.max_tokens_per_doc is not None:
+    if pair is not None and params.max_tokens_per_doc is not None:
         pair = fitter.shorten(pair, checks.integer("max_tokens_per_doc", params.max_tokens_per_doc, 1))
     if params.chat_template is not None:
         fitter = dataclasses.replace(fitter, tokenizer=fitter.tokenizer.with_chat_template(params.chat_template))
-    if params.chat_template is not None or fitter.has_pair_template:
-        return fitter.encode_chat(case(text), case(pair), prefix, {"instruction": prefix} if prefix else {})
-    return fitter.encode_pair(case(prefix + text), case(pair))
+    if params.chat_template is not None or (pooler.templates_texts if pair is None else fitter.has_pair_template):
+        texts = {"user": case(text)} if pair is None else {"query": case(text), "document": case(pair)}
+        variables = pooler.template_variables | ({"instruction": prefix} if prefix else {})
+        return fitter.encode_chat(({"system": prefix} if prefix else {}) | texts, variables)
+    return fitter.encode(case(prefix + text)) if pair is None else fitter.encode_pair(case(prefix + text), case(pair))
 
 
 def _read_finish(params: PoolingParams, pooler: Pooler) -> Callable[[bytes], list[float]]:

@@ -29,6 +29,7 @@ def size_of(request: Request) -> int:
     """The total length of the fields that are tokenized or checked id by id. The request may be malformed."""
     params = getattr(request, "params", None)
     parts = [getattr(request, name, None) for name in ("prompt", "decoder_prompt", "draft_tokens", "prediction")]
+    parts += [getattr(request, "pair", None), getattr(getattr(request, "pooling", None), "instruction", None)]
     parts += [getattr(params, name, None) for name in ("stop_token_ids", "logit_bias", "allowed_token_ids")]
     for words in (getattr(params, name, None) for name in ("bad_words", "stop_words")):
         parts += [words, *words[:_LARGE]] if isinstance(words, list | tuple) else []

@@ -59,6 +59,16 @@ def _max_tokens(count: int) -> Json:
     return {"override_generation_config": {"max_new_tokens": count if count >= 0 else None}}
 
 
+def _pools(wanted: bool) -> Json:
+    return {"runner": "pooling"} if wanted else {}
+
+
+def _pooling(kind: str) -> Json:
+    if kind not in ("mean", "cls", "last", "rank"):
+        raise ValueError("choose from mean, cls, last and rank")
+    return {"convert": "classify"} if kind == "rank" else {"pooler_config": {"pooling_type": kind.upper()}}
+
+
 def _rope(name: str, kind: type, unset: float) -> Convention:
     return Convention(kind, lambda value: {} if value == unset else {"hf_overrides": {"rope_scaling": {name: value}}})
 
@@ -219,8 +229,9 @@ CONVENTIONS: dict[str, Convention] = {
     **refused(str, "models_dir models_preset", "list the models after serve, or under models in a --config file"),
     **refused(int, "main_gpu -mg", "choose the cards with the variable CUDA_VISIBLE_DEVICES", 0),
     **refused(str, "rpc", "for several hosts, start the same command on each with torchrun or mpirun"),
-    **refused(bool, "embedding --embeddings rerank --reranking", "only models that generate are served"),
-    **refused(str, "pooling", "only models that generate are served"),
+    "embedding": Convention(bool, _pools, "--embeddings"),
+    "rerank": Convention(bool, _pools, "--reranking"),
+    "pooling": Convention(str, _pooling),
     **refused(bool, "offline", "set the variable HF_HUB_OFFLINE=1"),
     **refused(str, "cors_methods cors_headers", "an allowed origin may use any; leave it out", "*"),
     **refused(str, "path", "no files are served; put a web server in front"),

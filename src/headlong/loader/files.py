@@ -36,6 +36,7 @@ NEW_EMBEDDINGS = ("new_embeddings.safetensors", "new_embeddings.bin")  # the row
 NAMED_TEMPLATES = "additional_chat_templates"
 TIKTOKEN = "tiktoken.model"
 BPE_FILES = ("vocab.json", "merges.txt")  # from before tokenizer.json
+WORDPIECE_FILE = "vocab.txt"  # likewise
 ADDED_TOKENS = "added_tokens.json"
 MODULES = "modules.json"  # sentence-transformers' list of a model's parts
 _OPTIONAL_FILES = (
@@ -234,6 +235,8 @@ def _optional_files(listing: Collection[str]) -> list[str]:
     names = [name for pattern in _OPTIONAL_FILES for name in fnmatch.filter(listing, pattern)]
     if uses_bpe_files(listing):
         names += [*BPE_FILES, *fnmatch.filter(listing, ADDED_TOKENS)]
+    elif WORDPIECE_FILE in listing and "tokenizer.json" not in listing:
+        names += [WORDPIECE_FILE, *fnmatch.filter(listing, ADDED_TOKENS)]
     return [name for name in names if name != TIKTOKEN or "tokenizer.json" not in names]
 
 

@@ -65,6 +65,18 @@ class _LogitScore(Struct):
     false_token_id: TokenId | None = None
 
 
+class _MessageFormat(Struct):
+    format: Literal["flat"] = "flat"
+
+
+class _Modalities(Struct):
+    message: _MessageFormat | None = None
+
+
+class _Processing(Struct, forbid_unknown_fields=True):
+    chat_template: Json = {}
+
+
 class _TextSettings(Struct):
     """Those of sentence_bert_config.json and config_sentence_transformers.json."""
 
@@ -75,6 +87,8 @@ class _TextSettings(Struct):
     truncate_dim: Count | None = None
     activation_fn: str | None = None
     query_expansion: None = None
+    modality_config: _Modalities | None = None
+    processing_kwargs: _Processing | None = None
     model_type: Literal["SentenceTransformer", "CrossEncoder"] = "SentenceTransformer"
 
 
@@ -84,6 +98,7 @@ class _Labels(Struct):
     id2label: dict[str, str] | None = None
     num_labels: Annotated[int, Meta(gt=0, le=2**20)] | None = None
     problem_type: str | None = None
+    pad_token_id: int | None = None
     classifier_from_token: Annotated[list[str], Meta(min_length=1, max_length=2)] | None = None
     sentence_transformers: Json | None = None
     sbert_ce_default_activation_function: str | None = None
@@ -130,6 +145,7 @@ def read_pooler(folder: Path, raw: Json, architecture: str, config: Config, opti
         names = labels.names
         usual = _PROBLEMS.get(labels.problem_type, "softmax" if names[1:] else "sigmoid")
         pooler = Pooler(modes=(config.classifier_mode,), size=len(names), activation=usual, labels=names)
+        pooler = pooler if config.is_bidirectional else replace(pooler, padding_id=labels.pad_token_id)
     elif len(modules) > 1:
         pooler = _follow_modules(folder, modules, config.hidden_size)
     else:
@@ -155,6 +171,8 @@ def read_pooler(folder: Path, raw: Json, architecture: str, config: Config, opti
         prompts={name: prompt or "" for name, prompt in (text.prompts or {}).items()},
         default_prompt=text.default_prompt_name,
         dimensions=text.truncate_dim,
+        templates_texts=bool(text.modality_config and text.modality_config.message),
+        template_variables=text.processing_kwargs.chat_template if text.processing_kwargs else {},
     )
     if pooler.default_prompt not in (None, *pooler.prompts):
         raise ModelError(f"{folder / files[1]} has a default_prompt_name that is not among its prompts")

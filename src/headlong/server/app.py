@@ -11,6 +11,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from headlong.inputs.text.fitting import context_length
+from headlong.inputs.text.sources import require_generation
 from headlong.server import dispatch, docs, openapi, operations, playground, tokenizing
 from headlong.server.anthropic import reply as anthropic_reply
 from headlong.server.anthropic import routes as anthropic_routes
@@ -24,6 +25,7 @@ from headlong.server.openai import reply as openai_reply
 from headlong.server.openai import routes as openai_routes
 from headlong.server.openai_responses import routes as responses_routes
 from headlong.server.pool import ModelPool
+from headlong.server.pooling import routes as pooling_routes
 from headlong.server.responses import JsonResponse
 from headlong.server.service import Service
 from headlong.server.sites import RefuseForeignSites, allowed_origins
@@ -50,7 +52,10 @@ _OPEN_PAGES = (
 )
 _PROTOCOLS = (
     (f"{anthropic_routes.PREFIX}/", anthropic_reply),
-    *((f"{path}/", openai_reply) for path in ("/v1", *tokenizing.PATHS, *llama_cpp_routes.PATHS)),
+    *(
+        (f"{path}/", openai_reply)
+        for path in ("/v1", *pooling_routes.PATHS, *tokenizing.PATHS, *llama_cpp_routes.PATHS)
+    ),
     ("", tgi_reply),
 )
 
@@ -87,9 +92,15 @@ def create_model_routes(service: Service) -> APIRouter:
         if request.method == "POST":
             service.admit()
 
+    async def require_generating() -> None:
+        require_generation(service.llm.info.model, service.model_name)
+
     router = APIRouter()
+    router.include_router(pooling_routes.create_router(service), dependencies=[Depends(admit_posts)])
     for routes in (openai_routes, responses_routes, anthropic_routes, llama_cpp_routes):
-        router.include_router(routes.create_router(service), dependencies=[Depends(admit_posts)])
+        router.include_router(
+            routes.create_router(service), dependencies=[Depends(admit_posts), Depends(require_generating)]
+        )
     router.include_router(tgi_routes.create_router(service))
     router.include_router(tokenizing.create_router(service))
     router.include_router(operations.create_stats_router(service))

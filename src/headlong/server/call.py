@@ -105,7 +105,7 @@ class Call:
         trace, options, llm, request = current_trace(), self.service.options, self.service.llm, self.request
         prompts = prompts or [request.prompt]
         shortest = min(map(len, prompts)) if llm.info.model.encoder is None else 0
-        with naming_as_sent(self.names), self._hiding_adapter_errors():
+        with naming_as_sent(self.names), hiding_adapter_errors(request.lora):
             check_request(request, len(prompts), options)
             room = max(llm.info.limits.max_model_len - shortest, 0)
             max_tokens = fit_reply(request.params, len(prompts), read_back, room, options.max_reply_tokens)
@@ -120,17 +120,18 @@ class Call:
         trace.queued = time.monotonic()
         return generation
 
-    @contextlib.contextmanager
-    def _hiding_adapter_errors(self) -> Iterator[None]:
-        """They are not the caller's fault, and their details name the server's files."""
-        try:
-            yield
-        except RequestError as error:
-            if not error.field.startswith("lora"):
-                raise
-            logger.error("An adapter cannot be loaded: %s", error)
-            problem = f"the adapter {self.request.lora!r} cannot be loaded; the server's log says why"
-            raise GenerationError(problem) from None
+
+@contextlib.contextmanager
+def hiding_adapter_errors(lora: object) -> Iterator[None]:
+    """They are not the caller's fault, and their details name the server's files."""
+    try:
+        yield
+    except RequestError as error:
+        if not error.field.startswith("lora"):
+            raise
+        logger.error("An adapter cannot be loaded: %s", error)
+        problem = f"the adapter {lora!r} cannot be loaded; the server's log says why"
+        raise GenerationError(problem) from None
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from headlong.server.errors import DeadEndError, GenerationError
 from headlong.server.events import AnswerReader, Delta, Part, TokenUsage
 from headlong.server.responses import BLANK, in_blocks
 from headlong.server.tracing import Outcome, current_trace
-from headlong.types.errors import EngineError
+from headlong.types.errors import EngineError, RequestError
 from headlong.types.outputs import CompletionOutput, RequestOutput
 from headlong.types.requests import Request
 
@@ -92,7 +92,9 @@ class Generation:
                     request = dataclasses.replace(request, timeout=max(left, 1e-9))
                 generation._streams.append(await llm.submit(request, coalesce=True, packed=True))
                 generation._read_ahead(index)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, RequestError):
+                error.position = len(generation._streams)
             await generation.aclose()
             raise
         return generation

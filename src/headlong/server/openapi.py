@@ -14,6 +14,7 @@ from headlong.server.openai import routes as openai
 from headlong.server.openai.shapes import OpenAiError
 from headlong.server.openai_responses import routes as responses
 from headlong.server.options import ServerOptions
+from headlong.server.pooling import routes as pooling
 from headlong.server.responses import JsonResponse
 from headlong.server.schemas import COMPONENTS, JSON, Kinds, Operation, either, schema, shape
 from headlong.server.tgi import routes as tgi
@@ -28,6 +29,7 @@ OPERATIONS = {
     **openai.OPERATIONS,
     **responses.OPERATIONS,
     **anthropic.OPERATIONS,
+    **pooling.OPERATIONS,
     **tgi.OPERATIONS,
     **llama_cpp.OPERATIONS,
     **tokenizing.OPERATIONS,
@@ -41,7 +43,7 @@ OPERATIONS = {
 }
 _ERRORS = (
     (anthropic.PREFIX, AnthropicError),
-    (("/v1/", *tokenizing.PATHS, *llama_cpp.PATHS), OpenAiError),
+    (("/v1/", *pooling.PATHS, *tokenizing.PATHS, *llama_cpp.PATHS), OpenAiError),
     (tokenizing.SHARED_PATH, either(OpenAiError, TgiError)),
     ("", TgiError),
 )

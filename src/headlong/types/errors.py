@@ -16,6 +16,8 @@ class ModelError(HeadlongError, ValueError):
 class RequestError(HeadlongError, ValueError):
     """A request was refused before it reached the engine. `field` names the part at fault."""
 
+    position = 0  # where several requests were submitted together, which of them it is
+
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
         self.field = field

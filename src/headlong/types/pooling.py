@@ -1,6 +1,6 @@
 """Pooling: how an embedder, a reranker or a classifier turns a text's hidden states into one vector."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -37,6 +37,9 @@ class Pooler(Struct, frozen=True, kw_only=True):
     prompts: dict[str, str] = {}  # by name, what goes before a text
     default_prompt: str | None = None  # one of those names
     pools_prompt: bool = True
+    templates_texts: bool = False  # each goes through the chat template, as a user's message
+    template_variables: dict[str, Any] = {}
+    padding_id: int | None = None  # a decoder's classifier reads the last token that is not this one
 
     @property
     def has_classifier(self) -> bool:

@@ -233,7 +233,7 @@ class PoolingParams:
     """The same for the second."""
     add_special_tokens: bool = True
     chat_template: str | None = None
-    """For a pair: a Jinja template of two messages, with the roles query and document, in place of the model's."""
+    """A Jinja template that gets a text as a user's message, and a pair with the roles query and document."""
 
 
 class UnsetParams(SamplingParams):

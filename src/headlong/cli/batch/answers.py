@@ -7,6 +7,7 @@ from headlong.api.async_llm import LONG_PROMPT, AsyncLLM
 from headlong.api.threads import run_by_size
 from headlong.cli.batch import openai_form
 from headlong.cli.batch.lines import Line, PromptFile
+from headlong.cli.batch.pooled import pooled_fields, read_pooling_request
 from headlong.cli.batch.records import Defaults, Record, parse_record, read_request
 from headlong.cli.batch.results import Json, find_problem, output_fields, refusal_fields
 from headlong.types.errors import ContextLengthError, ModelError, QueueFullError, RequestError
@@ -75,12 +76,14 @@ class BatchRunner:
             return refusal_fields(record.get("id"), str(error), overflows=isinstance(error, ContextLengthError))
 
     async def _generate(self, record: Record, length: int) -> Json:
-        if length < LONG_PROMPT:
+        if pooler := self._llm.info.model.pooler:
+            request = read_pooling_request(record, self._defaults, self._llm, pooler)
+        elif length < LONG_PROMPT:
             request = read_request(record, self._defaults, self._llm)
         else:
             request = await run_by_size(length, read_request, record, self._defaults, self._llm)
         [output] = [output async for output in self._llm.generate(request)]
-        return output_fields(record.get("id"), output)
+        return pooled_fields(record.get("id"), output, pooler) if pooler else output_fields(record.get("id"), output)
 
     def _refuse_unread(self, line: Line, problem: str) -> Json:
         """A line that does not parse has no form of its own, so it takes the one that its reader likely expects."""

@@ -54,7 +54,7 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
             "numa_shards": info.numa_shards,
         }
         if info.device != "cpu":  # a CPU is always deterministic
-            engine["deterministic"] = self.flags.get("deterministic", False)
+            engine["deterministic"] = self.flags.get("deterministic", info.model.pooler is not None)
         return msgspec.structs.replace(self, engine=engine)
 
     def describe_differences(self, earlier: "Setup") -> list[str]:

@@ -45,7 +45,11 @@ def run_job(model: str, keywords: Mapping[str, Any], defaults: Defaults, prompts
         # With nothing left, the engine starts only to show whether other flags come to the same settings.
         if left or any(each.flags != setup.flags for each in earlier.setups):
             with _start_engine(model, keywords, earlier) as llm:
-                require_text_input(llm.info.model)
+                if not (pooler := llm.info.model.pooler):
+                    require_text_input(llm.info.model)
+                elif defaults.sampling:
+                    flag = min(defaults.sampling).replace("_", "-")
+                    raise OptionError(f"--{flag} is for a model that generates, and this one is {pooler.kind}")
                 earlier.check_setup(setup := setup.settle(llm.info))
                 _check_released_length(earlier, prompts, defaults, llm.info)
                 if left:
@@ -93,17 +97,17 @@ def _check_released_length(earlier: EarlierResults, prompts: PromptFile, default
 
 def _run(llm: AsyncLLM, answers: Results, count: int, setup: Setup, output: OutputFile, prompts: PromptFile) -> int:
     began = time.monotonic()
-    with Progress("Generating", count) as progress:
+    pools = llm.info.model.pooler is not None
+    with Progress("Pooling" if pools else "Generating", count) as progress:
         try:
             failures = asyncio.run(_write_all(answers, setup, output, prompts, progress))
         except BaseException:
             if output.can_resume:
                 _say(f"Stopped early. The same command resumes from the results in {output.earlier.path}.")
             raise
-    seconds, tokens = time.monotonic() - began, llm.stats().generated_tokens
-    _say(
-        f"{count - failures:,} completed and {failures:,} failed in {seconds:.1f} s, with {tokens:,} tokens generated."
-    )
+    seconds, stats = time.monotonic() - began, llm.stats()
+    work = f"{stats.prompt_tokens:,} tokens read" if pools else f"{stats.generated_tokens:,} tokens generated"
+    _say(f"{count - failures:,} completed and {failures:,} failed in {seconds:.1f} s, with {work}.")
     return failures
 
 

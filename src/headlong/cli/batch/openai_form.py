@@ -16,6 +16,7 @@ from headlong.types.errors import QueueFullError, RequestError
 FIELDS = ("custom_id", "method", "url", "body")
 
 _URLS = ("/v1/chat/completions", "/v1/completions")
+_POOLING_URLS = ("/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
 
 
 def is_meant(record: Record) -> bool:
@@ -26,8 +27,10 @@ def is_meant(record: Record) -> bool:
 
 def count_prompts(record: Record) -> int:
     match record:
-        case {"body": {"prompt": [str() | list(), *others]}}:
+        case {"body": {"prompt": [str() | list(), *others]} | {"input": [str() | list(), *others]}}:
             return 1 + len(others)
+        case {"url": url, "body": dict(body)} if url in _POOLING_URLS[2:]:  # an embedder also reads each query
+            return max(1, sum(len(each) if isinstance(each, list) else isinstance(each, str) for each in body.values()))
     return 1
 
 
@@ -87,8 +90,8 @@ def _check_envelope(record: Record) -> None:
             raise RequestError(name, "is required")
     if record["method"] != "POST":
         raise RequestError("method", "must be POST")
-    if record["url"] not in _URLS:
-        raise RequestError("url", f"must be {' or '.join(_URLS)}")
+    if record["url"] not in (urls := (*_URLS, *_POOLING_URLS)):
+        raise RequestError("url", f"must be one of {', '.join(urls)}")
     if not isinstance(record["body"], dict):
         raise RequestError("body", "must be a JSON object")
     if record["body"].get("stream"):

@@ -56,7 +56,7 @@ def clean_record(record: Record) -> Record:
 def read_request(record: Record, defaults: Defaults, llm: Frontend) -> Request:
     """A line's fields override the flags, which override the generation config. A chat is tokenized here."""
     _check_names(record)
-    lora = _read_lora(record, defaults, llm.list_loras())
+    lora = read_lora(record, defaults, llm.list_loras())
     given = defaults.sampling | {name: record[name] for name in SAMPLING_FIELDS if name in record}
     params = llm.get_default_sampling_params(lora, **given)
     sources = [name for name in SOURCES if name in record]
@@ -99,7 +99,7 @@ def _read_chat_options(record: Record) -> Record:
     return options
 
 
-def _read_lora(record: Record, defaults: Defaults, registered: Sequence[str]) -> str | None:
+def read_lora(record: Record, defaults: Defaults, registered: Sequence[str]) -> str | None:
     """Only a registered name gets through, since the engine would read any other string as a path."""
     if "model" not in record:
         return defaults.lora

@@ -31,13 +31,13 @@ class TextFitter:
         return all(f'"{role}"' in source or f"'{role}'" in source for role in ("query", "document"))
 
     def encode(self, text: str) -> PooledText:
-        ids = self._read(text, "prompt")
+        ids = self._read(text)
         before, after = self.tokenizer.frame_of(ids) if self.add_special_tokens else ([], [])
         return PooledText(before + self._cut(ids, self._room(len(ids), len(before) + len(after))) + after)
 
     def encode_pair(self, first: str, second: str) -> PooledText:
         """Truncation takes from the longer text, until both are as long."""
-        a, b = self._read(first, "prompt"), self._read(second, "prompt")
+        a, b = self._read(first), self._read(second)
         before, between, after, types = self.tokenizer.pair_frame
         room = self._room(len(a) + len(b), len(before) + len(between) + len(after))
         shorter = min(len(a), len(b), room // 2)
@@ -46,15 +46,15 @@ class TextFitter:
         second_segment = len(before) + len(a) + types.index(1) if 1 in types else 0
         return PooledText([*before, *a, *between, *b, *after], second_segment)
 
-    def encode_chat(self, query: str, document: str, instruction: str, variables: Mapping[str, Any]) -> PooledText:
-        """A pair, through a chat template that has the roles query and document. Truncation cuts the document."""
-        system = [{"role": "system", "content": instruction}] if instruction else []
-        kept = self._read(document, "prompt")
+    def encode_chat(self, by_role: Mapping[str, str], variables: Mapping[str, Any]) -> PooledText:
+        """Messages, through the chat template. Truncation cuts the last."""
+        *others, (role, document) = by_role.items()
+        kept = self._read(document)
         if self.truncates and len(kept) > self.limit:
             document = self.tokenizer.decode(kept := self._cut(kept, self.limit), skip_special_tokens=False)
         while True:
-            messages = [*system, {"role": "query", "content": query}, {"role": "document", "content": document}]
-            ids = self._read(self.tokenizer.chat_template.render(messages, variables), "prompt")
+            messages = [{"role": own, "content": text} for own, text in (*others, (role, document))]
+            ids = self._read(self.tokenizer.chat_template.render(messages, variables))
             if (excess := len(ids) - self.limit) <= 0:
                 return PooledText(ids)
             if not self.truncates or excess > len(kept):
@@ -70,10 +70,10 @@ class TextFitter:
             count -= len(segment.ids)
         return text
 
-    def _read(self, text: str, field: str) -> list[int]:
+    def _read(self, text: str) -> list[int]:
         try:
             limit = None if self.truncates else self.limit
-            return self.tokenizer.encode(text, add_special_tokens=False, field=field, limit=limit)
+            return self.tokenizer.encode(text, add_special_tokens=False, limit=limit)
         except ContextLengthError:
             raise self._too_long(None) from None
 

@@ -5,9 +5,10 @@ from headlong.types.messages import ModelInfo
 from headlong.types.outputs import RequestOutput
 
 
-def require_generation(model: ModelInfo) -> None:
+def require_generation(model: ModelInfo, name: str | None = None) -> None:
     if model.pooler:
-        raise RequestError("model", f"is {model.pooler.kind}, and cannot generate text")
+        named = f"{name!r} " if name else ""
+        raise RequestError("model", f"{named}is {model.pooler.kind}, and cannot generate text")
 
 
 def require_text_input(model: ModelInfo) -> None:

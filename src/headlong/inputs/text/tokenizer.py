@@ -22,11 +22,13 @@ from headlong.inputs.text.spelling import Speller
 from headlong.inputs.text.tiktoken import KIMI_CLASS, convert_tiktoken
 from headlong.inputs.text.tools import Tools
 from headlong.inputs.text.transformers_methods import TransformersMethods, as_ids
+from headlong.inputs.text.wordpiece import WORDPIECE_TOKENS, convert_wordpiece_file, has_wordpiece_file
 from headlong.loader.files import (
     ADDED_TOKENS,
     BPE_FILES,
     NAMED_TEMPLATES,
     TIKTOKEN,
+    WORDPIECE_FILE,
     exists,
     is_gguf,
     read_optional_json,
@@ -82,7 +84,7 @@ class Tokenizer(TransformersMethods):
         `chat_template` is the text of one that takes the place of the model's own.
         """
         path = (adapter if adapter and exists(adapter / "tokenizer.json") else folder) / "tokenizer.json"
-        if not any(map(exists, (path, folder / TIKTOKEN, folder / BPE_FILES[0]))):
+        if not any(map(exists, (path, folder / TIKTOKEN, folder / BPE_FILES[0], folder / WORDPIECE_FILE))):
             return None
         # A GGUF file's tokenizer.json is made as it should be read.
         model_config = {} if is_gguf(folder) else read_optional_json(folder / "config.json")
@@ -94,6 +96,12 @@ class Tokenizer(TransformersMethods):
         elif has_bpe_files(folder, config, model_config):
             path, text = folder / BPE_FILES[0], convert_bpe_files(folder)
             config.setdefault("added_tokens_decoder", _read_added_tokens(folder))
+        elif has_wordpiece_file(folder, config, model_config):
+            config = {**WORDPIECE_TOKENS, "added_tokens_decoder": _read_added_tokens(folder), **config}
+            path, text = (
+                folder / WORDPIECE_FILE,
+                convert_wordpiece_file(folder, config, WORDPIECE_TOKENS | _named_tokens(config)),
+            )
         else:
             return None
         if adapter:

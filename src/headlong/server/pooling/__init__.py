@@ -1,0 +1,1 @@
+"""The routes of embedders, rerankers and classifiers: OpenAI's, Cohere's, Jina's and vLLM's."""
