@@ -79,6 +79,14 @@ def test_too_many_pixels_are_refused_from_the_header(size):
         pictures.open_picture(file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:], Sources((), None))
 
 
+def test_a_prompts_files_have_a_limit_together(monkeypatch):
+    monkeypatch.setattr(pictures, "MAX_TOTAL_BYTES", len(file := as_file(PLAIN)) + 1)
+    album = pictures.Album(Sources((), None))
+    album.open(file)
+    with pytest.raises(ImageError, match="past a prompt's limit"):
+        album.open(file)
+
+
 def test_by_default_no_path_is_read(tmp_path):
     PLAIN.save(path := tmp_path / "a.png")
     assert gap(path) == 0  # a Path comes only from a Python program

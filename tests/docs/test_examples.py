@@ -3,6 +3,7 @@ import shlex
 import sys
 
 import pytest
+from PIL import Image
 
 from tests.docs.pages import ROOT
 from tests.docs.running import ADDRESS, run, served
@@ -55,6 +56,12 @@ def test_lora(example, adapters):
     answers = dict(line.split(": ", 1) for line in example(adapters / "sql", adapters / "poems").splitlines())
     assert list(answers) == ["base", "sql", "poems"]
     assert len(set(answers.values())) == 3
+
+
+def test_images(example, tmp_path):
+    Image.new("RGB", (300, 200), "red").save(tmp_path / "red.jpg")
+    first, second = example("red.jpg").splitlines()
+    assert "(0 of" in first and "(80 of" in second and "red" in second.lower()
 
 
 def test_retrieval(example):

@@ -69,7 +69,12 @@ def api(root, hosts):
     allowed = {"allowed_media_domains": [hosts[0]], "allowed_local_media_path": str(root / "open")}
     folder = save_vision_model(root / "model", "qwen3_vl")
     with serve_in_thread(
-        folder, chat_template=TEMPLATE, kv_cache_tokens=2048, limit_mm_per_prompt={"image": 9}, **allowed
+        folder,
+        chat_template=TEMPLATE,
+        kv_cache_tokens=2048,
+        limit_mm_per_prompt={"image": 9},
+        max_body_bytes=2000,
+        **allowed,
     ) as api:
         yield api
 
@@ -186,6 +191,19 @@ def test_nothing_else_is_read(api, root, hosts):
 def test_refusals(api, fields, words):
     reply = api.post(CHAT, **fields)
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def test_only_chats_may_have_the_larger_body(api):
+    assert api.post(CHAT, messages=[ask(FIRST)]).status_code == 200
+    assert api.post("/v1/completions", prompt=as_url(FIRST)).status_code == 413
+
+
+def test_a_video_as_frames(api, sent):
+    frames = ",".join(as_url(noise(16, 16, seed)).partition(",")[2] for seed in range(3))
+    part = {"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frames}"}}
+    api.chat([{"role": "user", "content": [part]}])
+    assert "<0.2 seconds>" in api.llm.get_tokenizer().decode(sent[0][0])
+    assert [len(pixels.data) // (pixels.height * pixels.width * 3) for pixels in sent[0][1]] == [2, 2]
 
 
 def test_max_pixels_in_a_request(api, sent):

@@ -1,5 +1,6 @@
 """The vision tower's pass over whole images, and the cache of its outputs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
@@ -40,9 +41,9 @@ class TowerPass:
 
     def run_largest(self) -> None:
         """Runs one layer of the largest pass, to measure its memory and to compile its kernels."""
-        tower, vision, side = self._tower, self._vision, self._vision.patch_size * self._vision.merge_size
-        rows = vision.image_size // side or 1
-        height, width = rows * side, vision.max_tokens // rows * side
+        tower, vision = self._tower, self._vision
+        rows = math.isqrt(vision.max_tokens)  # a single row could be longer than a table of positions
+        height, width = rows * vision.side, vision.max_tokens // rows * vision.side
         blank = Pixels(data=bytes(height * width * 3), height=height, width=width, mean=(0, 0, 0), std=(1, 1, 1))
         with tower.one_layer():
             tower(self._patches([blank] * (self._most_tokens // vision.max_tokens), None))

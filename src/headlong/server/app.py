@@ -50,6 +50,10 @@ _OPEN_PAGES = (
     *tgi_routes.PAGES,
     *playground.PAGES,
 )
+_CHAT_ROUTES = (
+    *("/v1/chat/completions", "/v1/responses", "/v1/responses/input_tokens"),
+    *(anthropic_routes.PREFIX, f"{anthropic_routes.PREFIX}/count_tokens", tokenizing.SHARED_PATH),
+)
 _PROTOCOLS = (
     (f"{anthropic_routes.PREFIX}/", anthropic_reply),
     *(
@@ -68,7 +72,8 @@ def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
             service.names, service.llm.list_loras(), service.root, context_length(service.llm.info)
         )
 
-    app = _create_guarded(service.state, takes_audio=service.takes_audio, is_loopback=is_loopback)
+    uploads = _uploads(service.state, takes_audio=service.takes_audio, takes_images=service.takes_images)
+    app = _create_guarded(service.state, uploads, is_loopback=is_loopback)
     app.include_router(create_model_routes(service))
     app.include_router(_create_server_routes(service.state, service.llm.check_health, list_cards))
     return app
@@ -76,7 +81,10 @@ def create_app(service: Service, *, is_loopback: bool = False) -> FastAPI:
 
 def create_pool_app(pool: ModelPool, *, is_loopback: bool = False) -> FastAPI:
     """For several models. A route that is not the server's own goes on to one of theirs."""
-    app = _create_guarded(pool.state, takes_audio=any(each.is_speech for each in pool.models), is_loopback=is_loopback)
+    audio, images = any(each.is_speech for each in pool.models), any(each.is_multimodal for each in pool.models)
+    app = _create_guarded(
+        pool.state, _uploads(pool.state, takes_audio=audio, takes_images=images), is_loopback=is_loopback
+    )
     app.include_router(_create_server_routes(pool.state, pool.check_health, lambda: dispatch.list_cards(pool)))
     app.include_router(dispatch.create_router(pool, openapi.OPERATIONS))
     pool.state.registry.register(dispatch.PoolMetrics(pool))
@@ -120,7 +128,7 @@ def _create_server_routes(
     return router
 
 
-def _create_guarded(state: ServerState, *, takes_audio: bool, is_loopback: bool) -> FastAPI:
+def _create_guarded(state: ServerState, uploads: Uploads, *, is_loopback: bool) -> FastAPI:
     options = state.options
     # Outermost first.
     guards = [Middleware(RenamePaths, llama_cpp_routes.ALIASES), Middleware(Tracing, state.observers)]
@@ -138,7 +146,7 @@ def _create_guarded(state: ServerState, *, takes_audio: bool, is_loopback: bool)
     if options.api_key is not None:
         guards.append(Middleware(RequireKey, options.api_key, _OPEN_PAGES))
     guards.append(Middleware(DropSlowReaders, options.slow_reader_seconds))
-    guards.append(Middleware(ReadBody, _uploads(state, takes_audio)))
+    guards.append(Middleware(ReadBody, uploads))
     app = FastAPI(openapi_url=None, middleware=guards)  # FastAPI's own schema would lack the bodies
 
     @app.exception_handler(HTTPException)
@@ -148,9 +156,12 @@ def _create_guarded(state: ServerState, *, takes_audio: bool, is_loopback: bool)
     return app
 
 
-def _uploads(state: ServerState, takes_audio: bool) -> Uploads:
+def _uploads(state: ServerState, *, takes_audio: bool, takes_images: bool) -> Uploads:
     audio_routes = openai_routes.UPLOADS if takes_audio else ()
-    uploads = Uploads(state.options, dict.fromkeys(audio_routes, state.options.max_audio_bytes))
+    limits = dict.fromkeys(audio_routes, state.options.max_audio_bytes)
+    if takes_images:
+        limits |= dict.fromkeys(_CHAT_ROUTES, max(state.options.max_image_bytes, state.options.max_body_bytes))
+    uploads = Uploads(state.options, limits)
     gauge = Gauge("headlong_pending_uploads", "Request bodies that are still arriving.", registry=state.registry)
     gauge.set_function(uploads.__len__)
     return uploads

@@ -111,6 +111,7 @@ class ServerOptions(Options):
     max_loaded_models: Count | None = option(None, "Of several models, the most loaded at once; by default what fits.")
     max_concurrent_requests: Count = option(16384, "Most requests to generate that may be open at once.")
     max_body_bytes: Count = option(8 * 2**20, "Largest request body.")  # about a million tokens, as text or as ids
+    max_image_bytes: Count = option(32 * 2**20, "Largest body of a chat, if a model takes images.")
     max_audio_bytes: Count = option(25 * 2**20, "Largest request body on a speech model's audio routes.")
     max_audio_seconds: Count = option(2 * 3600, "Longest audio in one request.")
     max_nesting: Annotated[int, Meta(gt=0, le=400)] = option(128, "Deepest nesting of a request's JSON.")

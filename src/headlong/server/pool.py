@@ -44,6 +44,7 @@ class PooledModel:
     listed: ListedModel
     claim: Claim
     is_speech: bool = False
+    is_multimodal: bool = False
     loaded: Loaded | None = None
     context: int | None = None  # in tokens, once it has been loaded
     num_loads: int = 0
@@ -93,8 +94,9 @@ class ModelPool:
             engine: dict[str, Any] = dataclasses.asdict(options) | {"revision": None}
             if claim.cache_bytes and not options.kv_cache_tokens:
                 engine["kv_cache_memory_bytes"] = claim.cache_bytes
-            is_speech = read_raw_config(folder, None).get("model_type") == "whisper"
-            models.append(PooledModel(each._replace(engine=engine, folder=folder), claim, is_speech))
+            raw = read_raw_config(folder, None)
+            kinds = raw.get("model_type") == "whisper", "vision_config" in raw and not options.language_model_only
+            models.append(PooledModel(each._replace(engine=engine, folder=folder), claim, *kinds))
         pool = cls(models, state, create_routes)
         pool._adopt(models[0], pool._open(models[0]))
         return pool

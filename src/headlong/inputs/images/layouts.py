@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from headlong.types.images import TowerKind, VisionInfo
 from headlong.types.options import Count
@@ -110,7 +111,7 @@ class QwenVideo(Qwen, frozen=True):
     """The settings of video_preprocessor_config.json."""
 
     placeholder = token = "<|video_pad|>"
-    adjustable = (*Qwen.adjustable, "fps", "do_sample_frames")
+    adjustable = (*Qwen.adjustable, "fps", "do_sample_frames", "cap_pixels_per_frame", "max_video_tokens")
 
     min_pixels: Count = 2**12
     max_pixels: Count = 3 * 2**23
@@ -118,6 +119,8 @@ class QwenVideo(Qwen, frozen=True):
     min_frames: Count = 4
     max_frames: Count = 768
     do_sample_frames: bool = False
+    cap_pixels_per_frame: bool = False
+    max_video_tokens: Count = 768  # of a frame, with that cap
 
     def sample(self, count: int, fps: float) -> list[int]:
         """Which of all of a video's frames the model sees."""
@@ -130,7 +133,11 @@ class QwenVideo(Qwen, frozen=True):
         groups = [tuple(padded[at : at + vision.frames]) for at in range(0, len(padded), vision.frames)]
         if (grow := vision.side / min(height, width)) > 1:
             height, width = int(height * grow), int(width * grow)
-        rows, columns = self._grid(height, width, len(padded), vision)
+        most = self.max_pixels
+        if self.cap_pixels_per_frame:
+            each = min(self.max_video_tokens * vision.side**2, most // len(seconds))
+            most = max(each, int(self.min_pixels * 1.05)) * len(seconds)
+        rows, columns = replace(self, max_pixels=most)._grid(height, width, len(padded), vision)
         tokens, size = self.frame.format(self.token * (rows * columns)), (rows * vision.side, columns * vision.side)
         text = "".join(f"<{(seconds[group[0]] + seconds[group[-1]]) / 2:.1f} seconds>{tokens}" for group in groups)
         return Layout(text, tuple(View(size, frames=group) for group in groups))

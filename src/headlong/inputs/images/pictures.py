@@ -15,6 +15,7 @@ from headlong.inputs.images.sources import ImageError, Sources, check_size, read
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 2**16 - 1
+MAX_TOTAL_PIXELS, MAX_TOTAL_BYTES = 2**31, 2**28
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -35,12 +36,26 @@ class Picture:
     width: int
     digest: bytes
     decode: Callable[[], Image.Image]
+    file_size: int = 0
+
+
+class Album:
+    """Opens the pictures of one prompt, within the limits on all of them together."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources, self._pixels, self._bytes = sources, 0, 0
+
+    def open(self, value: Any) -> Picture:
+        picture = open_picture(value, self._sources)
+        self._pixels += picture.height * picture.width
+        self._bytes += picture.file_size
+        if self._pixels > MAX_TOTAL_PIXELS or self._bytes > MAX_TOTAL_BYTES:
+            raise ImageError(f"is past a prompt's limit of {MAX_TOTAL_PIXELS:,} pixels or {MAX_TOTAL_BYTES >> 20} MiB")
+        return picture
 
 
 def open_picture(value: Any, sources: Sources) -> Picture:
     """`value` is a URL, a file's `Path` or bytes, a PIL image, or an array. Raises ImageError."""
-    if isinstance(value, Picture):
-        return value
     if isinstance(value, str):
         value = sources.read(value)
     with _as_image_error():
@@ -74,7 +89,7 @@ def _open_file(data: bytes) -> Picture:
             return _as_shown(image, orientation)
 
     height, width = header.size if orientation >= 5 else header.size[::-1]
-    return Picture(height, width, hashlib.sha256(data).digest(), decode)
+    return Picture(height, width, hashlib.sha256(data).digest(), decode, len(data))
 
 
 def _from_array(value: Any) -> Image.Image:

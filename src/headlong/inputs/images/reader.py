@@ -21,12 +21,12 @@ from headlong.types.images import Pixels, PlacedImage, VisionInfo
 from headlong.types.options import EngineOptions
 
 if TYPE_CHECKING:
-    from headlong.inputs.images.pictures import Picture
+    from headlong.inputs.images.pictures import Album, Picture
 
 FIELD, KWARGS = "multi_modal_data", "mm_processor_kwargs"
 MAX_FRAMES = 2**14  # of a video as it is given, before any sampling
-MAX_TOTAL_PIXELS = 2**31  # of a prompt
 _DEFAULT_COUNTS = {"image": 256, "video": 4}
+_COUNTED_CONTEXTS = 16  # a prompt that does not fit can still be counted or truncated, up to this many contexts
 _CACHE_BYTES = 2**28
 _FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
 _HINTS = ("use_fast", "backend", "device", "return_tensors")
@@ -73,7 +73,7 @@ class ImageReader:
             raise RequestError(field, 'must be a dict, such as {"image": [first, second]}')
         if not isinstance(kwargs, Mapping | None):
             raise RequestError(KWARGS, "must map names to values")
-        media, pixels, tokens = Media(), 0, 0
+        media, tokens, album = Media(), 0, None
         media.field = field
         for kind, given in data.items():
             if not (values := _as_list(kind, given)):
@@ -84,13 +84,12 @@ class ImageReader:
             if len(values) > (limit := self._counts[kind]):
                 raise RequestError(field, f"cannot hold {len(values)} {kind}s: limit_mm_per_prompt allows {limit}")
             processor = self._processor(kind, kwargs or {})
+            album = album or self._new_album(field)
             for index, value in enumerate(values):
                 with _naming(field, name := f"{kind} {index}"):
-                    item = Item(name, *self._lay_out(value, processor), processor)
+                    item = Item(name, *self._lay_out(value, processor, album), processor)
                 media.setdefault(kind, []).append(item)
-                if (pixels := pixels + sum(each.height * each.width for each in item.frames)) > MAX_TOTAL_PIXELS:
-                    raise RequestError(field, f"cannot hold more than {MAX_TOTAL_PIXELS:,} pixels in all")
-                if (tokens := tokens + self._count_tokens([item])) > 16 * self._max_model_len:  # or it may be counted
+                if (tokens := tokens + self._count_tokens([item])) > _COUNTED_CONTEXTS * self._max_model_len:
                     raise ContextLengthError.of(field, f"would take over {tokens} tokens", self._max_model_len)
         return media
 
@@ -153,17 +152,20 @@ class ImageReader:
         assert self._vision is not None
         return sum(math.prod(view.size) for item in items for view in item.layout.views) // self._vision.side**2
 
-    def _lay_out(self, value: Any, processor: Processor) -> "tuple[tuple[Picture, ...], Layout]":
+    def _new_album(self, field: str) -> "Album":
         try:
-            from headlong.inputs.images.pictures import open_picture
+            from headlong.inputs.images.pictures import Album
         except ModuleNotFoundError:
-            raise ImageError("needs Pillow: pip install 'headlong[images]'") from None
+            raise RequestError(field, "cannot be used: images need Pillow; pip install 'headlong[images]'") from None
+        return Album(self._sources)
+
+    def _lay_out(self, value: Any, processor: Processor, album: "Album") -> "tuple[tuple[Picture, ...], Layout]":
         assert self._vision is not None
         if not isinstance(processor, QwenVideo):
-            picture = open_picture(value, self._sources)
+            picture = album.open(value)
             return (picture,), processor.lay_out(picture.height, picture.width, self._vision)
         given, seconds = _read_video(value, processor)
-        frames = tuple(open_picture(frame, self._sources) for frame in given)
+        frames = tuple(map(album.open, given))
         if len({(frame.height, frame.width) for frame in frames}) > 1:
             raise ImageError("has frames of different sizes")
         return frames, processor.lay_out_frames(frames[0].height, frames[0].width, seconds, self._vision)

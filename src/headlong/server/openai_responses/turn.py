@@ -76,7 +76,10 @@ class Turn:
         for index, piece in enumerate([*previous.input, *previous.output] if previous else []):
             self.items.append(piece)
             yield f"previous_response_id[{index}]", msgspec.json.decode(piece)
-        given, size, limit = self.body.input, sum(map(len, self.items)), self._service.options.max_body_bytes
+        given, size, options = self.body.input, sum(map(len, self.items)), self._service.options
+        limit, flag = options.max_body_bytes, "--max-body-bytes"
+        if self._service.takes_images and options.max_image_bytes > limit:
+            limit, flag = options.max_image_bytes, "--max-image-bytes"
         for index, item in enumerate([{"role": "user", "content": given}] if isinstance(given, str) else given or ()):
             path = f"input[{index}]"
             if item.get("type") == "item_reference" or (item.get("type") is None and item.keys() <= {"id", "type"}):
@@ -85,7 +88,7 @@ class Turn:
                 )
             self.items.append(msgspec.json.encode(item))
             if (size := size + len(self.items[-1])) > limit:
-                problem = f"comes to more than {limit} bytes with what it refers to (--max-body-bytes)"
+                problem = f"comes to more than {limit} bytes with what it refers to ({flag})"
                 raise RequestError("input", f"{problem}; send the items that still matter, and no previous_response_id")
             yield path, item
 
