@@ -197,9 +197,10 @@ def _read_pooling_config(
     if options.runner == "generate":
         raise OptionError(f"runner=generate cannot be honoured: {name} is an encoder, which embeds or classifies")
     if kind not in families or _class_of(name, kind) not in _POOLING_CLASSES:
+        advice = "; to generate with it, give runner=generate" if find_family(raw)[1] else ""
         raise ModelError(
             f"{path}: the architecture {name} is not supported as an embedder, a reranker or a classifier of whole "
-            f"texts. Those have the model_type {', '.join(families)}"
+            f"texts. Those have the model_type {', '.join(families)}{advice}"
         )
     if options.model_impl == "transformers" or options.draft_model:
         raise OptionError("model_impl=transformers and draft_model are for models that generate, and this one pools")
