@@ -96,6 +96,18 @@ def test_quantized(tmp_path, name, method, options):
     assert_same_logits(tmp_path, model=model, **options)
 
 
+def test_turned_and_in_fp8(tmp_path):
+    model, (config, write) = fuse_experts(save_case(tmp_path, "qwen3_moe")), METHODS["fp8 by block"]
+    with edited_weights(tmp_path) as tensors:
+        for stack_name, stack in model.state_dict().items():
+            if stack.ndim == 3:
+                own, product = quantize_stack(stack_name, stack, write)
+                tensors |= {name: tensor.mT.contiguous() for name, tensor in own.items()}
+                stack.copy_(product)
+    edit_json(tmp_path / "config.json", quantization_config=config)
+    assert_same_logits(tmp_path, model=model)
+
+
 def open_interleaved(folder, tensors, config):
     safetensors.torch.save_file({name: x.contiguous() for name, x in tensors.items()}, folder / "model.safetensors")
     return SafetensorsCheckpoint(folder, scales=config, widened=torch.float32, interleaved=True)
