@@ -1,5 +1,6 @@
 """The engine depends on neither the state nor the limits of the process that hosts it."""
 
+import gc
 import json
 import os
 import pickle
@@ -17,6 +18,7 @@ import pytest
 import torch
 
 from headlong import LLM, AsyncLLM, EngineError, OptionError, Request, SamplingParams
+from headlong.models.base import Model
 from headlong.threads import ElasticPool
 from tests import encoder_decoders, families
 from tests.every_kind import VOCAB, every_encoder_kind, every_kind
@@ -109,6 +111,23 @@ def test_a_start_at_the_limit_on_threads_says_so_and_leaves_no_process(tiny_mode
     with pytest.raises(EngineError, match="cannot start: can't start new thread"):
         kind(tiny_model, device="cpu")
     assert set(psutil.Process().children()) <= children
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_closing_frees_the_model_without_the_garbage_collector(root, name):
+    def count():
+        return sum(issubclass(type(each), Model) for each in gc.get_objects())
+
+    gc.collect()
+    before = count()
+    gc.disable()
+    try:
+        with LLM(root / name, device="cpu") as llm:
+            llm.generate([[1, 2, 3]], SamplingParams(max_tokens=2, logits_processor=lambda *_: None))
+            assert count() == before + 1
+        assert count() == before
+    finally:
+        gc.enable()
 
 
 def test_at_the_limit_on_threads_tasks_wait_their_turn(monkeypatch):

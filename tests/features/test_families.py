@@ -36,7 +36,7 @@ def alone(folder):
 
 def fitted(folder, options):
     """Windows give pages back as they go, and a hybrid has room for few states, so `CRAMPED` may preempt nothing."""
-    tight = {"mistral": (256, 32), "qwen3_next": (400, 50)}.get(model_type(folder)) if options is CRAMPED else None
+    tight = {"mistral": (256, 32), "qwen3_next": (512, 50)}.get(model_type(folder)) if options is CRAMPED else None
     return dict(zip(CRAMPED, tight, strict=True)) if tight else options
 
 

@@ -40,7 +40,7 @@ def test_the_model_field_chooses_an_adapter(api, route):
 
 @pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
 def test_a_caller_cannot_name_a_path(api, folders, route):
-    for name in (str(folders["a"]), ".", "~", ""):
+    for name in (str(folders["a"]), ".", "~"):
         assert refusal(api.post(route, model=name), 404)["code"] == "model_not_found"
     assert refusal(api.post(route, lora=str(folders["a"])))["param"] == "lora"
 

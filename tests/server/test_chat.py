@@ -19,6 +19,7 @@ def test_a_chat_completion_has_openais_shape(api):
         "message": {"role": "assistant", "refusal": None},
         "logprobs": None,
         "finish_reason": "length",
+        "stop_reason": None,
     }
 
 

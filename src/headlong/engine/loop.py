@@ -1,7 +1,9 @@
 """The engine loop: handles commands, launches a step, reads an earlier one (asynchronous scheduling), and reports."""
 
+import functools
 import heapq
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -44,7 +46,9 @@ class Engine:
         self._queues = scheduler.queues
         self._runner = runner
         self._services = services
-        self._structured_output = StructuredOutputManager(runner, services.call_processors, self._delays_others)
+        # Held weakly, or a cycle would keep a closed engine's model in memory until the next collection.
+        delays_others = functools.partial(Engine._delays_others, weakref.proxy(self))
+        self._structured_output = StructuredOutputManager(runner, services.call_processors, delays_others)
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._paused: set[int] = set()  # these are not in the request queues
         self._deadlines: list[tuple[float, int]] = []  # a heap, which may name requests that have ended

@@ -63,7 +63,7 @@ class Tokenizer(TransformersMethods):
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
-        self.chat_template = chat_template
+        self._chat_template = chat_template
         self._segmenter = Segmenter(backend)
         self._before, self._after = _read_frame(backend)
         self._speller = Speller(backend)
