@@ -116,8 +116,11 @@ template <class G, int Rows, int Width, int Vectors = Width * kPanelVectors>
   Ints sums[Rows][Vectors] = {};
   HEADLONG_UNROLL
   for (int v = 0; v < Vectors; v += kPanelVectors) {
-    if (!G::kScaledBySpan) prefetch<kReadsFar>(&group(v), ahead);
-    if (G::kBits != 4 && G::kBits != 8) prefetch<kReadsFar>(&block(v), ahead);
+    if (!G::kScaledBySpan && !index) prefetch<kReadsFar>(&group(v), ahead);
+    // What a block has before its low bits: scales, high bits, or both, which may then begin in two lines.
+    constexpr int kLeading = sizeof(typename G::Block) - sizeof(block(v).low);
+    if (G::kBlocks > 1 || G::kHighBits) prefetch<kReadsFar>(&block(v), ahead);
+    if (kLeading > 64) prefetch<kReadsFar>(&block(v), ahead + 64);
   }
   HEADLONG_UNROLL
   for (int pass = 0; pass < kPasses; ++pass) {
