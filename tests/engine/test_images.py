@@ -113,3 +113,14 @@ def test_a_random_load(monkeypatch, bidirectional, max_steps_in_flight, chunking
         rig.finish()
         evicted, preemptions = evicted + check_plans(rig), preemptions + rig.stats.preemptions
     assert evicted and preemptions
+
+
+@pytest.mark.parametrize("chunking_policy", get_args(ChunkingPolicy))
+def test_a_prompt_that_waits_for_the_cache_leaves_its_rows_to_the_one_that_holds_it(monkeypatch, chunking_policy):
+    monkeypatch.setattr(Limits, "image_cache_tokens", 20)
+    rig = make_rig(max_num_batched_tokens=8, max_logit_rows=8, chunking_policy=chunking_policy)
+    submit(rig, ("a", 12), [1], priority=0.5)
+    rig.step()
+    submit(rig, ("b", 12), [2], priority=1)
+    rig.finish()
+    assert encoded(rig) == [["a"], ["b"]] and len(rig.endings) == 2

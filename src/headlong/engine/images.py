@@ -23,7 +23,8 @@ class ImageScheduler:
     def fit(self, budget: TokenBudget, prompts: list[Sequence], most: int) -> None:
         """Cuts the prompts' chunks, so that they and their images together cost at most so many rows.
 
-        If the first in line has no room for its next image, that becomes the step's only prefill.
+        If the first in line has no room for its next image, that becomes the step's only prefill. If it must wait
+        for room in the cache, the next takes its place, as that may be the prompt that holds the room.
         """
         if not any(sequence.images for sequence in prompts):
             return
@@ -56,8 +57,8 @@ class ImageScheduler:
     ) -> tuple[int, int]:
         """Its rows, and the cost of its images in rows. It may take more than its share, to end an image."""
         first, cost = sequence.first_unscheduled, 0
-        count = max(0, min(budget.rows[sequence], rows, most))
         longest = min(rows, budget.logit_rows[sequence] if sequence.scoring else sequence.next_chunk)
+        count = max(0, min(budget.rows[sequence] or longest * is_first, rows, most))
         for span in _spans_within(sequence, count) if count else ():
             before = max(0, span.start - first)
             if before >= count:
