@@ -11,8 +11,9 @@ import torch
 import transformers
 from PIL import Image
 
-from headlong import LLM, RequestError, SamplingParams
+from headlong import LLM, LoRA, ModelError, RequestError, SamplingParams
 from tests.models.oracle import TOLERANCE
+from tests.tiny import edited_weights
 from tests.vision import (
     IMAGE,
     MODELS,
@@ -166,3 +167,40 @@ def test_a_video_beside_an_image(folder_of, tmp_path, name):
         mm_token_type_ids=(ids == IMAGE).int() + 2 * (ids == VIDEO).int(),
     )
     assert (logits_of(output) - wanted.logits[0]).abs().max() < TOLERANCE
+
+
+def without_tensors(folder, copy, part):
+    with edited_weights(shutil.copytree(folder, copy)) as tensors:
+        for name in [name for name in tensors if part in name]:
+            del tensors[name]
+    return copy
+
+
+WORDS = [([ask("Only words")], None)]
+
+
+@pytest.mark.parametrize("part", ["vision_tower", "multi_modal_projector"])
+def test_a_checkpoint_without_its_encoder_or_its_projector_serves_text(folder_of, tmp_path, part):
+    [whole] = answers(folder_of("gemma3"), chats=WORDS)
+    with LLM(without_tensors(folder_of("gemma3"), tmp_path / "model", part), **SMALL) as llm:
+        assert torch.equal(logits_of(llm.chat(WORDS[0][0], SCORED)[0]), logits_of(whole))
+        with pytest.raises(RequestError, match="image"):
+            llm.chat(CHATS[0][0], SCORED)
+
+
+def test_a_damaged_tower_is_refused_with_the_way_to_serve_text(folder_of, tmp_path):
+    folder = without_tensors(folder_of("gemma3"), tmp_path / "model", "layer_norm2")
+    with pytest.raises(ModelError, match=r"layer_norm2.* is missing; language_model_only"):
+        LLM(folder, **SMALL)
+    assert answers(folder, chats=WORDS, language_model_only=True)[0].outputs[0].token_ids
+
+
+def test_an_adapter_as_arrays_changes_the_language_model_and_not_the_tower(folder_of):
+    config = load(folder_of("gemma3")).config.text_config
+    size = config.hidden_size + config.num_attention_heads * config.head_dim
+    lora = LoRA(1, np.random.default_rng(0).normal(size=(1, size)), [[1, 0, 1]])  # q_proj of layer 0, at rank 1
+    logits = []
+    for language_model_only in (False, True):
+        with LLM(folder_of("gemma3"), **SMALL, language_model_only=language_model_only) as llm:
+            logits.append(list(map(logits_of, llm.chat([WORDS[0][0]] * 2, SCORED, lora_request=[lora, None]))))
+    assert torch.equal(logits[0][0], logits[1][0]) and not torch.equal(*logits[0])

@@ -1,5 +1,7 @@
 """The registry of vision towers: from a multimodal config.json to a tower and its typed settings."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,15 +37,23 @@ class TowerSpec(NamedTuple):
 
 
 def find_tower(folder: Path, family: type[Model], config: Config, options: EngineOptions) -> TowerSpec | None:
-    """None also if the checkpoint was saved without the tower that its config describes, as some fine-tunes are."""
+    """None also if the checkpoint was saved without the tower's encoder or projector, as some fine-tunes are."""
     if options.language_model_only or config.pooler or config.is_traced or is_gguf(folder):
         return None
     raw = read_raw_config(folder, options.hf_overrides)
     if not (kind := TOWERS.get(str(raw.get("model_type")))) or not isinstance(raw.get("vision_config"), dict):
         return None
-    if options.load_format != "dummy" and not open_checkpoint(folder, family, config, None).has(kind.config_type.probe):
-        return None
-    try:
+    if options.load_format != "dummy":
+        checkpoint = open_checkpoint(folder, family, config, None)
+        if not all(map(checkpoint.has, kind.config_type.probes)):
+            return None
+    with blaming_tower():
         return TowerSpec(kind, parse_settings(raw, kind.config_type, source_of(folder / "config.json")))
+
+
+@contextlib.contextmanager
+def blaming_tower() -> Iterator[None]:
+    try:
+        yield
     except ModelError as error:
         raise ModelError(f"{error}; language_model_only runs the model without images") from None

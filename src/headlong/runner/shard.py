@@ -16,7 +16,7 @@ from headlong.loader.checkpoint import Checkpoint, DummyWeights, open_checkpoint
 from headlong.loader.drafters import DraftHeadSpec, blaming_draft_model, find_mtp, read_draft_head
 from headlong.loader.filling import fill
 from headlong.loader.pooling_head import attach_pooling_head
-from headlong.loader.towers import TowerSpec
+from headlong.loader.towers import TowerSpec, blaming_tower
 from headlong.models.base import Config, Lengths, Model
 from headlong.models.learned.base import DraftHead
 from headlong.parallel.collectives import PipelineLink
@@ -94,7 +94,8 @@ class Shard:
             self.models.append(model := each.family(each.config, weights, lengths))
             if tower := each.tower:  # held by every pipeline stage that takes one of its outputs
                 own = dataclasses.replace(weights, held=model.own_layers.start < max(1, tower.config.num_additions))
-                model.tower = tower.kind(tower.config, own, each.config.hidden_size)
+                with blaming_tower():
+                    model.tower = tower.kind(tower.config, own, each.config.hidden_size)
             attach_pooling_head(model, weights, each.folder)
             source.check_all_used(weights.parameters, each.config.unused)
 

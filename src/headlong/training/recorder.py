@@ -52,6 +52,7 @@ class Recorder:
             speculate="off",
             enable_prefix_caching=False,
             numa_shards=1,
+            language_model_only=True,
         )
         runner, info, _ = start_runner(folder, options, aux_layers=aux_layers)
         assert isinstance(runner, ModelRunner)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Hashable, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,9 @@ def read_tensors(weights: Any, config: Any, info: EngineInfo, checkpoint: Path |
     """Arrays in TensorRT-LLM's form, or a state dict and a config as PEFT saves them."""
     if isinstance(weights, Mapping) and isinstance(config, Mapping):
         return _read_peft(peft.read_settings(config), weights, info, checkpoint, None)
-    if not (changes := trtllm.read_changes(weights, config, info.model.targets)):
+    # The arrays number the language model's layers. A vision tower has layers of the same numbers and names.
+    targets = [own for own in info.model.targets if not any(fnmatch(own.name, each) for each in info.model.unused)]
+    if not (changes := trtllm.read_changes(weights, config, targets)):
         raise ModelError("the adapter has no weights")
     return _with_key(_pack(changes, info))
 

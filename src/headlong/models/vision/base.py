@@ -28,7 +28,7 @@ class TowerConfig(Struct, frozen=True, kw_only=True):
     """The settings in `vision_config`, and those beside it that shape the projector."""
 
     kind: ClassVar[TowerKind]
-    probe: ClassVar[str]  # a tensor that only a checkpoint with the tower has
+    probes: ClassVar[tuple[str, str]]  # a tensor of the encoder, and one of the projector
 
     hidden_size: Count
     intermediate_size: Count

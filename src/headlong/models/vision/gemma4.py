@@ -25,7 +25,7 @@ from headlong.types.options import Count
 
 class Gemma4TowerConfig(TowerConfig, frozen=True, kw_only=True):
     kind: ClassVar[TowerKind] = "gemma4"
-    probe: ClassVar[str] = "vision_tower.patch_embedder.position_embedding_table"
+    probes = "vision_tower.patch_embedder.position_embedding_table", "embed_vision.embedding_projection.weight"
 
     hidden_size: Count = 768
     intermediate_size: Count = 3072

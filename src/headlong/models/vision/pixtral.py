@@ -21,7 +21,7 @@ _OUTER = ("spatial_merge_size", "projector_hidden_act", "multimodal_projector_bi
 
 class PixtralConfig(TowerConfig, frozen=True, kw_only=True):
     kind: ClassVar[TowerKind] = "mistral3"
-    probe: ClassVar[str] = "vision_tower.ln_pre.weight"
+    probes = "vision_tower.ln_pre.weight", "multi_modal_projector.norm.weight"
 
     hidden_size: Count = 1024
     intermediate_size: Count = 4096

@@ -22,7 +22,7 @@ _EPS = 1e-6
 
 class QwenTowerConfig(TowerConfig, frozen=True, kw_only=True):
     kind: ClassVar[TowerKind] = "qwen3_vl"
-    probe: ClassVar[str] = "visual.pos_embed.weight"
+    probes = "visual.pos_embed.weight", "visual.merger.norm.weight"
 
     hidden_size: Count = 1152
     intermediate_size: Count = 4304

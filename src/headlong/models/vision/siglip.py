@@ -66,7 +66,7 @@ class Siglip(VisionTower):
 
 class Gemma3TowerConfig(SiglipConfig, frozen=True, kw_only=True):
     kind: ClassVar[TowerKind] = "gemma3"
-    probe: ClassVar[str] = "multi_modal_projector.mm_soft_emb_norm.weight"
+    probes = "vision_tower.post_layernorm.weight", "multi_modal_projector.mm_soft_emb_norm.weight"
 
     hidden_size: Count = 768
     num_attention_heads: Count = 12
@@ -101,7 +101,7 @@ class Gemma3Tower(Siglip):
 
 class Idefics3TowerConfig(SiglipConfig, frozen=True, kw_only=True):
     kind: ClassVar[TowerKind] = "idefics3"
-    probe: ClassVar[str] = "model.vision_model.post_layernorm.weight"
+    probes = "model.vision_model.post_layernorm.weight", "model.connector.modality_projection.proj.weight"
 
     hidden_size: Count = 1152
     num_attention_heads: Count = 16
