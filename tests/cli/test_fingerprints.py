@@ -145,6 +145,7 @@ def write(path, text):
         ("model/additional_chat_templates/tool_use.jinja", lambda path: write(path, "a"), "another chat template"),
         ("model/generation_config.json", lambda path: edit_json(path, top_k=3), "another generation config"),
         ("model/generation_config.json", lambda path: path.unlink(), "the generation config (now missing)"),
+        ("model/processor_config.json", lambda path: write(path, "{}"), "no image processor"),
         ("adapter/adapter_model.safetensors", flip_a_bit, "another adapter a"),
         ("adapter/adapter_config.json", lambda path: edit_json(path, lora_alpha=3), "another adapter a"),
         ("adapter/new_embeddings.safetensors", lambda path: write(path, "a"), "another adapter a"),
@@ -160,6 +161,14 @@ def test_a_file_counts_by_all_that_it_holds(folder, tmp_path, file, edit, messag
     before = identify(folder, lora_modules={"a": "adapter"})
     edit(tmp_path / file)
     assert identify(folder, lora_modules={"a": "adapter"}).describe_differences(before) == [message] * bool(message)
+
+
+@pytest.mark.parametrize("name", ["preprocessor", "processor", "video_preprocessor"])
+def test_the_settings_for_images_count(folder, name):
+    write(path := folder / f"{name}_config.json", '{"max_pixels": 4096}')
+    earlier = identify(folder)
+    edit_json(path, max_pixels=8192)
+    assert identify(folder).describe_differences(earlier) == ["another image processor"]
 
 
 def test_every_shard_counts_whatever_its_name(folder):

@@ -353,6 +353,13 @@ def test_failures_name_their_cause_in_one_line(hub, tmp_path, monkeypatch, model
     assert "\n" not in str(caught.value)
 
 
+def test_pickles_that_are_refused_are_not_downloaded(hub):
+    with pytest.raises(ModelError, match=r"org/pickled has pickled weights \(pytorch_model.bin\)"):
+        locate_model("org/pickled", None, weights=True, pickles=False)
+    assert not list(Path(constants.HF_HUB_CACHE).rglob("*.bin"))
+    assert (locate_model("org/single", None, weights=True, pickles=False) / "model.safetensors").exists()
+
+
 KINDS = {
     "folder": ("org/sharded", {"weights": True}, "2.safetensors"),
     "small file": ("org/single", {"weights": True}, "generation_config.json"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import safetensors.torch
@@ -62,6 +63,17 @@ def test_pickles_give_what_safetensors_do(tiny_copy, form):
     expected = answer()
     pickle_weights(tiny_copy, **form)
     assert answer() == expected
+
+
+@pytest.mark.parametrize(("shards", "load_format"), [(1, "safetensors"), (3, "fastsafetensors")])
+def test_load_format_safetensors_refuses_pickles(tiny_model, tiny_copy, shards, load_format):
+    pickle_weights(tiny_copy, shards=shards)
+    for model, draft_model in (tiny_copy, None), (tiny_model, tiny_copy):
+        with pytest.raises(ModelError, match=r"pickled weights .pytorch_model.*load_format=safetensors"):
+            LLM(model, draft_model=draft_model, load_format=load_format, **EXACT)
+    shutil.copy(tiny_model / "model.safetensors", tiny_copy)
+    with LLM(tiny_copy, load_format=load_format, **EXACT) as llm:
+        assert len(llm.generate("abc", greedy(4))[0].outputs[0].token_ids) == 4
 
 
 def test_a_pickle_runs_no_code_and_holds_only_tensors(tmp_path):

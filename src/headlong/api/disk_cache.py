@@ -15,7 +15,7 @@ from headlong.types.steps import StepRunner
 # These choose files, which count by content, or they shape only tokens, which a page's key covers.
 _OUTSIDE_PAGES = {
     "revision", "lora_modules", "tokenizer", "tokenizer_revision", "chat_template", "default_chat_template_kwargs",
-    "generation_config", "override_generation_config", "seed", "device",
+    "generation_config", "override_generation_config", "seed", "device", "load_format",
 }  # fmt: skip
 
 

@@ -4,12 +4,11 @@ A GGUF file stands for a folder: `exists`, `read_text` and `read_json` find `mod
 """
 
 import fnmatch
-import functools
 import glob
 import json
 import os
 import re
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,6 +38,7 @@ BPE_FILES = ("vocab.json", "merges.txt")  # from before tokenizer.json
 WORDPIECE_FILE = "vocab.txt"  # likewise
 ADDED_TOKENS = "added_tokens.json"
 MODULES = "modules.json"  # sentence-transformers' list of a model's parts
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _OPTIONAL_FILES = (
     "generation_config.json",
     "hf_quant_config.json",
@@ -48,9 +48,7 @@ _OPTIONAL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
+    *PROCESSOR_FILES,
     f"{NAMED_TEMPLATES}/*.jinja",
 )
 _USUAL_FILES = ("tokenizer.json",)  # not tokenizer_config.json, which BART lacks
@@ -68,19 +66,24 @@ def locate_model(
     *,
     weights: bool,
     drafter: bool = False,
+    pickles: bool = True,
     code: bool = False,
     hub: HubAccess = USUAL_ACCESS,
 ) -> Path:
     """Returns the folder of a local model, or of a Hub model once the files that Headlong reads are downloaded.
 
     A `drafter` may have its weights in other files. With `code`, the model's Python files are downloaded too.
+    Without `pickles`, weights in that form are refused before they are downloaded or read.
     """
     name = os.fspath(model)
     if not name:
         raise ModelError("the model's name is empty; give a folder, a GGUF file or a Hugging Face id")
     path, others = os.path.expanduser(name), DRAFTER_WEIGHTS if drafter else ()
     if os.path.exists(path):
-        return _check_local(name, path, revision, weights, others)
+        local = _check_local(name, path, revision, weights, others)
+        if not pickles and not is_gguf(local):
+            _refuse_pickles(name, _local_weights(local, others))
+        return local
     if isinstance(model, str) and (file := find_file(name, revision, hub)):
         return file
     if has_suffix(name):
@@ -90,7 +93,11 @@ def locate_model(
 
     from headlong.loader.hub import fetch  # slow to import
 
-    choose = functools.partial(_choose_files, name, weights, others, code)
+    def choose(listing: Collection[str], folder: Path) -> list[str]:
+        names = _choose_files(name, weights, others, code, listing, folder)
+        _refuse_pickles(name, () if pickles else names)
+        return names
+
     return fetch(name, revision, choose, hub, usual=() if drafter else _USUAL_FILES)
 
 
@@ -209,6 +216,19 @@ def _check_local(name: str, path: str, revision: str | None, weights: bool, othe
     elif not os.path.isfile(path) or not (has_suffix(name) or has_magic(path)):
         raise ModelError(f"{name} is a file, but not in GGUF; give the folder that holds {_CONFIG}")
     return Path(path)
+
+
+def _local_weights(folder: Path, others: tuple[str, ...]) -> list[str]:
+    """The files that the weights would be read from, with those of sentence-transformers' modules."""
+    listing = {name for pattern in ("*", "*/*") for name in glob.glob(pattern, root_dir=folder)}
+    found = _choose_weights(listing, others) or _WEIGHTS
+    names = _read_shards(folder / found, "") if found in _SHARD_SUFFIXES else [found]
+    return names + (_module_files(listing, weights=True) if MODULES in listing else [])
+
+
+def _refuse_pickles(model: str, names: Iterable[str]) -> None:
+    if found := next((name for name in names if name.endswith((".bin", ".pt", _PICKLE_INDEX))), None):
+        raise ModelError(f"{model} has pickled weights ({found}), which load_format=safetensors refuses")
 
 
 def _choose_files(

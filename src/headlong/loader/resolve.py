@@ -18,7 +18,11 @@ def resolve(
 ) -> tuple[Path, EngineOptions]:
     """The model's folder, and options that name only local paths. They hold no token, so any process may see them."""
     hub = hub_access(options)
-    needs = {"weights": options.load_format != "dummy", "code": options.trust_remote_code}
+    needs = {
+        "weights": options.load_format != "dummy",
+        "pickles": options.load_format != "safetensors",
+        "code": options.trust_remote_code,
+    }
     changes: dict[str, Any] = {"hf_token": None}
     # The small things come first, so that a mistake in one shows before the weights are downloaded.
     if options.generation_config not in ("auto", "none"):

@@ -274,7 +274,6 @@ ENGINE_SYNONYMS: dict[str, dict[Any, Any]] = {
         ),
         NO_EFFECT,
     ),
-    "load_format": dict.fromkeys(
-        ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf", "gguf", "mistral"), NO_EFFECT
-    ),
+    "load_format": dict.fromkeys(("hf", "gguf", "mistral"), NO_EFFECT)
+    | dict.fromkeys(("fastsafetensors", "instanttensor", "runai_streamer"), "safetensors"),
 }

@@ -103,8 +103,10 @@ class EngineOptions(Options):
     quantization: Literal["int8", "int4", "fp8"] | None = option(
         None, "Quantize the weights while loading; with cpu_experts, only those. fp8 needs CUDA."
     )
-    load_format: Literal["auto", "dummy"] = option(
-        "auto", "dummy makes seeded random weights from config.json alone, and needs no tokenizer."
+    load_format: Literal["auto", "safetensors", "dummy"] = option(
+        "auto",
+        "safetensors refuses a model or a draft model whose weights are pickled. "
+        "dummy makes seeded random weights from config.json alone, and needs no tokenizer.",
     )
     model_impl: Literal["auto", "native", "transformers"] = option(
         "auto", "Whose code defines the model; auto takes transformers' for an architecture that has no native family."

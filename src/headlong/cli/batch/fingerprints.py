@@ -7,12 +7,19 @@ from typing import Any
 
 import msgspec
 
-from headlong.api.fingerprints import digest, identify_adapter, identify_model, identify_text, name_differences
+from headlong.api.fingerprints import (
+    digest,
+    hash_files,
+    identify_adapter,
+    identify_model,
+    identify_text,
+    name_differences,
+)
 from headlong.api.params import changed_fields
 from headlong.cli.batch.lines import Format, Line
 from headlong.cli.batch.records import Defaults
 from headlong.inputs.text.chat import read_given_template
-from headlong.loader.files import is_gguf
+from headlong.loader.files import PROCESSOR_FILES, is_gguf
 from headlong.types.messages import EngineInfo
 from headlong.types.options import SPEED_OPTIONS, EngineOptions
 
@@ -75,6 +82,8 @@ def identify_setup(folder: Path, options: EngineOptions, defaults: Defaults, for
     model = identify_model(folder, weights=options.load_format != "dummy")
     if options.load_format == "dummy":
         model["weights"] = "dummy"  # a GGUF file has no such part of its own
+    if any(hashes := hash_files(folder / name for name in PROCESSOR_FILES)):
+        model["image processor"] = digest(hashes)
     if options.tokenizer is not None:
         own = Path(options.tokenizer)
         model["tokenizer"] = digest(identify_model(own) if is_gguf(own) else identify_text(own))
