@@ -5,12 +5,13 @@ import dataclasses
 import pytest
 import torch
 
-from headlong import LLM, RequestError, SamplingParams
+from headlong import LLM, Request, RequestError, SamplingParams
+from tests import learned
 from tests.learned import QwenMTP
 from tests.models.oracle import TOLERANCE
 from tests.models.test_images import CHATS, GREEDY, SCORED, SMALL, TALL, WIDE, answers
-from tests.tiny import edited_weights, save_llama, save_lora, save_tuned
-from tests.vision import ask, load, logits_of, noise, reference_logits, save_vision_model
+from tests.tiny import LLAMA, edited_weights, save_llama, save_lora, save_tuned
+from tests.vision import ask, family_of, load, logits_of, noise, reference_logits, save_vision_model
 
 LISTED = SamplingParams(**GREEDY | {"max_tokens": 40}, logprobs=3)
 
@@ -70,6 +71,28 @@ def test_an_mtp_layer_changes_no_bit(tmp_path):
     with LLM(own, **SMALL, speculate="draft", num_speculative_tokens=3, max_num_batched_tokens=37) as llm:
         assert bits(llm.chat([messages for messages, _ in CHATS], LISTED)) == alone
         assert llm.stats().draft_tokens
+
+
+def test_learned_drafters_change_no_bit(tmp_path, monkeypatch):
+    folder, target = save_vision_model(tmp_path / "model", "qwen3_vl"), save_llama(tmp_path / "llama")
+    alone = bits(answers(folder, LISTED, speculate="off"))
+    monkeypatch.setattr(learned, "VOCAB", LLAMA["vocab_size"])
+    for kind in (learned.Medusa, learned.ReDrafter, learned.Eagle, learned.Eagle3):
+        draft = kind(target).save(tmp_path / kind.__name__)
+        with LLM(folder, **SMALL, draft_model=draft, num_speculative_tokens=3, max_num_batched_tokens=37) as llm:
+            assert bits(llm.chat([messages for messages, _ in CHATS], LISTED)) == alone
+            assert llm.stats().draft_tokens
+
+
+def test_soft_rows_around_an_image_stand_for_the_tokens_that_they_copy(folder, name, llm):
+    first, *others, last = ids = llm.get_tokenizer().encode(f"abc{family_of(name)[1]}def")
+    table, soft = load(folder).get_input_embeddings()(torch.tensor([first, last])), llm.info.vocab_size
+    data = {"multi_modal_data": {"image": WIDE}}
+    requests = (
+        Request(ids, SCORED, **data),
+        Request([soft, *others, soft + 1], SCORED, **data, prompt_embedding_table=table),
+    )
+    assert torch.equal(*map(logits_of, llm.generate(list(requests))))
 
 
 def test_preemption_changes_no_bit(folder):
