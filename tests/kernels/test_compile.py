@@ -13,7 +13,7 @@ def most_shared_memory(root, capability):
     assert run.returncode == 0, run.stderr
     names, needs = zip(*map(str.split, run.stdout.splitlines()), strict=True)
     assert {"attend_tiles", "merge_tiles", "attend_single_rows", "merge_single_rows"} <= set(names)
-    assert {"_branch", "_integer_row", "_tiles", "_multiply", "_recur", "_move_log"} <= set(names)
+    assert {"_branch", "_packed_row", "_tiles", "_multiply", "_recur", "_move_log"} <= set(names)
     return max(map(int, needs))
 
 
