@@ -49,7 +49,7 @@ def count_up(id, logits, tokens, client_id):
     logits[tokens[-1] + 1] = 1e4
 
 
-def test_one_call_for_each_token_in_order(run, never_late, request):
+def test_one_call_for_each_token_in_order(run, never_late):
     calls, sizes = defaultdict(list), set()
 
     def own(id, logits, tokens, client_id):
@@ -74,8 +74,7 @@ def test_one_call_for_each_token_in_order(run, never_late, request):
             (output.prompt_token_ids + choice.token_ids[:i], choice.generation_logits[i].tolist()) for i in range(40)
         ]
         assert [calls[output.request_id, kind] for kind in ("own", "batched")] == [seen if a else [] for a in asked]
-    # An engine in another process may be late, and then the clock decides which requests share a call.
-    assert max(sizes) in ([2] if request.node.callspec.params["run"] is LLM else [1, 2])
+    assert max(sizes) == 2
 
 
 def test_edits_apply_in_order_and_before_the_rules(run):
